@@ -1,0 +1,1 @@
+"""The `barca` commands: arguments in, text out."""

@@ -1,0 +1,1 @@
+"""Running steps on Ray: dispatch, workers and the resident engine."""
