@@ -1,0 +1,24 @@
+"""Report the files and environment variables that running code touches.
+
+The hooks only report: the listener decides what matters. A missed read means a stale result and an extra
+report only a recomputation, so in doubt they report. Each report is made in the calling thread, before
+the access, and nothing here may change what the observed code returns or raises.
+"""
+
+import sys
+
+from barca.runtime.worker.hooks import arrow, audit, databases, dataframes, environment, patching, report
+from barca.runtime.worker.hooks.report import Listener, paused
+
+__all__ = ["Listener", "install", "paused"]
+
+
+def install(listener: Listener) -> None:
+    """Send this process's accesses to `listener`, for good: an audit hook cannot be removed."""
+    if report.listener is not None:
+        raise RuntimeError("the hooks are already installed in this process")
+    report.listener = listener
+    with paused():
+        environment.mark_listed_names()
+        patching.watch([*audit.HOOKS, *environment.HOOKS, *dataframes.HOOKS, *arrow.HOOKS, *databases.HOOKS])
+        sys.addaudithook(audit.on_event)

@@ -1,0 +1,59 @@
+"""Guess what a child process reads from its command line, which is all that can be seen of it.
+
+A word counts when it names an existing file. In a shell line, globs count too, and the target of a `>` is
+written.
+"""
+
+import glob
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from barca.runtime.worker.hooks import report
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
+_COMMAND_FLAG = re.compile(r"-[a-z]*c")
+
+
+def arguments(argv: Iterable[Any], cwd: Any = None) -> None:
+    words = [os.fsdecode(word) for word in argv]
+    directory = os.fsdecode(cwd or "")
+    in_shell = False
+    for previous, word in zip(["", *words], words, strict=False):
+        if in_shell and _COMMAND_FLAG.fullmatch(previous):
+            shell(word, directory)
+        else:
+            _word(word, directory)
+        in_shell = in_shell or os.path.basename(word) in _SHELLS
+
+
+def shell(line: str, directory: str = "") -> None:
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    try:
+        words = list(lexer)
+    except ValueError:
+        # A quote in a comment or a here-document is fine for the shell.
+        words = line.split()
+    for previous, raw in zip(["", *words], words, strict=False):
+        word = os.path.expanduser(os.path.expandvars(raw))
+        if previous in (">", ">>", "&>", ">|"):
+            report.tell("wrote", os.path.join(directory, word))
+        elif previous == "cd":
+            directory = os.path.join(directory, word)
+        else:
+            pattern = os.path.join(glob.escape(directory), word)
+            # A bare `*` is more often arithmetic or SQL than a request for every file.
+            if report.is_glob(word) and ("/" in word or "." in word) and " " not in word:
+                report.tell("matched", pattern)
+            _word(word, directory)
+
+
+def _word(word: str, directory: str) -> None:
+    for candidate in word, word.partition("=")[2]:
+        name = os.path.join(directory, candidate)
+        if candidate and os.path.isfile(name):
+            report.tell("read", name)

@@ -1,0 +1,51 @@
+"""The readers and writers of polars and pandas that open files in native code.
+
+A lazy scan is reported when it is made, the only moment at which its path is in sight. numpy and the rest
+of pandas need no entry: they go through Python's `open` or through pyarrow.
+"""
+
+from typing import Any
+
+from barca.runtime.worker.hooks import report, sql
+from barca.runtime.worker.hooks.patching import Hook, argument
+
+
+def _sink(target: Any) -> None:
+    partitioned = getattr(target, "_pl_partition_by", None)
+    report.target(partitioned.base_path if partitioned else target)
+
+
+def _query(context: object, query: str, *_: object, params: object = None, **__: object) -> None:
+    sql.Scanner(sql.Catalog()).scan(query, params)
+
+
+def _hdf_store(store: object, path: object, mode: str = "a", *_: object, **__: object) -> None:
+    report.by_mode(path, "r+" if mode == "a" else mode)
+
+
+HOOKS = [
+    Hook(
+        "polars",
+        """read_avro read_csv read_delta read_excel read_ipc read_ipc_schema read_ipc_stream read_json
+        read_lines read_ndjson read_ods read_parquet read_parquet_metadata read_parquet_schema
+        scan_csv scan_delta scan_iceberg scan_ipc scan_lance scan_lines scan_ndjson scan_parquet""",
+        argument(report.pattern, 0, "source"),
+    ),
+    Hook("polars", "scan_external_reader", argument(report.pattern, 1, "sources")),
+    Hook(
+        "polars",
+        "DataFrame.deserialize LazyFrame.deserialize Expr.deserialize",
+        argument(report.source, 1, "source"),
+    ),
+    Hook(
+        "polars",
+        """DataFrame.serialize DataFrame.write_avro DataFrame.write_csv DataFrame.write_delta
+        DataFrame.write_ipc DataFrame.write_ipc_stream DataFrame.write_json DataFrame.write_ndjson
+        DataFrame.write_parquet LazyFrame.serialize LazyFrame.sink_csv LazyFrame.sink_delta
+        LazyFrame.sink_ipc LazyFrame.sink_ndjson LazyFrame.sink_parquet""",
+        argument(_sink, 1, "file", "path", "target"),
+    ),
+    Hook("polars", "SQLContext.execute", _query),
+    Hook("pandas", "read_html read_spss", argument(report.source, 0, "io", "path")),
+    Hook("pandas", "HDFStore.__init__", _hdf_store),
+]

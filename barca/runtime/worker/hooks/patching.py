@@ -1,0 +1,202 @@
+"""Put a spy in front of a library's function, now or as soon as its module is imported.
+
+A spy gets the call's arguments, with reporting paused, and then the real function runs untouched. A name
+that a library's version lacks is skipped. No library is ever imported from here.
+"""
+
+import builtins
+import functools
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from barca.runtime.worker.hooks import report
+
+Spy = Callable[..., object]
+
+FRAME_NAME = "<barca hook>"
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class Hook(NamedTuple):
+    module: str
+    names: str  # Separated by spaces, each `function`, `Class` or `Class.method`.
+    spy: Spy
+
+
+def argument(action: Callable[[Any], object], position: int, *keywords: str) -> Spy:
+    """A spy that hands one argument to `action`, whether it came by position or under one of `keywords`."""
+
+    def spy(*args: object, **kwargs: object) -> None:
+        if len(args) > position:
+            action(args[position])
+        for keyword in keywords:
+            if keyword in kwargs:
+                action(kwargs[keyword])
+
+    return spy
+
+
+def watch(hooks: Iterable[Hook]) -> None:
+    by_module: dict[str, list[Hook]] = {}
+    for hook in hooks:
+        by_module.setdefault(hook.module, []).append(hook)
+    sys.meta_path.insert(0, _Finder(by_module))
+    for name, own in by_module.items():
+        if module := sys.modules.get(name):
+            _patch(module, own)
+
+
+def _wrap(real: Any, spy: Spy, module: ModuleType) -> Any:
+    thread = report.thread
+
+    def hooked(*args: object, **kwargs: object) -> object:
+        if not thread.pauses:
+            try:
+                thread.pauses = 1
+                spy(*args, **kwargs)
+            except Exception:
+                # Arguments that the spy cannot follow are for the real function to refuse.
+                pass
+            finally:
+                thread.pauses = 0
+        try:
+            return real(*args, **kwargs)
+        except BaseException as error:
+            # A bare `raise` does not put this frame back into the traceback.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+    # Libraries find their caller by skipping their own frames: DuckDB by module name, to resolve
+    # `select * from df`, and polars and pandas by directory, to place a warning. So the wrapper's frame
+    # passes for one of theirs, which is also why it can use no global of this module.
+    filename = os.path.join(os.path.dirname(getattr(module, "__file__", None) or ""), FRAME_NAME)
+    code = hooked.__code__.replace(co_filename=filename, co_name=FRAME_NAME)
+    scope = {"__name__": module.__name__, "__builtins__": builtins}
+    return FunctionType(code, scope, closure=hooked.__closure__)
+
+
+class _Builtin(staticmethod):  # type: ignore[type-arg]
+    """Like a built-in function, this pickles by name and does not bind when stored in a class."""
+
+    __qualname__: str
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+
+def _stand_in(real: type, spy: Spy, module: ModuleType) -> type:
+    """A class that answers for a native one, whose constructor cannot be replaced."""
+
+    def construct(cls: type, /, *args: object, **kwargs: object) -> object:
+        return type.__call__(real if cls is stand_in else cls, *args, **kwargs)
+
+    class StandIn(type):
+        __call__ = _wrap(construct, lambda cls, /, *args, **kwargs: spy(*args, **kwargs), module)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return type.__instancecheck__(real if cls is stand_in else cls, instance)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return type.__subclasscheck__(real if cls is stand_in else cls, subclass)
+
+    namespace = {"__module__": module.__name__, "__doc__": real.__doc__, "__slots__": ()}
+    stand_in: type = StandIn(real.__name__, (real,), namespace)
+    return stand_in
+
+
+def _patch(module: ModuleType, hooks: list[Hook]) -> None:
+    package = module.__name__.partition(".")[0]
+    family = [m for name, m in sys.modules.copy().items() if m and name.partition(".")[0] == package]
+    for hook in hooks:
+        for dotted in hook.names.split():
+            owner, _, name = dotted.rpartition(".")
+            if not owner:
+                _patch_global(module, name, hook.spy, family)
+            elif cls := vars(module).get(owner):
+                _patch_method(module, cls, name, hook.spy)
+
+
+def _patch_global(module: ModuleType, name: str, spy: Spy, family: list[ModuleType]) -> None:
+    real = vars(module).get(name)
+    if real is None:
+        return
+    if isinstance(real, type):
+        # Only the public name: extension modules check the layout of the class where it is defined.
+        setattr(module, name, _stand_in(real, spy, module))
+        return
+    wrapper: Any = functools.wraps(real)(_wrap(real, spy, module))
+    if not hasattr(type(real), "__get__"):
+        wrapper.__module__, wrapper.__qualname__ = module.__name__, name
+        wrapper = _Builtin(wrapper)
+    # Pickle looks a function up where it was defined, and must find this same object there.
+    for member in family:
+        if vars(member).get(name) is real:
+            setattr(member, name, wrapper)
+    if module is os:
+        for supported in (
+            os.supports_dir_fd,
+            os.supports_fd,
+            os.supports_follow_symlinks,
+            os.supports_effective_ids,
+        ):
+            if real in supported:
+                supported.add(wrapper)
+
+
+def _patch_method(module: ModuleType, cls: type, name: str, spy: Spy) -> None:
+    found = vars(cls).get(name)
+    if found is None:
+        return
+    decorated = isinstance(found, (classmethod, staticmethod))
+    real = found.__func__ if decorated else found
+    wrapper = functools.wraps(real)(_wrap(real, spy, module))
+    method = type(found)(wrapper) if decorated else wrapper
+    if not cls.__flags__ & _IMMUTABLE_TYPE:
+        setattr(cls, name, method)
+        return
+    # A native class refuses `setattr`, and a subclass would miss the instances that native code makes.
+    # So do what `setattr` does for an ordinary method: store it, then invalidate the method caches.
+    import ctypes
+
+    gc.get_referents(vars(cls))[0][name] = method
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(cls)
+
+
+class _Finder:
+    """Lets the other finders find a watched module, and has it patched once it has run."""
+
+    def __init__(self, hooks: dict[str, list[Hook]]) -> None:
+        self._hooks = hooks
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._hooks:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                if spec.loader is not None:
+                    spec.loader = _Loader(spec, self._hooks[name])  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec, hooks: list[Hook]) -> None:
+        self._spec = spec
+        self._real: Any = spec.loader
+        self._hooks = hooks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._real
+        self._real.exec_module(module)
+        with report.paused():
+            _patch(module, self._hooks)
