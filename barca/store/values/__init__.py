@@ -1,0 +1,32 @@
+"""How a step's return value is stored and given back.
+
+A value is never altered, and is the same however it arrives: from memory, from the object store
+or from its file. Importing this package imports no table library; each is loaded on first need.
+"""
+
+from barca.store.values.digests import canonical, versions
+from barca.store.values.display import jsonable, sample
+from barca.store.values.fanin import combine
+from barca.store.values.fanout import split
+from barca.store.values.fault import ValueFault
+from barca.store.values.libraries import library_of
+from barca.store.values.packing import EXTENSIONS, Packed, decode, load, pack, warm
+from barca.store.values.shapes import shape_of_json
+
+__all__ = [
+    "EXTENSIONS",
+    "Packed",
+    "ValueFault",
+    "canonical",
+    "combine",
+    "decode",
+    "jsonable",
+    "library_of",
+    "load",
+    "pack",
+    "sample",
+    "shape_of_json",
+    "split",
+    "versions",
+    "warm",
+]

@@ -1,0 +1,80 @@
+"""Facts about Arrow tables, the form in which a table moves between libraries and processes.
+
+A pandas index without a name of its own is stored in hidden columns. Only the pandas reader
+sees them, as the index they were.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+HIDDEN = "__barca_index_"
+# The schema metadata key that marks a table as a stored pandas frame.
+NOTES = b"barca"
+
+_PLAIN = re.compile(
+    r"null|bool|u?int\d+|float|double|(large_)?(string|binary)|date32\[day\]|decimal128\(\d+, \d+\)"
+    r"|timestamp\[(us|ns)\]|timestamp\[us, tz=[A-Za-z].*\]"
+)
+_LAYOUT = re.compile(r"\blarge_(?=string|binary|list)|(?<=string|binary)_view\b|(?<=list<)\w*: ")
+
+
+def shown(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith(HIDDEN)]
+
+
+def visible(table: Any) -> Any:
+    """The table as readers other than pandas see it."""
+    if NOTES not in (table.schema.metadata or {}):
+        return table
+    return table.select(shown(table.column_names)).replace_schema_metadata(None)
+
+
+def type_name(kind: Any) -> str:
+    """Arrow's name for a type, less what only describes its layout in memory."""
+    return _LAYOUT.sub("", str(kind))
+
+
+def are_plain_names(names: list[str]) -> bool:
+    """DuckDB renames columns that are unnamed or differ only in case, each scanner in its way."""
+    return all(names) and len({name.lower() for name in names}) == len(names)
+
+
+def is_plain(kind: Any) -> bool:
+    """Whether every library reads this type from parquet just as it converts it in memory."""
+    import pyarrow as pa
+
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return is_plain(kind.value_type)
+    if pa.types.is_struct(kind):
+        names = [field.name for field in kind]
+        return bool(names) and are_plain_names(names) and all(is_plain(field.type) for field in kind)
+    return _PLAIN.fullmatch(str(kind)) is not None
+
+
+def compact(table: Any) -> Any:
+    """The same table, copying only chunks that keep a much larger parent's buffers alive."""
+    import pyarrow as pa
+
+    if not table.num_columns:
+        return table
+    columns = [pa.chunked_array(map(_compact, column.chunks), column.type) for column in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def _compact(chunk: Any) -> Any:
+    import numpy as np
+    import pyarrow as pa
+
+    limit = (chunk.get_total_buffer_size() - 1024) * 0.8
+    if limit <= 0:
+        return chunk
+    if chunk.type not in (pa.string_view(), pa.binary_view()):
+        return chunk if chunk.nbytes >= limit else pa.concat_arrays([chunk])
+    # `nbytes` counts all the text that views could point to. A view is 16 bytes and starts with
+    # its length; up to 12 bytes of text live in the view itself.
+    used = 16 * len(chunk)
+    if used < limit:
+        lengths = np.frombuffer(chunk.buffers()[1], np.int32, 4 * len(chunk), 16 * chunk.offset)[::4]
+        used += int(lengths[lengths > 12].sum())
+    return chunk if used >= limit else chunk.cast(pa.large_binary()).cast(pa.binary_view()).view(chunk.type)

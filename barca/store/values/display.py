@@ -1,0 +1,148 @@
+"""Values as JSON for people to read. This is one-way: types may go, digits may not."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import os
+import sys
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from barca.store.values import arrow, documents, packing, parquet
+from barca.store.values.fault import ValueFault
+from barca.store.values.libraries import execute, library_of
+
+
+def sample(path: str, format: str, n: int) -> object:
+    """The first `n` rows or entries of an artifact, or all of a scalar."""
+    if format == "pickle":
+        raise ValueFault("a pickle has no sample, since reading it runs code. Use `barca get` to load it.")
+    if format == "parquet":
+        with parquet.open_file(path) as file:
+            names = arrow.shown(file.schema_arrow.names)
+            batches = file.iter_batches(batch_size=max(n, 1), use_threads=False)
+            rows = (row for batch in batches for row in _arrow_rows(batch.select(names)))
+            return jsonable(list(islice(rows, n)))
+    value = packing.load(path, format, "polars")
+    if format == "csv":
+        return jsonable(value.head(n))
+    if isinstance(value, dict):
+        return dict(islice(value.items(), n))
+    return value[:n] if isinstance(value, list) else value
+
+
+def jsonable(value: object) -> object:
+    """Any value as something `json.dumps` can print."""
+    return _plain(value, set())
+
+
+def _plain(value: Any, parents: set[int]) -> object:
+    if type(value) in documents.SCALARS:
+        return value
+    if id(value) in parents:
+        return "..."
+    parents.add(id(value))
+    try:
+        simpler = _simplify(value)
+        if isinstance(simpler, dict):
+            return _object(simpler, parents)
+        if isinstance(simpler, list):
+            return [_plain(item, parents) for item in simpler]
+        return _plain(simpler, parents)
+    finally:
+        parents.remove(id(value))
+
+
+def _object(entries: dict[Any, Any], parents: set[int]) -> dict[str, object]:
+    shown = {}
+    for key, item in entries.items():
+        name = key
+        if type(key) is not str:
+            name = str(_plain(key, parents))
+            # 101 and "101" are two entries.
+            while name in entries or name in shown:
+                name += f" ({type(key).__name__})"
+        shown[name] = _plain(item, parents)
+    return shown
+
+
+def _simplify(value: Any) -> Any:
+    """One step towards JSON: a dict, a list, or a simpler value."""
+    if type(value) in (dict, list):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.value
+    if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value.as_tuple().exponent == 0 else format(value, "f")
+    if isinstance(value, datetime.timedelta | uuid.UUID | os.PathLike):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=lambda item: (0, item) if type(item) in (int, float) else (1, repr(item)))
+    if isinstance(value, list | tuple | deque | range):
+        return list(value)
+    if library_of(value):
+        return _rows(execute(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return _simplify_other(value)
+
+
+def _simplify_other(value: Any) -> Any:
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
+        # `tolist` gives nanoseconds as bare integers, and a long double as itself.
+        is_text = value.dtype.kind in "mM" or value.dtype.char in "gG"
+        return (value.astype(str) if is_text else value).tolist()
+    for base in (str, int, float):
+        if isinstance(value, base):
+            return base(value)
+    if type(value).__module__.partition(".")[0] in ("pandas", "polars", "pyarrow"):
+        for method in ("to_pylist", "to_list", "as_py"):
+            if hasattr(value, method):
+                return getattr(value, method)()
+    return repr(value)
+
+
+def _rows(table: Any) -> list[dict[Any, Any]]:
+    library = library_of(table)
+    if library == "pyarrow":
+        return _arrow_rows(table)
+    if library == "polars":
+        names, columns = table.columns, list(map(_polars_cells, table))
+    else:
+        levels = [i for i, name in enumerate(table.index.names) if name is not None and name not in table]
+        names = [*(table.index.names[i] for i in levels), *table.columns]
+        columns = [table.index.get_level_values(i).tolist() for i in levels]
+        columns += [cells.tolist() for _, cells in table.items()]
+    return _records(names, columns)
+
+
+def _polars_cells(column: Any) -> list[Any]:
+    import polars as pl
+
+    # Python's datetime stops at microseconds.
+    if column.dtype == pl.Datetime and column.dtype.time_unit == "ns":
+        column = column.dt.to_string("iso:strict")
+    return list(column.to_list())
+
+
+def _arrow_rows(table: Any) -> list[dict[Any, Any]]:
+    return _records(table.column_names, [column.to_pylist() for column in table.columns])
+
+
+def _records(names: list[Any], columns: list[list[Any]]) -> list[dict[Any, Any]]:
+    unique: dict[Any, None] = {}
+    for name in names:
+        while name in unique:
+            name = f"{name}_"
+        unique[name] = None
+    return [dict(zip(unique, row, strict=True)) for row in zip(*columns, strict=True)]

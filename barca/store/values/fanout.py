@@ -1,0 +1,63 @@
+"""Split the one table that a batch step returns into a table per partition key.
+
+Rows are matched to keys by their text, since a key often comes back from a database in another
+type. No row is ever dropped, and a key's table does not depend on which keys shared its batch.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from barca.store.values.fault import ValueFault
+from barca.store.values.libraries import class_name, execute, library_of
+
+
+def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> list[Any]:
+    """One eager table per key, in the order of `keys`."""
+    table = execute(table)
+    library = library_of(table)
+    if library is None:
+        raise ValueFault(f"a {class_name(type(table))} cannot be split by key. Return a table.")
+    names = table.column_names if library == "pyarrow" else list(table.columns)
+    if library == "pandas":
+        names += table.index.names
+    for dimension in dimensions:
+        if dimension not in names:
+            raise ValueFault(f"the table has no column `{dimension}`. Add it, holding each row's key.")
+    positions = {_text(key): position for position, key in enumerate(keys)}
+    if len(positions) < len(keys):
+        raise ValueFault("two keys of this batch read the same as text. Give all keys one type.")
+
+    rows: list[list[int]] = [[] for _ in keys]
+    columns = [_cells(table, library, dimension) for dimension in dimensions]
+    for row, text in enumerate(zip(*map(_text, columns), strict=True)):
+        if (position := positions.get(text)) is None:
+            key = ", ".join(f"{name}={cells[row]!r}" for name, cells in zip(dimensions, columns, strict=True))
+            raise ValueFault(f"a row has {key}, which is not a key of this batch. Filter by the keys given.")
+        rows[position].append(row)
+    return _gather(table, library, rows)
+
+
+def _text(cells: Iterable[Any]) -> tuple[str | None, ...]:
+    return tuple([None if cell is None else str(cell) for cell in cells])
+
+
+def _cells(table: Any, library: str, name: str) -> list[Any]:
+    if library == "pyarrow":
+        return list(table[name].to_pylist())
+    return list((table[name] if name in table.columns else table.index.get_level_values(name)).to_list())
+
+
+def _gather(table: Any, library: str, rows: list[list[int]]) -> list[Any]:
+    """Reorder once and slice: picking rows key by key would walk every chunk for every key."""
+    import numpy as np
+
+    order = np.array([row for group in rows for row in group], np.int64)
+    ends = np.cumsum([len(group) for group in rows]).tolist()
+    spans = [(end - len(group), end) for group, end in zip(rows, ends, strict=True)]
+    if library == "pandas":
+        ordered = table.take(order)
+        parts = [ordered.iloc[start:end] for start, end in spans]
+        is_row_number = table.index.names == [None] and table.index.dtype.kind == "i"
+        return [part.reset_index(drop=True) for part in parts] if is_row_number else parts
+    ordered = table[order] if library == "polars" else table.take(order)
+    return [ordered.slice(start, end - start) for start, end in spans]

@@ -1,0 +1,196 @@
+"""Between pandas and Arrow.
+
+pyarrow's conversion changes some frames silently, so a frame counts as held by Arrow only after
+it has been converted back and compared, cell types included. A named index becomes leading
+columns. Integers never pass through floats, and nested cells are Python lists and dicts.
+"""
+
+import json
+import warnings
+from typing import Any
+
+from barca.store.values import arrow, documents
+from barca.store.values.fault import ValueFault
+
+
+def exact_table(frame: Any) -> Any | None:
+    """An Arrow table from which `to_pandas` rebuilds the frame exactly, if there is one."""
+    import pandas as pd
+
+    if type(frame) is not pd.DataFrame or isinstance(documents.encode(frame.attrs), str):
+        return None
+    if any(str(label).startswith(arrow.HIDDEN) for label in (*frame.columns, *frame.index.names)):
+        return None
+    try:
+        # Arrow would share the frame's memory, which its maker can still write to.
+        table = _to_arrow(frame.copy())
+        return table if _same_frame(frame, to_pandas(table)) else None
+    except Exception:  # Cells are arbitrary objects, and any refusal means the same thing.
+        return None
+
+
+def lossless_table(frame: Any) -> Any:
+    """The frame's cells as an Arrow table for another library; pandas' own types may go."""
+    import pandas as pd
+
+    fix = "Annotate the parameter as a pandas DataFrame, or give each column one type and its own name."
+    plain = pd.DataFrame(frame).copy()
+    plain.attrs = {}
+    plain.columns = [str(label) for label in frame.columns]
+    if _is_unnamed(plain.index):
+        plain = plain.reset_index(drop=True)
+    try:
+        table = arrow.visible(_to_arrow(plain))
+    except Exception as error:  # As above.
+        raise ValueFault(f"this pandas frame does not convert to Arrow: {error}. {fix}") from error
+    for name, cells in plain.items():
+        if cells.dtype == object:
+            for cell, stored in zip(cells, table[name].to_pylist(), strict=True):
+                if _meaning(cell) != _meaning(stored):
+                    raise ValueFault(f"column `{name}` holds {cell!r}, which would become {stored!r}. {fix}")
+    return table
+
+
+def to_pandas(table: Any) -> Any:
+    """A writable frame that shares nothing changeable with the table."""
+    import pandas as pd
+    import pyarrow as pa
+
+    if arrow.NOTES in (table.schema.metadata or {}):
+        return _restore(table)
+    columns = {}
+    for position, column in enumerate(table.columns):
+        if pa.types.is_nested(column.type):
+            columns[position] = _objects(column)
+        elif pa.types.is_integer(column.type) and column.null_count:
+            nullable = pd.api.types.pandas_dtype(str(column.type).replace("ui", "UI").replace("int", "Int"))
+            columns[position] = column.to_pandas(types_mapper={column.type: nullable}.get)
+        else:
+            columns[position] = column.to_pandas()
+    frame = pd.DataFrame(columns, index=pd.RangeIndex(table.num_rows), copy=True)
+    frame.columns = table.column_names
+    return frame
+
+
+def _to_arrow(frame: Any) -> Any:
+    import pandas as pd
+    import pyarrow as pa
+
+    index, notes = frame.index, dict[str, Any]()
+    is_range = isinstance(index, pd.RangeIndex)
+    if is_range and index.name is not None:
+        notes["range"] = [index.start, index.stop, index.step]
+    if isinstance(labels := frame.columns, pd.RangeIndex):
+        notes["column_range"] = [labels.start, labels.stop, labels.step]
+    if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
+        notes["freq"] = index.freqstr
+    with warnings.catch_warnings():
+        # What pyarrow warns of is found by comparing, and then the frame is not stored this way.
+        warnings.simplefilter("ignore")
+        keep = None if is_range and index.name is None else True
+        table = pa.Table.from_pandas(frame, preserve_index=keep, nthreads=1)
+
+    layout, names, width = table.schema.pandas_metadata, table.column_names, frame.shape[1]
+    for level, position in enumerate(range(width, len(names))):
+        if names[position] != index.names[level] and names[position].startswith("__index_level_"):
+            names[position] = f"{arrow.HIDDEN}{level}__"
+            layout["index_columns"][level] = layout["columns"][position]["field_name"] = names[position]
+    dtypes = list(frame.dtypes)
+    notes["objects"] = {names[i]: i for i, dtype in enumerate(dtypes) if dtype == "object"}
+    notes["seconds"] = []
+    columns = table.columns
+    for position, column in enumerate(columns):
+        # Parquet has no unit coarser than milliseconds.
+        if pa.types.is_timestamp(column.type) and column.type.unit == "s":
+            notes["seconds"].append(names[position])
+            columns[position] = column.cast(pa.timestamp("ms", column.type.tz))
+        # Parquet gives categories back with 32-bit offsets.
+        if pa.types.is_dictionary(kind := column.type) and kind.value_type == pa.large_string():
+            columns[position] = column.cast(pa.dictionary(kind.index_type, pa.string(), kind.ordered))
+    order = [*range(width, len(names)), *range(width)]
+    metadata = {b"pandas": json.dumps(layout), arrow.NOTES: json.dumps(notes)}
+    return pa.Table.from_arrays([columns[i] for i in order], [names[i] for i in order], metadata=metadata)
+
+
+def _restore(table: Any) -> Any:
+    import pandas as pd
+    import pyarrow as pa
+
+    notes = json.loads(table.schema.metadata[arrow.NOTES])
+    for name in notes["seconds"]:
+        column = table[name].cast(pa.timestamp("s", table[name].type.tz))
+        table = table.set_column(table.column_names.index(name), name, column)
+    objects = {position: _objects(table[name]) for name, position in notes["objects"].items()}
+    for name in notes["objects"]:
+        table = table.set_column(table.column_names.index(name), name, pa.nulls(table.num_rows))
+    # Without the copy, some columns would be read-only views of Arrow's memory.
+    frame = table.to_pandas(split_blocks=True, use_threads=False).copy()
+    for position, cells in objects.items():
+        frame.isetitem(position, cells.set_axis(frame.index))
+    if "range" in notes:
+        frame.index = pd.RangeIndex(*notes["range"], name=frame.index.name)
+    if "column_range" in notes:
+        frame.columns = pd.RangeIndex(*notes["column_range"], name=frame.columns.name)
+    if "freq" in notes:
+        frame.index = type(frame.index)(frame.index, freq=notes["freq"])
+    return frame
+
+
+def _objects(column: Any) -> Any:
+    import numpy as np
+    import pandas as pd
+
+    return pd.Series(np.fromiter(column.to_pylist(), object, len(column)), dtype=object)
+
+
+def _is_unnamed(index: Any) -> bool:
+    return all(name is None for name in index.names)
+
+
+def _same_frame(one: Any, other: Any) -> bool:
+    return (
+        one.flags == other.flags
+        and repr(one.attrs) == repr(other.attrs)
+        and _same_index(one.index, other.index)
+        and _same_index(one.columns, other.columns)
+        and all(_same_cells(a, b) for (_, a), (_, b) in zip(one.items(), other.items(), strict=True))
+    )
+
+
+def _same_index(one: Any, other: Any) -> bool:
+    if type(one) is not type(other) or repr(one.names) != repr(other.names):
+        return False
+    return getattr(one, "freq", None) == getattr(other, "freq", None) and all(
+        _same_cells(one.get_level_values(level), other.get_level_values(level))
+        for level in range(one.nlevels)
+    )
+
+
+def _same_cells(one: Any, other: Any) -> bool:
+    """Compare two Series or two flat indexes, by position."""
+    import pandas as pd
+
+    # Time zones and string dtypes can compare equal and still differ.
+    if one.dtype != other.dtype or repr(one.dtype) != repr(other.dtype):
+        return False
+    if one.dtype == object:
+        return list(map(repr, one.to_numpy())) == list(map(repr, other.to_numpy())) and (
+            list(map(type, one.to_numpy())) == list(map(type, other.to_numpy()))
+        )
+    if isinstance(one.dtype, pd.CategoricalDtype) and not _same_index(
+        one.dtype.categories, other.dtype.categories
+    ):
+        return False
+    return bool(one.equals(other) if isinstance(one, pd.Index) else one.array.equals(other.array))
+
+
+def _meaning(cell: Any) -> Any:
+    """A cell without the differences that only reflect a library's choice of container."""
+    import numpy as np
+    import pandas as pd
+
+    if isinstance(cell, np.ndarray | list | tuple):
+        return [_meaning(item) for item in cell]
+    if isinstance(cell, dict):
+        return {key: _meaning(item) for key, item in cell.items()}
+    return None if pd.isna(cell) is True else cell

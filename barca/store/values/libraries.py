@@ -1,0 +1,80 @@
+"""Recognise tables and run lazy ones, without importing a library the step did not use.
+
+A value can only belong to a library that is already in `sys.modules`. A DuckDB relation stands
+for its result as an Arrow table; a column that Arrow would garble is refused.
+"""
+
+import sys
+from typing import Any
+
+from barca.store.values.fault import ValueFault
+
+_TABLES = (
+    ("polars", ("DataFrame", "LazyFrame")),
+    ("pandas", ("DataFrame",)),
+    ("pyarrow", ("Table",)),
+    ("duckdb", ("DuckDBPyRelation",)),
+)
+_GARBLED = {"time with time zone", "bit", "bignum", "variant"}
+_WIDE = {"hugeint", "uhugeint"}
+_NESTED = {"list", "array", "struct", "tuple", "map", "union"}
+
+
+def library_of(value: object) -> str | None:
+    """The package a table belongs to, or None for any other value."""
+    for library, classes in _TABLES:
+        if (module := sys.modules.get(library)) is not None:
+            for name in classes:
+                # Another thread may be half-way through importing the module.
+                if isinstance(value, getattr(module, name, ())):
+                    return library
+    return None
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def quoted(column: str) -> str:
+    """A column name as a SQL identifier."""
+    return '"' + column.replace('"', '""') + '"'
+
+
+def execute(value: Any) -> Any:
+    """The result of a LazyFrame or a relation; any other value as it is."""
+    library = library_of(value)
+    if library == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
+        return value.collect()
+    return _run_relation(value) if library == "duckdb" else value
+
+
+def _run_relation(relation: Any) -> Any:
+    import pyarrow as pa
+
+    columns, wide = [], []
+    for position, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True)):
+        leaves = _leaves(kind)
+        if leaves & _GARBLED:
+            raise ValueFault(f"column `{name}` is {kind}, which Arrow cannot hold. Cast it to VARCHAR.")
+        if leaves & _WIDE:
+            wide.append(position)
+        # Unsigned values past 2**127 would wrap around unnoticed; the cast raises instead.
+        cast = "::DECIMAL(38, 0)" if kind.id == "uhugeint" else ""
+        columns.append(f"#{position + 1}{cast} AS {quoted(name)}")
+    if any(kind.id == "uhugeint" for kind in relation.types):
+        relation = relation.project(", ".join(columns))
+    table = relation.to_arrow_table()
+    for position in wide:
+        try:
+            table.column(position).validate(full=True)
+        except pa.ArrowInvalid as error:
+            name = table.column_names[position]
+            raise ValueFault(f"column `{name}` has more than 38 digits. Cast it to VARCHAR.") from error
+    return table
+
+
+def _leaves(kind: Any) -> set[str]:
+    if kind.id not in _NESTED:
+        return {kind.id}
+    # An array lists its size among its children.
+    return {leaf for _, child in kind.children if not isinstance(child, int) for leaf in _leaves(child)}

@@ -1,0 +1,154 @@
+"""Parquet, used only for tables that it gives back exactly.
+
+A polars frame is written by polars and everything else by pyarrow. Plain column types are known
+to survive; any other type is tried in memory first. A path names one file: it is never a
+pattern, and a folder called `k=v` adds no column.
+"""
+
+import glob
+import io
+import os
+from typing import Any
+
+from barca.store.values import arrow, frames, tables
+from barca.store.values.fault import ValueFault
+from barca.store.values.libraries import library_of, quoted
+
+# Fixed, so that the file's bytes do not depend on how the table was chunked.
+_ROW_GROUP = 262_144
+
+
+def hold(value: Any) -> tuple[Any, bool] | None:
+    """What to write for an eager table and whether it is portable; None if parquet would alter it."""
+    library = library_of(value)
+    if library == "pandas":
+        value = frames.exact_table(value)
+        if value is None:
+            return None
+    names = value.columns if library == "polars" else value.column_names
+    shown = arrow.shown(names)
+    if not shown or len(set(names)) < len(names) or (library != "pandas" and shown != names):
+        return None
+    if library == "polars":
+        unusual = [column for column in value if not _is_plain(column.dtype)]
+        survives = type(value).__module__.startswith("polars.") and all(map(_series_survives, unusual))
+        value = value.clone()
+    else:
+        unusual = [field.name for field in value.schema if not arrow.is_plain(field.type)]
+        survives = not unusual or _table_survives(value.select(unusual))
+    return (value, not unusual and arrow.are_plain_names(names)) if survives else None
+
+
+def write(table: Any, target: str | io.BytesIO) -> None:
+    if isinstance(target, str):
+        target = os.path.abspath(target)
+    if library_of(table) == "polars":
+        table.write_parquet(target, compression="lz4", row_group_size=_ROW_GROUP)
+        return
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # Building dictionaries for numbers takes most of the time and saves little after lz4.
+    numbers = {f.name for f in table.schema if pa.types.is_primitive(f.type)}
+    texts = [name for name in table.column_names if name not in numbers]
+    nested = any(pa.types.is_nested(kind) for kind in table.schema.types)
+    pq.write_table(
+        table, target, compression="lz4", row_group_size=_ROW_GROUP, use_dictionary=nested or texts
+    )
+
+
+def read(path: str, reader: str | None) -> Any:
+    if reader == "duckdb":
+        relation = scan_duckdb([path])
+        shown = arrow.shown(relation.columns)
+        return relation if shown == relation.columns else relation.project(", ".join(map(quoted, shown)))
+    if reader in ("polars", "lazy"):
+        query = scan_polars([path])
+        return query if reader == "lazy" else query.collect()
+    with open_file(path) as file:
+        return tables.convert(file.read(), reader)
+
+
+def open_file(path: str) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(os.path.abspath(path))
+
+
+def scan_duckdb(paths: list[str]) -> Any:
+    import duckdb
+
+    patterns = [glob.escape(os.path.abspath(path)) for path in paths]
+    return duckdb.default_connection().read_parquet(patterns, hive_partitioning=False)
+
+
+def scan_polars(paths: list[str], path_column: str | None = None) -> Any:
+    import polars as pl
+
+    files = [os.path.abspath(path) for path in paths]
+    query = pl.scan_parquet(files, glob=False, hive_partitioning=False, include_file_paths=path_column)
+    try:
+        hidden = [name for name in query.collect_schema() if name.startswith(arrow.HIDDEN)]
+    except pl.exceptions.PanicException as error:
+        raise ValueFault(
+            f"polars cannot read this table: {error}. "
+            "Annotate the parameter with the library that made it, or cast the column there."
+        ) from error
+    return query.drop(hidden) if hidden else query
+
+
+def _is_plain(dtype: Any) -> bool:
+    """`arrow.is_plain` for a polars type, without the cost of importing pyarrow."""
+    import polars as pl
+
+    if dtype == pl.List:
+        return _is_plain(dtype.inner)
+    if dtype == pl.Struct:
+        names = [field.name for field in dtype.fields]
+        return bool(names) and arrow.are_plain_names(names) and all(_is_plain(f.dtype) for f in dtype.fields)
+    if dtype == pl.Datetime:
+        return bool(dtype.time_unit == "us" or (dtype.time_unit == "ns" and dtype.time_zone is None))
+    if dtype.is_integer():
+        return dtype not in (pl.Int128, pl.UInt128)
+    return dtype in (pl.Float64, pl.String, pl.Boolean, pl.Date, pl.Float32, pl.Binary, pl.Decimal, pl.Null)
+
+
+def _series_survives(column: Any) -> bool:
+    import polars as pl
+
+    if _only_polars_reads(column.dtype):
+        return False
+    # In polars the type alone decides, so a few rows are enough.
+    probe, sink = column.head(16).to_frame(), io.BytesIO()
+    try:
+        write(probe, sink)
+        back = pl.read_parquet(sink.getvalue())
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        return False
+    return bool(back.schema == probe.schema and back.equals(probe))
+
+
+def _only_polars_reads(dtype: Any) -> bool:
+    import polars as pl
+
+    if dtype == pl.Struct:
+        return any(_only_polars_reads(field.dtype) for field in dtype.fields)
+    if dtype in (pl.List, pl.Array):
+        return _only_polars_reads(dtype.inner)
+    return dtype in (pl.Int128, pl.UInt128, pl.Object)
+
+
+def _table_survives(table: Any) -> bool:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # DuckDB would read these as doubles.
+    if any("decimal256(" in str(kind) for kind in table.schema.types):
+        return False
+    sink = io.BytesIO()
+    try:
+        write(table, sink)
+        back = pq.ParquetFile(pa.BufferReader(sink.getvalue())).read()
+    except (pa.ArrowException, OSError):
+        return False
+    return bool(back.equals(table))

@@ -1,0 +1,120 @@
+"""Hand a table in memory to the reader that an annotation asks for.
+
+The result is private to its step: polars frames are cloned, pandas frames are copied, and Arrow
+tables cannot change. A conversion that would lose anything is an error.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from barca.store.values import arrow, frames
+from barca.store.values.fault import ValueFault
+from barca.store.values.libraries import library_of
+
+# polars panics on these types. Of the fixed time zone offsets, it knows only whole hours.
+_NOT_IN_POLARS = re.compile(r"decimal256\(|month_day_nano_interval|tz=[+-]\d\d:(?!00)")
+
+
+def convert(table: Any, reader: str | None) -> Any:
+    """An eager table of any library, as `reader` wants it."""
+    library = library_of(table)
+    if reader in ("polars", "lazy"):
+        frame = table.clone() if library == "polars" else _to_polars(to_arrow(table))
+        return frame.lazy() if reader == "lazy" else frame
+    if reader in ("pandas", None):
+        if library == "pandas":
+            return table
+        stored = table if library == "pyarrow" else to_arrow(table)
+        return _checked("pandas", frames.to_pandas, stored)
+    table = to_arrow(table)
+    if reader == "arrow":
+        return table
+    return _checked("DuckDB", lambda t: relation(t.schema, t.to_batches), table)
+
+
+def to_arrow(table: Any) -> Any:
+    """An eager table of any library as Arrow, without hidden columns."""
+    library = library_of(table)
+    if library == "pandas":
+        return frames.lossless_table(table)
+    if library == "polars":
+        return _checked("Arrow", _from_polars, table)
+    return arrow.visible(table)
+
+
+def relation(schema: Any, batches: Callable[[], Iterator[Any]]) -> Any:
+    """A relation on DuckDB's default connection that calls `batches` for each scan."""
+    import duckdb
+
+    return duckdb.default_connection().from_arrow(_Stream(schema, batches))
+
+
+class _Stream:
+    """Given a pyarrow object, DuckDB lets Arrow run its filters, and Arrow orders NaN differently."""
+
+    def __init__(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> None:
+        self._schema = schema
+        self._batches = batches
+
+    def __arrow_c_schema__(self) -> Any:
+        return self._schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        import pyarrow as pa
+
+        reader = pa.RecordBatchReader.from_batches(self._schema, self._batches())
+        return reader.__arrow_c_stream__(requested_schema)
+
+
+def to_wire(frame: Any) -> Any:
+    """A polars frame as an Arrow table that shares its memory; `from_wire` is the inverse."""
+    import polars as pl
+
+    table = frame.to_arrow(compat_level=pl.CompatLevel.newest())
+    for position, dtype in enumerate(frame.dtypes):
+        # Text inside lists and structs can point into a parent frame, out of `compact`'s sight.
+        if dtype.is_nested():
+            column = frame.to_series(position).to_frame().to_arrow()
+            table = table.set_column(position, column.field(0), column.column(0))
+    return table
+
+
+def from_wire(table: Any) -> Any:
+    import polars as pl
+
+    frame: Any = pl.from_arrow(table, rechunk=False)
+    # polars renames a column called "" on the way in.
+    frame.columns = table.column_names
+    return frame
+
+
+def _from_polars(frame: Any) -> Any:
+    import polars as pl
+
+    if pl.Object in frame.dtypes:
+        raise TypeError("it has a column of Python objects")
+    wide = [column for column in frame if column.dtype in (pl.Int128, pl.UInt128)]
+    return frame.with_columns(column.cast(pl.Decimal(38, 0)) for column in wide).to_arrow()
+
+
+def _to_polars(table: Any) -> Any:
+    for field in table.schema:
+        if _NOT_IN_POLARS.search(str(field.type)):
+            raise ValueFault(
+                f"polars has no type for column `{field.name}` ({field.type}). "
+                "Annotate the parameter as a pyarrow Table, or cast the column where it is made."
+            )
+    return _checked("polars", from_wire, table)
+
+
+def _checked(target: str, conversion: Callable[[Any], Any], table: Any) -> Any:
+    try:
+        return conversion(table)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each library has its own family of errors.
+        raise ValueFault(
+            f"this table does not convert to {target}: {error}. "
+            "Annotate the parameter with the library that made it, or cast the column there."
+        ) from error
