@@ -427,7 +427,6 @@ Settings()
 assert "environment" in reports and "variable PATH" not in reports
 """,
     "list(Path('d').glob('z.csv')); assert {'listed d', 'probed d/z.csv'} & set(reports), reports",
-    "raises(RuntimeError, install, Recorder())",
 ]
 
 CASES = [

@@ -6,6 +6,7 @@ the access, and nothing here may change what the observed code returns or raises
 """
 
 import sys
+from functools import cache
 
 from barca.runtime.worker.hooks import arrow, audit, databases, dataframes, environment, patching, report
 from barca.runtime.worker.hooks.report import Listener, paused
@@ -13,11 +14,14 @@ from barca.runtime.worker.hooks.report import Listener, paused
 __all__ = ["Listener", "install", "paused"]
 
 
-def install(listener: Listener) -> None:
-    """Send this process's accesses to `listener`, for good: an audit hook cannot be removed."""
-    if report.listener is not None:
-        raise RuntimeError("the hooks are already installed in this process")
+def install(listener: Listener | None) -> None:
+    """Send this process's accesses to `listener`, in place of any before. The hooks stay for good."""
     report.listener = listener
+    _hook_everything()
+
+
+@cache
+def _hook_everything() -> None:
     with paused():
         environment.mark_listed_names()
         patching.watch([*audit.HOOKS, *environment.HOOKS, *dataframes.HOOKS, *arrow.HOOKS, *databases.HOOKS])

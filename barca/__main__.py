@@ -1,0 +1,5 @@
+"""`python -m barca`."""
+
+from barca.client import main
+
+main()

@@ -1,0 +1,50 @@
+"""`parallel` and `parallel_map`: fanning out from inside a step."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
+
+
+class ParallelError:
+    """Stands in the place of the result of a branch that raised, timed out or crashed."""
+
+    def __init__(self, error: str) -> None:
+        self.error = error
+
+    def __repr__(self) -> str:
+        return f"ParallelError({self.error!r})"
+
+
+def _call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    import traceback
+
+    results = []
+    for call in calls:
+        try:
+            results.append(call())
+        except Exception as error:
+            results.append(ParallelError(f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
+    return results
+
+
+fan_out = _call_in_turn
+"""How branches are run. A worker replaces it; outside a run (in a unit test) they are plain calls."""
+
+
+def parallel(*calls: Callable[[], T]) -> list[T | ParallelError]:
+    """Run each call, usually a `functools.partial` of a task, on a worker. Results keep their order."""
+    return fan_out(calls) if calls else []
+
+
+def parallel_map(
+    function: Callable[..., T], items: Iterable[object], /, **keywords: object
+) -> list[T | ParallelError]:
+    """`parallel` over `function(item, **keywords)` for each item."""
+    from functools import partial
+
+    return parallel(*(partial(function, item, **keywords) for item in items))

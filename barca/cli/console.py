@@ -1,0 +1,66 @@
+"""A command's two streams: results go to stdout, and everything else to stderr."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TextIO
+
+from barca.errors import BarcaError, StepFailed
+
+_ERASE_LINE = "\r\x1b[K"
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+
+
+class Console:
+    """Notes are held until `flush`, so that a command which starts again on the engine says them once."""
+
+    def __init__(self, argv: list[str], environ: Mapping[str, str], out: TextIO, err: TextIO) -> None:
+        self._out, self._err = out, err
+        self._held: list[str] = []
+        self._bar = ""
+        self._bar_shown = False
+        self.interactive = err.isatty() and environ.get("TERM") != "dumb"
+        # Until the command's own options are parsed, so that an error in them has the right form.
+        asked = (
+            "json" if "--json" in argv else "pretty" if "--pretty" in argv else environ.get("BARCA_OUTPUT")
+        )
+        self.json = asked == "json" if asked in ("json", "pretty") else not out.isatty()
+
+    def say(self, text: str) -> None:
+        self._held.append(text + "\n")
+
+    def show_bar(self, text: str) -> None:
+        """The line kept at the bottom of a terminal. An empty one removes it."""
+        self._bar = text
+
+    def result(self, text: str) -> None:
+        self.flush()
+        self._write(self._out, text + "\n")
+
+    def result_json(self, document: object, indent: int | None = None) -> None:
+        self.result(
+            json.dumps(document, indent=indent, ensure_ascii=False, separators=None if indent else (",", ":"))
+        )
+
+    def error(self, error: BarcaError) -> None:
+        if self.json:
+            self.say(json.dumps(error.envelope(), separators=(",", ":")))
+        else:
+            traceback = error.traceback if isinstance(error, StepFailed) else None
+            self.say("\n".join(filter(None, (f"error: {error.message}", traceback, error.remediation))))
+
+    def flush(self) -> None:
+        if self._held or self._bar or self._bar_shown:
+            self._write(self._err, _ERASE_LINE * self._bar_shown + "".join(self._held) + self._bar)
+            self._held.clear()
+            self._bar_shown = bool(self._bar)
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        with suppress(BrokenPipeError):  # a reader that has left is no reason to stop a run
+            stream.write(text)
+            stream.flush()
+
+
+def harmless(text: str) -> str:
+    """The user's text with control characters spelled out, so that it cannot drive a terminal."""
+    return text if text.isprintable() else text.translate(_CONTROLS)

@@ -1,0 +1,134 @@
+"""What every command is given, and the options and arguments that several share."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+from barca.cli.console import Console
+from barca.cli.progress import Progress
+from barca.config import Settings, load_settings
+from barca.errors import UsageError, suggest
+from barca.planner.discovery import is_path_argument
+from barca.runtime.project import Project, open_ledger
+from barca.runtime.reports.listing import bounded
+from barca.runtime.reports.wording import Document
+from barca.runtime.running import Workers
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Context:
+    def __init__(self, cwd: str, environ: dict[str, str], console: Console, workers: Workers | None) -> None:
+        self.cwd, self.environ, self.console, self.workers = cwd, environ, console, workers
+        self.started = time.time()
+        self.fields: list[str] = []
+
+    def settings(self, env: str | None) -> Settings:
+        settings = load_settings(self.cwd, self.environ, env)
+        if settings.root != self.cwd:
+            self.console.say(f"barca: project root: {settings.root}")
+        return settings
+
+    @contextmanager
+    def project(self, env: str | None, files: Sequence[str]) -> Iterator[Project]:
+        settings = self.settings(env)
+        with open_ledger(settings, Progress(self.console)) as ledger:
+            yield Project(settings, files, ledger)
+
+    def choose_output(
+        self, as_json: bool, pretty: bool, fields: str | None = None, valid: Sequence[str] = ()
+    ) -> None:
+        if self.environ.get("BARCA_OUTPUT", "") not in ("", "json", "pretty"):
+            raise UsageError(
+                f"invalid BARCA_OUTPUT={self.environ['BARCA_OUTPUT']!r}",
+                "Make it json or pretty, or unset it.",
+            )
+        if pretty and (as_json or fields):
+            raise UsageError("--pretty cannot go with --json or --fields", "Leave one of them out.")
+        self.fields = choices(fields, "--fields", valid)
+        self.console.json = as_json or bool(fields) or (self.console.json and not pretty)
+
+    def targets_and_files(self, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+        if not arguments or is_path_argument(arguments[0], self.cwd):
+            return [], list(arguments)
+        return names(arguments[0], "the list of targets"), list(arguments[1:])
+
+    def limit(self, limit: int | None, everything: bool, in_table: int) -> int | None:
+        return None if everything else limit if limit is not None or self.console.json else in_table
+
+    def show(self, report: Document, key: str, render: Callable[[Document], str]) -> None:
+        """`key` names the report's list, to whose entries `--fields` applies."""
+        if not self.console.json:
+            self.console.result(render(report))
+            if "hint" in report:
+                self.console.say(f"[barca] {report['hint']}")
+            return
+        if self.fields:
+            report = report | {
+                key: [{f: entry[f] for f in self.fields if f in entry} for entry in report[key]]
+            }
+        self.console.result_json(report)
+
+    def show_nodes(
+        self, report: Document, limit: int | None, everything: bool, render: Callable[[Document], str]
+    ) -> None:
+        self.show(bounded(report, "nodes", self.limit(limit, everything, 100)), "nodes", render)
+
+
+def names(text: str | None, what: str) -> list[str]:
+    found = [] if text is None else [name.strip() for name in text.split(",")]
+    if "" in found:
+        raise UsageError(
+            f"{what} has an empty name: {text!r}", "Write names with one comma between them: a,b."
+        )
+    return list(dict.fromkeys(found))
+
+
+def choices(text: str | None, option: str, valid: Sequence[str]) -> list[str]:
+    found = [name.replace("-", "_") for name in names(text, option)]
+    for name in found:
+        if name not in valid:
+            raise UsageError(
+                f"invalid value '{name}' for {option}",
+                f"Use any of: {', '.join(valid)}.{suggest(name, list(valid))}",
+            )
+    return found
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+format_options = options(
+    click.option(
+        "--json", "as_json", is_flag=True, help="Print JSON. The default when stdout is not a terminal."
+    ),
+    click.option("--pretty", is_flag=True, help="Print text. The default in a terminal."),
+)
+output_options = options(
+    format_options,
+    click.option("--fields", metavar="A,B", help="Keep only these keys of each entry. Implies --json."),
+)
+limit_options = options(
+    click.option(
+        "-l", "--limit", type=click.IntRange(min=0), help="Show at most this many. JSON shows all by default."
+    ),
+    click.option("--all", "everything", is_flag=True, help="Show all."),
+)
+env_option = click.option(
+    "--env", metavar="NAME", help="The environment, each with its own cache and history."
+)
+partition_option = click.option(
+    "--partition",
+    multiple=True,
+    metavar="NAME=KEYS",
+    help="Only these keys: name=a,b or name=low..high, or a JSON object.",
+)

@@ -1,0 +1,71 @@
+"""The command line, from arguments to an exit code."""
+
+import sys
+import traceback
+
+import click
+
+from barca import __version__
+from barca.cli import engine, inspecting, running
+from barca.cli.console import Console
+from barca.cli.context import Context
+from barca.errors import BarcaError, Cancelled, InfraError, UsageError
+from barca.runtime.running import NeedsEngine, Workers
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, "-V", "--version", message="barca %(version)s")
+def barca() -> None:
+    """Run what is stale, and cache the rest.
+
+    Results go to stdout: text in a terminal, JSON when piped. Exit codes: 0 done, 1 a step failed,
+    2 a mistake in the command or the project, 3 Barca or the machine failed, 130 cancelled.
+    """
+
+
+@barca.command()
+def version() -> None:
+    """Print the version."""
+    click.echo(f"barca {__version__}")
+
+
+for _command in (
+    *(running.get, running.run, running.accept, engine.engine),
+    *(inspecting.list_nodes, inspecting.plan, inspecting.status, inspecting.history),
+):
+    barca.add_command(_command)
+
+
+def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | None) -> int:
+    """With no `workers`, a command that has a step to run raises `NeedsEngine` before it says anything."""
+    console = Console(argv, environ, sys.stdout, sys.stderr)
+    error: BarcaError
+    try:
+        with barca.make_context("barca", list(argv), obj=Context(cwd, environ, console, workers)) as context:
+            code: int | None = barca.invoke(context)
+        console.flush()
+        return code or 0
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.exceptions.NoArgsIsHelpError as bare:
+        console.say(bare.format_message())
+        console.flush()
+        return UsageError.code
+    except click.UsageError as mistake:
+        error = UsageError(
+            mistake.format_message(), f"See `{mistake.ctx.command_path if mistake.ctx else 'barca'} --help`."
+        )
+    except BarcaError as raised:
+        error = raised
+    except KeyboardInterrupt:
+        error = Cancelled()
+    except NeedsEngine:
+        raise
+    except Exception:
+        error = InfraError(
+            f"Barca failed unexpectedly:\n{traceback.format_exc()}",
+            "This is a fault in Barca: please report it.",
+        )
+    console.error(error)
+    console.flush()
+    return error.code

@@ -1,0 +1,179 @@
+"""Reports as text for a person."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from barca.cli.console import harmless
+from barca.runtime.reports.wording import Document
+
+_MAX_CELL = 90
+_SHOWN_VALUE_LINES = 10
+_SHOWN_VALUE_BYTES = 2000
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Columns that are empty throughout are left out."""
+    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    columns = [column for column in zip(*cells, strict=True) if not rows or set(column[1:]) != {"-"}]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def value(item: object) -> str:
+    return json.dumps(item, indent=2, ensure_ascii=False)
+
+
+def nodes(report: Document) -> str:
+    rows = [
+        (
+            n["id"],
+            n["kind"],
+            f"cron: {n['schedule']}" if "schedule" in n else n["freshness"],
+            n.get("next_fire"),
+            n["inputs"],
+            n["env"],
+        )
+        for n in report["nodes"]
+    ]
+    return table(("NAME", "KIND", "FRESHNESS", "NEXT FIRE (LOCAL TIME)", "DEPS", "ENV"), rows)
+
+
+def status(report: Document) -> str:
+    rows, samples = [], []
+    for node in report["nodes"]:
+        cache, last, shape = node["cache"], node["last_materialization"], node["shape"]
+        why = cache["detail"] if cache["state"] not in ("cached", "always_runs") else None
+        if last and "error" in last and cache["state"] != "cached" and cache["reason"] != "failed":
+            why = "; ".join(filter(None, (why, f"last run failed: {last['error']}")))
+        ran = last and f"{last['status']} {last['created_at']} UTC {last['elapsed_seconds']:.2f}s"
+        keys = node.get("partitions") and count(node["partitions"]["total"], "key")
+        deps = [name.rpartition(":")[2] for name in node["inputs"]]
+        rows.append(
+            (
+                node["name"],
+                node["kind"],
+                cache["state"].replace("_", "-"),
+                why,
+                ran,
+                keys,
+                shape and _shape(shape),
+                deps,
+            )
+        )
+        if shape and "sample" in shape:
+            sample = shape["sample"] if isinstance(shape["sample"], list) else [shape["sample"]]
+            samples += [
+                "",
+                f"{node['name']}:",
+                *(f"  {json.dumps(row, ensure_ascii=False)}" for row in sample),
+            ]
+    summary = ", ".join(
+        f"{number} {state.replace('_', ' ')}" for state, number in report["summary"].items() if number
+    )
+    return "\n".join(
+        [
+            table(("NAME", "KIND", "STATE", "WHY", "LAST RUN", "KEYS", "SHAPE", "DEPS"), rows),
+            *samples,
+            "",
+            summary,
+        ]
+    )
+
+
+def dry_run(report: Document) -> str:
+    rows = []
+    for step in report["steps"]:
+        why, keys = step.get("detail"), step.get("partitions")
+        if keys and step["action"] != "cached":
+            why = f"{keys['will_run']} of {count(keys['total'], 'key')} ({', '.join(keys['will_run_keys'][:3])}{', ...' * (keys['will_run'] > 3)}); {why}"
+        rows.append((step["id"], "will run" if step["action"] == "run" else step["action"], why))
+    summary = report["summary"]
+    totals = f"{summary['will_run']} will run, {summary['cached']} cached, {summary['unknown']} unknown"
+    return f"Dry run: nothing is executed or written.\n\n{table(('STEP', 'STATUS', 'WHY'), rows)}\n\n{totals}"
+
+
+def history(report: Document) -> str:
+    rows = [
+        (
+            *(
+                run["run_id"],
+                run["command"],
+                run["target"] or "all",
+                run["status"],
+                run["steps_executed"],
+                run["steps_cached"],
+            ),
+            run["elapsed_seconds"] and f"{run['elapsed_seconds']:.1f}s",
+            run["started_at"] + " UTC",
+            run["error"] and ": ".join(filter(None, (run["failed_node"], run["error"]))),
+        )
+        for run in report["runs"]
+    ]
+    return table(("RUN_ID", "CMD", "TARGET", "STATUS", "STEPS", "CACHED", "TIME", "STARTED", "ERROR"), rows)
+
+
+def outputs(report: Document) -> dict[str, Any]:
+    """Each target's `final_output`, by name when there are several."""
+    return (
+        {name: each["final_output"] for name, each in report["targets"].items()}
+        if "targets" in report
+        else {"": report["final_output"]}
+    )
+
+
+def pointers(output: Any) -> Iterator[tuple[str, Document]]:
+    """Each artifact in a `final_output` of `get`, with its key."""
+    output = output or {}
+    output = output.get("_barca_partitions", {}).get("outputs", output)
+    for key, each in [("", output)] if "_barca_artifact" in output else output.items():
+        yield key, each["_barca_artifact"]
+
+
+def run(report: Document, command: str, targets: list[str], root: str) -> str:
+    what = (
+        f"{'got' if command == 'get' else 'ran'} {', '.join(map(repr, targets))}" if targets else "all assets"
+    )
+    lines = [
+        f"Run {report['run_id']} | {what} in {report['elapsed_seconds']:.3f}s ({count(report['steps_executed'], 'step')})"
+    ]
+    causes = [
+        f"  {harmless(step['id'])}: {harmless(step['detail'])}"
+        for step in report["steps"]
+        if "changed" in step
+    ]
+    lines += causes[:_SHOWN_VALUE_LINES]
+    for name, output in outputs(report).items():
+        lines += ["", f"{name}:"] if name else [""]
+        if command == "run":
+            lines.append(value(output))
+            continue
+        for key, artifact in pointers(output):
+            lines.append(f"{harmless(key)}: {artifact['path']}" if key else artifact["path"])
+            if not key and artifact["format"] == "json" and artifact["size_bytes"] <= _SHOWN_VALUE_BYTES:
+                with open(f"{root}/{artifact['path']}", "rb") as file:
+                    shown = value(json.load(file)).splitlines()
+                lines += [f"  {line}" for line in shown] if len(shown) <= _SHOWN_VALUE_LINES else []
+    return "\n".join(lines)
+
+
+def _shape(shape: Document) -> str:
+    if shape.get("type") == "table":
+        return f"{count(shape['rows'], 'row')} x {count(len(shape['columns']), 'col')}"
+    if "keys" in shape:
+        return f"dict ({count(shape.get('key_count', len(shape['keys'])), 'key')})"
+    return (
+        f"list ({count(shape['rows'], 'row')})"
+        if "rows" in shape
+        else str(shape.get("type") or shape["note"])
+    )
+
+
+def _cell(item: object) -> str:
+    text = ", ".join(item) if isinstance(item, list) else "" if item is None else str(item)
+    text = harmless(text.partition("\n")[0])
+    return (text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "...") or "-"

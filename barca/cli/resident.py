@@ -1,0 +1,22 @@
+"""The entry point of an engine, whose runners answer with this package's commands."""
+
+from typing import TYPE_CHECKING
+
+from barca.runtime.engine.daemon import run_engine
+
+if TYPE_CHECKING:
+    from barca.runtime.engine.runner import Command
+
+
+def serve(listening: int, private: bool) -> None:
+    run_engine(listening, private, _load_command)
+
+
+def _load_command() -> "Command":
+    """Everything that a command may import later is imported now, once for all runners."""
+    import tomllib  # noqa: F401
+
+    from barca.cli.main import main
+    from barca.planner import cron  # noqa: F401
+
+    return main

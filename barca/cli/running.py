@@ -1,0 +1,176 @@
+"""`get`, `run` and `accept`."""
+
+import os
+from typing import Any
+
+import click
+
+from barca.cli import render
+from barca.cli.context import (
+    Context,
+    env_option,
+    format_options,
+    names,
+    options,
+    output_options,
+    partition_option,
+)
+from barca.cli.progress import Progress
+from barca.errors import StepFailed, UsageError
+from barca.planner.scope import Request
+from barca.planner.selection import parse_selection
+from barca.runtime.accepting import accept as accept_results
+from barca.runtime.project import announce_environment
+from barca.runtime.reports.steps import STEP_FIELDS, dry_run_report, notes_before, run_error, run_report
+from barca.runtime.reports.wording import Document
+from barca.runtime.running import execute
+
+_run_options = options(
+    click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]..."),
+    click.option(
+        "--refresh", multiple=True, metavar="A,B", help="Compute these assets again, and all below them."
+    ),
+    click.option(
+        "--no-cascade",
+        is_flag=True,
+        help="With --refresh: only the named assets. The rest is stale afterwards.",
+    ),
+    click.option("--refresh-all", is_flag=True, help="Take nothing from the cache."),
+    click.option(
+        "--dry-run", is_flag=True, help="Say what would run and why. Nothing is executed or written."
+    ),
+    partition_option,
+    click.option(
+        "--batch", multiple=True, metavar="[NODE=]none|all|N", help="Keys per call, in place of batch=."
+    ),
+    click.option("--agent", is_flag=True, help="Print a line per step in place of the progress bar."),
+    output_options,
+    env_option,
+    click.pass_obj,
+)
+
+
+@click.command()
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["path", "value", "json", "pretty"]),
+    help="Print only the paths, or the value. With --json, what final_output holds.",
+)
+@_run_options
+def get(context: Context, /, **given: Any) -> int:
+    """Bring assets up to date, running only what is stale.
+
+    With no target, every asset and sensor. With no files, the whole project is read.
+    """
+    return _get_or_run(context, "get", **given)
+
+
+@click.command()
+@click.option(
+    "-o", "--output", type=click.Choice(["value", "json", "pretty"]), help="Print only the task's value."
+)
+@_run_options
+def run(context: Context, /, **given: Any) -> int:
+    """Run tasks. The assets they read come from the cache where they can."""
+    return _get_or_run(context, "run", **given)
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, required=True, metavar="TARGET[,TARGET] [FILE|FOLDER/]...")
+@format_options
+@env_option
+@click.pass_obj
+def accept(
+    context: Context, arguments: tuple[str, ...], as_json: bool, pretty: bool, env: str | None
+) -> None:
+    """Keep the results of a target and all above it, after an edit that you know changes nothing."""
+    context.choose_output(as_json, pretty)
+    targets, files = context.targets_and_files(arguments)
+    if not targets:
+        raise UsageError("`barca accept` needs a target", "Name the asset whose results you want to keep.")
+    with context.project(env, files) as project:
+        plan = project.plan(Request(command="accept", targets=targets))
+        done = accept_results(project, plan, context.started)
+    accepted = [{"id": node, "steps": tally.made} for node, tally in plan.progress.tallies.items()]
+    stale = [node for node, table in plan.tables.items() if not table.ended and table.node.kind == "asset"]
+
+    def as_text(_: Document) -> str:
+        lines = [
+            f"accepted {each['id']} ({render.count(plan.progress.tallies[str(each['id'])].made, 'result')})"
+            for each in accepted
+        ]
+        lines += [f"still to run: {node}, which has new inputs or no result to keep" for node in stale]
+        return "\n".join(lines) or "Nothing to accept: everything is up to date."
+
+    context.show({"run_id": done.run_id, "accepted": accepted, "stale": stale}, "accepted", as_text)
+
+
+def _get_or_run(context: Context, command: str, *, output: str | None, agent: bool, **given: Any) -> int:
+    console = context.console
+    as_json = given["as_json"] or output == "json"
+    bare = output in ("path", "value") and not as_json and not given["fields"]
+    context.choose_output(
+        as_json, given["pretty"] or output == "pretty" or bare, given["fields"], STEP_FIELDS
+    )
+    targets, files = context.targets_and_files(given["arguments"])
+    if command == "run" and not targets:
+        raise UsageError("`barca run` needs the name of a task", "Run `barca list` to see the tasks.")
+    request = Request(
+        command=command,
+        targets=targets,
+        refresh=[name for each in given["refresh"] for name in names(each, "--refresh")],
+        cascade=not given["no_cascade"],
+        refresh_all=given["refresh_all"],
+        selection=parse_selection(given["partition"]),
+        batch={each.rpartition("=")[0]: each.rpartition("=")[2] for each in given["batch"]},
+        dry_run=given["dry_run"],
+    )
+    progress = Progress(console, agent)
+    with context.project(given["env"], files) as project:
+        announce_environment(project.settings, progress)
+        plan = project.plan(request)
+        for note in notes_before(project, plan):
+            progress.note(note)
+        if request.dry_run:
+            context.show(dry_run_report(project, plan), "steps", render.dry_run)
+            return 0
+        try:
+            plan, done = execute(project, plan, progress, context.workers, context.started)
+        finally:
+            console.show_bar("")
+        for name, text in sorted(plan.unmatched):
+            progress.note(f"warning: --partition {name}={text} names a key that does not exist")
+        report = run_report(project, plan, done, output == "value", progress)
+        progress.finished(plan, done.status)
+        error = run_error(project, plan, done)
+    root = project.settings.root
+    if console.json and done.status != "cancelled":
+        context.show(report, "steps", str)
+    elif not error or (len(targets) > 1 and isinstance(error, StepFailed)):
+        _show_text(context, report, request, root, output if bare else None)
+    if error:
+        console.error(error)
+    if isinstance(error, StepFailed):
+        skipped = sum(step.get("reason") == "upstream_failed" for step in report["steps"])
+        progress.note(
+            f"run failed: {error.message.splitlines()[0]}; {skipped} downstream steps skipped (exit 1)"
+        )
+    return error.code if error else 0
+
+
+def _show_text(context: Context, report: Document, request: Request, root: str, only: str | None) -> None:
+    outputs = render.outputs(report)
+    if only == "value":
+        context.console.result(render.value(outputs.get("", outputs)))
+    elif only == "path":
+        paths = [artifact["path"] for output in outputs.values() for _, artifact in render.pointers(output)]
+        # From another folder a path relative to the root would not open.
+        context.console.result("\n".join(os.path.relpath(f"{root}/{path}", context.cwd) for path in paths))
+    else:
+        context.console.result(render.run(report, request.command, request.targets, root))
+    for output in outputs.values():
+        if only != "value" and isinstance(output, dict) and (summary := output.get("_barca_partitions")):
+            context.console.say(
+                f"[barca] {summary['cached']:,} of {summary['keys']:,} keys were cached: {summary['hint']}"
+            )

@@ -1,0 +1,106 @@
+"""The `barca` command: a thin client that hands its work to the resident engine.
+
+Its start-up is most of what a cached command costs, so it imports only what is built into the
+interpreter. With no engine up, `barca.cli.standalone` runs the same command code here.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import marshal
+import os
+import sys
+
+ACCEPTED = b"A"
+"""A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""
+_START_UP_PREFIXES = ("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_")
+_APPLIED_PER_RUN = (
+    "PYTHONPATH",
+    "PYTHONUNBUFFERED",
+    "PYTHONDONTWRITEBYTECODE",
+    "PYTHONSTARTUP",
+    "PYTHONBREAKPOINT",
+)
+
+
+def main() -> None:
+    argv, code = sys.argv[1:], None
+    if argv[:1] != ["engine"] and os.environ.get("BARCA_ENGINE") != "off":
+        code = send(engine_socket(), argv)
+    if code is None:
+        from barca.cli.standalone import run
+
+        code = run(argv)
+    os._exit(code)
+
+
+def engines_folder() -> str:
+    return os.environ.get("BARCA_ENGINE_DIR") or f"/tmp/barca-{os.getuid()}"
+
+
+def start_up_variables() -> dict[str, str]:
+    """Those that a process reads once, as it starts, so that an engine serves only one set of them."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name.startswith(_START_UP_PREFIXES) or name == "LANG") and name not in _APPLIED_PER_RUN
+    }
+
+
+def engine_socket() -> str:
+    identity = ascii((sys.prefix, sys.version, __file__, sorted(start_up_variables().items())))
+    return f"{engines_folder()}/{int.from_bytes(identity.encode()) % (2**64 - 59):x}.sock"
+
+
+def is_private(folder: str) -> bool:
+    """The environment is sent to whoever listens in this folder, so it must be this user's alone."""
+    status = os.lstat(folder)
+    return status.st_uid == os.getuid() and status.st_mode & 0o170077 == 0o040000
+
+
+def send(path: str, argv: list[str]) -> int | None:
+    """The command's exit code, or None if no engine took it."""
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        umask = os.umask(0o077)
+        os.umask(umask)
+        request = marshal.dumps((argv, os.getcwd(), dict(os.environ), umask))
+        descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (1, 2))
+        if not is_private(os.path.dirname(path)):
+            return None
+        connection.connect(path)
+        connection.sendmsg(
+            [len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)]
+        )
+        connection.sendall(request)
+        return _await_exit_code(connection, argv)
+    except OSError:
+        return None
+    finally:
+        connection.close()
+
+
+def _await_exit_code(connection: _socket.socket, argv: list[str]) -> int | None:
+    interrupted = []
+
+    def relay(*_: object) -> None:
+        interrupted.append(True)
+        connection.send(b"!")
+
+    handlers = {number: _signal.signal(number, relay) for number in (_signal.SIGINT, _signal.SIGTERM)}
+    replies = b""
+    try:
+        while len(replies) < 2 and (reply := connection.recv(2)):
+            replies += reply
+    except OSError:
+        pass
+    for number, handler in handlers.items():
+        _signal.signal(number, handler)
+    if len(replies) == 2:
+        return replies[1]
+    if not replies and not interrupted:
+        return None
+    from barca.cli.standalone import report_lost_runner
+
+    return report_lost_runner(argv, bool(interrupted))

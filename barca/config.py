@@ -1,0 +1,196 @@
+"""Settings: a flag beats a variable, which beats `barca.toml`, which beats the default."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from barca.errors import UsageError, suggest
+
+_WHOLE = "a whole number of at least 1"
+_PATTERNS = "a list of glob patterns"
+_FLAG = "true or false"
+_TEXT = "a string"
+_KEYS: dict[str, Any] = {
+    "default_env": _TEXT,
+    "require_env": _FLAG,
+    "discovery": {"include": _PATTERNS, "exclude": _PATTERNS},
+    "execution": {"capacity": _WHOLE, "pool_size": _WHOLE},
+}
+_CHECKS = {
+    _WHOLE: lambda value: type(value) is int and value >= 1,
+    _PATTERNS: lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
+    _FLAG: lambda value: isinstance(value, bool),
+    _TEXT: lambda value: isinstance(value, str),
+}
+_UNSUPPORTED = (
+    *("BARCA_REMOTE_URI", "BARCA_ARTIFACT_URI", "BARCA_STORAGE_OPTIONS", "BARCA_TRANSFER_CONCURRENCY"),
+    *("BARCA_TRANSFER_TIMEOUT", "BARCA_CACHE_MAX_SIZE", "BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
+    *("BARCA_TELEMETRY", "BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES"),
+)
+"""Refused rather than ignored: whoever sets one counts on it, for a backup or a limit."""
+_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+DEFAULT_ENV = "default"
+FROM_TOML = "default_env in barca.toml"
+BUILT_IN = "built-in default"
+
+
+class Settings(Struct, frozen=True):
+    """Everything that a command takes from its caller and its project, apart from the source."""
+
+    cwd: str
+    root: str
+    environ: dict[str, str]
+    env: str
+    env_source: str
+    require_env: bool
+    include: list[str] | None
+    exclude: list[str]
+    pool_size: int
+    pool_source: str
+    capacity: int
+    capacity_source: str
+    progress_seconds: float
+    dispatch_seconds: float
+
+    @property
+    def env_is_named(self) -> bool:
+        return self.env_source not in (FROM_TOML, BUILT_IN)
+
+    @property
+    def state_folder(self) -> str:
+        """Where this environment's ledger and artifacts are, relative to the root."""
+        return _state_folder(self.env)
+
+    def environments(self) -> list[str]:
+        """The environments that have been used in this project."""
+        named = os.path.join(self.root, ".barca", "envs")
+        names = {DEFAULT_ENV, *(os.listdir(named) if os.path.isdir(named) else ())}
+        return sorted(n for n in names if os.path.isdir(os.path.join(self.root, _state_folder(n), "ledger")))
+
+
+def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = None) -> Settings:
+    root, toml = _find_project(cwd)
+    variables = {name: value for name, value in environ.items() if name.startswith("BARCA_") and value}
+    for name in _UNSUPPORTED:
+        if name in variables:
+            raise UsageError(
+                f"{name} is set, and this version of Barca does not support it", f"Unset {name}."
+            )
+
+    env, env_source = _first(
+        (env_flag, "--env"),
+        (variables.get("BARCA_ENV"), "BARCA_ENV"),
+        (toml.get("default_env"), FROM_TOML),
+        (DEFAULT_ENV, BUILT_IN),
+    )
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,100}", env) or not env.strip("."):
+        raise UsageError(
+            f"invalid environment name {env!r} ({env_source})", "Use letters, digits, `.`, `_` and `-`."
+        )
+
+    execution, discovery = toml.get("execution", {}), toml.get("discovery", {})
+    capacity, capacity_source = _first(
+        (_whole(variables, "BARCA_CAPACITY"), "BARCA_CAPACITY"),
+        (execution.get("capacity"), "[execution] capacity"),
+        (0, "pool size"),
+    )
+    available = cores()
+    pool_size, pool_source = _first(
+        (_whole(variables, "BARCA_POOL_SIZE"), "BARCA_POOL_SIZE"),
+        (execution.get("pool_size"), "[execution] pool_size"),
+        (capacity, capacity_source) if 0 < capacity < available else (available, "cores"),
+    )
+    return Settings(
+        cwd=cwd,
+        root=root,
+        environ=dict(environ),
+        env=env,
+        env_source=env_source,
+        require_env=_boolean(variables, "BARCA_REQUIRE_ENV", toml.get("require_env", False)),
+        include=discovery.get("include"),
+        exclude=discovery.get("exclude", []),
+        pool_size=pool_size,
+        pool_source=pool_source,
+        capacity=capacity or pool_size,
+        capacity_source=capacity_source,
+        progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
+        dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
+    )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _state_folder(env: str) -> str:
+    return ".barca" if env == DEFAULT_ENV else f".barca/envs/{env}"
+
+
+def _find_project(cwd: str) -> tuple[str, dict[str, Any]]:
+    folder = cwd
+    while not os.path.isfile(path := os.path.join(folder, "barca.toml")):
+        if folder == os.path.dirname(folder):
+            return cwd, {}
+        folder = os.path.dirname(folder)
+    if not os.path.getsize(path):
+        return folder, {}
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            toml = tomllib.loads(file.read())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"invalid {path}: {error}", "Correct the file, and save it as UTF-8.") from None
+    _check_table(path, toml, _KEYS, "")
+    return folder, toml
+
+
+def _check_table(path: str, table: dict[str, Any], keys: dict[str, Any], prefix: str) -> None:
+    for name, value in table.items():
+        expected = keys.get(name)
+        if expected is None:
+            raise UsageError(
+                f"invalid {path}: unknown key `{prefix}{name}`, expected one of "
+                + ", ".join(f"`{key}`" for key in keys),
+                f"Remove or rename it.{suggest(name, list(keys))}",
+            )
+        if isinstance(expected, dict) and isinstance(value, dict):
+            _check_table(path, value, expected, f"{name}.")
+        elif isinstance(expected, dict) or not _CHECKS[expected](value):
+            wanted = f"a table, written [{name}]" if isinstance(expected, dict) else expected
+            raise UsageError(f"invalid {path}: `{prefix}{name}` is {value!r}", f"Make it {wanted}.")
+
+
+def _first(*choices: tuple[Any, str]) -> tuple[Any, str]:
+    return next(choice for choice in choices if choice[0] is not None)
+
+
+def _invalid(variables: dict[str, str], name: str, wanted: str) -> UsageError:
+    return UsageError(f"invalid {name}={variables[name]!r}", f"Make it {wanted}, or unset it.")
+
+
+def _whole(variables: dict[str, str], name: str) -> int | None:
+    if name not in variables:
+        return None
+    if not re.fullmatch(r"0*[1-9]\d{0,8}", variables[name].strip()):
+        raise _invalid(variables, name, _WHOLE)
+    return int(variables[name])
+
+
+def _seconds(variables: dict[str, str], name: str, default: float) -> float:
+    if name not in variables:
+        return default
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE]-?\d)?", variables[name].strip()):
+        raise _invalid(variables, name, "a number of seconds")
+    return float(variables[name])
+
+
+def _boolean(variables: dict[str, str], name: str, default: bool) -> bool:
+    if name not in variables:
+        return default
+    if variables[name].lower() not in _BOOLEANS:
+        raise _invalid(variables, name, "1 or 0")
+    return _BOOLEANS[variables[name].lower()]

@@ -1,0 +1,111 @@
+"""`@asset`, `@task` and `@sensor`.
+
+Barca reads their arguments from the source, so at run time each hands back the function
+untouched: it keeps its signature, and a unit test calls it like any other.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+    from typing import Literal, TypedDict, TypeVar, Unpack, overload
+
+    from duckdb import DuckDBPyConnection
+
+    from barca import markers
+
+    F = TypeVar("F", bound=Callable[..., object])
+    Serializer = Literal["json", "pickle", "parquet", "csv"]
+
+    class SensorOptions(TypedDict, total=False):
+        name: str | None
+        partitions: Mapping[str, markers.partitions | markers.partitions_from | markers.Periods] | None
+        serializer: Serializer | None
+        freshness: type[markers.Always | markers.Manual] | markers.Always | markers.Manual | markers.Schedule
+        timeout_seconds: float
+        retries: int
+        retry_backoff: float
+        description: str | None
+        tags: Mapping[str, str] | None
+        env: Sequence[str] | None
+        weight: int
+
+    class TaskOptions(SensorOptions, total=False):
+        inputs: Mapping[str, Callable[..., object] | markers.collect | markers.asset_ref] | None
+        batch: int | Literal["all"] | markers.batches | markers.batches_by | None
+
+    class AssetOptions(TaskOptions, total=False):
+        deterministic: bool
+        cutoff: bool
+
+else:
+
+    def overload(function):
+        return function
+
+
+_SENSOR = (
+    *("name", "partitions", "serializer", "freshness", "timeout_seconds", "retries", "retry_backoff"),
+    *("description", "tags", "env", "weight"),
+)
+_TASK = (*_SENSOR, "inputs", "batch")
+OPTIONS = {"sensor": _SENSOR, "task": _TASK, "asset": (*_TASK, "deterministic", "cutoff")}
+"""The keyword arguments of each decorator."""
+
+
+@overload
+def asset(function: F, /) -> F: ...
+@overload
+def asset(**options: Unpack[AssetOptions]) -> Callable[[F], F]: ...
+def asset(function: object = None, /, **options: Unpack[AssetOptions]) -> object:
+    """A result that is cached until its code, its inputs or something it read changes."""
+    return _mark("asset", function, options)
+
+
+@overload
+def task(function: F, /) -> F: ...
+@overload
+def task(**options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
+def task(function: object = None, /, **options: Unpack[TaskOptions]) -> object:
+    """An action that runs every time `barca run` needs it."""
+    return _mark("task", function, options)
+
+
+@overload
+def sensor(function: F, /) -> F: ...
+@overload
+def sensor(**options: Unpack[SensorOptions]) -> Callable[[F], F]: ...
+def sensor(function: object = None, /, **options: Unpack[SensorOptions]) -> object:
+    """A look at the outside world, taken on every run. Its readers rerun when its value changes."""
+    return _mark("sensor", function, options)
+
+
+def sink(
+    path: str,
+    /,
+    *,
+    serializer: Serializer | None = None,
+    partition_by: Sequence[str] | None = None,
+    rows_per_file: int | None = None,
+) -> Callable[[F], F]:
+    """A copy of an asset's result at `path`. Not supported yet: the planner refuses it."""
+    return _unchanged
+
+
+def duckdb_connection() -> DuckDBPyConnection:
+    """The connection that DuckDB inputs arrive on, which is also the one behind `duckdb.sql`."""
+    import duckdb
+
+    return duckdb.default_connection()
+
+
+def _mark(kind: str, function: object, options: Mapping[str, object]) -> object:
+    for name in options:
+        if name not in OPTIONS[kind]:
+            raise TypeError(f"{kind}() got an unexpected keyword argument '{name}'")
+    return _unchanged if function is None else function
+
+
+def _unchanged(function: F) -> F:
+    return function

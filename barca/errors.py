@@ -1,0 +1,80 @@
+"""The errors that end a command. Each says what went wrong and what to do about it."""
+
+from __future__ import annotations
+
+
+class BarcaError(Exception):
+    """A command failed. `kind` and `code` tell whose fault it was, and set the exit status."""
+
+    kind = "infra"
+    code = 3
+
+    def __init__(self, message: str, remediation: str) -> None:
+        super().__init__(message, remediation)
+        self.message = message
+        self.remediation = remediation
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.remediation}"
+
+    def envelope(self) -> dict[str, object]:
+        return {"error": self.message, "code": self.code, "kind": self.kind, "remediation": self.remediation}
+
+
+class InfraError(BarcaError):
+    """Barca or the machine failed: the disk, the ledger or the engine."""
+
+
+class UsageError(BarcaError):
+    """The command, the configuration or a pipeline file is wrong."""
+
+    kind = "usage"
+    code = 2
+
+
+class Cancelled(BarcaError):
+    """Ctrl-C or SIGTERM stopped the command."""
+
+    kind = "cancelled"
+    code = 130
+
+    def __init__(self) -> None:
+        super().__init__("cancelled", "Run the same command again: finished steps are cached.")
+
+
+class StepFailed(BarcaError):
+    """A step raised, timed out or lost its worker."""
+
+    kind = "step_failed"
+    code = 1
+
+    def __init__(self, node: str, error: str, traceback: str | None, artifact_dir: str) -> None:
+        super().__init__(
+            f"step '{node}' failed: {error}",
+            f"Fix '{node}' and run the same command again: finished steps are cached.",
+        )
+        self.node = node
+        self.traceback = traceback
+        self.artifact_dir = artifact_dir
+
+    def envelope(self) -> dict[str, object]:
+        extra = {"node": self.node, "traceback": self.traceback, "artifact_dir": self.artifact_dir}
+        return super().envelope() | extra
+
+
+class BranchResultError(Exception):
+    """A `parallel` branch returned something that cannot travel back to its caller."""
+
+
+def suggest(name: str, options: list[str]) -> str:
+    """' Did you mean `x`?' when one of `options` is close to `name`."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, options, n=1, cutoff=0.7)
+    return f" Did you mean `{close[0]}`?" if close else ""
+
+
+def some(names: list[str], limit: int = 20) -> str:
+    """A list for a message, cut short when it is long."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return (", ".join(names[:limit]) or "none") + more

@@ -1,0 +1,119 @@
+"""The values that go inside a decorator: freshness, partition keys, batches and input wiring.
+
+They only hold their arguments. The planner builds them from source and gives them their meaning.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from datetime import date
+    from typing import Any
+
+
+class Always:
+    """Freshness: computed whenever it is needed and stale. The default for assets and tasks."""
+
+
+class Manual:
+    """Freshness: the last result is served as it is, until `--refresh` names the asset."""
+
+
+class Schedule:
+    """Freshness: a cron expression of five fields, or six with the seconds first."""
+
+    def __init__(
+        self,
+        cron: str,
+        /,
+        *,
+        max_failures: int = 5,
+        timeout_seconds: float | None = None,
+        batch: int | str | None = None,
+    ) -> None:
+        self.cron = cron
+        self.max_failures = max_failures
+        self.timeout_seconds = timeout_seconds
+        self.batch = batch
+
+
+class asset_ref:
+    """An upstream named without importing it: `asset_ref("ingest.py:orders")`."""
+
+    def __init__(self, name: str, /) -> None:
+        self.name = name
+
+
+class collect:
+    """An input that receives every key of a partitioned upstream."""
+
+    def __init__(self, upstream: Callable[..., object] | asset_ref, /) -> None:
+        self.upstream = upstream
+
+
+class partitions:
+    """A dimension with these keys, in this order."""
+
+    def __init__(self, keys: Iterable[object], /) -> None:
+        self.keys = keys
+
+
+class partitions_from:
+    """A dimension with the keys of a partitioned upstream, or of the list or dict that it returns."""
+
+    def __init__(self, upstream: Callable[..., object] | asset_ref, /) -> None:
+        self.upstream = upstream
+
+
+class Periods:
+    """One key per period from `start` to `end`, both included; with no `end`, to the last complete one."""
+
+    def __init__(self, start: str | date, end: str | date | None = None, tz: str = "UTC") -> None:
+        self.start = start
+        self.end = end
+        self.tz = tz
+
+    def __iter__(self) -> Iterator[str]:
+        from barca.periods import period_keys
+
+        return iter(period_keys(type(self).__name__, self.start, self.end, self.tz))
+
+
+class hourly(Periods):
+    """Keys such as `2026-01-31T09:00`, with the UTC offset added outside UTC."""
+
+
+class daily(Periods):
+    """Keys such as `2026-01-31`."""
+
+
+class weekly(Periods):
+    """Keys such as `2026-01-26`: the Monday of each week."""
+
+
+class monthly(Periods):
+    """Keys such as `2026-01`."""
+
+
+class batches:
+    """Keys that share a call. A key in no group runs alone, or is an error when `strict`."""
+
+    def __init__(self, groups: Iterable[Iterable[object]], /, *, strict: bool = False) -> None:
+        self.groups = groups
+        self.strict = strict
+
+
+class batches_by:
+    """Keys for which `label(key)` is equal share a call, up to `max_size` of them."""
+
+    def __init__(self, label: Callable[[Any], str | int], /, *, max_size: int | None = None) -> None:
+        self.label = label
+        self.max_size = max_size
+
+
+class Failed:
+    """Returned as one key's value from a batch, to fail that key alone."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason

@@ -1,0 +1,157 @@
+"""Evaluating a decorator's arguments without importing the file.
+
+An expression may use literals, operators, comprehensions, f-strings, harmless built-ins, dates,
+Barca's own helpers, and module-level constants that are bound once and never changed.
+"""
+
+import ast
+import builtins
+import datetime
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import barca
+from barca import markers
+from barca.periods import MAX_KEYS
+from barca.planner.facts import PURE_BUILTINS, PURE_METHODS
+from barca.planner.modules import Module
+from barca.planner.names import NODE_KINDS, Names
+from barca.planner.reach import Reach
+from barca.planner.source import Function, Ref, Source, Statement, dotted
+
+_FORBIDDEN = ast.Lambda | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom
+_DATE_FIELDS = ("year", "month", "day", "hour", "days")
+
+
+class Unresolved(Exception):
+    """The value is only known by running the user's code. The message says which part."""
+
+
+class TooManyKeys(Exception):
+    pass
+
+
+class NodeRef(NamedTuple):
+    """A decorated function, as the value of its name."""
+
+    path: str
+    module: str
+    function: str
+
+
+def _bounded_range(*arguments: int) -> range:
+    numbers = range(*arguments)
+    if numbers[MAX_KEYS:]:
+        raise TooManyKeys
+    return numbers
+
+
+_EXTERNAL: dict[Ref, Any] = {
+    **{("builtins", name): getattr(builtins, name) for name in (*PURE_BUILTINS, "map", "filter")},
+    **{("barca", name): getattr(markers, name) for name in barca.__all__ if hasattr(markers, name)},
+    **{("datetime", name): getattr(datetime, name) for name in ("date", "datetime", "timedelta")},
+    ("builtins", "range"): _bounded_range,
+}
+
+
+class Constants:
+    def __init__(self, names: Names, reach: Callable[[], Reach]) -> None:
+        self._names, self._reach = names, reach
+        self._values: dict[Statement, Any] = {}
+        self._open: set[Statement] = set()
+
+    def evaluate(self, statement: Statement, expression: ast.expr) -> Any:
+        """The value of an expression that stands in a top-level statement."""
+        if isinstance(expression, ast.Constant):
+            return expression.value
+        scope: dict[str, Any] = {"__builtins__": {}}
+        try:
+            if ref := dotted(expression):
+                return self._lookup(statement, ref)
+            if isinstance(expression, ast.Dict) and all(expression.keys):
+                pairs = zip(filter(None, expression.keys), expression.values, strict=True)
+                return {self.evaluate(statement, k): self.evaluate(statement, v) for k, v in pairs}
+            variables = {
+                n.id for n in ast.walk(expression) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
+            }
+            body = self._inline(statement, expression, variables, scope)
+            return eval(
+                compile(ast.fix_missing_locations(ast.Expression(body)), "<decorator>", "eval"), scope
+            )
+        except (Unresolved, TooManyKeys):
+            raise
+        except Exception as error:
+            raise Unresolved(f"`{shorten(expression)}` raised {type(error).__name__}: {error}") from None
+
+    def _inline(self, statement: Statement, node: Any, variables: set[str], scope: dict[str, Any]) -> Any:
+        """A copy of the tree in which each outside name is a variable of `scope`."""
+        if isinstance(node, list):
+            return [self._inline(statement, item, variables, scope) for item in node]
+        if not isinstance(node, ast.AST) or isinstance(node, ast.Constant):
+            return node
+        if (ref := dotted(node)) and ref[0] not in variables:
+            name = f"_{len(scope)}_"
+            scope[name] = self._lookup(statement, ref)
+            return ast.Name(name, ast.Load())
+        if isinstance(node, _FORBIDDEN) or (isinstance(node, ast.Attribute) and not _is_harmless(node.attr)):
+            raise Unresolved(f"`{shorten(node)}` has to be run")
+        fields = {
+            name: self._inline(statement, value, variables, scope) for name, value in ast.iter_fields(node)
+        }
+        return type(node)(**fields)
+
+    def _lookup(self, user: Statement, ref: Ref) -> Any:
+        if len(ref) > 1 and _is_harmless(ref[-1]) and not self._names.meaning(user.source, ref[:-1]).modules:
+            return getattr(self._lookup(user, ref[:-1]), ref[-1])
+        meaning, name = self._names.meaning(user.source, ref), ".".join(ref)
+        bindings = [s for s in meaning.statements if not isinstance(s.tree, ast.Import | ast.ImportFrom)]
+        known = [_EXTERNAL[external] for external in meaning.external if external in _EXTERNAL]
+        if not bindings:
+            if known:
+                return known[0]
+            raise Unresolved(
+                f"`{name}` is not " + ("a constant" if meaning.external or meaning.modules else "defined")
+            )
+        binding = bindings[0]
+        if len(bindings) > 1:
+            raise Unresolved(f"`{name}` is assigned more than once")
+        if binding.source is user.source and binding.position >= user.position:
+            raise Unresolved(f"`{name}` is used before it is defined")
+        if len(ref) > 1 and not self._names.meaning(user.source, ref[:-1]).modules:
+            raise Unresolved(f"`{name}` is an attribute of an object")
+        return self._value_of(binding, name)
+
+    def _value_of(self, binding: Statement, name: str) -> Any:
+        tree = binding.tree
+        if isinstance(tree, Function):
+            if not any(kind in NODE_KINDS for kind in self._names.decorators(binding).values()):
+                raise Unresolved(f"`{name}` is a plain function, with no @asset, @task or @sensor")
+            return NodeRef(binding.source.path, self._module_of(binding.source).name, tree.name)
+        if not isinstance(tree, ast.Assign | ast.AnnAssign) or not tree.value or len(binding.binds) != 1:
+            raise Unresolved(f"`{name}` is not a plain constant")
+        if binding not in self._values:
+            if binding in self._open:
+                raise Unresolved(f"`{name}` is defined in terms of itself")
+            self._open.add(binding)
+            try:
+                value = self.evaluate(binding, tree.value)
+            finally:
+                self._open.remove(binding)
+            if isinstance(value, list | dict | set) and self._reach().may_change(binding):
+                raise Unresolved(f"`{name}` may be changed after it is assigned")
+            if hasattr(value, "__next__"):
+                raise Unresolved(f"`{name}` is an iterator, which is used up by reading it")
+            self._values[binding] = value
+        return self._values[binding]
+
+    def _module_of(self, source: Source) -> Module:
+        return self._names.modules.of_file(source)
+
+
+def shorten(expression: ast.AST) -> str:
+    text = ast.unparse(expression)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _is_harmless(attribute: str) -> bool:
+    return attribute in PURE_METHODS or attribute in _DATE_FIELDS

@@ -1,0 +1,341 @@
+"""The nodes that one file declares, read from its decorators. What cannot be read is an error."""
+
+import ast
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from barca import markers
+from barca.decorators import OPTIONS
+from barca.errors import UsageError, suggest
+from barca.periods import MAX_KEYS
+from barca.planner.annotations import wanted
+from barca.planner.constants import Constants, NodeRef, TooManyKeys, Unresolved, shorten
+from barca.planner.keys import checked_keys
+from barca.planner.modules import Module
+from barca.planner.names import NODE_KINDS, Names
+from barca.planner.nodes import Expression, Input, Node, Upstream
+from barca.planner.reach import Reach
+from barca.planner.source import Function, Source, Statement, dotted
+from barca.planner.unused import unused_parameters
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int and value >= 1
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) and item for item in value)
+
+
+_FORMATS = ("json", "pickle", "parquet", "csv")
+_PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "name": (
+        lambda v: isinstance(v, str) and v.isprintable() and v and "," not in v,
+        "a string with no comma",
+    ),
+    "serializer": (lambda v: v in _FORMATS, "one of " + ", ".join(map(repr, _FORMATS))),
+    "timeout_seconds": (lambda v: _is_seconds(v) and v > 0, "a number of seconds above 0"),
+    "retries": (lambda v: type(v) is int and v >= 0, "a whole number of attempts"),
+    "retry_backoff": (_is_seconds, "a number of seconds"),
+    "description": (lambda v: isinstance(v, str), "a string"),
+    "tags": (lambda v: isinstance(v, dict), "a dict"),
+    "env": (_is_names, "a list of variable names"),
+    "weight": (_is_whole, "a whole number of at least 1"),
+    "deterministic": (lambda v: isinstance(v, bool), "True or False"),
+    "cutoff": (lambda v: isinstance(v, bool), "True or False"),
+}
+
+
+class Declarations:
+    """`nodes` by function name, and what a worker must know before it imports their file."""
+
+    def __init__(self, names: Names, module: Module, source: Source, loaded: list[Module]) -> None:
+        self._names, self._module, self._loaded = names, module, loaded
+        self._constants = Constants(names, lambda: self._reach)
+        self.nodes: dict[str, Node] = {}
+        for statement in source.statements:
+            try:
+                self._read(statement)
+            except RecursionError:
+                raise _error(
+                    statement, statement.tree, "this is nested too deeply to analyse", "Split it up."
+                ) from None
+        self.changes_environment = bool(self.nodes) and self._reach.changes_environment
+        self.packages = {
+            ".".join(imported.module)
+            for each in filter(None, (other.source for other in loaded))
+            for statement in each.statements
+            for imported in (
+                statement.imports if isinstance(statement.tree, ast.Import | ast.ImportFrom) else ()
+            )
+            if not imported.level
+            and imported.module[0] != "barca"
+            and names.modules.packages.has(imported.module[0])
+            if not names.modules.chain(each, imported)
+        }
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach(self._names, self._loaded)
+
+    def _read(self, statement: Statement) -> None:
+        self._refuse_hidden_nodes(statement)
+        decorators, tree = self._names.decorators(statement), statement.tree
+        if not decorators or not isinstance(tree, Function):
+            return
+        if "sink" in decorators.values():
+            raise _error(
+                statement, tree, "@sink is not supported yet", "Write the file from a @task instead."
+            )
+        if len(decorators) > 1:
+            raise _error(
+                statement, tree, f"{tree.name} has more than one of @asset, @task and @sensor", "Keep one."
+            )
+        if rebound := [s for s in statement.source.bindings[tree.name] if s.position > statement.position]:
+            raise _error(
+                statement,
+                tree,
+                f"the name `{tree.name}` is bound again on line {rebound[0].line}",
+                "Rename one of them.",
+            )
+        ((position, kind),) = decorators.items()
+        self.nodes[tree.name] = self._node(statement, tree, kind, tree.decorator_list[position])
+
+    def _refuse_hidden_nodes(self, statement: Statement) -> None:
+        def is_node_decorator(ref: tuple[str, ...] | None) -> bool:
+            return bool(ref and self._names.barca_name(self._names.meaning_in(statement, ref)) in NODE_KINDS)
+
+        hidden = set(filter(is_node_decorator, self._names.facts(statement).uses))
+        if not hidden:
+            return
+        fix = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
+        for node in ast.walk(statement.tree):
+            for decorator in node.decorator_list if isinstance(node, Function | ast.ClassDef) else ():
+                if dotted(getattr(decorator, "func", decorator)) in hidden:
+                    name = getattr(node, "name", "")
+                    raise _error(
+                        statement,
+                        decorator,
+                        f"`{name}` is not a top-level function, so it cannot be a node",
+                        fix,
+                    )
+        use = next(node for node in ast.walk(statement.tree) if dotted(node) in hidden)
+        raise _error(
+            statement, use, f"`{shorten(use)}` is not used as a decorator here, so no node can be read", fix
+        )
+
+    def _node(self, statement: Statement, function: Function, kind: str, decorator: ast.expr) -> Node:
+        given = _keywords(statement, kind, decorator)
+        options: dict[str, Any] = {}
+        for name, (is_valid, description) in _PLAIN_OPTIONS.items():
+            if name in given and (value := self._value(statement, name, given[name])) is not None:
+                if not is_valid(value):
+                    raise _error(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
+                options[name] = list(value) if name == "env" else value
+        if "freshness" in given:
+            options |= self._freshness(statement, given["freshness"])
+        elif kind == "sensor":
+            options["freshness"] = "manual"
+        inputs = self._inputs(statement, given["inputs"]) if "inputs" in given else []
+        arguments, source = function.args, statement.source
+        positional = [*arguments.posonlyargs, *arguments.args]
+        required = positional[: len(positional) - len(arguments.defaults)]
+        required += [
+            a for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default
+        ]
+        by_keyword = (*arguments.args, *arguments.kwonlyargs)
+        name = options.pop("name", None)
+        return Node(
+            id=name or f"{source.label}:{function.name}",
+            name=name or function.name,
+            kind=kind,
+            path=source.path,
+            file=source.label,
+            line=function.lineno,
+            module=self._module.name,
+            function=function.name,
+            parameters={a.arg: wanted(self._names, source, a.annotation) for a in by_keyword},
+            required=[argument.arg for argument in required],
+            takes_any_keyword=bool(arguments.kwarg),
+            unused=unused_parameters(
+                function, [i.parameter for i in inputs if not i.parameter.startswith("_")]
+            ),
+            inputs=inputs,
+            dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
+            batch=self._batch(statement, given["batch"]) if "batch" in given else None,
+            code=self._reach.of(statement),
+            **options,
+        )
+
+    def _value(self, statement: Statement, option: str, expression: ast.expr) -> Any:
+        try:
+            return self._constants.evaluate(statement, expression)
+        except Unresolved as reason:
+            raise _unreadable(statement, option, expression, reason) from None
+        except TooManyKeys:
+            raise _too_many(statement, expression) from None
+
+    def _freshness(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
+        value = self._value(statement, "freshness", expression)
+        if isinstance(value, markers.Schedule):
+            from barca.planner.cron import cron_fault
+
+            if fault := cron_fault(value.cron):
+                raise _error(
+                    statement, expression, f"Schedule({value.cron!r}) {fault}", 'Write it like "0 5 * * *".'
+                )
+            return {"freshness": "schedule", "schedule": value}
+        for marker in (markers.Always, markers.Manual):
+            if value is marker or isinstance(value, marker):
+                return {"freshness": marker.__name__.lower()}
+        raise _error(
+            statement, expression, f"freshness= is {value!r}", "Use Always, Manual or Schedule(...)."
+        )
+
+    def _inputs(self, statement: Statement, expression: ast.expr) -> list[Input]:
+        value = self._value(statement, "inputs", expression) or {}
+        if not isinstance(value, dict) or not _is_names(list(value)):
+            raise _error(
+                statement,
+                expression,
+                "inputs= is not a dict of names",
+                'Write inputs={"parameter": upstream}.',
+            )
+        inputs = []
+        for parameter, upstream in value.items():
+            collected = isinstance(upstream, markers.collect)
+            upstream = _upstream(statement, expression, upstream.upstream if collected else upstream)
+            inputs.append(Input(parameter, upstream, collected))
+        return inputs
+
+    def _dimensions(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
+        value = self._with_deferred_keys(statement, expression) or {}
+        fix = 'Write partitions={"name": partitions([...])}, or use partitions_from(...) or daily(...).'
+        if not isinstance(value, dict) or not _is_names(list(value)):
+            raise _error(statement, expression, "partitions= is not a dict of names", fix)
+        dimensions: dict[str, Any] = {}
+        for name, spec in value.items():
+            keys = spec.keys if isinstance(spec, markers.partitions) else spec
+            if isinstance(spec, markers.partitions_from):
+                dimensions[name] = _upstream(statement, expression, spec.upstream)
+            elif isinstance(keys, markers.Periods | Expression):
+                dimensions[name] = keys
+            elif isinstance(spec, markers.partitions):
+                dimensions[name] = checked_keys(
+                    keys, f"{statement.source.label}:{expression.lineno}: `{name}`"
+                )
+            else:
+                raise _error(statement, expression, f"the dimension `{name}` is a {type(spec).__name__}", fix)
+        return dimensions
+
+    def _with_deferred_keys(self, statement: Statement, expression: ast.expr) -> Any:
+        """The value of `partitions=`, in which keys that only the module can compute stay as text."""
+        try:
+            return self._constants.evaluate(statement, expression)
+        except TooManyKeys:
+            raise _too_many(statement, expression) from None
+        except Unresolved as reason:
+            if isinstance(expression, ast.Dict) and all(expression.keys):
+                return {
+                    self._value(statement, "partitions", key): self._with_deferred_keys(statement, value)
+                    for key, value in zip(filter(None, expression.keys), expression.values, strict=True)
+                }
+            if self._helper(statement, expression) in ("partitions", "hourly", "daily", "weekly", "monthly"):
+                return Expression(ast.unparse(expression))
+            if binding := self._sole_assignment(statement, expression):
+                return self._with_deferred_keys(*binding)
+            raise _unreadable(statement, "partitions", expression, reason) from None
+
+    def _sole_assignment(self, user: Statement, expression: ast.expr) -> tuple[Statement, ast.expr] | None:
+        bindings = user.source.bindings.get(expression.id, []) if isinstance(expression, ast.Name) else []
+        if len(bindings) != 1 or bindings[0].position >= user.position:
+            return None
+        tree = bindings[0].tree
+        if not isinstance(tree, ast.Assign | ast.AnnAssign) or not tree.value:
+            return None
+        changed = isinstance(tree.value, ast.Dict) and self._reach.may_change(bindings[0])
+        return None if changed else (bindings[0], tree.value)
+
+    def _helper(self, statement: Statement, expression: ast.expr) -> str | None:
+        ref = dotted(expression.func) if isinstance(expression, ast.Call) else None
+        return self._names.barca_name(self._names.meaning(statement.source, ref)) if ref else None
+
+    def _batch(self, statement: Statement, expression: ast.expr) -> Any:
+        if self._helper(statement, expression) in ("batches", "batches_by"):
+            try:
+                value = self._constants.evaluate(statement, expression)
+            except (Unresolved, TooManyKeys):
+                value = None
+            return value if isinstance(value, markers.batches) else Expression(ast.unparse(expression))
+        value = self._value(statement, "batch", expression)
+        if value is None or value == "all" or _is_whole(value) or isinstance(value, markers.batches):
+            return value
+        fix = 'Use a whole number of at least 1, "all", batches([...]) or batches_by(function).'
+        raise _error(statement, expression, f"batch= is {value!r}", fix)
+
+
+_read_before: dict[str, tuple[object, Declarations]] = {}
+
+
+def declarations_of(names: Names, source: Source) -> Declarations:
+    """Kept until the file, a module that it loads or the installed packages change."""
+    module = names.modules.of_file(source)
+    loaded = names.modules.loaded_with(module)
+    contents = [(m.name, m.source or (m.path and names.modules.read(m.path))) for m in loaded]
+    key = (names.modules.packages, contents)
+    before = _read_before.get(source.path)
+    if before is None or before[0] != key:
+        before = _read_before[source.path] = (key, Declarations(names, module, source, loaded))
+    return before[1]
+
+
+def _keywords(statement: Statement, kind: str, decorator: ast.expr) -> dict[str, ast.expr]:
+    if not isinstance(decorator, ast.Call):
+        return {}
+    if decorator.args or not all(keyword.arg for keyword in decorator.keywords):
+        raise _error(
+            statement, decorator, f"@{kind} takes only named arguments", "Write each one out: name=value."
+        )
+    for keyword in decorator.keywords:
+        if keyword.arg and keyword.arg not in OPTIONS[kind]:
+            raise _error(
+                statement,
+                keyword,
+                f"`{keyword.arg}` is not an argument of @{kind}, which accepts: {', '.join(OPTIONS[kind])}",
+                'To run after another node, write inputs={"_name": upstream}.'
+                if keyword.arg == "after"
+                else f"Remove or rename it.{suggest(keyword.arg, list(OPTIONS[kind]))}",
+            )
+    return {keyword.arg: keyword.value for keyword in decorator.keywords if keyword.arg}
+
+
+def _upstream(statement: Statement, expression: ast.expr, value: object) -> Upstream:
+    if isinstance(value, NodeRef) or (isinstance(value, markers.asset_ref) and isinstance(value.name, str)):
+        return value
+    fix = 'Name the decorated function itself, or use asset_ref("file.py:function").'
+    raise _error(statement, expression, f"{value!r} is not an asset, task or sensor", fix)
+
+
+def _error(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageError:
+    return UsageError(f"{statement.source.label}:{getattr(at, 'lineno', statement.line)}: {cause}", fix)
+
+
+def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:
+    return _error(
+        statement,
+        expression,
+        f"cannot read {option}= of {statement.label} without running the file: {reason}",
+        f"Write {option}= with literals, decorated functions defined above it, and constants assigned once.",
+    )
+
+
+def _too_many(statement: Statement, expression: ast.expr) -> UsageError:
+    return _error(
+        statement, expression, f"this makes more than {MAX_KEYS:,} keys", "Use fewer, coarser keys."
+    )

@@ -1,0 +1,99 @@
+"""Which files may hold nodes: a walk of the project, shaped by `[discovery]`, or the files named."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from barca.config import Settings
+from barca.errors import UsageError
+
+_SKIPPED_FOLDERS = {"__pycache__", "venv", "node_modules", "site-packages", "build", "dist", "tests", "test"}
+_SKIPPED_FILES = re.compile(r"test_.*|.*_test\.py|conftest\.py|setup\.py|\..*")
+
+
+def is_path_argument(argument: str, cwd: str) -> bool:
+    """Whether the first argument of a command is a file or folder, and so not a target."""
+    if argument.endswith((".py", "/")) or argument in (".", ".."):
+        return True
+    return "/" in argument and os.path.isdir(os.path.join(cwd, argument))
+
+
+def find_files(settings: Settings, arguments: Sequence[str]) -> dict[str, bool]:
+    """Absolute paths in a stable order, each with whether the user named it."""
+    found: dict[str, bool] = {}
+    for argument in arguments or [settings.root]:
+        folder, name = os.path.split(os.path.normpath(os.path.join(settings.cwd, argument)))
+        path = os.path.join(folder, name)
+        if not (path + "/").startswith(settings.root + "/"):
+            path = os.path.join(os.path.realpath(folder), name)
+        if os.path.isdir(path):
+            for file in _walk(settings, path, set()):
+                found.setdefault(file, False)
+        elif not path.endswith(".py"):
+            raise UsageError(
+                f"'{argument}' is not a .py file or a folder",
+                "Give the target first, then files. Several names are one list: `a,b`, with no space.",
+            )
+        elif not os.path.isfile(path):
+            raise UsageError(
+                f"{argument}: no such file", "Check the path, or leave it out to read the project."
+            )
+        else:
+            found[path] = True
+    return found
+
+
+def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator[str]:
+    try:
+        with os.scandir(folder) as entries:
+            listed = [(e.name, e) for e in entries if e.name.endswith((".py", "pyvenv.cfg")) or e.is_dir()]
+    except PermissionError:
+        return  # a container's volume, say: its files could not be imported either
+    if folder != settings.root and any(name == "pyvenv.cfg" for name, _ in listed):
+        return
+    shaped = settings.exclude or settings.include is not None
+    for name, entry in sorted(listed, key=lambda item: item[0]):
+        parts = os.path.relpath(entry.path, settings.root).split(os.sep) if shaped else []
+        if any(_matches(_segments(pattern), parts) for pattern in settings.exclude):
+            continue
+        is_folder = entry.is_dir()
+        if settings.include is not None:
+            wanted = name != ".barca" and any(
+                _matches(_segments(p), parts, is_folder) for p in settings.include
+            )
+        elif is_folder:
+            wanted = not name.startswith(".") and name not in _SKIPPED_FOLDERS
+        else:
+            wanted = not _SKIPPED_FILES.fullmatch(name)
+        if not wanted:
+            continue
+        if not is_folder:
+            if name.endswith(".py") and entry.is_file():
+                yield entry.path
+        elif not entry.is_symlink() or _may_follow(settings.root, entry.path, links_followed):
+            yield from _walk(settings, entry.path, links_followed)
+
+
+def _may_follow(root: str, link: str, followed: set[str]) -> bool:
+    target = os.path.realpath(link) + "/"
+    loops = (os.path.realpath(os.path.dirname(link)) + "/").startswith(target)
+    if loops or target in followed or not target.startswith(root + "/"):
+        return False
+    followed.add(target)
+    return True
+
+
+def _segments(pattern: str) -> list[str]:
+    return [segment for segment in pattern.replace("\\", "/").split("/") if segment not in ("", ".")]
+
+
+def _matches(pattern: list[str], parts: list[str], or_below: bool = False) -> bool:
+    """Whether the path matches or, with `or_below`, something inside it could."""
+    if not parts:
+        return or_below or all(segment == "**" for segment in pattern)
+    if not pattern:
+        return False
+    if pattern[0] == "**":
+        return _matches(pattern[1:], parts, or_below) or _matches(pattern, parts[1:], or_below)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:], or_below)

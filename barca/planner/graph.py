@@ -1,0 +1,225 @@
+"""The project's nodes and the edges between them, checked and in dependency order."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+
+from barca.config import Settings
+from barca.errors import UsageError, some, suggest
+from barca.planner.constants import NodeRef
+from barca.planner.declarations import Declarations, declarations_of
+from barca.planner.discovery import find_files
+from barca.planner.modules import Modules
+from barca.planner.names import Names
+from barca.planner.nodes import Edge, Mode, Node, Upstream
+from barca.planner.source import Source
+
+_IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
+_MAY_DECORATE = re.compile(rb"@[\w.]*\b(?:asset|task|sensor)\b")
+_LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
+
+
+class Graph:
+    """`nodes` has each upstream before its readers. `own` are those in the files that were asked for."""
+
+    def __init__(self, settings: Settings, files: Sequence[str]) -> None:
+        self.modules = Modules(settings.root, settings.cwd, settings.environ)
+        self.files: dict[str, Declarations] = {}
+        self.nodes: dict[str, Node] = {}
+        self.edges: dict[str, list[Edge]] = {}
+        self.key_sources: dict[str, dict[str, str]] = {}  # node -> dimension -> node that gives its keys
+        self._names = Names(self.modules)
+        self._by_id: dict[str, Node] = {}
+        for path, named in find_files(settings, files).items():
+            if source := self._pipeline_source(path, named):
+                self._load(source)
+        self.own = list(self._by_id)
+        if not self.own:
+            raise UsageError(
+                f"no @asset, @task or @sensor found in {', '.join(files) or settings.root}",
+                "Run barca inside a project, or name the file: `barca list pipeline.py`.",
+            )
+        for node_id in self.own:
+            self._add_with_upstream(self._by_id[node_id])
+
+    def find(self, name: str) -> Node:
+        """The node that a user means by an id, a name or a function name."""
+        found = self._matching(name, self.nodes.values())
+        if len(found) > 1:
+            raise UsageError(f"'{name}' could be {some([n.id for n in found])}", "Give the full id.")
+        if not found:
+            hint = suggest(name, [node.name for node in self.nodes.values()])
+            raise UsageError(
+                f"'{name}' not found. Available: {some(list(self.nodes))}", (hint + " " + _LIST_HINT).strip()
+            )
+        return found[0]
+
+    def cone(self, targets: Iterable[str], stops: Iterable[str] = ()) -> list[str]:
+        """The targets and all above them in dependency order, not looking above `stops`."""
+        reached, waiting, stops = set(), list(targets), set(stops)
+        while waiting:
+            node_id = waiting.pop()
+            if node_id not in reached:
+                reached.add(node_id)
+                if node_id not in stops:
+                    waiting += [edge.upstream for edge in self.edges[node_id]]
+        return [node_id for node_id in self.nodes if node_id in reached]
+
+    def inputs(self, node_id: str) -> list[str]:
+        return list(dict.fromkeys(edge.upstream for edge in self.edges[node_id]))
+
+    def _pipeline_source(self, path: str, named: bool) -> Source | None:
+        data = self.modules.read(path)
+        if named or _IMPORTS_BARCA.search(data):
+            return self.modules.source(path)
+        if b"\0" in data and b"barca" in data.replace(b"\0", b""):
+            raise UsageError(f"{path} is saved as UTF-16, which Python cannot import", "Save it as UTF-8.")
+        try:  # the decorator may be Barca's, imported from a module of the project
+            return self.modules.source(path) if _MAY_DECORATE.search(data) else None
+        except UsageError:
+            return None
+
+    def _load(self, source: Source) -> Declarations:
+        if source.path not in self.files:
+            self.files[source.path] = declarations_of(self._names, source)
+            for node in self.files[source.path].nodes.values():
+                other = self._by_id.setdefault(node.id, node)
+                if other is not node:
+                    raise UsageError(
+                        f"{node.place}: the name '{node.id}' is taken by {other.place}", "Rename one."
+                    )
+        return self.files[source.path]
+
+    def _resolve(self, reader: Node, upstream: Upstream) -> Node:
+        if isinstance(upstream, NodeRef):
+            return self._load(self.modules.source(upstream.path, upstream.module)).nodes[upstream.function]
+        file, _, function = upstream.name.rpartition(":")
+        for folder in (self.modules.root, os.path.dirname(reader.path)):
+            if file.endswith(".py") and os.path.isfile(path := os.path.normpath(os.path.join(folder, file))):
+                found = self._matching(function, self._load(self.modules.source(path)).nodes.values())
+                break
+        else:
+            found = self._matching(upstream.name, self._by_id.values())
+        if len(found) != 1:
+            what = (
+                f"could be {some([node.id for node in found])}"
+                if found
+                else "is not an asset, task or sensor"
+            )
+            raise UsageError(
+                f"{reader.place}: {reader.name} reads asset_ref({upstream.name!r}), which {what}",
+                f'Write it as asset_ref("path/from/root.py:function"). {_LIST_HINT}',
+            )
+        return found[0]
+
+    def _matching(self, name: str, nodes: Iterable[Node]) -> list[Node]:
+        found = [
+            n
+            for n in nodes
+            if name in (n.id, n.function) or name.removeprefix("./") == f"{n.file}:{n.function}"
+        ]
+        return [node for node in found if node.id == name] or found
+
+    def _add_with_upstream(self, start: Node) -> None:
+        """Depth first without recursion, since a chain may be thousands of nodes long."""
+        path = {start.id: iter(self._link(start))}
+        while path:
+            node_id = next(reversed(path))
+            edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
+            if edge is None:
+                self.nodes[node_id] = self._by_id[node_id]
+                del path[node_id]
+            elif edge.upstream in path:
+                cycle = [*list(path)[list(path).index(edge.upstream) :], edge.upstream]
+                raise UsageError(
+                    f"{self._by_id[node_id].place}: these read each other in a circle: {' -> '.join(cycle)}",
+                    "Remove one of those inputs.",
+                )
+            else:
+                path[edge.upstream] = iter(self._link(self._by_id[edge.upstream]))
+
+    def _link(self, node: Node) -> list[Edge]:
+        if node.id not in self.edges:
+            sources = {
+                d: self._resolve(node, s) for d, s in node.dimensions.items() if isinstance(s, Upstream)
+            }
+            inputs = [(i.parameter, self._resolve(node, i.upstream), i.collected) for i in node.inputs]
+            self.key_sources[node.id] = {dimension: source.id for dimension, source in sources.items()}
+            self.edges[node.id] = _edges(node, inputs, sources)
+            _check_parameters(node, self.edges[node.id])
+        return self.edges[node.id]
+
+
+def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, Node]) -> list[Edge]:
+    wiring: list[tuple[str | None, Node, bool]] = [*sorted(inputs, key=itemgetter(0))]
+    for dimension, source in sources.items():
+        if source.dimensions and dimension not in source.dimensions:
+            raise UsageError(
+                f"{node.place}: {node.name} calls its dimension `{dimension}`, but {source.name} has {some(list(source.dimensions))}",
+                "Use the same name in both.",
+            )
+        if not any(upstream is source and not collected for _, upstream, collected in wiring):
+            taken = {parameter for parameter, _, _ in wiring} | set(node.dimensions)
+            names = [name for name in (source.function, source.name) if name not in taken]
+            wiring.append((next((name for name in names if name in node.parameters), None), source, False))
+    edges = []
+    for parameter, upstream, collected in wiring:
+        if upstream.kind == "task" and node.kind != "task":
+            raise UsageError(
+                f"{node.place}: the {node.kind} {node.name} reads the task {upstream.name}, whose result is never cached",
+                f"Make {upstream.name} an asset, or {node.name} a task.",
+            )
+        given = [dimension for dimension, source in sources.items() if source is upstream]
+        wanted = node.parameters.get(parameter or "", _ANY)
+        if given and not collected and not upstream.dimensions:
+            edges += [Edge(upstream.id, Mode.SOURCE, parameter, wanted, dimension) for dimension in given]
+        else:
+            edges.append(Edge(upstream.id, _mode(node, upstream, collected), parameter, wanted))
+    return edges
+
+
+_ANY = Edge("", Mode.WHOLE, None).wanted
+
+
+def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
+    if collected:
+        return Mode.COLLECT
+    if not upstream.dimensions:
+        return Mode.WHOLE
+    if upstream.dimensions.keys() <= node.dimensions.keys():
+        return Mode.SAME_KEY
+    raise UsageError(
+        f"{node.place}: {node.name} reads {upstream.name}, which has a result per {' and '.join(upstream.dimensions)}",
+        f"Use collect({upstream.function}) for all of them, or partitions_from({upstream.function}) to run once per key.",
+    )
+
+
+def _check_parameters(node: Node, edges: list[Edge]) -> None:
+    passed = [*(each.parameter for each in node.inputs), *node.dimensions]
+    for name in passed:
+        if name in node.dimensions and passed.count(name) > 1:
+            raise UsageError(
+                f"{node.place}: `{name}` is both an input and a dimension of {node.name}", "Rename one."
+            )
+        if name not in node.parameters and not node.takes_any_keyword:
+            raise UsageError(
+                f"{node.place}: `{name}` is passed by name, but {node.function}() has no such parameter",
+                f"Add the parameter `{name}`, or remove it from the decorator.{suggest(name, list(node.parameters))}",
+            )
+    filled = {*passed, *(edge.parameter for edge in edges)}
+    # A task may have parameters that only `parallel` fills.
+    if node.kind != "task" and (missing := [name for name in node.required if name not in filled]):
+        raise UsageError(
+            f"{node.place}: the parameter `{missing[0]}` of {node.function}() has no input and no default",
+            f'Add inputs={{"{missing[0]}": upstream}}, give it a default, or remove it.',
+        )
+    if node.batch is not None:
+        if not node.dimensions:
+            raise UsageError(f"{node.place}: {node.name} has batch= but no partitions=", "Remove batch=.")
+        for name in node.dimensions:
+            if node.parameters.get(name, _ANY).form == "scalar":
+                raise UsageError(
+                    f"{node.place}: with batch=, `{name}` receives a list of keys, but is annotated as one key",
+                    "Annotate it as a list.",
+                )

@@ -1,0 +1,53 @@
+"""Every digest that decides a cache hit. Changing one empties users' caches, so tests pin them.
+
+A *token* is what a step depends on of one input. Its first 32 characters go into the consumer's
+run hash, and its last 32 are the consumer's evidence. An ordinary result's token is its run hash
+followed by its result id; that of a value compared by meaning is the value's digest alone.
+"""
+
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
+
+WIDTH = 32
+
+
+def digest(*parts: str) -> str:
+    return sha256("\0".join(parts).encode("utf-8", "surrogatepass")).hexdigest()[:WIDTH]
+
+
+def bytes_digest(data: bytes) -> str:
+    return sha256(data).hexdigest()
+
+
+def file_digest(path: str) -> str:
+    """The same as `bytes_digest` of the file's content."""
+    from hashlib import file_digest as read_digest
+
+    with open(path, "rb", buffering=0) as file:
+        return read_digest(file, "sha256").hexdigest()
+
+
+def definition_hash(parts: Mapping[str, str]) -> str:
+    return digest("definition/1", *(f"{label}={parts[label]}" for label in sorted(parts)))
+
+
+def run_hash(definition: str, key: str, tokens: Iterable[str]) -> str:
+    return digest("run/1", definition, key, *[token[:WIDTH] for token in tokens])
+
+
+def result_id(run: str, tokens: Iterable[str], reads: Iterable[str], content: str) -> str:
+    return digest("result/1", run, content, *tokens, *reads)
+
+
+def collected_token(keys: str, tokens: list[str]) -> str:
+    """The token of every key of a node at once."""
+    hashes, results = [token[:WIDTH] for token in tokens], [token[-WIDTH:] for token in tokens]
+    return digest("collect/1", keys, *hashes) + digest("collect/1", keys, *results)
+
+
+def version_token(version: str) -> str:
+    return digest("version/1", version)
+
+
+def same_result(token: str, other: str) -> bool:
+    return token[-WIDTH:] == other[-WIDTH:]

@@ -1,0 +1,118 @@
+"""Partition keys. They keep their type and their declared order.
+
+A node's keys are the product of its dimensions. A key is a plain value with one dimension, and
+with several a tuple in the order of the dimensions' names. Its *label* is `name=value`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime
+from functools import cached_property
+from itertools import islice, product
+from operator import itemgetter
+from typing import Any
+
+from barca.errors import UsageError, some
+from barca.periods import MAX_KEYS
+from barca.planner.hashing import digest
+
+_KEY_TYPES = {str, int, float, bool, date, datetime}
+
+
+def text_of(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def checked_keys(keys: Any, owner: str) -> list[Any]:
+    """One dimension's keys as a list, or an error that starts with `owner`."""
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise UsageError(f"{owner} has a {type(keys).__name__} for its keys", "Give a list of keys.")
+    values = list(islice(keys, MAX_KEYS + 1))
+    check_count(len(values), owner)
+    types = set(map(type, values))
+    if not types <= _KEY_TYPES:
+        odd = next(value for value in values if type(value) not in _KEY_TYPES)
+        raise UsageError(
+            f"{owner} has the key {odd!r}, a {type(odd).__name__}",
+            "Use strings, numbers or dates. For a pair, use two dimensions; for an array, .tolist().",
+        )
+    if isinstance(keys, set | frozenset):
+        values.sort(key=text_of if len(types) > 1 else None)
+    if types != {str}:
+        _refuse_repeats(list(map(text_of, values)), values, owner)
+    if not isinstance(keys, Mapping):
+        _refuse_repeats(values, values, owner)  # 1 and 1.0 print apart, yet are one key of a dict
+    return values
+
+
+def check_count(count: int, owner: str) -> None:
+    if count > MAX_KEYS:
+        raise UsageError(
+            f"{owner} has more than {MAX_KEYS:,} keys (at least {count:,})",
+            "Use fewer dimensions or coarser keys, and handle the detail inside the step.",
+        )
+
+
+def _refuse_repeats(identities: list[Any], values: list[Any], owner: str) -> None:
+    if len(set(identities)) < len(identities):
+        counts = Counter(identities)
+        repeated = [
+            repr(value) for identity, value in zip(identities, values, strict=True) if counts[identity] > 1
+        ]
+        raise UsageError(
+            f"{owner} has keys that are the same or print alike: {some(repeated)}", "Keep one of each."
+        )
+
+
+class Keys:
+    """The keys of one node. An unpartitioned node has no dimensions, and the one key `()`."""
+
+    def __init__(self, axes: dict[str, list[Any]], owner: str = "") -> None:
+        self.axes = axes
+        self.dimensions = tuple(sorted(axes))
+        check_count(math.prod(map(len, axes.values())), owner)
+        if len(axes) == 1:
+            self.values: list[Any] = axes[self.dimensions[0]]
+            return
+        self.values = list(product(*axes.values()))
+        if list(axes) != list(self.dimensions):
+            self.values = list(map(itemgetter(*map(list(axes).index, self.dimensions)), self.values))
+        if any("," in value for axis in axes.values() for value in axis if isinstance(value, str)):
+            _refuse_repeats([self.label(i) for i in range(len(self))], self.values, owner)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest("keys/1", repr(self.axes))
+
+    def parts(self, index: int) -> tuple[Any, ...]:
+        """The key's value in each dimension."""
+        value = self.values[index]
+        return (value,) if len(self.dimensions) == 1 else value
+
+    def label(self, index: int) -> str:
+        value = self.values[index]
+        if type(value) is str:
+            return f"{self.dimensions[0]}={value}"
+        return ",".join(
+            [f"{d}={text_of(v)}" for d, v in zip(self.dimensions, self.parts(index), strict=True)]
+        )
+
+    def positions_in(self, other: "Keys") -> list[int] | None:
+        """For each key, where its part stands in `other`, which has some of these dimensions.
+
+        None when every key stands in the same place. A KeyError holds a key that `other` lacks.
+        """
+        if other is self or (other.dimensions == self.dimensions and other.digest == self.digest):
+            return None
+        values = self.values
+        if other.dimensions != self.dimensions:
+            values = list(map(itemgetter(*map(self.dimensions.index, other.dimensions)), values))
+        where = {value: position for position, value in enumerate(other.values)}
+        return [where[value] for value in values]
+
+
+UNPARTITIONED = Keys({})

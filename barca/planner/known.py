@@ -1,0 +1,48 @@
+"""What the planner needs to know of the world. `barca.store.cache` answers from the ledger and the disk."""
+
+from typing import Any, NamedTuple, Protocol
+
+from barca.planner.evidence import Evidence
+from barca.planner.keys import Keys
+from barca.planner.nodes import Expression, Node
+from barca.planner.records import Artifact, NodeHistory, Reads, Record
+from barca.planner.sheet import Sheet
+
+
+class Listing(NamedTuple):
+    """The result of a node that gives another its keys. A dict also has a value and a version per key."""
+
+    keys: list[Any]
+    values: list[Any] | None = None
+    versions: list[str] | None = None
+
+
+class Known(Protocol):
+    evidence: Evidence
+
+    def history(self, node: str) -> NodeHistory: ...
+
+    def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
+        """The run hash and id of each recent success of this key, newest first."""
+
+    def record(self, record_id: int) -> Record: ...
+
+    def reads(self, reads_id: str) -> Reads: ...
+
+    def definition(self, definition_hash: str) -> dict[str, str]: ...
+
+    def sheet(self, node: str, basis: str, keys: Keys) -> Sheet | None:
+        """The stored sheet in the order of `keys`, if it has this basis and no record is newer."""
+
+    def intact(self, artifact: Artifact) -> bool: ...
+
+    def listing(self, artifact: Artifact, owner: str) -> Listing | None:
+        """None when the artifact is missing or damaged."""
+
+    def evaluate_keys(self, node: Node, expression: Expression) -> list[Any]: ...
+
+    def promote(self, record: Record) -> None:
+        """Make this its key's first candidate: after a revert, the current result is not the newest."""
+
+    def add(self, record: Record, parts: dict[str, str]) -> None:
+        """Give the record its id and hold it, with its definition, for the next commit."""

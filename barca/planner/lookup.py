@@ -1,0 +1,66 @@
+"""The cache's one question: which record, if any, is the result of this step? And if none, why not?
+
+The run hash finds candidates. Among them the newest wins whose inputs are the very results that
+this step would get, and whose files and variables are as it found them.
+"""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from barca.planner import evidence
+from barca.planner.hashing import same_result
+from barca.planner.known import Known
+from barca.planner.reach import ORDER
+from barca.planner.records import Record
+from barca.planner.tables import Table
+
+_SHOWN_AS = {evidence.PATH: evidence.FILE, evidence.GLOB: "files"}
+_SPOKEN = (evidence.FILE, evidence.FOLDER, evidence.GLOB)
+
+
+class Why(NamedTuple):
+    reason: str
+    changed: tuple[str, ...] = ()
+
+
+def changed_reads(known: Known, table: Table, ids: tuple[str, ...] | list[str]) -> list[evidence.Item]:
+    changed = known.evidence.changed(ids)
+    return [(kind, name) for kind, name in changed if kind not in _SPOKEN or not table.speaks_for(name)]
+
+
+def newest_match(
+    known: Known, table: Table, ids: list[int], tokens: list[str], excused: Container[str]
+) -> Record | None:
+    """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
+    for record in map(known.record, ids):
+        inputs = zip(table.links, record.inputs, tokens, strict=False)
+        if all(
+            same_result(then, now) or link.edge.upstream in excused for link, then, now in inputs
+        ) and not (record.outcome.reads and changed_reads(known, table, record.outcome.reads)):
+            return record
+    return None
+
+
+def differences(known: Known, table: Table, record: Record, index: int) -> tuple[str, ...]:
+    """What has changed for row `index` since `record` was made, in the words shown to the user."""
+    changed = []
+    if record.definition != table.definition:
+        then, now = known.definition(record.definition), table.parts
+        for part in sorted(
+            then.keys() | now.keys(), key=lambda part: (part != "code", part.startswith("package "), part)
+        ):
+            if then.get(part) != now.get(part):
+                versioned = part.startswith(("package ", "python")) and part in then and part in now
+                changed.append(f"{part} {then[part]} -> {now[part]}" if versioned else part)
+        if len(changed) > 1 and ORDER in changed:
+            changed.remove(ORDER)
+    changed += sorted(
+        f"{_SHOWN_AS.get(kind, kind)} {name}"
+        for kind, name in changed_reads(known, table, record.outcome.reads)
+    )
+    if len(record.inputs) == len(table.links):
+        for link, token in zip(table.links, record.inputs, strict=True):
+            if link.token(index) != token:
+                kind = "value" if link.listing else "sensor" if link.source.node.kind == "sensor" else "input"
+                changed.append(f"{kind} {link.edge.upstream}")
+    return tuple(dict.fromkeys(changed))

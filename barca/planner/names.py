@@ -1,0 +1,138 @@
+"""What a name in a file stands for, followed through imports to the statements that bind it."""
+
+import builtins
+from typing import NamedTuple
+
+from barca.planner.facts import Facts, facts_of
+from barca.planner.modules import Module, Modules
+from barca.planner.source import Function, Import, Ref, Source, Statement, dotted
+
+NODE_KINDS = ("asset", "task", "sensor")
+_BARCA_DECORATORS = (*NODE_KINDS, "sink")
+
+
+class Meaning(NamedTuple):
+    """A name may have several: `try` and `if` leave it open which binding wins."""
+
+    statements: list[Statement]  # that bind it, the imports on the way included
+    modules: list[Module]  # when it is a first-party module itself
+    external: list[Ref]  # its full names in Python or an installed package
+
+    @property
+    def size(self) -> int:
+        return len(self.statements) + len(self.modules) + len(self.external)
+
+
+class Names:
+    def __init__(self, modules: Modules) -> None:
+        self.modules = modules
+        self._meanings: dict[tuple[Source, Ref], Meaning] = {}
+        self._facts: dict[Statement, Facts] = {}
+
+    def meaning(self, source: Source, ref: Ref) -> Meaning:
+        meaning = self._meanings.get((source, ref))
+        if meaning is None:
+            meaning = self._meanings[source, ref] = Meaning([], [], [])
+            self._in_source(source, ref, meaning, set())
+            if not any(meaning) and hasattr(builtins, ref[0]):
+                meaning.external.append(("builtins", *ref))
+        return meaning
+
+    def meaning_in(self, statement: Statement, ref: Ref) -> Meaning:
+        """As seen from inside a statement, whose functions may have imports of their own."""
+        meaning = self.meaning(statement.source, ref)
+        local = [imported for imported in statement.local_imports if imported.name == ref[0]]
+        if local:
+            meaning = Meaning(meaning.statements[:], meaning.modules[:], meaning.external[:])
+            for imported in local:
+                self._through(statement.source, imported, ref[1:], meaning, set())
+        return meaning
+
+    def barca_name(self, meaning: Meaning) -> str | None:
+        """`asset` for something that is `barca.asset`, under whatever alias."""
+        return next((ref[1] for ref in meaning.external if ref[0] == "barca" and len(ref) == 2), None)
+
+    def decorators(self, statement: Statement) -> dict[int, str]:
+        """Barca's decorators on a function, by position."""
+        found = {}
+        if isinstance(statement.tree, Function):
+            for position, decorator in enumerate(statement.tree.decorator_list):
+                ref = dotted(getattr(decorator, "func", decorator))
+                name = self.barca_name(self.meaning(statement.source, ref)) if ref else None
+                if name in _BARCA_DECORATORS:
+                    found[position] = name
+        return found
+
+    def facts(self, statement: Statement) -> Facts:
+        facts = self._facts.get(statement)
+        if facts is None:
+            facts = self._facts[statement] = facts_of(statement, tuple(self.decorators(statement)))
+        return facts
+
+    def _in_source(self, source: Source, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
+        if (source, ref) in seen:
+            return
+        seen.add((source, ref))
+        bindings = source.bindings.get(ref[0], [])
+        for statement in bindings:
+            into.statements.append(statement)
+            for imported in statement.imports:
+                if imported.name == ref[0]:
+                    self._through(source, imported, ref[1:], into, seen)
+            for imported in statement.local_imports:  # bound through `global`
+                if imported.name == ref[0]:
+                    self._through(source, imported, ref[1:], into, seen)
+        for statement in source.bindings.get("*", []):
+            for imported in statement.imports:
+                if imported.name == "*":
+                    self._through_star(statement, imported, ref, bool(bindings), into, seen)
+
+    def _through_star(
+        self,
+        statement: Statement,
+        imported: Import,
+        ref: Ref,
+        bound: bool,
+        into: Meaning,
+        seen: set[tuple[Source, Ref]],
+    ) -> None:
+        if imported.module == ("barca",):
+            import barca
+
+            exports = ref[0] in barca.__all__ and not bound
+        elif self.modules.chain(statement.source, imported):
+            exports = True
+        else:
+            exports = not bound and not hasattr(builtins, ref[0])
+        before = into.size
+        if exports:
+            self._through(statement.source, imported, ref, into, seen)
+        if into.size > before:
+            into.statements.append(statement)
+
+    def _through(
+        self, source: Source, imported: Import, rest: Ref, into: Meaning, seen: set[tuple[Source, Ref]]
+    ) -> None:
+        chain = self.modules.chain(source, imported)
+        path = (*imported.target, *rest)
+        if chain:
+            self._in_module(chain[0], path if imported.level else path[1:], into, seen)
+        elif not imported.level:
+            into.external.append(path)
+
+    def _in_module(self, module: Module, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
+        source = module.source
+        if not ref or (module.path and not source):
+            into.modules.append(module)
+            return
+        before = len(into.statements)
+        if source:
+            self._in_source(source, ref, into, seen)
+        if submodule := self.modules.submodule(module, ref[0]):
+            self._in_module(submodule, ref[1:], into, seen)
+        elif (
+            source
+            and len(into.statements) == before
+            and (ref[0] == "__dict__" or "__getattr__" in source.bindings)
+        ):
+            into.modules.append(module)

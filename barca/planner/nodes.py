@@ -1,0 +1,84 @@
+"""A node as it is declared, before anything is known about the cache."""
+
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+from barca import markers
+from barca.planner.annotations import Wanted
+from barca.planner.constants import NodeRef
+from barca.planner.reach import Code
+
+Upstream = NodeRef | markers.asset_ref
+
+
+class Expression(Struct, frozen=True):
+    """Source text that has to be evaluated inside the node's module, in a process of its own."""
+
+    text: str
+
+
+class Input(Struct, frozen=True):
+    parameter: str
+    upstream: Upstream
+    collected: bool
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    kind: str
+    path: str
+    file: str
+    line: int
+    module: str
+    function: str
+    parameters: dict[str, Wanted]
+    required: list[str]  # the parameters with no default
+    takes_any_keyword: bool
+    unused: list[str]
+    inputs: list[Input]
+    dimensions: dict[str, Any]  # a list of keys, `Periods`, an `Expression` or an `Upstream`
+    batch: int | str | markers.batches | Expression | None
+    code: Code
+    serializer: str | None = None
+    freshness: str = "always"
+    schedule: markers.Schedule | None = None
+    timeout_seconds: float = 300
+    retries: int = 1
+    retry_backoff: float = 0
+    description: str | None = None
+    tags: dict[str, str] = {}
+    env: list[str] = []
+    weight: int = 1
+    deterministic: bool = True
+    cutoff: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def by_value(self) -> bool:
+        """Whether its readers depend on the value it gave rather than on how it was computed."""
+        return self.cutoff or self.kind == "sensor"
+
+
+class Mode(Enum):
+    WHOLE = "the one result of an unpartitioned node"
+    SAME_KEY = "a partitioned node's result for this step's own key"
+    COLLECT = "every result of a partitioned node"
+    SOURCE = "the list or dict that gives one of this node's dimensions its keys"
+
+
+class Edge(Struct, frozen=True):
+    upstream: str
+    mode: Mode
+    parameter: str | None  # None when the function takes no value from it
+    wanted: Wanted = Wanted()
+    dimension: str | None = None  # the one that a SOURCE gives its keys
+
+    @property
+    def loaded(self) -> bool:
+        return self.parameter is not None and not self.parameter.startswith("_")

@@ -1,0 +1,92 @@
+"""The versions of installed distributions, by the name that code imports.
+
+This reads the `.dist-info` folders directly: `importlib.metadata` takes 25 ms to import and far
+longer to map import names, which is more than a whole cached `get` may cost.
+"""
+
+import os
+import re
+import sys
+from functools import cached_property, lru_cache
+
+_REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
+ABSENT = "absent"
+
+
+def is_installed_path(path: str) -> bool:
+    """Whether `path` belongs to Python or an installed package, and so not to the user."""
+    return "/site-packages" in path or "/dist-packages" in path or path.startswith(_STDLIB)
+
+
+_STDLIB = (os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "lib", "python"))
+
+
+class Packages:
+    def __init__(self, folders: tuple[str, ...]) -> None:
+        self._entries: set[str] = set()
+        self._distributions: dict[str, tuple[str, str]] = {}
+        self._versions: dict[str, dict[str, str]] = {}
+        for folder in folders:
+            for entry in os.listdir(folder):
+                self._entries.add(entry.partition(".")[0])
+                stem, suffix = os.path.splitext(entry)
+                if suffix in (".dist-info", ".egg-info"):
+                    name, _, version = stem.partition("-")
+                    self._distributions.setdefault(_normal(name), (version, os.path.join(folder, entry)))
+
+    def has(self, module: str) -> bool:
+        return module in self._entries
+
+    def versions(self, module: str) -> dict[str, str]:
+        """The distributions that provide a top-level module, and all that they require."""
+        if module not in self._versions:
+            found: dict[str, str] = {}
+            waiting = self._providers(module)
+            while waiting:
+                name = waiting.pop()
+                if name in self._distributions and name not in found:
+                    version, folder = self._distributions[name]
+                    # A package installed from git keeps its version number from commit to commit.
+                    commit = re.search(r'"commit_id": *"(\w{8})', _read(folder, "direct_url.json"))
+                    found[name] = f"{version}@{commit[1]}" if commit else version
+                    waiting += map(_normal, _REQUIREMENT.findall(_read(folder, "METADATA")))
+            self._versions[module] = found or {module: "unversioned" if self.has(module) else ABSENT}
+        return self._versions[module]
+
+    def _providers(self, module: str) -> list[str]:
+        if _normal(module) in self._distributions:
+            return [_normal(module)]
+        if not self.has(module):
+            return []
+        starts = (f"\n{module}/", f"\n{module}.")
+        return [name for name, files in self._files.items() if starts[0] in files or starts[1] in files]
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        return {
+            name: "\n" + (_read(folder, "RECORD") or _read(folder, "top_level.txt").replace("\n", "/\n"))
+            for name, (_, folder) in self._distributions.items()
+        }
+
+
+def installed(extra_folders: tuple[str, ...] = ()) -> Packages:
+    """The packages as they are now. The same object is returned until one is added or removed."""
+    folders = [f for f in (*extra_folders, *sys.path) if f.endswith("-packages") and os.path.isdir(f)]
+    return _packages(tuple(dict.fromkeys(folders)), tuple(os.stat(f).st_mtime_ns for f in folders))
+
+
+@lru_cache(maxsize=4)
+def _packages(folders: tuple[str, ...], _modified: tuple[int, ...]) -> Packages:
+    return Packages(folders)
+
+
+def _normal(name: str) -> str:
+    return name.lower().replace("_", "-").replace(".", "-")
+
+
+def _read(folder: str, name: str) -> str:
+    try:
+        with open(os.path.join(folder, name), encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,416 @@
+"""The plan: every decision about what runs, as a state machine that does no I/O of its own.
+
+`get`, `run`, `--dry-run`, `status` and `accept` all build one with `planning.make_plan`. A preview only
+reads it. A run takes steps from `ready`, and tells the plan when each is `made` or has `failed`.
+
+A table opens once its keys and all that its run hashes need are known. A step is then a hit, due
+or pending. A due step starts as soon as its inputs have values, written or not; it is recorded,
+and so settled, only after they are. When a needed artifact turns out to be gone, the plan is
+`outdated`: the run lets its steps end and makes another, which `Progress` carries across.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from barca.errors import UsageError, some
+from barca.planner import hashing
+from barca.planner.evidence import FILE, FOLDER, GLOB
+from barca.planner.keys import text_of
+from barca.planner.known import Known, Listing
+from barca.planner.lookup import Why, changed_reads, differences, newest_match
+from barca.planner.nodes import Mode
+from barca.planner.opening import keys_of, links_of
+from barca.planner.progress import Progress
+from barca.planner.records import RUN_SHIFT, Outcome, Record
+from barca.planner.scope import Scope
+from barca.planner.selection import select
+from barca.planner.sheet import BLANK, Sheet
+from barca.planner.tables import State, Step, Table
+from barca.planner.variables import declared_values
+
+EXPLAINED_KEYS = 20
+"""How many of a node's keys keep the reason why they run."""
+
+
+class Plan:
+    def __init__(self, scope: Scope, known: Known, progress: Progress) -> None:
+        self.scope, self.known, self.progress = scope, known, progress
+        self.tables: dict[str, Table] = {}
+        self.ready: deque[Step] = deque()
+        self.recorded: list[tuple[Step, Record]] = []  # since the run last took them
+        self.reasons: dict[str, dict[int, Why]] = {}
+        self.outdated = False
+        self.unmatched = {(name, text) for name, texts in scope.request.selection.items() for text in texts}
+        self._previewing = not scope.request.executes
+        self._excused = {*scope.forced, *scope.behind} if scope.behind else set()
+        self._listings: dict[str, Listing] = {}
+        self._openable: deque[Table] = deque()
+        self._inputs_settled: deque[Step] = deque()
+        for node_id in scope.order:
+            if node_id not in scope.skipped:
+                self._add_table(node_id)
+        self._advance()
+
+    def start(self, step: Step) -> None:
+        step.state = State.RUNNING
+
+    def hand_back(self, step: Step) -> None:
+        """The step did not start, or is to be tried again. If it is ready, the caller queues it."""
+        if step.state is State.RUNNING:
+            step.state = State.DUE
+
+    def made(self, step: Step, outcome: Outcome) -> None:
+        """The step has a value. A large one is told twice: without its artifact, then with it."""
+        if step.state is State.BLOCKED:
+            return
+        step.outcome = outcome
+        if step.state is not State.MADE:
+            step.state = State.MADE
+            self._offer(step)
+        if outcome.artifact and not step.unsettled:
+            self._record(step)
+            self._advance()
+
+    def failed(self, step: Step, outcome: Outcome) -> None:
+        if step.state is not State.BLOCKED:
+            table = step.table
+            record = Record(
+                0,
+                table.node.id,
+                step.key,
+                table.definition,
+                step.run_hash,
+                (),
+                "",
+                outcome,
+                time.time(),
+                step.attempts,
+            )
+            self.known.add(record, table.parts)
+            self.progress.note(record)
+            self.recorded.append((step, record))
+            self._stop(step, State.FAILED)
+
+    def put_off(self, step: Step) -> None:
+        """The step needs an artifact that is gone. The next plan takes it up again."""
+        self.outdated = True
+        self._stop(step, State.BLOCKED)
+
+    def reuse(self, step: Step) -> bool:
+        """Settle a due step if another run has recorded its result since this plan was made."""
+        table = step.table
+        if (
+            step.unsettled
+            or self._must_run(table)
+            or self.known.history(table.node.id).results == table.results
+        ):
+            return False
+        ids = [
+            i for run_hash, i in self.known.candidates(table.node.id, step.key) if run_hash == step.run_hash
+        ]
+        self.known.evidence.forget()
+        record = newest_match(self.known, table, ids, self._tokens(step), ())
+        if record is None or record.id in self.progress.lost:
+            return False
+        self._settle(step, record)
+        self._advance()
+        return True
+
+    def accept(self, step: Step, record: Record, outcome: Outcome) -> None:
+        """Adopt an earlier record's result for this step, under the hashes that it has now."""
+        step.outcome = outcome
+        self._record(step, adopted=record)
+        self._advance()
+
+    def sheets(self) -> Iterable[tuple[Table, str]]:
+        """The tables whose sheet is worth storing, each with its basis."""
+        for table in self.tables.values():
+            changed = table.sheet.dirty or not table.sheet.version
+            if table.opened and changed and self._keeps_sheet(table) and (basis := table.basis()):
+                yield table, basis
+
+    def find_keys(self, table: Table) -> bool:
+        """Give the table its keys, if they can be known yet."""
+        node, scope = table.node, self.scope
+        if node.dimensions and not table.keys.dimensions:
+            sources = {name: self.tables[n] for name, n in scope.graph.key_sources[node.id].items()}
+            for source in sources.values():
+                if not (
+                    source.keys.dimensions
+                    if source.node.dimensions
+                    else source.ended and self._read_listing(source)
+                ):
+                    return False
+            table.keys = keys_of(node, sources, self._listings, self.known)
+            if node.id in scope.narrowed:
+                matched: set[tuple[str, str]] = set()
+                table.selected = select(table.keys, scope.request.selection, matched)
+                self.unmatched -= matched
+        return True
+
+    def _add_table(self, node_id: str) -> None:
+        graph, modules = self.scope.graph, self.scope.graph.modules
+        node = graph.nodes[node_id]
+        env = declared_values(node.env, modules.root, modules.environ) if node.env else {}
+        table = self.tables[node_id] = Table(node, graph.edges[node_id], len(self.tables), env)
+        table.results = self.known.history(node_id).results
+        for edge in () if self._is_whole_pin(table) else table.edges:
+            source = self.tables[edge.upstream]
+            table.sensors |= source.sensors | {source} if source.node.kind == "sensor" else source.sensors
+            whole_value = edge.mode is Mode.WHOLE and source.node.by_value
+            waits_for_end = whole_value or edge.mode in (Mode.COLLECT, Mode.SOURCE)
+            (source.awaiting_end if waits_for_end else source.awaiting_open).append(table)
+            table.gates += 1
+        if not table.gates:
+            self._openable.append(table)
+
+    def _advance(self) -> None:
+        while self._inputs_settled or self._openable:
+            if not self._inputs_settled:
+                self._open(self._openable.popleft())
+                continue
+            step = self._inputs_settled.popleft()
+            if step.state is State.PENDING:
+                self._decide(step)
+            elif step.state is State.MADE and step.outcome and step.outcome.artifact:
+                self._record(step)
+
+    def _open(self, table: Table) -> None:
+        if not self.find_keys(table):
+            return
+        if not self._is_whole_pin(table):
+            table.links = links_of(table, self.tables, self._listings)
+        for index in self._rows_to_decide(table):
+            self._consider(Step(table, index))
+        table.opened = True
+        self._release(table.awaiting_open)
+        if not table.steps:
+            self._release(table.awaiting_end)
+
+    def _read_listing(self, source: Table) -> bool:
+        node = source.node
+        if node.id not in self._listings:
+            record = self.known.record(source.sheet.ids[0])
+            listing = self.known.listing(record.artifact, f"{node.place}: the result of {node.name}")
+            if listing is None:
+                self.progress.lost.add(record.id)
+                self.outdated = True
+                return False
+            self._listings[node.id] = listing
+        return True
+
+    def _rows_to_decide(self, table: Table) -> Iterable[int]:
+        basis = table.basis() if table.results and self._keeps_sheet(table) else None
+        sheet = self.known.sheet(table.node.id, basis, table.keys) if basis else None
+        table.sheet = sheet or Sheet(len(table.keys))
+        if sheet is None or table.node.id in self.scope.forced:
+            return table.rows
+        stale = sheet.stale(
+            table.stamps(), lambda ids: not changed_reads(self.known, table, ids.split()), self.progress.lost
+        )
+        return stale if table.selected is None else sorted(set(stale).intersection(table.selected))
+
+    def _consider(self, step: Step) -> None:
+        table, index = step.table, step.index
+        table.steps[index] = step
+        if table.sheet.ids[index]:
+            table.sheet.put(index, BLANK, None, 0, "")
+        if table.results and (record := self._standing_record(step)):
+            self._settle(step, record)
+            return
+        if self.progress.failed and (table.node.id, step.key) in self.progress.failed:
+            self._stop(step, State.FAILED)
+            return
+        for link in table.links:
+            if above := link.step(index):
+                if above.state in (State.FAILED, State.BLOCKED):
+                    self._stop(step, State.BLOCKED)
+                    return
+                above.dependents.append(step)
+                step.unsettled += 1
+                step.unavailable += above.state is not State.MADE
+        self._decide(step)
+
+    def _standing_record(self, step: Step) -> Record | None:
+        """A result that is served whatever its code and inputs are now."""
+        node = step.table.node
+        pinned = node.id in self.scope.pinned
+        assumed = self._previewing and node.kind == "sensor"
+        if not (pinned or assumed or self.progress.has_run(node.id)):
+            return None
+        candidates = self.known.candidates(node.id, step.key)
+        if not candidates:
+            return None
+        newest = candidates[0][1]
+        if newest in self.progress.lost:
+            if pinned and self.scope.request.command != "status":
+                how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
+                raise UsageError(
+                    f"the pinned result of the Manual node '{step.id}' is missing or damaged",
+                    f"Restore its file, or compute a new one with `barca {how}`.",
+                )
+            return None
+        once_only = node.kind != "asset" and newest >> RUN_SHIFT == self.progress.run
+        return self.known.record(newest) if pinned or assumed or once_only else None
+
+    def _decide(self, step: Step) -> None:
+        table, node = step.table, step.table.node
+        tokens = self._tokens(step)
+        if "" in tokens:
+            return
+        step.run_hash = hashing.run_hash(table.definition, repr(table.keys.values[step.index]), tokens)
+        if node.kind != "asset":
+            self._explain(step, Why(node.kind))
+            return
+        candidates = self.known.candidates(node.id, step.key) if table.results else []
+        ids = [record_id for run_hash, record_id in candidates if run_hash == step.run_hash]
+        if node.id in self.scope.forced:
+            ids = [record_id for record_id in ids if record_id >> RUN_SHIFT == self.progress.run]
+        if ids and step.unsettled:
+            return
+        excused = self._excused if node.id in self.scope.behind else ()
+        record = newest_match(self.known, table, ids, tokens, excused) if ids else None
+        if record and record.id not in self.progress.lost:
+            if record.id != candidates[0][1] and not self._previewing:
+                self.known.promote(record)
+            self._settle(step, record)
+        elif node.id in self.scope.forced:
+            self._explain(step, Why(self.scope.forced[node.id][0]))
+        elif record:
+            self._explain(step, Why("artifact_missing"))
+        else:
+            self._explain(
+                step, Why("not_materialized"), ids[0] if ids else candidates[0][1] if candidates else 0
+            )
+
+    def _tokens(self, step: Step) -> list[str]:
+        """An unsettled input stands by its run hash, or by "" when its value is what counts."""
+        tokens = []
+        for link in step.table.links:
+            token = link.token(step.index)
+            if token is None:
+                above = link.step(step.index)
+                token = above.run_hash if above and not link.source.node.by_value else ""
+            tokens.append(token)
+        return tokens
+
+    def _explain(self, step: Step, why: Why, earlier: int = 0) -> None:
+        """The step is due, for this reason and for what has changed since the `earlier` record."""
+        reasons = self.reasons.setdefault(step.table.node.id, {})
+        if len(reasons) < EXPLAINED_KEYS:
+            changed = (
+                differences(self.known, step.table, self.known.record(earlier), step.index) if earlier else ()
+            )
+            reasons[step.index] = Why(why.reason, changed)
+        step.state = State.DUE
+        if not step.unavailable:
+            self.ready.append(step)
+
+    def _offer(self, step: Step) -> None:
+        for below in step.dependents:
+            below.unavailable -= 1
+            if not below.unavailable and below.state is State.DUE:
+                self.ready.append(below)
+
+    def _record(self, step: Step, adopted: Record | None = None) -> None:
+        table, node, outcome, key = step.table, step.table.node, step.outcome, step.key
+        assert outcome and outcome.artifact
+        tokens = tuple(self._tokens(step))
+        result = (
+            adopted.result
+            if adopted
+            else hashing.result_id(step.run_hash, tokens, outcome.reads, outcome.artifact.digest)
+        )
+        record = Record(
+            0,
+            node.id,
+            key,
+            table.definition,
+            step.run_hash,
+            tokens,
+            result,
+            outcome,
+            time.time(),
+            step.attempts,
+            bool(adopted),
+        )
+        if node.kind == "sensor" or node.id in self.scope.forced or self.progress.lost:
+            self._compare_with_previous(table, record)
+        self.known.add(record, table.parts)
+        self.progress.note(record)
+        self.recorded.append((step, record))
+        table.results += 1
+        if len(table.steps) == 1:
+            self.known.evidence.forget()
+        self._settle(step, record)
+
+    def _compare_with_previous(self, table: Table, record: Record) -> None:
+        node, outcome = table.node, record.outcome
+        same = (
+            i for run_hash, i in self.known.candidates(node.id, record.key) if run_hash == record.run_hash
+        )
+        previous = next(map(self.known.record, same), None)
+        if previous is None:
+            return
+        if outcome.unchanged and self.known.intact(previous.artifact):
+            outcome.artifact, outcome.value = previous.artifact, previous.outcome.value
+        elif node.kind == "asset" and node.deterministic and node.freshness != "manual":
+            same_cause = (previous.inputs, previous.outcome.reads) == (record.inputs, outcome.reads)
+            record.bytes_changed = same_cause and previous.artifact.digest != record.artifact.digest
+
+    def _settle(self, step: Step, record: Record) -> None:
+        table, node, reads = step.table, step.table.node, record.outcome.reads
+        stamp = table.stamp(step.index) if node.dimensions else BLANK
+        table.sheet.put(step.index, stamp, record.token(node.by_value), record.id, " ".join(reads))
+        if node.kind == "sensor" and reads and reads[0]:
+            table.sensed.update(
+                name for kind, name, _ in self.known.reads(reads[0]).items if kind in (FILE, FOLDER, GLOB)
+            )
+        del table.steps[step.index]
+        if step.state is not State.MADE:
+            self._offer(step)
+        step.state, step.outcome = State.SETTLED, None
+        for below in step.dependents:
+            below.unsettled -= 1
+            if not below.unsettled:
+                self._inputs_settled.append(below)
+        if table.ended:
+            self._release(table.awaiting_end)
+
+    def _release(self, tables: list[Table]) -> None:
+        for table in tables:
+            table.gates -= 1
+            if not table.gates:
+                self._openable.append(table)
+
+    def _stop(self, step: Step, state: State) -> None:
+        step.state, waiting = state, list(step.dependents)
+        while waiting:
+            below = waiting.pop()
+            if below.state not in (State.BLOCKED, State.FAILED):
+                below.state = State.BLOCKED
+                waiting += below.dependents
+
+    def _must_run(self, table: Table) -> bool:
+        return table.node.kind != "asset" or table.node.id in self.scope.forced
+
+    def _is_whole_pin(self, table: Table) -> bool:
+        return table.node.id in self.scope.pinned and not table.node.dimensions
+
+    def _keeps_sheet(self, table: Table) -> bool:
+        node = table.node
+        excepted = node.id in self.scope.pinned or node.id in self.scope.behind
+        return bool(node.dimensions) and node.kind == "asset" and not excepted
+
+
+def check_selection(plan: Plan) -> None:
+    """Refuse a `--partition` value that is no key, once every narrowed node's keys are known."""
+    narrowed = [plan.tables[n] for n in plan.scope.order if n in plan.scope.narrowed and n in plan.tables]
+    for name, text in sorted(plan.unmatched):
+        tables = [table for table in narrowed if name in table.node.dimensions]
+        if tables and all(table.opened for table in tables):
+            keys = [text_of(key) for key in tables[0].keys.axes[name]]
+            raise UsageError(
+                f"--partition {name}={text} names a key that does not exist", f"The keys are: {some(keys)}."
+            )

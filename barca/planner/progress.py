@@ -1,0 +1,50 @@
+"""What one run has done so far, across however many plans it takes."""
+
+from barca.planner.lookup import Why
+from barca.planner.records import Record
+
+LISTED_KEYS = 1000
+"""Output names no more of a node's keys than this, unless `--partition` selected them."""
+
+
+class Tally:
+    """The steps of one node that ran."""
+
+    __slots__ = ("attempts", "bytes_changed", "elapsed", "failures", "made", "records")
+
+    def __init__(self) -> None:
+        self.made = 0
+        self.failures = 0
+        self.records: list[Record] = []  # the first successes
+        self.elapsed = 0.0
+        self.attempts = 0
+        self.bytes_changed = False
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.run = -1  # its number in the ledger, once it has one
+        self.tallies: dict[str, Tally] = {}
+        self.executed = 0
+        self.attempts = 0
+        self.failed: dict[tuple[str, str], Record] = {}
+        self.reasons: dict[str, dict[int, Why]] = {}  # by node and row, from the plan that first ran it
+        self.lost: set[int] = set()  # records whose artifact is missing or damaged
+
+    def has_run(self, node: str) -> bool:
+        return node in self.tallies
+
+    def note(self, record: Record) -> None:
+        tally = self.tallies.get(record.node) or self.tallies.setdefault(record.node, Tally())
+        self.executed += 1
+        self.attempts += record.attempts
+        tally.elapsed += record.outcome.elapsed
+        tally.attempts = max(tally.attempts, record.attempts)
+        tally.bytes_changed |= record.bytes_changed
+        if record.outcome.failure:
+            tally.failures += 1
+            self.failed[record.node, record.key] = record
+        else:
+            tally.made += 1
+            if tally.made <= LISTED_KEYS:
+                tally.records.append(record)

@@ -1,0 +1,73 @@
+"""What the ledger remembers. These are stored by position: add fields at the end, with a default."""
+
+from typing import Any
+
+from msgspec import Struct
+
+RUN_SHIFT = 32
+"""A record's id is its run's number followed by a counter, so runs need not agree on ids."""
+
+
+class Artifact(Struct, frozen=True, array_like=True, gc=False):
+    path: str  # relative to the project root
+    format: str
+    size: int
+    digest: str
+    stamp: int  # the file's change time: while that stands, the digest need not be checked
+    shape: dict[str, Any] | None  # None for JSON that is quicker to read than to describe
+
+
+class Failure(Struct, frozen=True, array_like=True):
+    error: str
+    traceback: str | None = None
+    worker_exit: str | None = None
+    machine: bool = False  # the disk failed, not the step
+
+
+class Reads(Struct, frozen=True, array_like=True):
+    """Things that code was seen to read, as (kind, name, fingerprint), on top of those of `earlier`."""
+
+    items: tuple[tuple[str, str, str], ...]
+    earlier: str = ""
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    """How one step ended. A large result has neither artifact nor failure until it is written."""
+
+    artifact: Artifact | None = None
+    failure: Failure | None = None
+    reads: tuple[str, ...] = ()  # ids of `Reads`: the step's own (or ""), then those it inherited
+    value: str = ""  # the digest of its meaning, for a sensor or a cutoff asset
+    unchanged: bool = False  # a sensor said so
+    elapsed: float = 0
+    cpu: float = 0
+    memory: int = 0
+
+
+class Record(Struct, array_like=True, gc=False):
+    id: int
+    node: str
+    key: str
+    definition: str
+    run_hash: str
+    inputs: tuple[str, ...]  # one token per input
+    result: str
+    outcome: Outcome
+    created: float
+    attempts: int = 1
+    accepted: bool = False
+    bytes_changed: bool = False
+
+    @property
+    def artifact(self) -> Artifact:
+        assert self.outcome.artifact, "a failure has no artifact"
+        return self.outcome.artifact
+
+    def token(self, by_value: bool) -> str:
+        return (self.outcome.value or self.artifact.digest[:32]) if by_value else self.run_hash + self.result
+
+
+class NodeHistory(Struct, array_like=True):
+    results: int = 0  # how many successes are recorded, over all keys
+    last: int = 0  # the id of the latest record, success or failure
+    bytes_changed: int = 0  # the id of the latest record that gave other bytes than its predecessor

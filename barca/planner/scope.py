@@ -1,0 +1,146 @@
+"""What a command is about: its targets, the nodes above them, and the user's exceptions to the cache."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from barca.errors import UsageError, some
+from barca.planner.graph import Graph
+from barca.planner.nodes import Mode, Node
+from barca.planner.selection import Selection
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    command: str  # "get", "run", "status" or "accept"
+    targets: list[str] = []
+    refresh: list[str] = []
+    cascade: bool = True
+    refresh_all: bool = False
+    selection: Selection = {}
+    batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
+    dry_run: bool = False
+
+    @property
+    def executes(self) -> bool:
+        return self.command in ("get", "run") and not self.dry_run
+
+
+class Scope:
+    def __init__(
+        self, graph: Graph, request: Request, has_result: Callable[[str], bool], pins: bool = True
+    ) -> None:
+        self.graph, self.request = graph, request
+        self.targets = {name: _target(graph, request.command, name) for name in request.targets}
+        nodes = graph.nodes
+        roots = [node.id for node in self.targets.values()]
+        roots = roots or [n for n in graph.own if nodes[n].kind != "task" or request.command == "status"]
+        self._named = {graph.find(name).id for name in request.refresh}
+        manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
+        self.pinned = set(filter(has_result, manual))
+        stops = [n for n in self.pinned if not nodes[n].dimensions and request.command != "status"]
+        self.order = graph.cone(roots, stops)
+        if self.targets and request.command in ("get", "run"):
+            self._refuse_unpinned([nodes[n] for n in self.order if n in manual - self.pinned])
+        self.forced: dict[str, tuple[str, str]] = {}  # node -> reason, and the node it cascaded from
+        self.behind: dict[str, str] = {}  # served from cache although this refreshed node is above it
+        self._force()
+        self.narrowed = {
+            n for n in self.order if not nodes[n].dimensions.keys().isdisjoint(request.selection)
+        }
+        self.skipped = self._skipped_by_selection()
+        read = {edge.upstream for n in self.order if n not in self.skipped for edge in graph.edges[n]}
+        self.outputs = (
+            roots if self.targets else [n for n in self.order if n not in read and n not in self.skipped]
+        )
+        self.batch = self._batch_overrides()
+
+    def _may_pin(self, node: Node, roots: list[str]) -> bool:
+        if node.freshness != "manual" or node.kind == "sensor" or node.id in self._named:
+            return False
+        return node.id not in roots if node.kind == "task" else not self.request.refresh_all
+
+    def _refuse_unpinned(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if not node.dimensions:
+                how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
+                raise UsageError(
+                    f"'{node.name}' is Manual and has never been computed", f"Compute it with `barca {how}`."
+                )
+
+    def _force(self) -> None:
+        nodes, request = self.graph.nodes, self.request
+        assets = [n for n in self.order if nodes[n].kind == "asset"]
+        if not request.cascade and not request.refresh:
+            raise UsageError(
+                "--no-cascade has no meaning without --refresh", "Add --refresh NAME, or remove it."
+            )
+        if outside := sorted(self._named.difference(assets)):
+            raise UsageError(
+                f"--refresh names '{nodes[outside[0]].name}', which is not an asset of this run",
+                f"Name any of: {some([nodes[n].name for n in assets])}.",
+            )
+        for node in assets if self._named or request.refresh_all else ():
+            if request.refresh_all or node in self._named:
+                self.forced[node] = ("refresh_all" if request.refresh_all else "refresh", node)
+                continue
+            above = [
+                edge.upstream
+                for edge in self.graph.edges[node]
+                if not nodes[edge.upstream].cutoff or not request.cascade
+            ]
+            origins = [self.forced[n][1] if n in self.forced else self.behind.get(n) for n in above]
+            origin = next(filter(None, origins), None)
+            if origin and node not in self.pinned:
+                if request.cascade:
+                    self.forced[node] = ("refresh_cascade", origin)
+                else:
+                    self.behind[node] = origin
+
+    def _skipped_by_selection(self) -> set[str]:
+        """A fan-in over some of the keys would be another result, so it and all below it are left out."""
+        nodes, skipped = self.graph.nodes, set[str]()
+        dimensions = sorted({dimension for n in self.order for dimension in nodes[n].dimensions})
+        for name in self.request.selection:
+            if name not in dimensions:
+                raise UsageError(
+                    f"--partition names `{name}`, which is no dimension of this run",
+                    f"The dimensions are: {some(dimensions)}.",
+                )
+        for node in self.order if self.narrowed else ():
+            edges = [] if node in self.pinned and not nodes[node].dimensions else self.graph.edges[node]
+            if any(
+                e.upstream in skipped or (e.mode is Mode.COLLECT and e.upstream in self.narrowed)
+                for e in edges
+            ):
+                skipped.add(node)
+        if wanted := sorted(skipped & {*self._named, *(node.id for node in self.targets.values())}):
+            raise UsageError(
+                f"'{nodes[wanted[0]].name}' depends on every key, so it cannot be computed from some of them",
+                "Run it without --partition, or name the partitioned node as the target.",
+            )
+        return skipped
+
+    def _batch_overrides(self) -> dict[str, int | str]:
+        overrides: dict[str, int | str] = {}
+        for name, text in sorted(self.request.batch.items()):
+            if text not in ("none", "all") and not (text.isdecimal() and int(text) > 0):
+                raise UsageError(
+                    f"--batch {text!r} is not a size", "Use none, all or a whole number, or NODE=SIZE."
+                )
+            nodes = [self.graph.find(name)] if name else list(self.graph.nodes.values())
+            if name and nodes[0].batch is None:
+                raise UsageError(
+                    f"--batch names '{name}', which takes one key at a time", "Give it batch= first."
+                )
+            size = 1 if text == "none" else text if text == "all" else int(text)
+            overrides |= {node.id: size for node in nodes if node.batch is not None}
+        return overrides
+
+
+def _target(graph: Graph, command: str, name: str) -> Node:
+    node = graph.find(name)
+    if command in ("get", "accept") and node.kind == "task":
+        raise UsageError(f"'{name}' is a task, which is never cached", f"Use `barca run {name}`.")
+    if command == "run" and node.kind != "task":
+        raise UsageError(f"'{name}' is not a task", f"Use `barca get {name}`.")
+    return node

@@ -1,0 +1,164 @@
+"""One Python file as a list of top-level statements, with the names that each binds and imports.
+
+Nothing here depends on another file, so a parsed file is kept for as long as its bytes are the same.
+"""
+
+import ast
+import marshal
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from importlib.util import decode_source
+from typing import Any, NamedTuple
+
+from barca.errors import UsageError
+from barca.planner.hashing import bytes_digest
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
+Ref = tuple[str, ...]
+"""A dotted name as written: `lib.scale` is `("lib", "scale")`."""
+
+
+class Import(NamedTuple):
+    name: str  # what it binds, or "*"
+    level: int  # leading dots
+    module: Ref  # the module that gets loaded
+    target: Ref  # what `name` then stands for
+
+
+class Statement:
+    """A top-level statement. Each name of an import counts as a statement of its own."""
+
+    __slots__ = ("binds", "imports", "line", "local_imports", "position", "source", "text", "tree")
+
+    def __init__(self, source: "Source", tree: ast.stmt, text: str, line: int) -> None:
+        self.source, self.tree, self.text, self.line = source, tree, text, line
+        self.position = len(source.statements)
+        self.binds: list[str] = []
+        self.imports: list[Import] = []
+        self.local_imports: list[Import] = []  # those inside its functions and classes
+
+    @property
+    def label(self) -> str:
+        return self.binds[0] if self.binds else ""
+
+
+class Source:
+    def __init__(self, path: str, label: str, data: bytes) -> None:
+        self.path, self.label, self.data = path, label, data
+        self.digest = bytes_digest(data)
+        self.statements: list[Statement] = []
+        self.bindings: dict[str, list[Statement]] = {}
+        self._tree: ast.Module = self._compile(data, ast.PyCF_ONLY_AST)
+        lines = decode_source(data).split("\n")
+        for tree in self._tree.body:
+            if not _is_main_guard(tree):
+                self._add(tree, lines)
+        self.imports = [i for s in self.statements for i in (*s.imports, *s.local_imports)]
+
+    @cached_property
+    def code(self) -> bytes:
+        """The marshalled module, which saves each worker from compiling it."""
+        return marshal.dumps(self._compile(self.data, 0))
+
+    def _compile(self, data: bytes, flags: int) -> Any:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return compile(data, self.path, "exec", flags, dont_inherit=True)
+        except SyntaxError as error:
+            raise UsageError(
+                f"{self.label}:{error.lineno or 1}: {type(error).__name__}: {error.msg}",
+                "Correct the file, or leave it out with [discovery] exclude in barca.toml.",
+            ) from None
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise UsageError(
+                f"{self.label}: Python cannot compile it: {error}", "Simplify the file, and save it as UTF-8."
+            ) from None
+
+    def _add(self, tree: ast.stmt, lines: list[str]) -> None:
+        if isinstance(tree, ast.Import | ast.ImportFrom):
+            for imported in _imports(tree):
+                statement = Statement(self, tree, repr(imported), tree.lineno)
+                statement.binds, statement.imports = [imported.name], [imported]
+                self._keep(statement)
+            return
+        decorators = tree.decorator_list if isinstance(tree, Definition) else []
+        line = decorators[0].lineno if decorators else tree.lineno
+        text = "\n".join(lines[line - 1 : tree.end_lineno])
+        statement = Statement(self, tree, text, line)
+        for node in walk_scope(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                statement.imports += _imports(node)
+            else:
+                statement.binds += _bound(node)
+        statement.binds += [imported.name for imported in statement.imports]
+        if "import" in text or "global" in text:
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Global):
+                    statement.binds += node.names
+                elif isinstance(node, ast.Import | ast.ImportFrom):
+                    statement.local_imports += [i for i in _imports(node) if i not in statement.imports]
+        if not self.statements and isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
+            statement.binds.append("__doc__")
+        self._keep(statement)
+
+    def _keep(self, statement: Statement) -> None:
+        self.statements.append(statement)
+        for name in dict.fromkeys(statement.binds):
+            self.bindings.setdefault(name, []).append(statement)
+
+
+_parsed: dict[str, Source] = {}
+
+
+def parse(path: str, label: str, data: bytes) -> Source:
+    source = _parsed.get(path)
+    if source is None or source.data != data or source.label != label:
+        source = _parsed[path] = Source(path, label, data)
+    return source
+
+
+def dotted(node: ast.AST) -> Ref | None:
+    """The name, if `node` is nothing but a name and attributes."""
+    attributes = []
+    while isinstance(node, ast.Attribute):
+        attributes.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(attributes)) if isinstance(node, ast.Name) else None
+
+
+def walk_scope(tree: ast.AST) -> Iterator[ast.AST]:
+    """`tree` and what is in it, without entering functions, classes or a comprehension's variables."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        yield node
+        if isinstance(node, ast.comprehension):
+            stack += [node.iter, *node.ifs]
+        elif not isinstance(node, Definition | ast.Lambda):
+            stack.extend(ast.iter_child_nodes(node))
+
+
+def _bound(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [] if isinstance(node.ctx, ast.Load) else [node.id]
+    if isinstance(node, Definition | ast.ExceptHandler | ast.MatchAs | ast.MatchStar):
+        return [node.name] if node.name else []
+    return [node.rest] if isinstance(node, ast.MatchMapping) and node.rest else []
+
+
+def _imports(node: ast.Import | ast.ImportFrom) -> list[Import]:
+    if isinstance(node, ast.ImportFrom):
+        module = tuple(node.module.split(".")) if node.module else ()
+        return [
+            Import(a.asname or a.name, node.level, module, module if a.name == "*" else (*module, a.name))
+            for a in node.names
+        ]
+    names = [(alias.asname, tuple(alias.name.split("."))) for alias in node.names]
+    return [Import(alias or path[0], 0, path, path if alias else path[:1]) for alias, path in names]
+
+
+def _is_main_guard(tree: ast.stmt) -> bool:
+    guards = ("__name__ == '__main__'", "'__main__' == __name__")
+    return isinstance(tree, ast.If) and not tree.orelse and ast.unparse(tree.test) in guards

@@ -1,0 +1,174 @@
+"""A plan's view of each node: a row per key, and a `Step` for each row that is not settled yet."""
+
+import sys
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from barca.planner import hashing
+from barca.planner.keys import UNPARTITIONED, Keys
+from barca.planner.known import Listing
+from barca.planner.nodes import Edge, Mode, Node
+from barca.planner.records import Outcome
+from barca.planner.sheet import Sheet
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class State(Enum):
+    """PENDING -> DUE -> RUNNING -> MADE -> settled, or PENDING -> settled on a cache hit."""
+
+    PENDING = "may be cached, depending on inputs that do not exist yet"
+    DUE = "sure to run"
+    RUNNING = "handed to a worker"
+    MADE = "its value can be read, but its artifact or an input's is still being written"
+    SETTLED = "has a record"
+    FAILED = "failed"
+    BLOCKED = "cannot run in this plan, because of an input"
+
+
+class Step:
+    __slots__ = (
+        "attempts",
+        "dependents",
+        "index",
+        "outcome",
+        "run_hash",
+        "state",
+        "table",
+        "unavailable",
+        "unsettled",
+    )
+
+    def __init__(self, table: "Table", index: int) -> None:
+        self.table, self.index = table, index
+        self.state = State.PENDING
+        self.run_hash = ""
+        self.unsettled = 0  # inputs without a record
+        self.unavailable = 0  # inputs without a value
+        self.dependents: list[Step] = []
+        self.outcome: Outcome | None = None
+        self.attempts = 0
+
+    @property
+    def key(self) -> str:
+        return self.table.keys.label(self.index)
+
+    @property
+    def id(self) -> str:
+        return step_id(self.table.node.id, self.key)
+
+
+def step_id(node: str, key: str) -> str:
+    return f"{node}[{key}]" if key else node
+
+
+class Link:
+    """An edge between two opened tables: which row of `source` each key reads, and its token."""
+
+    __slots__ = ("edge", "listing", "per_key", "positions", "source")
+
+    def __init__(
+        self, edge: Edge, source: "Table", positions: list[int] | None = None, listing: Listing | None = None
+    ) -> None:
+        self.edge, self.source, self.positions = edge, source, positions
+        self.listing = listing  # of a `{key: version}` source
+        self.per_key = listing is not None or edge.mode is Mode.SAME_KEY
+
+    def row(self, index: int) -> int:
+        return 0 if not self.per_key else index if self.positions is None else self.positions[index]
+
+    def step(self, index: int) -> Step | None:
+        """The unsettled step that key `index` waits for."""
+        return self.source.steps.get(self.row(index)) if self.source.steps else None
+
+    def token(self, index: int) -> str | None:
+        if self.edge.mode is Mode.COLLECT:
+            return self.source.collected_token
+        if self.listing and self.listing.versions:
+            return hashing.version_token(self.listing.versions[self.row(index)])
+        token: str | None = self.source.sheet.tokens[self.row(index)]
+        return token
+
+    def stamps(self) -> list[Any]:
+        """For a per-key link, what each key depends on."""
+        return (self.listing.versions or []) if self.listing else self.source.sheet.tokens
+
+    def rows_read(self, index: int) -> range:
+        """The rows of `source` whose artifacts key `index` loads."""
+        if not self.edge.loaded or self.listing:
+            return range(0)
+        return (
+            range(len(self.source.keys))
+            if self.edge.mode is Mode.COLLECT
+            else range(row := self.row(index), row + 1)
+        )
+
+
+class Table:
+    def __init__(self, node: Node, edges: list[Edge], rank: int, env: dict[str, str | None]) -> None:
+        self.node, self.edges, self.rank, self.env = node, edges, rank, env
+        self.keys: Keys = UNPARTITIONED
+        self.sheet = Sheet(0)
+        self.links: list[Link] = []
+        self.steps: dict[int, Step] = {}
+        self.selected: list[int] | None = None
+        self.opened = False
+        self.gates = 0  # upstream tables that must open or finish before it can open
+        self.awaiting_open: list[Table] = []
+        self.awaiting_end: list[Table] = []
+        self.results = 0  # how many the ledger should hold, if no other run adds any
+        self.sensors: frozenset[Table] = frozenset()  # above it
+        self.sensed: set[str] = set()  # for a sensor: what it read, and so speaks for
+        self.parts = node.code.parts | {
+            "python": _PYTHON,
+            "kind": node.kind,
+            "decorator argument serializer": node.serializer or "",
+            "decorator argument partitions": ",".join(sorted(node.dimensions)),
+            "decorator argument inputs": hashing.digest(
+                *[f"{e.parameter}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in edges]
+            ),
+            **{f"env {name}": hashing.digest(name, repr(value)) for name, value in env.items()},
+        }
+        self.definition = hashing.definition_hash(self.parts)
+
+    @property
+    def rows(self) -> list[int] | range:
+        return range(len(self.keys)) if self.selected is None else self.selected
+
+    @property
+    def ended(self) -> bool:
+        return self.opened and not self.steps
+
+    @cached_property
+    def collected_token(self) -> str:
+        return hashing.collected_token(self.keys.digest, self.sheet.tokens)
+
+    def basis(self) -> str | None:
+        """What all its keys have in common, once that is settled."""
+        shared = [link.token(0) for link in self.links if not link.per_key]
+        if None in shared:
+            return None
+        return hashing.digest("basis/1", self.definition, str(self.node.by_value), *filter(None, shared))
+
+    def stamps(self) -> list[Any]:
+        """Each key's own inputs in one text, or None while one of them is unsettled."""
+        columns = [
+            link.stamps() if link.positions is None else list(map(link.stamps().__getitem__, link.positions))
+            for link in self.links
+            if link.per_key
+        ]
+        if len(columns) == 1:
+            return columns[0]
+        return list(map(_joined, zip(*columns, strict=True))) if columns else [""] * len(self.keys)
+
+    def stamp(self, index: int) -> str | None:
+        return _joined([link.stamps()[link.row(index)] for link in self.links if link.per_key])
+
+    def speaks_for(self, name: str) -> bool:
+        """Whether a sensor above it read this file, so that the sensor's value stands in for the file."""
+        return any(name in sensor.sensed for sensor in self.sensors)
+
+
+def _joined(stamps: Any) -> str | None:
+    return None if None in stamps else "\0".join(stamps)

@@ -1,0 +1,83 @@
+"""A plan that has not run, summed up per node. `--dry-run` and `status` both show these."""
+
+from itertools import islice
+
+from msgspec import Struct
+
+from barca.planner.lookup import Why, differences
+from barca.planner.nodes import Mode
+from barca.planner.plan import EXPLAINED_KEYS, Plan
+from barca.planner.tables import Table
+
+
+class Verdict(Struct):
+    action: str  # "cached", "run", "partial" or "unknown"
+    total: int = 1
+    will_run: int = 0
+    reasons: dict[int, Why] = {}  # for the first of the rows that will run
+    waits_for: str = ""  # the upstream node that has to run first
+    unknown: str = ""  # why nothing can be told until then
+
+    @property
+    def why(self) -> Why:
+        return next(iter(self.reasons.values()), Why(self.unknown))
+
+
+def verdicts(plan: Plan) -> dict[str, Verdict]:
+    found: dict[str, Verdict] = {}
+    for node_id, table in plan.tables.items():
+        found[node_id] = _verdict(plan, table, found)
+    return found
+
+
+def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
+    node = table.node
+    if table.ended and node.kind == "asset":
+        return Verdict("cached", len(table.rows))
+    unsettled = [
+        edge for edge in table.edges if edge.upstream in above and not plan.tables[edge.upstream].ended
+    ]
+    has_keys = plan.find_keys(table)
+    if node.kind != "asset" and has_keys:
+        return Verdict(
+            "run",
+            len(table.rows),
+            len(table.rows),
+            dict.fromkeys(table.rows[:EXPLAINED_KEYS], Why(node.kind)),
+        )
+    undecided = not table.opened or any(not step.run_hash for step in table.steps.values())
+    for edge in unsettled if undecided and (node.id not in plan.scope.forced or not has_keys) else ():
+        source = plan.tables[edge.upstream].node
+        by_value = (
+            "sensor_output_unknown" if source.kind == "sensor" else "cutoff_pending" if source.cutoff else ""
+        )
+        if reason := above[edge.upstream].unknown or (
+            "partitions_unknown" if edge.mode is Mode.SOURCE else by_value
+        ):
+            total = len(table.rows) if has_keys else 1
+            return Verdict(
+                "unknown",
+                total,
+                waits_for=above[edge.upstream].waits_for if above[edge.upstream].unknown else edge.upstream,
+                unknown=reason,
+            )
+    rows = table.steps if table.opened else table.rows
+    decided = plan.reasons.get(node.id, {})
+    waits_for = unsettled[0].upstream if unsettled else ""
+    reasons = {
+        row: decided.get(row) or _pending(plan, table, row, waits_for) for row in islice(rows, EXPLAINED_KEYS)
+    }
+    action = "run" if len(rows) == len(table.rows) else "partial"
+    return Verdict(action, len(table.rows), len(rows), reasons, waits_for)
+
+
+def _pending(plan: Plan, table: Table, row: int, waits_for: str) -> Why:
+    if table.node.id in plan.scope.forced:
+        return Why(plan.scope.forced[table.node.id][0])
+    candidates = plan.known.candidates(table.node.id, table.keys.label(row))
+    if not candidates:
+        return Why("not_materialized")
+    changed = differences(plan.known, table, plan.known.record(candidates[0][1]), row)
+    return Why(
+        "not_materialized", tuple(dict.fromkeys((*changed, *([f"input {waits_for}"] if waits_for else ()))))
+    )

@@ -1,0 +1,56 @@
+"""`barca accept`: adopting existing results after an edit that the user knows to be harmless.
+
+Only changes to a step's own code, packages, files and variables are overlooked. A step whose
+input has a new result is left stale, since new data is not an edit.
+"""
+
+from msgspec import structs
+
+from barca.planner.evidence import reads_id
+from barca.planner.hashing import same_result
+from barca.planner.plan import Plan
+from barca.planner.records import Reads, Record
+from barca.planner.tables import Step
+from barca.runtime.project import Project
+from barca.runtime.running import begin_run, end_run
+from barca.store.cache import Cache
+from barca.store.runs import Run
+
+
+def accept(project: Project, plan: Plan, started: float) -> Run:
+    cache = project.cache
+    run = begin_run(project, plan, started)
+    cache.commit()
+    retaken: dict[tuple[str, ...], tuple[str, ...]] = {(): ()}
+    while plan.ready:
+        step = plan.ready.popleft()
+        if record := _adoptable(cache, step):
+            reads = record.outcome.reads
+            if reads not in retaken:
+                retaken[reads] = (_retake(cache, reads),)
+            plan.accept(step, record, structs.replace(record.outcome, reads=retaken[reads], elapsed=0, cpu=0))
+    end_run(project, plan, run, whole=True)
+    return run
+
+
+def _adoptable(cache: Cache, step: Step) -> Record | None:
+    table = step.table
+    candidates = cache.candidates(table.node.id, step.key)
+    if table.node.kind != "asset" or not candidates:
+        return None
+    record = cache.record(candidates[0][1])
+    tokens = [link.token(step.index) or "" for link in table.links]
+    same_inputs = len(tokens) == len(record.inputs) and all(map(same_result, tokens, record.inputs))
+    return record if same_inputs and cache.intact(record.artifact) else None
+
+
+def _retake(cache: Cache, ids: tuple[str, ...]) -> str:
+    """The same things, with the fingerprints that they have now."""
+    items, waiting = set[tuple[str, str]](), list(filter(None, ids))
+    while waiting:
+        earlier = cache.reads(waiting.pop())
+        items.update(item[:2] for item in earlier.items)
+        waiting += filter(None, [earlier.earlier])
+    reads = Reads(tuple((kind, name, cache.fingerprints.take(kind, name)) for kind, name in sorted(items)))
+    cache.ledger.new_reads[reads_id(reads)] = reads
+    return reads_id(reads)

@@ -1,0 +1,101 @@
+"""The one place where Ray is imported for the first time, started or joined.
+
+Left to itself Ray listens on the LAN, and starts a dashboard process that queries cloud metadata
+addresses even with usage statistics off. Here it listens on loopback only and starts no such
+process. That takes private parts of Ray, which is why its version is bounded.
+"""
+
+import logging
+import os
+import secrets
+from typing import Any
+
+LOGICAL_CPUS = 1024
+"""Ample, so that one run never blocks another. Barca admits steps against each run's own capacity."""
+SAFE_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # in effect, "loopback only"
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a step sees the GPUs that its shell sees
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+}
+_SYSTEM_CONFIG = {
+    # Start a worker only for a task, and keep it for as long as its job lives.
+    "prestart_worker_first_driver": False,
+    "num_workers_soft_limit": 0,
+    "idle_worker_killing_time_threshold_ms": 3_600_000,
+    "worker_niceness": 0,
+    # Nothing reads these without a dashboard.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "enable_timeline": False,
+    "event_stats": False,
+}
+
+
+def import_ray(folder: str) -> None:
+    """Import Ray for a cluster whose files, its token among them, are in this private folder."""
+    token = os.path.join(folder, "token")
+    with open(token, "w") as file:
+        file.write(secrets.token_hex(32))
+    os.environ.update(SAFE_ENVIRONMENT, RAY_AUTH_TOKEN_PATH=token)
+    import ray._common.usage.usage_lib
+    import ray._private.workers.default_worker
+    import ray.util.serialization_addons
+
+    # These import pyarrow and pydantic into every worker: slow, and before the run's environment is set.
+    ray.util.serialization_addons.apply = lambda context: None
+
+
+def start(folder: str, worker_script: str | None) -> str:
+    """Start a local cluster and return its address. `worker_script` replaces Ray's worker command."""
+    import ray
+    from ray._private import node, services
+
+    assert all(os.environ.get(name) == value for name, value in SAFE_ENVIRONMENT.items()), (
+        "import_ray comes first"
+    )
+    private: Any = services
+    start_raylet = private.start_raylet
+
+    def start_raylet_with_script(*arguments: Any, **keywords: Any) -> Any:
+        replaced = [worker_script if str(a).endswith("setup_worker.py") else a for a in arguments]
+        return start_raylet(*replaced, **keywords)
+
+    def skip(*_: Any) -> None:
+        """There is no autoscaler to monitor, and steps' output does not pass through Ray's logs."""
+
+    private.start_api_server = lambda *arguments, **keywords: ("", None)
+    if worker_script:
+        private.start_raylet = start_raylet_with_script
+    for name in ("start_monitor", "start_log_monitor"):
+        setattr(node.Node, name, skip)
+    context: Any = ray.init(
+        address="local",
+        include_dashboard=False,
+        num_cpus=LOGICAL_CPUS,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _temp_dir=folder,
+        _system_config=_SYSTEM_CONFIG,
+    )
+    return str(context.address_info["gcs_address"])
+
+
+def attach(address: str) -> str:
+    """Join the cluster as a new job, and return the job's id."""
+    import ray
+
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    return str(ray.get_runtime_context().get_job_id())
+
+
+def become_worker(argv: list[str]) -> None:
+    """Turn this process into the worker that Ray asked for. Does not return."""
+    from ray._private.workers import default_worker
+
+    private: Any = default_worker
+    _, worker = private.initialize_default_worker([a for a in argv if not a.startswith("--language")])
+    worker.main_loop()

@@ -1,0 +1,119 @@
+"""The loop of a run that has steps to execute: dispatch, commit, and plan again if an artifact is lost."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from barca.errors import InfraError
+from barca.planner.plan import Plan
+from barca.planner.planning import find_lost, make_plan, output_rows
+from barca.planner.tables import Step, Table
+from barca.runtime.dispatcher import Dispatcher
+from barca.runtime.events import Observer
+from barca.runtime.fusion import Fusion
+from barca.runtime.messages import Setup, Warm
+from barca.runtime.pool import Pool
+from barca.runtime.project import Project
+from barca.runtime.running import Workers
+from barca.store.runs import Run
+
+COMMIT_SECONDS = 0.1
+"""How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
+_MAX_PLANS = 20
+
+
+class Driver:
+    def __init__(self, project: Project, observer: Observer, workers: Workers, run: Run) -> None:
+        self._project, self._observer, self._workers, self._run = project, observer, workers, run
+        self._interrupts = 0
+        self._awaited: set[Table] = set()
+
+    def drive(self, plan: Plan) -> Plan:
+        project, settings, progress = self._project, self._project.settings, plan.progress
+        files = [project.graph.files[path] for path in {table.node.path for table in plan.tables.values()}]
+        packages = {package for file in files for package in file.packages}
+        wanted = Warm(settings.root, settings.pool_size, settings.environ, sorted(packages))
+        snapshot = project.snapshot
+        project.cache.commit()
+        progress.run = self._run.number
+        pristine = any(file.changes_environment for file in files)
+        pool = self._workers.pool(wanted, pristine, set(snapshot.modules))
+        umask = os.umask(0o077)
+        os.umask(umask)
+        pool.prepare(Setup(snapshot, settings.environ, umask, project.cache.digests))
+        most_at_once = 0
+        with self._counting_interrupts(pool):
+            for _ in range(_MAX_PLANS):
+                dispatcher = self._carry_out(plan, pool)
+                packages |= dispatcher.libraries
+                most_at_once = max(most_at_once, dispatcher.most_at_once)
+                progress.reasons = plan.reasons | {
+                    n: why for n, why in progress.reasons.items() if progress.has_run(n)
+                }
+                if dispatcher.cancelled or not (find_lost(plan, output_rows(plan)) or plan.outdated):
+                    break
+                self._observer.note("a cached result is missing or damaged, so it is computed again")
+                plan = make_plan(plan.scope, project.cache, progress)
+            else:
+                raise InfraError(
+                    "results keep disappearing from .barca/ as they are written",
+                    "Stop whatever deletes or changes them.",
+                )
+            pool.finish()
+        if dispatcher.cancelled:
+            self._run.status = "cancelled"
+        workers = min(settings.pool_size, max(most_at_once, 2))
+        self._workers.expect(
+            project, Warm(settings.root, workers, settings.environ, [] if pristine else sorted(packages))
+        )
+        return plan
+
+    def _carry_out(self, plan: Plan, pool: Pool) -> Dispatcher:
+        project, settings, observer = self._project, self._project.settings, self._observer
+        ledger = project.cache.ledger
+        fusion = Fusion(
+            plan, ledger.locks, settings.capacity, settings.dispatch_seconds, project.ask, self._note_wait
+        )
+        dispatcher = Dispatcher(plan, fusion, pool, ledger, settings, observer, self._workers.exit_status)
+        observer.planned(plan)
+        claimed: list[Step] = []
+        next_commit, going = time.monotonic() + COMMIT_SECONDS, True
+        while going:
+            if self._interrupts:
+                dispatcher.cancel(at_once=self._interrupts > 1)
+            going = dispatcher.advance(max(0, next_commit - time.monotonic()))
+            for step, record in plan.recorded:
+                observer.recorded(step.table, record)
+                claimed.append(step)
+            plan.recorded.clear()
+            if time.monotonic() >= next_commit:
+                if ledger.has_uncommitted:
+                    self._run.steps_executed = plan.progress.executed
+                    project.cache.commit()
+                for step in claimed:  # only now can a waiting run see their records
+                    fusion.release(step)
+                claimed.clear()
+                observer.tick(dispatcher.running)
+                next_commit = time.monotonic() + COMMIT_SECONDS
+        return dispatcher
+
+    def _note_wait(self, step: Step) -> None:
+        if step.table not in self._awaited:
+            self._awaited.add(step.table)
+            self._observer.note(f"waiting for {step.id}, which another run is computing")
+
+    @contextmanager
+    def _counting_interrupts(self, pool: Pool) -> Iterator[None]:
+        """Ctrl-C must not strike in the middle of a commit, so the loop acts on it between turns."""
+
+        def count(*_: object) -> None:
+            self._interrupts += 1
+            pool.wake()
+
+        before = signal.signal(signal.SIGINT, count)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)

@@ -1,0 +1,133 @@
+"""Starting, inspecting and stopping engines, from outside them."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from barca import client
+from barca.errors import InfraError, UsageError
+from barca.runtime.engine.instance import MAX_FOLDER_LENGTH, instances, remove_abandoned
+
+_ATTEMPTS = 3
+_STOP_SECONDS = 30
+
+
+def run_on_engine(argv: list[str], entry: str) -> int:
+    """Hand a command to the engine, and return its exit code. A new engine runs `serve` of the module `entry`."""
+    mode = os.environ.get("BARCA_ENGINE") or "on"
+    if mode not in ("on", "off"):
+        raise UsageError(f"invalid BARCA_ENGINE={mode!r}", "Make it on or off, or unset it.")
+    private, folder = mode == "off", _private_folder()
+    path = f"{folder}/private-{os.getpid()}.sock" if private else client.engine_socket()
+    said = ""
+    for _ in range(_ATTEMPTS):
+        process = _start_unless_up(path, private, entry)
+        code = client.send(path, argv)
+        if process and (private or code is None):
+            with suppress(subprocess.TimeoutExpired):
+                said = process.communicate(timeout=_STOP_SECONDS)[1].decode(errors="replace")
+        if code is not None:
+            return code
+    raise InfraError(
+        f"the engine did not start: {said.strip()[-2000:]}", "Check that Barca and Ray are installed whole."
+    )
+
+
+def describe() -> list[dict[str, Any]]:
+    """The engines of this Python environment, with the memory of all their processes."""
+    live = [instance for instance in instances(client.engines_folder()) if instance.is_live()]
+    families = _families([instance.pid for instance in live])
+    return [
+        {
+            "pid": instance.pid,
+            "folder": instance.folder,
+            "uptime_seconds": round(time.time() - instance.started),
+            "processes": families[instance.pid],
+            "memory_bytes": sum(map(_proportional_memory, families[instance.pid])),
+        }
+        for instance in live
+    ]
+
+
+def stop() -> list[int]:
+    """Cancel their runs and wait for them to end. Returns their pids."""
+    live = [instance for instance in instances(client.engines_folder()) if instance.is_live()]
+    for instance in live:
+        with suppress(ProcessLookupError):
+            os.kill(instance.pid, signal.SIGTERM)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while any(os.path.exists(instance.folder) for instance in live):
+        if time.monotonic() > deadline:
+            raise InfraError(
+                "the engine did not stop", f"End it with `kill -9 {live[0].pid}`; that loses no result."
+            )
+        time.sleep(0.02)
+        remove_abandoned(client.engines_folder())
+    return [instance.pid for instance in live]
+
+
+def _private_folder() -> str:
+    folder = client.engines_folder()
+    fix = f"Set BARCA_ENGINE_DIR to a new folder with an absolute path of at most {MAX_FOLDER_LENGTH} characters."
+    if len(os.fsencode(folder)) > MAX_FOLDER_LENGTH or not os.path.isabs(folder):
+        raise UsageError(f"{folder} cannot hold the engine's sockets", fix)
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+    except OSError as error:
+        raise InfraError(f"cannot create {folder}: {error.strerror}", fix) from None
+    if not client.is_private(folder):
+        raise InfraError(
+            f"{folder} is not a folder that only you can use", f"Run `chmod 700 {folder}`. Or: {fix}"
+        )
+    return folder
+
+
+def _start_unless_up(path: str, private: bool, entry: str) -> subprocess.Popen[bytes] | None:
+    """The socket listens from here on, so commands queue on it while the engine starts."""
+    folder = os.path.dirname(path)
+    with open(os.path.join(folder, "lock"), "w") as lock, socket.socket(socket.AF_UNIX) as probe:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not probe.connect_ex(path):
+            return None
+        remove_abandoned(folder)
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        with socket.create_server(path, family=socket.AF_UNIX, backlog=1024) as server:
+            # Scrubbed, since every worker of every project starts from it.
+            environ = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+            script = f"from {entry} import serve; serve({server.fileno()}, {private})"
+            return subprocess.Popen(
+                [sys.executable, "-P", "-c", script],
+                env=environ | client.start_up_variables(),
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[server.fileno()],
+                start_new_session=True,
+                umask=0o077,
+            )
+
+
+def _families(roots: list[int]) -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdecimal, os.listdir("/proc") if roots and os.path.isdir("/proc") else ()):
+        with suppress(OSError), open(f"/proc/{name}/stat") as file:
+            children.setdefault(int(file.read().rpartition(")")[2].split()[1]), []).append(int(name))
+    families = {root: [root] for root in roots}
+    for family in families.values():
+        for pid in family:
+            family += children.get(pid, ())
+    return families
+
+
+def _proportional_memory(pid: int) -> int:
+    with suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
+        return sum(int(line.split()[1]) * 1024 for line in file if line.startswith("Pss:"))
+    return 0

@@ -1,0 +1,43 @@
+"""The engine process from start to end."""
+
+import gc
+import os
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from barca.runtime import cluster
+from barca.runtime.engine.forking import fork, kill_group
+from barca.runtime.engine.host import host_ray
+from barca.runtime.engine.instance import Instance
+
+if TYPE_CHECKING:
+    from barca.runtime.engine.runner import Command
+
+
+def run_engine(listening: int, private: bool, load_command: Callable[[], "Command"]) -> None:
+    """`listening` is the socket that commands arrive on. A `private` engine ends after the first."""
+    commands = socket.socket(fileno=listening)
+    instance = Instance(os.path.dirname(commands.getsockname()), os.getpid())
+    instance.create()
+    host = 0
+    try:
+        cluster.import_ray(instance.folder)
+        log = os.open(instance.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        ray_ready, ready = os.pipe()
+        engine_alive, _held_until_exit = os.pipe()
+        host = fork(lambda: host_ray(instance, ready, engine_alive, log), keep=(ready, engine_alive, log))
+        os.close(ready)
+        # Imported while Ray starts.
+        from barca.runtime import driver  # noqa: F401
+        from barca.runtime.engine.server import Server
+
+        server = Server(instance, commands, host, ray_ready, load_command(), private)
+        os.dup2(log, 2)  # until here, an error reaches whoever started the engine
+        gc.freeze()  # a collection in a child would otherwise copy every page that it shares
+        server.serve()
+    finally:
+        if host:
+            kill_group(host)
+        for _ in range(2):  # Ray may write a last log file while the first pass is removing them
+            instance.remove()

@@ -1,0 +1,33 @@
+"""The process that owns the engine's Ray cluster. It, Ray and the engine end together."""
+
+import os
+import signal
+import threading
+import traceback
+
+from barca.runtime import cluster
+from barca.runtime.engine import shim
+from barca.runtime.engine.instance import Instance
+
+
+def host_ray(instance: Instance, ready: int, engine_alive: int, log: int) -> None:
+    """Closes `ready` once the address is written. `engine_alive` reads as ended when the engine has."""
+
+    def end_with_engine() -> None:
+        os.read(engine_alive, 1)
+        instance.remove()
+        os.killpg(0, signal.SIGKILL)
+
+    os.dup2(log, 2)
+    threading.Thread(target=end_with_engine, daemon=True).start()
+    os.environ[shim.FORK_SOCKET_VARIABLE] = instance.fork_socket
+    try:
+        address = cluster.start(instance.folder, shim.__file__)
+    except Exception:
+        address = "!" + traceback.format_exc()
+    with open(instance.address_file, "w") as file:
+        file.write(address)
+    os.close(ready)
+    if address.startswith("!"):
+        signal.pause()  # until a runner has told its user, and stopped the engine
+    os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)

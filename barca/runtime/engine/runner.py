@@ -1,0 +1,103 @@
+"""A runner: the process that answers a command.
+
+It answers any number that run no step. The first that does gets its Ray job, and spends it.
+"""
+
+import fcntl
+import gc
+import marshal
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+
+from barca.client import ACCEPTED
+from barca.runtime.engine.spare import Spare
+from barca.runtime.running import Workers
+
+Command = Callable[[list[str], str, dict[str, str], Workers], int]
+"""From arguments, directory and environment to an exit code. It prints to `sys.stdout` and `sys.stderr`."""
+
+
+class Runner:
+    def __init__(self, engine: Connection, spare: Spare, command: Command) -> None:
+        self._engine, self._spare, self._command = engine, spare, command
+        self._client: socket.socket | None = None
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        signal.signal(signal.SIGIO, self._hear)
+        # A command allocates up to millions of objects that all live until it ends.
+        gc.disable()
+        with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+            while not self._spare.spent:
+                kind, *details = self._engine.recv()
+                if kind == "warm":
+                    self._spare.warm(details[0])
+                elif kind == "command":
+                    with socket.socket(fileno=recv_handle(self._engine)) as client:
+                        self._answer(client)
+                    self._spare.tell_engine("spent" if self._spare.spent else "idle", *self._spare.expected)
+                    if not self._spare.spent:
+                        gc.collect()
+
+    def _answer(self, client: socket.socket) -> None:
+        header, descriptors, _, _ = socket.recv_fds(client, 4, 2)
+        if len(descriptors) < 2:
+            return  # only a look at whether the engine is up
+        argv, cwd, environ, umask = marshal.loads(client.recv(int.from_bytes(header), socket.MSG_WAITALL))
+        client.sendall(ACCEPTED)
+        os.umask(umask)
+        if environ.get("TZ") != os.environ.get("TZ"):
+            os.environ["TZ"] = environ.get("TZ", ":/etc/localtime")
+            time.tzset()
+        before = sys.stdout, sys.stderr
+        streams = [open(each, "w", encoding="utf-8", errors="backslashreplace") for each in descriptors]  # noqa: SIM115
+        sys.stdout, sys.stderr = streams
+        try:
+            self._client = client
+            for descriptor in (client.fileno(), self._engine.fileno()):
+                fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+            self._hear()
+            code = self._command(argv, cwd, environ, self._spare)
+        finally:
+            self._client = None
+            sys.stdout, sys.stderr = before
+            for stream in streams:  # before the exit code, since a caller reads them to their end
+                with suppress(OSError):
+                    stream.close()
+        client.sendall(bytes([code]))
+
+    def _hear(self, *_: object) -> None:
+        """The client relays Ctrl-C as a byte. If it or the engine is gone, so is the run."""
+        if not self._client:
+            return
+        if _has_ended(self._engine):
+            os._exit(1)
+        try:
+            relayed = self._client.recv(16, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            relayed = b""
+        if not relayed:
+            os._exit(1)
+        for _byte in relayed:
+            signal.raise_signal(signal.SIGINT)
+
+
+def _has_ended(connection: Connection) -> bool:
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as peek:
+        try:
+            return not peek.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            return True

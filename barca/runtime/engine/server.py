@@ -1,0 +1,267 @@
+"""The engine's loop: it hands commands to runners, forks workers for Ray, and clears up after both.
+
+It has imported Ray and Barca and has one thread, so that forking it is safe and quick. It never
+runs a command or imports a project, and it holds no truth: killing it loses no recorded result.
+"""
+
+import gc
+import marshal
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from typing import Any
+
+import barca
+from barca.config import Settings
+from barca.planner.graph import Graph
+from barca.runtime import cluster
+from barca.runtime.engine.forking import fork, kill_group
+from barca.runtime.engine.instance import Instance
+from barca.runtime.engine.runner import Command, Runner
+from barca.runtime.engine.spare import Spare
+from barca.runtime.messages import Warm
+from barca.runtime.snapshot import snapshot_of
+
+IDLE_SECONDS = 600
+MAX_RUNS = 5000
+"""After this many it makes way for a new engine, which bounds Ray's logs and its table of jobs."""
+
+
+class _Child:
+    """A runner, as the engine sees it."""
+
+    def __init__(self, pid: int, connection: Connection) -> None:
+        self.pid, self.connection = pid, connection
+        self.busy = False
+        self.warmed = False
+        self.job = ""
+
+
+class Server:
+    def __init__(
+        self,
+        instance: Instance,
+        commands: socket.socket,
+        host: int,
+        ray_ready: int,
+        command: Command,
+        private: bool,
+    ) -> None:
+        self._instance, self._commands, self._host = instance, commands, host
+        self._ray_ready, self._command, self._private = ray_ready, command, private
+        self._path = commands.getsockname()
+        self._socket_identity = os.stat(self._path).st_ino
+        self._watched = [*(path for path in sys.path if path.endswith("-packages")), *_own_files()]
+        self._installation = self._modification_times()
+        self._runners: list[_Child] = []
+        self._workers: dict[int, tuple[socket.socket, str]] = {}  # by pid: its shim, and its job
+        self._ended: set[int] = set()
+        self._warm: Warm | None = None
+        self._runs = 0
+        self._accepting = True
+        self._last_active = time.monotonic()
+        self._selector = selectors.DefaultSelector()
+        self._forks = socket.create_server(instance.fork_socket, family=socket.AF_UNIX, backlog=1024)
+        self._signals, self._wake = socket.socketpair()
+        self._wake.setblocking(False)
+        signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        self._watch(commands, self._take_command)
+        self._watch(self._forks, self._fork_worker)
+        self._watch(self._signals, self._take_signals)
+
+    def serve(self) -> None:
+        """Returns when the engine should end."""
+        try:
+            self._reap()
+            while self._host and (self._accepting or any(runner.busy for runner in self._runners)):
+                for key, _ in self._selector.select(IDLE_SECONDS / 20):
+                    if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
+                        key.data()
+                if any(runner.busy for runner in self._runners):
+                    self._last_active = time.monotonic()
+                elif time.monotonic() - self._last_active > IDLE_SECONDS or not self._is_reachable():
+                    self._retire()
+        finally:
+            self._retire()
+            for pid in (*self._workers, *(runner.pid for runner in self._runners)):
+                kill_group(pid)
+
+    def _watch(self, source: Any, action: Callable[[], None]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, action)
+
+    def _retire(self) -> None:
+        """Take no more commands. A client that was not accepted starts a new engine."""
+        if self._accepting:
+            self._accepting = False
+            if self._is_reachable():
+                os.unlink(self._path)
+            self._selector.unregister(self._commands)
+            self._commands.close()
+
+    def _is_reachable(self) -> bool:
+        try:
+            return os.stat(self._path).st_ino == self._socket_identity
+        except OSError:
+            return False
+
+    def _modification_times(self) -> list[int]:
+        """Installing or removing a package changes its folder's time."""
+        times = []
+        for path in self._watched:
+            with suppress(OSError):
+                times.append(os.stat(path).st_mtime_ns)
+        return times
+
+    def _take_command(self) -> None:
+        with self._commands.accept()[0] as client:
+            if self._modification_times() != self._installation or self._runs >= MAX_RUNS:
+                self._retire()
+                return
+            runner = next((each for each in self._runners if not each.busy), None) or self._fork_runner()
+            runner.busy = True
+            with suppress(OSError):  # if it has just died, the client sees no acceptance and tries again
+                runner.connection.send(("command",))
+                send_handle(runner.connection, client.fileno(), runner.pid)
+        if self._private:
+            self._retire()
+
+    def _fork_runner(self) -> _Child:
+        ours, theirs = Pipe()
+
+        def serve() -> None:
+            Runner(theirs, Spare(self._instance, theirs, self._ray_ready), self._command).serve()
+
+        runner = _Child(fork(serve, keep=(theirs.fileno(), self._ray_ready)), ours)
+        theirs.close()
+        self._runners.append(runner)
+        self._watch(ours, lambda: self._hear(runner))
+        return runner
+
+    def _hear(self, runner: _Child) -> None:
+        try:
+            kind, *details = runner.connection.recv()
+        except (EOFError, OSError):
+            kind, details = "gone", []
+        if kind == "job":
+            runner.job = details[0]
+            return
+        was_busy, runner.busy = runner.busy, False
+        if kind != "idle":
+            self._dismiss(runner)
+        if kind == "spent":
+            self._runs += 1
+        if details and self._accepting:
+            self._learn(*details)
+        if was_busy:
+            self._keep_one_spare()
+
+    def _learn(self, settings: Settings, files: list[str], warm: Warm) -> None:
+        """Read the project that just ran, so that the next runner finds its unchanged files analysed."""
+        self._warm = warm
+        with suppress(Exception):  # whoever asks for it next is told what is wrong
+            snapshot_of(Graph(settings, [file for file in files if os.path.exists(file)]))
+        gc.collect()
+        gc.freeze()
+
+    def _keep_one_spare(self) -> None:
+        idle = sorted(
+            (runner for runner in self._runners if not runner.busy), key=lambda runner: not runner.warmed
+        )
+        for surplus in idle[1:]:
+            self._dismiss(surplus)
+        if self._accepting and self._warm:
+            spare = idle[0] if idle else self._fork_runner()
+            if not spare.warmed:
+                spare.warmed = True
+                with suppress(OSError):
+                    spare.connection.send(("warm", self._warm))
+
+    def _dismiss(self, runner: _Child) -> None:
+        """End a runner and its job's workers, with whatever their steps started."""
+        self._runners.remove(runner)
+        self._selector.unregister(runner.connection)
+        runner.connection.close()
+        for pid in (runner.pid, *(pid for pid, (_, job) in self._workers.items() if job == runner.job)):
+            kill_group(pid)
+        with suppress(OSError):
+            os.unlink(os.path.join(self._instance.folder, f"run-{runner.pid}"))
+
+    def _fork_worker(self) -> None:
+        shim = self._forks.accept()[0]
+        try:
+            size = int.from_bytes(shim.recv(4, socket.MSG_WAITALL))
+            argv, environ = marshal.loads(shim.recv(size, socket.MSG_WAITALL))
+        except (EOFError, OSError):
+            shim.close()
+            return
+
+        def work() -> None:
+            os.environ.update(environ)
+            cluster.become_worker(argv)
+
+        pid = fork(work, keep=())
+        self._workers[pid] = (shim, environ.get("RAY_JOB_ID", ""))
+        with suppress(OSError):
+            shim.sendall(pid.to_bytes(8))
+
+        def on_shim_gone() -> None:
+            self._selector.unregister(shim)
+            kill_group(pid)
+
+        self._watch(shim, on_shim_gone)
+
+    def _take_signals(self) -> None:
+        numbers = set(self._signals.recv(1024))
+        self._reap()
+        if numbers - {signal.SIGCHLD}:
+            self._retire()
+        for runner in self._runners if numbers & {signal.SIGTERM, signal.SIGINT} else ():
+            with suppress(ProcessLookupError):
+                os.kill(runner.pid, signal.SIGTERM)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                kill_group(pid)
+                self._ended.add(pid)
+                if pid == self._host:
+                    self._host = 0
+                elif pid in self._workers:
+                    self._worker_ended(pid, os.waitstatus_to_exitcode(status))
+        if len(self._ended) >= 12:
+            self._instance.remove_logs(self._ended)
+            self._ended.clear()
+
+    def _worker_ended(self, pid: int, status: int) -> None:
+        shim, job = self._workers.pop(pid)
+        with suppress(KeyError):
+            self._selector.unregister(shim)
+        with suppress(OSError), shim:
+            shim.sendall(b".")
+        for runner in self._runners:
+            if runner.job == job:
+                with suppress(OSError):
+                    runner.connection.send(("exit", pid, status))
+
+
+def _own_files() -> list[str]:
+    """An editable install of Barca changes without touching the folder that packages are installed in."""
+    folder = os.path.dirname(barca.__file__)
+    if folder.endswith(os.path.join("-packages", "barca")):
+        return []
+    return [
+        os.path.join(each, name)
+        for each, _, names in os.walk(folder)
+        for name in names
+        if name.endswith(".py")
+    ]

@@ -1,0 +1,22 @@
+"""What a run tells whoever is watching it. Each method does nothing until a subclass says otherwise."""
+
+from barca.planner.plan import Plan
+from barca.planner.records import Record
+from barca.planner.tables import Table
+
+
+class Observer:
+    def note(self, text: str) -> None:
+        """Something the user should know, such as a warning."""
+
+    def planned(self, plan: Plan) -> None:
+        """Steps are about to run."""
+
+    def recorded(self, table: Table, record: Record) -> None:
+        """A step succeeded, or failed for good."""
+
+    def printed(self, step: str, stream: str, lines: list[str]) -> None:
+        """A step wrote these lines to stdout or stderr."""
+
+    def tick(self, running: list[str]) -> None:
+        """Time has passed, and these steps are running."""

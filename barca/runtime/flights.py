@@ -1,0 +1,75 @@
+"""A Ray task in flight, and the kinds of work that it can carry."""
+
+from typing import Any
+
+from barca.planner.tables import Step, Table
+from barca.runtime.messages import Result
+from barca.runtime.pool import Worker
+
+MAX_DEPTH = 16
+"""How deeply `parallel` may nest. Every level holds a waiting process."""
+
+
+class Fan:
+    """One call of `parallel`, whose caller waits for a result per branch."""
+
+    def __init__(self, caller: "Flight", table: Table, name: str, size: int) -> None:
+        self.caller, self.table, self.name = caller, table, name
+        self.results: list[Result | None] = [None] * size
+        self.missing = size
+        self.cost = 0.0
+
+
+class Branch:
+    def __init__(self, fan: Fan, index: int, call: bytes) -> None:
+        self.fan, self.index, self.call = fan, index, call
+
+
+class Write:
+    """Persisting a step's large result from the object store."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+
+Work = list[Step] | Branch | Write
+
+
+class Flight:
+    def __init__(self, work: list[Work], weight: int, lease: float, depth: int) -> None:
+        self.work, self.weight, self.lease, self.depth = work, weight, lease, depth
+        self.task = 0
+        self.value: Any = None  # the reference to a large result
+        self.worker: Worker | None = None
+        self.done = 0  # how many jobs have reported
+        self.began = 0.0
+        self.since = 0.0  # when the present job started
+        self.announced = 0.0  # when it was last said to be still running
+        self.kill_at: float | None = None  # set once it has been interrupted
+        self.timed_out = False
+        self.waiting = False  # for its branches, which hold its weight meanwhile
+        self.large: Result | None = None  # held until the value is in the object store
+        self.over = False
+
+    @property
+    def current(self) -> Work | None:
+        return self.work[self.done] if self.worker and self.done < len(self.work) else None
+
+
+def table_of(work: Work) -> Table:
+    return (
+        work.fan.table
+        if isinstance(work, Branch)
+        else work.step.table
+        if isinstance(work, Write)
+        else work[0].table
+    )
+
+
+def name_of(work: Work) -> str:
+    """What its output is shown under."""
+    if isinstance(work, Branch):
+        return work.fan.name
+    if isinstance(work, Write):
+        return work.step.id
+    return work[0].id if len(work) == 1 else f"{work[0].table.node.id}[{len(work)} keys]"

@@ -1,0 +1,188 @@
+"""Which steps go next, and which of them share a Ray task.
+
+A Ray task costs about forty cheap steps, so one carries as many as should fit in a *lease*: ready
+steps, and behind each the assets that are sure to run once it has. Costs are measured as the run
+goes. A guess that proves wrong costs one lease at most, since the rest is then handed back.
+
+Steps start in the order they became ready, except that a key whose own inputs have just been made
+goes first, so each key's chain finishes without waiting for the other keys.
+"""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Callable
+
+from barca.planner.plan import Plan
+from barca.planner.tables import State, Step, Table
+from barca.runtime.batching import Ask, group
+from barca.store.locks import Locks, claims_place
+
+LEASE_IN_DISPATCHES = 50
+_GUESSED_LEASE = 0.3
+"""The share of a lease that a chunk gets while the cost of some of its steps is only a guess."""
+_MAX_JOBS = 2000
+_CLAIM_RETRY_SECONDS = 0.05
+Call = list[Step]
+
+
+class Fusion:
+    def __init__(
+        self,
+        plan: Plan,
+        locks: Locks,
+        capacity: int,
+        dispatch_seconds: float,
+        ask: Ask,
+        on_wait: Callable[[Step], None],
+    ) -> None:
+        self._plan, self._locks, self._capacity, self._ask = plan, locks, capacity, ask
+        self._lease = LEASE_IN_DISPATCHES * dispatch_seconds
+        self._dispatch_seconds = dispatch_seconds
+        self._chains: deque[Call] = deque()
+        self._queue: deque[Call] = deque()
+        self._later: list[tuple[float, int, Call]] = []
+        self._ungrouped: dict[Table, list[Step]] = {}
+        self._costs: dict[Table, float] = {}
+        self._usual_cost = 0.0001
+        self._claim_places: dict[Table, int] = {}
+        self._on_wait = on_wait
+
+    @property
+    def next_due(self) -> float | None:
+        return self._later[0][0] if self._later else None
+
+    def weight(self, table: Table) -> int:
+        return min(table.node.weight, self._capacity)
+
+    def head(self, idle: bool) -> Call | None:
+        """The call that is next in line. `idle` says that nothing is running."""
+        self._gather(idle)
+        for queue in (self._chains, self._queue):
+            while queue and not any(step.state is State.DUE for step in queue[0]):
+                queue.popleft()
+            if queue:
+                return queue[0]
+        return None
+
+    def take(self, free_slots: int) -> tuple[list[Call], float]:
+        """The calls of the next task, now claimed and started, and its lease."""
+        queue = self._chains or self._queue
+        first = queue[0][0].table
+        weight, lease = self.weight(first), self._lease
+        # Work worth less than a task of its own is not spread over the free workers.
+        share = max(
+            -(-len(queue) // free_slots),
+            int(self._dispatch_seconds / self._cost(first)) if first in self._costs else 1,
+        )
+        calls: list[Call] = []
+        inputs_here: dict[Step, int] = {}
+        budget = 0.0
+        following: list[Call] = []
+        while not calls or (budget < lease and len(calls) < _MAX_JOBS):
+            if following:
+                call = following.pop()
+            elif queue and share and self._may_join(queue[0][0].table, first):
+                call, share = queue.popleft(), share - 1
+            else:
+                break
+            call = self._claimed(call)
+            if not call:
+                continue
+            calls.append(call)
+            table = call[0].table
+            budget += self._cost(table)
+            if table not in self._costs:
+                lease = self._lease * _GUESSED_LEASE
+            for below in call[0].dependents[:_MAX_JOBS] if table.node.batch is None else ():
+                inputs_here[below] = inputs_here.get(below, 0) + 1
+                fusable = below.table.node.kind == "asset" and below.table.node.batch is None
+                if (
+                    below.state is State.DUE
+                    and inputs_here[below] == below.unavailable
+                    and fusable
+                    and self.weight(below.table) == weight
+                ):
+                    following.append([below])
+        return calls, lease
+
+    def measured(self, table: Table, seconds: float) -> None:
+        self._costs[table] = (self._costs.get(table, seconds) + seconds) / 2
+        self._usual_cost = (self._usual_cost + seconds) / 2
+
+    def hand_back(self, calls: list[Call], delay: float = 0) -> None:
+        """These calls did not start, or are to be tried again after `delay` seconds."""
+        for call in reversed(calls):
+            for step in call:
+                self.release(step)
+                self._plan.hand_back(step)
+            if call[0].unavailable:
+                continue  # it was fused behind another, and is ready again when that one is made
+            if delay:
+                heapq.heappush(self._later, (time.monotonic() + delay, id(call), call))
+            else:
+                (self._chains if _follows_its_key(call[0].table) else self._queue).appendleft(call)
+
+    def release(self, step: Step) -> None:
+        if step.table.node.kind == "asset":
+            self._locks.release(self._claim_place(step))
+
+    def _gather(self, idle: bool) -> None:
+        ready, now = self._plan.ready, time.monotonic()
+        while self._later and self._later[0][0] <= now:
+            self._queue.append(heapq.heappop(self._later)[2])
+        while ready:
+            step = ready.popleft()
+            if step.table.node.batch is not None:
+                self._ungrouped.setdefault(step.table, []).append(step)
+            else:
+                (self._chains if _follows_its_key(step.table) else self._queue).append([step])
+        # A batch is grouped once all its keys are decided and its inputs are written.
+        stuck = idle and not (self._chains or self._queue or self._later)
+        for table, steps in list(self._ungrouped.items()):
+            if stuck or not any(link.source.steps for link in table.links):
+                del self._ungrouped[table]
+                by_index = {step.index: step for step in steps}
+                batch = self._plan.scope.batch.get(table.node.id) or table.node.batch or 1
+                self._queue += [
+                    [by_index[i] for i in call] for call in group(table, sorted(by_index), batch, self._ask)
+                ]
+                stuck = False
+
+    def _may_join(self, table: Table, first: Table) -> bool:
+        """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
+        return table is first or (
+            table.node.kind == first.node.kind == "asset" and self.weight(table) == self.weight(first)
+        )
+
+    def _claimed(self, call: Call) -> Call:
+        """The steps of the call that are this run's to compute. Another run may be on them, or be done."""
+        plan = self._plan
+        call = [step for step in call if step.state is State.DUE]
+        if call and call[0].table.node.kind == "asset":
+            if not all(self._locks.take(self._claim_place(step)) for step in call):
+                self._on_wait(call[0])
+                self.hand_back([call], _CLAIM_RETRY_SECONDS)
+                return []
+            for step in call:
+                if plan.reuse(step):
+                    self.release(step)
+            call = [step for step in call if step.state is State.DUE]
+        for step in call:
+            plan.start(step)
+        return call
+
+    def _claim_place(self, step: Step) -> int:
+        table = step.table
+        if table not in self._claim_places:
+            self._claim_places[table] = claims_place(
+                table.node.id, table.definition if table.node.dimensions else step.run_hash
+            )
+        return self._claim_places[table] + step.index
+
+    def _cost(self, table: Table) -> float:
+        return self._costs.get(table, self._usual_cost) + 1e-6
+
+
+def _follows_its_key(table: Table) -> bool:
+    return any(link.per_key and not link.listing for link in table.links)

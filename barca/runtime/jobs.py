@@ -1,0 +1,103 @@
+"""Describing steps to a worker: which function, which keys, and where each input is."""
+
+from typing import Any
+
+from barca.planner.nodes import Mode
+from barca.planner.plan import Plan
+from barca.planner.records import Artifact
+from barca.planner.tables import Link, State, Step, Table
+from barca.runtime.messages import Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
+from barca.store.artifacts import node_folder
+
+InStore = dict[tuple[Table, int], tuple[Any, Step]]
+"""Large results in the object store, by table and row: the reference, and the step that made it."""
+
+
+class Jobs:
+    def __init__(self, plan: Plan, state_folder: str, may_share: bool) -> None:
+        self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
+        self._specs: dict[Table, NodeSpec] = {}
+        self._whole: dict[Table, Artifact] = {}
+        self.in_store: InStore = {}
+        edges = [edge for each in plan.scope.graph.edges.values() for edge in each]
+        self._read_whole = {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
+
+    def spec(self, table: Table) -> NodeSpec:
+        if table not in self._specs or any(sensor.steps for sensor in table.sensors):
+            node = table.node
+            self._specs[table] = NodeSpec(
+                module=node.module,
+                function=node.function,
+                kind=node.kind,
+                folder=node_folder(self._state_folder, node.id),
+                dimensions=table.keys.dimensions,
+                edges=[link.edge for link in table.links],
+                serializer=node.serializer,
+                batched=node.batch is not None,
+                # A source of keys is compared key by key, so the whole need not be digested.
+                compares_value=node.by_value and node.id in self._read_whole,
+                code=node.code,
+                spoken_for=frozenset().union(*[sensor.sensed for sensor in table.sensors]),
+            )
+        return self._specs[table]
+
+    def job(self, steps: list[Step], earlier: dict[Step, int], shared: list[Any]) -> Job:
+        """`earlier` has the positions of this chunk's steps. References are appended to `shared`."""
+        first = steps[0]
+        table, values = first.table, first.table.keys.values
+        if table.node.batch is None:
+            inputs = [self._input(link, first.index, earlier, shared) for link in table.links]
+            share = self._may_share and any(below.state is State.DUE for below in first.dependents)
+            return Job(table.rank, [values[first.index]], [first.run_hash], inputs, share)
+        keys = [values[step.index] for step in steps]
+        inputs = [
+            Gathered(
+                table.keys.dimensions, keys, [self._stored(link, link.row(step.index)) for step in steps]
+            )
+            if link.per_key and link.edge.loaded
+            else self._input(link, first.index, earlier, shared)
+            for link in table.links
+        ]
+        return Job(table.rank, keys, [step.run_hash for step in steps], inputs, False)
+
+    def release_unneeded(self) -> None:
+        waiting = (State.PENDING, State.DUE, State.RUNNING)
+        for place, (_, step) in list(self.in_store.items()):
+            if step.state is not State.MADE and not any(below.state in waiting for below in step.dependents):
+                del self.in_store[place]
+
+    def _input(self, link: Link, index: int, earlier: dict[Step, int], shared: list[Any]) -> Input:
+        edge = link.edge
+        above, source, row = link.step(index), link.source, link.row(index)
+        if above in earlier:
+            return Earlier(
+                earlier[above]
+            )  # even when not loaded, so that the job is skipped if that one fails
+        if not edge.loaded:
+            return None
+        if edge.mode is Mode.COLLECT and source.node.dimensions:
+            return Gathered(
+                source.keys.dimensions,
+                source.keys.values,
+                [self._stored(link, r) for r in range(len(source.keys))],
+            )
+        if edge.mode is Mode.COLLECT:
+            return Gathered((), [()], [self._stored(link, 0)])
+        if self.in_store and not link.listing and (source, row) in self.in_store:
+            reference = self.in_store[source, row][0]
+            if reference not in shared:
+                shared.append(reference)
+            return Shared(shared.index(reference))
+        return self._stored(link, row)
+
+    def _stored(self, link: Link, row: int) -> Artifact | Literal:
+        source = link.source
+        if link.listing and link.listing.values:
+            return Literal(link.listing.values[row])
+        if (step := source.steps.get(row)) and step.outcome and step.outcome.artifact:
+            return step.outcome.artifact
+        if source.node.dimensions:
+            return self._plan.known.record(source.sheet.ids[row]).artifact
+        if source not in self._whole:
+            self._whole[source] = self._plan.known.record(source.sheet.ids[0]).artifact
+        return self._whole[source]

@@ -1,0 +1,165 @@
+"""What a run and its workers say to each other.
+
+Work goes out as the argument of a Ray task. Everything else goes over a socket per worker: a
+result is on its way before the next step starts, so the run always knows which step a worker is
+in, even when that step crashes or never lets go of the interpreter.
+"""
+
+import os
+from typing import Any
+
+from msgspec import Struct
+
+from barca.planner.evidence import Digests
+from barca.planner.nodes import Edge
+from barca.planner.reach import Code
+from barca.planner.records import Artifact, Outcome, Reads
+
+MARK = b"\0barca:" + os.urandom(4).hex().encode()
+"""Starts a job's output in a worker's stdout and stderr, followed by `mark`'s numbers."""
+MARK_DIGITS = 14
+
+
+def mark(task: int, position: int) -> bytes:
+    return b"%s%08x%06x" % (MARK, task, position)
+
+
+def frame(payload: bytes) -> bytes:
+    return len(payload).to_bytes(8) + payload
+
+
+# From the run to a worker.
+
+
+class SourceFile(Struct):
+    data: bytes
+    code: bytes
+    statements: list[tuple[int, list[str]]]  # the first line of each, and the names it binds
+    has_nodes: bool
+
+
+class Snapshot(Struct):
+    """The project as it was hashed."""
+
+    root: str
+    python_path: list[str]
+    search_path: list[str]
+    modules: dict[str, tuple[str | None, str | None]]  # name -> its file, and a package's folder
+    files: dict[str, SourceFile]
+
+
+class Setup(Struct):
+    snapshot: Snapshot
+    environ: dict[str, str]
+    umask: int
+    digests: Digests
+
+
+class NodeSpec(Struct):
+    module: str
+    function: str
+    kind: str
+    folder: str
+    dimensions: tuple[str, ...]
+    edges: list[Edge]
+    serializer: str | None
+    batched: bool
+    compares_value: bool
+    code: Code
+    spoken_for: frozenset[str]
+
+
+class Earlier(Struct):
+    """An input made by this job of the same task."""
+
+    position: int
+
+
+class Shared(Struct):
+    """An input in the object store: this argument of the task."""
+
+    position: int
+
+
+class Literal(Struct):
+    """An input that travels in the job: one key's value in a `{key: version}` source."""
+
+    value: Any
+
+
+class Gathered(Struct):
+    """An input with a part per key."""
+
+    dimensions: tuple[str, ...]
+    keys: list[Any]
+    parts: list[Artifact | Literal]
+
+
+Input = Artifact | Earlier | Shared | Literal | Gathered | None
+
+
+class Job(Struct, gc=False):
+    """One call of a node's function: for one key, or for a batch of them."""
+
+    node: int
+    keys: list[Any]
+    run_hashes: list[str]
+    inputs: list[Input]  # one per edge of the node
+    share: bool  # whether a large result should go to the object store
+
+
+class BranchJob(Struct):
+    node: int
+    call: bytes
+
+
+class WriteJob(Struct):
+    """Persist the large result that is the task's first argument."""
+
+    folder: str
+    run_hash: str
+
+
+class Chunk(Struct):
+    """Jobs to run in turn. None but the first starts once `lease` seconds have passed."""
+
+    nodes: dict[int, NodeSpec]
+    jobs: list[Job | BranchJob | WriteJob]
+    lease: float
+
+
+class Warm(Struct):
+    """What a run wants of its workers before it starts, and so what the next run is likely to."""
+
+    root: str
+    workers: int
+    environ: dict[str, str]
+    packages: list[str]
+
+
+# From a worker to the run.
+
+
+class Began(Struct, tag=1, array_like=True):
+    task: int
+
+
+class Result(Struct, tag=2, array_like=True, gc=False):
+    """The end of one job. No outcomes: it did not start, because an input made before it is missing."""
+
+    outcomes: list[Outcome]
+    reads: dict[str, Reads] = {}  # those that this worker has not sent before
+    digests: Digests = {}
+    wrote_files: bool = False
+    damaged: str = ""  # the path of an input that is not as recorded
+    returned: bytes = b""  # by a branch
+    libraries: list[str] = []  # table libraries that it used
+
+
+class FanOut(Struct, tag=3, array_like=True):
+    """The running step has called `parallel`, and waits for a `Result` per call."""
+
+    calls: list[bytes]
+
+
+Report = Began | Result | FanOut

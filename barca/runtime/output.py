@@ -1,0 +1,35 @@
+"""Cutting a worker's stdout or stderr into lines, each with the job that printed it."""
+
+from barca.runtime.messages import MARK, MARK_DIGITS
+
+_MAX_LINE = 1 << 20
+"""A longer line is passed on in pieces, so that a step cannot fill the run's memory."""
+Printed = tuple[int, int, list[str]]
+"""The task, the job's position in it, and lines."""
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._rest = b""
+        self._job = b""
+
+    def feed(self, data: bytes, end: bool = False) -> list[Printed]:
+        """`end` says that the job is over, so that a line without its newline is complete."""
+        printed: list[Printed] = []
+        text, *later = (self._rest + data).split(MARK)
+        cut_marker = MARK + later.pop() if later and len(later[-1]) < MARK_DIGITS else b""
+        for piece in later:
+            if text:
+                printed.append(self._printed(text))
+            self._job, text = piece[:MARK_DIGITS], piece[MARK_DIGITS:]
+        whole = len(text) if end or cut_marker else max(text.rfind(b"\n") + 1, len(text) - _MAX_LINE)
+        if whole:
+            printed.append(self._printed(text[:whole]))
+        self._rest = text[whole:] + cut_marker
+        return printed
+
+    def _printed(self, text: bytes) -> Printed:
+        lines = text.decode(errors="backslashreplace").removesuffix("\n").split("\n")
+        # A progress bar redraws its line after each carriage return: keep what it ended up showing.
+        shown = [line.rstrip("\r").rpartition("\r")[2] for line in lines] if b"\r" in text else lines
+        return int(self._job[:8] or b"0", 16), int(self._job[8:] or b"0", 16), shown

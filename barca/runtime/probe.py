@@ -1,0 +1,81 @@
+"""The few questions that only the user's code can answer, asked in a process of their own.
+
+They are keys that cannot be read from source, the labels of `batches_by`, and the printable form
+of a pickle. No step runs here, and the process that asks never imports the project.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from importlib import import_module
+from itertools import islice
+from typing import Any
+
+from barca import markers
+from barca.periods import MAX_KEYS
+from barca.runtime.messages import Snapshot
+from barca.store.plain import NotPlain, loads_plain
+
+
+class Unanswered(Exception):
+    """The user's code raised. The message has the error and its traceback."""
+
+
+def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: Any) -> Any:
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", "from barca.runtime.probe import answer; answer()"],
+        input=pickle.dumps((snapshot, question, arguments)),
+        capture_output=True,
+        cwd=snapshot.root,
+        env=environ,
+    )
+    if done.returncode or not done.stdout:
+        said = done.stderr.decode(errors="replace").strip()[-2000:]
+        raise Unanswered(f"its process ended with status {done.returncode}\n{said}".strip())
+    try:
+        succeeded, reply = loads_plain(done.stdout)
+    except NotPlain as error:
+        raise Unanswered(f"it gave a {error}, which is not a string, a number or a date") from None
+    if not succeeded:
+        raise Unanswered(reply)
+    return reply
+
+
+def answer() -> None:
+    from barca.runtime.worker import importing
+    from barca.runtime.worker.tracebacks import failure_of
+
+    snapshot, question, arguments = pickle.load(sys.stdin.buffer)
+    with os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # what the project prints must not mix with the reply
+        importing.install(snapshot, lambda path, data: None)
+        try:
+            replies.write(pickle.dumps((True, _QUESTIONS[question](*arguments))))
+        except Exception as error:
+            failure = failure_of(error)
+            replies.write(pickle.dumps((False, "\n".join(filter(None, (failure.error, failure.traceback))))))
+
+
+def _keys(module: str, text: str) -> Any:
+    spec = eval(text, vars(import_module(module)))
+    keys = spec.keys if isinstance(spec, markers.partitions) else spec
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    return keys if isinstance(keys, str | bytes | set | frozenset) else list(islice(keys, MAX_KEYS + 1))
+
+
+def _batches(module: str, text: str, keys: list[Any]) -> Any:
+    """The groups and `strict` of a `batches`, or the labels and `max_size` of a `batches_by`."""
+    spec = eval(text, vars(import_module(module)))
+    if isinstance(spec, markers.batches):
+        return "groups", [list(group) for group in spec.groups], spec.strict
+    return "labels", [spec.label(key) for key in keys], spec.max_size
+
+
+def _printable(paths: list[str]) -> Any:
+    from barca.store import values
+
+    return [values.jsonable(values.load(path, "pickle", None)) for path in paths]
+
+
+_QUESTIONS: dict[str, Any] = {"keys": _keys, "batches": _batches, "printable": _printable}

@@ -1,0 +1,88 @@
+"""What every command that reads a project works with: its settings, its graph and its cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from barca.config import FROM_TOML, Settings
+from barca.errors import UsageError, some
+from barca.planner.graph import Graph
+from barca.planner.nodes import Expression, Node
+from barca.planner.plan import Plan
+from barca.planner.planning import make_plan
+from barca.planner.progress import Progress
+from barca.planner.scope import Request, Scope
+from barca.runtime.events import Observer
+from barca.store.cache import Cache
+from barca.store.database import explained
+from barca.store.ledger import Ledger
+
+if TYPE_CHECKING:
+    from barca.runtime.messages import Snapshot
+
+
+class Project:
+    def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger) -> None:
+        self.settings = settings
+        self.graph = Graph(settings, files)
+        self.cache = Cache(ledger, settings.environ, self._evaluate_keys)
+        self._keys: dict[tuple[str, str], list[Any]] = {}
+
+    def plan(self, request: Request, pins: bool = True) -> Plan:
+        scope = Scope(self.graph, request, lambda node: self.cache.history(node).results > 0, pins)
+        return make_plan(scope, self.cache, Progress())
+
+    @cached_property
+    def snapshot(self) -> "Snapshot":
+        from barca.runtime.snapshot import snapshot_of
+
+        return snapshot_of(self.graph)
+
+    def ask(self, question: str, *arguments: Any) -> Any:
+        """See `barca.runtime.probe`."""
+        from barca.runtime import probe
+
+        return probe.ask(self.snapshot, self.settings.environ, question, *arguments)
+
+    def _evaluate_keys(self, node: Node, expression: Expression) -> list[Any]:
+        from barca.runtime.probe import Unanswered
+
+        asked = (node.module, expression.text)
+        if asked not in self._keys:
+            try:
+                self._keys[asked] = self.ask("keys", *asked)
+            except Unanswered as error:
+                raise UsageError(
+                    f"{node.place}: cannot work out the keys of {node.name}: {error}",
+                    f"Fix `{expression.text}`.",
+                ) from None
+        return self._keys[asked]
+
+
+@contextmanager
+def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
+    """The ledger of the chosen environment, which is named to the user where it could surprise them."""
+    if not settings.env_is_named:
+        used = settings.environments()
+        if settings.require_env:
+            raise UsageError(
+                f"this project requires a named environment. Those used so far: {some(used)}",
+                "Pass --env NAME, or set BARCA_ENV.",
+            )
+        if len(used) > 1:
+            observer.note(
+                f"note: no --env given, so this uses env {settings.env} ({settings.env_source}); "
+                f"this project has {len(used)} environments ({some(used)}). Pass --env NAME or set BARCA_ENV; "
+                "require_env = true in barca.toml makes it required"
+            )
+    folder = f"{settings.root}/{settings.state_folder}/ledger"
+    with explained(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
+        yield ledger
+
+
+def announce_environment(settings: Settings, observer: Observer) -> None:
+    if settings.env_source == FROM_TOML:
+        observer.note(
+            f"env {settings.env} ({FROM_TOML}); artifact store local ({settings.state_folder}/artifacts)"
+        )

@@ -1,0 +1,88 @@
+"""A run from start to end: entering it in the ledger, executing its plan, and closing it."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Protocol
+
+from barca.errors import BarcaError
+from barca.planner.plan import Plan
+from barca.planner.tables import step_id
+from barca.runtime.events import Observer
+from barca.runtime.project import Project
+from barca.store.runs import Run
+
+if TYPE_CHECKING:
+    from barca.runtime.messages import Warm
+    from barca.runtime.pool import Pool
+
+
+class NeedsEngine(Exception):
+    """A step has to run and no engine is up. Nothing has been written."""
+
+
+class Workers(Protocol):
+    """Where a run gets its Ray job from."""
+
+    def pool(self, wanted: "Warm", pristine: bool, project_modules: set[str]) -> "Pool":
+        """With `pristine`, no worker may have imported a package ahead of the project."""
+
+    def exit_status(self, pid: int) -> int | None:
+        """A dead worker's exit code, or minus its signal."""
+
+    def expect(self, project: Project, wanted: "Warm") -> None:
+        """What this run turned out to need, for warming the next one's workers."""
+
+
+def execute(
+    project: Project, plan: Plan, observer: Observer, workers: Workers | None, started: float
+) -> tuple[Plan, Run]:
+    """Returns the last plan, whose tables hold the results."""
+    if plan.ready and workers is None:
+        raise NeedsEngine
+    run = begin_run(project, plan, started)
+    try:
+        if plan.ready and workers:
+            from barca.runtime.driver import Driver
+
+            plan = Driver(project, observer, workers, run).drive(plan)
+    except (BarcaError, KeyboardInterrupt) as error:
+        run.status = "error" if isinstance(error, BarcaError) else "cancelled"
+        run.error = getattr(error, "message", None)
+        end_run(project, plan, run, whole=False)
+        raise
+    end_run(project, plan, run, whole=True)
+    return plan, run
+
+
+def begin_run(project: Project, plan: Plan, started: float) -> Run:
+    scope = plan.scope
+    run = Run(
+        run_id=os.urandom(6).hex(),
+        command=scope.request.command,
+        target=",".join(scope.targets) or None,
+        job=",".join(sorted({node.id for node in scope.targets.values()})) or "all",
+        files=sorted({project.graph.nodes[node].file for node in project.graph.own}),
+        started=started,
+    )
+    project.cache.ledger.begin(run)
+    return run
+
+
+def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
+    """`whole` says that the plan was carried through, so that its sheets can be trusted."""
+    progress = plan.progress
+    if run.status == "running":
+        run.status = "failed" if progress.failed else "success"
+    for record in list(progress.failed.values())[:1]:
+        run.failed_node = step_id(record.node, record.key)
+        run.error = record.outcome.failure.error if record.outcome.failure else None
+    run.steps_executed, run.attempts = progress.executed, progress.attempts
+    run.steps_total = total_steps(plan)
+    settled = sum(len(table.rows) - len(table.steps) for table in plan.tables.values() if table.opened)
+    run.steps_cached = max(0, settled - progress.executed + len(progress.failed))
+    run.finished = time.time()
+    project.cache.commit(list(plan.sheets()) if whole else None)
+
+
+def total_steps(plan: Plan) -> int:
+    return sum(len(table.rows) for table in plan.tables.values())

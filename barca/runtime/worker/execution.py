@@ -1,0 +1,218 @@
+"""Running the jobs of a chunk, one after another, each with a result of its own."""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib import import_module
+from types import CoroutineType
+from typing import Any
+
+from barca import branches
+from barca.errors import BranchResultError
+from barca.markers import Failed
+from barca.planner.records import Failure, Outcome
+from barca.runtime.messages import (
+    Began,
+    BranchJob,
+    Chunk,
+    Earlier,
+    FanOut,
+    Job,
+    NodeSpec,
+    Result,
+    Setup,
+    WriteJob,
+)
+from barca.runtime.worker import hooks, importing
+from barca.runtime.worker.channel import Channel
+from barca.runtime.worker.inputs import Inputs, Made
+from barca.runtime.worker.results import per_key, stored_value, value_digest
+from barca.runtime.worker.tracebacks import failure_of
+from barca.runtime.worker.watching import Watcher
+from barca.store import artifacts, values
+
+LARGE = 4 << 20
+"""From this many bytes on, a result with a reader goes to the object store and a writer persists it."""
+_KEPT_IN_MEMORY = 64 << 10
+_UNRETURNABLE = "BranchResultError"
+
+
+class Executor:
+    def __init__(self, channel: Channel, setup: Setup) -> None:
+        self._channel, self._root = channel, setup.snapshot.root
+        self._watcher = Watcher(setup)
+        self._functions: dict[int, Callable[..., Any]] = {}
+        self._libraries_sent: set[str] = set()
+        self._large: values.Packed | None = None
+        importing.install(setup.snapshot, self._watcher.loaded)
+        hooks.install(self._watcher)
+        branches.fan_out = self._fan_out
+
+    def run(self, task: int, chunk: Chunk, shared: Sequence[values.Packed]) -> values.Packed | None:
+        """Returns the last job's result if it is large, which ends the chunk there."""
+        channel, deadline = self._channel, time.monotonic() + chunk.lease
+        made: Made = {}
+        inputs = Inputs(self._root, made, shared)
+        channel.send(Began(task))
+        for position, job in enumerate(chunk.jobs):
+            # The run relies on this check following the last report: see `Dispatcher._recall`.
+            if channel.interrupted or (position and time.monotonic() > deadline):
+                break
+            channel.start_output(task, position)
+            if isinstance(job, WriteJob):
+                result = Result([self._written(Outcome(), job.folder, job.run_hash, shared[0])])
+            elif isinstance(job, BranchJob):
+                result = self._watched(chunk.nodes[job.node], 1, inputs, self._run_branch, job)
+            elif any(type(source) is Earlier and source.position not in made for source in job.inputs):
+                result = Result([])
+            else:
+                spec = chunk.nodes[job.node]
+                result = self._watched(
+                    spec, len(job.keys), inputs, self._run_job, job, spec, inputs, made, position
+                )
+            channel.end_output()
+            channel.send(result)
+            if self._large:
+                break
+        large, self._large = self._large, None
+        return large
+
+    def _watched(
+        self, spec: NodeSpec, count: int, inputs: Inputs, work: Callable[..., Result], *arguments: Any
+    ) -> Result:
+        """Do the work, with its reads, its time and any failure put into each of `count` outcomes."""
+        watcher, channel = self._watcher, self._channel
+        started, cpu = time.perf_counter(), time.process_time()
+        watcher.begin(spec)
+        try:
+            with channel.interruptible:
+                os.chdir(self._root)
+                result = work(*arguments)
+            if channel.interrupted:
+                raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
+        except BaseException as error:
+            self._large = None
+            with hooks.paused():
+                result = Result([Outcome(failure=failure_of(error)) for _ in range(count)])
+                unreadable = (
+                    a.path for a in inputs.tables if not artifacts.intact(self._root, a, thorough=True)
+                )
+                started_task = spec.kind == "task" and not isinstance(error, artifacts.Damaged)
+                result.damaged = (
+                    error.path
+                    if isinstance(error, artifacts.Damaged)
+                    else ""
+                    if started_task
+                    else next(unreadable, "")
+                )
+        with hooks.paused():
+            for library in inputs.libraries:
+                watcher.uses_package(library)
+            reads = watcher.end()
+        elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu
+        for outcome in result.outcomes:
+            outcome.reads, outcome.elapsed, outcome.cpu = reads, elapsed / count, cpu / count
+        if watcher.unsent or watcher.fingerprints.learned:
+            result.reads, watcher.unsent = watcher.unsent, {}
+            result.digests, watcher.fingerprints.learned = watcher.fingerprints.learned, {}
+        if not inputs.libraries <= self._libraries_sent:
+            self._libraries_sent |= inputs.libraries
+            result.libraries = sorted(inputs.libraries)
+        result.wrote_files = bool(watcher.written)
+        return result
+
+    def _run_job(self, job: Job, spec: NodeSpec, inputs: Inputs, made: Made, position: int) -> Result:
+        if job.node not in self._functions:
+            self._functions[job.node] = getattr(import_module(spec.module), spec.function)
+        with ExitStack() as cleanup:
+            returned = _awaited(self._functions[job.node](**inputs.arguments(spec, job, cleanup)))
+            outcomes = []
+            results = per_key(spec, job.keys, returned) if spec.batched else [returned]
+            for key, run_hash, value in zip(job.keys, job.run_hashes, results, strict=True):
+                outcomes.append(outcome := Outcome())
+                if isinstance(value, Failed):
+                    outcome.failure = Failure(f"BatchKeyFailed: {value.reason}")
+                    continue
+                value = stored_value(spec, value, outcome)
+                packed = values.pack(value, spec.serializer)
+                if spec.compares_value and not outcome.value:
+                    # A query is not run twice: the second time it might give other rows.
+                    outcome.value = value_digest(
+                        spec, packed.unpack("arrow") if packed.data is None and _is_query(value) else value
+                    )
+                if job.share and packed.nbytes >= LARGE and packed.portable:
+                    self._large = packed
+                    continue
+                parts = (key,) if len(spec.dimensions) == 1 else key
+                self._written(
+                    outcome, spec.folder + artifacts.key_suffix(spec.dimensions, parts), run_hash, packed
+                )
+                if outcome.artifact:
+                    made[position] = (
+                        outcome.artifact,
+                        packed.data if packed.nbytes <= _KEPT_IN_MEMORY else None,
+                    )
+        return Result(outcomes)
+
+    def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
+        try:
+            with hooks.paused():
+                outcome.artifact = artifacts.write(self._root, folder, run_hash, packed)
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or error
+            outcome.failure = Failure(f"cannot write its result to {folder}: {cause}", machine=True)
+        return outcome
+
+    def _run_branch(self, job: BranchJob) -> Result:
+        from ray import cloudpickle
+
+        value = _awaited(pickle.loads(job.call)())
+        try:
+            is_relation = values.library_of(value) == "duckdb"
+            returned = cloudpickle.dumps((is_relation, values.pack(value, None) if is_relation else value))
+        except Exception as error:
+            failure = Failure(
+                f"{_UNRETURNABLE}: it returned a {type(value).__name__}, which cannot be passed back: {error}"
+            )
+            return Result([Outcome(failure=failure)], returned=b"!")
+        return Result([Outcome()], returned=returned)
+
+    def _fan_out(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+        from ray import cloudpickle
+
+        sys.stdout.flush()
+        returned = []
+        for number, result in enumerate(
+            self._channel.ask(FanOut([cloudpickle.dumps(call) for call in calls]))
+        ):
+            (outcome,) = result.outcomes
+            self._watcher.from_branches += outcome.reads
+            if not outcome.failure:
+                is_relation, value = pickle.loads(result.returned)
+                returned.append(value.unpack("duckdb") if is_relation else value)
+            elif result.returned:
+                raise BranchResultError(
+                    f"parallel() branch {number}{outcome.failure.error.removeprefix(_UNRETURNABLE)}"
+                )
+            else:
+                returned.append(
+                    branches.ParallelError(
+                        "\n".join(filter(None, (outcome.failure.error, outcome.failure.traceback)))
+                    )
+                )
+        return returned
+
+
+def _awaited(returned: Any) -> Any:
+    if type(returned) is not CoroutineType:
+        return returned
+    import asyncio
+
+    return asyncio.run(returned)
+
+
+def _is_query(value: object) -> bool:
+    return values.library_of(value) == "duckdb" or type(value).__name__ == "LazyFrame"

@@ -1,0 +1,74 @@
+"""Importing the project from its snapshot, so that an edit during a run changes nothing.
+
+First-party code outside the snapshot (reached through `importlib`, or a path added at import) is
+compiled from its source, never from a `.pyc` that may be a second out of date, and is reported.
+"""
+
+import linecache
+import marshal
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from types import CodeType
+
+import barca
+from barca.planner.packages import is_installed_path
+from barca.runtime.messages import Snapshot
+
+_BARCA = os.path.dirname(barca.__file__) + os.sep
+_VENDORED_BY_RAY = os.path.join("ray", "thirdparty_files")
+
+
+def is_users(path: str) -> bool:
+    return not (is_installed_path(path) or path.startswith((_BARCA, "<"))) and os.path.isabs(path)
+
+
+class _Finder:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._modules = snapshot.modules
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        path, folder = self._modules.get(name, (None, None))
+        if path:
+            return spec_from_file_location(
+                name, path, submodule_search_locations=[folder] if folder else None
+            )
+        if folder:
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [folder]
+            return spec
+        return None
+
+
+def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
+    """`on_load` is told the path and bytes of each first-party file as it is imported."""
+    get_installed_code = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        path = os.path.abspath(loader.path)
+        file = snapshot.files.get(path)
+        if file is None and not is_users(path):
+            return get_installed_code(loader, name)
+        data = file.data if file else loader.get_data(path)
+        on_load(path, data)
+        # With no modification time, linecache never goes back to the disk for it.
+        linecache.cache[path] = (len(data), None, decode_source(data).splitlines(keepends=True), path)
+        code: CodeType = marshal.loads(file.code) if file else compile(data, path, "exec", dont_inherit=True)
+        return code
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+    sys.meta_path.insert(0, _Finder(snapshot))
+    # The finder serves whatever the project imports by name, so its folders can come last, where
+    # a pipeline called `calendar.py` does not stand in for the standard library's.
+    vendored = [entry for entry in sys.path if entry.endswith(_VENDORED_BY_RAY)]
+    sys.path[:] = [
+        *snapshot.python_path,
+        *(e for e in sys.path if e not in vendored),
+        *snapshot.search_path,
+        *vendored,
+    ]
+    if shadowed := {name for name in snapshot.modules if name in sys.modules}:
+        for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
+            del sys.modules[name]

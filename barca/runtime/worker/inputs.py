@@ -1,0 +1,95 @@
+"""Loading a job's inputs. Each is checked against its record, and each step gets a copy of its own."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from barca.planner.nodes import Edge, Mode
+from barca.planner.records import Artifact
+from barca.runtime.messages import Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
+from barca.runtime.worker import hooks
+from barca.store import artifacts, values
+
+_IMMUTABLE = (str, int, float, bool, type(None))
+Made = dict[int, tuple[Artifact, bytes | None]]
+"""By position in the chunk: what a job wrote, with its bytes if they are few."""
+
+
+class Inputs:
+    def __init__(self, root: str, made: Made, shared: Sequence[values.Packed]) -> None:
+        self._root, self._made, self._shared = root, made, shared
+        self.libraries: set[str] = set()
+        self.tables: list[Artifact] = []  # read by a library, which may find them damaged only later
+
+    def arguments(self, spec: NodeSpec, job: Job, cleanup: ExitStack) -> dict[str, Any]:
+        self.libraries.clear()
+        self.tables.clear()
+        if len(spec.dimensions) == 1:
+            arguments = {spec.dimensions[0]: job.keys[:] if spec.batched else job.keys[0]}
+        else:
+            columns = zip(spec.dimensions, zip(*job.keys, strict=True), strict=True)
+            arguments = {name: list(column) if spec.batched else column[0] for name, column in columns}
+        for edge, source in zip(spec.edges, job.inputs, strict=True):
+            if edge.parameter:
+                value = arguments[edge.parameter] = self._value(source, edge)
+                if edge.wanted.reader == "duckdb" and values.library_of(value) == "duckdb":
+                    cleanup.callback(_drop_view, edge.parameter)
+                    value.query(edge.parameter, "select 1")  # binds a temporary view of that name
+        return arguments
+
+    def _value(self, source: Input, edge: Edge) -> Any:
+        if source is None or not edge.loaded:
+            return None
+        if not isinstance(source, Gathered):
+            return self._one(source, edge.wanted.reader)
+        form, reader = edge.wanted
+        if (
+            form == "table"
+            and (parts := [part for part in source.parts if isinstance(part, Artifact)]) == source.parts
+        ):
+            columns = (
+                [source.keys]
+                if len(source.dimensions) == 1
+                else [list(c) for c in zip(*source.keys, strict=True)]
+            )
+            keys = dict(zip(source.dimensions, columns or [[] for _ in source.dimensions], strict=True))
+            return self._noted(
+                values.combine([(self._checked(part), part.format) for part in parts], keys, reader)
+            )
+        loaded = [self._one(part, reader) for part in source.parts]
+        as_list = form == "list" or (edge.mode is Mode.COLLECT and form != "dict")
+        return loaded if as_list else dict(zip(source.keys, loaded, strict=True))
+
+    def _one(self, source: Artifact | Earlier | Shared | Literal, reader: Any) -> Any:
+        if isinstance(source, Literal):
+            return source.value if isinstance(source.value, _IMMUTABLE) else copy.deepcopy(source.value)
+        if isinstance(source, Shared):
+            return self._noted(self._shared[source.position].unpack(reader))
+        artifact, data = self._made[source.position] if isinstance(source, Earlier) else (source, None)
+        if artifact.format in ("parquet", "csv"):
+            return self._noted(values.load(self._checked(artifact), artifact.format, reader))
+        if data is None:
+            with hooks.paused():
+                data = artifacts.read_bytes(self._root, artifact)
+        value = values.decode(data, artifact.format, reader)
+        return value if artifact.format == "json" else self._noted(value)
+
+    def _checked(self, artifact: Artifact) -> str:
+        with hooks.paused():
+            if not artifacts.intact(self._root, artifact):
+                raise artifacts.Damaged(artifact)
+        self.tables.append(artifact)
+        return f"{self._root}/{artifact.path}"
+
+    def _noted(self, value: Any) -> Any:
+        if library := values.library_of(value):
+            self.libraries.add(library)
+        return value
+
+
+def _drop_view(name: str) -> None:
+    import duckdb
+
+    quoted = name.replace('"', '""')
+    duckdb.default_connection().execute(f'drop view if exists temp.main."{quoted}"')

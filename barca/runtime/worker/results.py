@@ -1,0 +1,53 @@
+"""From what a function returned to a value per key: sensors' flags, batches, and values' digests."""
+
+import os
+from typing import Any
+
+from barca.markers import Failed
+from barca.planner.hashing import digest
+from barca.planner.keys import text_of
+from barca.planner.records import Outcome
+from barca.runtime.messages import NodeSpec
+from barca.store import values
+
+
+def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
+    """The value of each key of a batch, or a `Failed`."""
+    single = len(spec.dimensions) == 1
+    if values.library_of(returned):
+        return values.split(returned, list(spec.dimensions), [(key,) for key in keys] if single else keys)
+    if not isinstance(returned, dict):
+        raise values.ValueFault(
+            f"a batch returned a {type(returned).__name__}. Return a dict of key to value, "
+            f"or a table with a column for {' and '.join(spec.dimensions)}."
+        )
+
+    def text(key: Any) -> tuple[str, ...]:
+        return tuple(map(text_of, key if isinstance(key, tuple) else (key,)))
+
+    by_text, wanted = {text(key): value for key, value in returned.items()}, list(map(text, keys))
+    if extra := by_text.keys() - set(wanted):
+        raise values.ValueFault(
+            f"a batch returned the key {','.join(min(extra))}, which it was not given. Leave it out."
+        )
+    return [by_text.get(key, Failed("the batch returned no result for this key")) for key in wanted]
+
+
+def stored_value(spec: NodeSpec, value: Any, outcome: Outcome) -> Any:
+    """The value to store. For a sensor, what its flag says goes into `outcome`."""
+    if spec.kind != "sensor":
+        return value
+    if isinstance(value, bool):
+        value = (value, None)
+    if type(value) is tuple and len(value) == 2 and isinstance(value[0], bool):
+        changed, value = value
+        outcome.unchanged = not changed
+        outcome.value = os.urandom(16).hex() if changed else ""
+    return value
+
+
+def value_digest(spec: NodeSpec, value: Any) -> str:
+    meaning, has_own_classes = values.canonical(value)
+    # The methods of the user's class come with its instances, and readers may call them.
+    code = [f"{part}={each}" for part, each in sorted(spec.code.parts.items()) if part != "code"]
+    return digest("value/1", meaning.hex(), *(code if has_own_classes else ()))

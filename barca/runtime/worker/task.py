@@ -1,0 +1,76 @@
+"""The one Ray task: whatever a run asks of a worker comes through `perform`."""
+
+import os
+import pickle
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib import import_module
+
+from barca.runtime.messages import Chunk, Setup, Warm
+from barca.runtime.worker import hooks
+from barca.runtime.worker.channel import Channel
+from barca.runtime.worker.execution import Executor
+from barca.store import values
+
+_SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
+
+
+class _Worker:
+    def __init__(self, address: str) -> None:
+        self._channel = Channel(address)
+        self._executor: Executor | None = None
+        self._threads: str | None = None
+
+    def warm(self, warm: Warm) -> None:
+        """Import packages ahead of a run, under the environment that it is expected to have."""
+        self._channel.received.get()  # held until every warming task has a worker of its own
+        _set_environment(warm.environ)
+        hooks.install(None)
+        with suppress(OSError):
+            os.chdir(warm.root)
+        for package in warm.packages:
+            with suppress(Exception):  # the step that needs it will report why it fails
+                import_module(package)
+        with suppress(Exception):
+            values.warm({package.partition(".")[0] for package in warm.packages})
+
+    def run(self, task: int, chunk: Chunk, shared: tuple[values.Packed, ...]) -> values.Packed | None:
+        if self._executor is None:
+            setup: Setup = self._channel.received.get()
+            _set_environment(setup.environ)
+            os.umask(setup.umask)
+            sys.argv = ["barca"]
+            self._threads = setup.environ.get(_SET_BY_RAY_PER_TASK)
+            self._channel.project_modules = list(setup.snapshot.modules)
+            self._executor = Executor(self._channel, setup)
+        if self._threads is None:  # Ray's default would hold numpy and pyarrow to one thread
+            os.environ.pop(_SET_BY_RAY_PER_TASK, None)
+        return self._executor.run(task, chunk, shared)
+
+
+_worker: _Worker | None = None
+
+
+def perform(
+    address: str, task: int, payload: bytes, *shared: values.Packed
+) -> tuple[None, values.Packed | None]:
+    """The first return value only tells the run that the task is over. The second may be large."""
+    global _worker
+    _worker = _worker or _Worker(address)
+    work = pickle.loads(payload)
+    if isinstance(work, Warm):
+        _worker.warm(work)
+        return None, None
+    return None, _worker.run(task, work, shared)
+
+
+def _set_environment(environ: dict[str, str]) -> None:
+    wanted = {name: value for name, value in os.environ.items() if name.startswith("RAY_")} | environ
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - os.environ.items())
+    time.tzset()
+    tempfile.tempdir = None
+    sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))

@@ -1,0 +1,121 @@
+"""Artifact files: where they go, and writing them so that no reader sees a part of one.
+
+A file is named by its run hash and the start of its content's digest, so a name always means the
+same bytes and a refresh never overwrites what someone is reading. Files are not synced to disk:
+their digest is checked on reading, and one that a power cut damaged is computed again.
+"""
+
+import os
+import re
+from contextlib import suppress
+
+from barca.planner.hashing import bytes_digest, digest, file_digest
+from barca.planner.keys import text_of
+from barca.planner.records import Artifact
+from barca.store.values import EXTENSIONS, Packed
+
+_DESCRIBED_FROM = 4096
+"""JSON smaller than this is described when `status` asks, which saves a shape per key."""
+_PLAIN_NODE = re.compile(r"[a-z0-9_]+(?:[.-][a-z0-9_]+)*")
+_PLAIN_KEY = re.compile(r"[a-z0-9.+-]+(?<!\.)")
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.+-]+")
+_MAX_PLAIN = 100
+
+
+class Damaged(Exception):
+    """An artifact is missing, or is not the file that was recorded."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.path = artifact.path
+
+
+def node_folder(state_folder: str, node_id: str) -> str:
+    """`pipeline.py:sales` is `pipeline.py--sales`. A name that would not survive gets a digest."""
+    pieces = re.split("[/:]", node_id)
+    name = "--".join(pieces)
+    plain = node_id.count(":") == (len(pieces) > 1) and all(map(_PLAIN_NODE.fullmatch, pieces))
+    return f"{state_folder}/artifacts/{name if plain and len(name) <= _MAX_PLAIN else _marked(name, node_id)}"
+
+
+def key_suffix(dimensions: tuple[str, ...], parts: tuple[object, ...]) -> str:
+    """What a key adds to its node's folder: `_region_emea`.
+
+    Only lower-case ASCII without `_` is left as it is. Anything else could meet another key on a
+    filesystem that folds case or Unicode forms, so it gets a digest.
+    """
+    texts = [part if type(part) is str else text_of(part) for part in parts]
+    suffix = "".join([f"_{dimension}_{text}" for dimension, text in zip(dimensions, texts, strict=True)])
+    if len(suffix) <= _MAX_PLAIN and all(map(_PLAIN_KEY.fullmatch, texts)) and suffix.isascii():
+        return suffix
+    return _marked(suffix, *texts)
+
+
+def _marked(name: str, *identity: str) -> str:
+    return f"{_UNSAFE.sub('-', name)[:60].lstrip('.')}~{digest(*identity)[:16]}"
+
+
+def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
+    directory = f"{root}/{folder}"
+    staged = f"{directory}/{run_hash}.{os.getpid()}.partial"
+    try:
+        os.mkdir(directory)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        os.makedirs(directory, exist_ok=True)
+    try:
+        if packed.data is None:
+            packed.write(staged)
+            content = file_digest(staged)
+        else:
+            with open(staged, "wb") as file:
+                file.write(packed.data)
+            content = bytes_digest(packed.data)
+        path = f"{folder}/{run_hash}{content[:16]}{EXTENSIONS[packed.format]}"
+        _replace(staged, f"{root}/{path}")
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(staged)
+        raise
+    status = os.stat(f"{root}/{path}")
+    described = packed.format != "json" or status.st_size >= _DESCRIBED_FROM
+    return Artifact(
+        path,
+        packed.format,
+        status.st_size,
+        content,
+        status.st_ctime_ns,
+        packed.shape() if described else None,
+    )
+
+
+def _replace(staged: str, path: str) -> None:
+    try:
+        os.replace(staged, path)
+    except IsADirectoryError:
+        os.replace(path, f"{path}.moved-aside.{os.getpid()}")
+        os.replace(staged, path)
+
+
+def read_bytes(root: str, artifact: Artifact) -> bytes:
+    try:
+        with open(f"{root}/{artifact.path}", "rb", buffering=0) as file:
+            data = file.read()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise Damaged(artifact) from None
+    if bytes_digest(data) != artifact.digest:
+        raise Damaged(artifact)
+    return data
+
+
+def intact(root: str, artifact: Artifact, thorough: bool = False) -> bool:
+    """A file's change time cannot be set back, so while it stands a large file is not read."""
+    path = f"{root}/{artifact.path}"
+    try:
+        status = os.stat(path)
+        if status.st_size != artifact.size:
+            return False
+        trusted = status.st_ctime_ns == artifact.stamp and not thorough and artifact.size >= _DESCRIBED_FROM
+        return trusted or file_digest(path) == artifact.digest
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return False

@@ -1,0 +1,72 @@
+"""The planner's view of the ledger and the artifacts: see `barca.planner.known.Known`."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from barca.errors import UsageError
+from barca.planner.evidence import Digests, Evidence, Fingerprints
+from barca.planner.keys import Keys, checked_keys
+from barca.planner.known import Listing
+from barca.planner.nodes import Expression, Node
+from barca.planner.records import Artifact
+from barca.planner.sheet import Sheet
+from barca.planner.tables import Table
+from barca.store import artifacts, values
+from barca.store.ledger import Ledger
+from barca.store.plain import NotPlain, loads_plain
+from barca.store.sheets import load_sheet, save_sheet
+
+_KEY_SOURCE_FIX = (
+    "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates."
+)
+
+
+class Cache:
+    def __init__(
+        self,
+        ledger: Ledger,
+        environ: Mapping[str, str],
+        evaluate_keys: Callable[[Node, Expression], list[Any]],
+    ) -> None:
+        self.ledger = ledger
+        self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
+        self.evidence = Evidence(self.fingerprints, ledger.reads)
+        self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
+        self.reads, self.definition, self.add = ledger.reads, ledger.definition, ledger.add
+        self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
+
+    @cached_property
+    def digests(self) -> Digests:
+        return self.ledger.digests()
+
+    def sheet(self, node: str, basis: str, keys: Keys) -> Sheet | None:
+        return load_sheet(self.ledger, node, basis, keys)
+
+    def intact(self, artifact: Artifact) -> bool:
+        return artifacts.intact(self.ledger.root, artifact)
+
+    def listing(self, artifact: Artifact, owner: str) -> Listing | None:
+        if artifact.format not in ("json", "pickle"):
+            raise UsageError(f"{owner} is a table", _KEY_SOURCE_FIX)
+        try:
+            data = artifacts.read_bytes(self.ledger.root, artifact)
+            value = values.decode(data, "json", None) if artifact.format == "json" else loads_plain(data)
+        except artifacts.Damaged:
+            return None
+        except NotPlain as error:
+            raise UsageError(f"{owner} holds a {error}", _KEY_SOURCE_FIX) from None
+        keys = checked_keys(value, owner)
+        if not isinstance(value, dict):
+            return Listing(keys)
+        contents = list(value.values())
+        return Listing(keys, contents, values.versions(contents))
+
+    def commit(self, sheets: list[tuple[Table, str]] | None = None) -> None:
+        self.ledger.new_digests |= self.fingerprints.learned
+        with self.ledger.writing() as transaction:
+            self.ledger.commit(transaction)
+            for table, basis in sheets or ():
+                save_sheet(
+                    self.ledger, transaction, table.node.id, basis, table.keys, table.sheet, table.results
+                )

@@ -1,0 +1,94 @@
+"""Opening the ledger's LMDB environment, and refusing one that would crash or corrupt."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import lmdb
+
+from barca.errors import InfraError
+
+FORMAT = 1
+_MAP_SIZE = 1 << 38
+"""Address space only. A map that another process has outgrown would break this one's readers."""
+_NETWORK_FILESYSTEMS = frozenset(
+    "nfs nfs4 cifs smb3 smbfs afs ceph lustre gpfs glusterfs fuse.glusterfs fuse.sshfs fuse.s3fs "
+    "fuse.gcsfuse fuse.rclone fuse.ceph fuse.juicefs".split()
+)
+
+
+def open_environment(folder: str, databases: int, create: bool) -> lmdb.Environment:
+    if create:
+        os.makedirs(folder, exist_ok=True)
+    if (kind := filesystem_of(folder)) in _NETWORK_FILESYSTEMS:
+        raise InfraError(
+            f"{folder} is on a network filesystem ({kind}), where the ledger's locks do not hold",
+            "Make .barca a symbolic link to a folder on a local disk.",
+        )
+    environment = lmdb.open(
+        folder,
+        map_size=_MAP_SIZE,
+        max_dbs=databases,
+        max_readers=1024,
+        lib_version=0,
+        readahead=False,
+        mode=0o777,
+    )
+    # Touching a page past the end of a truncated file is a SIGBUS, so look before any transaction.
+    expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    if os.path.getsize(os.path.join(folder, "data.mdb")) < expected and _problems(folder):
+        environment.close()
+        raise damaged(folder, "its file is cut short")
+    environment.reader_check()
+    return environment
+
+
+def damaged(folder: str, cause: object) -> InfraError:
+    return InfraError(
+        f"the ledger {folder} is damaged: {cause}",
+        "Restore that folder from a backup, or move it away: Barca starts a new one and computes results again.",
+    )
+
+
+@contextmanager
+def explained(folder: str) -> Iterator[None]:
+    """Turns a failure of the disk or of LMDB into an error that names its cause."""
+    from msgspec import DecodeError
+
+    try:
+        yield
+    except (
+        lmdb.CorruptedError,
+        lmdb.InvalidError,
+        lmdb.PageNotFoundError,
+        lmdb.VersionMismatchError,
+        lmdb.IncompatibleError,
+        DecodeError,
+    ) as error:
+        raise damaged(folder, error) from None
+    except (lmdb.Error, OSError) as error:
+        full = os.path.isdir(folder) and not os.statvfs(folder).f_bavail
+        raise InfraError(
+            f"cannot use {getattr(error, 'filename', None) or folder}: "
+            + ("No space left on device" if full else getattr(error, "strerror", None) or str(error)),
+            "Free some disk space, or make the folder writable, and run the command again.",
+        ) from None
+
+
+def filesystem_of(path: str, mounts: str = "/proc/self/mountinfo") -> str | None:
+    if not os.path.exists(mounts):
+        return None
+    device = os.stat(path).st_dev
+    with open(mounts, encoding="utf-8", errors="replace") as lines:
+        wanted = f" {os.major(device)}:{os.minor(device)} "
+        return next((line.partition(" - ")[2].split()[0] for line in lines if wanted in line), None)
+
+
+def _problems(folder: str) -> bool:
+    """LMDB may leave unused pages at the end unwritten, so a short file alone proves nothing."""
+    from lmdb import verify
+
+    try:
+        return bool(verify.verify(folder))
+    except verify.VerifyError:
+        return True

@@ -1,0 +1,45 @@
+"""Locks between commands: one per live run, and one per result that a run is computing.
+
+Each is a byte of one empty file, so the kernel frees them however their holder ends. A node's
+keys lie side by side, which lets the kernel merge a chunk's locks into one.
+"""
+
+import fcntl
+import os
+
+from barca.planner.hashing import digest
+
+_KEY_BITS = 23
+_CLAIMS_FROM = 1 << 61
+
+
+class Locks:
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+
+    def take(self, place: int) -> bool:
+        return self._try(fcntl.LOCK_EX, place)
+
+    def release(self, place: int) -> None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, place)
+
+    def is_held(self, place: int) -> bool:
+        """By another process."""
+        if free := self._try(fcntl.LOCK_SH, place):
+            self.release(place)
+        return not free
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _try(self, mode: int, place: int) -> bool:
+        try:
+            fcntl.lockf(self._descriptor, mode | fcntl.LOCK_NB, 1, place)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+
+def claims_place(node: str, identity: str) -> int:
+    """Where the claim on a node's first key is. Run locks lie below all claims, at their number."""
+    return _CLAIMS_FROM + (int(digest(node, identity)[:9], 16) << _KEY_BITS)

@@ -1,0 +1,22 @@
+"""A run as the ledger remembers it. Stored by position: add fields at the end, with a default."""
+
+from msgspec import Struct
+
+
+class Run(Struct, array_like=True, kw_only=True):
+    number: int = 0
+    run_id: str
+    command: str
+    target: str | None
+    job: str
+    files: list[str]
+    started: float
+    finished: float | None = None
+    status: str = "running"
+    steps_total: int = 0
+    steps_executed: int = 0
+    steps_cached: int = 0
+    attempts: int = 0
+    failed_node: str | None = None
+    error: str | None = None
+    triggered_by: str = "manual"

@@ -1,0 +1,77 @@
+"""Sheets in the ledger: a header per node, then pages of rows and pages of keys."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import lmdb
+from msgspec import Struct, msgpack
+
+from barca.planner.hashing import digest
+from barca.planner.keys import Keys
+from barca.planner.sheet import PAGE, Sheet, identities
+from barca.store.ledger import Ledger
+
+_ROWS, _KEYS = b"r", b"k"
+
+
+class _Header(Struct, array_like=True):
+    basis: str
+    keys: str
+    pages: int
+    results: int  # the node's count of results: if it has moved on, another run knows better
+    version: str
+
+
+def load_sheet(ledger: Ledger, node: str, basis: str, keys: Keys) -> Sheet | None:
+    prefix, database = digest(node).encode(), ledger.database("sheets")
+    results = ledger.history(node).results
+    with ledger.reading() as transaction:
+        header = _header(transaction, database, prefix)
+        if header is None or (header.basis, header.results) != (basis, results):
+            return None
+
+        def pages(kind: bytes, count: int = header.pages) -> Iterator[Any]:
+            for number in range(count):
+                yield msgpack.decode(transaction.get(prefix + kind + number.to_bytes(4), b"", db=database))
+
+        sheet = Sheet.from_pages(pages(_ROWS))
+        if header.keys != keys.digest:
+            return sheet.rearranged([key for page in pages(_KEYS) for key in page], keys)
+    sheet.version = header.version
+    return sheet
+
+
+def save_sheet(
+    ledger: Ledger,
+    transaction: lmdb.Transaction,
+    node: str,
+    basis: str,
+    keys: Keys,
+    sheet: Sheet,
+    results: int,
+) -> None:
+    prefix, database = digest(node).encode(), ledger.database("sheets")
+    before, pages = _header(transaction, database, prefix), -(-len(keys) // PAGE)
+    for number in sheet.dirty if before and before.version == sheet.version else range(pages):
+        ledger.put(transaction, "sheets", prefix + _ROWS + number.to_bytes(4), sheet.page(number))
+    if not before or before.keys != keys.digest:
+        names = identities(keys)
+        for number in range(pages):
+            ledger.put(
+                transaction,
+                "sheets",
+                prefix + _KEYS + number.to_bytes(4),
+                names[number * PAGE : (number + 1) * PAGE],
+            )
+    for number in range(pages, before.pages if before else 0):
+        for kind in (_ROWS, _KEYS):
+            transaction.delete(prefix + kind + number.to_bytes(4), db=database)
+    sheet.version = os.urandom(8).hex()
+    sheet.dirty.clear()
+    ledger.put(transaction, "sheets", prefix, _Header(basis, keys.digest, pages, results, sheet.version))
+
+
+def _header(transaction: lmdb.Transaction, database: Any, prefix: bytes) -> _Header | None:
+    data = transaction.get(prefix, db=database)
+    return msgpack.decode(data, type=_Header) if data else None
