@@ -1,5 +1,21 @@
-"""`python -m barca`."""
+"""The `barca` command. It hands its work to the resident engine or, with none up, does it here."""
 
-from barca.client import main
+import os
+import sys
 
-main()
+from barca import client
+
+
+def main() -> None:
+    argv, code = sys.argv[1:], None
+    if argv[:1] != ["engine"] and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
+        code = client.send(client.engine_socket(), argv)
+    if code is None or code < 0:
+        from barca.cli.standalone import run
+
+        code = run(argv, code)
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
-"""The `barca` command: a thin client that hands its work to the resident engine.
+"""The thin client: handing a command, its environment and its streams to the resident engine.
 
 Its start-up is most of what a cached command costs, so it imports only what is built into the
-interpreter. With no engine up, `barca.cli.standalone` runs the same command code here.
+interpreter.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ import sys
 
 ACCEPTED = b"A"
 """A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""
+LOST, LOST_WHILE_CANCELLING = -1, -2
+"""In place of an exit code, when the runner ended without giving one."""
 _START_UP_PREFIXES = ("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_")
 _APPLIED_PER_RUN = (
     "PYTHONPATH",
@@ -22,17 +24,6 @@ _APPLIED_PER_RUN = (
     "PYTHONSTARTUP",
     "PYTHONBREAKPOINT",
 )
-
-
-def main() -> None:
-    argv, code = sys.argv[1:], None
-    if argv[:1] != ["engine"] and os.environ.get("BARCA_ENGINE") != "off":
-        code = send(engine_socket(), argv)
-    if code is None:
-        from barca.cli.standalone import run
-
-        code = run(argv)
-    os._exit(code)
 
 
 def engines_folder() -> str:
@@ -74,14 +65,14 @@ def send(path: str, argv: list[str]) -> int | None:
             [len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)]
         )
         connection.sendall(request)
-        return _await_exit_code(connection, argv)
+        return _await_exit_code(connection)
     except OSError:
         return None
     finally:
         connection.close()
 
 
-def _await_exit_code(connection: _socket.socket, argv: list[str]) -> int | None:
+def _await_exit_code(connection: _socket.socket) -> int | None:
     interrupted = []
 
     def relay(*_: object) -> None:
@@ -99,8 +90,4 @@ def _await_exit_code(connection: _socket.socket, argv: list[str]) -> int | None:
         _signal.signal(number, handler)
     if len(replies) == 2:
         return replies[1]
-    if not replies and not interrupted:
-        return None
-    from barca.cli.standalone import report_lost_runner
-
-    return report_lost_runner(argv, bool(interrupted))
+    return LOST_WHILE_CANCELLING if interrupted else LOST if replies else None

@@ -54,7 +54,10 @@ class Progress(Observer):
             settled = sum(len(table.rows) - len(table.steps) for table in tables if table.opened)
             filled = _BAR_WIDTH * settled // max(total, 1)
             names = ", ".join(name.split(".py:", 1)[-1] for name in running)
-            line = f"[{'#' * filled:.<{_BAR_WIDTH}}] {settled}/{total} steps  {time.monotonic() - self._started:.1f}s  {names}"
+            line = (
+                f"[{'#' * filled:.<{_BAR_WIDTH}}] {settled}/{total} steps  "
+                f"{time.monotonic() - self._started:.1f}s  {names}"
+            )
             self._console.show_bar(
                 harmless(line).replace("\n", " ")[
                     : (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
@@ -69,7 +72,8 @@ class Progress(Observer):
         if self._plan:
             how = {"success": "done in", "cancelled": "cancelled after"}.get(status, "failed in")
             self.note(
-                f"{plan.progress.executed}/{total_steps(plan)} steps | {how} {time.monotonic() - self._started:.1f}s"
+                f"{plan.progress.executed}/{total_steps(plan)} steps | {how} "
+                f"{time.monotonic() - self._started:.1f}s"
             )
 
 

@@ -90,7 +90,10 @@ def dry_run(report: Document) -> str:
     for step in report["steps"]:
         why, keys = step.get("detail"), step.get("partitions")
         if keys and step["action"] != "cached":
-            why = f"{keys['will_run']} of {count(keys['total'], 'key')} ({', '.join(keys['will_run_keys'][:3])}{', ...' * (keys['will_run'] > 3)}); {why}"
+            why = (
+                f"{keys['will_run']} of {count(keys['total'], 'key')} "
+                f"({', '.join(keys['will_run_keys'][:3])}{', ...' * (keys['will_run'] > 3)}); {why}"
+            )
         rows.append((step["id"], "will run" if step["action"] == "run" else step["action"], why))
     summary = report["summary"]
     totals = f"{summary['will_run']} will run, {summary['cached']} cached, {summary['unknown']} unknown"
@@ -139,7 +142,8 @@ def run(report: Document, command: str, targets: list[str], root: str) -> str:
         f"{'got' if command == 'get' else 'ran'} {', '.join(map(repr, targets))}" if targets else "all assets"
     )
     lines = [
-        f"Run {report['run_id']} | {what} in {report['elapsed_seconds']:.3f}s ({count(report['steps_executed'], 'step')})"
+        f"Run {report['run_id']} | {what} in {report['elapsed_seconds']:.3f}s "
+        f"({count(report['steps_executed'], 'step')})"
     ]
     causes = [
         f"  {harmless(step['id'])}: {harmless(step['detail'])}"

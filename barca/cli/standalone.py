@@ -4,41 +4,46 @@ import os
 import signal
 import sys
 
+from barca import client
 from barca.cli.console import Console
 from barca.errors import BarcaError, Cancelled, InfraError
 
 
-def run(argv: list[str]) -> int:
+def run(argv: list[str], code: int | None) -> int:
+    """`code` is what came of sending the command to an engine."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    error: BarcaError = Cancelled()
     try:
-        from barca.cli.main import main
-        from barca.runtime.running import NeedsEngine
-
-        try:
-            return main(argv, os.getcwd(), dict(os.environ), None)
-        except NeedsEngine:
-            from barca.runtime.engine.control import run_on_engine
-
-            return run_on_engine(argv, "barca.cli.resident")
+        code = _run_here_or_start_engine(argv) if code is None else code
+        if code >= 0:
+            return code
+        if code == client.LOST:
+            error = InfraError(
+                "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
+                "Run the command again: finished steps are cached. If it ends here every time, "
+                "the ledger may be damaged: move .barca/ledger away.",
+            )
     except KeyboardInterrupt:
-        return _report(argv, Cancelled())
-    except FileNotFoundError:
-        return _report(argv, InfraError("the current directory no longer exists", "Change to one that does."))
-    except BarcaError as error:
-        return _report(argv, error)
-
-
-def report_lost_runner(argv: list[str], interrupted: bool) -> int:
-    lost = InfraError(
-        "the engine ended before the command did: it or Ray was killed, ran out of memory, or crashed",
-        "Run the command again: finished steps are cached. If it ends here every time, "
-        "the ledger may be damaged: move .barca/ledger away.",
-    )
-    return _report(argv, Cancelled() if interrupted else lost)
-
-
-def _report(argv: list[str], error: BarcaError) -> int:
+        pass
+    except BarcaError as raised:
+        error = raised
     console = Console(argv, os.environ, sys.stdout, sys.stderr)
     console.error(error)
     console.flush()
     return error.code
+
+
+def _run_here_or_start_engine(argv: list[str]) -> int:
+    from barca.cli.main import main
+    from barca.runtime.running import NeedsEngine
+
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise InfraError("the current directory no longer exists", "Change to one that does.") from None
+    try:
+        return main(argv, cwd, dict(os.environ), None)
+    except NeedsEngine:
+        from barca.runtime.engine.control import run_on_engine
+
+        return run_on_engine(argv, "barca.cli.resident")

@@ -28,7 +28,8 @@ QUERY_CALLS = frozenset(
 )
 """Calls that look variables up by the names in a string."""
 _MUTATORS = frozenset(
-    "add append appendleft clear discard extend insert pop popitem remove reverse setdefault sort update".split()
+    "add append appendleft clear discard extend insert pop popitem remove reverse "
+    "setdefault sort update".split()
 )
 _ONLY_REPORT = frozenset(["print", "debug", "info", "warn", "warning", "error", "exception", "critical"])
 _SETTER = re.compile(r"(set|use|seed|manual_seed|register|configure|enable|disable|load_dotenv)(_|err|$)")

@@ -156,7 +156,8 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
     for dimension, source in sources.items():
         if source.dimensions and dimension not in source.dimensions:
             raise UsageError(
-                f"{node.place}: {node.name} calls its dimension `{dimension}`, but {source.name} has {some(list(source.dimensions))}",
+                f"{node.place}: {node.name} calls its dimension `{dimension}`, but {source.name} "
+                f"has {some(list(source.dimensions))}",
                 "Use the same name in both.",
             )
         if not any(upstream is source and not collected for _, upstream, collected in wiring):
@@ -167,7 +168,8 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
     for parameter, upstream, collected in wiring:
         if upstream.kind == "task" and node.kind != "task":
             raise UsageError(
-                f"{node.place}: the {node.kind} {node.name} reads the task {upstream.name}, whose result is never cached",
+                f"{node.place}: the {node.kind} {node.name} reads the task {upstream.name}, "
+                "whose result is never cached",
                 f"Make {upstream.name} an asset, or {node.name} a task.",
             )
         given = [dimension for dimension, source in sources.items() if source is upstream]
@@ -190,8 +192,10 @@ def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
     if upstream.dimensions.keys() <= node.dimensions.keys():
         return Mode.SAME_KEY
     raise UsageError(
-        f"{node.place}: {node.name} reads {upstream.name}, which has a result per {' and '.join(upstream.dimensions)}",
-        f"Use collect({upstream.function}) for all of them, or partitions_from({upstream.function}) to run once per key.",
+        f"{node.place}: {node.name} reads {upstream.name}, which has a result per "
+        f"{' and '.join(upstream.dimensions)}",
+        f"Use collect({upstream.function}) for all of them, or "
+        f"partitions_from({upstream.function}) to run once per key.",
     )
 
 
@@ -205,7 +209,8 @@ def _check_parameters(node: Node, edges: list[Edge]) -> None:
         if name not in node.parameters and not node.takes_any_keyword:
             raise UsageError(
                 f"{node.place}: `{name}` is passed by name, but {node.function}() has no such parameter",
-                f"Add the parameter `{name}`, or remove it from the decorator.{suggest(name, list(node.parameters))}",
+                f"Add the parameter `{name}`, or remove it from the "
+                f"decorator.{suggest(name, list(node.parameters))}",
             )
     filled = {*passed, *(edge.parameter for edge in edges)}
     # A task may have parameters that only `parallel` fills.
@@ -220,6 +225,7 @@ def _check_parameters(node: Node, edges: list[Edge]) -> None:
         for name in node.dimensions:
             if node.parameters.get(name, _ANY).form == "scalar":
                 raise UsageError(
-                    f"{node.place}: with batch=, `{name}` receives a list of keys, but is annotated as one key",
+                    f"{node.place}: with batch=, `{name}` receives a list of keys, but is "
+                    "annotated as one key",
                     "Annotate it as a list.",
                 )

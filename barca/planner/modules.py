@@ -186,7 +186,8 @@ class Modules:
                 os.path.relpath(p or "", self.root) for p in (module.path or module.folder, path or folder)
             )
             raise UsageError(
-                f"`import {name}` means {first} in one file and {second} in another, and a worker can hold only one",
+                f"`import {name}` means {first} in one file and {second} in another, and a "
+                "worker can hold only one",
                 "Import each by its path from the project root, such as `from folder.module import name`.",
             )
         return module

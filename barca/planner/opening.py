@@ -11,7 +11,7 @@ from barca.planner.tables import Link, Table
 
 
 def keys_of(node: Node, sources: dict[str, Table], listings: dict[str, Listing], known: Known) -> Keys:
-    """`sources` gives the node behind each derived dimension, and `listings` the unpartitioned ones' results."""
+    """`sources` has the node behind each derived dimension, and `listings` their lists and dicts."""
     axes: dict[str, list[Any]] = {}
     for name, spec in node.dimensions.items():
         owner = f"{node.place}: the dimension `{name}` of {node.name}"
@@ -46,7 +46,8 @@ def links_of(table: Table, tables: dict[str, Table], listings: dict[str, Listing
                 links.append(Link(edge, source, keys.positions_in(source.keys)))
             except KeyError as missing:
                 raise UsageError(
-                    f"{table.node.place}: {table.node.name} has the key {missing}, which its input {source.node.name} lacks",
+                    f"{table.node.place}: {table.node.name} has the key {missing}, which its "
+                    f"input {source.node.name} lacks",
                     f"Take the keys from it with partitions_from({source.node.function}).",
                 ) from None
         elif edge.dimension and listings[edge.upstream].versions is not None:

@@ -11,7 +11,10 @@ from barca.planner.tables import Table
 from barca.runtime.probe import Unanswered
 
 Ask = Callable[..., Any]
-_FIX = "Give batches() groups that hold each key once, or batches_by() a function from a key to a string or integer."
+_FIX = (
+    "Give batches() groups that hold each key once, or batches_by() a function from a "
+    "key to a string or integer."
+)
 
 
 def group(

@@ -73,7 +73,8 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
         if len(used) > 1:
             observer.note(
                 f"note: no --env given, so this uses env {settings.env} ({settings.env_source}); "
-                f"this project has {len(used)} environments ({some(used)}). Pass --env NAME or set BARCA_ENV; "
+                f"this project has {len(used)} environments ({some(used)}). Pass --env "
+                "NAME or set BARCA_ENV; "
                 "require_env = true in barca.toml makes it required"
             )
     folder = f"{settings.root}/{settings.state_folder}/ledger"

@@ -46,7 +46,8 @@ def open_environment(folder: str, databases: int, create: bool) -> lmdb.Environm
 def damaged(folder: str, cause: object) -> InfraError:
     return InfraError(
         f"the ledger {folder} is damaged: {cause}",
-        "Restore that folder from a backup, or move it away: Barca starts a new one and computes results again.",
+        "Restore that folder from a backup, or move it away: Barca starts a new one "
+        "and computes results again.",
     )
 
 

@@ -19,7 +19,10 @@ _STOP_SECONDS = 30
 
 
 def run_on_engine(argv: list[str], entry: str) -> int:
-    """Hand a command to the engine, and return its exit code. A new engine runs `serve` of the module `entry`."""
+    """Hand a command to the engine, and return its exit code.
+
+    A new engine runs `serve` of the module `entry`.
+    """
     mode = os.environ.get("BARCA_ENGINE") or "on"
     if mode not in ("on", "off"):
         raise UsageError(f"invalid BARCA_ENGINE={mode!r}", "Make it on or off, or unset it.")
@@ -74,7 +77,10 @@ def stop() -> list[int]:
 
 def _private_folder() -> str:
     folder = client.engines_folder()
-    fix = f"Set BARCA_ENGINE_DIR to a new folder with an absolute path of at most {MAX_FOLDER_LENGTH} characters."
+    fix = (
+        "Set BARCA_ENGINE_DIR to a new folder with an absolute path of at most "
+        f"{MAX_FOLDER_LENGTH} characters."
+    )
     if len(os.fsencode(folder)) > MAX_FOLDER_LENGTH or not os.path.isabs(folder):
         raise UsageError(f"{folder} cannot hold the engine's sockets", fix)
     try:

@@ -1,4 +1,4 @@
-"""`final_output`: where a target's result is, or the result itself. It stays bounded however many keys there are."""
+"""`final_output`: where a target's result is, or the result itself. Bounded, however many keys."""
 
 from typing import Any
 
@@ -42,7 +42,10 @@ def final_output(project: Project, plan: Plan, table: Table, as_values: bool, ob
         "cached": len(table.keys) - len(table.steps) - computed,
         "truncated": computed > len(outputs),
         "outputs": outputs,
-        "hint": f"with over {LISTED_KEYS} keys, only those that this run computed are listed; name others with --partition",
+        "hint": (
+            f"with over {LISTED_KEYS} keys, only those that this run computed are listed; "
+            "name others with --partition"
+        ),
     }
     return {"_barca_partitions": summary}
 

@@ -29,12 +29,14 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
     notes = [f"warning: {warning['message']}" for warning in wording.warnings(plan)]
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
         notes.append(
-            f"skipped {len(tasks)} task{'s' * (len(tasks) > 1)}: `get` never runs one. Use `barca run {tasks[0]}`"
+            f"skipped {len(tasks)} task{'s' * (len(tasks) > 1)}: `get` never runs one. "
+            f"Use `barca run {tasks[0]}`"
         )
     for table in plan.tables.values():
         if table.node.weight > capacity:
             notes.append(
-                f"warning: '{table.node.name}' has weight={table.node.weight}, over the capacity of {capacity}, so it runs alone"
+                f"warning: '{table.node.name}' has weight={table.node.weight}, over the capacity "
+                f"of {capacity}, so it runs alone"
             )
     if scope.skipped:
         names = ", ".join(nodes[n].name for n in scope.order if n in scope.skipped)
@@ -42,7 +44,8 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
     for node, cause in wording.drift(project, plan).items():
         name = nodes[node].name
         notes.append(
-            f"note: {name} is Manual and stale ({cause}); `barca get {name} --refresh {name}` computes it again"
+            f"note: {name} is Manual and stale ({cause}); `barca get {name} --refresh "
+            f"{name}` computes it again"
         )
     return notes
 
@@ -213,7 +216,8 @@ def _entry(plan: Plan, table: Table, reasons: dict[int, Why], running: int) -> D
     if not running and node.id in plan.scope.behind:
         origin = plan.scope.graph.nodes[plan.scope.behind[node.id]].name
         entry["warning"] = (
-            f"'{node.name}' came from the cache and does not reflect the refresh of '{origin}'; the next run without --no-cascade updates it"
+            f"'{node.name}' came from the cache and does not reflect the refresh of '{origin}'; "
+            "the next run without --no-cascade updates it"
         )
     return entry
 
@@ -261,6 +265,7 @@ def _happened(plan: Plan, table: Table, run: Run) -> Document:
     if tally.bytes_changed:
         entry["bytes_changed"] = True
         entry["warning"] = (
-            f"'{node.name}' gave other bytes for the same code and inputs; if that is expected, add deterministic=False"
+            f"'{node.name}' gave other bytes for the same code and inputs; if that is "
+            "expected, add deterministic=False"
         )
     return entry

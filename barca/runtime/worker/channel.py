@@ -23,7 +23,7 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 
 
 class _Interruptible:
-    """Inside it, the run's SIGUSR1 raises KeyboardInterrupt, which wakes a sleep and runs `finally` blocks."""
+    """Inside it SIGUSR1 raises KeyboardInterrupt, which wakes a sleep and runs `finally` blocks."""
 
     active = False
 
@@ -35,7 +35,10 @@ class _Interruptible:
 
 
 class _BetweenTasks(io.TextIOBase):
-    """Ray announces each task on `sys.stdout` and `sys.stderr`. Only what the user's threads print gets through."""
+    """Ray announces each task on `sys.stdout` and `sys.stderr`.
+
+    Only what the user's threads print gets through.
+    """
 
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream = stream

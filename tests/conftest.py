@@ -1,0 +1,43 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import contextmanager
+
+import pytest
+from harness import BARCA, Project
+
+
+@contextmanager
+def engine_folder():
+    """Keeps the tests' engines apart from the developer's own."""
+    folder = tempfile.mkdtemp(prefix="barca-", dir="/tmp")
+    try:
+        yield folder
+    finally:
+        stop = [BARCA, "engine", "stop"]
+        subprocess.run(stop, env=os.environ | {"BARCA_ENGINE_DIR": folder}, capture_output=True, check=True)
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def engines():
+    with engine_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def project(tmp_path, engines):
+    """A project on the engine that all tests share."""
+    made = Project(tmp_path, engines)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def lone_project(tmp_path):
+    """A project with no engine up yet, for tests that start, stop or kill one."""
+    with engine_folder() as folder:
+        made = Project(tmp_path, folder)
+        yield made
+        made.close()

@@ -1,0 +1,116 @@
+"""Driving the `barca` command the way a user does."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+BARCA = str(Path(sys.executable).with_name("barca"))
+PRELUDE = """import os, time
+from pathlib import Path
+from barca import *
+OUT = Path({outside!r})
+def trace(name, text="x"):
+    with (OUT / name).open("a") as file:
+        file.write(f"{{text}}\\n")
+def gate():
+    (OUT / "waiting").touch()
+    while not (OUT / "go").exists():
+        time.sleep(0.02)
+"""
+
+
+class Project:
+    """A project folder, and a folder `outside` it (`OUT` in pipelines) that Barca does not watch."""
+
+    def __init__(self, base, engines):
+        self.root, self.outside = base / "project", base / "outside"
+        self.outside.mkdir(parents=True)
+        self.write("barca.toml", "")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("BARCA_", "PYTEST_"))}
+        self.env |= {"BARCA_ENGINE_DIR": engines, "BARCA_POOL_SIZE": "2", "AWS_EC2_METADATA_DISABLED": "true"}
+        self.started = []
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+
+    def pipeline(self, text, name="pipeline.py"):
+        self.write(name, PRELUDE.format(outside=str(self.outside)) + textwrap.dedent(text))
+
+    def edit(self, old, new, name="pipeline.py"):
+        path = self.root / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def cli(self, *args, cwd=None, **env):
+        options = {"capture_output": True, "text": True, "timeout": 120}
+        return subprocess.run([BARCA, *args], cwd=cwd or self.root, env=self.env | env, **options)
+
+    def json(self, *args, **env):
+        done = self.cli(*args, "--json", **env)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def error(self, *args, **env):
+        """The error envelope of a command that fails."""
+        done = self.cli(*args, "--json", **env)
+        envelopes = [json.loads(line) for line in done.stderr.splitlines() if line.startswith('{"error"')]
+        assert envelopes and envelopes[-1]["code"] == done.returncode, done.stderr
+        return envelopes[-1]
+
+    def value(self, target, *flags, **env):
+        return self.json("get", target, "-o", "value", *flags, **env)["final_output"]
+
+    def executed(self, *args, **env):
+        return self.json("get", *args, **env)["steps_executed"]
+
+    def status(self, *flags, **env):
+        return {node["name"]: node for node in self.json("status", *flags, **env)["nodes"]}
+
+    def states(self, *flags, **env):
+        return {name: node["cache"]["state"] for name, node in self.status(*flags, **env).items()}
+
+    def start(self, *args, **env):
+        """A command in the background. Its output goes to the file `log<n>` in `outside`."""
+        with (self.outside / f"log{len(self.started)}").open("w") as log:
+            process = subprocess.Popen(
+                [BARCA, *args],
+                cwd=self.root,
+                env=self.env | env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        self.started.append(process)
+        return process
+
+    def lines(self, name):
+        path = self.outside / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def close(self):
+        (self.outside / "go").touch()
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+
+def until(condition, seconds=40):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
