@@ -5,7 +5,7 @@ import traceback
 
 import click
 
-from barca import __version__
+from barca import __version__, timing
 from barca.cli import engine, inspecting, running
 from barca.cli.console import Console
 from barca.cli.context import Context
@@ -38,11 +38,15 @@ for _command in (
 
 def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | None) -> int:
     """With no `workers`, a command that has a step to run raises `NeedsEngine` before it says anything."""
+    timing.start()
     console = Console(argv, environ, sys.stdout, sys.stderr)
     error: BarcaError
     try:
         with barca.make_context("barca", list(argv), obj=Context(cwd, environ, console, workers)) as context:
             code: int | None = barca.invoke(context)
+        if environ.get("BARCA_TRACE_TIMING"):
+            timing.mark("report")
+            console.say(f"[barca] timing: {timing.breakdown()}")
         console.flush()
         return code or 0
     except click.exceptions.Exit as done:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from barca import timing
 from barca.errors import InfraError
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
@@ -38,11 +39,13 @@ class Driver:
         snapshot = project.snapshot
         project.cache.commit()
         progress.run = self._run.number
+        timing.mark("enter run")
         pristine = any(file.changes_environment for file in files)
         pool = self._workers.pool(wanted, pristine, set(snapshot.modules))
         umask = os.umask(0o077)
         os.umask(umask)
         pool.prepare(Setup(snapshot, settings.environ, umask, project.cache.digests))
+        timing.mark("get workers")
         most_at_once = 0
         with self._counting_interrupts(pool):
             for _ in range(_MAX_PLANS):
@@ -61,7 +64,9 @@ class Driver:
                     "results keep disappearing from .barca/ as they are written",
                     "Stop whatever deletes or changes them.",
                 )
+            timing.mark("steps")
             pool.finish()
+            timing.mark("end workers")
         if dispatcher.cancelled:
             self._run.status = "cancelled"
         workers = min(settings.pool_size, max(most_at_once, 2))

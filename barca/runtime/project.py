@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from barca import timing
 from barca.config import FROM_TOML, Settings
 from barca.errors import UsageError, some
 from barca.planner.graph import Graph
@@ -25,13 +26,17 @@ if TYPE_CHECKING:
 class Project:
     def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger) -> None:
         self.settings = settings
+        timing.mark("open")
         self.graph = Graph(settings, files)
+        timing.mark("read source")
         self.cache = Cache(ledger, settings.environ, self._evaluate_keys)
         self._keys: dict[tuple[str, str], list[Any]] = {}
 
     def plan(self, request: Request, pins: bool = True) -> Plan:
         scope = Scope(self.graph, request, lambda node: self.cache.history(node).results > 0, pins)
-        return make_plan(scope, self.cache, Progress())
+        plan = make_plan(scope, self.cache, Progress())
+        timing.mark("plan")
+        return plan
 
     @cached_property
     def snapshot(self) -> "Snapshot":

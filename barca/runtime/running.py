@@ -4,6 +4,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Protocol
 
+from barca import timing
 from barca.errors import BarcaError
 from barca.planner.plan import Plan
 from barca.planner.tables import step_id
@@ -82,6 +83,7 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     run.steps_cached = max(0, settled - progress.executed + len(progress.failed))
     run.finished = time.time()
     project.cache.commit(list(plan.sheets()) if whole else None)
+    timing.mark("commit")
 
 
 def total_steps(plan: Plan) -> int:
