@@ -29,6 +29,7 @@ from barca.store.ledger import Ledger
 _TIMEOUT_GRACE_SECONDS = 2
 _CANCEL_GRACE_SECONDS = 10
 _MAX_FALSE_STARTS = 20
+_FEW_JOBS = 8
 
 
 class Dispatcher:
@@ -68,8 +69,10 @@ class Dispatcher:
         """Start what fits, then wait for news. False once nothing is left to do."""
         self._admit()
         due = None if self.cancelled else self._fusion.next_due
-        if not self._flights and due is None:
-            return False
+        if due is None and all(flight.done == len(flight.work) for flight in self._flights.values()):
+            more = self._writes or self._branches or self._fusion.head(idle=True)
+            if self.cancelled or not more:  # so there is no need to wait for Ray to free the workers
+                return False
         now = time.monotonic()
         deadlines = [self._check_clock(flight, now) for flight in list(self._flights.values())]
         self._pool.poll(max(0, min(now + longest_wait, *deadlines, due or float("inf")) - now))
@@ -80,7 +83,7 @@ class Dispatcher:
         for flight in self._flights.values():
             self._interrupt(flight, 0 if at_once else _CANCEL_GRACE_SECONDS)
 
-    def reported(self, worker: Worker, report: Report) -> None:
+    def reported(self, worker: Worker, report: Report) -> bool:
         now = time.monotonic()
         if isinstance(report, Began):
             if previous := self._on_worker.get(worker):  # Ray has yet to say that it ended
@@ -105,6 +108,8 @@ class Dispatcher:
                 flight.large = report
             else:
                 self._job_ended(flight, report)
+            return len(flight.work) - flight.done > _FEW_JOBS
+        return False
 
     def printed(self, stream: str, printed: Printed) -> None:
         task, position, lines = printed

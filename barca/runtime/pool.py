@@ -55,7 +55,9 @@ class Worker:
 
 
 class Listener(Protocol):
-    def reported(self, worker: Worker, report: Report) -> None: ...
+    def reported(self, worker: Worker, report: Report) -> bool:
+        """Returns whether many more reports are about to follow."""
+
     def printed(self, stream: str, printed: Printed) -> None: ...
     def died(self, worker: Worker) -> None: ...
     def ended(self, task: int, error: BaseException | None) -> None: ...
@@ -119,7 +121,6 @@ class Pool:
             elif key.data in self.workers:
                 self.drain(key.data)
         while self._ended and self.listener:
-            self._busy = False
             self.listener.ended(*self._ended.popleft())
 
     def hear_everyone(self) -> None:
@@ -149,10 +150,9 @@ class Pool:
             stop := start + 8 + int.from_bytes(unread[start : start + 8])
         ) <= len(unread):
             if self.listener:
-                self.listener.reported(worker, _decode(unread[start + 8 : stop]))
+                self._busy = self.listener.reported(worker, _decode(unread[start + 8 : stop]))
             start = stop
         del unread[:start]
-        self._busy |= start > 0
         worker.used |= start > 0
         if not alive:
             self._forget(worker)

@@ -32,6 +32,7 @@ def open_environment(folder: str, databases: int, create: bool) -> lmdb.Environm
         max_readers=1024,
         lib_version=0,
         readahead=False,
+        metasync=False,  # one sync per commit: a power cut may undo the last, and never corrupts
         mode=0o777,
     )
     # Touching a page past the end of a truncated file is a SIGBUS, so look before any transaction.

@@ -35,6 +35,9 @@ def fork(become: Callable[[], None], keep: tuple[int, ...]) -> int:
         os._exit(code)
 
 
-def kill_group(pid: int) -> None:
+def kill_group(pid: int, unhurried: bool = False) -> None:
+    """Freeing a process takes milliseconds. An `unhurried` one lets the next command have the cores."""
     with suppress(ProcessLookupError, PermissionError):
+        if unhurried:
+            os.setpriority(os.PRIO_PGRP, pid, 19)
         os.killpg(pid, signal.SIGKILL)

@@ -20,13 +20,18 @@ from barca.client import ACCEPTED
 from barca.runtime.engine.spare import Spare
 from barca.runtime.running import Workers
 
-Command = Callable[[list[str], str, dict[str, str], Workers], int]
+Command = Callable[[list[str], str, dict[str, str], Workers | None], int]
 """From arguments, directory and environment to an exit code. It prints to `sys.stdout` and `sys.stderr`."""
+_QUIET_SECONDS = 0.05
+"""Warming takes both cores, so it lets a command that follows straight on the last go first."""
 
 
 class Runner:
-    def __init__(self, engine: Connection, spare: Spare, command: Command) -> None:
+    def __init__(
+        self, engine: Connection, spare: Spare, command: Command, rehearse: Callable[[], None]
+    ) -> None:
         self._engine, self._spare, self._command = engine, spare, command
+        self._rehearse = rehearse
         self._client: socket.socket | None = None
 
     def serve(self) -> None:
@@ -35,17 +40,24 @@ class Runner:
         signal.signal(signal.SIGIO, self._hear)
         # A command allocates up to millions of objects that all live until it ends.
         gc.disable()
+        warm = None
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
             while not self._spare.spent:
+                if warm and not self._engine.poll(_QUIET_SECONDS):
+                    self._rehearse()
+                    self._spare.warm(warm)
+                    warm = None
                 kind, *details = self._engine.recv()
                 if kind == "warm":
-                    self._spare.warm(details[0])
+                    warm = details[0]
                 elif kind == "command":
                     with socket.socket(fileno=recv_handle(self._engine)) as client:
                         self._answer(client)
                     self._spare.tell_engine("spent" if self._spare.spent else "idle", *self._spare.expected)
                     if not self._spare.spent:
                         gc.collect()
+            while self._engine.recv():  # the engine ends it, at a low priority
+                pass
 
     def _answer(self, client: socket.socket) -> None:
         header, descriptors, _, _ = socket.recv_fds(client, 4, 2)

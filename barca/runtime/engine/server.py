@@ -1,10 +1,11 @@
 """The engine's loop: it hands commands to runners, forks workers for Ray, and clears up after both.
 
 It has imported Ray and Barca and has one thread, so that forking it is safe and quick. It never
-runs a command or imports a project, and it holds no truth: killing it loses no recorded result.
+answers a user's command or imports a project, and it holds no truth: killing it loses no recorded result.
 """
 
 import gc
+import io
 import marshal
 import os
 import selectors
@@ -13,9 +14,10 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
+from pathlib import Path
 from typing import Any
 
 import barca
@@ -32,6 +34,17 @@ from barca.runtime.snapshot import snapshot_of
 IDLE_SECONDS = 600
 MAX_RUNS = 5000
 """After this many it makes way for a new engine, which bounds Ray's logs and its table of jobs."""
+_TOY_PROJECT = {
+    "barca.toml": "",
+    "toy.py": """from barca import asset, partitions
+@asset(partitions={"k": partitions([])})
+def empty(k: str) -> int: return 0
+@asset()
+def a() -> int: return 1
+@asset(inputs={"a": a})
+def b(a: int) -> int: return a + 1
+""",
+}
 
 
 class _Child:
@@ -81,6 +94,7 @@ class Server:
     def serve(self) -> None:
         """Returns when the engine should end."""
         try:
+            self._rehearse()
             self._reap()
             while self._host and (self._accepting or any(runner.busy for runner in self._runners)):
                 for key, _ in self._selector.select(IDLE_SECONDS / 20):
@@ -138,7 +152,9 @@ class Server:
         ours, theirs = Pipe()
 
         def serve() -> None:
-            Runner(theirs, Spare(self._instance, theirs, self._ray_ready), self._command).serve()
+            Runner(
+                theirs, Spare(self._instance, theirs, self._ray_ready), self._command, self._rehearse
+            ).serve()
 
         runner = _Child(fork(serve, keep=(theirs.fileno(), self._ray_ready)), ours)
         theirs.close()
@@ -172,6 +188,17 @@ class Server:
         gc.collect()
         gc.freeze()
 
+    def _rehearse(self) -> None:
+        """A command on a toy project. A fork runs its first three times slower, as it copies each page."""
+        folder = os.path.join(self._instance.folder, "rehearsal")
+        with suppress(OSError), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            if not os.path.exists(folder):
+                os.mkdir(folder)
+                for name, text in _TOY_PROJECT.items():
+                    Path(folder, name).write_text(text)
+                self._command(["get", "empty", "--json"], folder, {}, None)
+            self._command(["get", "b", "--dry-run", "--json"], folder, {}, None)
+
     def _keep_one_spare(self) -> None:
         idle = sorted(
             (runner for runner in self._runners if not runner.busy), key=lambda runner: not runner.warmed
@@ -191,7 +218,7 @@ class Server:
         self._selector.unregister(runner.connection)
         runner.connection.close()
         for pid in (runner.pid, *(pid for pid, (_, job) in self._workers.items() if job == runner.job)):
-            kill_group(pid)
+            kill_group(pid, unhurried=True)
         with suppress(OSError):
             os.unlink(os.path.join(self._instance.folder, f"run-{runner.pid}"))
 

@@ -78,8 +78,8 @@ class Spare:
     def ended(self, task: int, error: BaseException | None) -> None:
         self._warming.discard(task)
 
-    def reported(self, worker: Worker, report: Report) -> None:
-        """A warming worker reports nothing."""
+    def reported(self, worker: Worker, report: Report) -> bool:
+        return False
 
     def printed(self, stream: str, printed: Printed) -> None:
         """What a package prints as it is imported belongs to no run."""

@@ -103,8 +103,8 @@ class Channel:
                 message = pickle.loads(incoming.read(size))
                 if message == FINISH:
                     self._finish()
-                    break
-                self.received.put(message)
+                else:
+                    self.received.put(message)
         os.killpg(0, signal.SIGKILL)
 
     def _finish(self) -> None:
@@ -117,3 +117,4 @@ class Channel:
                         value.flush()
         self.end_output()
         self._socket.shutdown(socket.SHUT_WR)
+        os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command

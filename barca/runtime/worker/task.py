@@ -21,12 +21,12 @@ class _Worker:
     def __init__(self, address: str) -> None:
         self._channel = Channel(address)
         self._executor: Executor | None = None
-        self._threads: str | None = None
+        self._environ: dict[str, str] = {}
 
     def warm(self, warm: Warm) -> None:
         """Import packages ahead of a run, under the environment that it is expected to have."""
         self._channel.received.get()  # held until every warming task has a worker of its own
-        _set_environment(warm.environ)
+        self._set_environment(warm.environ)
         hooks.install(None)
         with suppress(OSError):
             os.chdir(warm.root)
@@ -39,15 +39,28 @@ class _Worker:
     def run(self, task: int, chunk: Chunk, shared: tuple[values.Packed, ...]) -> values.Packed | None:
         if self._executor is None:
             setup: Setup = self._channel.received.get()
-            _set_environment(setup.environ)
+            self._set_environment(setup.environ)
             os.umask(setup.umask)
             sys.argv = ["barca"]
-            self._threads = setup.environ.get(_SET_BY_RAY_PER_TASK)
             self._channel.project_modules = list(setup.snapshot.modules)
             self._executor = Executor(self._channel, setup)
-        if self._threads is None:  # Ray's default would hold numpy and pyarrow to one thread
+        if (
+            _SET_BY_RAY_PER_TASK not in self._environ
+        ):  # Ray's default would hold numpy and pyarrow to one thread
             os.environ.pop(_SET_BY_RAY_PER_TASK, None)
         return self._executor.run(task, chunk, shared)
+
+    def _set_environment(self, environ: dict[str, str]) -> None:
+        if environ == self._environ:
+            return
+        self._environ = environ
+        wanted = {name: value for name, value in os.environ.items() if name.startswith("RAY_")} | environ
+        for name in os.environ.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update(wanted.items() - os.environ.items())
+        time.tzset()
+        tempfile.tempdir = None
+        sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
 
 
 _worker: _Worker | None = None
@@ -64,13 +77,3 @@ def perform(
         _worker.warm(work)
         return None, None
     return None, _worker.run(task, work, shared)
-
-
-def _set_environment(environ: dict[str, str]) -> None:
-    wanted = {name: value for name, value in os.environ.items() if name.startswith("RAY_")} | environ
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted.items() - os.environ.items())
-    time.tzset()
-    tempfile.tempdir = None
-    sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
