@@ -21,6 +21,8 @@ from barca.store.locks import Locks, claims_place
 LEASE_IN_DISPATCHES = 50
 _GUESSED_LEASE = 0.3
 """The share of a lease that a chunk gets while the cost of some of its steps is only a guess."""
+_FILL = 0.6
+"""Of a lease. Steps take longer than they measure, since the run shares the cores with them."""
 _MAX_JOBS = 2000
 _CLAIM_RETRY_SECONDS = 0.05
 Call = list[Step]
@@ -79,7 +81,7 @@ class Fusion:
         inputs_here: dict[Step, int] = {}
         budget = 0.0
         following: list[Call] = []
-        while not calls or (budget < lease and len(calls) < _MAX_JOBS):
+        while not calls or (budget < lease * _FILL and len(calls) < _MAX_JOBS):
             if following:
                 call = following.pop()
             elif queue and share and self._may_join(queue[0][0].table, first):

@@ -14,8 +14,8 @@ from barca.planner.keys import text_of
 from barca.planner.records import Artifact
 from barca.store.values import EXTENSIONS, Packed
 
-_DESCRIBED_FROM = 4096
-"""JSON smaller than this is described when `status` asks, which saves a shape per key."""
+_SMALL = 4096
+"""A smaller file is always read to be checked. If it is JSON, it is described only when `status` asks."""
 _PLAIN_NODE = re.compile(r"[a-z0-9_]+(?:[.-][a-z0-9_]+)*")
 _PLAIN_KEY = re.compile(r"[a-z0-9.+-]+(?<!\.)")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.+-]+")
@@ -55,38 +55,55 @@ def _marked(name: str, *identity: str) -> str:
 
 
 def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
-    directory = f"{root}/{folder}"
-    staged = f"{directory}/{run_hash}.{os.getpid()}.partial"
+    directory, data = f"{root}/{folder}", packed.data
+    content = "" if data is None else bytes_digest(data)
+
+    def name() -> str:
+        return f"{run_hash}{content[:16]}{EXTENSIONS[packed.format]}"
+
+    # In a folder that did not exist, no file is being read, so the rename (a fifth of the cost) is saved.
+    in_place = _make_folder(directory) and data is not None
+    staged = f"{directory}/{name()}" if in_place else f"{directory}/{run_hash}.{os.getpid()}.partial"
     try:
-        os.mkdir(directory)
-    except FileExistsError:
-        pass
-    except FileNotFoundError:
-        os.makedirs(directory, exist_ok=True)
-    try:
-        if packed.data is None:
+        if data is None:
             packed.write(staged)
             content = file_digest(staged)
         else:
-            with open(staged, "wb") as file:
-                file.write(packed.data)
-            content = bytes_digest(packed.data)
-        path = f"{folder}/{run_hash}{content[:16]}{EXTENSIONS[packed.format]}"
-        _replace(staged, f"{root}/{path}")
+            _write_bytes(staged, data)
+        path = f"{folder}/{name()}"
+        if not in_place:
+            _replace(staged, f"{root}/{path}")
     except BaseException:
         with suppress(OSError):
             os.unlink(staged)
         raise
+    if packed.format == "json" and packed.nbytes < _SMALL:
+        return Artifact(path, "json", packed.nbytes, content, 0, None)
     status = os.stat(f"{root}/{path}")
-    described = packed.format != "json" or status.st_size >= _DESCRIBED_FROM
-    return Artifact(
-        path,
-        packed.format,
-        status.st_size,
-        content,
-        status.st_ctime_ns,
-        packed.shape() if described else None,
-    )
+    return Artifact(path, packed.format, status.st_size, content, status.st_ctime_ns, packed.shape())
+
+
+def _make_folder(directory: str) -> bool:
+    """Whether it is new."""
+    try:
+        os.mkdir(directory)
+    except FileExistsError:
+        return False
+    except FileNotFoundError:
+        os.makedirs(directory, exist_ok=True)
+        return False
+    return True
+
+
+def _write_bytes(path: str, data: bytes) -> None:
+    """Three system calls, where `open` makes six."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        written = os.write(descriptor, data)
+        while written < len(data):
+            written += os.write(descriptor, memoryview(data)[written:])
+    finally:
+        os.close(descriptor)
 
 
 def _replace(staged: str, path: str) -> None:
@@ -115,7 +132,7 @@ def intact(root: str, artifact: Artifact, thorough: bool = False) -> bool:
         status = os.stat(path)
         if status.st_size != artifact.size:
             return False
-        trusted = status.st_ctime_ns == artifact.stamp and not thorough and artifact.size >= _DESCRIBED_FROM
+        trusted = status.st_ctime_ns == artifact.stamp and not thorough and artifact.size >= _SMALL
         return trusted or file_digest(path) == artifact.digest
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return False

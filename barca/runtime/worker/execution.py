@@ -29,6 +29,7 @@ from barca.runtime.messages import (
 from barca.runtime.worker import hooks, importing
 from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.inputs import Inputs, Made
+from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
 from barca.runtime.worker.tracebacks import failure_of
 from barca.runtime.worker.watching import Watcher
@@ -44,6 +45,7 @@ class Executor:
     def __init__(self, channel: Channel, setup: Setup) -> None:
         self._channel, self._root = channel, setup.snapshot.root
         self._watcher = Watcher(setup)
+        self._meter = Meter()
         self._functions: dict[int, Callable[..., Any]] = {}
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
@@ -57,6 +59,7 @@ class Executor:
         made: Made = {}
         inputs = Inputs(self._root, made, shared)
         channel.send(Began(task))
+        self._meter.start_chunk()
         for position, job in enumerate(chunk.jobs):
             # The run relies on this check following the last report: see `Dispatcher._recall`.
             if channel.interrupted or (position and time.monotonic() > deadline):
@@ -85,11 +88,11 @@ class Executor:
     ) -> Result:
         """Do the work, with its reads, its time and any failure put into each of `count` outcomes."""
         watcher, channel = self._watcher, self._channel
-        started, cpu = time.perf_counter(), time.process_time()
+        self._meter.start()
         watcher.begin(spec)
         try:
             with channel.interruptible:
-                os.chdir(self._root)
+                _return_to(self._root)
                 result = work(*arguments)
             if channel.interrupted:
                 raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
@@ -112,9 +115,9 @@ class Executor:
             for library in inputs.libraries:
                 watcher.uses_package(library)
             reads = watcher.end()
-        elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu
+            self._meter.stop(result.outcomes)
         for outcome in result.outcomes:
-            outcome.reads, outcome.elapsed, outcome.cpu = reads, elapsed / count, cpu / count
+            outcome.reads = reads
         if watcher.unsent or watcher.fingerprints.learned:
             result.reads, watcher.unsent = watcher.unsent, {}
             result.digests, watcher.fingerprints.learned = watcher.fingerprints.learned, {}
@@ -204,6 +207,16 @@ class Executor:
                     )
                 )
         return returned
+
+
+def _return_to(root: str) -> None:
+    """An earlier step may have changed directory, or removed the one it changed to."""
+    try:
+        if os.getcwd() == root:
+            return
+    except FileNotFoundError:
+        pass
+    os.chdir(root)
 
 
 def _awaited(returned: Any) -> Any:

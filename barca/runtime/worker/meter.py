@@ -1,0 +1,50 @@
+"""A step's time, CPU time and peak memory.
+
+Asking the kernel costs as much as a cheap step, so it is asked only after a slow one. A cheap step
+counts as busy throughout, and as needing the memory that was last seen.
+"""
+
+import time
+from contextlib import suppress
+
+from barca.planner.records import Outcome
+
+_CHEAP_SECONDS = 0.003
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._started = 0.0
+        self._cpu = 0.0
+        self._memory = 0
+
+    def start_chunk(self) -> None:
+        self._cpu = time.process_time()
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self, outcomes: list[Outcome]) -> None:
+        """The keys of a batch share its time evenly."""
+        cpu = elapsed = time.perf_counter() - self._started
+        if elapsed > _CHEAP_SECONDS or not self._memory:
+            cpu = max(0.0, time.process_time() - self._cpu)
+            self._memory = _take_peak_memory()
+        self._cpu += cpu
+        for outcome in outcomes:
+            outcome.elapsed, outcome.cpu, outcome.memory = (
+                elapsed / len(outcomes),
+                cpu / len(outcomes),
+                self._memory,
+            )
+
+
+def _take_peak_memory() -> int:
+    """The most resident memory since the last call, or 1 where the system does not say."""
+    peak = 1
+    with suppress(OSError):
+        with open("/proc/self/status", "rb") as status:
+            peak = int(status.read().partition(b"VmHWM:")[2].split()[0]) * 1024
+        with open("/proc/self/clear_refs", "wb") as reset:
+            reset.write(b"5")
+    return peak
