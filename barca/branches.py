@@ -38,6 +38,12 @@ fan_out = _call_in_turn
 
 def parallel(*calls: Callable[[], T]) -> list[T | ParallelError]:
     """Run each call, usually a `functools.partial` of a task, on a worker. Results keep their order."""
+    for call in calls:
+        if not callable(call):
+            raise TypeError(
+                f"parallel() got a {type(call).__name__}, which cannot be called. "
+                "Write parallel(partial(f, 1), partial(f, 2)), or parallel_map(f, [1, 2])."
+            )
     return fan_out(calls) if calls else []
 
 

@@ -139,7 +139,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
             plan, done = execute(project, plan, progress, context.workers, context.started)
         finally:
             console.show_bar("")
-        for name, text in sorted(plan.unmatched):
+        for name, text in plan.opener.unmatched():
             progress.note(f"warning: --partition {name}={text} names a key that does not exist")
         report = run_report(project, plan, done, output == "value", progress)
         progress.finished(plan, done.status)

@@ -21,7 +21,9 @@ _KEY_TYPES = {str, int, float, bool, date, datetime}
 
 
 def text_of(value: object) -> str:
-    return value.isoformat() if isinstance(value, datetime) else str(value)
+    """A lone surrogate, which `os.listdir` gives for a name that is not UTF-8, is spelled as its escape."""
+    text = value.isoformat() if isinstance(value, datetime) else str(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def checked_keys(keys: Any, owner: str) -> list[Any]:
@@ -39,7 +41,7 @@ def checked_keys(keys: Any, owner: str) -> list[Any]:
         )
     if isinstance(keys, set | frozenset):
         values.sort(key=text_of if len(types) > 1 else None)
-    if types != {str}:
+    if types != {str} or not all(map(str.isascii, values)):
         _refuse_repeats(list(map(text_of, values)), values, owner)
     if not isinstance(keys, Mapping):
         _refuse_repeats(values, values, owner)  # 1 and 1.0 print apart, yet are one key of a dict
@@ -95,7 +97,7 @@ class Keys:
 
     def label(self, index: int) -> str:
         value = self.values[index]
-        if type(value) is str:
+        if type(value) is str and value.isascii():
             return f"{self.dimensions[0]}={value}"
         return ",".join(
             [f"{d}={text_of(v)}" for d, v in zip(self.dimensions, self.parts(index), strict=True)]

@@ -13,19 +13,17 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from barca.errors import UsageError, some
+from barca.errors import UsageError
 from barca.planner import hashing
 from barca.planner.evidence import FILE, FOLDER, GLOB
-from barca.planner.keys import text_of
-from barca.planner.known import Known, Listing
-from barca.planner.lookup import Why, changed_reads, differences, newest_match
+from barca.planner.known import Known
+from barca.planner.lookup import Why, differences, newest_match
 from barca.planner.nodes import Mode
-from barca.planner.opening import keys_of, links_of
+from barca.planner.opening import Opener
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Outcome, Record
 from barca.planner.scope import Scope
-from barca.planner.selection import select
-from barca.planner.sheet import BLANK, Sheet
+from barca.planner.sheet import BLANK
 from barca.planner.tables import State, Step, Table
 from barca.planner.variables import declared_values
 
@@ -40,17 +38,22 @@ class Plan:
         self.ready: deque[Step] = deque()
         self.recorded: list[tuple[Step, Record]] = []  # since the run last took them
         self.reasons: dict[str, dict[int, Why]] = {}
-        self.outdated = False
-        self.unmatched = {(name, text) for name, texts in scope.request.selection.items() for text in texts}
+        self.opener = Opener(scope, known, self.tables, progress.lost)
+        self._put_off = False
         self._previewing = not scope.request.executes
         self._excused = {*scope.forced, *scope.behind} if scope.behind else set()
-        self._listings: dict[str, Listing] = {}
         self._openable: deque[Table] = deque()
         self._inputs_settled: deque[Step] = deque()
         for node_id in scope.order:
             if node_id not in scope.skipped:
                 self._add_table(node_id)
         self._advance()
+        for table in self.tables.values():  # keys that are wrong are refused before anything runs
+            self.opener.find_keys(table)
+
+    @property
+    def outdated(self) -> bool:
+        return self._put_off or self.opener.lost_a_source
 
     def start(self, step: Step) -> None:
         step.state = State.RUNNING
@@ -94,7 +97,7 @@ class Plan:
 
     def put_off(self, step: Step) -> None:
         """The step needs an artifact that is gone. The next plan takes it up again."""
-        self.outdated = True
+        self._put_off = True
         self._stop(step, State.BLOCKED)
 
     def reuse(self, step: Step) -> bool:
@@ -127,27 +130,8 @@ class Plan:
         """The tables whose sheet is worth storing, each with its basis."""
         for table in self.tables.values():
             changed = table.sheet.dirty or not table.sheet.version
-            if table.opened and changed and self._keeps_sheet(table) and (basis := table.basis()):
+            if table.opened and changed and self.opener.keeps_sheet(table) and (basis := table.basis()):
                 yield table, basis
-
-    def find_keys(self, table: Table) -> bool:
-        """Give the table its keys, if they can be known yet."""
-        node, scope = table.node, self.scope
-        if node.dimensions and not table.keys.dimensions:
-            sources = {name: self.tables[n] for name, n in scope.graph.key_sources[node.id].items()}
-            for source in sources.values():
-                if not (
-                    source.keys.dimensions
-                    if source.node.dimensions
-                    else source.ended and self._read_listing(source)
-                ):
-                    return False
-            table.keys = keys_of(node, sources, self._listings, self.known)
-            if node.id in scope.narrowed:
-                matched: set[tuple[str, str]] = set()
-                table.selected = select(table.keys, scope.request.selection, matched)
-                self.unmatched -= matched
-        return True
 
     def _add_table(self, node_id: str) -> None:
         graph, modules = self.scope.graph, self.scope.graph.modules
@@ -155,7 +139,7 @@ class Plan:
         env = declared_values(node.env, modules.root, modules.environ) if node.env else {}
         table = self.tables[node_id] = Table(node, graph.edges[node_id], len(self.tables), env)
         table.results = self.known.history(node_id).results
-        for edge in () if self._is_whole_pin(table) else table.edges:
+        for edge in () if self.scope.is_whole_pin(node_id) else table.edges:
             source = self.tables[edge.upstream]
             table.sensors |= source.sensors | {source} if source.node.kind == "sensor" else source.sensors
             whole_value = edge.mode is Mode.WHOLE and source.node.by_value
@@ -177,39 +161,14 @@ class Plan:
                 self._record(step)
 
     def _open(self, table: Table) -> None:
-        if not self.find_keys(table):
+        if not self.opener.find_keys(table):
             return
-        if not self._is_whole_pin(table):
-            table.links = links_of(table, self.tables, self._listings)
-        for index in self._rows_to_decide(table):
+        for index in self.opener.open(table):
             self._consider(Step(table, index))
         table.opened = True
         self._release(table.awaiting_open)
         if not table.steps:
             self._release(table.awaiting_end)
-
-    def _read_listing(self, source: Table) -> bool:
-        node = source.node
-        if node.id not in self._listings:
-            record = self.known.record(source.sheet.ids[0])
-            listing = self.known.listing(record.artifact, f"{node.place}: the result of {node.name}")
-            if listing is None:
-                self.progress.lost.add(record.id)
-                self.outdated = True
-                return False
-            self._listings[node.id] = listing
-        return True
-
-    def _rows_to_decide(self, table: Table) -> Iterable[int]:
-        basis = table.basis() if table.results and self._keeps_sheet(table) else None
-        sheet = self.known.sheet(table.node.id, basis, table.keys) if basis else None
-        table.sheet = sheet or Sheet(len(table.keys))
-        if sheet is None or table.node.id in self.scope.forced:
-            return table.rows
-        stale = sheet.stale(
-            table.stamps(), lambda ids: not changed_reads(self.known, table, ids.split()), self.progress.lost
-        )
-        return stale if table.selected is None else sorted(set(stale).intersection(table.selected))
 
     def _consider(self, step: Step) -> None:
         table, index = step.table, step.index
@@ -237,22 +196,24 @@ class Plan:
         node = step.table.node
         pinned = node.id in self.scope.pinned
         assumed = self._previewing and node.kind == "sensor"
-        if not (pinned or assumed or self.progress.has_run(node.id)):
+        if not (pinned or assumed or (node.kind != "asset" and self.progress.has_run(node.id))):
             return None
         candidates = self.known.candidates(node.id, step.key)
         if not candidates:
             return None
-        newest = candidates[0][1]
-        if newest in self.progress.lost:
-            if pinned and self.scope.request.command != "status":
-                how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
-                raise UsageError(
-                    f"the pinned result of the Manual node '{step.id}' is missing or damaged",
-                    f"Restore its file, or compute a new one with `barca {how}`.",
-                )
-            return None
-        once_only = node.kind != "asset" and newest >> RUN_SHIFT == self.progress.run
-        return self.known.record(newest) if pinned or assumed or once_only else None
+        if not (pinned or assumed):
+            # A task or a sensor runs once however many plans it takes, and whatever other runs record.
+            mine = next((i for _, i in candidates if i >> RUN_SHIFT == self.progress.run), 0)
+            return self.known.record(mine) if mine and mine not in self.progress.lost else None
+        if candidates[0][1] not in self.progress.lost:
+            return self.known.record(candidates[0][1])
+        if pinned and self.scope.request.command != "status":
+            how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
+            raise UsageError(
+                f"the pinned result of the Manual node '{step.id}' is missing or damaged",
+                f"Restore its file, or compute a new one with `barca {how}`.",
+            )
+        return None
 
     def _decide(self, step: Step) -> None:
         table, node = step.table, step.table.node
@@ -394,23 +355,3 @@ class Plan:
 
     def _must_run(self, table: Table) -> bool:
         return table.node.kind != "asset" or table.node.id in self.scope.forced
-
-    def _is_whole_pin(self, table: Table) -> bool:
-        return table.node.id in self.scope.pinned and not table.node.dimensions
-
-    def _keeps_sheet(self, table: Table) -> bool:
-        node = table.node
-        excepted = node.id in self.scope.pinned or node.id in self.scope.behind
-        return bool(node.dimensions) and node.kind == "asset" and not excepted
-
-
-def check_selection(plan: Plan) -> None:
-    """Refuse a `--partition` value that is no key, once every narrowed node's keys are known."""
-    narrowed = [plan.tables[n] for n in plan.scope.order if n in plan.scope.narrowed and n in plan.tables]
-    for name, text in sorted(plan.unmatched):
-        tables = [table for table in narrowed if name in table.node.dimensions]
-        if tables and all(table.opened for table in tables):
-            keys = [text_of(key) for key in tables[0].keys.axes[name]]
-            raise UsageError(
-                f"--partition {name}={text} names a key that does not exist", f"The keys are: {some(keys)}."
-            )

@@ -7,7 +7,7 @@ that is missing or damaged is lost, so its step has to run, which makes its own 
 from collections.abc import Iterable
 
 from barca.planner.known import Known
-from barca.planner.plan import Plan, check_selection
+from barca.planner.plan import Plan
 from barca.planner.progress import LISTED_KEYS, Progress
 from barca.planner.scope import Scope
 from barca.planner.tables import State, Table
@@ -18,20 +18,29 @@ Row = tuple[Table, int]
 def make_plan(scope: Scope, known: Known, progress: Progress) -> Plan:
     while True:
         plan = Plan(scope, known, progress)
-        check_selection(plan)
+        if not progress.executed:
+            plan.opener.check_selection()
         if not find_lost(plan, [*output_rows(plan), *_inputs_of_due_steps(plan)]) and not plan.outdated:
             return plan
 
 
 def output_rows(plan: Plan) -> list[Row]:
     """The results that the command hands to the user."""
-    tables = [plan.tables[node_id] for node_id in plan.scope.outputs]
-    listed = [
-        t
-        for t in tables
-        if t.opened and t.node.kind != "task" and (t.selected is not None or len(t.keys) <= LISTED_KEYS)
-    ]
-    return [(table, index) for table in listed for index in table.rows]
+    rows: list[Row] = []
+    for node_id in plan.scope.outputs:
+        table = plan.tables[node_id]
+        if table.opened and table.node.kind != "task":
+            listed = table.selected is not None or len(table.keys) <= LISTED_KEYS
+            if listed or _seems_wiped(plan, table):
+                rows += [(table, index) for index in table.rows]
+    return rows
+
+
+def _seems_wiped(plan: Plan, table: Table) -> bool:
+    """A tick cannot afford to check every key, but two are enough to notice an emptied folder."""
+    known, ids = plan.known, table.sheet.ids
+    samples = {next(filter(None, ids), 0), next(filter(None, reversed(ids)), 0)} - {0}
+    return not all(known.intact(known.record(record_id).artifact) for record_id in samples)
 
 
 def input_rows(table: Table, indexes: Iterable[int]) -> list[Row]:
@@ -46,13 +55,17 @@ def input_rows(table: Table, indexes: Iterable[int]) -> list[Row]:
 
 
 def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
-    """Check these results, and the inputs of any that are lost. `damaged` is a path known to be."""
+    """Check these results, and the inputs of any that are lost. `damaged` is a path known to be.
+
+    A task's result is never lost, because making it again would repeat the task. Its reader fails.
+    """
     known, lost, checked = plan.known, plan.progress.lost, set()
     before = len(lost)
     while rows:
         table, index = rows.pop()
         record_id = table.sheet.ids[index]
-        if record_id and record_id not in checked:
+        ran_already = table.node.kind == "task" and table.node.id not in plan.scope.pinned
+        if record_id and record_id not in checked and not ran_already:
             checked.add(record_id)
             artifact = known.record(record_id).artifact
             if artifact.path == damaged or not known.intact(artifact):

@@ -37,7 +37,7 @@ class Scope:
         self._named = {graph.find(name).id for name in request.refresh}
         manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
         self.pinned = set(filter(has_result, manual))
-        stops = [n for n in self.pinned if not nodes[n].dimensions and request.command != "status"]
+        stops = [] if request.command == "status" else list(filter(self.is_whole_pin, self.pinned))
         self.order = graph.cone(roots, stops)
         if self.targets and request.command in ("get", "run"):
             self._refuse_unpinned([nodes[n] for n in self.order if n in manual - self.pinned])
@@ -53,6 +53,10 @@ class Scope:
             roots if self.targets else [n for n in self.order if n not in read and n not in self.skipped]
         )
         self.batch = self._batch_overrides()
+
+    def is_whole_pin(self, node_id: str) -> bool:
+        """Whether the node's one result is served with no look at its inputs."""
+        return node_id in self.pinned and not self.graph.nodes[node_id].dimensions
 
     def _may_pin(self, node: Node, roots: list[str]) -> bool:
         if node.freshness != "manual" or node.kind == "sensor" or node.id in self._named:
@@ -107,7 +111,7 @@ class Scope:
                     f"The dimensions are: {some(dimensions)}.",
                 )
         for node in self.order if self.narrowed else ():
-            edges = [] if node in self.pinned and not nodes[node].dimensions else self.graph.edges[node]
+            edges = [] if self.is_whole_pin(node) else self.graph.edges[node]
             if any(
                 e.upstream in skipped or (e.mode is Mode.COLLECT and e.upstream in self.narrowed)
                 for e in edges

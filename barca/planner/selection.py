@@ -1,6 +1,7 @@
 """`--partition`: which keys of each dimension a command is about."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from barca.errors import UsageError
@@ -30,38 +31,54 @@ def parse_selection(arguments: tuple[str, ...]) -> Selection:
 
 
 def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> list[int]:
-    """The positions of the selected keys. Each (dimension, text) that found a key is added to `matched`."""
+    """The positions of the selected keys. Each key or range that found a key is added to `matched`."""
     chosen: list[int] | range = range(len(keys))
     for place, dimension in enumerate(keys.dimensions):
         if dimension in selection:
             by_text = {text_of(value): value for value in keys.axes[dimension]}
             wanted: set[Any] = set()
-            for text in selection[dimension]:
-                pieces = [
-                    _matching(by_text, piece) for piece in ([text] if text in by_text else text.split(","))
-                ]
-                wanted.update(*pieces)
-                if all(pieces):
-                    matched.add((dimension, text))
+            for text in map(text_of, selection[dimension]):
+                for piece in [text] if text in by_text else text.split(","):
+                    if found := _matching(by_text, piece):
+                        wanted.update(found)
+                        matched.add((dimension, piece))
             values = keys.values if len(keys.dimensions) == 1 else [value[place] for value in keys.values]
             chosen = [index for index in chosen if values[index] in wanted]
     return list(chosen)
+
+
+def unmatched(selection: Selection, matched: set[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Each dimension with a key or range that found no key in any node."""
+    whole = [(name, text_of(text)) for name, texts in selection.items() for text in texts]
+    pieces = [
+        (name, piece) for name, text in whole if (name, text) not in matched for piece in text.split(",")
+    ]
+    return [each for each in pieces if each not in matched]
 
 
 def _matching(by_text: dict[str, Any], piece: str) -> list[Any]:
     if piece in by_text:
         return [by_text[piece]]
     low, dots, high = piece.partition("..")
-    return [value for text, value in by_text.items() if dots and _within(value, text, low, high)]
+    if not dots:
+        return []
+    within = _range(low, high)
+    return [value for text, value in by_text.items() if within(value, text)]
 
 
-def _within(value: object, text: str, low: str, high: str) -> bool:
-    try:
-        return float(low or "-inf") <= float(text) <= float(high or "inf")
-    except ValueError:
-        if isinstance(value, int | float):
-            return False
-    if not text[:4].isdigit():
-        return low <= text and (not high or text <= high)
-    # Times compare to the coarser precision, so a range of days takes in their hours and their month.
-    return low[: len(text)] <= text and text[: len(high)] <= high
+def _range(low: str, high: str) -> Callable[[object, str], bool]:
+    """Numbers compare as numbers, times as times, and any other key as text."""
+    from decimal import Decimal  # exact for long ids, which a float is not
+
+    def within(value: object, text: str) -> bool:
+        try:
+            return Decimal(low or "-inf") <= Decimal(text) <= Decimal(high or "inf")
+        except ArithmeticError:
+            if isinstance(value, int | float):
+                return False
+        if not (text[:4].isdigit() and text[4:5] in ("", "-")):
+            return low <= text and (not high or text <= high)
+        # Times compare to the coarser precision, so a range of days takes in their hours and their month.
+        return low[: len(text)] <= text and text[: len(high)] <= high
+
+    return within

@@ -27,7 +27,7 @@ class Sheet:
         self.ids: list[int] = [0] * size
         self.reads: list[str] = [""] * size
         self.dirty: set[int] = set()
-        self.version = ""  # of the stored sheet whose rows stand in the same places
+        self.version = ""  # of the stored sheet that differs from this one only in the dirty pages
 
     @classmethod
     def from_pages(cls, pages: Iterable[Page]) -> "Sheet":
@@ -40,18 +40,25 @@ class Sheet:
         return sheet
 
     def page(self, number: int) -> Page:
-        rows = slice(number * PAGE, (number + 1) * PAGE)
+        rows = rows_of(number)
         return self.stamps[rows], self.tokens[rows], self.ids[rows], self.reads[rows]
 
     def rearranged(self, old_keys: list[str], keys: Keys) -> "Sheet":
         """The same rows in the order of `keys`. `old_keys` are the `identities` of the present order."""
         where = dict(zip(old_keys, count()))
         missing = len(old_keys)
-        places = [where.get(identity, missing) for identity in identities(keys)]
+        places = [where.get(identity, missing) for identity in identities(keys.values)]
         blank = Sheet(1).page(0)
         columns: Any = (self.stamps, self.tokens, self.ids, self.reads)
         moved: Any = [list(map((c + b).__getitem__, places)) for c, b in zip(columns, blank, strict=True)]
-        return Sheet.from_pages([moved])
+        sheet = Sheet.from_pages([moved])
+        sheet.version, unmoved = self.version, list(range(missing))
+        sheet.dirty = {
+            number
+            for number in range(page_count(max(missing, len(places))))
+            if places[rows_of(number)] != unmoved[rows_of(number)]
+        }
+        return sheet
 
     def put(self, index: int, stamp: object, token: str | None, record_id: int, reads: str) -> None:
         self.stamps[index], self.tokens[index], self.ids[index], self.reads[index] = (
@@ -72,6 +79,14 @@ class Sheet:
         return sorted(rows)
 
 
-def identities(keys: Keys) -> list[str]:
+def page_count(rows: int) -> int:
+    return -(-rows // PAGE)
+
+
+def rows_of(page: int) -> slice:
+    return slice(page * PAGE, (page + 1) * PAGE)
+
+
+def identities(keys: list[Any]) -> list[str]:
     """A text per key that, unlike its label, tells 1 from "1"."""
-    return list(map(repr, keys.values))
+    return list(map(repr, keys))

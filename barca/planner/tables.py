@@ -133,6 +133,10 @@ class Table:
         self.definition = hashing.definition_hash(self.parts)
 
     @property
+    def has_keys(self) -> bool:
+        return len(self.keys.dimensions) == len(self.node.dimensions)
+
+    @property
     def rows(self) -> list[int] | range:
         return range(len(self.keys)) if self.selected is None else self.selected
 

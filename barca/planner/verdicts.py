@@ -1,5 +1,6 @@
 """A plan that has not run, summed up per node. `--dry-run` and `status` both show these."""
 
+import copy
 from itertools import islice
 
 from msgspec import Struct
@@ -7,6 +8,8 @@ from msgspec import Struct
 from barca.planner.lookup import Why, differences
 from barca.planner.nodes import Mode
 from barca.planner.plan import EXPLAINED_KEYS, Plan
+from barca.planner.planning import make_plan
+from barca.planner.progress import Progress
 from barca.planner.tables import Table
 
 
@@ -24,10 +27,25 @@ class Verdict(Struct):
 
 
 def verdicts(plan: Plan) -> dict[str, Verdict]:
+    found = _each(plan)
+    if plan.scope.behind:
+        unrefreshed = _each(_without_refresh(plan))
+        found |= {n: unrefreshed[n] for n in plan.scope.behind if n in found and not found[n].unknown}
+    return found
+
+
+def _each(plan: Plan) -> dict[str, Verdict]:
     found: dict[str, Verdict] = {}
     for node_id, table in plan.tables.items():
         found[node_id] = _verdict(plan, table, found)
     return found
+
+
+def _without_refresh(plan: Plan) -> Plan:
+    """The plan as the nodes that `--no-cascade` leaves behind will find it: they overlook the refresh."""
+    scope = copy.copy(plan.scope)
+    scope.forced, scope.behind = {}, scope.behind | {node: node for node in scope.forced}
+    return make_plan(scope, plan.known, Progress())
 
 
 def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
@@ -37,7 +55,7 @@ def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
     unsettled = [
         edge for edge in table.edges if edge.upstream in above and not plan.tables[edge.upstream].ended
     ]
-    has_keys = plan.find_keys(table)
+    has_keys = table.has_keys
     if node.kind != "asset" and has_keys:
         return Verdict(
             "run",

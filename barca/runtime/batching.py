@@ -25,7 +25,7 @@ def group(
         return _cut(indexes, batch if isinstance(batch, int) else None)
     owner = f"{node.place}: batch= of {node.name}"
     if isinstance(batch, markers.batches):
-        return _named_groups(table, indexes, [list(each) for each in batch.groups], batch.strict, owner)
+        return _named_groups(table, indexes, list(batch.groups), batch.strict, owner)
     several = len(keys.dimensions) > 1
     given = [
         dict(zip(keys.dimensions, keys.values[i], strict=True)) if several else keys.values[i]
@@ -53,10 +53,12 @@ def _cut(indexes: list[int], size: int | None) -> list[list[int]]:
 
 
 def _named_groups(
-    table: Table, indexes: list[int], groups: list[list[Any]], strict: bool, owner: str
+    table: Table, indexes: list[int], groups: list[Any], strict: bool, owner: str
 ) -> list[list[int]]:
     group_of: dict[tuple[str, ...], int] = {}
     for number, members in enumerate(groups):
+        if not isinstance(members, list | tuple | set | frozenset | range):
+            raise UsageError(f"{owner} has {members!r} for a group, which is no list of keys", _FIX)
         if not members:
             raise UsageError(f"{owner} has an empty group", _FIX)
         for key in members:

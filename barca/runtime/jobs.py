@@ -29,7 +29,7 @@ class Jobs:
                 module=node.module,
                 function=node.function,
                 kind=node.kind,
-                folder=node_folder(self._state_folder, node.id),
+                folder=node_folder(self._state_folder, node.id, self._plan.scope.graph.nodes),
                 dimensions=table.keys.dimensions,
                 edges=[link.edge for link in table.links],
                 serializer=node.serializer,

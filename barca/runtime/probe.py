@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from itertools import islice
 from typing import Any
@@ -59,16 +60,22 @@ def answer() -> None:
 
 def _keys(module: str, text: str) -> Any:
     spec = eval(text, vars(import_module(module)))
-    keys = spec.keys if isinstance(spec, markers.partitions) else spec
+    return _listed(spec.keys if isinstance(spec, markers.partitions) else spec)
+
+
+def _listed(keys: Any) -> Any:
+    """Keys in a form that can be sent back. What is no list of keys is left for the asker to refuse."""
     keys = keys.tolist() if hasattr(keys, "tolist") else keys
-    return keys if isinstance(keys, str | bytes | set | frozenset) else list(islice(keys, MAX_KEYS + 1))
+    if isinstance(keys, str | bytes | set | frozenset) or not isinstance(keys, Iterable):
+        return keys
+    return list(islice(keys, MAX_KEYS + 1))
 
 
 def _batches(module: str, text: str, keys: list[Any]) -> Any:
     """The groups and `strict` of a `batches`, or the labels and `max_size` of a `batches_by`."""
     spec = eval(text, vars(import_module(module)))
     if isinstance(spec, markers.batches):
-        return "groups", [list(group) for group in spec.groups], spec.strict
+        return "groups", list(map(_listed, spec.groups)), spec.strict
     return "labels", [spec.label(key) for key in keys], spec.max_size
 
 

@@ -7,10 +7,12 @@ their digest is checked on reading, and one that a power cut damaged is computed
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from barca.planner.hashing import bytes_digest, digest, file_digest
 from barca.planner.keys import text_of
+from barca.planner.nodes import Node
 from barca.planner.records import Artifact
 from barca.store.values import EXTENSIONS, Packed
 
@@ -29,12 +31,28 @@ class Damaged(Exception):
         self.path = artifact.path
 
 
-def node_folder(state_folder: str, node_id: str) -> str:
+def node_folder(state_folder: str, node_id: str, nodes: Mapping[str, Node]) -> str:
     """`pipeline.py:sales` is `pipeline.py--sales`. A name that would not survive gets a digest."""
     pieces = re.split("[/:]", node_id)
     name = "--".join(pieces)
     plain = node_id.count(":") == (len(pieces) > 1) and all(map(_PLAIN_NODE.fullmatch, pieces))
-    return f"{state_folder}/artifacts/{name if plain and len(name) <= _MAX_PLAIN else _marked(name, node_id)}"
+    if not plain or len(name) > _MAX_PLAIN or _looks_like_a_key(nodes[node_id], nodes):
+        name = _marked(name, node_id)
+    return f"{state_folder}/artifacts/{name}"
+
+
+def _looks_like_a_key(node: Node, nodes: Mapping[str, Node]) -> bool:
+    """Whether its folder could be that of another node's key, as `sales_k_a` is for `sales` by `k`."""
+
+    def start(each: Node) -> str:
+        return f"{each.id}_{min(each.dimensions).lower()}_" if each.dimensions else each.id
+
+    shorter = (nodes.get(node.id[:end]) for end, letter in enumerate(node.id) if letter == "_")
+    return any(
+        start(node).startswith(start(other)) or (node.dimensions and start(other).startswith(start(node)))
+        for other in shorter
+        if other and other.dimensions
+    )
 
 
 def key_suffix(dimensions: tuple[str, ...], parts: tuple[object, ...]) -> str:
@@ -47,7 +65,7 @@ def key_suffix(dimensions: tuple[str, ...], parts: tuple[object, ...]) -> str:
     suffix = "".join([f"_{dimension}_{text}" for dimension, text in zip(dimensions, texts, strict=True)])
     if len(suffix) <= _MAX_PLAIN and all(map(_PLAIN_KEY.fullmatch, texts)) and suffix.isascii():
         return suffix
-    return _marked(suffix, *texts)
+    return _marked(suffix, repr(texts))
 
 
 def _marked(name: str, *identity: str) -> str:

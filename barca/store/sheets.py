@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 
 from barca.planner.hashing import digest
 from barca.planner.keys import Keys
-from barca.planner.sheet import PAGE, Sheet, identities
+from barca.planner.sheet import Sheet, identities, page_count, rows_of
 from barca.store.ledger import Ledger
 
 _ROWS, _KEYS = b"r", b"k"
@@ -36,9 +36,9 @@ def load_sheet(ledger: Ledger, node: str, basis: str, keys: Keys) -> Sheet | Non
                 yield msgpack.decode(transaction.get(prefix + kind + number.to_bytes(4), b"", db=database))
 
         sheet = Sheet.from_pages(pages(_ROWS))
+        sheet.version = header.version
         if header.keys != keys.digest:
             return sheet.rearranged([key for page in pages(_KEYS) for key in page], keys)
-    sheet.version = header.version
     return sheet
 
 
@@ -52,18 +52,16 @@ def save_sheet(
     results: int,
 ) -> None:
     prefix, database = digest(node).encode(), ledger.database("sheets")
-    before, pages = _header(transaction, database, prefix), -(-len(keys) // PAGE)
+    before, pages = _header(transaction, database, prefix), page_count(len(keys))
+    new_keys = not before or before.keys != keys.digest
     for number in sheet.dirty if before and before.version == sheet.version else range(pages):
-        ledger.put(transaction, "sheets", prefix + _ROWS + number.to_bytes(4), sheet.page(number))
-    if not before or before.keys != keys.digest:
-        names = identities(keys)
-        for number in range(pages):
-            ledger.put(
-                transaction,
-                "sheets",
-                prefix + _KEYS + number.to_bytes(4),
-                names[number * PAGE : (number + 1) * PAGE],
-            )
+        if number < pages:
+            place = number.to_bytes(4)
+            ledger.put(transaction, "sheets", prefix + _ROWS + place, sheet.page(number))
+            if new_keys:
+                ledger.put(
+                    transaction, "sheets", prefix + _KEYS + place, identities(keys.values[rows_of(number)])
+                )
     for number in range(pages, before.pages if before else 0):
         for kind in (_ROWS, _KEYS):
             transaction.delete(prefix + kind + number.to_bytes(4), db=database)

@@ -70,7 +70,7 @@ def plan_report(settings: Settings, plan: Plan) -> Document:
     found = phases(plan)
     steps: list[list[str]] = [[] for _ in range(max(found.values(), default=-1) + 1)]
     for node, table in plan.tables.items():
-        steps[found[node]] += [node] * (len(table.rows) if plan.find_keys(table) else 1)
+        steps[found[node]] += [node] * len(table.rows)
     return {
         "plan_version": 1,
         "total_steps": sum(map(len, steps)),

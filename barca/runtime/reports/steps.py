@@ -133,7 +133,10 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
                 "Free some disk space, or make the folder writable, and run the command again.",
             )
         return StepFailed(
-            name, failure.error, failure.traceback, node_folder(project.settings.state_folder, record.node)
+            name,
+            failure.error,
+            failure.traceback,
+            node_folder(project.settings.state_folder, record.node, project.graph.nodes),
         )
     return None
 
