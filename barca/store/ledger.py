@@ -34,6 +34,7 @@ from barca.store.runs import Run
 MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
 _DATABASES = ("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets")
+_DATABASES += ("logs", "uploads", "sinks", "usage")
 _ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % _ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
