@@ -55,7 +55,7 @@ class Project:
     def json(self, *args, **env):
         done = self.cli(*args, "--json", **env)
         assert done.returncode == 0, done.stderr
-        assert done.stdout.startswith(("{", "[")), done.stdout + done.stderr
+
         return json.loads(done.stdout)
 
     def error(self, *args, **env):

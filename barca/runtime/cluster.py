@@ -8,6 +8,7 @@ process. That takes private parts of Ray, which is why its version is bounded.
 import logging
 import os
 import secrets
+import sys
 from typing import Any
 
 LOGICAL_CPUS = 1024
@@ -88,7 +89,11 @@ def attach(address: str) -> str:
     """Join the cluster as a new job, and return the job's id."""
     import ray
 
-    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    # `sys.stdout` and `sys.stderr` are the user's during a command. A run reports a dead worker itself.
+    private: Any = ray._private.worker
+    private.listen_error_messages = lambda *arguments: None
+    logging.getLogger("ray").handlers[:] = [logging.StreamHandler(sys.__stderr__)]
+    ray.init(address=address, log_to_driver=False, configure_logging=False)
     return str(ray.get_runtime_context().get_job_id())
 
 

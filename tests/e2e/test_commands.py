@@ -263,3 +263,15 @@ def test_a_terminal_gets_a_live_bar_and_tables(shop):
     assert re.search(r"total +asset +cached .* dict \(1 key\) +rows", in_terminal(shop, "status"))
     assert "\x1b" not in shop.cli("get", "total", "--refresh-all", "--pretty").stderr
     assert shop.cli("list", BARCA_OUTPUT="pretty").stdout.startswith("NAME")
+
+
+def test_stdout_holds_only_the_result_when_a_worker_dies(project):
+    project.pipeline("""
+        @asset()
+        def crash(): os._exit(3)
+        @asset()
+        def slow(): time.sleep(1.5)
+    """)
+    done = project.cli("get")
+    assert json.loads(done.stdout)["failed_node"] == "pipeline.py:crash"
+    assert "raylet" not in done.stderr
