@@ -4,7 +4,7 @@ The run hash finds candidates. Among them the newest wins whose inputs are the v
 this step would get, and whose files and variables are as it found them.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from barca.planner import evidence
@@ -14,8 +14,10 @@ from barca.planner.reach import ORDER
 from barca.planner.records import Record
 from barca.planner.tables import Table
 
-_SHOWN_AS = {evidence.PATH: evidence.FILE, evidence.GLOB: "files"}
-_SPOKEN = (evidence.FILE, evidence.FOLDER, evidence.GLOB)
+_SHOWN_AS = {
+    **dict.fromkeys((evidence.PATH, evidence.SIZE, evidence.TIME, evidence.DOTENV, evidence.CODE), "file"),
+    evidence.GLOB: "files",
+}
 
 
 class Why(NamedTuple):
@@ -23,9 +25,8 @@ class Why(NamedTuple):
     changed: tuple[str, ...] = ()
 
 
-def changed_reads(known: Known, table: Table, ids: tuple[str, ...] | list[str]) -> list[evidence.Item]:
-    changed = known.evidence.changed(ids)
-    return [(kind, name) for kind, name in changed if kind not in _SPOKEN or not table.speaks_for(name)]
+def changed_reads(known: Known, table: Table, ids: Iterable[str]) -> frozenset[evidence.Item]:
+    return known.evidence.changed(ids, {sensor.node.id: sensor.sensed for sensor in table.sensors})
 
 
 def newest_match(
@@ -34,11 +35,22 @@ def newest_match(
     """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
     for record in map(known.record, ids):
         inputs = zip(table.links, record.inputs, tokens, strict=False)
-        if all(
-            same_result(then, now) or link.edge.upstream in excused for link, then, now in inputs
-        ) and not (record.outcome.reads and changed_reads(known, table, record.outcome.reads)):
+        if not all(same_result(then, now) or link.edge.upstream in excused for link, then, now in inputs):
+            continue
+        reads = record.outcome.reads
+        if not (reads and (changed_reads(known, table, reads) or _overwritten(known, record))):
             return record
     return None
+
+
+def _overwritten(known: Known, record: Record) -> bool:
+    """After a revert, the files that the step left in the project are those of its later run."""
+    own = record.outcome.reads[0]
+    return (
+        bool(own)
+        and known.candidates(record.node, record.key)[0][1] != record.id
+        and (*evidence.WROTE, "") in known.reads(own).items
+    )
 
 
 def differences(known: Known, table: Table, record: Record, index: int) -> tuple[str, ...]:

@@ -169,10 +169,6 @@ class Table:
     def stamp(self, index: int) -> str | None:
         return _joined([link.stamps()[link.row(index)] for link in self.links if link.per_key])
 
-    def speaks_for(self, name: str) -> bool:
-        """Whether a sensor above it read this file, so that the sensor's value stands in for the file."""
-        return any(name in sensor.sensed for sensor in self.sensors)
-
 
 def _joined(stamps: Any) -> str | None:
     return None if None in stamps else "\0".join(stamps)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from barca.planner.hashing import digest
 
@@ -13,22 +14,39 @@ _CREDENTIAL = re.compile(
 )
 """Narrow, since a variable wrongly taken for a credential is a stale result: SORT_KEY is not one."""
 _MAYBE_SECRET = re.compile(
-    r"TOKEN|SECRET|PASS|PWD|CREDENTIAL|AUTH|COOKIE|WEBHOOK|DSN|KEY$|KEY_ID|_PAT$", re.IGNORECASE
-)
-_MACHINE_FACT = re.compile(
-    r"HOME|PATH|USER|USERNAME|LOGNAME|SHELL|SHLVL|OLDPWD|TMPDIR|TEMP|TMP|HOSTNAME|TERM|COLORTERM|COLUMNS|LINES"
-    r"|DISPLAY|_|VIRTUAL_ENV|PYTHONPATH|(XDG|SSH|CONDA|RAY|BARCA)_\w+"
-)
-_PASSWORD_INSIDE = re.compile(
-    r"(?<=://)([^/:@\s]*):\S*@|\b(password|passwd|pwd|\w*secret|\w*token|api_?key|accountkey|sig|signature)=[^&;\s]*",
+    r"TOKEN|SECRET|PASS|PWD|CREDENTIAL|AUTH|COOKIE|WEBHOOK|DSN|BEARER|PRIVATE|SIG(NATURE)?=|KEY(\b|_)|_PAT$|@",
     re.IGNORECASE,
 )
+"""Wide, and tried on both name and value, since hiding too much costs nothing."""
+_MACHINE_FACT = re.compile(
+    r"HOME|PATH|USER|USERNAME|LOGNAME|SHELL|SHLVL|OLDPWD|TMPDIR|TMP|HOSTNAME|TERM|COLORTERM|LS_COLORS|WINDOWID"
+    r"|DISPLAY|_|VIRTUAL_ENV|PYTHONPATH|TMUX(_PANE)?|TERM_(PROGRAM|SESSION)\w*"
+    r"|SSH_(AUTH_SOCK|AGENT_PID|CLIENT|CONNECTION|TTY)|(XDG|DBUS|VSCODE|CONDA|RAY|BARCA)_\w+"
+)
+_PASSWORD_INSIDE = re.compile(
+    r"(?<=://)([^/:@\s]*):[^/?#\s]*@"
+    r"|\b(password|passwd|pwd|\w*secret|(?:access_|auth_|api_)?token|api_?key|accountkey|sig|signature)=[^&;,\s]*",
+    re.IGNORECASE,
+)
+"""Narrow again: all of a value that is not a password must count."""
+_SETTINGS_LIBRARY = re.compile(
+    r"(\w*settings|\w*decouple|environs?|envyaml|dynaconf|omegaconf|confuse|jinja2|mako|string|configparser"
+    r"|collections|starlette\.config)(\.|$)"
+)
+_PLACEHOLDER = re.compile(r"[$%{][({ ]*(?:env\.)?([A-Z][A-Z0-9_]+)\b")
+_MAX_WORD, _MAX_TEMPLATE = 60, 256 * 1024
 UNSET = "unset"
 
 
+@cache
 def counts(name: str) -> bool:
     """Whether reading this variable makes a result depend on it, when it is not declared."""
     return not _CREDENTIAL.search(name) and not _MACHINE_FACT.fullmatch(name)
+
+
+def is_settings_library(module: str) -> bool:
+    """Whether this module reads the variables that it is asked for, and none for its own ends."""
+    return bool(_SETTINGS_LIBRARY.match(module))
 
 
 def fingerprint(name: str, value: str | None) -> str:
@@ -37,10 +55,22 @@ def fingerprint(name: str, value: str | None) -> str:
 
 
 def shown(name: str, value: str | None) -> str | None:
-    secret = value is not None and (
-        _MAYBE_SECRET.search(name) or _PASSWORD_INSIDE.search(value) or re.search(r"://[^/]*@", value)
-    )
-    return "<redacted>" if secret else value
+    return "<redacted>" if value and (_MAYBE_SECRET.search(name) or _MAYBE_SECRET.search(value)) else value
+
+
+@cache
+def vocabulary(words: frozenset[str]) -> str:
+    """A step's words in the form that `named_by` takes."""
+    return ",".join(sorted({word.lower() for word in words if 1 < len(word) <= _MAX_WORD}))
+
+
+def placeholders_in(path: str) -> list[str]:
+    """The variables that a template could take from a copy of the environment, as in `{REGION}`."""
+    if not os.path.isfile(path) or os.path.getsize(path) > _MAX_TEMPLATE or not os.access(path, os.R_OK):
+        return []
+    with open(path, encoding="utf-8", errors="replace") as file:
+        text = file.read()
+    return [] if "\0" in text else list(filter(counts, _PLACEHOLDER.findall(text)))
 
 
 def named_by(words: str, environ: Mapping[str, str]) -> list[str]:
@@ -60,13 +90,20 @@ def named_by(words: str, environ: Mapping[str, str]) -> list[str]:
     return names
 
 
-def dotenv_fingerprint(text: str) -> str:
-    """Of a `.env` file, less its credentials, comments and blank lines."""
+def is_dotenv(path: str) -> bool:
+    return path.endswith(".env") or os.path.basename(path).startswith(".env.")
+
+
+def dotenv_fingerprint(text: str, environ: Mapping[str, str]) -> str:
+    """Of a `.env` file and the variables that it expands, less its credentials, comments and blank lines."""
     lines = []
     for line in text.splitlines():
         name, _, value = line.strip().removeprefix("export ").partition("=")
-        if name and not name.startswith("#"):
-            lines.append(name if _CREDENTIAL.search(name.strip()) else name + fingerprint(name, value))
+        if _CREDENTIAL.search(name.strip()) and not name.startswith("#"):
+            lines.append(name)
+        elif name and not name.startswith("#"):
+            expanded = filter(counts, re.findall(r"\$\{?(\w+)", value))
+            lines += [name, fingerprint(name, value), *(fingerprint(n, environ.get(n)) for n in expanded)]
     return digest("dotenv/1", *lines)
 
 

@@ -21,14 +21,12 @@ def accept(project: Project, plan: Plan, started: float) -> Run:
     cache = project.cache
     run = begin_run(project, plan, started)
     cache.commit()
-    retaken: dict[tuple[str, ...], tuple[str, ...]] = {(): ()}
+    retaken = {"": ""}
     while plan.ready:
         step = plan.ready.popleft()
         if record := _adoptable(cache, step):
-            reads = record.outcome.reads
-            if reads not in retaken:
-                retaken[reads] = (_retake(cache, reads),)
-            plan.accept(step, record, structs.replace(record.outcome, reads=retaken[reads], elapsed=0, cpu=0))
+            reads = tuple(_retake(cache, each, retaken) for each in record.outcome.reads)
+            plan.accept(step, record, structs.replace(record.outcome, reads=reads, elapsed=0, cpu=0))
     end_run(project, plan, run, whole=True)
     return run
 
@@ -44,13 +42,15 @@ def _adoptable(cache: Cache, step: Step) -> Record | None:
     return record if same_inputs and cache.intact(record.artifact) else None
 
 
-def _retake(cache: Cache, ids: tuple[str, ...]) -> str:
-    """The same things, with the fingerprints that they have now."""
-    items, waiting = set[tuple[str, str]](), list(filter(None, ids))
-    while waiting:
-        earlier = cache.reads(waiting.pop())
-        items.update(item[:2] for item in earlier.items)
-        waiting += filter(None, [earlier.earlier])
-    reads = Reads(tuple((kind, name, cache.fingerprints.take(kind, name)) for kind, name in sorted(items)))
-    cache.ledger.new_reads[reads_id(reads)] = reads
-    return reads_id(reads)
+def _retake(cache: Cache, newest: str, retaken: dict[str, str]) -> str:
+    """The id of the same chain of reads with the fingerprints of now. `retaken` has those done so far."""
+    chain, each = [], newest
+    while each not in retaken:
+        chain.append((each, reads := cache.reads(each)))
+        each = reads.earlier
+    for each, reads in reversed(chain):
+        items = tuple((kind, name, cache.fingerprints.take(kind, name)) for kind, name, _ in reads.items)
+        fresh = Reads(items, retaken[reads.earlier])
+        retaken[each] = reads_id(fresh)
+        cache.ledger.new_reads[retaken[each]] = fresh
+    return retaken[newest]

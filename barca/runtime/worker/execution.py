@@ -192,7 +192,7 @@ class Executor:
             self._channel.ask(FanOut([cloudpickle.dumps(call) for call in calls]))
         ):
             (outcome,) = result.outcomes
-            self._watcher.from_branches += outcome.reads
+            self._watcher.branched(outcome.reads)
             if not outcome.failure:
                 is_relation, value = pickle.loads(result.returned)
                 returned.append(value.unpack("duckdb") if is_relation else value)

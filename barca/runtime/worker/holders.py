@@ -1,79 +1,177 @@
 """Which top-level statements may keep what is being read, and hand it to a later step unseen.
 
-A read at import belongs to the statement being executed. A read during a step also belongs to any
-helper on the stack that remembers (a cache decorator, a global), and to any module-level object
-whose method is running, such as a template environment or a lazy settings object.
+A read at import belongs to the statement being executed. A read also belongs to any helper on the
+stack that remembers (a cache decorator, a global), and to any statement that still has an object
+whose method was running (a template environment, lazy settings) or that was filled meanwhile.
 """
 
+import gc
 import sys
 import threading
 from bisect import bisect_right
+from collections.abc import Iterator
 from pathlib import PurePath
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-from barca.planner.reach import Place
+from barca.planner.reach import Code, Place
 from barca.runtime.messages import Snapshot
+from barca.runtime.worker.hooks import report
 
-UNPLANNED: Place = ("", 0)
-"""Stands for all code that the planner did not see being imported."""
 _HOLD_NOTHING = (str, bytes, int, float, PurePath, ModuleType, type(None))
+_STEP_RUNNER = "barca.runtime.worker.execution"
+_CONNECTIONS = ("Connection", "DuckDBPyConnection")
+_MAX_DEPTH, _MAX_WIDTH = 3, 64
+
+
+class Holder(NamedTuple):
+    place: Place
+    by_call: bool = False  # a function that was running, which holds only if it remembers
+
+    def serves(self, code: Code) -> bool:
+        if self.place not in code.places:
+            return code.loads_code
+        return not self.by_call or self.place in code.remembering
+
+
+UNPLANNED = Holder(("", 0))
+"""Stands for all code that the planner did not see being imported."""
+
+
+class Global(NamedTuple):
+    """A variable that a running function names, as it was at the time of a read."""
+
+    path: str
+    name: str
+    state: tuple[int, int]
+
+
+class Owner(NamedTuple):
+    """An object whose method was running. One with only plain attributes holds nothing unless they change."""
+
+    identity: int
+    plain_state: tuple[int, ...] | None
+
+
+Suspect = Holder | Global | Owner
+"""Only a `Holder` is sure before the step ends."""
 
 
 class Holders:
     def __init__(self, snapshot: Snapshot) -> None:
         self._files = snapshot.files
-        self._starts: dict[str, list[int]] = {}
-        self._namespaces: dict[str, dict[str, object]] = {}
-        self._objects: dict[int, Place] = {}
-        self._sizes: list[int] = []
+        self._modules = {path: name for name, (path, _) in snapshot.modules.items()}
+        self._statements: dict[str, tuple[list[int], dict[int, list[str]]]] = {}
         self.unplanned: set[str] = set()
 
-    def on_stack(self, remembering: frozenset[Place]) -> tuple[list[Place], bool]:
-        """The holders of a read made now, and whether it is made by an import."""
-        frames = _stack(sys._getframe(1))
+    def on_stack(self, code: Code) -> tuple[list[Suspect], bool]:
+        """Who may keep a read made now, and whether it is made by an import."""
+        frames = list(_stack(sys._getframe(1)))
         if threading.current_thread() is not threading.main_thread():
             frames += _stack(sys._current_frames().get(threading.main_thread().ident or 0))
-        holders: list[Place] = []
+        found: list[Suspect] = []
         for frame in frames:
-            path = frame.f_code.co_filename
+            function = frame.f_code
+            path = function.co_filename
             if path in self._files:
-                self._namespaces[path] = frame.f_globals
                 place = self._place(path, frame.f_lineno)
-                if frame.f_code.co_name == "<module>":
-                    return [*holders, place], True
-                if place in remembering:
-                    holders.append(place)
+                if function.co_name == "<module>":
+                    return [*found, Holder(place)], True
+                if place in code.remembering or place not in code.places:
+                    found.append(Holder(place, by_call=True))
+                names = frame.f_globals
+                found += [Global(path, n, _state(names[n])) for n in function.co_names if n in names]
             elif path in self.unplanned:
-                holders.append(UNPLANNED)
-        return holders + self._objects_on(frames), False
+                found.append(UNPLANNED)
+            if function.co_argcount and function.co_varnames[0] == "self" and _may_keep(frame):
+                owner = frame.f_locals.get("self")
+                if not issubclass(type(owner), _HOLD_NOTHING):
+                    found.append(Owner(id(owner), _plain_state(owner) if path in self._files else None))
+        return found, False
 
-    def _objects_on(self, frames: list[FrameType]) -> list[Place]:
-        sizes = [len(namespace) for namespace in self._namespaces.values()]
-        if sizes != self._sizes:
-            self._sizes = sizes
-            self._objects = {
-                id(namespace[name]): (path, line)
-                for path, namespace in self._namespaces.items()
-                for line, names in self._files[path].statements
-                for name in names
-                if not issubclass(type(namespace.get(name)), _HOLD_NOTHING)
-            }
-        methods = [
-            frame for frame in frames if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self"
-        ]
-        selves = [id(frame.f_locals.get("self")) for frame in methods]
-        return [self._objects[each] for each in selves if each in self._objects]
+    def confirmed(self, suspects: list[Suspect], code: Code) -> Iterator[tuple[Suspect, Holder]]:
+        """The holders behind these suspects, now that the step has ended."""
+        objects: dict[int, list[Suspect]] = {}
+        for suspect in suspects:
+            if isinstance(suspect, Holder):
+                yield suspect, suspect
+            elif isinstance(suspect, Owner):
+                objects.setdefault(suspect.identity, []).append(suspect)
+            elif _state(value := self._namespace(suspect.path).get(suspect.name)) != suspect.state:
+                objects.setdefault(id(value), []).append(suspect)
+        for place in code.places if objects else ():
+            for value in _within(self._bound_by(place)):
+                for suspect in objects.get(id(value), ()):
+                    before = suspect.plain_state if isinstance(suspect, Owner) else None
+                    if before is None or before != _plain_state(value):
+                        yield suspect, Holder(place)
+
+    def is_connection(self, holder: Holder) -> bool:
+        """Whether it keeps a way to a database, which gives the rows of now, and not rows read earlier."""
+        values = self._bound_by(holder.place)
+        kept = _within(values) if all(map(callable, values)) else values
+        return any(type(value).__name__ in _CONNECTIONS for value in kept)
+
+    def _bound_by(self, place: Place) -> list[Any]:
+        path, line = place
+        namespace = self._namespace(path)
+        names = self._lines(path)[1].get(line, ()) if path in self._files else ()
+        return [namespace[name] for name in names if name in namespace]
+
+    def _namespace(self, path: str) -> dict[str, Any]:
+        return getattr(sys.modules.get(self._modules.get(path, "")), "__dict__", {})
+
+    def _lines(self, path: str) -> tuple[list[int], dict[int, list[str]]]:
+        if path not in self._statements:
+            bound: dict[int, list[str]] = {}
+            for line, names in self._files[path].statements:
+                bound.setdefault(line, []).extend(names)
+            self._statements[path] = (list(bound) or [0], bound)
+        return self._statements[path]
 
     def _place(self, path: str, line: int) -> Place:
-        if path not in self._starts:
-            self._starts[path] = [start for start, _ in self._files[path].statements] or [0]
-        starts = self._starts[path]
+        starts = self._lines(path)[0]
         return path, starts[max(bisect_right(starts, line) - 1, 0)]
 
 
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame:
-        frames.append(frame)
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame and frame.f_globals.get("__name__") != _STEP_RUNNER:
+        yield frame
         frame = frame.f_back
-    return frames
+
+
+def _may_keep(frame: FrameType) -> bool:
+    """A DuckDB connection keeps what it reads only by storing it in a table."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return report.MODIFIED in report.activity if package == "duckdb" else package != "barca"
+
+
+def _plain_state(owner: Any) -> tuple[int, ...] | None:
+    if type(owner).__base__ is not object or hasattr(type(owner), "__slots__"):
+        return None
+    values = list(object.__getattribute__(owner, "__dict__").values())
+    return tuple(map(id, values)) if all(issubclass(type(each), _HOLD_NOTHING) for each in values) else None
+
+
+def _state(value: Any) -> tuple[int, int]:
+    contents = vars(value) if type(value) is FunctionType else value
+    return id(value), len(contents) if issubclass(type(contents), (dict, list, set)) else 0
+
+
+def _within(values: list[Any]) -> Iterator[Any]:
+    """These values, and what is a few references away from them."""
+    yield from values
+    for _ in range(_MAX_DEPTH):
+        values = [inner for value in values for inner in _parts(value)][: _MAX_WIDTH**2]
+        yield from values
+
+
+def _parts(value: Any) -> list[Any]:
+    kind = type(value)
+    if kind is FunctionType:  # not its globals, which lead everywhere
+        return [*(value.__closure__ or ()), *(value.__defaults__ or ()), *vars(value).values()]
+    if issubclass(kind, (*_HOLD_NOTHING, type)) or (kind is dict and "__builtins__" in value):
+        return []
+    if issubclass(kind, (dict, list, set, tuple, frozenset)) and len(value) > _MAX_WIDTH:
+        return []
+    return gc.get_referents(value)[:_MAX_WIDTH]

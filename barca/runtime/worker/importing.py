@@ -4,14 +4,15 @@ First-party code outside the snapshot (reached through `importlib`, or a path ad
 compiled from its source, never from a `.pyc` that may be a second out of date, and is reported.
 """
 
+import importlib
 import linecache
 import marshal
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
-from types import CodeType
+from types import CodeType, FrameType, ModuleType
 
 import barca
 from barca.planner.packages import is_installed_path
@@ -40,6 +41,37 @@ class _Finder:
             spec.submodule_search_locations = [folder]
             return spec
         return None
+
+
+class _LastFinder:
+    """Is asked only for a module that no other finder has."""
+
+    def __init__(self, not_found: Callable[[str, list[str]], None]) -> None:
+        self._not_found = not_found
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, *_: object) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and str(frame.f_globals.get("__name__")).startswith(
+            ("importlib", "_frozen_imp", __name__)
+        ):
+            frame = frame.f_back
+        if frame and is_users(frame.f_code.co_filename):
+            stems = [os.path.join(folder, name.rpartition(".")[2]) for folder in path or sys.path]
+            self._not_found(name, [stem + suffix for stem in stems for suffix in ("", ".py")])
+
+
+def watch(imported: Callable[[str, str], None], not_found: Callable[[str, list[str]], None]) -> None:
+    """Report what project code imports by a computed name, and where a module that it missed would be."""
+    import_module = importlib.import_module
+
+    def watched_import_module(name: str, package: str | None = None) -> ModuleType:
+        module = import_module(name, package)
+        if is_users(sys._getframe(1).f_code.co_filename):
+            imported(getattr(module, "__name__", name), getattr(module, "__file__", None) or "")
+        return module
+
+    importlib.import_module = watched_import_module
+    sys.meta_path.append(_LastFinder(not_found))
 
 
 def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:

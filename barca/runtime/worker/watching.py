@@ -1,282 +1,345 @@
 """Turning what the hooks report into a step's evidence.
 
 Inside the project Barca watches: each file, listing, pattern and variable is fingerprinted when it
-is first read. What the step writes does not count. What a holder read earlier in this worker (see
-`holders`) counts for every step that reaches the holder.
+is first read (see `sightings`). What a holder read earlier in this worker (see `holders`) counts for
+every step that the holder serves. A holder's reads form a chain, so that each is recorded once.
 """
 
 import ast
 import glob
-import importlib
 import os
 import sys
-from fnmatch import fnmatchcase
-from types import FrameType, ModuleType
+import time
+from collections.abc import Iterable
+from types import FrameType
 
-from barca.planner import variables
-from barca.planner.evidence import (
-    ENVIRONMENT,
-    FILE,
-    FOLDER,
-    GLOB,
-    IGNORED_FOLDERS,
-    PACKAGE,
-    PATH,
-    UNKNOWN,
-    VARIABLE,
-    Fingerprints,
-    Item,
-    reads_id,
-)
+from barca.planner import evidence, variables
+from barca.planner.evidence import CODE, FILE, GLOB, PACKAGE, UNKNOWN, VARIABLE, Fingerprints, Item
 from barca.planner.hashing import bytes_digest
-from barca.planner.packages import is_installed_path
-from barca.planner.reach import Place
+from barca.planner.reach import Code
 from barca.planner.records import Reads
 from barca.runtime.messages import NodeSpec, Setup
-from barca.runtime.worker.holders import UNPLANNED, Holders
+from barca.runtime.worker import hooks, importing
+from barca.runtime.worker.holders import UNPLANNED, Holder, Holders, Suspect
 from barca.runtime.worker.importing import is_users
+from barca.runtime.worker.sightings import Sightings, Territory, files_of
 
 _PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
-_HOOKS = os.path.join(os.path.dirname(__file__), "")
-_JOURNALS = ("-wal", ".wal")
-_MAX_WORD = 60
+_WORKER = os.path.join(os.path.dirname(__file__), "")
+_DATABASES = (".db", ".db3", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
+_RECHECK_SPACING = 10
+"""Checking a holder's files again may take one part in this many of a worker's time."""
+
+# Hints: what they amount to depends on the step that inherits them.
+_COPIED: Item = ("copied the environment", "")
+_BY_LIBRARY, _BRANCH = "variable read by a library", "reads of a branch"
+_HINTS = (_COPIED[0], _BY_LIBRARY, _BRANCH)
+
+
+class _Held:
+    def __init__(self) -> None:
+        self.chain = ""  # the id of `reads`
+        self.reads: dict[Item, str] = {}
+        self.hints: set[Item] = set()
+        self.databases: set[str] = set()
+        self.is_connection = False
+        self.recheck_at = 0.0
 
 
 class Watcher:
     """A `hooks.Listener`, for one step at a time."""
 
     def __init__(self, setup: Setup) -> None:
-        snapshot = self._snapshot = setup.snapshot
-        self._root = snapshot.root + os.sep
-        packages = [folder for name, (_, folder) in snapshot.modules.items() if folder and "." not in name]
-        self._other_roots = tuple(folder + os.sep for folder in packages if not folder.startswith(self._root))
-        self.fingerprints = Fingerprints(snapshot.root, setup.environ, setup.digests.get)
+        self._snapshot, self._environ = setup.snapshot, setup.environ
+        self._territory, self._holders = Territory(setup.snapshot), Holders(setup.snapshot)
+        self.fingerprints = Fingerprints(setup.snapshot.root, setup.environ, setup.digests.get)
         self.unsent: dict[str, Reads] = {}
         self._sent: set[str] = set()
-        self._holders = Holders(snapshot)
-        self._held: dict[Place, tuple[str, dict[Item, str]]] = {}  # the id of a holder's reads, and the reads
-        self._loaded: dict[str, bytes] = {}
+        self._held: dict[Holder, _Held] = {}
+        self._loaded: dict[str, str] = {}  # the digest of each first-party file as it was imported
+        self._dotenv_files: set[Item] = set()
+        self._unplanned_serves_all = self._missed = False
         self._spec: NodeSpec | None = None
-        self._seen: dict[Item, str] = {}
+        self._sightings = Sightings(self.fingerprints)
         self._own: set[Item] = set()
-        self._newly_held: dict[Place, set[Item]] = {}
-        self._databases: set[str] = set()
-        self.written: set[str] = set()
-        self.from_branches: list[str] = []
-        self._watch_dynamic_imports()
+        self._suspected: dict[Suspect, set[Item]] = {}
+        self._made_by_holders: set[str] = set()
+        importing.watch(self._imported, self._not_found)
+
+    @property
+    def written(self) -> set[str]:
+        return self._sightings.written
 
     def begin(self, spec: NodeSpec) -> None:
+        self._sightings = Sightings(self.fingerprints)
+        self._own, self._suspected, self._made_by_holders = set(), {}, set()
+        hooks.report.activity.clear()
+        for held in self._serving(spec.code) if self._held else ():
+            for name in held.databases:  # a kept connection is used without being opened again
+                with hooks.paused():
+                    self._sightings.see_database(name)
         self._spec = spec
-        for each in (
-            self._seen,
-            self._own,
-            self._newly_held,
-            self._databases,
-            self.written,
-            self.from_branches,
-        ):
-            each.clear()
 
     def end(self) -> tuple[str, ...]:
         """The ids of the step's reads: its own, then those it inherits."""
         spec, self._spec = self._spec, None
         assert spec
-        if spec.code.loads_code:
-            for path, data in self._loaded.items():
-                file = self._snapshot.files.get(path)
-                if not (file and file.has_nodes):
-                    self._keep_source(path, data)
-        if not (self._seen or self._held or self.from_branches):
+        if not (self._own or self._suspected or self._held or self.written or self._missed):
             return ()
-        seen = {
-            item: now for item, then in self._seen.items() if (now := self._confirmed(item, then)) is not None
-        }
-        for holder, items in self._newly_held.items():
-            earlier, kept = self._held.get(holder, ("", {}))
-            if fresh := {item: seen[item] for item in items if item in seen and kept.get(item) != seen[item]}:
-                kept.update(fresh)
-                self._held[holder] = (self._identify(fresh, earlier), kept)
-        reached = [
-            ids for place, (ids, _) in self._held.items() if spec.code.loads_code or place in spec.code.places
-        ]
-        own = self._identify({item: seen[item] for item in self._own if item in seen}, "")
-        inherited = sorted({*reached, *self.from_branches} - {""})
-        return (own, *inherited) if own or inherited else ()
+        try:
+            return self._conclude(spec.code)
+        except Exception:
+            self.missed()
+            return (self._identify(evidence.MISSED),)
+
+    def missed(self) -> None:
+        """A holder may have kept the read, so nothing that this worker makes from now on can be reused."""
+        self._missed = True
 
     def loaded(self, path: str, data: bytes) -> None:
         """A first-party file is being imported."""
-        self._loaded[path] = data
-        if path not in self._snapshot.files:
-            self._holders.unplanned.add(path)
-            self._keep_source(path, data)
-            for holder in (UNPLANNED, *self._holders.on_stack(frozenset())[0]):
-                self._newly_held.setdefault(holder, set()).add((FILE, path.removeprefix(self._root)))
-            for node in ast.walk(ast.parse(data)):
-                if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                    for name in (
-                        [node.module or ""]
-                        if isinstance(node, ast.ImportFrom)
-                        else [a.name for a in node.names]
-                    ):
-                        self._note_package(name, UNPLANNED)
-
-    def read(self, path: str) -> None:
-        if name := self._name(path):
-            self._note(FILE, name)
-            for journal in _JOURNALS if name.endswith((".db", ".duckdb", ".sqlite", ".sqlite3")) else ():
-                self._note(FILE, name + journal)
-
-    def opened(self, path: str) -> None:
-        if name := self._name(path):
-            self._databases.add(name)
-            for suffix in ("", *_JOURNALS):
-                self._note(FILE, name + suffix)
-
-    def listed(self, path: str) -> None:
-        if name := self._name(path):
-            self._note(FOLDER, name)
-
-    def probed(self, path: str) -> None:
-        if (name := self._name(path)) and name != ".":
-            self._note(PATH, name)
-
-    def matched(self, pattern: str) -> None:
-        pattern = os.path.normpath(os.path.join(glob.escape(os.getcwd()), pattern))
-        root = glob.escape(self._root)
-        if name := self._name(
-            self._root + pattern.removeprefix(root) if pattern.startswith(root) else pattern
-        ):
-            self._note(GLOB, name)
-
-    def wrote(self, path: str) -> None:
-        if name := self._name(path):
-            self.written.add(name)
-
-    def variable(self, name: str) -> None:
-        spec = self._spec
-        if (
-            spec
-            and (VARIABLE, name) not in self._own
-            and (name in spec.code.words or is_users(_caller()))
-            and variables.counts(name)
-        ):
-            self._note(VARIABLE, name)
-
-    def environment(self) -> None:
-        caller = _caller()
-        if self._spec and (
-            is_users(caller) or "settings" in caller or "environ" in caller or "dynaconf" in caller
-        ):
-            words = {word.lower() for word in self._spec.code.words if 1 < len(word) <= _MAX_WORD}
-            self._note(ENVIRONMENT, ",".join(sorted(words)))
-
-    def _name(self, path: str) -> str | None:
-        """The name under which a path is evidence, or None for one that Barca does not watch."""
-        if not self._spec or is_installed_path(path) or "/.barca/" in path:
-            return None
-        full = os.path.join(os.path.abspath(path), "")
-        if not full.startswith((self._root, *self._other_roots)):
-            full = os.path.join(os.path.realpath(path), "")
-            if not full.startswith(self._root):
-                return None
-        name = full.removeprefix(self._root)[:-1] or "."
-        return (
-            name if IGNORED_FOLDERS.isdisjoint(name.split(os.sep)) and not is_installed_path(full) else None
-        )
-
-    def _note(self, kind: str, name: str) -> None:
-        spec, item = self._spec, (kind, name)
-        if not spec:
+        self._loaded[path] = bytes_digest(data)[:32]
+        file, item = self._snapshot.files.get(path), (CODE, path.removeprefix(self._territory.root))
+        if file and file.has_nodes:
             return
-        holders, importing = self._holders.on_stack(spec.code.remembering)
-        if item not in self._seen:
-            skipped = name in self.written or (name in spec.spoken_for and kind != PATH and not holders)
-            self._seen[item] = UNKNOWN  # what stands if taking the fingerprint fails
-            if not skipped:
-                self._seen[item] = self.fingerprints.take(kind, name)
-        if not importing:
-            self._own.add(item)
-        for holder in holders:
-            self._newly_held.setdefault(holder, set()).add(item)
-
-    def _confirmed(self, item: Item, then: str) -> str | None:
-        """The fingerprint to record now that the step has ended, or None if the step wrote the thing."""
-        kind, name = item
-        if kind in (VARIABLE, ENVIRONMENT, PACKAGE) or os.path.join(self._root, name) in self._loaded:
-            return then
-        if kind in (FILE, PATH) and name in self.written:
-            return None
-        database = name.removesuffix(_JOURNALS[0]).removesuffix(_JOURNALS[1])
-        if then == UNKNOWN:
-            return then
-        if database in self._databases:
-            if self.fingerprints.take(FILE, database) != self._seen[FILE, database]:
-                return None
-            return self.fingerprints.take(kind, name)
-        now = self.fingerprints.take(kind, name)
-        if now == then or database != name:
-            return now
-        # A listing that holds the step's own output is taken as it left it.
-        inside = name + "/*" if kind == FOLDER else name.replace("**/", "*")
-        return (
-            now
-            if kind in (FOLDER, GLOB) and any(name == "." or fnmatchcase(w, inside) for w in self.written)
-            else UNKNOWN
-        )
-
-    def _keep_source(self, path: str, data: bytes) -> None:
-        item = (FILE, path.removeprefix(self._root))
-        self._seen[item] = bytes_digest(data)[:32]
-        self._own.add(item)
-
-    def _note_package(self, module: str, holder: Place | None) -> None:
-        top = module.partition(".")[0]
-        if top not in sys.stdlib_module_names and top != "barca" and top not in self._snapshot.modules:
-            self._note(PACKAGE, top)
-            if holder:
-                self._newly_held.setdefault(holder, set()).add((PACKAGE, top))
+        items = [item]
+        if not file:
+            self._holders.unplanned.add(path)
+            items += filter(None, map(self._package, _imports(data)))
+            importing_now = False
+            for each in items:
+                importing_now = self._note(*each)
+            # Loaded in a way that the source does not show (a pickle, an entry point): any step may do so.
+            self._unplanned_serves_all |= not (importing_now or self._spec and self._spec.code.loads_code)
+        self._suspected.setdefault(UNPLANNED, set()).update(items)
 
     def uses_package(self, module: str) -> None:
         """The step gets an object of this package without importing it, as with a table input."""
-        if self._spec and f"package {module}" not in self._spec.code.parts:
-            self._note_package(module, None)
+        if (
+            self._spec
+            and f"package {module}" not in self._spec.code.parts
+            and (item := self._package(module))
+        ):
+            self._own.add(item)
 
-    def _identify(self, items: dict[Item, str], earlier: str) -> str:
+    def branched(self, ids: Iterable[str]) -> None:
+        for each in filter(None, ids):
+            self._note(_BRANCH, each)
+
+    def read(self, path: str) -> None:
+        if not (name := self._name(path)):
+            return
+        if variables.is_dotenv(name):
+            self._dotenv_files.add((evidence.DOTENV, name))
+            self._note(evidence.DOTENV, name)
+            return
+        for suffix in ("", *evidence.JOURNALS) if name.endswith(_DATABASES) else ("",):
+            self._note(FILE, name + suffix)
+
+    def opened(self, path: str) -> None:
+        if name := self._name(path):
+            for item in self._sightings.see_database(name):
+                self._note(*item)
+
+    def listed(self, path: str) -> None:
+        if name := self._name(path):
+            self._note(evidence.FOLDER, name)
+
+    def probed(self, path: str) -> None:
+        if (name := self._name(path)) and name != ".":
+            self._territory.follow(name)
+            self._note(evidence.PATH, name)
+
+    def sized(self, path: str) -> None:
+        if name := self._name(path):
+            self._note(evidence.SIZE, name)
+
+    def dated(self, path: str) -> None:
+        if name := self._name(path):
+            self._note(evidence.TIME, name)
+
+    def matched(self, pattern: str) -> None:
+        pattern = os.path.normpath(os.path.join(glob.escape(os.getcwd()), pattern))
+        root = self._territory.root
+        if pattern.startswith(glob.escape(root)):
+            pattern = root + pattern.removeprefix(glob.escape(root))
+        if name := self._name(pattern):
+            self._note(GLOB, name)
+
+    def wrote(self, path: str) -> None:
+        if (name := self._name(path)) and (spec := self._spec):
+            self.written.add(name)
+            if any(isinstance(each, Holder) for each in self._holders.on_stack(spec.code)[0]):
+                self._made_by_holders.add(name)
+
+    def variable(self, name: str) -> None:
+        if not self._spec:
+            return
+        if variables.counts(name):
+            self._note(VARIABLE if _reads_for_the_user() else _BY_LIBRARY, name)
+            if (
+                self._dotenv_files
+                and _reads_for_the_user()
+                and os.environ.get(name) != self._environ.get(name)
+            ):
+                for item in list(self._dotenv_files):  # an earlier step may have loaded it
+                    self._note(*item)
+
+    def environment(self) -> None:
+        if self._spec and _reads_for_the_user():
+            self._note(*_COPIED)
+
+    def _imported(self, module: str, path: str) -> None:
+        if path in self._loaded:
+            self._note(CODE, path.removeprefix(self._territory.root))
+        elif item := self._package(module):
+            self._note(*item)
+
+    def _not_found(self, module: str, paths: list[str]) -> None:
+        with hooks.paused():
+            self._imported(module, "")
+            for path in paths:
+                self.probed(path)
+
+    def _package(self, module: str) -> Item | None:
+        top = module.partition(".")[0]
+        known = top in sys.stdlib_module_names or top == "barca" or top in self._snapshot.modules
+        return None if known else (PACKAGE, top)
+
+    def _name(self, path: str) -> str | None:
+        return self._territory.name(path) if self._spec else None
+
+    def _note(self, kind: str, name: str) -> bool:
+        """Returns whether an import made the read."""
+        spec, item = self._spec, (kind, name)
+        if not spec:
+            return False
+        suspects, importing_now = self._holders.on_stack(spec.code)
+        if kind in evidence.ON_DISK:
+            spoken_for = kind in evidence.SPOKEN and name in spec.spoken_for
+            # These need no fingerprint, which spares reading a large file twice, unless a holder keeps them.
+            if not (spoken_for or self._sightings.is_output(item)) or any(
+                isinstance(each, Holder) for each in suspects
+            ):
+                self._sightings.see(item)
+        if not importing_now:
+            self._own.add(item)
+        for suspect in suspects:
+            self._suspected.setdefault(suspect, set()).add(item)
+        return importing_now
+
+    def _serving(self, code: Code) -> list[_Held]:
+        everyone = UNPLANNED if self._unplanned_serves_all else None
+        return [held for holder, held in self._held.items() if holder == everyone or holder.serves(code)]
+
+    def _conclude(self, code: Code) -> tuple[str, ...]:
+        sightings = self._sightings
+        sightings.settle_databases()
+        own = list(self._own)  # a thread that the step left running may still add to it
+        hints = {item for item in own if item[0] in _HINTS}
+        reads = self._inputs(item for item in own if item not in hints)
+        for suspect, holder in self._holders.confirmed(list(self._suspected), code):
+            self._hold(holder, list(self._suspected[suspect]), reads)
+        inherited = set()
+        for held in self._serving(code):
+            hints |= held.hints
+            inherited.add(self._inherit(held))
+            if held.is_connection:
+                files = (item for name in held.databases for item in files_of(name))
+                inherited.add(self._identify(self._inputs(files)))
+        inherited.update(name for kind, name in hints if kind == _BRANCH)
+        reads |= {item: self._fingerprint(item) for item in self._variables(hints, code, reads)}
+        if self.written:
+            reads[evidence.WROTE] = ""
+        if self._missed:
+            reads |= evidence.MISSED
+        ids = (self._identify(reads), *sorted(inherited - {""}))
+        return ids if any(ids) else ()
+
+    def _inputs(self, items: Iterable[Item]) -> dict[Item, str]:
+        return {item: self._fingerprint(item) for item in items if not self._sightings.is_output(item)}
+
+    def _fingerprint(self, item: Item) -> str:
+        kind, name = item
+        if kind == CODE:
+            return self._loaded[os.path.join(self._territory.root, name)]
+        return self._sightings.confirmed(item) if kind in evidence.ON_DISK else self.fingerprints.take(*item)
+
+    def _hold(self, holder: Holder, items: list[Item], confirmed: dict[Item, str]) -> None:
+        held, sightings, fresh = self._held.setdefault(holder, _Held()), self._sightings, {}
+        if databases := sightings.databases.intersection(name for _, name in items):
+            held.databases |= databases
+            held.is_connection = self._holders.is_connection(holder)
+        live = {item for name in databases for item in files_of(name)} if held.is_connection else ()
+        for item in items:
+            if item[0] in _HINTS:
+                held.hints.add(item)
+            elif item in live:
+                continue
+            elif not sightings.is_output(item):
+                fresh[item] = confirmed.get(item) or self._fingerprint(item)
+            elif item[1] not in self._made_by_holders:
+                fresh[item] = sightings.first.get(item, UNKNOWN)
+        self._extend(held, fresh)
+
+    def _extend(self, held: _Held, reads: dict[Item, str]) -> None:
+        if fresh := {item: value for item, value in reads.items() if held.reads.get(item) != value}:
+            held.reads |= fresh
+            held.chain = self._identify(fresh, held.chain)
+
+    def _inherit(self, held: _Held) -> str:
+        """A holder may be lazy, as a scan is, so a file that has changed under it is unknown."""
+        if (started := time.perf_counter()) >= held.recheck_at:
+            files = [item for item, then in held.reads.items() if item[0] in (FILE, GLOB) and then != UNKNOWN]
+            self._extend(held, {i: UNKNOWN for i in files if self.fingerprints.take(*i) != held.reads[i]})
+            held.recheck_at = started + _RECHECK_SPACING * (time.perf_counter() - started)
+        outputs = {(kind, name) for name in self.written for kind in evidence.ON_DISK} & held.reads.keys()
+        if any(map(self._sightings.is_output, outputs)):
+            return self._identify(
+                {i: then for i, then in held.reads.items() if not self._sightings.is_output(i)}
+            )
+        return held.chain
+
+    def _variables(self, hints: set[Item], code: Code, reads: Iterable[Item]) -> list[Item]:
+        """Of the variables that passed through libraries and copies, those that this step could mean."""
+        found = [(VARIABLE, name) for kind, name in hints if kind == _BY_LIBRARY and name in code.words]
+        if _COPIED in hints:
+            found.append((evidence.ENVIRONMENT, variables.vocabulary(code.words)))
+            for kind, name in reads:
+                if kind == FILE:
+                    path = os.path.join(self._territory.root, name)
+                    found += [(VARIABLE, each) for each in variables.placeholders_in(path)]
+        return found
+
+    def _identify(self, items: dict[Item, str], earlier: str = "") -> str:
         if not items:
             return ""
         reads = Reads(tuple(sorted((kind, name, value) for (kind, name), value in items.items())), earlier)
-        identity = reads_id(reads)
+        identity = evidence.reads_id(reads)
         if identity not in self._sent:
             self._sent.add(identity)
             self.unsent[identity] = reads
         return identity
 
-    def _watch_dynamic_imports(self) -> None:
-        import_module = importlib.import_module
 
-        def watched_import_module(name: str, package: str | None = None) -> ModuleType:
-            module = import_module(name, package)
-            if self._spec and is_users(sys._getframe(1).f_code.co_filename):
-                path = getattr(module, "__file__", None) or ""
-                if path in self._loaded:
-                    self._keep_source(path, self._loaded[path])
-                else:
-                    self._note_package(module.__name__, None)
-            return module
-
-        importlib.import_module = watched_import_module
+def _imports(source: bytes) -> Iterable[str]:
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except SyntaxError:
+        return  # compiling it is about to say so
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
 
 
-def _caller() -> str:
-    """The file of the code that touched the environment."""
-    frame: FrameType | None = sys._getframe(2)
+def _reads_for_the_user() -> bool:
+    """Whether the environment is being touched by project code, or by a library that does so on request."""
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        code = frame.f_code
-        if not (
-            code.co_filename in _PASS_THROUGH
-            or code.co_filename.startswith(_HOOKS)
-            or code.co_name == "<barca hook>"
-        ):
-            return code.co_filename
+        path = frame.f_code.co_filename
+        if not (path in _PASS_THROUGH or path.startswith(_WORKER) or frame.f_code.co_name == "<barca hook>"):
+            return is_users(path) or variables.is_settings_library(str(frame.f_globals.get("__name__")))
         frame = frame.f_back
-    return ""
+    return False

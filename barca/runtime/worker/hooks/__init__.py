@@ -11,7 +11,7 @@ from functools import cache
 from barca.runtime.worker.hooks import arrow, audit, databases, dataframes, environment, patching, report
 from barca.runtime.worker.hooks.report import Listener, paused
 
-__all__ = ["Listener", "install", "paused"]
+__all__ = ["Listener", "install", "paused", "report"]
 
 
 def install(listener: Listener | None) -> None:

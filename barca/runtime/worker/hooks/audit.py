@@ -13,6 +13,7 @@ from typing import Any
 from barca.runtime.worker.hooks import commands, databases, report
 from barca.runtime.worker.hooks.patching import FRAME_NAME, Hook
 from barca.runtime.worker.hooks.report import Kind, thread
+from barca.runtime.worker.importing import is_users
 
 _IMPORTERS = {
     "importlib._bootstrap",
@@ -24,6 +25,7 @@ _IMPORTERS = {
 }
 _LINE_READERS = {"linecache", "tokenize"}
 _LINE_SHOWERS = {"traceback", "warnings", "inspect", "bdb", "pdb"}
+_STAT_WRAPPERS = {"stat", "lstat", "getsize", "getmtime", "getctime", "getatime"}
 _MACHINERY = _IMPORTERS | _LINE_READERS
 
 
@@ -90,6 +92,24 @@ def _probe(path: object, *_: object, dir_fd: int | None = None, **__: object) ->
         report.tell("probed", _resolve(path, dir_fd))
 
 
+def _stat(path: object, *_: object, dir_fd: int | None = None, **__: object) -> None:
+    caller = sys._getframe(1).f_back
+    if not isinstance(path, int) and not _is_about_code(caller, path):
+        report.tell(_use_of_status(caller), _resolve(path, dir_fd))
+
+
+def _use_of_status(caller: FrameType | None) -> Kind:
+    """What a status is wanted for, going by who asks. Most ask only whether the path exists."""
+    asked = ""
+    while caller and caller.f_code.co_name in _STAT_WRAPPERS and not is_users(caller.f_code.co_filename):
+        asked, caller = caller.f_code.co_name, caller.f_back
+    if caller is None or not is_users(caller.f_code.co_filename):
+        # A library that asks for the time is about to serve the content from its cache.
+        return "read" if asked == "getmtime" else "probed"
+    fields = {name for name in caller.f_code.co_names if name.startswith("st_")}
+    return "sized" if asked == "getsize" or (fields == {"st_size"} and "time" not in asked) else "dated"
+
+
 def _list(path: object) -> None:
     if isinstance(path, int):
         path = os.path.dirname(_resolve("", path))
@@ -136,7 +156,8 @@ _EVENTS: dict[str, Callable[..., None]] = {
 }
 
 HOOKS = [
-    Hook("os", "stat lstat access readlink", _probe),
+    Hook("os", "stat lstat", _stat),
+    Hook("os", "access readlink", _probe),
     Hook("os", "open", _os_open),
     # From Python 3.13, `Path.glob` holds on to the `os.lstat` of the time of its import.
     Hook("glob", "_Globber.lstat _StringGlobber.lstat", _probe),

@@ -18,6 +18,7 @@ _COMMAND_FLAG = re.compile(r"-[a-z]*c")
 
 
 def arguments(argv: Iterable[Any], cwd: Any = None) -> None:
+    report.activity.add(report.SPAWNED)
     words = [os.fsdecode(word) for word in argv]
     directory = os.fsdecode(cwd or "")
     in_shell = False
@@ -30,6 +31,7 @@ def arguments(argv: Iterable[Any], cwd: Any = None) -> None:
 
 
 def shell(line: str, directory: str = "") -> None:
+    report.activity.add(report.SPAWNED)
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     lexer.commenters = ""

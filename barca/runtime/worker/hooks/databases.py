@@ -13,10 +13,19 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from weakref import WeakKeyDictionary, proxy
 
 from barca.runtime.worker.hooks import report, sql
-from barca.runtime.worker.hooks.patching import Hook
+from barca.runtime.worker.hooks.patching import Hook, argument
 from barca.runtime.worker.hooks.sql_tokens import Token, keyword, literal, statements
 
 _mentions_attach = re.compile("attach", re.IGNORECASE).search
+_may_write = re.compile(
+    r"(?i)\b(?:insert|update|delete|merge|truncate|drop|alter|copy|import|vacuum|analyze|checkpoint|replace\s+into"
+    r"|pragma\s+\w+\s*=|create(?!\s+(?:or\s+replace\s+)?temp))"
+    r"(?![a-z_])"
+).search
+
+
+def _note_activity(text: str) -> None:
+    report.activity.add(report.MODIFIED if _may_write(text) else report.QUERIED)
 
 
 class _DuckCatalog(sql.Catalog):
@@ -71,7 +80,9 @@ def _execute(connection: Any, query: Any, parameters: object = None) -> None:
         connection = sys.modules["duckdb"].default_connection()
     if connection not in _catalogs:
         _catalogs[connection] = _DuckCatalog(connection)
-    sql.Scanner(_catalogs[connection]).scan(query if isinstance(query, str) else query.query, parameters)
+    text = query if isinstance(query, str) else query.query
+    _note_activity(text)
+    sql.Scanner(_catalogs[connection]).scan(text, parameters)
 
 
 def _execute_many(connection: Any, query: Any, parameters: object = None) -> None:
@@ -103,6 +114,7 @@ def sqlite_file(database: Any) -> None:
 
 
 def _sqlite_execute(connection: object, text: str, values: object = None) -> None:
+    _note_activity(text)
     if _mentions_attach(text):
         for tokens in statements(text, values):
             if keyword(tokens, 0) == "attach":
@@ -129,4 +141,5 @@ HOOKS = [
         "Connection.execute Connection.executescript Cursor.execute Cursor.executescript",
         _sqlite_execute,
     ),
+    Hook("sqlite3", "Connection.executemany Cursor.executemany", argument(_note_activity, 1)),
 ]

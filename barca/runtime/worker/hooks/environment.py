@@ -40,8 +40,7 @@ def _variable(environ: object, name: str | bytes) -> None:
 
 
 def _everything(environ: object) -> None:
-    if report.listener is not None:
-        report.listener.environment()
+    report.tell("environment")
 
 
 HOOKS = [

@@ -1,7 +1,7 @@
 """The listener, the per-thread pause, and the step from a call's argument to a report.
 
-Whatever is not a local path (a URL, a descriptor, a buffer) is dropped here. So is an exception from the
-listener: a path that it cannot handle must fail in the user's own call, with the user's own error.
+Whatever is not a local path (a URL, a descriptor, a buffer) is dropped here. An exception from the listener
+must not reach the user's call, so the listener is told that it missed something instead.
 """
 
 import glob
@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from typing import Literal, Protocol
 from urllib.parse import unquote
 
-Kind = Literal["read", "listed", "probed", "matched", "opened", "wrote", "variable"]
+Kind = Literal[
+    "read", "listed", "probed", "sized", "dated", "matched", "opened", "wrote", "variable", "environment"
+]
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(?=/)")
@@ -29,6 +31,12 @@ class Listener(Protocol):
     def probed(self, path: str) -> None:
         """A path's existence or type is asked."""
 
+    def sized(self, path: str) -> None:
+        """Project code asks for a file's size."""
+
+    def dated(self, path: str) -> None:
+        """Project code asks for a file's times, or for a status of which it may use any part."""
+
     def matched(self, pattern: str) -> None:
         """A native reader is about to read every file that matches, hidden ones too. `**` is recursive."""
 
@@ -44,6 +52,9 @@ class Listener(Protocol):
     def environment(self) -> None:
         """The whole environment is iterated or copied."""
 
+    def missed(self) -> None:
+        """One of the calls above raised."""
+
 
 class _Thread(threading.local):
     pauses = 0
@@ -51,6 +62,9 @@ class _Thread(threading.local):
 
 thread = _Thread()
 listener: Listener | None = None
+QUERIED, MODIFIED, SPAWNED = "ran SQL", "ran SQL that may write", "started a process"
+activity: set[str] = set()
+"""Which of these has happened since the listener last cleared it. They tell who changed a file."""
 
 
 class _Pause:
@@ -71,11 +85,12 @@ def paused() -> _Pause:
     return _PAUSE
 
 
-def tell(kind: Kind, subject: str) -> None:
-    try:
-        getattr(listener, kind)(subject)
-    except Exception:
-        return
+def tell(kind: Kind, *subject: str) -> None:
+    if listener is not None:
+        try:
+            getattr(listener, kind)(*subject)
+        except Exception:
+            listener.missed()
 
 
 def path(kind: Kind, argument: object) -> None:

@@ -36,9 +36,12 @@ _DATA_EXTENSION = re.compile(
     r"(?i)\.(?:[ct]sv|parquet|(?:nd)?jsonl?|gz|zst|xlsx|avro|arrows?|(?:duck|d)?db)$"
 )
 _DEFINITION = re.compile(
-    r"(?:create (?:or replace )?(?:temp(?:orary)? )?(?:recursive )?(?:view|macro|function) "
+    r"(?:create (?:or replace )?(?:temp(?:orary)? )?(?:recursive )?(?:view|(?P<table>table)|macro|function) "
     r"(?P<keep>if not exists )?|prepare |(?P<variable>set variable ))"
 )
+
+_tables: dict[str, dict[str, list[Token]]] = {}
+"""The queries that filled tables, for all connections: a relation reads its table over another one."""
 
 
 class Catalog:
@@ -128,6 +131,10 @@ class Scanner:
     def _table(self, name: str, *, quoted: bool) -> None:
         if (_EXTENSION if quoted else _DATA_EXTENSION).search(name):
             report.pattern(name)
+        for table, query in _tables.get(name.rpartition(".")[2].lower(), {}).items():
+            if f"table {table}" not in self._followed:
+                self._followed.add(f"table {table}")
+                self._reads(query)
         # A stored definition resolves names in its own schema, not in the connection's.
         self._follow_stored(self._catalog.view(name, anywhere=self._in_stored))
 
@@ -163,7 +170,8 @@ class Scanner:
 
     def _remember(self, tokens: list[Token]) -> None:
         if keyword(tokens, 0) == "drop":
-            self._catalog.definitions.get(_last_part(tokens[-1]), {}).pop(tokens[-1].value, None)
+            for defined in self._catalog.definitions, _tables:
+                defined.get(_last_part(tokens[-1]), {}).pop(tokens[-1].value, None)
         head = _DEFINITION.match("".join(keyword(tokens, index) + " " for index in range(10)))
         if not head or len(tokens) <= (start := head[0].count(" ")):
             return
@@ -173,7 +181,7 @@ class Scanner:
             self._assigned.add(name)
             return
         # Schemas may each have a view of one name, and a later mention could mean any of them.
-        namesakes = self._catalog.definitions.setdefault(name, {})
+        namesakes = (_tables if head["table"] else self._catalog.definitions).setdefault(name, {})
         if not head["keep"] or tokens[start].value not in namesakes:
             namesakes[tokens[start].value] = tokens[start + 1 :]
 

@@ -1,0 +1,95 @@
+"""`barca accept`: keeping results across an edit that the user knows to be harmless."""
+
+PIPELINE = """
+@sensor()
+def versions(): return {k: (OUT / k).read_text() for k in "ab"}
+
+@asset(partitions={"k": partitions_from(versions)})
+def part(k):
+    trace("ran", k)
+    return (OUT / k).read_text() + Path("suffix.txt").read_text().strip()
+
+@asset(inputs={"parts": collect(part)})
+def report(parts):
+    trace("ran", "report")
+    return os.getenv("GLUE", " ").join(parts)
+"""
+
+
+def computed(project):
+    """versions -> part[a], part[b] -> report"""
+    for key in "ab":
+        (project.outside / key).write_text(key)
+    project.write("suffix.txt", "!")
+    project.pipeline(PIPELINE)
+    assert project.value("report") == "a! b!"
+    (project.outside / "ran").unlink()
+
+
+def accepted(project, target, **env):
+    report = project.json("accept", target, **env)
+    return {each["id"].partition(":")[2]: each["steps"] for each in report["accepted"]}
+
+
+def test_edits_to_code_files_and_variables_are_adopted_and_later_ones_still_count(project):
+    computed(project)
+    project.edit(".strip()", ".rstrip()")
+    project.write("suffix.txt", "!\n")
+    assert accepted(project, "report", GLUE=" ") == {"part": 2, "report": 1}
+    assert project.status(GLUE=" ")["report"]["last_materialization"]["accepted"] is True
+    assert project.value("report", GLUE=" ") == "a! b!"
+    assert accepted(project, "report", GLUE=" ") == {}
+    assert project.lines("ran") == []
+    project.write("suffix.txt", "?")
+    assert project.value("report", GLUE="-") == "a?-b?"
+
+
+def test_a_new_sensor_value_is_not_an_edit(project):
+    computed(project)
+    project.edit(".strip()", ".rstrip()")
+    (project.outside / "b").write_text("B")
+    project.executed("versions")
+    assert accepted(project, "report") == {"part": 1}
+    assert project.value("report") == "a! B!"
+    assert project.lines("ran") == ["b", "report"]
+
+
+def test_after_a_revert_it_is_the_result_last_served_that_is_adopted(project):
+    computed(project)
+    project.edit(".strip()", ".strip() * 2")
+    assert project.value("report") == "a!! b!!"
+    project.edit(".strip() * 2", ".strip()")
+    assert project.value("report") == "a! b!"
+    project.edit(".strip()", ".rstrip()")
+    assert accepted(project, "report") == {"part": 2, "report": 1}
+    assert project.value("report") == "a! b!"
+
+
+def test_a_file_that_is_changed_back_finds_the_result_that_was_last_served(project):
+    computed(project)
+    project.write("suffix.txt", "?")
+    assert project.value("report") == "a? b?"
+    project.write("suffix.txt", "!")
+    assert project.value("report") == "a! b!"
+    project.write("suffix.txt", "!\n")
+    accepted(project, "report")
+    assert project.value("report") == "a! b!"
+
+
+def test_only_the_target_and_what_is_above_it_is_adopted(project):
+    computed(project)
+    project.edit(".strip()", ".rstrip()")
+    project.edit('" ")', '"+")')
+    assert accepted(project, "part") == {"part": 2}
+    assert project.value("report") == "a!+b!"
+    assert project.lines("ran") == ["report"]
+
+
+def test_there_is_nothing_to_adopt_without_a_result(project):
+    project.pipeline("@asset()\ndef v(): return 1")
+    assert project.json("accept", "v")["stale"] == ["pipeline.py:v"]
+    project.executed("v")
+    next((project.root / ".barca/artifacts/pipeline.py--v").iterdir()).unlink()
+    project.edit("return 1", "return 2")
+    assert accepted(project, "v") == {}
+    assert project.value("v") == 2
