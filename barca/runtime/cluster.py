@@ -59,16 +59,23 @@ def start(folder: str, worker_script: str | None) -> str:
         "import_ray comes first"
     )
     private: Any = services
-    start_raylet = private.start_raylet
+    start_raylet, start_process = private.start_raylet, private.start_ray_process
 
     def start_raylet_with_script(*arguments: Any, **keywords: Any) -> Any:
         replaced = [worker_script if str(a).endswith("setup_worker.py") else a for a in arguments]
         return start_raylet(*replaced, **keywords)
 
+    def start_process_unthrottled(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        """A worker whose run ends while it is starting holds one of Ray's start-up slots for a minute."""
+        flag = "--maximum_startup_concurrency="
+        command = [f"{flag}{LOGICAL_CPUS}" if word.startswith(flag) else word for word in command]
+        return start_process(command, *arguments, **keywords)
+
     def skip(*_: Any) -> None:
         """There is no autoscaler to monitor, and steps' output does not pass through Ray's logs."""
 
     private.start_api_server = lambda *arguments, **keywords: ("", None)
+    private.start_ray_process = start_process_unthrottled
     if worker_script:
         private.start_raylet = start_raylet_with_script
     for name in ("start_monitor", "start_log_monitor"):
