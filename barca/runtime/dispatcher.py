@@ -259,7 +259,8 @@ class Dispatcher:
         """Whether the damaged input can be computed again. A task's result cannot."""
         plan = self._plan
         rows = input_rows(steps[0].table, [step.index for step in steps])
-        if any(table.node.kind == "task" for table, _ in rows):
+        of_tasks = [table.sheet.ids[row] for table, row in rows if table.node.kind == "task"]
+        if any(not each or plan.known.record(each).artifact.path == damaged for each in of_tasks):
             return False
         find_lost(plan, rows, damaged)
         for step in steps:
