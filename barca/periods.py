@@ -4,6 +4,7 @@ A period that has not ended is left out unless `end` asks for it: its data is st
 a result cached now would be served as if it were whole.
 """
 
+from calendar import monthrange
 from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
@@ -40,7 +41,10 @@ def period_keys(
 
 def _moment(value: str | date, zone: ZoneInfo, time_of_day: time) -> datetime:
     if isinstance(value, str):
-        text = value + "-01" if len(value) == len("2026-01") else value
+        text = value
+        if len(value) == len("2026-01"):  # as an end, a month runs to its last day
+            month = date.fromisoformat(value + "-01")
+            text += f"-{monthrange(month.year, month.month)[1] if time_of_day == time.max else 1:02}"
         value = date.fromisoformat(text) if len(text) <= len("2026-01-01") else datetime.fromisoformat(text)
     moment = value if isinstance(value, datetime) else datetime.combine(value, time_of_day)
     return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)

@@ -7,19 +7,23 @@ Barca's own helpers, and module-level constants that are bound once and never ch
 import ast
 import builtins
 import datetime
-from collections.abc import Callable
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import barca
 from barca import markers
 from barca.periods import MAX_KEYS
 from barca.planner.facts import PURE_BUILTINS, PURE_METHODS
-from barca.planner.modules import Module
 from barca.planner.names import NODE_KINDS, Names
 from barca.planner.reach import Reach
-from barca.planner.source import Function, Ref, Source, Statement, dotted
+from barca.planner.shapes import assigned_value
+from barca.planner.source import Function, Ref, Statement, dotted
 
 _FORBIDDEN = ast.Lambda | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom
+_COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _DATE_FIELDS = ("year", "month", "day", "hour", "days")
 
 
@@ -46,11 +50,24 @@ def _bounded_range(*arguments: int) -> range:
     return numbers
 
 
+def _bounded_product(*factors: Iterable[object], repeat: int = 1) -> Iterator[tuple[object, ...]]:
+    lists = list(map(list, factors))
+    _check_size(math.prod(map(len, lists)) ** repeat)
+    return itertools.product(*lists, repeat=repeat)
+
+
+def _check_size(size: int) -> bool:
+    if size > MAX_KEYS:
+        raise TooManyKeys
+    return True
+
+
 _EXTERNAL: dict[Ref, Any] = {
     **{("builtins", name): getattr(builtins, name) for name in (*PURE_BUILTINS, "map", "filter")},
     **{("barca", name): getattr(markers, name) for name in barca.__all__ if hasattr(markers, name)},
     **{("datetime", name): getattr(datetime, name) for name in ("date", "datetime", "timedelta")},
     ("builtins", "range"): _bounded_range,
+    ("itertools", "product"): _bounded_product,
 }
 
 
@@ -68,6 +85,8 @@ class Constants:
         try:
             if ref := dotted(expression):
                 return self._lookup(statement, ref)
+            if isinstance(expression, ast.List) and all(type(e) is not ast.Starred for e in expression.elts):
+                return [self.evaluate(statement, item) for item in expression.elts]
             if isinstance(expression, ast.Dict) and all(expression.keys):
                 pairs = zip(filter(None, expression.keys), expression.values, strict=True)
                 return {self.evaluate(statement, k): self.evaluate(statement, v) for k, v in pairs}
@@ -98,13 +117,31 @@ class Constants:
         fields = {
             name: self._inline(statement, value, variables, scope) for name, value in ast.iter_fields(node)
         }
+        if isinstance(node, _COMPREHENSIONS) and len(node.generators) > 1:
+            self._check_product(statement, node.generators, variables)
+            name, counter = f"_{len(scope)}_", itertools.count(1)
+            scope[name] = lambda: _check_size(next(counter))
+            fields["generators"][-1].ifs.append(ast.Call(ast.Name(name, ast.Load()), [], []))
         return type(node)(**fields)
+
+    def _check_product(
+        self, statement: Statement, loops: list[ast.comprehension], variables: set[str]
+    ) -> None:
+        """Loops that are independent and unfiltered can be sized without running them."""
+        names = {n.id for loop in loops for n in ast.walk(loop.iter) if isinstance(n, ast.Name)}
+        if names.isdisjoint(variables) and not any(loop.ifs for loop in loops):
+            values = [self.evaluate(statement, loop.iter) for loop in loops]
+            _check_size(
+                math.prod(len(value if isinstance(value, Sized) else list(value)) for value in values)
+            )
 
     def _lookup(self, user: Statement, ref: Ref) -> Any:
         if len(ref) > 1 and _is_harmless(ref[-1]) and not self._names.meaning(user.source, ref[:-1]).modules:
             return getattr(self._lookup(user, ref[:-1]), ref[-1])
         meaning, name = self._names.meaning(user.source, ref), ".".join(ref)
-        bindings = [s for s in meaning.statements if not isinstance(s.tree, ast.Import | ast.ImportFrom)]
+        if len(ref) == 1 and (latest := binding_in_force(user, name)):
+            return self._value_of(latest, name)
+        bindings = [statement for statement in meaning.statements if not statement.is_import]
         known = [_EXTERNAL[external] for external in meaning.external if external in _EXTERNAL]
         if not bindings:
             if known:
@@ -113,7 +150,7 @@ class Constants:
                 f"`{name}` is not " + ("a constant" if meaning.external or meaning.modules else "defined")
             )
         binding = bindings[0]
-        if len(bindings) > 1:
+        if len(set(bindings)) > 1 or (meaning.external and bindings[0].source is user.source):
             raise Unresolved(f"`{name}` is assigned more than once")
         if binding.source is user.source and binding.position >= user.position:
             raise Unresolved(f"`{name}` is used before it is defined")
@@ -126,26 +163,40 @@ class Constants:
         if isinstance(tree, Function):
             if not any(kind in NODE_KINDS for kind in self._names.decorators(binding).values()):
                 raise Unresolved(f"`{name}` is a plain function, with no @asset, @task or @sensor")
-            return NodeRef(binding.source.path, self._module_of(binding.source).name, tree.name)
-        if not isinstance(tree, ast.Assign | ast.AnnAssign) or not tree.value or len(binding.binds) != 1:
+            return NodeRef(binding.source.path, self._names.modules.of_file(binding.source).name, tree.name)
+        if (expression := assigned_value(tree)) is None:
             raise Unresolved(f"`{name}` is not a plain constant")
         if binding not in self._values:
             if binding in self._open:
                 raise Unresolved(f"`{name}` is defined in terms of itself")
             self._open.add(binding)
             try:
-                value = self.evaluate(binding, tree.value)
+                value = self.evaluate(binding, expression)
             finally:
                 self._open.remove(binding)
-            if isinstance(value, list | dict | set) and self._reach().may_change(binding):
+            reach = self._reach()
+            if reach.is_reassigned(binding) or (_is_mutable(value) and reach.may_change(binding)):
                 raise Unresolved(f"`{name}` may be changed after it is assigned")
             if hasattr(value, "__next__"):
                 raise Unresolved(f"`{name}` is an iterator, which is used up by reading it")
             self._values[binding] = value
         return self._values[binding]
 
-    def _module_of(self, source: Source) -> Module:
-        return self._names.modules.of_file(source)
+
+def binding_in_force(user: Statement, name: str) -> Statement | None:
+    """The `def` or assignment in the same file that `name` is sure to mean when `user` runs."""
+    bindings = user.source.bindings
+    earlier = bindings.get(name, [])
+    earlier = earlier[: bisect_left(earlier, user.position, key=lambda statement: statement.position)]
+    if not earlier or any(earlier[-1].position < s.position < user.position for s in bindings.get("*", ())):
+        return None
+    tree = earlier[-1].tree
+    certain = tree.name == name if isinstance(tree, Function) else assigned_value(tree) is not None
+    return earlier[-1] if certain and name not in user.source.declared_global else None
+
+
+def _is_mutable(value: object) -> bool:
+    return any(map(_is_mutable, value)) if isinstance(value, tuple) else isinstance(value, list | dict | set)
 
 
 def shorten(expression: ast.AST) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -11,13 +12,15 @@ from barca.decorators import OPTIONS
 from barca.errors import UsageError, suggest
 from barca.periods import MAX_KEYS
 from barca.planner.annotations import wanted
-from barca.planner.constants import Constants, NodeRef, TooManyKeys, Unresolved, shorten
+from barca.planner.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
+from barca.planner.hidden import refuse_hidden_nodes
 from barca.planner.keys import checked_keys
 from barca.planner.modules import Module
-from barca.planner.names import NODE_KINDS, Names
+from barca.planner.names import Names
 from barca.planner.nodes import Expression, Input, Node, Upstream
 from barca.planner.reach import Reach
-from barca.planner.source import Function, Source, Statement, dotted
+from barca.planner.shapes import assigned_value
+from barca.planner.source import Function, Source, Statement, dotted, error_at
 from barca.planner.unused import unused_parameters
 
 
@@ -33,6 +36,7 @@ def _is_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, str) and item for item in value)
 
 
+_GROUPS = ("batches", "batches_by")
 _FORMATS = ("json", "pickle", "parquet", "csv")
 _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "name": (
@@ -44,7 +48,7 @@ _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "retries": (lambda v: type(v) is int and v >= 0, "a whole number of attempts"),
     "retry_backoff": (_is_seconds, "a number of seconds"),
     "description": (lambda v: isinstance(v, str), "a string"),
-    "tags": (lambda v: isinstance(v, dict), "a dict"),
+    "tags": (lambda v: isinstance(v, dict) and _is_names(list(v)), "a dict with names for keys"),
     "env": (_is_names, "a list of variable names"),
     "weight": (_is_whole, "a whole number of at least 1"),
     "deterministic": (lambda v: isinstance(v, bool), "True or False"),
@@ -63,42 +67,31 @@ class Declarations:
             try:
                 self._read(statement)
             except RecursionError:
-                raise _error(
+                raise error_at(
                     statement, statement.tree, "this is nested too deeply to analyse", "Split it up."
                 ) from None
         self.changes_environment = bool(self.nodes) and self._reach.changes_environment
-        self.packages = {
-            ".".join(imported.module)
-            for each in filter(None, (other.source for other in loaded))
-            for statement in each.statements
-            for imported in (
-                statement.imports if isinstance(statement.tree, ast.Import | ast.ImportFrom) else ()
-            )
-            if not imported.level
-            and imported.module[0] != "barca"
-            and names.modules.packages.has(imported.module[0])
-            if not names.modules.chain(each, imported)
-        }
+        self.packages = {package for each in loaded for package in each.packages}
 
     @cached_property
     def _reach(self) -> Reach:
-        return Reach(self._names, self._loaded)
+        return Reach(self._names, self._module, self._loaded)
 
     def _read(self, statement: Statement) -> None:
-        self._refuse_hidden_nodes(statement)
+        refuse_hidden_nodes(self._names, self._loaded, statement)
         decorators, tree = self._names.decorators(statement), statement.tree
         if not decorators or not isinstance(tree, Function):
             return
         if "sink" in decorators.values():
-            raise _error(
+            raise error_at(
                 statement, tree, "@sink is not supported yet", "Write the file from a @task instead."
             )
         if len(decorators) > 1:
-            raise _error(
+            raise error_at(
                 statement, tree, f"{tree.name} has more than one of @asset, @task and @sensor", "Keep one."
             )
         if rebound := [s for s in statement.source.bindings[tree.name] if s.position > statement.position]:
-            raise _error(
+            raise error_at(
                 statement,
                 tree,
                 f"the name `{tree.name}` is bound again on line {rebound[0].line}",
@@ -107,37 +100,15 @@ class Declarations:
         ((position, kind),) = decorators.items()
         self.nodes[tree.name] = self._node(statement, tree, kind, tree.decorator_list[position])
 
-    def _refuse_hidden_nodes(self, statement: Statement) -> None:
-        def is_node_decorator(ref: tuple[str, ...] | None) -> bool:
-            return bool(ref and self._names.barca_name(self._names.meaning_in(statement, ref)) in NODE_KINDS)
-
-        hidden = set(filter(is_node_decorator, self._names.facts(statement).uses))
-        if not hidden:
-            return
-        fix = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
-        for node in ast.walk(statement.tree):
-            for decorator in node.decorator_list if isinstance(node, Function | ast.ClassDef) else ():
-                if dotted(getattr(decorator, "func", decorator)) in hidden:
-                    name = getattr(node, "name", "")
-                    raise _error(
-                        statement,
-                        decorator,
-                        f"`{name}` is not a top-level function, so it cannot be a node",
-                        fix,
-                    )
-        use = next(node for node in ast.walk(statement.tree) if dotted(node) in hidden)
-        raise _error(
-            statement, use, f"`{shorten(use)}` is not used as a decorator here, so no node can be read", fix
-        )
-
     def _node(self, statement: Statement, function: Function, kind: str, decorator: ast.expr) -> Node:
         given = _keywords(statement, kind, decorator)
         options: dict[str, Any] = {}
         for name, (is_valid, description) in _PLAIN_OPTIONS.items():
             if name in given and (value := self._value(statement, name, given[name])) is not None:
                 if not is_valid(value):
-                    raise _error(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
+                    raise error_at(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
                 options[name] = list(value) if name == "env" else value
+        options["tags"] = {tag: str(value) for tag, value in options.get("tags", {}).items()}
         if "freshness" in given:
             options |= self._freshness(statement, given["freshness"])
         elif kind == "sensor":
@@ -161,7 +132,8 @@ class Declarations:
             module=self._module.name,
             function=function.name,
             parameters={a.arg: wanted(self._names, source, a.annotation) for a in by_keyword},
-            required=[argument.arg for argument in required],
+            # A decorator of the user's own may supply arguments.
+            required=[] if function.decorator_list[1:] else [argument.arg for argument in required],
             takes_any_keyword=bool(arguments.kwarg),
             unused=unused_parameters(
                 function, [i.parameter for i in inputs if not i.parameter.startswith("_")]
@@ -187,21 +159,29 @@ class Declarations:
             from barca.planner.cron import cron_fault
 
             if fault := cron_fault(value.cron):
-                raise _error(
+                raise error_at(
                     statement, expression, f"Schedule({value.cron!r}) {fault}", 'Write it like "0 5 * * *".'
+                )
+            if not _is_whole(value.max_failures) and value.max_failures != 0:
+                raise error_at(
+                    statement, expression, "max_failures= is not a count", "Make it a whole number."
+                )
+            if value.timeout_seconds is not None and not _is_seconds(value.timeout_seconds):
+                raise error_at(
+                    statement, expression, "timeout_seconds= is not a time", "Make it a number of seconds."
                 )
             return {"freshness": "schedule", "schedule": value}
         for marker in (markers.Always, markers.Manual):
             if value is marker or isinstance(value, marker):
                 return {"freshness": marker.__name__.lower()}
-        raise _error(
+        raise error_at(
             statement, expression, f"freshness= is {value!r}", "Use Always, Manual or Schedule(...)."
         )
 
     def _inputs(self, statement: Statement, expression: ast.expr) -> list[Input]:
         value = self._value(statement, "inputs", expression) or {}
         if not isinstance(value, dict) or not _is_names(list(value)):
-            raise _error(
+            raise error_at(
                 statement,
                 expression,
                 "inputs= is not a dict of names",
@@ -218,7 +198,7 @@ class Declarations:
         value = self._with_deferred_keys(statement, expression) or {}
         fix = 'Write partitions={"name": partitions([...])}, or use partitions_from(...) or daily(...).'
         if not isinstance(value, dict) or not _is_names(list(value)):
-            raise _error(statement, expression, "partitions= is not a dict of names", fix)
+            raise error_at(statement, expression, "partitions= is not a dict of names", fix)
         dimensions: dict[str, Any] = {}
         for name, spec in value.items():
             keys = spec.keys if isinstance(spec, markers.partitions) else spec
@@ -231,7 +211,9 @@ class Declarations:
                     keys, f"{statement.source.label}:{expression.lineno}: `{name}`"
                 )
             else:
-                raise _error(statement, expression, f"the dimension `{name}` is a {type(spec).__name__}", fix)
+                raise error_at(
+                    statement, expression, f"the dimension `{name}` is a {type(spec).__name__}", fix
+                )
         return dimensions
 
     def _with_deferred_keys(self, statement: Statement, expression: ast.expr) -> Any:
@@ -253,21 +235,18 @@ class Declarations:
             raise _unreadable(statement, "partitions", expression, reason) from None
 
     def _sole_assignment(self, user: Statement, expression: ast.expr) -> tuple[Statement, ast.expr] | None:
-        bindings = user.source.bindings.get(expression.id, []) if isinstance(expression, ast.Name) else []
-        if len(bindings) != 1 or bindings[0].position >= user.position:
+        binding = binding_in_force(user, expression.id) if isinstance(expression, ast.Name) else None
+        value = assigned_value(binding.tree) if binding else None
+        if not binding or not value or (isinstance(value, ast.Dict) and self._reach.may_change(binding)):
             return None
-        tree = bindings[0].tree
-        if not isinstance(tree, ast.Assign | ast.AnnAssign) or not tree.value:
-            return None
-        changed = isinstance(tree.value, ast.Dict) and self._reach.may_change(bindings[0])
-        return None if changed else (bindings[0], tree.value)
+        return binding, value
 
     def _helper(self, statement: Statement, expression: ast.expr) -> str | None:
         ref = dotted(expression.func) if isinstance(expression, ast.Call) else None
         return self._names.barca_name(self._names.meaning(statement.source, ref)) if ref else None
 
     def _batch(self, statement: Statement, expression: ast.expr) -> Any:
-        if self._helper(statement, expression) in ("batches", "batches_by"):
+        if self._helper(*self._sole_assignment(statement, expression) or (statement, expression)) in _GROUPS:
             try:
                 value = self._constants.evaluate(statement, expression)
             except (Unresolved, TooManyKeys):
@@ -277,18 +256,20 @@ class Declarations:
         if value is None or value == "all" or _is_whole(value) or isinstance(value, markers.batches):
             return value
         fix = 'Use a whole number of at least 1, "all", batches([...]) or batches_by(function).'
-        raise _error(statement, expression, f"batch= is {value!r}", fix)
+        raise error_at(statement, expression, f"batch= is {value!r}", fix)
 
 
 _read_before: dict[str, tuple[object, Declarations]] = {}
 
 
 def declarations_of(names: Names, source: Source) -> Declarations:
-    """Kept until the file, a module that it loads or the installed packages change."""
+    """Kept until the file, a module that it loads or the installed packages change.
+
+    The clock counts too, since `list(daily(...))` grows: every period ends on a quarter of an hour.
+    """
     module = names.modules.of_file(source)
     loaded = names.modules.loaded_with(module)
-    contents = [(m.name, m.source or (m.path and names.modules.read(m.path))) for m in loaded]
-    key = (names.modules.packages, contents)
+    key = (names.modules.packages, [each.content for each in loaded], time.time() // 900)
     before = _read_before.get(source.path)
     if before is None or before[0] != key:
         before = _read_before[source.path] = (key, Declarations(names, module, source, loaded))
@@ -299,12 +280,12 @@ def _keywords(statement: Statement, kind: str, decorator: ast.expr) -> dict[str,
     if not isinstance(decorator, ast.Call):
         return {}
     if decorator.args or not all(keyword.arg for keyword in decorator.keywords):
-        raise _error(
+        raise error_at(
             statement, decorator, f"@{kind} takes only named arguments", "Write each one out: name=value."
         )
     for keyword in decorator.keywords:
         if keyword.arg and keyword.arg not in OPTIONS[kind]:
-            raise _error(
+            raise error_at(
                 statement,
                 keyword,
                 f"`{keyword.arg}` is not an argument of @{kind}, which accepts: {', '.join(OPTIONS[kind])}",
@@ -319,15 +300,11 @@ def _upstream(statement: Statement, expression: ast.expr, value: object) -> Upst
     if isinstance(value, NodeRef) or (isinstance(value, markers.asset_ref) and isinstance(value.name, str)):
         return value
     fix = 'Name the decorated function itself, or use asset_ref("file.py:function").'
-    raise _error(statement, expression, f"{value!r} is not an asset, task or sensor", fix)
-
-
-def _error(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageError:
-    return UsageError(f"{statement.source.label}:{getattr(at, 'lineno', statement.line)}: {cause}", fix)
+    raise error_at(statement, expression, f"{value!r} is not an asset, task or sensor", fix)
 
 
 def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:
-    return _error(
+    return error_at(
         statement,
         expression,
         f"cannot read {option}= of {statement.label} without running the file: {reason}",
@@ -336,6 +313,6 @@ def _unreadable(statement: Statement, option: str, expression: ast.expr, reason:
 
 
 def _too_many(statement: Statement, expression: ast.expr) -> UsageError:
-    return _error(
+    return error_at(
         statement, expression, f"this makes more than {MAX_KEYS:,} keys", "Use fewer, coarser keys."
     )

@@ -47,20 +47,20 @@ def find_files(settings: Settings, arguments: Sequence[str]) -> dict[str, bool]:
 def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator[str]:
     try:
         with os.scandir(folder) as entries:
-            listed = [(e.name, e) for e in entries if e.name.endswith((".py", "pyvenv.cfg")) or e.is_dir()]
-    except PermissionError:
+            listed = [(e.name, e) for e in entries if e.name.endswith((".py", "pyvenv.cfg")) or _is_folder(e)]
+    except (PermissionError, FileNotFoundError):
         return  # a container's volume, say: its files could not be imported either
-    if folder != settings.root and any(name == "pyvenv.cfg" for name, _ in listed):
+    if folder != settings.root and any(name in ("pyvenv.cfg", "conda-meta") for name, _ in listed):
         return
     shaped = settings.exclude or settings.include is not None
     for name, entry in sorted(listed, key=lambda item: item[0]):
         parts = os.path.relpath(entry.path, settings.root).split(os.sep) if shaped else []
         if any(_matches(_segments(pattern), parts) for pattern in settings.exclude):
             continue
-        is_folder = entry.is_dir()
+        is_folder = _is_folder(entry)
         if settings.include is not None:
             wanted = name != ".barca" and any(
-                _matches(_segments(p), parts, is_folder) for p in settings.include
+                _matches(_with_contents(_segments(p)), parts, is_folder) for p in settings.include
             )
         elif is_folder:
             wanted = not name.startswith(".") and name not in _SKIPPED_FOLDERS
@@ -69,10 +69,14 @@ def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator
         if not wanted:
             continue
         if not is_folder:
-            if name.endswith(".py") and entry.is_file():
+            if name.endswith(".py") and os.path.isfile(entry.path):
                 yield entry.path
         elif not entry.is_symlink() or _may_follow(settings.root, entry.path, links_followed):
             yield from _walk(settings, entry.path, links_followed)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a loop
 
 
 def _may_follow(root: str, link: str, followed: set[str]) -> bool:
@@ -86,6 +90,11 @@ def _may_follow(root: str, link: str, followed: set[str]) -> bool:
 
 def _segments(pattern: str) -> list[str]:
     return [segment for segment in pattern.replace("\\", "/").split("/") if segment not in ("", ".")]
+
+
+def _with_contents(pattern: list[str]) -> list[str]:
+    """A pattern that ends in a folder's name means all that is in it."""
+    return pattern if pattern and re.search(r"[*?[]", pattern[-1]) else [*pattern, "**"]
 
 
 def _matches(pattern: list[str], parts: list[str], or_below: bool = False) -> bool:

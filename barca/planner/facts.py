@@ -1,7 +1,7 @@
 """What one top-level statement says: its normalised digest, the names it uses, and what it changes.
 
 Every answer errs towards "uses" and "changes": an extra dependency costs a recomputation, and a
-missed one is a stale result.
+missed one is a stale result. Nothing here recurses, since a method chain or a sum may be deep.
 """
 
 import ast
@@ -10,8 +10,10 @@ import re
 import symtable
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 
 from barca.planner.hashing import digest
+from barca.planner.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
 from barca.planner.source import Definition, Function, Ref, Statement, dotted
 
 PURE_BUILTINS = frozenset(
@@ -21,7 +23,7 @@ PURE_BUILTINS = frozenset(
 PURE_METHODS = frozenset(
     "capitalize copy count endswith format get index isoformat items join keys ljust lower lstrip "
     "removeprefix removesuffix replace rjust rstrip split splitlines startswith strftime strip title "
-    "upper values weekday zfill".split()
+    "total_seconds upper values weekday zfill".split()
 )
 QUERY_CALLS = frozenset(
     "sql execute executemany query from_query eval table view read_sql read_sql_query SQLContext".split()
@@ -33,30 +35,42 @@ _MUTATORS = frozenset(
 )
 _ONLY_REPORT = frozenset(["print", "debug", "info", "warn", "warning", "error", "exception", "critical"])
 _SETTER = re.compile(r"(set|use|seed|manual_seed|register|configure|enable|disable|load_dotenv)(_|err|$)")
-_KEEP_NOTHING = frozenset(
-    "staticmethod classmethod property setter dataclass contextmanager asynccontextmanager wraps overload "
-    "abstractmethod override".split()
-)
-"""Decorators known not to remember what their function returned."""
-_CONTAINERS = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.SetComp
-_CONTAINER_TYPES = frozenset(["dict", "list", "set", "sorted", "defaultdict", "OrderedDict"])
 _WORD = re.compile(r"[^\W\d]\w*")
 ANYTHING: Ref = ("",)
 """Stands for an object that is changed but has no plain name, as in `a["x"]["y"] = 1`."""
 
+# When a piece of a statement is evaluated: at import, at import inside a call, or in a function's body.
+_NOW, _IN_CALL, _LATER = range(3)
+_Pieces = list[tuple[ast.AST, int]]
+
 
 class Facts:
-    """`dropped` are the positions of Barca's own decorators, whose arguments count on their own terms."""
+    """`dropped` are the positions of Barca's own decorators, whose arguments count on their own terms.
 
-    def __init__(self, statement: Statement, dropped: tuple[int, ...]) -> None:
+    `harmless` are the names in this file that can be called without changing anything.
+    """
+
+    def __init__(
+        self, statement: Statement, dropped: tuple[int, ...], harmless: frozenset[str], wrappers: bool = True
+    ) -> None:
         self.uses: set[Ref] = set()
         self.runs: set[Ref] = set()  # called, or passed to a call, while the module is imported
         self.passes: set[Ref] = set()  # of those, the ones passed
+        self.trusts: set[Ref] = set()  # methods called at import whose names, like `get`, sound harmless
+        self.decorators: set[Ref] = set()  # applied while the module is imported
         self.changes: set[Ref] = set()  # changed in place while the module is imported
         self.changes_later: set[Ref] = set()  # changed in place when its functions are called
+        self.assigns: set[Ref] = set()  # attributes that it sets, now or later
+        self.defines: set[str] = set()  # its functions and methods
         self.words: set[str] = set()  # in its strings, and the fields of its classes
         self.queries = False
         self.remembers = False  # may keep what it computed from one call to the next
+        self.patches = False  # may set an attribute of anything that it is given
+        self.calls_argument = False
+        self.loops_over_names = True  # each comprehension, if any, reads a plain name
+        self._loop_variables: set[str] = set()
+        self._made_from = (statement, dropped, harmless)
+        self._harmless, self._wrappers, self._has_wrapper = harmless, wrappers, False
         tree = statement.tree
         if isinstance(tree, ast.Import | ast.ImportFrom):
             self.digest, self.shape = digest(statement.text), "import"
@@ -64,99 +78,154 @@ class Facts:
         if dropped and isinstance(tree, Function):
             tree = copy.copy(tree)
             tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
-        self.digest = digest(ast.dump(tree))
-        self.shape = _shape(tree)
+        self.digest, self.shape = _syntax_digest(tree), shape_of(tree)
         self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
         self._visible: set[str] | None = None
         if isinstance(tree, Definition):
             self._visible = _global_names(statement.text) | {i.name for i in statement.local_imports}
-        self._visit(tree, later=False, running=False)
-        if statement.binds == ["_"] and self.runs and self.shape == "other":
-            self.changes.add(ANYTHING)  # the result is thrown away, so the call is there for its effect
+        waiting: _Pieces = [(tree, _NOW)]
+        while waiting:
+            waiting += self._visit(*waiting.pop())
+        self.runs_items = any(ref[0] in self._loop_variables for ref in self.runs)  # `[f() for f in ALL]`
+        thrown_away = statement.binds == ["_"] and not isinstance(tree, Definition)
+        if self.runs and (thrown_away or (isinstance(tree, ast.Expr) and not self.changes)):
+            self.changes.add(ANYTHING)
 
-    def _visit(self, node: ast.AST, later: bool, running: bool) -> None:
+    @cached_property
+    def as_decorator(self) -> "Facts | None":
+        """Without the wrapper that it returns, which runs only when the decorated function is called."""
+        return Facts(*self._made_from, wrappers=False) if self._has_wrapper else None
+
+    def _visit(self, node: ast.AST, when: int) -> _Pieces:
+        """Notes what `node` says, and returns the pieces of it that are still to be visited."""
         if isinstance(node, ast.Constant):
             if isinstance(node.value, str):
                 self.words.update(_WORD.findall(node.value))
-            return
+            return []
+        if isinstance(node, ast.Name):
+            if not isinstance(node.ctx, ast.Store):
+                self._use((node.id,), when)
+            return []
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            self._change(node.value, later)
-        if isinstance(node, ast.Name | ast.Attribute) and (ref := dotted(node)):
-            if not later or self._is_global(ref):
-                self.uses.add(ref)
-                if running:
-                    self.runs.add(ref)
-            return
+            self._change(node.value, when)
+            if isinstance(node, ast.Attribute) and dotted(node.value) != ("self",):
+                self.patches = True
+                self.assigns.update(filter(None, [dotted(node)]))
+        if isinstance(node, ast.Attribute) and (ref := dotted(node)):
+            self._use(ref, when)
+            return []
         if isinstance(node, Definition | ast.Lambda):
-            self._visit_definition(node, later, running)
-            return
+            return self._visit_definition(node, when)
         if isinstance(node, ast.Call):
-            running = self._note_call(node, later) or running
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            self._note_bare_call(node.value, later)
+            if dotted(node.func) == ("vars",) and node.args:  # with none, it would see the whole module
+                return [(argument, when) for argument in node.args]
+            when = _IN_CALL if self._note_call(node, when) else when
+        elif isinstance(node, ast.Expr):
+            self._note_dropped_value(node.value, when)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            self._change(node.target, later)
+            self._use((node.target.id,), when)
+            self._change(node.target, when)
+        elif isinstance(node, ast.comprehension):
+            self.loops_over_names &= bool(dotted(node.iter))
+            self._loop_variables.update(n.id for n in ast.walk(node.target) if isinstance(n, ast.Name))
         elif isinstance(node, ast.Global | ast.Nonlocal):
             self.remembers = True
-        for child in ast.iter_child_nodes(node):
-            self._visit(child, later, running)
+        return [(child, when) for child in ast.iter_child_nodes(node)]
 
-    def _visit_definition(self, node: Definition | ast.Lambda, later: bool, running: bool) -> None:
-        if not isinstance(node, ast.Lambda):
-            for decorator in node.decorator_list:
-                self._visit(decorator, later, running=not later)
-                name = _last_name(decorator.func if isinstance(decorator, ast.Call) else decorator)
-                self.remembers |= name not in _KEEP_NOTHING and decorator not in self._own_decorators
-            for parameter in getattr(node, "type_params", ()):
-                self._visit(parameter, later, running)
+    def _use(self, ref: Ref, when: int) -> None:
+        if when != _LATER or self._is_global(ref):
+            self.uses.add(("globals",) if ref == ("locals",) and when != _LATER else ref)
+            if when == _IN_CALL:
+                self.runs.add(ref)
+
+    def _visit_definition(self, node: Definition | ast.Lambda, when: int) -> _Pieces:
+        pieces: _Pieces = [(parameter, when) for parameter in getattr(node, "type_params", ())]
+        for decorator in getattr(node, "decorator_list", ()):
+            pieces += self._visit_decorator(decorator, when)
         if isinstance(node, ast.ClassDef):
-            for base in (*node.bases, *node.keywords):
-                self._visit(base, later, running=not later)
             for member in node.body:
                 if isinstance(member, ast.AnnAssign) and isinstance(member.target, ast.Name):
                     self.words.add(member.target.id)
-                self._visit(member, later, running)
-            return
-        self._visit(node.args, later, running)
+                    self.uses.update(_quoted_types(member.annotation))
+            pieces += [(base, max(when, _IN_CALL)) for base in (*node.bases, *node.keywords)]
+            return pieces + [(member, when) for member in node.body]
+        pieces.append((node.args, when))
         defaults = (*node.args.defaults, *node.args.kw_defaults)
-        self.remembers |= any(isinstance(default, _CONTAINERS) for default in defaults)
+        self.remembers |= any(isinstance(default, CONTAINERS) for default in defaults)
         if isinstance(node, ast.Lambda):
-            self._visit(node.body, later, running)
-            return
+            return [*pieces, (node.body, when)]
+        self.defines.add(node.name)
         if node.returns:
-            self._visit(node.returns, later, running)
+            pieces.append((node.returns, when))
+        if when == _LATER and self._is_wrapper(node):
+            self._has_wrapper = True
+            if not self._wrappers:
+                return pieces
         # A function inside a function may keep results in a variable of the outer one.
-        self.remembers |= later and any(
+        self.remembers |= when == _LATER and any(
             isinstance(inner, ast.Subscript) and isinstance(inner.ctx, ast.Store) for inner in ast.walk(node)
         )
-        for child in node.body:
-            self._visit(child, later=True, running=False)
+        return pieces + [(child, _LATER) for child in node.body]
 
-    def _note_call(self, call: ast.Call, later: bool) -> bool:
+    def _visit_decorator(self, decorator: ast.expr, when: int) -> _Pieces:
+        call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
+        name, ref = last_name(call.func), dotted(call.func)
+        self.remembers |= name not in KEEP_NOTHING and decorator not in self._own_decorators
+        if when == _LATER or not ref:
+            return [(decorator, max(when, _IN_CALL))]
+        self.uses.add(ref)
+        self.decorators.add(ref)
+        self._note_passed(call)
+        return [(argument, _IN_CALL) for argument in (*call.args, *call.keywords)]
+
+    def _is_wrapper(self, function: Function) -> bool:
+        wraps = any(last_name(getattr(each, "func", each)) == "wraps" for each in function.decorator_list)
+        called = self._made_from[0].text.count(function.name + "(") > 1
+        return bool(wraps or function.args.vararg) and not called
+
+    def _note_call(self, call: ast.Call, when: int) -> bool:
         """Returns whether the call runs at import and could change what it is given."""
-        name, method = _last_name(call.func), isinstance(call.func, ast.Attribute)
+        name, ref = last_name(call.func), dotted(call.func)
         self.queries |= name in QUERY_CALLS
+        self.patches |= name in ("setattr", "delattr")
         if isinstance(call.func, ast.Attribute) and name in _MUTATORS:
-            self._change(call.func.value, later)
-        elif _SETTER.match(name) and name != "set" and not later:
-            self.changes.add(ANYTHING)
-        if later or name in _ONLY_REPORT or name in (PURE_METHODS if method else PURE_BUILTINS):
+            self._change(call.func.value, when)
+        elif is_setter(name):
+            self._note_effect(call, when)
+        if when == _LATER:
+            self.calls_argument |= bool(ref and len(ref) == 1 and not self._is_global(ref))
             return False
-        self.passes.update(filter(None, map(dotted, (*call.args, *(k.value for k in call.keywords)))))
+        calls_a_key = any(
+            each.arg == "key" and last_name(each.value) not in self._harmless for each in call.keywords
+        )
+        if ref and ref[0] in self._harmless and name != "duckdb_connection" and not calls_a_key:
+            return False
+        if isinstance(call.func, ast.Attribute) and (name in PURE_METHODS or name in _ONLY_REPORT):
+            self.trusts.update(filter(None, [ref]))
+            return False
+        self._note_passed(call)
         return True
 
-    def _note_bare_call(self, call: ast.Call, later: bool) -> None:
-        """A call whose result is dropped is made for its effect."""
-        name = _last_name(call.func)
-        if name in _ONLY_REPORT or (name in _MUTATORS and isinstance(call.func, ast.Attribute)):
-            return
-        if later:
-            self._change(call.func, later)
+    def _note_passed(self, call: ast.Call) -> None:
+        self.passes.update(filter(None, map(dotted, (*call.args, *(k.value for k in call.keywords)))))
+
+    def _note_dropped_value(self, value: ast.expr, when: int) -> None:
+        """A call or an operator whose result is dropped is there for its effect."""
+        if isinstance(value, ast.BinOp):
+            self._change(value.left, when)
+        elif isinstance(value, ast.Call):
+            name, method = last_name(value.func), isinstance(value.func, ast.Attribute)
+            if name not in _ONLY_REPORT and not (method and name in _MUTATORS):
+                self._note_effect(value, when)
+
+    def _note_effect(self, call: ast.Call, when: int) -> None:
+        if when == _LATER:
+            self._change(call.func, when)
         else:
             self.changes.add(ANYTHING)
 
-    def _change(self, target: ast.AST, later: bool) -> None:
-        if not later:
+    def _change(self, target: ast.AST, when: int) -> None:
+        if when != _LATER:
             self.changes.add(dotted(target) or ANYTHING)
             return
         while not (ref := dotted(target)):
@@ -174,16 +243,49 @@ class Facts:
         return self._visible is None or ref[0] in self._visible
 
 
-_known: dict[tuple[str, int, tuple[int, ...]], Facts] = {}
+_known: dict[tuple[str, int, tuple[int, ...], frozenset[str]], Facts] = {}
 
 
-def facts_of(statement: Statement, dropped: tuple[int, ...]) -> Facts:
+def facts_of(statement: Statement, dropped: tuple[int, ...], harmless: frozenset[str]) -> Facts:
     """Kept by text, so that an edit to one function leaves the rest of its file analysed."""
-    key = (statement.text, statement.tree.col_offset, dropped)
+    key = (statement.text, statement.tree.col_offset, dropped, harmless)
     facts = _known.get(key)
     if facts is None:
-        facts = _known[key] = Facts(statement, dropped)
+        facts = _known[key] = Facts(statement, dropped, harmless)
     return facts
+
+
+def is_setter(name: str) -> bool:
+    return name != "set" and bool(_SETTER.match(name))
+
+
+def _syntax_digest(tree: ast.AST) -> str:
+    words: list[str] = []
+    waiting: list[object] = [tree]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, ast.Constant):  # `repr` refuses a very long integer
+            words.append(f"={item.value:#x}" if type(item.value) is int else f"={item.value!r}")
+        elif isinstance(item, ast.AST):
+            words.append(type(item).__name__)
+            waiting += [getattr(item, field, None) for field in item._fields]
+        elif isinstance(item, list):
+            words.append(f"[{len(item)}")
+            waiting += item
+        else:
+            words.append(repr(item))
+    return digest(*words)
+
+
+def _quoted_types(annotation: ast.expr) -> Iterable[Ref]:
+    """The names in a field's forward references, which a validation library will look up."""
+    waiting: list[ast.AST] = [annotation]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from (tuple(name.split(".")) for name in re.findall(r"\w+(?:\.\w+)*", node.value))
+        elif not isinstance(node, ast.Call) and last_name(getattr(node, "value", node)) != "Literal":
+            waiting += ast.iter_child_nodes(node)
 
 
 def _global_names(text: str) -> set[str]:
@@ -191,31 +293,14 @@ def _global_names(text: str) -> set[str]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tables = symtable.symtable(text, "<definition>", "exec").get_children()
-    except SyntaxError:
+    except (SyntaxError, RecursionError):
         return set(_WORD.findall(text))  # compiling the file will say what is wrong with it
     names: set[str] = set()
     while tables:
         table = tables.pop()
-        names.update(table.get_globals() if isinstance(table, symtable.Function) else table.get_identifiers())
+        if isinstance(table, symtable.Function):
+            names.update(table.get_globals())
+        else:
+            names.update(symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced())
         tables += table.get_children()
     return names
-
-
-def _last_name(node: ast.AST) -> str:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
-
-
-def _shape(tree: ast.stmt) -> str:
-    if isinstance(tree, Definition):
-        return "function" if isinstance(tree, Function) and not tree.decorator_list else "object"
-    if isinstance(tree, ast.AugAssign):
-        return "container"
-    if not isinstance(tree, ast.Assign | ast.AnnAssign) or tree.value is None:
-        return "other"
-    targets: Iterable[ast.expr] = tree.targets if isinstance(tree, ast.Assign) else [tree.target]
-    if not all(isinstance(target, ast.Name) for target in targets):
-        return "other"
-    if isinstance(tree.value, ast.Constant):
-        return "constant"
-    built = isinstance(tree.value, ast.Call) and _last_name(tree.value.func) in _CONTAINER_TYPES
-    return "container" if built or isinstance(tree.value, _CONTAINERS) else "other"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 
 from barca.config import Settings
@@ -16,7 +16,7 @@ from barca.planner.nodes import Edge, Mode, Node, Upstream
 from barca.planner.source import Source
 
 _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
-_MAY_DECORATE = re.compile(rb"@[\w.]*\b(?:asset|task|sensor)\b")
+_MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor))\b")
 _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 
 
@@ -31,6 +31,7 @@ class Graph:
         self.key_sources: dict[str, dict[str, str]] = {}  # node -> dimension -> node that gives its keys
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
+        self._by_name: dict[str, list[Node]] = {}
         for path, named in find_files(settings, files).items():
             if source := self._pipeline_source(path, named):
                 self._load(source)
@@ -45,7 +46,7 @@ class Graph:
 
     def find(self, name: str) -> Node:
         """The node that a user means by an id, a name or a function name."""
-        found = self._matching(name, self.nodes.values())
+        found = self._matching(name, lambda node: node.id in self.nodes)
         if len(found) > 1:
             raise UsageError(f"'{name}' could be {some([n.id for n in found])}", "Give the full id.")
         if not found:
@@ -75,10 +76,17 @@ class Graph:
             return self.modules.source(path)
         if b"\0" in data and b"barca" in data.replace(b"\0", b""):
             raise UsageError(f"{path} is saved as UTF-16, which Python cannot import", "Save it as UTF-8.")
-        try:  # the decorator may be Barca's, imported from a module of the project
-            return self.modules.source(path) if _MAY_DECORATE.search(data) else None
+        refs = {tuple(name.decode().split(".")) for name in _MAY_DECORATE.findall(data)}
+        try:  # the decorator may be Barca's, imported from a module of the project, or another library's
+            meanings = [self._names.meaning(self._module_source(path), ref) for ref in refs]
         except UsageError:
             return None
+        return self.modules.source(path) if any(map(self._names.barca_name, meanings)) else None
+
+    def _module_source(self, path: str) -> Source:
+        source = self.modules.source(path)
+        self.modules.of_file(source)  # which finds the packages that its relative imports start from
+        return source
 
     def _load(self, source: Source) -> Declarations:
         if source.path not in self.files:
@@ -89,6 +97,8 @@ class Graph:
                     raise UsageError(
                         f"{node.place}: the name '{node.id}' is taken by {other.place}", "Rename one."
                     )
+                for name in {node.id, node.function, f"{node.file}:{node.function}"}:
+                    self._by_name.setdefault(name, []).append(node)
         return self.files[source.path]
 
     def _resolve(self, reader: Node, upstream: Upstream) -> Node:
@@ -97,10 +107,12 @@ class Graph:
         file, _, function = upstream.name.rpartition(":")
         for folder in (self.modules.root, os.path.dirname(reader.path)):
             if file.endswith(".py") and os.path.isfile(path := os.path.normpath(os.path.join(folder, file))):
-                found = self._matching(function, self._load(self.modules.source(path)).nodes.values())
+                self._load(self.modules.source(path))
+                found = [node for node in self._by_name.get(function, ()) if node.path == path]
+                found = [node for node in found if node.function == function] or found
                 break
         else:
-            found = self._matching(upstream.name, self._by_id.values())
+            found = self._matching(upstream.name, lambda node: True)
         if len(found) != 1:
             what = (
                 f"could be {some([node.id for node in found])}"
@@ -113,12 +125,10 @@ class Graph:
             )
         return found[0]
 
-    def _matching(self, name: str, nodes: Iterable[Node]) -> list[Node]:
-        found = [
-            n
-            for n in nodes
-            if name in (n.id, n.function) or name.removeprefix("./") == f"{n.file}:{n.function}"
-        ]
+    def _matching(self, name: str, allowed: Callable[[Node], bool]) -> list[Node]:
+        found = list(
+            filter(allowed, self._by_name.get(name) or self._by_name.get(name.removeprefix("./"), []))
+        )
         return [node for node in found if node.id == name] or found
 
     def _add_with_upstream(self, start: Node) -> None:
@@ -129,7 +139,7 @@ class Graph:
             edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
             if edge is None:
                 self.nodes[node_id] = self._by_id[node_id]
-                del path[node_id]
+                path.popitem()
             elif edge.upstream in path:
                 cycle = [*list(path)[list(path).index(edge.upstream) :], edge.upstream]
                 raise UsageError(

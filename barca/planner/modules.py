@@ -8,7 +8,7 @@ those same bytes.
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from importlib.machinery import EXTENSION_SUFFIXES, FrozenImporter
 
@@ -22,12 +22,30 @@ class Module:
 
     def __init__(self, modules: "Modules", name: str, path: str | None, folder: str | None) -> None:
         self._modules, self.name, self.path, self.folder = modules, name, path, folder
+        self.portions = [folder] if folder else []  # a namespace package may span several folders
 
-    @property
+    @cached_property
     def source(self) -> Source | None:
         if self.path is None or not self.path.endswith(".py"):
             return None
         return self._modules.source(self.path, self.name)
+
+    @cached_property
+    def content(self) -> object:
+        """Equal from one command to the next while the module is the same."""
+        return self.name, self.source or (self.path and self._modules.read(self.path))
+
+    @cached_property
+    def packages(self) -> set[str]:
+        """The installed modules that importing this one is sure to import."""
+        source, modules = self.source, self._modules
+        imports = [s.imports[0] for s in source.statements if s.is_import] if source else []
+        return {
+            ".".join(each.module)
+            for each in imports
+            if not each.level and each.module[0] != "barca" and modules.packages.has(each.module[0])
+            if not modules.chain(source, each)
+        }
 
 
 class Modules:
@@ -37,6 +55,8 @@ class Modules:
         self.python_path = [os.path.normpath(os.path.join(cwd, entry)) for entry in entries]
         self.packages = installed(tuple(self.python_path))
         self.by_name: dict[str, Module] = {}
+        self._by_folder: dict[str, Module] = {}
+        self._of_file: dict[Source, Module] = {}
         self._data: dict[str, bytes] = {}
         self._sources: dict[str, Source] = {}
         self._listings: dict[str, frozenset[str]] = {}
@@ -63,12 +83,20 @@ class Modules:
         return self._sources[path]
 
     def of_file(self, source: Source) -> Module:
-        """The module under which a worker imports a pipeline file: its dotted path from the root."""
+        """The module under which a worker imports a pipeline file."""
+        if source not in self._of_file:
+            self._of_file[source] = self._name_file(source)
+        return self._of_file[source]
+
+    def _name_file(self, source: Source) -> Module:
+        """Its dotted path from the root or, in a `src/` layout, the one that other files import it by."""
         parts = source.label.removesuffix(".py").removesuffix("/__init__").split("/")
-        plain = parts[0] not in sys.stdlib_module_names and parts[0] != "barca"
-        if plain and not any("." in part for part in parts):
-            for start in range(len(parts) if self.packages.has(parts[0]) else 1):
-                chain = self.chain(None, Import("", 0, tuple(parts[start:]), ()))
+        roots = {*self.python_path, *self._interpreter_folders}
+        starts = [n for n in range(1, len(parts)) if os.path.join(self.root, *parts[:n]) in roots]
+        for start in (*starts, *range(len(parts) if self.packages.has(parts[0]) else 1)):
+            name = tuple(parts[start:])
+            if name[0] not in sys.stdlib_module_names and not any("." in part for part in name):
+                chain = self.chain(None, Import("", 0, name, ()))
                 if chain and chain[-1].path == source.path:
                     return chain[-1]
         return self._register("_pipeline_" + "_".join(parts).replace(".", "_"), source.path, None)
@@ -79,19 +107,20 @@ class Modules:
             folder = importer.path
             for _ in range(imported.level):
                 folder = os.path.dirname(folder)
-            packages = (m for m in list(self.by_name.values()) if m.folder == folder)
-            first, rest = next(packages, None), imported.module
+            first, rest = self._by_folder.get(folder), imported.module
         else:
             first, rest = (
                 self._top_level(self.sibling_folder(importer), imported.module[0]),
                 imported.module[1:],
             )
-        chain = []
-        for name in (*rest, None):
-            if first is None:
+        return self._descend(first, rest) if first else []
+
+    def _descend(self, module: Module, names: Iterable[str]) -> list[Module]:
+        chain = [module]
+        for name in names:
+            if not (inner := self.submodule(chain[-1], name)):
                 break
-            chain.append(first)
-            first = self.submodule(first, name) if name else None
+            chain.append(inner)
         return chain
 
     def sibling_folder(self, importer: Source | None) -> str | None:
@@ -102,20 +131,29 @@ class Modules:
         return None if folder == self.root or "__init__.py" in self._listing(folder) else folder
 
     def submodule(self, package: Module, name: str) -> Module | None:
-        return (
-            self._in_folder(package.folder, name, f"{package.name}.{name}", True) if package.folder else None
-        )
+        where = (package.portions, name, f"{package.name}.{name}")
+        return self._regular(*where) or self._namespace(*where)
+
+    def loaded_by(self, source: Source, imported: Import) -> list[Module]:
+        """The first-party modules that one import runs, in order."""
+        chain = self.chain(source, imported)
+        if chain and len(imported.target) > len(imported.module):
+            chain += filter(None, [self.submodule(chain[-1], imported.target[-1])])
+        elif chain and imported.name == "*" and chain[-1].folder:
+            chain += self.children(chain[-1])
+        return chain
 
     def imported_by(self, source: Source) -> list[Module]:
+        """What the file's imports load, and the submodules that it names as attributes of those."""
         if source not in self._imported:
             found: list[Module] = []
             for imported in source.imports:
-                chain = self.chain(source, imported)
+                chain = self.loaded_by(source, imported)
                 found += chain
-                if chain and len(imported.target) > len(imported.module):
-                    found += filter(None, [self.submodule(chain[-1], imported.target[-1])])
-                elif chain and imported.name == "*" and chain[-1].folder:
-                    found += self.children(chain[-1])
+                bound = chain[0] if chain and len(imported.target) < len(imported.module) else None
+                for package in [bound] if bound else chain[-1:]:
+                    for path in source.attributes_of(imported.name) if package.folder else ():
+                        found += self._descend(package, path)[1:]
             self._imported[source] = list(dict.fromkeys(found))
         return self._imported[source]
 
@@ -123,10 +161,13 @@ class Modules:
         names = [n[:-3] for n in sorted(self._listing(package.folder or "")) if n.endswith(".py")]
         return [child for name in names if name != "__init__" and (child := self.submodule(package, name))]
 
+    def packages_and(self, module: Module) -> list[Module]:
+        parts = module.name.split(".")
+        return [self.by_name[".".join(parts[: n + 1])] for n in range(len(parts))]
+
     def loaded_with(self, module: Module) -> list[Module]:
         """The module, its packages, and every first-party module that importing it may load."""
-        parts = module.name.split(".")
-        found = [self.by_name[".".join(parts[: n + 1])] for n in range(len(parts))]
+        found = self.packages_and(module)
         seen = set(found)
         for each in found:
             if source := each.source:
@@ -152,14 +193,10 @@ class Modules:
         leading = [f for f in (sibling, self.root, *self.python_path) if f and not f.endswith("-packages")]
         elsewhere = name in sys.stdlib_module_names or self.packages.has(name)
         folders = leading if elsewhere else leading + self._interpreter_folders
-        for folder in folders:
-            if module := self._in_folder(folder, name, name, False):
-                return module
-        if elsewhere:
-            return None
-        if module := self._from_editable_finder(name):
+        module = self._regular(folders, name, name)
+        if module or elsewhere:
             return module
-        return next(filter(None, (self._in_folder(folder, name, name, True) for folder in folders)), None)
+        return self._from_editable_finder(name) or self._namespace(folders, name, name)
 
     def _from_editable_finder(self, name: str) -> Module | None:
         for finder in sys.meta_path:
@@ -168,19 +205,29 @@ class Modules:
                 return self._register(name, spec.origin, folders[0] if folders else None)
         return None
 
-    def _in_folder(self, folder: str, name: str, full_name: str, namespace: bool) -> Module | None:
-        listing, inner = self._listing(folder), os.path.join(folder, name)
-        if name in listing and "__init__.py" in self._listing(inner):
-            return self._register(full_name, os.path.join(inner, "__init__.py"), inner)
-        for suffix in (*EXTENSION_SUFFIXES, ".py"):
-            if name + suffix in listing:
-                return self._register(full_name, inner + suffix, None)
-        if namespace and name in listing and os.path.isdir(inner):
-            return self._register(full_name, None, inner)
+    def _regular(self, folders: list[str], name: str, full_name: str) -> Module | None:
+        for folder in folders:
+            listing, inner = self._listing(folder), os.path.join(folder, name)
+            if name in listing and "__init__.py" in self._listing(inner):
+                return self._register(full_name, os.path.join(inner, "__init__.py"), inner)
+            for suffix in (*EXTENSION_SUFFIXES, ".py"):
+                if name + suffix in listing:
+                    return self._register(full_name, inner + suffix, None)
         return None
+
+    def _namespace(self, folders: list[str], name: str, full_name: str) -> Module | None:
+        module = None
+        for folder in folders:
+            if name in self._listing(folder) and os.path.isdir(inner := os.path.join(folder, name)):
+                module = self._register(full_name, None, inner)
+                if inner not in module.portions:
+                    module.portions.append(inner)
+        return module
 
     def _register(self, name: str, path: str | None, folder: str | None) -> Module:
         module = self.by_name.setdefault(name, Module(self, name, path, folder))
+        if folder:
+            self._by_folder.setdefault(folder, module)
         if module.path != path:
             first, second = (
                 os.path.relpath(p or "", self.root) for p in (module.path or module.folder, path or folder)

@@ -3,12 +3,14 @@
 import builtins
 from typing import NamedTuple
 
-from barca.planner.facts import Facts, facts_of
+import barca
+from barca.planner.facts import PURE_BUILTINS, Facts, facts_of
 from barca.planner.modules import Module, Modules
 from barca.planner.source import Function, Import, Ref, Source, Statement, dotted
 
 NODE_KINDS = ("asset", "task", "sensor")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink")
+_BARCA_MODULES = ("decorators", "markers", "branches")
 
 
 class Meaning(NamedTuple):
@@ -28,6 +30,8 @@ class Names:
         self.modules = modules
         self._meanings: dict[tuple[Source, Ref], Meaning] = {}
         self._facts: dict[Statement, Facts] = {}
+        self._harmless: dict[Source, frozenset[str]] = {}
+        self._executing: dict[Module, list[Statement]] = {}
 
     def meaning(self, source: Source, ref: Ref) -> Meaning:
         meaning = self._meanings.get((source, ref))
@@ -66,8 +70,30 @@ class Names:
     def facts(self, statement: Statement) -> Facts:
         facts = self._facts.get(statement)
         if facts is None:
-            facts = self._facts[statement] = facts_of(statement, tuple(self.decorators(statement)))
+            dropped, harmless = tuple(self.decorators(statement)), self._harmless_in(statement.source)
+            facts = self._facts[statement] = facts_of(statement, dropped, harmless)
         return facts
+
+    def executing(self, module: Module) -> list[Statement]:
+        """The statements that do more, at import, than bind a name."""
+        if module not in self._executing:
+            statements = [s for s in module.source.statements if not s.is_import] if module.source else []
+            self._executing[module] = [
+                statement
+                for statement, facts in zip(statements, map(self.facts, statements), strict=True)
+                if facts.runs or facts.changes or facts.decorators or facts.trusts or statement.imports
+            ]
+        return self._executing[module]
+
+    def _harmless_in(self, source: Source) -> frozenset[str]:
+        """The pure built-ins that the file does not shadow, and its names for Barca's helpers."""
+        if source not in self._harmless:
+            ours = {i.name for i in source.imports if not i.level and i.module[0] == "barca"}
+            if "*" in ours:
+                ours.update(name for name in barca.__all__ if name not in source.bindings)
+            ours -= {*source.ambiguous, "parallel", "parallel_map"}
+            self._harmless[source] = (PURE_BUILTINS | {"print"}).difference(source.bindings) | ours
+        return self._harmless[source]
 
     def _in_source(self, source: Source, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
         if (source, ref) in seen:
@@ -97,8 +123,6 @@ class Names:
         seen: set[tuple[Source, Ref]],
     ) -> None:
         if imported.module == ("barca",):
-            import barca
-
             exports = ref[0] in barca.__all__ and not bound
         elif self.modules.chain(statement.source, imported):
             exports = True
@@ -116,9 +140,13 @@ class Names:
         chain = self.modules.chain(source, imported)
         path = (*imported.target, *rest)
         if chain:
-            self._in_module(chain[0], path if imported.level else path[1:], into, seen)
+            # An import finds its module by file, whatever the packages on the way bind to that name.
+            depth = min(len(imported.module), len(imported.target))
+            for module in chain[depth - (not imported.level) :][:1]:
+                self._in_module(module, path[depth:], into, seen)
         elif not imported.level:
-            into.external.append(path)
+            inner = path[0] == "barca" and len(path) > 2 and path[1] in _BARCA_MODULES
+            into.external.append(("barca", *path[2:]) if inner else path)
 
     def _in_module(self, module: Module, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
         source = module.source
@@ -128,6 +156,8 @@ class Names:
         before = len(into.statements)
         if source:
             self._in_source(source, ref, into, seen)
+        if source and len(ref) == 1 and _hides_its_module(source, ref[0]):
+            return
         if submodule := self.modules.submodule(module, ref[0]):
             self._in_module(submodule, ref[1:], into, seen)
         elif (
@@ -136,3 +166,9 @@ class Names:
             and (ref[0] == "__dict__" or "__getattr__" in source.bindings)
         ):
             into.modules.append(module)
+
+
+def _hides_its_module(package: Source, name: str) -> bool:
+    """After `from .clean import clean` in a package, `clean` is the function."""
+    imports = (statement.imports[0] for statement in package.bindings.get(name, ()) if statement.is_import)
+    return any(imported.target[-2:] == (name, name) == (*imported.module[-1:], name) for imported in imports)

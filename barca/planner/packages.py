@@ -9,7 +9,12 @@ import re
 import sys
 from functools import cached_property, lru_cache
 
+from barca.planner.hashing import digest
+
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
+_OF_THIS_INSTALL = re.compile(r"^\.\./|\.dist-info/|\.pyc,")
+_ABOUT_PACKAGES = (".pth", ".egg-link", ".egg-info", ".dist-info")
+"""An editable install leaves `shop.pth` here, and `shop` is then the user's own source."""
 ABSENT = "absent"
 
 
@@ -28,8 +33,9 @@ class Packages:
         self._versions: dict[str, dict[str, str]] = {}
         for folder in folders:
             for entry in os.listdir(folder):
-                self._entries.add(entry.partition(".")[0])
                 stem, suffix = os.path.splitext(entry)
+                if suffix not in _ABOUT_PACKAGES:
+                    self._entries.add(entry.partition(".")[0])
                 if suffix in (".dist-info", ".egg-info"):
                     name, _, version = stem.partition("-")
                     self._distributions.setdefault(_normal(name), (version, os.path.join(folder, entry)))
@@ -46,9 +52,7 @@ class Packages:
                 name = waiting.pop()
                 if name in self._distributions and name not in found:
                     version, folder = self._distributions[name]
-                    # A package installed from git keeps its version number from commit to commit.
-                    commit = re.search(r'"commit_id": *"(\w{8})', _read(folder, "direct_url.json"))
-                    found[name] = f"{version}@{commit[1]}" if commit else version
+                    found[name] = _exact_version(version, folder)
                     waiting += map(_normal, _REQUIREMENT.findall(_read(folder, "METADATA")))
             self._versions[module] = found or {module: "unversioned" if self.has(module) else ABSENT}
         return self._versions[module]
@@ -78,6 +82,20 @@ def installed(extra_folders: tuple[str, ...] = ()) -> Packages:
 @lru_cache(maxsize=4)
 def _packages(folders: tuple[str, ...], _modified: tuple[int, ...]) -> Packages:
     return Packages(folders)
+
+
+def _exact_version(version: str, folder: str) -> str:
+    """A package installed from git, a folder or a file keeps its version number from edit to edit."""
+    if not version:
+        stated = re.search(r"^Version: *(\S+)", _read(folder, "PKG-INFO"), re.MULTILINE)
+        version = stated[1] if stated else "unversioned"
+    origin = _read(folder, "direct_url.json")
+    if commit := re.search(r'"commit_id": *"(\w{8})', origin):
+        return f"{version}@{commit[1]}"
+    if not origin or re.search(r'"editable": *true', origin) or _read(folder, "INSTALLER").strip() == "conda":
+        return version
+    files = [line for line in _read(folder, "RECORD").splitlines() if not _OF_THIS_INSTALL.search(line)]
+    return f"{version}@{digest(*sorted(files))[:8]}"
 
 
 def _normal(name: str) -> str:

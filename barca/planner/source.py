@@ -5,6 +5,7 @@ Nothing here depends on another file, so a parsed file is kept for as long as it
 
 import ast
 import marshal
+import re
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
@@ -40,8 +41,17 @@ class Statement:
         self.local_imports: list[Import] = []  # those inside its functions and classes
 
     @property
+    def is_import(self) -> bool:
+        return isinstance(self.tree, ast.Import | ast.ImportFrom)
+
+    @property
     def label(self) -> str:
         return self.binds[0] if self.binds else ""
+
+    @property
+    def rebinds(self) -> bool:
+        """Whether another statement may give one of its names another meaning."""
+        return not self.source.ambiguous.isdisjoint(self.binds)
 
 
 class Source:
@@ -50,12 +60,26 @@ class Source:
         self.digest = bytes_digest(data)
         self.statements: list[Statement] = []
         self.bindings: dict[str, list[Statement]] = {}
-        self._tree: ast.Module = self._compile(data, ast.PyCF_ONLY_AST)
+        self.declared_global: set[str] = set()
+        self._attributes: dict[str, list[list[str]]] = {}
+        module: ast.Module = self._compile(data, ast.PyCF_ONLY_AST)
         lines = decode_source(data).split("\n")
-        for tree in self._tree.body:
+        for tree in module.body:
             if not _is_main_guard(tree):
                 self._add(tree, lines)
         self.imports = [i for s in self.statements for i in (*s.imports, *s.local_imports)]
+        self.ambiguous = {"*"} | {
+            name
+            for name, binders in self.bindings.items()
+            if binders[1:] and len({s.text if s.is_import else s for s in binders}) > 1
+        }
+
+    def attributes_of(self, name: str) -> list[list[str]]:
+        """The attribute paths that follow `name` anywhere in the text."""
+        if name not in self._attributes:
+            paths = re.findall(rf"\b{re.escape(name)}\.([\w.]+)", decode_source(self.data))
+            self._attributes[name] = [path.split(".") for path in sorted(set(paths))]
+        return self._attributes[name]
 
     @cached_property
     def code(self) -> bytes:
@@ -79,7 +103,7 @@ class Source:
     def _add(self, tree: ast.stmt, lines: list[str]) -> None:
         if isinstance(tree, ast.Import | ast.ImportFrom):
             for imported in _imports(tree):
-                statement = Statement(self, tree, repr(imported), tree.lineno)
+                statement = Statement(self, tree, repr(imported._replace(module=())), tree.lineno)
                 statement.binds, statement.imports = [imported.name], [imported]
                 self._keep(statement)
             return
@@ -97,6 +121,7 @@ class Source:
             for node in ast.walk(tree):
                 if isinstance(node, ast.Global):
                     statement.binds += node.names
+                    self.declared_global.update(node.names)
                 elif isinstance(node, ast.Import | ast.ImportFrom):
                     statement.local_imports += [i for i in _imports(node) if i not in statement.imports]
         if not self.statements and isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
@@ -117,6 +142,10 @@ def parse(path: str, label: str, data: bytes) -> Source:
     if source is None or source.data != data or source.label != label:
         source = _parsed[path] = Source(path, label, data)
     return source
+
+
+def error_at(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageError:
+    return UsageError(f"{statement.source.label}:{getattr(at, 'lineno', statement.line)}: {cause}", fix)
 
 
 def dotted(node: ast.AST) -> Ref | None:
@@ -160,5 +189,7 @@ def _imports(node: ast.Import | ast.ImportFrom) -> list[Import]:
 
 
 def _is_main_guard(tree: ast.stmt) -> bool:
-    guards = ("__name__ == '__main__'", "'__main__' == __name__")
-    return isinstance(tree, ast.If) and not tree.orelse and ast.unparse(tree.test) in guards
+    if not isinstance(tree, ast.If) or tree.orelse or not isinstance(test := tree.test, ast.Compare):
+        return False
+    sides = {dotted(side) or getattr(side, "value", None) for side in (test.left, *test.comparators)}
+    return sides == {("__name__",), "__main__"} and isinstance(test.ops[0], ast.Eq)

@@ -1,0 +1,162 @@
+"""What runs while a pipeline is imported, and which steps could notice it.
+
+- A change to a plain list, dict or set counts for the steps that reach that container.
+- A call or decorator whose result is bound to a name counts for the steps that reach anything
+  mutable which the call could touch, or that use a library whose hidden state it advances.
+- Every other effect (a library setting, a patched attribute, a bare call) counts for every step.
+"""
+
+import ast
+from collections.abc import Iterable
+from functools import cached_property
+
+from barca.planner.facts import ANYTHING, Facts, is_setter
+from barca.planner.links import Links
+from barca.planner.names import Meaning
+from barca.planner.shapes import assigned_value, is_stateless_library_name, last_name
+from barca.planner.source import Ref, Statement, dotted
+
+_STATEFUL = (
+    *(("random",), ("numpy", "random"), ("decimal", "getcontext")),
+    *(("duckdb", name) for name in ("sql", "execute", "query", "default_connection")),
+)
+_OWN_STATE = ("default_rng", "RandomState", "Generator", "Random")
+
+
+class Effects:
+    def __init__(self, links: Links) -> None:
+        self._links, self._names = links, links.names
+        self._changers: dict[Statement, list[Statement]] = {}
+        self._library_changers: dict[str, list[Statement]] = {}
+        self.everywhere: list[Statement] = []
+        self.active: set[Statement] = set()  # the statements that change something
+        self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
+        self.reassigned: set[Statement] = set()  # from outside their module, as in `lib.RATE = 3`
+        for module in links.loaded:
+            for statement in self._names.executing(module):
+                self._note(statement)
+
+    def changers(self, statement: Statement) -> list[Statement]:
+        """The statements that could alter what this one binds, or a library that it uses."""
+        found = self._changers.get(statement, [])
+        if self._library_changers:
+            for library in {ref[0] for ref in self._links.of(statement).external}:
+                found = found + self._library_changers.get(library, [])
+        return found
+
+    def is_changed(self, statement: Statement) -> bool:
+        return statement in self._changers
+
+    def is_mutable(self, statement: Statement, facts: Facts | None = None) -> bool:
+        facts = facts or self._names.facts(statement)
+        if facts.remembers or (facts.shape == "class" and self._lists_subclasses):
+            return True
+        if facts.shape in ("value", "class"):  # what it is made of may be a library's own object
+            made_of = facts.runs if facts.shape == "class" else facts.uses
+            external = (name for ref in made_of for name in self._names.meaning_in(statement, ref).external)
+            return not all(is_stateless_library_name(name[-1]) for name in external)
+        return facts.shape not in ("constant", "import", "function")
+
+    def bound_to(self, statement: Statement, refs: Iterable[Ref]) -> list[Statement]:
+        return [each for ref in refs for each in self._names.meaning_in(statement, ref).statements]
+
+    @cached_property
+    def _lists_subclasses(self) -> bool:
+        return any(b"__subclasses__" in module.source.data for module in self._links.loaded if module.source)
+
+    def _note(self, statement: Statement) -> None:
+        names, facts = self._names, self._names.facts(statement)
+        executed, libraries = self._executed(statement, facts)
+        passed = [names.meaning_in(statement, ref) for ref in facts.passes]
+        changed = [names.meaning_in(statement, ref) for ref in facts.changes]
+        patches = facts.patches or any(each.patches for each in executed.values())
+        self.wrapped.update(each for meaning in passed for each in meaning.statements)
+        for each, its_facts in ((statement, facts), *executed.items()):
+            self.reassigned.update(self.bound_to(each, its_facts.assigns))
+        if (
+            ANYTHING in facts.changes
+            or not all(map(self._is_container, changed))
+            or any(meaning.modules or (patches and meaning.external) for meaning in passed)
+            or any(
+                is_setter(ref[-1]) and names.meaning(statement.source, ref).external
+                for ref in facts.decorators
+            )
+            or self._imports_on_a_condition(statement)
+            or any(self._changes_a_module(*each) for each in executed.items())
+        ):
+            self.everywhere.append(statement)
+            self.active.add(statement)
+            return
+        targets = [each for each, its_facts in executed.items() if self.is_mutable(each, its_facts)]
+        if patches:
+            targets += [each for each in executed if names.facts(each).shape in ("function", "class")]
+        targets += [s for meaning in passed for s in meaning.statements if names.facts(s).shape == "class"]
+        targets += [each for meaning in changed for each in meaning.statements]
+        if targets and facts.decorators:  # whoever calls it through a registry makes its changes
+            called = self._links.closure([statement])
+            later = [s for each in called for s in self.bound_to(each, names.facts(each).changes_later)]
+            targets += filter(self.is_mutable, self._links.closure(later))
+        for target in dict.fromkeys(targets):
+            if target is not statement:
+                self._changers.setdefault(target, []).append(statement)
+                self.active.add(statement)
+        for library in {name[0] for name in libraries if _has_hidden_state(name)}:
+            self._library_changers.setdefault(library, []).append(statement)
+            self.active.add(statement)
+
+    def _executed(self, statement: Statement, facts: Facts) -> tuple[dict[Statement, Facts], list[Ref]]:
+        """The project's code and the library names that may run when this statement does."""
+        links, names = self._links, self._names
+        # What is stored in a container can be changed or called through it afterwards.
+        refs = facts.runs | (facts.uses if facts.changes else set())
+        if facts.runs_items:
+            flat = {ref for ref in facts.uses if all(map(self._is_flat, self.bound_to(statement, [ref])))}
+            refs |= facts.uses - flat if facts.loops_over_names else facts.uses
+        for ref in facts.trusts:
+            owners = links.closure(self.bound_to(statement, [ref]))
+            if any(ref[-1] in names.facts(owner).defines for owner in owners):
+                refs |= facts.uses
+        starts = links.through(statement, refs)
+        executed: dict[Statement, Facts] = {}
+        for decorator in self.bound_to(statement, facts.decorators):
+            if outer := names.facts(decorator).as_decorator:
+                executed[decorator] = outer
+                starts.statements.extend(links.through(decorator, outer.uses).statements)
+            else:
+                starts.statements.append(decorator)
+        whole = links.closure(starts.statements)
+        executed |= {each: names.facts(each) for each in whole}
+        if facts.decorators and any(each.calls_argument for each in executed.values()):
+            whole = links.closure([statement])
+            executed = {each: names.facts(each) for each in whole}
+        return executed, [*starts.external, *(name for each in whole for name in links.of(each).external)]
+
+    def _is_flat(self, statement: Statement) -> bool:
+        """Whether it binds a list of literals, which nothing done to its items can change."""
+        value = assigned_value(statement.tree)
+        literal = isinstance(value, ast.List) and all(isinstance(item, ast.Constant) for item in value.elts)
+        return literal and not self.is_changed(statement)
+
+    def _is_container(self, meaning: Meaning) -> bool:
+        shapes = {self._names.facts(statement).shape for statement in meaning.statements}
+        return shapes <= {"container", "constant", "import"} and not meaning.external and not meaning.modules
+
+    def _imports_on_a_condition(self, statement: Statement) -> bool:
+        tree = statement.tree
+        if isinstance(tree, ast.If) and dotted(tree.test) and last_name(tree.test) == "TYPE_CHECKING":
+            return False
+        return any(self._names.modules.chain(statement.source, imported) for imported in statement.imports)
+
+    def _changes_a_module(self, statement: Statement, facts: Facts) -> bool:
+        for ref in facts.changes_later:
+            meaning = self._names.meaning_in(statement, ref)
+            if meaning.modules or any(
+                name[0] != "builtins" or name[1] in ("setattr", "delattr", "globals", "exec")
+                for name in meaning.external
+            ):
+                return True
+        return any(self._names.modules.chain(statement.source, each) for each in statement.local_imports)
+
+
+def _has_hidden_state(name: Ref) -> bool:
+    return any(name[: len(start)] == start for start in _STATEFUL) and name[-1] not in _OWN_STATE

@@ -1,0 +1,70 @@
+"""A flag beats a variable, which beats `barca.toml`. A wrong setting is named."""
+
+import pytest
+
+from barca.config import cores, load_settings
+from barca.errors import UsageError
+
+
+def settings(root, toml="", flag=None, **environ):
+    (root / "barca.toml").write_text(toml)
+    return load_settings(str(root), environ, flag)
+
+
+def test_the_root_is_the_nearest_folder_with_a_barca_toml(tmp_path):
+    deep = tmp_path / "a" / "b"
+    deep.mkdir(parents=True)
+    assert load_settings(str(deep), {}).root == str(deep)
+    (tmp_path / "barca.toml").touch()
+    assert load_settings(str(deep), {}).root == str(tmp_path)
+
+
+def test_which_environment_wins(tmp_path):
+    toml = 'default_env = "toml"'
+    assert settings(tmp_path).state_folder == ".barca"
+    assert settings(tmp_path, toml, BARCA_ENV="").state_folder == ".barca/envs/toml"
+    assert settings(tmp_path, toml, BARCA_ENV="variable").env == "variable"
+    assert settings(tmp_path, toml, "flag", BARCA_ENV="variable").env == "flag"
+    assert not settings(tmp_path, "require_env = true", BARCA_REQUIRE_ENV="No").require_env
+
+
+@pytest.mark.parametrize(
+    ("toml", "environ", "pool_size", "capacity"),
+    [
+        ("", {}, cores(), cores()),
+        ("capacity = 1", {}, 1, 1),
+        ("capacity = 1", {"BARCA_CAPACITY": "999"}, cores(), 999),
+        ("pool_size = 3", {}, 3, 3),
+        ("pool_size = 3\ncapacity = 2", {"BARCA_POOL_SIZE": "16"}, 16, 2),
+    ],
+)
+def test_pool_size_and_capacity_follow_each_other(tmp_path, toml, environ, pool_size, capacity):
+    found = settings(tmp_path, "[execution]\n" + toml, **environ)
+    assert (found.pool_size, found.capacity) == (pool_size, capacity)
+
+
+def test_a_file_saved_on_windows_is_read(tmp_path):
+    assert settings(tmp_path, '\ufeffdefault_env = "dev"\r\n').env == "dev"
+
+
+@pytest.mark.parametrize(
+    ("toml", "environ", "said"),
+    [
+        ('defualt_env = "a"', {}, "Did you mean `default_env`"),
+        ("[execution]\ncapacty = 1", {}, "unknown key `execution.capacty`"),
+        ("[execution]\ncapacity = true", {}, "a whole number"),
+        ("execution = 1", {}, "a table"),
+        ('[discovery]\nexclude = "a"', {}, "a list of glob patterns"),
+        ("default_env = dev", {}, "line 1"),
+        ("", {"BARCA_ENV": ".."}, "invalid environment name"),
+        ("", {"BARCA_ENV": "a/b"}, "invalid environment name"),
+        ("", {"BARCA_POOL_SIZE": "0"}, "BARCA_POOL_SIZE='0'"),
+        ("", {"BARCA_PROGRESS_SECS": "nan"}, "a number of seconds"),
+        ("", {"BARCA_REQUIRE_ENV": "maybe"}, "1 or 0"),
+        ("", {"BARCA_REMOTE_URI": "s3://bucket"}, "does not support"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, toml, environ, said):
+    with pytest.raises(UsageError) as refusal:
+        settings(tmp_path, toml, **environ)
+    assert said in str(refusal.value)
