@@ -23,6 +23,12 @@ class Failure(Struct, frozen=True, array_like=True):
     worker_exit: str | None = None
     machine: bool = False  # the disk failed, not the step
 
+    @property
+    def type_and_message(self) -> tuple[str | None, str]:
+        """There is a type when the step raised."""
+        kind, _, message = self.error.partition(": ")
+        return (kind, message) if kind.isidentifier() else (None, self.error)
+
 
 class Reads(Struct, frozen=True, array_like=True):
     """Things that code was seen to read, as (kind, name, fingerprint), on top of those of `earlier`."""

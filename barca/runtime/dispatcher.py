@@ -120,6 +120,7 @@ class Dispatcher:
             else self._names.get(task)
         )
         if name:
+            self._ledger.log.add(name, stream, lines)
             self._observer.printed(name, stream, lines)
 
     def died(self, worker: Worker) -> None:
@@ -239,6 +240,8 @@ class Dispatcher:
     def _call_ended(self, steps: list[Step], outcomes: list[Outcome]) -> None:
         node, again = steps[0].table.node, []
         self._fusion.measured(steps[0].table, outcomes[0].elapsed * len(steps))
+        if (failure := outcomes[0].failure) and not self.cancelled:
+            self._ledger.log.add(name_of(steps), "stderr", (failure.traceback or failure.error).split("\n"))
         for step, outcome in zip(steps, outcomes, strict=True):
             step.attempts += 1
             if not outcome.failure:

@@ -14,6 +14,7 @@ from barca.planner.tables import Step, Table
 from barca.runtime.dispatcher import Dispatcher
 from barca.runtime.events import Observer
 from barca.runtime.fusion import Fusion
+from barca.runtime.keeping import export_meanwhile
 from barca.runtime.messages import Setup, Warm
 from barca.runtime.pool import Pool
 from barca.runtime.project import Project
@@ -100,6 +101,8 @@ class Driver:
                 for step in claimed:  # only now can a waiting run see their records
                     fusion.release(step)
                 claimed.clear()
+                if ledger.changed:
+                    export_meanwhile(ledger, observer)
                 observer.tick(dispatcher.running)
                 next_commit = time.monotonic() + COMMIT_SECONDS
         return dispatcher

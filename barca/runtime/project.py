@@ -15,6 +15,7 @@ from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
+from barca.runtime.keeping import export_at_end
 from barca.store.cache import Cache
 from barca.store.database import explained
 from barca.store.ledger import Ledger
@@ -84,7 +85,11 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
             )
     folder = f"{settings.root}/{settings.state_folder}/ledger"
     with explained(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
-        yield ledger
+        try:
+            yield ledger
+        finally:
+            if ledger.changed:
+                export_at_end(ledger, observer)
 
 
 def announce_environment(settings: Settings, observer: Observer) -> None:

@@ -56,6 +56,9 @@ def execute(
 
 
 def begin_run(project: Project, plan: Plan, started: float) -> Run:
+    from barca.store.export import export_path, refuse_newer
+
+    refuse_newer(export_path(project.cache.ledger))
     scope = plan.scope
     run = Run(
         run_id=os.urandom(6).hex(),

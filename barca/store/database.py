@@ -17,9 +17,7 @@ _NETWORK_FILESYSTEMS = frozenset(
 )
 
 
-def open_environment(folder: str, databases: int, create: bool) -> lmdb.Environment:
-    if create:
-        os.makedirs(folder, exist_ok=True)
+def open_environment(folder: str, databases: int) -> lmdb.Environment:
     if (kind := filesystem_of(folder)) in _NETWORK_FILESYSTEMS:
         raise InfraError(
             f"{folder} is on a network filesystem ({kind}), where the ledger's locks do not hold",
@@ -49,6 +47,13 @@ def damaged(folder: str, cause: object) -> InfraError:
         f"the ledger {folder} is damaged: {cause}",
         "Restore that folder from a backup, or move it away: Barca starts a new one "
         "and computes results again.",
+    )
+
+
+def too_new(path: str, found: int) -> InfraError:
+    return InfraError(
+        f"{path} has format {found}, from a newer Barca, and this one reads up to format {FORMAT}",
+        "Upgrade Barca.",
     )
 
 

@@ -8,6 +8,9 @@
     reads        reads id              -> Reads
     digests      file name             -> its signature and digest
     sheets       node, then a page     -> a partitioned node's columns (derived; see planner/sheet.py)
+    logs         run number and chunk  -> what its steps printed (see logs.py)
+    journal      transaction number    -> the keys that it touched (see journal.py)
+    meta         the format, the ledger's identity, the runs that have not ended, and retention's place
 
 Records are held in memory and committed in batches. Reads see held records as if committed.
 A ledger that does not exist yet reads as empty, and is created by the first write.
@@ -19,29 +22,32 @@ import struct
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 import lmdb
 from msgspec import msgpack
 
-from barca.errors import InfraError
 from barca.planner.evidence import Digests
 from barca.planner.records import RUN_SHIFT, NodeHistory, Reads, Record
-from barca.store.database import FORMAT, damaged, open_environment
+from barca.store.database import FORMAT, damaged, open_environment, too_new
+from barca.store.journal import DERIVED, Journalled
 from barca.store.locks import Locks
+from barca.store.logs import Log
 from barca.store.runs import Run
 
 MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
 _DATABASES = ("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets")
 _DATABASES += ("logs", "uploads", "sinks", "usage")
+_DATABASES += ("journal",)
+EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
 _ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % _ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
 _encode = msgpack.Encoder().encode
-_decode_record = msgpack.Decoder(Record).decode
-_decode_history = msgpack.Decoder(NodeHistory).decode
-_decode_run = msgpack.Decoder(Run).decode
+decode_record = msgpack.Decoder(Record).decode
+decode_history = msgpack.Decoder(NodeHistory).decode
+decode_run = msgpack.Decoder(Run).decode
 
 
 class Ledger:
@@ -51,6 +57,10 @@ class Ledger:
         self.folder = os.path.join(root, state_folder, "ledger") if state_folder else ""
         self.new_reads: dict[str, Reads] = {}
         self.new_digests: Digests = {}
+        self.log = Log()
+        self.identity = b""
+        self.is_new = False  # this command created it
+        self.changed = False  # by this command, since the last export
         self._environment: lmdb.Environment | None = None
         self._databases: dict[str, Any] = {}
         self._locks: Locks | None = None
@@ -64,10 +74,14 @@ class Ledger:
             self._open(create=False)
 
     def close(self) -> None:
-        if self._locks:
-            self._locks.close()
         if self._environment:
             self._environment.close()
+        if self._locks:
+            self._locks.close()
+
+    @property
+    def exists(self) -> bool:
+        return self._environment is not None
 
     @property
     def locks(self) -> Locks:
@@ -77,11 +91,11 @@ class Ledger:
 
     @property
     def has_uncommitted(self) -> bool:
-        return bool(self._records)
+        return bool(self._records or self.log.held)
 
     def history(self, node: str) -> NodeHistory:
         data = self.get("nodes", name_key(node))
-        history = _decode_history(data) if data else NodeHistory()
+        history = decode_history(data) if data else NodeHistory()
         history.results += self._results.get(node, 0)
         return history
 
@@ -91,7 +105,7 @@ class Ledger:
         return [(run_hash.decode(), record_id) for run_hash, record_id in _ENTRY.iter_unpack(entries)]
 
     def record(self, record_id: int) -> Record:
-        return self._records.get(record_id) or _decode_record(self._require("records", record_id.to_bytes(8)))
+        return self._records.get(record_id) or decode_record(self._require("records", record_id.to_bytes(8)))
 
     def reads(self, reads_id: str) -> Reads:
         return self.new_reads.get(reads_id) or msgpack.decode(
@@ -109,17 +123,25 @@ class Ledger:
         return {name: (signature, digest) for name, signature, digest in rows}
 
     def runs(self) -> Iterator[Run]:
-        """Newest first. A run that says it is running but holds no lock was killed."""
-        for key, data in self.scan("runs", backwards=True):
-            run = _decode_run(data)
-            if (
-                run.status == "running"
-                and not (self._run and self._run.number == run.number)
-                and not self.locks.is_held(run.number)
-            ):
-                run = _decode_run(self._require("runs", key))  # it may have ended since the scan began
-                run.status = "interrupted" if run.status == "running" else run.status
-            yield run
+        """Newest first."""
+        for _, data in self.scan("runs", backwards=True):
+            run = decode_run(data)
+            yield (self.run(run.number) or run) if run.status == "running" else run
+
+    def run(self, number: int) -> Run | None:
+        """A run that says it is running but holds no lock was killed."""
+        alive = self._is_alive(number)  # first, since a run records its end before it lets go
+        data = self.get("runs", number.to_bytes(8))
+        run = decode_run(data) if data else None
+        if run and run.status == "running" and not alive:
+            run.status = "interrupted"
+        return run
+
+    def close_killed_runs(self) -> None:
+        """Record them as interrupted. It writes only if there is one."""
+        if not all(map(self._is_alive, _numbers(self.get("meta", b"running")))):
+            with self.writing() as transaction:
+                self._track_running(transaction)
 
     def count(self, database: str) -> int:
         if not self._environment:
@@ -165,7 +187,7 @@ class Ledger:
         changed = {record.node: record.id for record in self._records.values() if record.bytes_changed}
         for node, last in latest.items():
             data = transaction.get(name_key(node), db=databases["nodes"])
-            before = _decode_history(data) if data else NodeHistory()
+            before = decode_history(data) if data else NodeHistory()
             history = NodeHistory(
                 before.results + self._results[node], last, changed.get(node, before.bytes_changed)
             )
@@ -177,6 +199,9 @@ class Ledger:
             self.put(transaction, "digests", name_key(file), (file, signature, digest))
         if self._run:
             self.put(transaction, "runs", self._run.number.to_bytes(8), self._run)
+            self._track_running(transaction)
+            if self.log.held:
+                transaction.put(*self.log.take_chunk(self._run.number), db=databases["logs"])
         for each in (
             self._records,
             self._entries,
@@ -189,7 +214,8 @@ class Ledger:
 
     def writing(self) -> lmdb.Transaction:
         """A transaction that commits when its `with` block ends."""
-        return (self._environment or self._open(create=True)).begin(write=True)
+        transaction = (self._environment or self._open(create=True)).begin(write=True)
+        return cast(lmdb.Transaction, Journalled(transaction, self._databases, self._note_change))
 
     def reading(self) -> lmdb.Transaction:
         assert self._environment
@@ -212,6 +238,26 @@ class Ledger:
             with self._environment.begin(self._databases[database]) as transaction:
                 yield from transaction.cursor().iterprev() if backwards else transaction.cursor()
 
+    def _note_change(self) -> None:
+        self.changed = True
+
+    def _is_alive(self, number: int) -> bool:
+        return bool(self._run and self._run.number == number) or self.locks.is_held(number)
+
+    def _track_running(self, transaction: lmdb.Transaction) -> None:
+        """Keep the list of runs that have not ended, and close those on it that were killed."""
+        before = _numbers(transaction.get(b"running", db=self._databases["meta"]))
+        running = set(filter(self._is_alive, before))
+        for number in before - running:
+            data = transaction.get(number.to_bytes(8), db=self._databases["runs"])
+            if data and (run := decode_run(data)).status == "running":
+                run.status = "interrupted"
+                self.put(transaction, "runs", number.to_bytes(8), run)
+        if self._run and self._run.number:
+            (running.add if self._run.status == "running" else running.discard)(self._run.number)
+        if running != before:
+            self.put(transaction, "meta", b"running", sorted(running))
+
     def _require(self, database: str, key: bytes) -> bytes:
         data = self.get(database, key)
         if data is None:
@@ -219,22 +265,33 @@ class Ledger:
         return data
 
     def _open(self, create: bool) -> lmdb.Environment:
-        environment = self._environment = open_environment(self.folder, len(_DATABASES), create)
-        with environment.begin(write=True) as transaction:  # costs no sync when nothing is new
-            meta = environment.open_db(b"meta", transaction)
-            found = transaction.get(b"format", db=meta)
-            if found is None:
-                transaction.put(b"format", str(FORMAT).encode(), db=meta)
-            elif int(found) > FORMAT:
-                raise InfraError(
-                    f"the ledger {self.folder} has format {int(found)}, and this Barca reads up to {FORMAT}",
-                    "Upgrade Barca.",
-                )
-            self._databases = {name: environment.open_db(name.encode(), transaction) for name in _DATABASES}
+        try:
+            if create:
+                os.makedirs(self.folder, exist_ok=True)
+            self.locks.share_ledger()
+            environment = self._environment = open_environment(self.folder, len(_DATABASES))
+            with environment.begin(write=True) as transaction:  # costs no sync when nothing is new
+                meta = environment.open_db(b"meta", transaction)
+                if int(found := transaction.get(b"format", str(FORMAT).encode(), db=meta)) > FORMAT:
+                    raise too_new(self.folder, int(found))
+                self.is_new = transaction.put(b"format", found, overwrite=False, db=meta)
+                transaction.put(b"identity", os.urandom(8), overwrite=False, db=meta)
+                self.identity = transaction.get(b"identity", b"", db=meta)
+                self._databases = {
+                    name: environment.open_db(name.encode(), transaction) for name in _DATABASES
+                }
+        except BaseException:
+            self.close()  # or this process could never open it again
+            self._environment = self._locks = None
+            raise
         if not os.path.exists(ignore := os.path.join(self.root, ".barca", ".gitignore")):
             with open(ignore, "w") as file:
                 file.write("*\n")
         return environment
+
+
+def _numbers(data: bytes | None) -> set[int]:
+    return set(msgpack.decode(data)) if data else set()
 
 
 def name_key(name: str) -> bytes:

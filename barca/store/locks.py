@@ -11,6 +11,8 @@ from barca.planner.hashing import digest
 
 _KEY_BITS = 23
 _CLAIMS_FROM = 1 << 61
+_LEDGER = 1 << 62
+"""Shared by every command that has the ledger open. Whoever replaces the ledger takes it alone."""
 
 
 class Locks:
@@ -28,6 +30,9 @@ class Locks:
         if free := self._try(fcntl.LOCK_SH, place):
             self.release(place)
         return not free
+
+    def share_ledger(self) -> None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _LEDGER)
 
     def close(self) -> None:
         os.close(self._descriptor)

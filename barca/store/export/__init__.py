@@ -1,0 +1,137 @@
+"""`metadata.db`: the ledger as SQLite, for people, for `barca sql` and for backups.
+
+It is derived, so it is never synced, and is built again whenever it cannot be brought up to date
+from the journal. A file that may hold something which the ledger does not is moved aside first:
+one that we did not write, or the export of another ledger.
+"""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import lmdb
+
+from barca.errors import InfraError
+from barca.store import journal
+from barca.store.database import FORMAT, too_new
+from barca.store.export import files, tables
+from barca.store.ledger import EXPORTED, Ledger, decode_run
+
+Note = Callable[[str], None]
+
+
+def export_path(ledger: Ledger) -> str:
+    return os.path.join(os.path.dirname(ledger.folder), "metadata.db")
+
+
+def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2) -> str:
+    """Bring the export up to date, and return its path. A ledger that does not exist has no export.
+
+    `wait` is for another program that is writing to it.
+    """
+    path = export_path(ledger)
+    if not ledger.exists:
+        return path
+    ledger.close_killed_runs()
+    ledger.changed = False
+    try:
+        with locked(path), ledger.reading() as transaction:
+            if why := _update(ledger, transaction, path, wait):
+                _rebuild(ledger, transaction, path, why, note)
+    except (sqlite3.Error, OSError) as error:
+        ledger.changed = True
+        raise InfraError(
+            f"cannot update {path}: {getattr(error, 'strerror', None) or error}",
+            "Close any program that is writing to it, or free some disk space. The ledger has lost nothing.",
+        ) from None
+    return path
+
+
+def refuse_newer(path: str) -> int | None:
+    """The export's format, if there is one of ours."""
+    found = files.format_of(path)
+    if found and found > FORMAT:
+        raise too_new(path, found)
+    return found
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Keeps other commands from changing or replacing the export."""
+    descriptor = os.open(path + ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: float) -> str | None:
+    """Apply the journal, or say why that cannot be done."""
+    if refuse_newer(path) is None:
+        return "foreign" if os.path.exists(path) and os.path.getsize(path) else "missing"
+    entries = ledger.database("journal")
+    try:
+        with closing(files.connect(path, wait)) as connection:
+            owner, since = connection.execute("SELECT ledger, position FROM export").fetchone() or (b"", b"")
+            if owner != ledger.identity:
+                return "another's"
+            if since == (position := journal.position(transaction, entries)):
+                return None
+            if (changes := journal.changes_since(transaction, entries, since)) is None:
+                return "behind"
+            connection.execute("BEGIN IMMEDIATE")
+            run_id = partial(_run_id, ledger, transaction)
+            for name, keys in changes.items():
+                found = dict(transaction.cursor(ledger.database(name)).getmulti(keys))
+                tables.insert(connection, name, found.items(), run_id)
+                if gone := [key for key in keys if key not in found]:
+                    tables.delete(connection, name, gone)
+            connection.execute("UPDATE export SET position = ?", (position,))
+            connection.execute("COMMIT")
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF in (
+            sqlite3.SQLITE_CORRUPT,
+            sqlite3.SQLITE_NOTADB,
+            sqlite3.SQLITE_ERROR,
+        ):
+            return "damaged"
+        raise
+    return None
+
+
+def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str, note: Note) -> None:
+    staged, shown = path + ".partial", os.path.relpath(path, ledger.root)
+    try:
+        with closing(files.create(staged)) as connection:
+            connection.executescript("BEGIN;" + tables.SCHEMA)
+            for name in EXPORTED:
+                entries = transaction.cursor(ledger.database(name))
+                tables.insert(connection, name, entries, partial(_run_id, ledger, transaction))
+            position = journal.position(transaction, ledger.database("journal"))
+            connection.execute("INSERT INTO export VALUES (?, ?)", (ledger.identity, position))
+            connection.execute("COMMIT")
+            connection.execute("PRAGMA journal_mode = WAL")  # so that no reader can hold up a run
+        if why in ("foreign", "another's"):
+            files.move(path, path + (aside := f".moved-{files.stamp()}"))
+            note(
+                f"{shown} was not written by this Barca, so it is now {shown}{aside}, unchanged"
+                if why == "foreign"
+                else f"{shown} held the history of another ledger, so it is now {shown}{aside}. "
+                f"To bring that back: barca state restore --from {shown}{aside}"
+            )
+        elif why == "damaged":
+            note(f"{shown} was damaged, and has been rebuilt from the ledger")
+        elif why == "missing" and not ledger.is_new:
+            note(f"{shown} was missing, and has been rebuilt. To discard history, run `barca state reset`")
+        files.move(staged, path)
+    finally:
+        files.remove(staged)
+
+
+def _run_id(ledger: Ledger, transaction: lmdb.Transaction, number: int) -> str | None:
+    data = transaction.get(number.to_bytes(8), db=ledger.database("runs"))
+    return decode_run(data).run_id if data else None
