@@ -37,9 +37,10 @@ from barca.store.runs import Run
 
 MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
-_DATABASES = ("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets")
-_DATABASES += ("logs", "uploads", "sinks", "usage")
-_DATABASES += ("journal",)
+_DATABASES = (
+    *("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets"),
+    *("logs", "uploads", "sinks", "usage", "journal"),
+)
 EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
 _ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % _ENTRY.size, re.DOTALL)
@@ -290,7 +291,7 @@ class Ledger:
         return environment
 
 
-def _numbers(data: bytes | None) -> set[int]:
+def _numbers(data: bytes | memoryview | None) -> set[int]:
     return set(msgpack.decode(data)) if data else set()
 
 

@@ -35,7 +35,7 @@ CREATE VIEW logs AS SELECT
   FROM log_chunks CROSS JOIN runs ON number = run,
   json_each(bursts) burst, json_each(burst.value, '$[3]') line;
 """
-Entry = tuple[bytes, bytes]
+Entry = tuple[Any, Any]
 Row = tuple[Any, ...]
 RunIds = Callable[[int], str | None]
 _TABLES = {"runs": ("runs", 18), "records": ("materializations", 18), "logs": ("log_chunks", 3)}
