@@ -14,7 +14,7 @@ from barca.planner.facts import ANYTHING, Facts, is_setter
 from barca.planner.links import Links
 from barca.planner.names import Meaning
 from barca.planner.shapes import assigned_value, is_stateless_library_name, last_name
-from barca.planner.source import Ref, Statement, dotted
+from barca.planner.source import Function, Ref, Statement, dotted
 
 _STATEFUL = (
     *(("random",), ("numpy", "random"), ("decimal", "getcontext")),
@@ -51,6 +51,10 @@ class Effects:
         facts = facts or self._names.facts(statement)
         if facts.remembers or (facts.shape == "class" and self._lists_subclasses):
             return True
+        if facts.shape in ("value", "class") and facts.runs | facts.trusts:
+            called = self.bound_to(statement, facts.runs | facts.trusts)
+            if any(isinstance(each.tree, Function) for each in called):  # the project's own `join`, say
+                return True
         if facts.shape in ("value", "class"):  # what it is made of may be a library's own object
             made_of = facts.runs if facts.shape == "class" else facts.uses
             external = (name for ref in made_of for name in self._names.meaning_in(statement, ref).external)

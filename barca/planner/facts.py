@@ -21,7 +21,7 @@ PURE_BUILTINS = frozenset(
     "repr reversed round set sorted str sum tuple zip".split()
 )
 PURE_METHODS = frozenset(
-    "capitalize copy count endswith format get index isoformat items join keys ljust lower lstrip "
+    "capitalize copy count endswith format fromkeys get index isoformat items join keys ljust lower lstrip "
     "removeprefix removesuffix replace rjust rstrip split splitlines startswith strftime strip title "
     "total_seconds upper values weekday zfill".split()
 )
@@ -198,7 +198,8 @@ class Facts:
         calls_a_key = any(
             each.arg == "key" and last_name(each.value) not in self._harmless for each in call.keywords
         )
-        if ref and ref[0] in self._harmless and name != "duckdb_connection" and not calls_a_key:
+        harmless = ref and ref[0] in self._harmless and not (ref[1:] and ref[0] in PURE_BUILTINS)
+        if harmless and name != "duckdb_connection" and not calls_a_key:
             return False
         if isinstance(call.func, ast.Attribute) and (name in PURE_METHODS or name in _ONLY_REPORT):
             self.trusts.update(filter(None, [ref]))

@@ -80,6 +80,8 @@ class Graph:
         try:  # the decorator may be Barca's, imported from a module of the project, or another library's
             meanings = [self._names.meaning(self._module_source(path), ref) for ref in refs]
         except UsageError:
+            if b"barca" in data:  # its import line may be what is broken
+                raise
             return None
         return self.modules.source(path) if any(map(self._names.barca_name, meanings)) else None
 

@@ -86,7 +86,13 @@ class Reach:
         return (
             facts.remembers
             or statement in effects.wrapped
-            or any(facts.patches or effects.is_mutable(each) for each in changed)
+            or any(self._holds_state(each, facts.patches) for each in changed)
+        )
+
+    def _holds_state(self, statement: Statement, patched: bool) -> bool:
+        facts = self._names.facts(statement)
+        return facts.remembers or (
+            patched if facts.shape == "function" else facts.shape not in ("constant", "import")
         )
 
     def _named(self, statement: Statement, words: frozenset[str]) -> list[Statement]:

@@ -108,3 +108,8 @@ def test_a_target_is_an_id_a_name_or_a_function(tmp_path):
         graph.find("raw")
     with pytest.raises(UsageError, match="Did you mean `orders`"):
         graph.find("ordres")
+
+
+def test_a_file_with_a_broken_import_line_is_not_passed_over(tmp_path):
+    with pytest.raises(UsageError, match="b.py:1: SyntaxError: invalid non-printable character"):
+        graph_of(tmp_path, f"--- a.py\n{NODE}--- b.py\n" + NODE.replace(" ", "\N{NO-BREAK SPACE}"))

@@ -55,6 +55,7 @@ MATTERS = {
     + step("C.all"),
     "a `get` that writes": "class R(dict):\n    def get(self, k): self[k] = 1\nC = R()\nx = C.get(<<1|2>>)"
     + step("C"),
+    "made by a helper": "def join(): return []\nA = join()\nx = list.__iadd__(A, [<<1|2>>])" + step("A"),
     "a shadowed built-in": "A = []\ndef format(n): A.append(n)\nx = format(<<1|2>>)" + step("A"),
     "operator": "class P(list):\n    __rshift__ = list.append\nA = P()\nA >> <<1|2>>" + step("A"),
     "registry": "R = []\ndef reg(f): R.append(f)\n@reg\ndef f(): return <<1|2>>" + step("R[0]()"),
@@ -206,6 +207,20 @@ def test_a_harmless_edit_keeps_the_hash(tmp_path, case):
 )
 def test_what_a_library_looks_up_for_itself_counts(tmp_path, text):
     assert hashed(tmp_path, text, False) != hashed(tmp_path, text, True)
+
+
+@pytest.mark.parametrize(
+    ("helper", "remembers"),
+    [
+        ("def f(): return 1", False),
+        ("import functools\n@functools.cache\ndef f(): return 1", True),
+        ("A = {}\nB = A\ndef f(): B[1] = 1", True),
+        ("def f(): f.seen = 1", True),
+    ],
+)
+def test_a_helper_that_may_keep_what_it_read_is_marked(tmp_path, helper, remembers):
+    write(tmp_path, helper + step("f()"))
+    assert bool(read(tmp_path).find("v").code.remembering) is remembers
 
 
 def test_the_hash_holds_no_absolute_path(tmp_path):
