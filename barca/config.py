@@ -18,6 +18,7 @@ _KEYS: dict[str, Any] = {
     "require_env": _FLAG,
     "discovery": {"include": _PATTERNS, "exclude": _PATTERNS},
     "execution": {"capacity": _WHOLE, "pool_size": _WHOLE},
+    "history": {"keep_runs": _WHOLE, "keep_days": _WHOLE, "keep_log_mb": _WHOLE},
 }
 _CHECKS = {
     _WHOLE: lambda value: type(value) is int and value >= 1,
@@ -37,6 +38,12 @@ FROM_TOML = "default_env in barca.toml"
 BUILT_IN = "built-in default"
 
 
+class Retention(Struct, frozen=True):
+    runs: int
+    days: int | None
+    log_bytes: int
+
+
 class Settings(Struct, frozen=True):
     """Everything that a command takes from its caller and its project, apart from the source."""
 
@@ -54,6 +61,7 @@ class Settings(Struct, frozen=True):
     capacity_source: str
     progress_seconds: float
     dispatch_seconds: float
+    retention: Retention
 
     @property
     def env_is_named(self) -> bool:
@@ -118,11 +126,20 @@ def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = N
         capacity_source=capacity_source,
         progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
         dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
+        retention=_retention(variables, toml.get("history", {})),
     )
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _retention(variables: dict[str, str], table: dict[str, int]) -> Retention:
+    runs, days, log_mb = (
+        _whole(variables, f"BARCA_HISTORY_{key.upper()}") or table.get(key)
+        for key in ("keep_runs", "keep_days", "keep_log_mb")
+    )
+    return Retention(runs or 10_000, days, (log_mb or 100) * 10**6)
 
 
 def _state_folder(env: str) -> str:

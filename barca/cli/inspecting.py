@@ -1,4 +1,4 @@
-"""`list`, `plan`, `status` and `history`: they run no step and write nothing."""
+"""`list`, `plan` and `status`: they run no step and write nothing."""
 
 from typing import Any
 
@@ -18,15 +18,8 @@ from barca.cli.progress import Progress
 from barca.planner.graph import Graph
 from barca.planner.scope import Request
 from barca.planner.selection import parse_selection
-from barca.runtime.project import Project, open_ledger
-from barca.runtime.reports.listing import (
-    LIST_FIELDS,
-    RUN_FIELDS,
-    RUN_STATUSES,
-    history_report,
-    list_report,
-    plan_report,
-)
+from barca.runtime.project import Project
+from barca.runtime.reports.listing import LIST_FIELDS, list_report, plan_report
 from barca.runtime.reports.status import STATES, STATUS_FIELDS, needs_attention, status_report
 from barca.store.ledger import Ledger
 
@@ -101,27 +94,3 @@ def status(
             "filter": {"state": states, "problems": problems},
         }
     context.show_nodes(report, limit, everything, render.status)
-
-
-@click.command()
-@click.option("--status", "statuses", metavar="A,B", help="Only the runs that ended in these ways.")
-@output_options
-@limit_options
-@env_option
-@click.pass_obj
-def history(
-    context: Context,
-    /,
-    statuses: str | None,
-    limit: int | None,
-    everything: bool,
-    env: str | None,
-    **output: Any,
-) -> None:
-    """Show past and current runs, newest first."""
-    context.choose_output(**output, valid=RUN_FIELDS)
-    with open_ledger(context.settings(env), Progress(context.console)) as ledger:
-        report = history_report(
-            ledger, choices(statuses, "--status", RUN_STATUSES), context.limit(limit, everything, 10)
-        )
-    context.show(report, "runs", render.history)

@@ -24,6 +24,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def size(number: float) -> str:
+    power = min(4, (len(str(int(number))) - 1) // 3)
+    return f"{number / 1000**power:.{1 if power else 0}f} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
+
+
 def value(item: object) -> str:
     return json.dumps(item, indent=2, ensure_ascii=False)
 
@@ -98,26 +103,6 @@ def dry_run(report: Document) -> str:
     summary = report["summary"]
     totals = f"{summary['will_run']} will run, {summary['cached']} cached, {summary['unknown']} unknown"
     return f"Dry run: nothing is executed or written.\n\n{table(('STEP', 'STATUS', 'WHY'), rows)}\n\n{totals}"
-
-
-def history(report: Document) -> str:
-    rows = [
-        (
-            *(
-                run["run_id"],
-                run["command"],
-                run["target"] or "all",
-                run["status"],
-                run["steps_executed"],
-                run["steps_cached"],
-            ),
-            run["elapsed_seconds"] and f"{run['elapsed_seconds']:.1f}s",
-            run["started_at"] + " UTC",
-            run["error"] and ": ".join(filter(None, (run["failed_node"], run["error"]))),
-        )
-        for run in report["runs"]
-    ]
-    return table(("RUN_ID", "CMD", "TARGET", "STATUS", "STEPS", "CACHED", "TIME", "STARTED", "ERROR"), rows)
 
 
 def outputs(report: Document) -> dict[str, Any]:

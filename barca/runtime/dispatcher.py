@@ -17,7 +17,7 @@ from barca.planner.planning import find_lost, input_rows
 from barca.planner.records import Failure, Outcome
 from barca.planner.tables import State, Step
 from barca.runtime.events import Observer
-from barca.runtime.flights import MAX_DEPTH, Branch, Fan, Flight, Work, Write, name_of, table_of
+from barca.runtime.flights import MAX_DEPTH, Branch, Fan, Flight, Work, Write, log_failure, name_of, table_of
 from barca.runtime.fusion import LEASE_IN_DISPATCHES, Fusion
 from barca.runtime.jobs import Jobs
 from barca.runtime.messages import Began, BranchJob, Chunk, FanOut, Job, Report, Result, WriteJob
@@ -240,10 +240,10 @@ class Dispatcher:
     def _call_ended(self, steps: list[Step], outcomes: list[Outcome]) -> None:
         node, again = steps[0].table.node, []
         self._fusion.measured(steps[0].table, outcomes[0].elapsed * len(steps))
-        if (failure := outcomes[0].failure) and not self.cancelled:
-            self._ledger.log.add(name_of(steps), "stderr", (failure.traceback or failure.error).split("\n"))
         for step, outcome in zip(steps, outcomes, strict=True):
             step.attempts += 1
+            if outcome.failure and not self.cancelled:
+                log_failure(self._ledger.log, steps, step, outcome.failure)
             if not outcome.failure:
                 self._plan.made(step, outcome)
             elif step.attempts < node.retries or self.cancelled:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from barca.planner.records import Failure
 from barca.planner.tables import Step, Table
 from barca.runtime.messages import Result
 from barca.runtime.pool import Worker
+from barca.store.logs import Log
 
 MAX_DEPTH = 16
 """How deeply `parallel` may nest. Every level holds a waiting process."""
@@ -73,3 +75,11 @@ def name_of(work: Work) -> str:
     if isinstance(work, Write):
         return work.step.id
     return work[0].id if len(work) == 1 else f"{work[0].table.node.id}[{len(work)} keys]"
+
+
+def log_failure(log: Log, call: list[Step], step: Step, failure: Failure) -> None:
+    """A failed attempt ends its step's stderr. The keys of a batch share one traceback."""
+    if not failure.traceback:
+        log.add(step.id, "stderr", failure.error.split("\n"))
+    elif step is call[0]:
+        log.add(name_of(call), "stderr", failure.traceback.split("\n"))

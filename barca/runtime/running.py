@@ -10,6 +10,7 @@ from barca.planner.plan import Plan
 from barca.planner.tables import step_id
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.store.retention import prune
 from barca.store.runs import Run
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     run.steps_cached = max(0, settled - progress.executed + len(progress.failed))
     run.finished = time.time()
     project.cache.commit(list(plan.sheets()) if whole else None)
+    prune(project.cache.ledger, project.settings.retention, progress.executed)
     timing.mark("commit")
 
 

@@ -138,9 +138,18 @@ class Ledger:
             run.status = "interrupted"
         return run
 
+    def run_id_of(self, record_id: int) -> str | None:
+        """None once retention has dropped the run."""
+        data = self.get("runs", (record_id >> RUN_SHIFT).to_bytes(8))
+        return decode_run(data).run_id if data else None
+
+    def running(self) -> set[int]:
+        """The numbers of the runs that have not recorded an end."""
+        return _numbers(self.get("meta", b"running"))
+
     def close_killed_runs(self) -> None:
         """Record them as interrupted. It writes only if there is one."""
-        if not all(map(self._is_alive, _numbers(self.get("meta", b"running")))):
+        if not all(map(self._is_alive, self.running())):
             with self.writing() as transaction:
                 self._track_running(transaction)
 
@@ -238,6 +247,15 @@ class Ledger:
         if self._environment:
             with self._environment.begin(self._databases[database]) as transaction:
                 yield from transaction.cursor().iterprev() if backwards else transaction.cursor()
+
+    def between(self, database: str, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The entries from the key `start` up to, and without, `end`."""
+        with self.reading() as transaction:
+            cursor = transaction.cursor(self._databases[database])
+            for key, data in cursor if cursor.set_range(start) else ():
+                if bytes(key) >= end:
+                    return
+                yield bytes(key), bytes(data)
 
     def _note_change(self) -> None:
         self.changed = True

@@ -34,6 +34,12 @@ class Locks:
     def share_ledger(self) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _LEDGER)
 
+    def is_alone(self) -> bool:
+        """Whether no other process shares the ledger, which this one does."""
+        alone = self.take(_LEDGER)
+        self.share_ledger()
+        return alone
+
     def close(self) -> None:
         os.close(self._descriptor)
 

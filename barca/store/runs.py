@@ -20,3 +20,6 @@ class Run(Struct, array_like=True, kw_only=True):
     failed_node: str | None = None
     error: str | None = None
     triggered_by: str = "manual"
+    scheduled_at: str | None = None
+    schedule_id: str | None = None
+    client_run_id: str | None = None
