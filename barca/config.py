@@ -8,27 +8,36 @@ from typing import Any
 from msgspec import Struct
 
 from barca.errors import UsageError, suggest
+from barca.remote_settings import Access, Remote, load_options, load_remote
 
 _WHOLE = "a whole number of at least 1"
 _PATTERNS = "a list of glob patterns"
 _FLAG = "true or false"
 _TEXT = "a string"
+_TABLES = "a table per protocol, such as [remote.storage_options.s3]"
 _KEYS: dict[str, Any] = {
     "default_env": _TEXT,
     "require_env": _FLAG,
     "discovery": {"include": _PATTERNS, "exclude": _PATTERNS},
+    "remote": {
+        "uri": _TEXT,
+        "artifacts_uri": _TEXT,
+        "transfer_concurrency": _WHOLE,
+        "transfer_timeout": _WHOLE,
+        "storage_options": _TABLES,
+    },
     "execution": {"capacity": _WHOLE, "pool_size": _WHOLE},
     "history": {"keep_runs": _WHOLE, "keep_days": _WHOLE, "keep_log_mb": _WHOLE},
 }
 _CHECKS = {
     _WHOLE: lambda value: type(value) is int and value >= 1,
     _PATTERNS: lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
+    _TABLES: lambda value: isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()),
     _FLAG: lambda value: isinstance(value, bool),
     _TEXT: lambda value: isinstance(value, str),
 }
 _UNSUPPORTED = (
-    *("BARCA_REMOTE_URI", "BARCA_ARTIFACT_URI", "BARCA_STORAGE_OPTIONS", "BARCA_TRANSFER_CONCURRENCY"),
-    *("BARCA_TRANSFER_TIMEOUT", "BARCA_CACHE_MAX_SIZE", "BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
+    *("BARCA_CACHE_MAX_SIZE", "BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
     *("BARCA_TELEMETRY", "BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES"),
 )
 """Refused rather than ignored: whoever sets one counts on it, for a backup or a limit."""
@@ -62,6 +71,8 @@ class Settings(Struct, frozen=True):
     progress_seconds: float
     dispatch_seconds: float
     retention: Retention
+    remote: Remote | None
+    access: Access
 
     @property
     def env_is_named(self) -> bool:
@@ -111,10 +122,11 @@ def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = N
         (execution.get("pool_size"), "[execution] pool_size"),
         (capacity, capacity_source) if 0 < capacity < available else (available, "cores"),
     )
+    remote, access = _remote(toml.get("remote", {}), variables, dict(environ), root, env)
     return Settings(
         cwd=cwd,
         root=root,
-        environ=dict(environ),
+        environ=access.environ,
         env=env,
         env_source=env_source,
         require_env=_boolean(variables, "BARCA_REQUIRE_ENV", toml.get("require_env", False)),
@@ -127,6 +139,23 @@ def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = N
         progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
         dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
         retention=_retention(variables, toml.get("history", {})),
+        remote=remote,
+        access=access,
+    )
+
+
+def _remote(
+    table: dict[str, Any], variables: dict[str, str], environ: dict[str, str], root: str, env: str
+) -> tuple[Remote | None, Access]:
+    if "BARCA_REMOTE" in variables:
+        if variables["BARCA_REMOTE"] != "off":
+            raise _invalid(variables, "BARCA_REMOTE", "off")
+        table, variables = {}, {}
+    return load_remote(table, variables, root, env), Access(
+        environ,
+        load_options(table, variables),
+        _whole(variables, "BARCA_TRANSFER_CONCURRENCY") or table.get("transfer_concurrency", 4),
+        _whole(variables, "BARCA_TRANSFER_TIMEOUT") or table.get("transfer_timeout", 600),
     )
 
 
@@ -178,7 +207,8 @@ def _check_table(path: str, table: dict[str, Any], keys: dict[str, Any], prefix:
             _check_table(path, value, expected, f"{name}.")
         elif isinstance(expected, dict) or not _CHECKS[expected](value):
             wanted = f"a table, written [{name}]" if isinstance(expected, dict) else expected
-            raise UsageError(f"invalid {path}: `{prefix}{name}` is {value!r}", f"Make it {wanted}.")
+            shown = "not valid" if prefix == "remote." else repr(value)  # it may hold a key
+            raise UsageError(f"invalid {path}: `{prefix}{name}` is {shown}", f"Make it {wanted}.")
 
 
 def _first(*choices: tuple[Any, str]) -> tuple[Any, str]:

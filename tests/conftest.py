@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 from harness import BARCA, Project
+from object_store import moto_server, new_bucket
 
 
 @contextmanager
@@ -41,3 +42,15 @@ def lone_project(tmp_path):
         made = Project(tmp_path, folder)
         yield made
         made.close()
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with moto_server() as port:
+        yield port
+
+
+@pytest.fixture
+def s3(moto):
+    """The variables that point Barca at a new bucket on loopback: `project.env |= s3`."""
+    return new_bucket(moto)

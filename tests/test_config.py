@@ -61,7 +61,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path):
         ("", {"BARCA_POOL_SIZE": "0"}, "BARCA_POOL_SIZE='0'"),
         ("", {"BARCA_PROGRESS_SECS": "nan"}, "a number of seconds"),
         ("", {"BARCA_REQUIRE_ENV": "maybe"}, "1 or 0"),
-        ("", {"BARCA_REMOTE_URI": "s3://bucket"}, "does not support"),
+        ("", {"BARCA_STATE": "optimistic"}, "does not support"),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, toml, environ, said):

@@ -71,6 +71,9 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
             f"Barca failed unexpectedly:\n{traceback.format_exc()}",
             "This is a fault in Barca: please report it.",
         )
+    finally:
+        if remote := sys.modules.get("barca.store.remote"):
+            remote.disconnect()
     console.error(error)
     console.flush()
     return error.code

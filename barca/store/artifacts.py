@@ -128,8 +128,20 @@ def _replace(staged: str, path: str) -> None:
     try:
         os.replace(staged, path)
     except IsADirectoryError:
-        os.replace(path, f"{path}.moved-aside.{os.getpid()}")
+        clear_the_way(path)
         os.replace(staged, path)
+
+
+def clear_the_way(path: str) -> None:
+    """A directory in an artifact's place is not Barca's, so it is moved and never deleted."""
+    if os.path.isdir(path):
+        os.replace(path, f"{path}.moved-aside.{os.getpid()}")
+
+
+def restore(path: str, data: bytes) -> None:
+    _make_folder(os.path.dirname(path))
+    _write_bytes(staged := f"{path}.{os.getpid()}.partial", data)
+    _replace(staged, path)
 
 
 def read_bytes(root: str, artifact: Artifact) -> bytes:

@@ -1,0 +1,27 @@
+"""The remote store: a copy of the artifacts in a bucket or a directory.
+
+    connections  requests to any URL, with the caller's credentials, retries and a timeout
+    catalog      what the store has confirmed, kept in the ledger
+    packs        many small artifacts in one object
+    downloads    bringing artifacts back
+
+Importing this package does not import fsspec: the first request does.
+"""
+
+from barca.redaction import redact
+from barca.store.remote.catalog import holds
+from barca.store.remote.connections import StoreError, call, check, disconnect, filesystem, get, put
+from barca.store.remote.downloads import fetch
+
+__all__ = [
+    "StoreError",
+    "call",
+    "check",
+    "disconnect",
+    "fetch",
+    "filesystem",
+    "get",
+    "holds",
+    "put",
+    "redact",
+]

@@ -1,0 +1,62 @@
+"""What the store has confirmed, in the ledger's `uploads` database.
+
+    \\0               -> Account: which store this is about, and how far its records are sent
+    an artifact path -> Copy
+
+Whatever a record names and has no `Copy` is pending, so a run that was killed, or had no store,
+needs to leave no note. The `Account` only says in which runs to look.
+"""
+
+from msgspec import Struct, msgpack
+
+from barca.planner.records import Artifact
+from barca.store.ledger import Ledger, name_key
+
+_ACCOUNT = b"\0"
+
+
+class Copy(Struct, frozen=True, array_like=True, gc=False):
+    pack: str = ""  # the pack that it is in, unless it is an object of its own
+    stamp: int = 0  # the change time of the file as it was fetched: see `Artifact.stamp`
+
+
+class Account(Struct, frozen=True, array_like=True):
+    store: str = ""
+    next_run: int = 0  # the results of earlier runs are all sent,
+    open_runs: tuple[int, ...] = ()  # except for these runs'
+    error: str | None = None  # why the last upload failed
+
+
+_decode_copy = msgpack.Decoder(Copy).decode
+
+
+def holds(ledger: Ledger, artifact: Artifact) -> bool:
+    """Whether the store that this ledger last used has confirmed the artifact. It asks no network."""
+    return copy_of(ledger, artifact) is not None
+
+
+def copy_of(ledger: Ledger, artifact: Artifact) -> Copy | None:
+    data = ledger.get("uploads", name_key(artifact.path))
+    return _decode_copy(data) if data else None
+
+
+def account_of(ledger: Ledger) -> Account:
+    data = ledger.get("uploads", _ACCOUNT)
+    return msgpack.decode(data, type=Account) if data else Account()
+
+
+def save(ledger: Ledger, store: str, copies: dict[str, Copy | None], account: Account | None = None) -> None:
+    """`copies` are by path, None for one that the store has lost. Another store's are forgotten."""
+    with ledger.writing() as transaction:
+        database = ledger.database("uploads")
+        data = transaction.get(_ACCOUNT, db=database)
+        if not data or msgpack.decode(data, type=Account).store != store:
+            transaction.drop(database, delete=False)
+            account = account or Account(store)
+        if account:
+            ledger.put(transaction, "uploads", _ACCOUNT, account)
+        for path, copy in copies.items():
+            if copy:
+                ledger.put(transaction, "uploads", name_key(path), copy)
+            else:
+                transaction.delete(name_key(path), db=database)

@@ -1,0 +1,335 @@
+"""Requests to a bucket or a directory.
+
+A request is tried up to four times while its failure looks transient, but never again once the
+timeout has passed, and an attempt that takes that long is abandoned. The storage libraries' own
+retries are turned off, since they know no deadline. A missing object is a `FileNotFoundError`,
+and any other failure a `StoreError`.
+"""
+
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from barca.config import Settings
+from barca.errors import InfraError, UsageError
+from barca.redaction import redact
+from barca.remote_settings import PROTOCOLS, Access
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+R = TypeVar("R")
+_BACKOFF = (0.5, 1, 2)
+_EXTRAS = {"gcs": "gcs", "abfs": "azure"}
+_SECRET_NAME = "(?i)secret|token|password|_key$|^key$|connection_string"
+_TRANSIENT_NAME = "Connect|Timeout|Payload|IncompleteRead|HTTPClient|ResponseParser|ServiceRe|Disconnected"
+_FIX = (
+    "Check the URI, that the bucket exists (Barca never creates it), the endpoint and the credentials. "
+    "BARCA_REMOTE=off runs one command without the store."
+)
+_connecting = threading.Lock()
+_connections: dict[str, "_Connection"] = {}
+
+
+class StoreError(InfraError):
+    """A store could not be reached, or refused. The message holds no credentials."""
+
+    def __init__(self, message: str, remediation: str = _FIX) -> None:
+        super().__init__(message, remediation)
+
+
+def filesystem(url: str, given: Settings | Access) -> tuple[Any, str]:
+    """An fsspec filesystem that lasts until `disconnect`, and the path in it.
+
+    Its own methods neither retry nor time out: `call` does both.
+    """
+    fs = _connection(url, given).fs
+    return fs, fs._strip_protocol(url)
+
+
+def call(url: str, given: Settings | Access, method: str, *arguments: Any, **options: Any) -> Any:
+    """A filesystem method on this URL, as in `call(url, settings, "ls", detail=False)`."""
+    connection = _connection(url, given)
+    return connection.request(url, method, connection.fs._strip_protocol(url), *arguments, **options)
+
+
+def put(source: str | bytes, url: str, given: Settings | Access) -> None:
+    """Uploads a file, or bytes. The object appears whole or not at all."""
+    connection = _connection(url, given)
+    path = connection.fs._strip_protocol(url)
+    upload = ("pipe_file", path, source) if isinstance(source, bytes) else ("put_file", source, path)
+    if _protocol(url) != "file":
+        connection.request(url, *upload)
+        return
+    with _staged(path, lambda *names: connection.request(url, os.replace, *names)) as staged:
+        connection.request(url, _write_durably, source, staged)
+
+
+def get(url: str, path: str, given: Settings | Access, accept: Callable[[str], None] | None = None) -> None:
+    """Downloads a file, which appears whole or not at all. `accept` sees it first, and may raise."""
+    connection = _connection(url, given)
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    with _staged(path, os.replace) as staged:
+        connection.request(url, "get_file", connection.fs._strip_protocol(url), staged)
+        if not os.path.isfile(staged):
+            raise StoreError(f"{redact(url)} is a directory", "Remove or rename it.")
+        if accept:
+            accept(staged)
+
+
+def check(url: str, given: Settings | Access) -> None:
+    """Raises unless the bucket can be listed, or the directory could be made. It creates nothing."""
+    connection = _connection(url, given)
+    path = connection.fs._strip_protocol(url)
+    bucket, _, prefix = path.partition("/")
+    try:
+        if _protocol(url) == "file":
+            connection.request(url, _check_folder, path)
+        elif _protocol(url) == "s3":
+            connection.request(url, "call_s3", "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+        else:
+            connection.request(url, "ls", bucket)
+    except FileNotFoundError:
+        raise StoreError(f"cannot use {redact(url)}: the bucket `{bucket}` does not exist") from None
+
+
+def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
+    """`map`, with as many calls at once as transfers may be in flight. The first error ends it."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(access.concurrency)
+    try:
+        return list(pool.map(function, items))
+    except BaseException:
+        abandon()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def abandon() -> None:
+    """Makes every request that is under way fail at once."""
+    for connection in list(_connections.values()):
+        connection.abandon()
+
+
+def disconnect() -> None:
+    """Leaves no connection or credential behind: the next command may be another shell's."""
+    with _connecting:
+        while _connections:
+            _connections.popitem()[1].close()
+
+
+class _Connection:
+    def __init__(self, url: str, access: Access) -> None:
+        self._timeout = access.timeout
+        self._abandoned = threading.Event()
+        self._under_way: set[Future[Any]] = set()
+        options = _options(url, access)
+        self._secrets = [*_secrets(options), *_secrets(access.environ)]
+        try:
+            self.fs = _open(url, options, access)
+        except (UsageError, KeyboardInterrupt):
+            raise
+        except Exception as error:
+            raise self._failure(url, error, 1) from None
+
+    def request(self, url: str, method: str | Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        abandoned, deadline, attempts = self._abandoned, time.monotonic() + self._timeout, 0
+        while True:
+            attempts += 1
+            try:
+                return self._attempt(method, arguments, options)
+            except FileNotFoundError:
+                raise FileNotFoundError(errno.ENOENT, "No such object", redact(url)) from None
+            except Exception as error:
+                pause = _BACKOFF[attempts - 1] if attempts <= len(_BACKOFF) else self._timeout
+                if not _transient(error) or time.monotonic() + pause >= deadline or abandoned.wait(pause):
+                    raise self._failure(url, error, attempts) from None
+
+    def abandon(self) -> None:
+        abandoned, self._abandoned = self._abandoned, threading.Event()
+        abandoned.set()
+        for future in list(self._under_way):
+            future.cancel()
+
+    def close(self) -> None:
+        self.abandon()
+        if client := getattr(self.fs, "_s3", None):
+            with suppress(Exception):
+                self._start(client.close, (), {}).result(1)
+
+    def _attempt(self, method: str | Callable[..., Any], arguments: Any, options: Any) -> Any:
+        if isinstance(method, str):
+            method = getattr(self.fs, f"_{method}" if self.fs.async_impl else method)
+        future = self._start(method, arguments, options)
+        self._under_way.add(future)
+        try:
+            return future.result(self._timeout)
+        except TimeoutError:
+            if future.done():
+                raise
+            raise TimeoutError(f"not done within transfer_timeout ({self._timeout} s)") from None
+        finally:
+            future.cancel()
+            self._under_way.discard(future)
+
+    def _start(self, method: Callable[..., Any], arguments: Any, options: Any) -> "Future[Any]":
+        """A coroutine can be cancelled. Anything else gets a thread, to be left behind if a mount hangs."""
+        if self.fs.async_impl:
+            import asyncio
+
+            return asyncio.run_coroutine_threadsafe(method(*arguments, **options), self.fs.loop)
+        from concurrent.futures import Future, InvalidStateError
+
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            with suppress(InvalidStateError):
+                try:
+                    result = method(*arguments, **options)
+                except Exception as error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(result)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def _failure(self, url: str, error: Exception, attempts: int) -> StoreError:
+        tries = f" ({attempts} attempts)" if attempts > 1 else ""
+        message = redact(f"cannot use {url}{tries}: {type(error).__name__}: {error}", self._secrets)
+        if isinstance(error, IsADirectoryError):
+            return StoreError(message, "Remove or rename the directory that is in the object's place.")
+        return StoreError(message)
+
+
+def _protocol(url: str) -> str:
+    scheme, is_url, _ = url.partition("://")
+    return PROTOCOLS.get(scheme, scheme) if is_url else "file"
+
+
+def _connection(url: str, given: Settings | Access) -> _Connection:
+    access = given if isinstance(given, Access) else given.access
+    # An Azure URL may name the account, so each host has a connection of its own.
+    name = "file" if _protocol(url) == "file" else "/".join(url.split("/")[:3])
+    with _connecting:
+        if name not in _connections:
+            _connections[name] = _Connection(url, access)
+        return _connections[name]
+
+
+def _options(url: str, access: Access) -> dict[str, Any]:
+    from fsspec.config import set_conf_env
+
+    protocol = _protocol(url)
+    options: dict[str, Any] = {}
+    variables: dict[str, dict[str, Any]] = {}
+    set_conf_env(variables, {k: v for k, v in access.environ.items() if v and k.startswith("FSSPEC_")})
+    for name, given in variables.items():
+        if PROTOCOLS.get(name, name) == protocol:
+            options |= given
+    return options | access.options.get(protocol, {})
+
+
+def _open(url: str, options: dict[str, Any], access: Access) -> Any:
+    import fsspec
+
+    protocol = _protocol(url)
+    try:
+        kind = fsspec.get_filesystem_class(protocol)
+    except (ImportError, ValueError) as error:
+        extra = _EXTRAS.get(protocol)
+        raise UsageError(
+            f"cannot use {redact(url)}: "
+            + (f"Barca's `{extra}` extra is not installed" if extra else str(error)),
+            f'Run `pip install "barca[{extra}]"`.' if extra else "Use s3://, gs://, abfs:// or a path.",
+        ) from None
+    # A remembered listing would hide what another machine wrote.
+    options = kind._get_kwargs_from_urls(url) | options | {"use_listings_cache": False}
+    if protocol == "s3":
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": max(10, access.concurrency)}
+        config["signature_version"] = "s3v4"
+        options["config_kwargs"] = config | options.get("config_kwargs", {})
+    with _environment(access.environ):
+        fs = kind(skip_instance_cache=True, **options)
+        if protocol == "s3":
+            fs.retries = 1
+            fs.connect(timeout=access.timeout)
+    return fs
+
+
+@contextmanager
+def _environment(environ: dict[str, str]) -> Iterator[None]:
+    """The libraries take credentials from `os.environ`, which in a runner is not the caller's."""
+    before = {name: os.environ.get(name) for name in environ if not name.startswith("RAY_")}
+    before = {name: value for name, value in before.items() if value != environ[name]}
+    os.environ.update({name: environ[name] for name in before})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _secrets(settings: dict[str, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) >= 8 and re.search(_SECRET_NAME, name):
+            yield value
+
+
+def _transient(error: BaseException) -> bool:
+    cause = error.__cause__ or error
+    response = getattr(cause, "response", None)
+    if isinstance(response, dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        status = 408 if response.get("Error", {}).get("Code") == "RequestTimeout" else status
+    else:
+        status = getattr(cause, "status_code", None) or getattr(cause, "code", None)
+    if isinstance(status, int):
+        return status >= 500 or status in (408, 429)
+    return any(re.search(_TRANSIENT_NAME, kind.__name__) for kind in type(cause).__mro__)
+
+
+@contextmanager
+def _staged(path: str, rename: Callable[[str, str], object]) -> Iterator[str]:
+    staged = f"{os.path.dirname(path) or '.'}/{os.urandom(8).hex()}.{os.getpid()}.partial"
+    try:
+        yield staged
+        rename(staged, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(staged)
+        raise
+
+
+def _write_durably(source: str | bytes, path: str) -> None:
+    """Synced, since the local copy may be evicted once the store has confirmed this one."""
+    import shutil
+
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        if isinstance(source, bytes):
+            file.write(source)
+        else:
+            with open(source, "rb") as original:
+                shutil.copyfileobj(original, file, 1 << 20)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check_folder(path: str) -> None:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    os.scandir(path).close()

@@ -1,0 +1,165 @@
+"""Bringing artifacts back from the store. Nothing is put in place unless it has the recorded digest.
+
+The catalog says where a copy is. Without it, as on a machine that was restored, an artifact is
+looked for as an object of its own and in the packs.
+"""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+
+from barca.config import Settings
+from barca.planner.hashing import bytes_digest, file_digest
+from barca.planner.records import Artifact
+from barca.store import artifacts
+from barca.store.ledger import Ledger
+from barca.store.remote import catalog, connections, packs
+from barca.store.remote.catalog import Copy
+
+_FEW = 8
+"""For more small artifacts than this, reading the packs' lists is quicker than asking for each."""
+
+
+def fetch(settings: Settings, wanted: Iterable[Artifact], ledger: Ledger | None = None) -> list[Artifact]:
+    """Makes these artifacts local, and returns those that neither the disk nor the store has whole.
+
+    With the `ledger` it need not search the store. An unreachable store is a `StoreError`.
+    """
+    absent = [artifact for artifact in wanted if not artifacts.intact(settings.root, artifact)]
+    if not (absent and settings.remote):
+        return absent
+    found = Downloads(settings, ledger).fetch(absent)
+    return [artifact for artifact in absent if not found[artifact.path]]
+
+
+def object_name(settings: Settings, artifact: Artifact) -> str:
+    return artifact.path.removeprefix(f"{settings.state_folder}/artifacts/")
+
+
+def object_url(settings: Settings, artifact: Artifact) -> str:
+    assert settings.remote
+    return f"{settings.remote.artifacts}/{object_name(settings, artifact)}"
+
+
+class Downloads:
+    def __init__(self, settings: Settings, ledger: Ledger | None) -> None:
+        assert settings.remote
+        self._settings, self._access, self._store = settings, settings.access, settings.remote.artifacts
+        self._ledger = ledger if ledger and catalog.account_of(ledger).store == self._store else None
+        self._checked = False
+
+    def known(self, artifact: Artifact) -> Copy | None:
+        return catalog.copy_of(self._ledger, artifact) if self._ledger else None
+
+    def locate(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
+        """By path, where the store has each. Nothing is downloaded, and the catalog is believed."""
+        found = self._placed(wanted)
+        unknown = [artifact for artifact in wanted if not found[artifact.path]]
+        for artifact, there in zip(
+            unknown, connections.each(self._exists, unknown, self._access), strict=True
+        ):
+            found[artifact.path] = Copy() if there else self._in_a_pack(artifact)
+        self._check_if_lacking(found)
+        return found
+
+    def fetch(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
+        """By path, where each came from, or None if the store does not have it whole."""
+        wanted = list({artifact.path: artifact for artifact in wanted}.values())
+        tried = {path: copy or Copy() for path, copy in self._placed(wanted).items()}
+        found = self._download([(artifact, tried[artifact.path]) for artifact in wanted])
+        elsewhere = [
+            (artifact, other)
+            for artifact in wanted
+            if not found[artifact.path]
+            and (other := Copy() if tried[artifact.path].pack else self._in_a_pack(artifact))
+        ]
+        found |= self._download(elsewhere)
+        self._check_if_lacking(found)
+        return found
+
+    def _placed(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
+        found = {artifact.path: self.known(artifact) for artifact in wanted}
+        unknown = [a for a in wanted if not found[a.path] and a.size <= packs.SMALL]
+        return found | {a.path: self._in_a_pack(a) for a in unknown if len(unknown) > _FEW}
+
+    def _check_if_lacking(self, found: dict[str, Copy | None]) -> None:
+        """In a store that is gone everything looks missing, and would all be computed again."""
+        if self._checked or all(found.values()):
+            return
+        connections.check(self._store, self._access)
+        if self._ledger and self._store.startswith("/") and not os.path.isdir(self._store):
+            raise connections.StoreError(
+                f"the store {self._store} is not there",
+                "Mount it. If it is gone for good, create the directory again: its results are recomputed.",
+            )
+        self._checked = True
+
+    def _download(self, sources: list[tuple[Artifact, Copy]]) -> dict[str, Copy | None]:
+        by_pack: dict[str, list[Artifact]] = {}
+        for artifact, copy in sources:
+            by_pack.setdefault(copy.pack, []).append(artifact)
+        jobs = [("", [artifact]) for artifact in by_pack.pop("", [])] + list(by_pack.items())
+        found: dict[str, Copy | None] = {artifact.path: None for artifact, _ in sources}
+        for (pack, _), arrived in zip(jobs, connections.each(self._bring, jobs, self._access), strict=True):
+            for artifact in arrived:
+                found[artifact.path] = Copy(pack, os.stat(self._local(artifact)).st_ctime_ns)
+        return found
+
+    def _bring(self, job: tuple[str, list[Artifact]]) -> list[Artifact]:
+        pack, wanted = job
+        try:
+            return self._unpack(pack, wanted) if pack else [self._get(wanted[0])]
+        except (FileNotFoundError, artifacts.Damaged):
+            return []
+
+    def _get(self, artifact: Artifact) -> Artifact:
+        def accept(staged: str) -> None:
+            if file_digest(staged) != artifact.digest:
+                raise artifacts.Damaged(artifact)
+            artifacts.clear_the_way(self._local(artifact))
+
+        connections.get(object_url(self._settings, artifact), self._local(artifact), self._access, accept)
+        return artifact
+
+    def _unpack(self, pack: str, wanted: list[Artifact]) -> list[Artifact]:
+        names = {object_name(self._settings, artifact): artifact for artifact in wanted}
+        data = connections.call(f"{self._store}/{packs.FOLDER}/{pack}", self._access, "cat_file")
+        arrived = []
+        for name, member in packs.read(data, names).items():
+            if bytes_digest(member) == names[name].digest:
+                artifacts.restore(self._local(names[name]), member)
+                arrived.append(names[name])
+        return arrived
+
+    def _exists(self, artifact: Artifact) -> bool:
+        try:
+            info = connections.call(object_url(self._settings, artifact), self._access, "info")
+        except FileNotFoundError:
+            return False
+        return bool(info["size"] == artifact.size)
+
+    def _in_a_pack(self, artifact: Artifact) -> Copy | None:
+        return (
+            self._packed.get(object_name(self._settings, artifact)) if artifact.size <= packs.SMALL else None
+        )
+
+    @cached_property
+    def _packed(self) -> dict[str, Copy]:
+        folder = f"{self._store}/{packs.FOLDER}"
+        try:
+            listing = connections.call(folder, self._access, "ls", detail=True)
+        except FileNotFoundError:
+            return {}
+        sizes = {os.path.basename(each["name"]): each["size"] for each in listing}
+
+        def members(pack: str) -> list[str]:
+            if not (pack.endswith(".zip") and sizes[pack]):
+                return []
+            start = max(0, sizes[pack] - packs.TAIL)
+            return packs.names(connections.call(f"{folder}/{pack}", self._access, "cat_file", start=start))
+
+        lists = zip(map(Copy, sizes), connections.each(members, list(sizes), self._access), strict=True)
+        return {name: copy for copy, names in lists for name in names}
+
+    def _local(self, artifact: Artifact) -> str:
+        return f"{self._settings.root}/{artifact.path}"
