@@ -49,7 +49,7 @@ class Driver:
         timing.mark("get workers")
         most_at_once = 0
         with self._counting_interrupts(pool):
-            for _ in range(_MAX_PLANS):
+            for _ in range(_MAX_PLANS + len(plan.tables)):  # each node may bring a loss to light
                 dispatcher = self._carry_out(plan, pool)
                 packages |= dispatcher.libraries
                 most_at_once = max(most_at_once, dispatcher.most_at_once)
