@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime
 from functools import cached_property
-from itertools import islice, product
+from itertools import count, islice, product
 from operator import itemgetter
 from typing import Any
 
@@ -29,7 +29,9 @@ def text_of(value: object) -> str:
 def checked_keys(keys: Any, owner: str) -> list[Any]:
     """One dimension's keys as a list, or an error that starts with `owner`."""
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
-        raise UsageError(f"{owner} has a {type(keys).__name__} for its keys", "Give a list of keys.")
+        raise UsageError(
+            f"{owner} is a {type(keys).__name__}, not a list of keys", "Give a list, even of one key."
+        )
     values = list(islice(keys, MAX_KEYS + 1))
     check_count(len(values), owner)
     types = set(map(type, values))
@@ -48,10 +50,10 @@ def checked_keys(keys: Any, owner: str) -> list[Any]:
     return values
 
 
-def check_count(count: int, owner: str) -> None:
-    if count > MAX_KEYS:
+def check_count(size: int, owner: str) -> None:
+    if size > MAX_KEYS:
         raise UsageError(
-            f"{owner} has more than {MAX_KEYS:,} keys (at least {count:,})",
+            f"{owner} has more than {MAX_KEYS:,} keys (at least {size:,})",
             "Use fewer dimensions or coarser keys, and handle the detail inside the step.",
         )
 
@@ -106,15 +108,16 @@ class Keys:
     def positions_in(self, other: "Keys") -> list[int] | None:
         """For each key, where its part stands in `other`, which has some of these dimensions.
 
-        None when every key stands in the same place. A KeyError holds a key that `other` lacks.
+        None when every key stands in the same place. A KeyError spells a key that `other` lacks.
         """
         if other is self or (other.dimensions == self.dimensions and other.digest == self.digest):
             return None
         values = self.values
         if other.dimensions != self.dimensions:
             values = list(map(itemgetter(*map(self.dimensions.index, other.dimensions)), values))
-        where = {value: position for position, value in enumerate(other.values)}
-        return [where[value] for value in values]
+        # By their spelling, since 1, 1.0 and True are equal and yet different keys.
+        where = dict(zip(map(repr, other.values), count()))
+        return list(map(where.__getitem__, map(repr, values)))
 
 
 UNPARTITIONED = Keys({})

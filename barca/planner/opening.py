@@ -138,7 +138,7 @@ def _positions(table: Table, source: Table) -> list[int] | None:
         return table.keys.positions_in(source.keys)
     except KeyError as missing:
         raise UsageError(
-            f"{table.node.place}: {table.node.name} has the key {missing}, which its "
+            f"{table.node.place}: {table.node.name} has the key {missing.args[0]}, which its "
             f"input {source.node.name} lacks",
             f"Take the keys from it with partitions_from({source.node.function}).",
         ) from None

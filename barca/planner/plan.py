@@ -227,6 +227,9 @@ class Plan:
         candidates = self.known.candidates(node.id, step.key) if table.results else []
         ids = [record_id for run_hash, record_id in candidates if run_hash == step.run_hash]
         if node.id in self.scope.forced:
+            if ids and self.progress.as_if_refreshed:
+                self._settle(step, self.known.record(ids[0]))
+                return
             ids = [record_id for record_id in ids if record_id >> RUN_SHIFT == self.progress.run]
         if ids and step.unsettled:
             return

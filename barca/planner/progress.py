@@ -22,7 +22,8 @@ class Tally:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, as_if_refreshed: bool = False) -> None:
+        self.as_if_refreshed = as_if_refreshed  # in a preview: the last results stand for the new ones
         self.run = -1  # its number in the ledger, once it has one
         self.tallies: dict[str, Tally] = {}
         self.executed = 0

@@ -1,6 +1,5 @@
 """A plan that has not run, summed up per node. `--dry-run` and `status` both show these."""
 
-import copy
 from itertools import islice
 
 from msgspec import Struct
@@ -29,8 +28,9 @@ class Verdict(Struct):
 def verdicts(plan: Plan) -> dict[str, Verdict]:
     found = _each(plan)
     if plan.scope.behind:
-        unrefreshed = _each(_without_refresh(plan))
-        found |= {n: unrefreshed[n] for n in plan.scope.behind if n in found and not found[n].unknown}
+        # What --no-cascade leaves behind is pending in the plan, yet will overlook the new results.
+        after = _each(make_plan(plan.scope, plan.known, Progress(as_if_refreshed=True)))
+        found |= {n: after[n] for n in plan.scope.behind if n in found and not found[n].unknown}
     return found
 
 
@@ -39,13 +39,6 @@ def _each(plan: Plan) -> dict[str, Verdict]:
     for node_id, table in plan.tables.items():
         found[node_id] = _verdict(plan, table, found)
     return found
-
-
-def _without_refresh(plan: Plan) -> Plan:
-    """The plan as the nodes that `--no-cascade` leaves behind will find it: they overlook the refresh."""
-    scope = copy.copy(plan.scope)
-    scope.forced, scope.behind = {}, scope.behind | {node: node for node in scope.forced}
-    return make_plan(scope, plan.known, Progress())
 
 
 def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:

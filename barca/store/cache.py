@@ -18,7 +18,8 @@ from barca.store.plain import NotPlain, loads_plain
 from barca.store.sheets import load_sheet, save_sheet
 
 _KEY_SOURCE_FIX = (
-    "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates."
+    "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates. "
+    "Convert anything else, with str() for example."
 )
 
 

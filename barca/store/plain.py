@@ -10,19 +10,29 @@ _ALLOWED = {
     "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
     "decimal": ("Decimal",),
     "uuid": ("UUID", "SafeUUID"),
+    "zoneinfo": ("ZoneInfo",),
 }
 _FACTORIES = ("int", "float", "str", "list", "dict")  # of a defaultdict
 
 
 class NotPlain(Exception):
-    """The pickle holds an object of this class."""
+    """The pickle holds something else, which the message describes."""
 
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _ALLOWED.get(module, ()) or (module == "builtins" and name in _FACTORIES):
             return super().find_class(module, name)
-        raise NotPlain(f"{module}.{name}")
+        if (module, name) == ("builtins", "getattr"):
+            return _zone_maker
+        raise NotPlain(f"value from {module.partition('.')[0]} ({name.strip('_')})")
+
+
+def _zone_maker(owner: Any, name: str) -> Any:
+    """A `ZoneInfo` is pickled as `getattr(ZoneInfo, "_unpickle")`. No other attribute is handed out."""
+    if not (isinstance(owner, type) and (owner.__name__, name) == ("ZoneInfo", "_unpickle")):
+        raise NotPlain("method")
+    return getattr(owner, name)
 
 
 def loads_plain(data: bytes) -> Any:
