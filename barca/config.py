@@ -9,12 +9,14 @@ from msgspec import Struct
 
 from barca.errors import UsageError, suggest
 from barca.remote_settings import Access, Remote, load_options, load_remote
+from barca.sizes import DEFAULT_LIMIT, Limit, parse_limit
 
 _WHOLE = "a whole number of at least 1"
 _PATTERNS = "a list of glob patterns"
 _FLAG = "true or false"
 _TEXT = "a string"
 _TABLES = "a table per protocol, such as [remote.storage_options.s3]"
+_SIZE = 'a size such as "20GB" or "10%", a number of bytes, or "off"'
 _KEYS: dict[str, Any] = {
     "default_env": _TEXT,
     "require_env": _FLAG,
@@ -26,6 +28,7 @@ _KEYS: dict[str, Any] = {
         "transfer_timeout": _WHOLE,
         "storage_options": _TABLES,
     },
+    "cache": {"max_size": _SIZE},
     "execution": {"capacity": _WHOLE, "pool_size": _WHOLE},
     "history": {"keep_runs": _WHOLE, "keep_days": _WHOLE, "keep_log_mb": _WHOLE},
 }
@@ -33,11 +36,12 @@ _CHECKS = {
     _WHOLE: lambda value: type(value) is int and value >= 1,
     _PATTERNS: lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
     _TABLES: lambda value: isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()),
+    _SIZE: lambda value: type(value) in (str, int),
     _FLAG: lambda value: isinstance(value, bool),
     _TEXT: lambda value: isinstance(value, str),
 }
 _UNSUPPORTED = (
-    *("BARCA_CACHE_MAX_SIZE", "BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
+    *("BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
     *("BARCA_TELEMETRY", "BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES"),
 )
 """Refused rather than ignored: whoever sets one counts on it, for a backup or a limit."""
@@ -68,6 +72,7 @@ class Settings(Struct, frozen=True):
     pool_source: str
     capacity: int
     capacity_source: str
+    max_size: Limit
     progress_seconds: float
     dispatch_seconds: float
     retention: Retention
@@ -136,6 +141,7 @@ def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = N
         pool_source=pool_source,
         capacity=capacity or pool_size,
         capacity_source=capacity_source,
+        max_size=_max_size(variables, toml.get("cache", {})),
         progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
         dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
         retention=_retention(variables, toml.get("history", {})),
@@ -225,6 +231,15 @@ def _whole(variables: dict[str, str], name: str) -> int | None:
     if not re.fullmatch(r"0*[1-9]\d{0,8}", variables[name].strip()):
         raise _invalid(variables, name, _WHOLE)
     return int(variables[name])
+
+
+def _max_size(variables: dict[str, str], cache: dict[str, Any]) -> Limit:
+    limit = DEFAULT_LIMIT
+    if "max_size" in cache:  # checked even where the variable overrides it
+        limit = parse_limit(cache["max_size"], "[cache] max_size in barca.toml")
+    if "BARCA_CACHE_MAX_SIZE" in variables:
+        limit = parse_limit(variables["BARCA_CACHE_MAX_SIZE"], "BARCA_CACHE_MAX_SIZE")
+    return limit
 
 
 def _seconds(variables: dict[str, str], name: str, default: float) -> float:

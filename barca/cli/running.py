@@ -24,6 +24,7 @@ from barca.runtime.project import announce_environment
 from barca.runtime.reports.steps import STEP_FIELDS, dry_run_report, notes_before, run_error, run_report
 from barca.runtime.reports.wording import Document
 from barca.runtime.running import execute
+from barca.runtime.space import keep_under_limit
 
 _run_options = options(
     click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]..."),
@@ -143,6 +144,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
             progress.note(f"warning: --partition {name}={text} names a key that does not exist")
         report = run_report(project, plan, done, output == "value", progress)
         progress.finished(plan, done.status)
+        report |= keep_under_limit(project, plan, done, progress)
         error = run_error(project, plan, done)
     root = project.settings.root
     if console.json and done.status != "cancelled":

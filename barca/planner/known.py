@@ -36,6 +36,12 @@ class Known(Protocol):
 
     def intact(self, artifact: Artifact) -> bool: ...
 
+    def evicted(self, record_id: int) -> bool:
+        """Whether the size limit deleted its artifact."""
+
+    def thinned(self, node: str) -> bool:
+        """Whether the size limit may have deleted the current result of some of its keys."""
+
     def listing(self, artifact: Artifact, owner: str) -> Listing | None:
         """None when the artifact is missing or damaged."""
 

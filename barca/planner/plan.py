@@ -242,7 +242,7 @@ class Plan:
         elif node.id in self.scope.forced:
             self._explain(step, Why(self.scope.forced[node.id][0]))
         elif record:
-            self._explain(step, Why("artifact_missing"))
+            self._explain(step, Why("evicted" if self.known.evicted(record.id) else "artifact_missing"))
         else:
             self._explain(
                 step, Why("not_materialized"), ids[0] if ids else candidates[0][1] if candidates else 0

@@ -31,7 +31,7 @@ def output_rows(plan: Plan) -> list[Row]:
         table = plan.tables[node_id]
         if table.opened and table.node.kind != "task":
             listed = table.selected is not None or len(table.keys) <= LISTED_KEYS
-            if listed or _seems_wiped(plan, table):
+            if listed or plan.known.thinned(node_id) or _seems_wiped(plan, table):
                 rows += [(table, index) for index in table.rows]
     return rows
 

@@ -8,6 +8,7 @@ from barca import timing
 from barca.errors import BarcaError
 from barca.planner.plan import Plan
 from barca.planner.tables import step_id
+from barca.runtime import space
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.store.retention import prune
@@ -70,6 +71,7 @@ def begin_run(project: Project, plan: Plan, started: float) -> Run:
         started=started,
     )
     project.cache.ledger.begin(run)
+    space.note_begun(project, plan, run)
     return run
 
 
@@ -86,6 +88,7 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     settled = sum(len(table.rows) - len(table.steps) for table in plan.tables.values() if table.opened)
     run.steps_cached = max(0, settled - progress.executed + len(progress.failed))
     run.finished = time.time()
+    space.note_ended(project, plan, run)
     project.cache.commit(list(plan.sheets()) if whole else None)
     prune(project.cache.ledger, project.settings.retention, progress.executed)
     timing.mark("commit")

@@ -9,13 +9,14 @@ from barca.planner.evidence import Digests, Evidence, Fingerprints
 from barca.planner.keys import Keys, checked_keys
 from barca.planner.known import Listing
 from barca.planner.nodes import Expression, Node
-from barca.planner.records import Artifact
+from barca.planner.records import Artifact, Record
 from barca.planner.sheet import Sheet
 from barca.planner.tables import Table
 from barca.store import artifacts, values
 from barca.store.ledger import Ledger
 from barca.store.plain import NotPlain, loads_plain
 from barca.store.sheets import load_sheet, save_sheet
+from barca.store.space.usage import Usage
 
 _KEY_SOURCE_FIX = (
     "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates. "
@@ -34,8 +35,16 @@ class Cache:
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.evidence = Evidence(self.fingerprints, ledger.reads)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
-        self.reads, self.definition, self.add = ledger.reads, ledger.definition, ledger.add
+        self.reads, self.definition = ledger.reads, ledger.definition
         self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
+        self.usage = Usage(ledger)
+        self.evicted, self.thinned = self.usage.evicted, self.usage.thinned
+        if ledger.exists:
+            ledger.locks.enter()
+
+    def add(self, record: Record, parts: dict[str, str]) -> None:
+        self.ledger.add(record, parts)
+        self.usage.note_added(record)
 
     @cached_property
     def digests(self) -> Digests:
@@ -67,7 +76,9 @@ class Cache:
         self.ledger.new_digests |= self.fingerprints.learned
         with self.ledger.writing() as transaction:
             self.ledger.commit(transaction)
+            self.usage.commit(transaction)
             for table, basis in sheets or ():
                 save_sheet(
                     self.ledger, transaction, table.node.id, basis, table.keys, table.sheet, table.results
                 )
+        self.ledger.locks.enter()  # if this commit created the ledger

@@ -6,9 +6,13 @@ keys lie side by side, which lets the kernel merge a chunk's locks into one.
 
 import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from barca.planner.hashing import digest
 
+_PRESENCE = 0
+"""Shared by every command that relies on artifacts staying where they are."""
 _KEY_BITS = 23
 _CLAIMS_FROM = 1 << 61
 _LEDGER = 1 << 62
@@ -18,6 +22,24 @@ _LEDGER = 1 << 62
 class Locks:
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._entered = False
+
+    def enter(self) -> None:
+        """Keep eviction off current results until this is closed. Waits for a turn of it to end."""
+        if not self._entered:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _PRESENCE)
+            self._entered = True
+
+    @contextmanager
+    def solitude(self) -> Iterator[bool]:
+        """Whether no other process has entered. If so, none can until the block ends."""
+        try:
+            yield self.take(_PRESENCE)
+        finally:
+            if self._entered:
+                self._try(fcntl.LOCK_SH, _PRESENCE)
+            else:
+                self.release(_PRESENCE)
 
     def take(self, place: int) -> bool:
         return self._try(fcntl.LOCK_EX, place)

@@ -123,7 +123,7 @@ def _cache(plan: Plan, table: Table, verdict: Verdict, last: Record | None, drif
         )
     if not table.results:
         return state("never_run", "no_record", "it has never succeeded")
-    if why.reason == "artifact_missing":
+    if why.reason in ("artifact_missing", "evicted"):
         return state("stale", why.reason, detail)
     if verdict.waits_for and all(cause.startswith("input ") for cause in why.changed):
         return state(

@@ -41,6 +41,11 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
     if scope.skipped:
         names = ", ".join(nodes[n].name for n in scope.order if n in scope.skipped)
         notes.append(f"note: --partition leaves out what depends on every key: {names}")
+    for node, reasons in plan.reasons.items() if scope.request.executes else ():
+        if any(why.reason == "evicted" for why in reasons.values()):
+            notes.append(
+                f"{node}: its cached result was evicted to stay under the cache limit; computing it again"
+            )
     for node, cause in wording.drift(project, plan).items():
         name = nodes[node].name
         notes.append(

@@ -17,6 +17,7 @@ _DETAILS = {
     "refresh": "named in --refresh",
     "refresh_all": "--refresh-all",
     "artifact_missing": "its cached result is missing or damaged, and is needed",
+    "evicted": "its cached result was evicted to stay under the cache limit, and is needed",
     "not_materialized": "nothing is cached for this code and these inputs",
 }
 _UNKNOWN = {

@@ -15,6 +15,7 @@ from barca.store import artifacts
 from barca.store.ledger import Ledger
 from barca.store.remote import catalog, connections, packs
 from barca.store.remote.catalog import Copy
+from barca.store.space import meter
 
 _FEW = 8
 """For more small artifacts than this, reading the packs' lists is quicker than asking for each."""
@@ -103,6 +104,7 @@ class Downloads:
         for (pack, _), arrived in zip(jobs, connections.each(self._bring, jobs, self._access), strict=True):
             for artifact in arrived:
                 found[artifact.path] = Copy(pack, os.stat(self._local(artifact)).st_ctime_ns)
+        meter.note_files(self._settings.root, [a.size for a, _ in sources if found[a.path]])
         return found
 
     def _bring(self, job: tuple[str, list[Artifact]]) -> list[Artifact]:

@@ -1,0 +1,94 @@
+"""What to delete when `.barca/` is over its limit. No I/O.
+
+Files go in the order of what it costs to need them again, until 80% of the limit is reached:
+
+1. leftovers, which nothing names: free;
+2. superseded results, oldest first: a recompute, if code and inputs ever return to that state;
+3. local copies of what the remote store holds, least recently read first: a download;
+4. current results, least recently read first: a recompute.
+
+Never deleted: a file that is `kept`, a pin that the store does not hold, and while another command
+is using `.barca/` anything but superseded results and the leftovers that no run could be writing.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+
+from msgspec import Struct
+
+from barca.planner.records import Artifact
+
+TIERS = ("leftovers", "superseded", "store_held", "current")
+
+
+class Kind(IntEnum):
+    """In the order of eviction."""
+
+    STAGING = 0
+    MOVED_ASIDE = 1
+    UNRECORDED = 2
+    SQL_COPY = 3
+    RANGES = 4
+    SUPERSEDED = 5
+    STORE_HELD = 6
+    CURRENT = 7
+
+    @property
+    def tier(self) -> str:
+        return TIERS[max(0, self - Kind.RANGES)]
+
+    @property
+    def needs_solitude(self) -> bool:
+        """Whether another command could be reading it, or writing it before its record."""
+        return self in (Kind.STAGING, Kind.UNRECORDED, Kind.STORE_HELD, Kind.CURRENT)
+
+
+class Folder(Struct, gc=False):
+    """A node's or a key's folder, which goes with its last file."""
+
+    path: str
+    size: int
+    entries: int
+
+
+class Item(Struct, gc=False):
+    """A file, or a folder that goes as a whole."""
+
+    path: str  # relative to the project root
+    kind: Kind
+    size: int
+    used: float  # when it was last written or, if it is a current result, read
+    stamp: int = 0  # its change time when it was found
+    kept: bool = False
+    folder: Folder | None = None
+    home: str = ""  # the state folder of its environment
+    node: str = ""
+    key: str = ""
+    records: list[int] = []
+    artifact: Artifact | None = None
+
+
+def target_of(limit: int | None) -> int | None:
+    return None if limit is None else limit * 4 // 5
+
+
+def choose(
+    items: Iterable[Item], size: int, limit: int | None, alone: bool, is_pin: Callable[[Item], bool]
+) -> list[tuple[Item, int]]:
+    """Each with the bytes that it frees. With no limit: all that costs no current result."""
+    target, chosen, taken = target_of(limit), [], Counter[str]()
+    for item in sorted(items, key=lambda item: (item.kind, item.used, item.records, item.path)):
+        if item.kind > Kind.SUPERSEDED if target is None else size <= target:
+            break
+        if item.kept or (item.kind.needs_solitude and not alone):
+            continue
+        if item.kind is Kind.CURRENT and is_pin(item):
+            continue
+        freed = item.size
+        if item.folder and alone:
+            taken[item.folder.path] += 1
+            freed += item.folder.size if taken[item.folder.path] == item.folder.entries else 0
+        chosen.append((item, freed))
+        size -= freed
+    return chosen
