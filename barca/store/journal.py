@@ -58,6 +58,10 @@ class Journalled:
             self._touched[db].append(key)
         return deleted
 
+    def drop(self, db: Any, *, delete: bool) -> None:
+        self._touched[db] += map(bytes, self._transaction.cursor(db).iternext(values=False))
+        self._transaction.drop(db, delete=delete)
+
     def cursor(self, db: Any) -> "_Cursor":
         return _Cursor(self._transaction.cursor(db), self._touched[db])
 
