@@ -122,7 +122,7 @@ def test_links_are_followed_and_a_virtual_environment_is_not_watched(project, tm
 
 
 MEMOISED = """
-import duckdb, functools, jinja2, polars as pl
+import barca, duckdb, functools, jinja2, polars as pl
 from pathlib import Path
 def text(name): return Path(name + ".csv").read_text().split()[1]
 
@@ -184,6 +184,33 @@ class Single:
         Single.it = Single.it or text("by_class")
         return Single.it
 
+wrapped = functools.cache(lambda: text("wrapped"))
+
+def make():
+    box = []
+    def get():
+        if not box:
+            box.append(text("closure"))
+        return box[0]
+    return get
+closure = make()
+
+STATE = {"cache": {}}
+def nested():
+    cache = STATE["cache"]
+    if not cache:
+        cache["it"] = text("nested")
+    return cache["it"]
+
+def forever():
+    it = text("generator")
+    while True:
+        yield it
+GENERATOR = forever()
+
+@functools.cache
+def branch(): return barca.parallel_map(text, ["branch"])[0]
+
 SCAN = pl.scan_csv("scan.csv")
 RELATION = duckdb.connect().read_csv("relation.csv")
 def table():
@@ -203,6 +230,8 @@ def templates(): return jinja2.Environment(loader=jinja2.FileSystemLoader("."), 
 """
 MEMOISED_READS = {
     **{name: f"lib.{name}()" for name in "cached warmed by_dict by_global by_default by_attribute".split()},
+    **{name: f"lib.{name}()" for name in "wrapped closure nested branch".split()},
+    "generator": "next(lib.GENERATOR)",
     "shared": "lib.one()",
     "by_property": "lib.CONFIG.n",
     "by_object": "lib.LAZY['main'].n()",
@@ -250,7 +279,7 @@ def test_a_file_per_key_reruns_its_key_and_a_shared_one_reruns_all(project, read
         @functools.cache
         def factor(): return int(text("factor.csv"))
         @asset(partitions={{"k": partitions(["a", "b", "c"])}})
-        def part(k): return factor() * int({read})
+        def part(k): return int({read}) * factor()
     """)
     project.executed("part")
     project.write("a.csv", "n\n2\n")

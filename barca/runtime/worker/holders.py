@@ -11,7 +11,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import PurePath
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from barca.planner.reach import Code, Place
@@ -19,9 +19,11 @@ from barca.runtime.messages import Snapshot
 from barca.runtime.worker.hooks import report
 
 _HOLD_NOTHING = (str, bytes, int, float, PurePath, ModuleType, type(None))
-_STEP_RUNNER = "barca.runtime.worker.execution"
+_STEP_RUNNER = ("barca.runtime.worker.execution", "_watched")
 _CONNECTIONS = ("Connection", "DuckDBPyConnection")
-_MAX_DEPTH, _MAX_WIDTH = 3, 64
+_NAMESPACES = (FunctionType, SimpleNamespace, threading.local)
+_GENERATOR = 0x20
+_MAX_DEPTH, _MAX_WIDTH, _MAX_ENTRIES = 3, 64, 24
 
 
 class Holder(NamedTuple):
@@ -43,11 +45,11 @@ class Global(NamedTuple):
 
     path: str
     name: str
-    state: tuple[int, int]
+    state: int
 
 
 class Owner(NamedTuple):
-    """An object whose method was running. One with only plain attributes holds nothing unless they change."""
+    """A running closure or generator, or the `self` of a method. Plain attributes matter only if they change."""
 
     identity: int
     plain_state: tuple[int, ...] | None
@@ -61,6 +63,7 @@ class Holders:
     def __init__(self, snapshot: Snapshot) -> None:
         self._files = snapshot.files
         self._modules = {path: name for name, (path, _) in snapshot.modules.items()}
+        self._module_names = frozenset(snapshot.modules)
         self._statements: dict[str, tuple[list[int], dict[int, list[str]]]] = {}
         self.unplanned: set[str] = set()
 
@@ -77,10 +80,7 @@ class Holders:
                 place = self._place(path, frame.f_lineno)
                 if function.co_name == "<module>":
                     return [*found, Holder(place)], True
-                if place in code.remembering or place not in code.places:
-                    found.append(Holder(place, by_call=True))
-                names = frame.f_globals
-                found += [Global(path, n, _state(names[n])) for n in function.co_names if n in names]
+                found += self._in_function(frame, place, code)
             elif path in self.unplanned:
                 found.append(UNPLANNED)
             if function.co_argcount and function.co_varnames[0] == "self" and _may_keep(frame):
@@ -97,7 +97,7 @@ class Holders:
                 yield suspect, suspect
             elif isinstance(suspect, Owner):
                 objects.setdefault(suspect.identity, []).append(suspect)
-            elif _state(value := self._namespace(suspect.path).get(suspect.name)) != suspect.state:
+            elif self._state(value := self._namespace(suspect.path).get(suspect.name)) != suspect.state:
                 objects.setdefault(id(value), []).append(suspect)
         for place in code.places if objects else ():
             for value in _within(self._bound_by(place)):
@@ -111,6 +111,34 @@ class Holders:
         values = self._bound_by(holder.place)
         kept = _within(values) if all(map(callable, values)) else values
         return any(type(value).__name__ in _CONNECTIONS for value in kept)
+
+    def _in_function(self, frame: FrameType, place: Place, code: Code) -> Iterator[Suspect]:
+        function, names = frame.f_code, frame.f_globals
+        if "globals" in function.co_names:
+            yield Holder(place)
+        elif place in code.remembering or place not in code.places:
+            yield Holder(place, by_call=True)
+        if function.co_freevars or function.co_name == "<lambda>":
+            yield Owner(id(function), None)
+        if function.co_flags & _GENERATOR:
+            yield Owner(id(frame), None)
+        for name in function.co_names:
+            if name in names:
+                yield Global(place[0], name, self._state(names[name]))
+
+    def _state(self, value: Any, depth: int = 2) -> int:
+        """Differs once something is put into the value. Libraries' objects change for their own reasons."""
+        kind = type(value)
+        maker = value if kind is type else kind
+        if kind in _NAMESPACES or maker.__module__ in self._module_names:
+            contents = value if issubclass(kind, (dict, list, set)) else _attributes(value)
+        else:
+            contents = value
+        if not issubclass(type(contents), (dict, list, set)):
+            return id(value)
+        inner = contents.values() if isinstance(contents, dict) else contents
+        looked_at = list(inner) if depth and len(contents) <= _MAX_ENTRIES else ()
+        return hash((id(value), len(contents), *[self._state(each, depth - 1) for each in looked_at]))
 
     def _bound_by(self, place: Place) -> list[Any]:
         path, line = place
@@ -135,7 +163,7 @@ class Holders:
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame and frame.f_globals.get("__name__") != _STEP_RUNNER:
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _STEP_RUNNER:
         yield frame
         frame = frame.f_back
 
@@ -149,13 +177,20 @@ def _may_keep(frame: FrameType) -> bool:
 def _plain_state(owner: Any) -> tuple[int, ...] | None:
     if type(owner).__base__ is not object or hasattr(type(owner), "__slots__"):
         return None
-    values = list(object.__getattribute__(owner, "__dict__").values())
+    values = list(_attributes(owner).values())
     return tuple(map(id, values)) if all(issubclass(type(each), _HOLD_NOTHING) for each in values) else None
 
 
-def _state(value: Any) -> tuple[int, int]:
-    contents = vars(value) if type(value) is FunctionType else value
-    return id(value), len(contents) if issubclass(type(contents), (dict, list, set)) else 0
+def _attributes(value: Any) -> dict[str, Any]:
+    """Without running any of the value's own code."""
+    try:
+        return dict(
+            vars(value)
+            if type(value) in (type, threading.local)
+            else object.__getattribute__(value, "__dict__")
+        )
+    except AttributeError:
+        return {}
 
 
 def _within(values: list[Any]) -> Iterator[Any]:
@@ -169,8 +204,17 @@ def _within(values: list[Any]) -> Iterator[Any]:
 def _parts(value: Any) -> list[Any]:
     kind = type(value)
     if kind is FunctionType:  # not its globals, which lead everywhere
-        return [*(value.__closure__ or ()), *(value.__defaults__ or ()), *vars(value).values()]
-    if issubclass(kind, (*_HOLD_NOTHING, type)) or (kind is dict and "__builtins__" in value):
+        return [
+            value.__code__,
+            *(value.__closure__ or ()),
+            *(value.__defaults__ or ()),
+            *vars(value).values(),
+        ]
+    if kind is GeneratorType:
+        return [value.gi_frame]
+    if issubclass(kind, (*_HOLD_NOTHING, type, CodeType, FrameType)) or (
+        kind is dict and "__builtins__" in value
+    ):
         return []
     if issubclass(kind, (dict, list, set, tuple, frozenset)) and len(value) > _MAX_WIDTH:
         return []
