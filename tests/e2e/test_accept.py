@@ -36,6 +36,7 @@ def test_edits_to_code_files_and_variables_are_adopted_and_later_ones_still_coun
     project.edit(".strip()", ".rstrip()")
     project.write("suffix.txt", "!\n")
     assert accepted(project, "report", GLUE=" ") == {"part": 2, "report": 1}
+    assert project.json("history")["runs"][0]["command"] == "accept"
     assert project.status(GLUE=" ")["report"]["last_materialization"]["accepted"] is True
     assert project.value("report", GLUE=" ") == "a! b!"
     assert accepted(project, "report", GLUE=" ") == {}

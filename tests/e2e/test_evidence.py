@@ -9,6 +9,8 @@ import duckdb
 import pytest
 from harness import until
 
+from barca.planner.evidence import signature
+
 
 @pytest.fixture
 def project(project):
@@ -619,6 +621,19 @@ def test_sensor_values_compare_by_meaning(project):
         (project.outside / "value").write_text(value)
         executed.append(project.executed("v"))
     assert executed == [2, 2, 2, 2, 1]
+
+
+def test_a_touched_large_file_has_its_digest_renewed_by_a_cached_run(project):
+    """Which is what spares the next command from reading it."""
+    big = project.root / "big.bin"
+    big.write_bytes(bytes(300_000))
+    project.pipeline("@asset()\ndef v(): return len(Path('big.bin').read_bytes())")
+    project.executed("v")
+    big.touch()
+    remembered = signature(big.stat()).encode()
+    ledger = project.root / ".barca/ledger/data.mdb"
+    until(lambda: project.executed("v") == 0 and remembered in ledger.read_bytes())
+    assert len([run for run in project.json("history")["runs"] if run["steps_executed"]]) == 1
 
 
 @pytest.mark.parametrize("maker", ["asset()", "asset(cutoff=True)", "sensor()"])

@@ -85,12 +85,12 @@ def expected(s, env):
     ]
 
 
-@pytest.mark.parametrize(("seed", "workers"), [(1, "1"), (2, "2")])
+@pytest.mark.parametrize(("seed", "workers"), [(1, "1"), (2, "2"), (3, "1"), (4, "2")])
 def test_random_edits_give_what_an_empty_cache_gives(project, seed, workers):
     project.env["BARCA_POOL_SIZE"] = workers
     chance, settings, story = random.Random(seed), dict.fromkeys(SETTINGS, 1), []
     earlier = [dict(settings)]
-    for _ in range(24):
+    for _ in range(30):
         if chance.random() < 0.2:
             settings = dict(chance.choice(earlier))
         for name in chance.sample(SETTINGS, chance.choice([1, 1, 2])):

@@ -49,7 +49,7 @@ class Global(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """A running closure or generator, or the `self` of a method. Plain attributes matter only if they change."""
+    """A running closure or generator, or a method's `self`. Plain attributes matter only if they change."""
 
     identity: int
     plain_state: tuple[int, ...] | None
