@@ -8,7 +8,8 @@ from barca import client
 
 def main() -> None:
     argv, code = sys.argv[1:], None
-    if argv[:1] != ["engine"] and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
+    here = argv[:1] == ["engine"] or argv[:2] == ["state", "reset"]  # a runner has no stdin to ask on
+    if not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
         code = client.send(client.engine_socket(), argv)
     if code is None or code < 0:
         from barca.cli.standalone import run

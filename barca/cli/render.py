@@ -24,11 +24,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def size(number: float) -> str:
-    power = min(4, (len(str(int(number))) - 1) // 3)
-    return f"{number / 1000**power:.{1 if power else 0}f} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
-
-
 def value(item: object) -> str:
     return json.dumps(item, indent=2, ensure_ascii=False)
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from barca.cli.console import harmless
-from barca.cli.render import count, size, table
+from barca.cli.render import count, table
 from barca.runtime.reports.wording import Document
+from barca.sizes import human
 
 _MEASURES = {
     "time": [f"{each}_elapsed_seconds" for each in ("median", "avg", "p95", "max")],
@@ -42,7 +43,7 @@ def one_run(report: Document) -> str:
             step["node_id"],
             step["status"],
             *_costs(step),
-            step["artifact_size_bytes"] and size(step["artifact_size_bytes"]),
+            step["artifact_size_bytes"] and human(step["artifact_size_bytes"]),
         )
         for step in steps
     ]
@@ -64,7 +65,7 @@ def stats(report: Document) -> str:
         f"{report['cache_hit_rate']:.0%} with the code and inputs of an earlier one"
     ]
     for label, keys in _MEASURES.items():
-        shown = size if label == "peak memory" else _time
+        shown = human if label == "peak memory" else _time
         figures = [f"{key.split('_')[0]} {shown(report[key])}" for key in keys if report[key] is not None]
         lines += [f"  {label:13}{', '.join(figures)}"] if figures else []
     rows = [
@@ -98,7 +99,7 @@ def _costs(step: Document) -> tuple[object, ...]:
         step["attempts"],
         _time(step["elapsed_seconds"]),
         _time(step["cpu_seconds"]),
-        memory and size(memory),
+        memory and human(memory),
     )
 
 

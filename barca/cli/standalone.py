@@ -21,7 +21,7 @@ def run(argv: list[str], code: int | None) -> int:
             error = InfraError(
                 "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
                 "Run the command again: finished steps are cached. If it ends here every time, "
-                "the ledger may be damaged: move .barca/ledger away.",
+                "the ledger may be damaged: `barca state restore --from .barca/metadata.db` rebuilds it.",
             )
     except KeyboardInterrupt:
         pass

@@ -1,9 +1,11 @@
-"""Keeping the export up with a command. Its work is safe in the ledger, so a failure here only warns."""
+"""Keeping the export and the backups up with a run. Its work is in the ledger, so a failure only warns."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from barca import timing
-from barca.errors import InfraError
+from barca.config import Settings
+from barca.errors import BarcaError, InfraError, UsageError
 from barca.runtime.events import Observer
 from barca.store.ledger import Ledger
 
@@ -24,3 +26,45 @@ def export_at_end(ledger: Ledger, observer: Observer) -> None:
     except InfraError as error:
         observer.note(f"warning: {error.message}. {error.remediation}")
     timing.mark("export")
+
+
+def back_up_at_end(settings: Settings, ledger: Ledger, observer: Observer) -> None:
+    if not (settings.remote and settings.remote.state and ledger.current_run and ledger.exists):
+        return
+    from barca.store.backups.taking import back_up_if_due
+
+    try:
+        with _backing_up(settings):
+            back_up_if_due(settings, ledger, observer.note)
+    except BarcaError as error:
+        observer.note(
+            f"warning: the backup did not reach the store: {error.message}. "
+            "The run is recorded on this machine, and the next one tries again"
+        )
+    timing.mark("backup")
+
+
+def take_backup(settings: Settings, ledger: Ledger, observer: Observer) -> str:
+    from barca.store.backups.taking import back_up
+
+    if not ledger.exists:
+        raise UsageError(f"env {settings.env} has no history to back up", "Run `barca get` first.")
+    with _backing_up(settings):
+        return back_up(settings, ledger, observer.note)
+
+
+@contextmanager
+def _backing_up(settings: Settings) -> Iterator[None]:
+    import sqlite3
+
+    from barca.store.remote import disconnect
+
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise InfraError(
+            f"cannot write to {settings.state_folder}/backups: {getattr(error, 'strerror', None) or error}",
+            "Free some disk space, or make the folder writable.",
+        ) from None
+    finally:
+        disconnect()

@@ -15,7 +15,7 @@ from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
-from barca.runtime.keeping import export_at_end
+from barca.runtime.keeping import back_up_at_end, export_at_end
 from barca.store.cache import Cache
 from barca.store.database import explained
 from barca.store.ledger import Ledger
@@ -66,9 +66,8 @@ class Project:
         return self._keys[asked]
 
 
-@contextmanager
-def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
-    """The ledger of the chosen environment, which is named to the user where it could surprise them."""
+def check_environment(settings: Settings, observer: Observer) -> None:
+    """The chosen environment is named to the user where it could surprise them."""
     if not settings.env_is_named:
         used = settings.environments()
         if settings.require_env:
@@ -83,6 +82,11 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
                 "NAME or set BARCA_ENV; "
                 "require_env = true in barca.toml makes it required"
             )
+
+
+@contextmanager
+def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
+    check_environment(settings, observer)
     folder = f"{settings.root}/{settings.state_folder}/ledger"
     with explained(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
         try:
@@ -90,6 +94,7 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
         finally:
             if ledger.changed:
                 export_at_end(ledger, observer)
+            back_up_at_end(settings, ledger, observer)
 
 
 def announce_environment(settings: Settings, observer: Observer) -> None:

@@ -1,6 +1,7 @@
 """Opening the ledger's LMDB environment, and refusing one that would crash or corrupt."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,7 +36,7 @@ def open_environment(folder: str, databases: int) -> lmdb.Environment:
     )
     # Touching a page past the end of a truncated file is a SIGBUS, so look before any transaction.
     expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-    if os.path.getsize(os.path.join(folder, "data.mdb")) < expected and _problems(folder):
+    if os.path.getsize(os.path.join(folder, "data.mdb")) < expected and has_problems(folder):
         environment.close()
         raise damaged(folder, "its file is cut short")
     environment.reader_check()
@@ -43,10 +44,16 @@ def open_environment(folder: str, databases: int) -> lmdb.Environment:
 
 
 def damaged(folder: str, cause: object) -> InfraError:
+    home = os.path.dirname(folder)
+    env = f" --env {os.path.basename(home)}" if os.path.dirname(home).endswith("/.barca/envs") else ""
+    export = os.path.join(home, "metadata.db")
+    way_back = (
+        f"Rebuild it from its export: `barca state restore --from {shlex.quote(export)}{env}`."
+        if os.path.exists(export)
+        else f"Put a backup in its place: `barca state restore{env}`."
+    )
     return InfraError(
-        f"the ledger {folder} is damaged: {cause}",
-        "Restore that folder from a backup, or move it away: Barca starts a new one "
-        "and computes results again.",
+        f"the ledger {folder} is damaged: {cause}", f"{way_back} Or start over: `barca state reset{env}`."
     )
 
 
@@ -91,8 +98,8 @@ def filesystem_of(path: str, mounts: str = "/proc/self/mountinfo") -> str | None
         return next((line.partition(" - ")[2].split()[0] for line in lines if wanted in line), None)
 
 
-def _problems(folder: str) -> bool:
-    """LMDB may leave unused pages at the end unwritten, so a short file alone proves nothing."""
+def has_problems(folder: str) -> bool:
+    """Reads every page, unmapped. A short file alone proves nothing: its last pages may be unused."""
     from lmdb import verify
 
     try:

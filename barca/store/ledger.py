@@ -20,7 +20,7 @@ import os
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Any, cast
 
@@ -62,10 +62,11 @@ class Ledger:
         self.identity = b""
         self.is_new = False  # this command created it
         self.changed = False  # by this command, since the last export
+        self.has_news = False  # this command recorded something that a backup should have
         self._environment: lmdb.Environment | None = None
         self._databases: dict[str, Any] = {}
         self._locks: Locks | None = None
-        self._run: Run | None = None
+        self.current_run: Run | None = None
         self._next_id = 0
         self._records: dict[int, Record] = {}
         self._entries: dict[bytes, bytes] = {}
@@ -160,6 +161,7 @@ class Ledger:
             return int(transaction.stat(self._databases[database])["entries"])
 
     def add(self, record: Record, parts: dict[str, str]) -> None:
+        self.has_news = self.has_news or not self._repeats_a_value(record)
         self._next_id += 1
         record.id = self._next_id
         self._records[record.id] = record
@@ -174,16 +176,16 @@ class Ledger:
 
     def begin(self, run: Run) -> None:
         """The next commit gives the run its number, which its records need."""
-        self._run = run
+        self.current_run = run
 
     def commit(self, transaction: lmdb.Transaction) -> None:
         """Write what is held, and the run as it stands now."""
         databases = self._databases
-        if self._run and not self._run.number:
+        if self.current_run and not self.current_run.number:
             cursor = transaction.cursor(databases["runs"])
-            self._run.number = int.from_bytes(cursor.key()) + 1 if cursor.last() else 1
-            self._next_id = self._run.number << RUN_SHIFT
-            self.locks.take(self._run.number)
+            self.current_run.number = int.from_bytes(cursor.key()) + 1 if cursor.last() else 1
+            self._next_id = self.current_run.number << RUN_SHIFT
+            self.locks.take(self.current_run.number)
         rows = [(record_id.to_bytes(8), _encode(record)) for record_id, record in self._records.items()]
         transaction.cursor(databases["records"]).putmulti(rows)
         index = databases["index"]
@@ -207,11 +209,11 @@ class Ledger:
                 transaction.put(key.encode(), _encode(value), overwrite=False, db=databases[database])
         for file, (signature, digest) in self.new_digests.items():
             self.put(transaction, "digests", name_key(file), (file, signature, digest))
-        if self._run:
-            self.put(transaction, "runs", self._run.number.to_bytes(8), self._run)
+        if self.current_run:
+            self.put(transaction, "runs", self.current_run.number.to_bytes(8), self.current_run)
             self._track_running(transaction)
             if self.log.held:
-                transaction.put(*self.log.take_chunk(self._run.number), db=databases["logs"])
+                transaction.put(*self.log.take_chunk(self.current_run.number), db=databases["logs"])
         for each in (
             self._records,
             self._entries,
@@ -226,6 +228,15 @@ class Ledger:
         """A transaction that commits when its `with` block ends."""
         transaction = (self._environment or self._open(create=True)).begin(write=True)
         return cast(lmdb.Transaction, Journalled(transaction, self._databases, self._note_change))
+
+    def fill(self, databases: dict[str, Iterable[tuple[bytes, bytes]]]) -> None:
+        """Create the ledger with these entries. Its export is yet to be built, so they skip the journal."""
+        with self._open(create=True).begin(write=True) as transaction:
+            for name, entries in databases.items():
+                transaction.cursor(self._databases[name]).putmulti(entries)
+        self.identity = self._require("meta", b"identity")
+        with self.writing() as transaction:  # a first position for that export
+            transaction.put(b"identity", self.identity, db=self._databases["meta"])
 
     def reading(self) -> lmdb.Transaction:
         assert self._environment
@@ -257,11 +268,18 @@ class Ledger:
                     return
                 yield bytes(key), bytes(data)
 
+    def _repeats_a_value(self, record: Record) -> bool:
+        """As a sensor does on most polls."""
+        earlier = self.candidates(record.node, record.key) if record.outcome.value else []
+        return (
+            bool(earlier and record.outcome.artifact) and self.record(earlier[0][1]).result == record.result
+        )
+
     def _note_change(self) -> None:
         self.changed = True
 
     def _is_alive(self, number: int) -> bool:
-        return bool(self._run and self._run.number == number) or self.locks.is_held(number)
+        return bool(self.current_run and self.current_run.number == number) or self.locks.is_held(number)
 
     def _track_running(self, transaction: lmdb.Transaction) -> None:
         """Keep the list of runs that have not ended, and close those on it that were killed."""
@@ -272,8 +290,10 @@ class Ledger:
             if data and (run := decode_run(data)).status == "running":
                 run.status = "interrupted"
                 self.put(transaction, "runs", number.to_bytes(8), run)
-        if self._run and self._run.number:
-            (running.add if self._run.status == "running" else running.discard)(self._run.number)
+        if self.current_run and self.current_run.number:
+            (running.add if self.current_run.status == "running" else running.discard)(
+                self.current_run.number
+            )
         if running != before:
             self.put(transaction, "meta", b"running", sorted(running))
 

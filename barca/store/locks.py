@@ -56,9 +56,12 @@ class Locks:
     def share_ledger(self) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _LEDGER)
 
+    def take_ledger(self) -> bool:
+        return self.take(_LEDGER)
+
     def is_alone(self) -> bool:
         """Whether no other process shares the ledger, which this one does."""
-        alone = self.take(_LEDGER)
+        alone = self.take_ledger()
         self.share_ledger()
         return alone
 

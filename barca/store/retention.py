@@ -15,11 +15,11 @@ from msgspec import Struct, msgpack
 
 from barca.config import Retention
 from barca.planner.records import RUN_SHIFT, Reads, Record
-from barca.store.ledger import Ledger, decode_record, decode_run
+from barca.store.ledger import Ledger, decode_record, decode_run, name_key
 
 _AT_A_TIME = 500
 """Runs, chunks of lines or records that one small run pays for. A large run pays in proportion."""
-_SHARED = ("reads", "definitions", "digests")
+_SHARED = ("reads", "definitions", "digests", "uploads")
 _MIN_SHARED = 2000
 
 
@@ -141,23 +141,31 @@ def _count_shared(ledger: Ledger, transaction: lmdb.Transaction) -> int:
 
 
 def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
-    """Drop the reads and definitions that no record names, and the digests of files that are gone.
+    """Drop the reads, definitions and uploads that no record names, and the digests of missing files.
 
     It reads every record, so it waits until their number has doubled. No other command may be
     going, since a run stores its reads ahead of the records that name them.
     """
-    reads, definitions = set[str](), set[str]()
+    from barca.store.remote.catalog import ACCOUNT
+
+    reads, definitions, artifacts = set[str](), set[str](), {ACCOUNT}
     for _, data in transaction.cursor(ledger.database("records")):
         record = decode_record(data)
         definitions.add(record.definition)
         reads.update(record.outcome.reads)
+        if record.outcome.artifact:
+            artifacts.add(name_key(record.artifact.path))
     waiting = list(reads)
     while waiting:
         if (reads_id := waiting.pop()) and (earlier := _earlier(ledger, reads_id)) not in reads:
             reads.add(earlier)
             waiting.append(earlier)
-    for name, used in (("reads", reads), ("definitions", definitions)):
-        for key in [key for key, _ in ledger.scan(name) if key.decode() not in used]:
+    for name, used in (
+        ("reads", set(map(str.encode, reads))),
+        ("definitions", set(map(str.encode, definitions))),
+        ("uploads", artifacts),
+    ):
+        for key in [key for key, _ in ledger.scan(name) if key not in used]:
             transaction.delete(key, db=ledger.database(name))
     for key, data in ledger.scan("digests"):
         if not os.path.exists(os.path.join(ledger.root, msgpack.decode(data)[0])):

@@ -27,10 +27,10 @@ def export_path(ledger: Ledger) -> str:
     return os.path.join(os.path.dirname(ledger.folder), "metadata.db")
 
 
-def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2) -> str:
+def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2, damaged: bool = False) -> str:
     """Bring the export up to date, and return its path. A ledger that does not exist has no export.
 
-    `wait` is for another program that is writing to it.
+    `wait` is for another program that is writing to it. `damaged` says that it was found to be.
     """
     path = export_path(ledger)
     if not ledger.exists:
@@ -39,7 +39,7 @@ def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2) -> str:
     ledger.changed = False
     try:
         with locked(path), ledger.reading() as transaction:
-            if why := _update(ledger, transaction, path, wait):
+            if why := "damaged" if damaged else _update(ledger, transaction, path, wait):
                 _rebuild(ledger, transaction, path, why, note)
     except (sqlite3.Error, OSError) as error:
         ledger.changed = True
@@ -93,11 +93,7 @@ def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: floa
             connection.execute("UPDATE export SET position = ?", (position,))
             connection.execute("COMMIT")
     except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode & 0xFF in (
-            sqlite3.SQLITE_CORRUPT,
-            sqlite3.SQLITE_NOTADB,
-            sqlite3.SQLITE_ERROR,
-        ):
+        if files.is_damage(error):
             return "damaged"
         raise
     return None

@@ -42,6 +42,12 @@ def create(path: str) -> sqlite3.Connection:
     return connection
 
 
+def is_damage(error: sqlite3.Error) -> bool:
+    """Rather than a busy file or a full disk. A table that someone dropped counts."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
 def remove(path: str) -> None:
     for suffix in (*_COMPANIONS, ""):
         with suppress(FileNotFoundError):

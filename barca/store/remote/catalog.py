@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 from barca.planner.records import Artifact
 from barca.store.ledger import Ledger, name_key
 
-_ACCOUNT = b"\0"
+ACCOUNT = b"\0"
 
 
 class Copy(Struct, frozen=True, array_like=True, gc=False):
@@ -41,7 +41,7 @@ def copy_of(ledger: Ledger, artifact: Artifact) -> Copy | None:
 
 
 def account_of(ledger: Ledger) -> Account:
-    data = ledger.get("uploads", _ACCOUNT)
+    data = ledger.get("uploads", ACCOUNT)
     return msgpack.decode(data, type=Account) if data else Account()
 
 
@@ -49,12 +49,12 @@ def save(ledger: Ledger, store: str, copies: dict[str, Copy | None], account: Ac
     """`copies` are by path, None for one that the store has lost. Another store's are forgotten."""
     with ledger.writing() as transaction:
         database = ledger.database("uploads")
-        data = transaction.get(_ACCOUNT, db=database)
+        data = transaction.get(ACCOUNT, db=database)
         if not data or msgpack.decode(data, type=Account).store != store:
             transaction.drop(database, delete=False)
             account = account or Account(store)
         if account:
-            ledger.put(transaction, "uploads", _ACCOUNT, account)
+            ledger.put(transaction, "uploads", ACCOUNT, account)
         for path, copy in copies.items():
             if copy:
                 ledger.put(transaction, "uploads", name_key(path), copy)

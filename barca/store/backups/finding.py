@@ -1,0 +1,91 @@
+"""Listing the backups here and in the store, and bringing a copy of one to where it can be checked."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, json
+
+from barca.config import Settings
+from barca.planner.hashing import file_digest
+from barca.store import remote
+from barca.store.backups import names
+from barca.store.export import files
+from barca.store.export.loading import Unusable
+from barca.store.remote.connections import each
+
+
+class Copy(Struct):
+    source: str  # a path or a URL
+    size: int
+    sidecar: names.Sidecar
+
+
+Backups = dict[str, dict[str, Copy]]
+"""By name, newest first, then by place: "local" ahead of "store"."""
+
+
+def find_backups(settings: Settings) -> tuple[Backups, remote.StoreError | None]:
+    """And why the store could not be listed."""
+    places, failure = {"local": _local(names.local_folder(settings))}, None
+    try:
+        if store := names.store_folder(settings):
+            places["store"] = _stored(store, settings)
+    except remote.StoreError as error:
+        failure = error
+    found = sorted({name for copies in places.values() for name in copies}, reverse=True)
+    return {n: {place: copies[n] for place, copies in places.items() if n in copies} for n in found}, failure
+
+
+def bring(place: str, copy: Copy, to: str, settings: Settings) -> None:
+    """Raises `Unusable` unless it is the file that its sidecar describes."""
+    files.remove(to)
+    try:
+        if place == "store":
+            remote.get(copy.source, to, settings)
+        else:
+            shutil.copyfile(copy.source, to)
+            if place == "file" and os.path.exists(f"{copy.source}-wal"):
+                shutil.copyfile(f"{copy.source}-wal", f"{to}-wal")
+    except FileNotFoundError:
+        raise Unusable("is gone") from None
+    if copy.sidecar.digest not in (None, file_digest(to)):
+        raise Unusable("is damaged: it does not have the digest that its sidecar records")
+
+
+def _local(folder: str) -> dict[str, Copy]:
+    found = {}
+    for name in names.backups_among(os.listdir(folder) if os.path.isdir(folder) else ()):
+        path, sidecar = f"{folder}/{name}.db", Path(f"{folder}/{name}.json")
+        with suppress(FileNotFoundError):  # a run may be pruning
+            found[name] = Copy(
+                path, os.path.getsize(path), _sidecar(sidecar.read_bytes() if sidecar.exists() else b"")
+            )
+    return found
+
+
+def _stored(store: str, settings: Settings) -> dict[str, Copy]:
+    try:
+        listed = remote.call(store, settings, "ls", detail=True)
+    except FileNotFoundError:
+        remote.check(store, settings)  # a bucket that does not exist is not one with no backups
+        return {}
+    sizes = {os.path.basename(entry["name"]): entry["size"] for entry in listed}
+
+    def describe(name: str) -> Copy:
+        data = b""
+        with suppress(FileNotFoundError):
+            data = remote.call(f"{store}/{name}.json", settings, "cat_file")
+        return Copy(f"{store}/{name}.db", sizes[f"{name}.db"], _sidecar(data))
+
+    found = names.backups_among(sizes)
+    return dict(zip(found, each(describe, found, settings.access), strict=True))
+
+
+def _sidecar(data: bytes) -> names.Sidecar:
+    """A backup can do without one."""
+    try:
+        return json.decode(data, type=names.Sidecar)
+    except (DecodeError, UnicodeError):
+        return names.Sidecar()

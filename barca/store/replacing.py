@@ -1,0 +1,97 @@
+"""Replacing a ledger, for `barca state restore` and `reset`.
+
+The new one is built whole beside the old, which is then swapped out while no command has it open.
+Nothing is lost: the old one stays as its export, and as itself too if it could not be exported.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from barca.config import Settings
+from barca.errors import InfraError
+from barca.store.database import explained, has_problems
+from barca.store.export import Note, export, files, locked
+from barca.store.export.loading import load
+from barca.store.ledger import Ledger
+from barca.store.locks import Locks
+
+_WAIT_SECONDS = 2
+"""For a command that is only reading, such as `barca status`."""
+
+
+class Replacement:
+    def __init__(self, settings: Settings) -> None:
+        self._root, self._state_folder = settings.root, settings.state_folder
+        self._home = f"{self._root}/{self._state_folder}"
+        self._staging = f"{self._state_folder}/ledger.{os.getpid()}.partial"
+        self.folder = f"{self._root}/{self._staging}"
+        self.copy = f"{self.folder}/metadata.db"
+
+    def __enter__(self) -> "Replacement":
+        os.makedirs(self.folder, exist_ok=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def build(self, empty: bool = False) -> None:
+        """From the export at `copy`. Raises `Unusable`."""
+        shutil.rmtree(f"{self.folder}/ledger", ignore_errors=True)
+        with closing(Ledger(self._root, self._staging)) as ledger:
+            if empty:
+                ledger.fill({})
+            else:
+                load(self.copy, ledger)
+
+    def swap(self, suffix: str, note: Note) -> tuple[list[str], str | None]:
+        """Returns where the old export's files went, with `suffix`, and the old ledger if it was kept."""
+        folder, path = f"{self._home}/ledger", f"{self._home}/metadata.db"
+        kept = None if self._export_old(note) else f"{folder}.unreadable-{files.stamp()}"
+        with _alone(folder), locked(path):
+            moved = files.move(path, path + suffix) if files.format_of(path) is not None else []
+            if kept:
+                os.mkdir(kept)
+                os.rename(f"{folder}/data.mdb", f"{kept}/data.mdb")
+            with suppress(FileNotFoundError):
+                os.unlink(f"{folder}/lock.mdb")
+            os.replace(f"{self.folder}/ledger/data.mdb", f"{folder}/data.mdb")
+        with closing(Ledger(self._root, self._state_folder)) as ledger:
+            ledger.is_new = True
+            export(ledger, note)
+        return moved, kept
+
+    def _export_old(self, note: Note) -> bool:
+        """Whether the export now holds all of it. It is checked first, as damage can crash a reader."""
+        folder = f"{self._home}/ledger"
+        if not os.path.exists(f"{folder}/data.mdb"):
+            return True
+        live = []
+        with suppress(InfraError), explained(folder):
+            if not has_problems(folder):
+                with closing(Ledger(self._root, self._state_folder)) as ledger:
+                    runs = filter(None, map(ledger.run, ledger.running()))
+                    if not (live := [run.run_id for run in runs if run.status == "running"]):
+                        export(ledger, note)
+                        return True
+        if live:
+            raise _busy(f"run {live[0]} is in progress")
+        return False
+
+
+@contextmanager
+def _alone(folder: str) -> Iterator[None]:
+    os.makedirs(folder, exist_ok=True)
+    with closing(Locks(f"{folder}/claims")) as locks:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while not locks.take_ledger():
+            if time.monotonic() > deadline:
+                raise _busy("another barca command is using this environment")
+            time.sleep(0.02)
+        yield
+
+
+def _busy(cause: str) -> InfraError:
+    return InfraError(f"{cause}, so nothing was changed", "Wait for it to end, or stop it, and try again.")
