@@ -89,7 +89,9 @@ def dry_run(report: Document) -> str:
     rows = []
     for step in report["steps"]:
         why, keys = step.get("detail"), step.get("partitions")
-        if keys and step["action"] != "cached":
+        if keys and not keys["total"]:
+            why = "it has no keys"
+        elif keys and step["action"] != "cached":
             why = (
                 f"{keys['will_run']} of {count(keys['total'], 'key')} "
                 f"({', '.join(keys['will_run_keys'][:3])}{', ...' * (keys['will_run'] > 3)}); {why}"

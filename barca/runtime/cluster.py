@@ -20,6 +20,7 @@ SAFE_ENVIRONMENT = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # a step sees the GPUs that its shell sees
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # a run reports a dead worker itself
     "RAY_BACKEND_LOG_LEVEL": "warning",
 }
 _SYSTEM_CONFIG = {
