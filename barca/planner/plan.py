@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from barca.errors import UsageError
 from barca.planner import hashing
 from barca.planner.evidence import FILE, FOLDER, GLOB
+from barca.planner.keys import text_of
 from barca.planner.known import Known
 from barca.planner.lookup import Why, differences, newest_match
 from barca.planner.nodes import Mode
@@ -209,6 +210,8 @@ class Plan:
             return self.known.record(candidates[0][1])
         if pinned and self.scope.request.command != "status":
             how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
+            for name, part in zip(step.table.keys.dimensions, step.table.keys.parts(step.index), strict=True):
+                how += f" --partition {name}={text_of(part)}"
             raise UsageError(
                 f"the pinned result of the Manual node '{step.id}' is missing or damaged",
                 f"Restore its file, or compute a new one with `barca {how}`.",

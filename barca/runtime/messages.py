@@ -36,6 +36,7 @@ class SourceFile(Struct):
     code: bytes
     statements: list[tuple[int, list[str]]]  # the first line of each, and the names it binds
     has_nodes: bool
+    key_lines: frozenset[int]  # where a node's decorator computes its keys
 
 
 class Snapshot(Struct):

@@ -1,6 +1,10 @@
 """Packing the source that was hashed, so that workers run those very bytes."""
 
+import ast
+
 from barca.planner.graph import Graph
+from barca.planner.nodes import Expression
+from barca.planner.source import Source
 from barca.runtime.messages import Snapshot, SourceFile
 
 
@@ -21,7 +25,22 @@ def snapshot_of(graph: Graph) -> Snapshot:
                 source.code,
                 [(statement.line, statement.binds) for statement in source.statements],
                 source.path in graph.files and bool(graph.files[source.path].nodes),
+                _key_lines(graph, source),
             )
             for source in sources
         },
+    )
+
+
+def _key_lines(graph: Graph, source: Source) -> frozenset[int]:
+    nodes = graph.files[source.path].nodes.values() if source.path in graph.files else ()
+    computed = {n.function for n in nodes if any(isinstance(d, Expression) for d in n.dimensions.values())}
+    return frozenset(
+        line
+        for statement in (source.statements if computed else ())
+        if statement.label in computed
+        for decorator in getattr(statement.tree, "decorator_list", ())
+        for keyword in getattr(decorator, "keywords", ())
+        if keyword.arg == "partitions" and not any(isinstance(n, ast.NamedExpr) for n in ast.walk(keyword))
+        for line in range(keyword.lineno, (keyword.end_lineno or keyword.lineno) + 1)
     )

@@ -110,6 +110,32 @@ def test_any_text_is_a_key(project):
     }
 
 
+def test_a_key_per_file_runs_only_the_files_that_changed(project):
+    project.write("in/a", "1")
+    project.write("in/b", "2")
+    project.write("rates.txt", "a")
+    project.pipeline("""
+        from functools import cache
+        NAMES = sorted(os.listdir("in"))
+        @cache
+        def rates(): return Path("rates.txt").read_text().split()
+
+        @asset(partitions={"k": partitions(sorted(path.name for path in Path("in").glob("*")))})
+        def inline(k): return Path("in", k).read_text()
+        @asset(partitions={"k": partitions(NAMES)})
+        def named(k): return Path("in", k).read_text()
+        @asset(partitions={"k": partitions(rates())})
+        def rated(k): return len(rates())
+    """)
+    assert project.executed() == 5
+    project.write("in/b", "3")
+    project.write("in/c", "4")
+    assert project.executed() == 4
+    assert project.value("inline") == {"k=a": "1", "k=b": "3", "k=c": "4"}
+    project.write("rates.txt", "a b")
+    assert project.value("rated") == {"k=a": 2, "k=b": 2}
+
+
 def test_several_dimensions_mix_static_and_derived_keys(project):
     project.pipeline("""
         import json
@@ -210,6 +236,8 @@ def test_cutoff_is_per_key_and_manual_pins_each_key(project):
     assert project.executed("price") == 5
     assert project.value("quote") == {"k=1": 10, "k=2": 20, "k=3": 10}
     assert project.value("quote", "--refresh", "quote", "--partition", "k=2") == {"k=2": 10}
+    shutil.rmtree(project.root / ".barca/artifacts/pipeline.py--quote_k_1")
+    assert "--refresh quote --partition k=1" in project.error("get", "quote")["remediation"]
 
 
 def test_one_keys_chain_ends_while_another_key_is_held_up(project):
@@ -236,7 +264,8 @@ def test_a_crashed_key_costs_only_itself(project):
         @task(partitions={"k": partitions_from(part)})
         def send(k): trace("sent", k)
     """)
-    assert "part[k=30]" in project.error("run", "send")["error"]
+    done = project.cli("run", "send")
+    assert done.returncode == 1 and "part[k=30]" in done.stderr and "RAY_" not in done.stderr
     assert sorted(map(int, project.lines("sent"))) == [k for k in range(60) if k != 30]
     (project.outside / "fixed").touch()
     assert project.executed("part") == 1

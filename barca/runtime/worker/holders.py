@@ -78,6 +78,8 @@ class Holders:
             path = function.co_filename
             if path in self._files:
                 place = self._place(path, frame.f_lineno)
+                if function.co_name == "<module>" and frame.f_lineno in self._files[path].key_lines:
+                    return found, True  # a list of keys is no input of any one key
                 if function.co_name == "<module>":
                     return [*found, Holder(place)], True
                 found += self._in_function(frame, place, code)
