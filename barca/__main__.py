@@ -8,7 +8,8 @@ from barca import client
 
 def main() -> None:
     argv, code = sys.argv[1:], None
-    here = argv[:1] == ["engine"] or argv[:2] == ["state", "reset"]  # a runner has no stdin to ask on
+    # The first two must work when the engine does not, and a runner has no stdin for the third to ask on.
+    here = argv[:1] in (["engine"], ["doctor"]) or argv[:2] == ["state", "reset"]
     if not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
         code = client.send(client.engine_socket(), argv)
     if code is None or code < 0:

@@ -96,7 +96,13 @@ class Settings(Struct, frozen=True):
 
 
 def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = None) -> Settings:
-    root, toml = _find_project(cwd)
+    root = find_root(cwd)
+    return settings_from(_read_toml(os.path.join(root, "barca.toml")), root, cwd, environ, env_flag)
+
+
+def settings_from(
+    toml: dict[str, Any], root: str, cwd: str, environ: Mapping[str, str], env_flag: str | None
+) -> Settings:
     variables = {name: value for name, value in environ.items() if name.startswith("BARCA_") and value}
     for name in _UNSUPPORTED:
         if name in variables:
@@ -181,14 +187,18 @@ def _state_folder(env: str) -> str:
     return ".barca" if env == DEFAULT_ENV else f".barca/envs/{env}"
 
 
-def _find_project(cwd: str) -> tuple[str, dict[str, Any]]:
+def find_root(cwd: str) -> str:
     folder = cwd
-    while not os.path.isfile(path := os.path.join(folder, "barca.toml")):
+    while not os.path.isfile(os.path.join(folder, "barca.toml")):
         if folder == os.path.dirname(folder):
-            return cwd, {}
+            return cwd
         folder = os.path.dirname(folder)
-    if not os.path.getsize(path):
-        return folder, {}
+    return folder
+
+
+def _read_toml(path: str) -> dict[str, Any]:
+    if not (os.path.isfile(path) and os.path.getsize(path)):
+        return {}
     import tomllib
 
     try:
@@ -197,7 +207,7 @@ def _find_project(cwd: str) -> tuple[str, dict[str, Any]]:
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"invalid {path}: {error}", "Correct the file, and save it as UTF-8.") from None
     _check_table(path, toml, _KEYS, "")
-    return folder, toml
+    return toml
 
 
 def _check_table(path: str, table: dict[str, Any], keys: dict[str, Any], prefix: str) -> None:

@@ -23,7 +23,10 @@ _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 class Graph:
     """`nodes` has each upstream before its readers. `own` are those in the files that were asked for."""
 
-    def __init__(self, settings: Settings, files: Sequence[str]) -> None:
+    def __init__(
+        self, settings: Settings, files: Sequence[str], read: dict[str, int | UsageError] | None = None
+    ) -> None:
+        """`read` is given each file's count of nodes, or its error, which is then not raised."""
         self.modules = Modules(settings.root, settings.cwd, settings.environ)
         self.files: dict[str, Declarations] = {}
         self.nodes: dict[str, Node] = {}
@@ -33,8 +36,15 @@ class Graph:
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
         for path, named in find_files(settings, files).items():
-            if source := self._pipeline_source(path, named):
-                self._load(source)
+            try:
+                if source := self._pipeline_source(path, named):
+                    declared = self._load(source)
+                    if read is not None:
+                        read[path] = len(declared.nodes)
+            except UsageError as error:
+                if read is None:
+                    raise
+                read[path] = error
         self.own = list(self._by_id)
         if not self.own:
             raise UsageError(

@@ -18,12 +18,16 @@ _NETWORK_FILESYSTEMS = frozenset(
 )
 
 
-def open_environment(folder: str, databases: int) -> lmdb.Environment:
+def refuse_network_filesystem(folder: str) -> None:
     if (kind := filesystem_of(folder)) in _NETWORK_FILESYSTEMS:
         raise InfraError(
             f"{folder} is on a network filesystem ({kind}), where the ledger's locks do not hold",
             "Make .barca a symbolic link to a folder on a local disk.",
         )
+
+
+def open_environment(folder: str, databases: int) -> lmdb.Environment:
+    refuse_network_filesystem(folder)
     environment = lmdb.open(
         folder,
         map_size=_MAP_SIZE,

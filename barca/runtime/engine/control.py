@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from barca import client
@@ -23,10 +24,7 @@ def run_on_engine(argv: list[str], entry: str) -> int:
 
     A new engine runs `serve` of the module `entry`.
     """
-    mode = os.environ.get("BARCA_ENGINE") or "on"
-    if mode not in ("on", "off"):
-        raise UsageError(f"invalid BARCA_ENGINE={mode!r}", "Make it on or off, or unset it.")
-    private, folder = mode == "off", _private_folder()
+    private, folder = is_private_mode(), checked_folder(create=True)
     path = f"{folder}/private-{os.getpid()}.sock" if private else client.engine_socket()
     said = ""
     for _ in range(_ATTEMPTS):
@@ -75,7 +73,14 @@ def stop() -> list[int]:
     return [instance.pid for instance in live]
 
 
-def _private_folder() -> str:
+def is_private_mode() -> bool:
+    mode = os.environ.get("BARCA_ENGINE") or "on"
+    if mode not in ("on", "off"):
+        raise UsageError(f"invalid BARCA_ENGINE={mode!r}", "Make it on or off, or unset it.")
+    return mode == "off"
+
+
+def checked_folder(create: bool) -> str:
     folder = client.engines_folder()
     fix = (
         "Set BARCA_ENGINE_DIR to a new folder with an absolute path of at most "
@@ -83,6 +88,11 @@ def _private_folder() -> str:
     )
     if len(os.fsencode(folder)) > MAX_FOLDER_LENGTH or not os.path.isabs(folder):
         raise UsageError(f"{folder} cannot hold the engine's sockets", fix)
+    if not create and not os.path.lexists(folder):
+        parent = next(each for each in Path(folder).parents if each.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise InfraError(f"cannot create {folder}: {parent} is not a writable folder", fix)
+        return folder
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
     except OSError as error:

@@ -1,0 +1,39 @@
+"""`doctor`."""
+
+import click
+
+from barca.cli.console import harmless
+from barca.cli.context import Context, env_option, format_options
+from barca.errors import InfraError, some
+from barca.runtime.reports.wording import Document
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
+@format_options
+@env_option
+@click.pass_obj
+def doctor(context: Context, files: tuple[str, ...], as_json: bool, pretty: bool, env: str | None) -> None:
+    """Check the configuration, the project, Python, the engine, the ledger, the disk and the store.
+
+    It runs no step and changes nothing. Exit 3 if a check fails.
+    """
+    from barca.runtime.doctor import diagnose
+
+    context.choose_output(as_json, pretty)
+    checks = diagnose(context.cwd, context.environ, env, files)
+    failed = [check.name for check in checks if not check.ok]
+    context.show({"ok": not failed, "checks": [check._asdict() for check in checks]}, "checks", _as_text)
+    if failed:
+        raise InfraError(
+            f"doctor found failed checks: {some(failed)}", "Fix them, and run `barca doctor` again."
+        )
+
+
+def _as_text(report: Document) -> str:
+    return "\n".join(
+        harmless(
+            f"[{'ok' if check['ok'] else 'error'}] {check['name']}: " + check["detail"].replace("\n", "; ")
+        )
+        for check in report["checks"]
+    )

@@ -1,0 +1,132 @@
+"""Checks of `.barca/` and of the remote store."""
+
+import os
+from collections import deque
+from contextlib import closing
+from typing import Any
+
+from msgspec import structs
+
+from barca.config import Settings
+from barca.errors import BarcaError, InfraError
+from barca.runtime.doctor.examining import Check
+from barca.sizes import human
+from barca.store import remote
+from barca.store.database import damaged, explained, refuse_network_filesystem
+from barca.store.export import refuse_newer
+from barca.store.ledger import EXPORTED, Ledger, decode_record, decode_run
+from barca.store.space.survey import Survey
+
+CHECK_THE_DISK = "Check that the disk under .barca/ is mounted and readable."
+_ENOUGH_ROOM = 50_000_000
+_STORE_SECONDS = 10
+
+
+def local_cache(settings: Settings) -> Check:
+    home = settings.state_folder
+    data = {"artifacts": f"{home}/artifacts", "metadata": f"{home}/metadata.db"}
+    try:
+        for name in ("", "/artifacts", "/ledger"):
+            folder = _nearest(f"{settings.root}/{home}{name}")
+            if not os.path.isdir(folder):
+                what = "a link to nothing" if not os.path.exists(folder) else "not a folder"
+                raise InfraError(f"{folder} is {what}", "Move it away, or point it at a folder.")
+            if not os.access(folder, os.W_OK | os.X_OK):
+                raise InfraError(
+                    f"{folder} is not writable", "Change its owner or mode, or mount it read-write."
+                )
+        refuse_network_filesystem(folder)
+    except InfraError as error:
+        return Check.failed("local_cache", error, data)
+    return Check("local_cache", True, f"{home} is writable and on a local disk", data)
+
+
+def ledger_fix(home: str) -> str:
+    advice = damaged(home, "").remediation
+    return f"If a barca command is suspended, resume or end it. If not, {home}/ledger is damaged. {advice}"
+
+
+def ledger(settings: Settings) -> Check:
+    """Every entry is read, and every run and result decoded."""
+    path = f"{settings.state_folder}/ledger"
+    decoders = {"runs": decode_run, "records": decode_record}
+    with (
+        explained(f"{settings.root}/{path}"),
+        closing(Ledger(settings.root, settings.state_folder)) as opened,
+    ):
+        if not opened.exists:
+            return Check("ledger", True, "none yet; the first run creates it", {"path": path})
+        for name in EXPORTED:
+            deque(map(decoders.get(name, len), (data for _, data in opened.scan(name))), 0)
+        counts = {name: opened.count(name) for name in decoders}
+    detail = f"{path} reads whole (runs: {counts['runs']:,}, records: {counts['records']:,})"
+    return Check("ledger", True, detail, {"path": path, **counts})
+
+
+def metadata(settings: Settings) -> Check:
+    path = f"{settings.state_folder}/metadata.db"
+    if found := refuse_newer(f"{settings.root}/{path}"):
+        detail = f"{path} has format {found}"
+    elif os.path.lexists(f"{settings.root}/{path}"):
+        detail = f"{path} is not this Barca's; the next run moves it aside and exports the ledger"
+    else:
+        detail = "no export yet; the next run writes it"
+    return Check("metadata", True, detail, {"path": path})
+
+
+def cache_size(settings: Settings) -> Check:
+    folder = f"{settings.root}/.barca"
+    folder = folder if os.path.isdir(folder) else settings.root
+    size, filesystem, setting = Survey(settings.root).size, os.statvfs(folder), settings.max_size
+    free, whole = filesystem.f_bavail * filesystem.f_frsize, filesystem.f_blocks * filesystem.f_frsize
+    limit = setting.bytes_at(folder)
+    data = {"size_bytes": size, "limit_bytes": limit, "max_size": setting.text, "source": setting.source}
+    data |= {"available_bytes": free, "filesystem_bytes": whole}
+    against = f" of its {human(limit)} limit" if limit else ", with no limit"
+    detail = (
+        f"{human(size)}{against} ({setting.text}, {setting.source}); {human(free)} free of {human(whole)}"
+    )
+    fix = "Free some disk space: `barca gc --max-size SIZE` shrinks the cache."
+    if whole and free < _ENOUGH_ROOM:
+        return Check.failed("cache_size", InfraError(f"the disk is nearly full: {detail}", fix), data)
+    if filesystem.f_files and not filesystem.f_favail:
+        return Check.failed("cache_size", InfraError(f"the disk has no inodes left: {detail}", fix), data)
+    if limit and size > limit:
+        detail += "; `barca gc --dry-run` shows what keeps it over"
+    elif limit and limit - size > free:
+        detail += "; the disk will fill before the limit is reached"
+    return Check("cache_size", True, detail, data)
+
+
+def backups(settings: Settings) -> Check:
+    url = settings.remote.state if settings.remote else None
+    data = {
+        "mode": "backup" if url else "local",
+        "uri": url,
+        "local_backups": f"{settings.state_folder}/backups",
+    }
+    if not url:
+        return Check("state", True, "local: with no [remote] uri, the history is not backed up", data)
+    return _listable("state", url, settings, data)
+
+
+def artifact_store(settings: Settings) -> Check:
+    if not settings.remote:
+        return Check("store:artifacts", True, "none: results stay on this machine", {"enabled": False})
+    url = settings.remote.artifacts
+    return _listable("store:artifacts", url, settings, {"enabled": True, "uri": url})
+
+
+def _listable(name: str, url: str, settings: Settings, data: dict[str, Any]) -> Check:
+    access = structs.replace(settings.access, timeout=min(settings.access.timeout, _STORE_SECONDS))
+    try:
+        remote.check(url, access)
+    except BarcaError as error:
+        return Check.failed(name, error, data)
+    return Check(name, True, f"{url} can be listed", data)
+
+
+def _nearest(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
