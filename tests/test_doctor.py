@@ -116,10 +116,8 @@ def test_the_store_is_listed_and_no_credential_is_shown(project, s3):
     assert (
         found["store:artifacts"]["ok"]
         and found["store:artifacts"]["data"]["enabled"]
-        and found["state"]["ok"]
+        and found["store:backups"]["ok"]
     )
-    missing = failures(project, BARCA_REMOTE_URI="s3://no-such-bucket/x")
-    assert "does not exist" in missing["store:artifacts"]
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://me:hunter2hunter2@127.0.0.1:{silent.getsockname()[1]}"

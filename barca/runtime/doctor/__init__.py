@@ -31,11 +31,10 @@ def diagnose(cwd: str, environ: dict[str, str], env: str | None, files: Sequence
     except UsageError as error:
         settings, valid = _defaults(cwd, root, environ, env), False
         checks.append(Check.failed("configuration", error, {"found": found}))
-        checks += map(_unchecked, ("environment", "capacity"))
+        checks += map(_unchecked, ("environment", "state", "capacity"))
     else:
         checks.append(Check("configuration", True, "valid", {"found": found}))
-        checks += [project.environment(settings), project.capacity(settings)]
-    state = settings.state_folder
+        checks += [project.environment(settings), storage.state(settings), project.capacity(settings)]
     exams = [
         Exam(
             "plan",
@@ -46,15 +45,19 @@ def diagnose(cwd: str, environ: dict[str, str], env: str | None, files: Sequence
         Exam("python", machine.python, _SECONDS, machine.REINSTALL),
         Exam("engine", machine.engine, _ENGINE_SECONDS, machine.RESTART),
         Exam("local_cache", partial(storage.local_cache, settings), _SECONDS, storage.CHECK_THE_DISK),
-        Exam("ledger", partial(storage.ledger, settings), _SECONDS, storage.ledger_fix(state)),
+        Exam(
+            "ledger", partial(storage.ledger, settings), _SECONDS, storage.ledger_fix(settings.state_folder)
+        ),
         Exam("metadata", partial(storage.metadata, settings), _SECONDS, storage.CHECK_THE_DISK),
         Exam("cache_size", partial(storage.cache_size, settings), _SECONDS, storage.CHECK_THE_DISK),
     ]
     if not valid:
-        return [*checks, *examine(exams), *map(_unchecked, ("state", "store:artifacts"))]
-    fix = "Check the endpoint and the network."
-    exams.append(Exam("state", partial(storage.backups, settings), _SECONDS, fix))
-    exams.append(Exam("store:artifacts", partial(storage.artifact_store, settings), _SECONDS, fix))
+        return [*checks, *examine(exams), _unchecked("store:artifacts")]
+    stores = {"store:artifacts": settings.remote.artifacts if settings.remote else None}
+    if url := storage.backups_url(settings):
+        stores["store:backups"] = url
+    for name, url in stores.items():
+        exams.append(Exam(name, partial(storage.store, name, url, settings), _SECONDS, "Check the network."))
     return checks + examine(exams)
 
 

@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from contextlib import closing
-from typing import Any
 
 from msgspec import structs
 
@@ -98,32 +97,27 @@ def cache_size(settings: Settings) -> Check:
     return Check("cache_size", True, detail, data)
 
 
-def backups(settings: Settings) -> Check:
-    url = settings.remote.state if settings.remote else None
-    data = {
-        "mode": "backup" if url else "local",
-        "uri": url,
-        "local_backups": f"{settings.state_folder}/backups",
-    }
+def state(settings: Settings) -> Check:
+    url = backups_url(settings)
+    data = {"mode": "backup" if url else "local", "uri": url}
+    detail = f"backed up to {url}" if url else "local: with no [remote] uri, the history is not backed up"
+    return Check("state", True, detail, data | {"local_backups": f"{settings.state_folder}/backups"})
+
+
+def backups_url(settings: Settings) -> str | None:
+    return f"{settings.remote.state}/backups" if settings.remote and settings.remote.state else None
+
+
+def store(name: str, url: str | None, settings: Settings) -> Check:
+    data = {"enabled": True, "uri": url}
     if not url:
-        return Check("state", True, "local: with no [remote] uri, the history is not backed up", data)
-    return _listable("state", url, settings, data)
-
-
-def artifact_store(settings: Settings) -> Check:
-    if not settings.remote:
-        return Check("store:artifacts", True, "none: results stay on this machine", {"enabled": False})
-    url = settings.remote.artifacts
-    return _listable("store:artifacts", url, settings, {"enabled": True, "uri": url})
-
-
-def _listable(name: str, url: str, settings: Settings, data: dict[str, Any]) -> Check:
+        return Check(name, True, "none: results stay on this machine", {"enabled": False})
     access = structs.replace(settings.access, timeout=min(settings.access.timeout, _STORE_SECONDS))
     try:
         remote.check(url, access)
     except BarcaError as error:
         return Check.failed(name, error, data)
-    return Check(name, True, f"{url} can be listed", data)
+    return Check(name, True, f"{url} is within reach", data)
 
 
 def _nearest(path: str) -> str:
