@@ -9,6 +9,7 @@ from barca.config import Settings, find_root, load_settings, settings_from
 from barca.errors import UsageError
 from barca.runtime.doctor import machine, project, storage
 from barca.runtime.doctor.examining import Check, Exam, examine
+from barca.store.backups.names import store_folder
 
 _SECONDS = 30
 _ENGINE_SECONDS = 10
@@ -45,16 +46,14 @@ def diagnose(cwd: str, environ: dict[str, str], env: str | None, files: Sequence
         Exam("python", machine.python, _SECONDS, machine.REINSTALL),
         Exam("engine", machine.engine, _ENGINE_SECONDS, machine.RESTART),
         Exam("local_cache", partial(storage.local_cache, settings), _SECONDS, storage.CHECK_THE_DISK),
-        Exam(
-            "ledger", partial(storage.ledger, settings), _SECONDS, storage.ledger_fix(settings.state_folder)
-        ),
+        Exam("ledger", partial(storage.ledger, settings), _SECONDS, storage.ledger_fix(settings)),
         Exam("metadata", partial(storage.metadata, settings), _SECONDS, storage.CHECK_THE_DISK),
         Exam("cache_size", partial(storage.cache_size, settings), _SECONDS, storage.CHECK_THE_DISK),
     ]
     if not valid:
         return [*checks, *examine(exams), _unchecked("store:artifacts")]
     stores = {"store:artifacts": settings.remote.artifacts if settings.remote else None}
-    if url := storage.backups_url(settings):
+    if url := store_folder(settings):
         stores["store:backups"] = url
     for name, url in stores.items():
         exams.append(Exam(name, partial(storage.store, name, url, settings), _SECONDS, "Check the network."))

@@ -11,6 +11,7 @@ from barca.errors import BarcaError, InfraError
 from barca.runtime.doctor.examining import Check
 from barca.sizes import human
 from barca.store import remote
+from barca.store.backups.names import store_folder
 from barca.store.database import damaged, explained, refuse_network_filesystem
 from barca.store.export import refuse_newer
 from barca.store.ledger import EXPORTED, Ledger, decode_record, decode_run
@@ -40,9 +41,9 @@ def local_cache(settings: Settings) -> Check:
     return Check("local_cache", True, f"{home} is writable and on a local disk", data)
 
 
-def ledger_fix(home: str) -> str:
-    advice = damaged(home, "").remediation
-    return f"If a barca command is suspended, resume or end it. If not, {home}/ledger is damaged. {advice}"
+def ledger_fix(settings: Settings) -> str:
+    advice = damaged(f"{settings.root}/{settings.state_folder}/ledger", "").remediation
+    return f"If a barca command is suspended, resume or end it. If not, the ledger is damaged. {advice}"
 
 
 def ledger(settings: Settings) -> Check:
@@ -98,14 +99,10 @@ def cache_size(settings: Settings) -> Check:
 
 
 def state(settings: Settings) -> Check:
-    url = backups_url(settings)
+    url = store_folder(settings)
     data = {"mode": "backup" if url else "local", "uri": url}
     detail = f"backed up to {url}" if url else "local: with no [remote] uri, the history is not backed up"
     return Check("state", True, detail, data | {"local_backups": f"{settings.state_folder}/backups"})
-
-
-def backups_url(settings: Settings) -> str | None:
-    return f"{settings.remote.state}/backups" if settings.remote and settings.remote.state else None
 
 
 def store(name: str, url: str | None, settings: Settings) -> Check:
