@@ -9,6 +9,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
+    from os import PathLike
     from typing import Literal, TypedDict, TypeVar, Unpack, overload
 
     from duckdb import DuckDBPyConnection
@@ -82,14 +83,14 @@ def sensor(function: object = None, /, **options: Unpack[SensorOptions]) -> obje
 
 
 def sink(
-    path: str,
+    path: str | PathLike[str],
     /,
     *,
     serializer: Serializer | None = None,
     partition_by: Sequence[str] | None = None,
     rows_per_file: int | None = None,
 ) -> Callable[[F], F]:
-    """A copy of an asset's result at `path`. Not supported yet: the planner refuses it."""
+    """Keep the node's current result at `path`: a file, or a Hive dataset if the path ends in `/`."""
     return _unchanged
 
 

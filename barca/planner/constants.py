@@ -9,8 +9,10 @@ import builtins
 import datetime
 import itertools
 import math
+import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sized
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import barca
@@ -25,6 +27,7 @@ from barca.planner.source import Function, Ref, Statement, dotted
 _FORBIDDEN = ast.Lambda | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _DATE_FIELDS = ("year", "month", "day", "hour", "days")
+_PATH_FIELDS = ("parent", "resolve", "joinpath", "with_suffix")
 
 
 class Unresolved(Exception):
@@ -63,6 +66,8 @@ def _check_size(size: int) -> bool:
 
 
 _EXTERNAL: dict[Ref, Any] = {
+    ("os", "path"): SimpleNamespace(join=os.path.join),
+    ("os", "path", "dirname"): os.path.dirname,
     **{("builtins", name): getattr(builtins, name) for name in (*PURE_BUILTINS, "map", "filter")},
     **{("barca", name): getattr(markers, name) for name in barca.__all__ if hasattr(markers, name)},
     **{("datetime", name): getattr(datetime, name) for name in ("date", "datetime", "timedelta")},
@@ -136,6 +141,8 @@ class Constants:
             )
 
     def _lookup(self, user: Statement, ref: Ref) -> Any:
+        if ref == ("__file__",):
+            return user.source.path
         if len(ref) > 1 and _is_harmless(ref[-1]) and not self._names.meaning(user.source, ref[:-1]).modules:
             return getattr(self._lookup(user, ref[:-1]), ref[-1])
         meaning, name = self._names.meaning(user.source, ref), ".".join(ref)
@@ -144,6 +151,10 @@ class Constants:
         bindings = [statement for statement in meaning.statements if not statement.is_import]
         known = [_EXTERNAL[external] for external in meaning.external if external in _EXTERNAL]
         if not bindings:
+            if ("pathlib", "Path") in meaning.external:
+                from barca.planner.paths import Path
+
+                return Path
             if known:
                 return known[0]
             raise Unresolved(
@@ -205,4 +216,4 @@ def shorten(expression: ast.AST) -> str:
 
 
 def _is_harmless(attribute: str) -> bool:
-    return attribute in PURE_METHODS or attribute in _DATE_FIELDS
+    return attribute in PURE_METHODS or attribute in _DATE_FIELDS or attribute in _PATH_FIELDS

@@ -4,7 +4,7 @@ import ast
 import math
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from barca import markers
@@ -17,7 +17,7 @@ from barca.planner.hidden import refuse_hidden_nodes
 from barca.planner.keys import checked_keys
 from barca.planner.modules import Module
 from barca.planner.names import Names
-from barca.planner.nodes import Expression, Input, Node, Upstream
+from barca.planner.nodes import Expression, Input, Node, Sink, Upstream
 from barca.planner.reach import Reach
 from barca.planner.shapes import assigned_value
 from barca.planner.source import Function, Source, Statement, dotted, error_at
@@ -82,10 +82,9 @@ class Declarations:
         decorators, tree = self._names.decorators(statement), statement.tree
         if not decorators or not isinstance(tree, Function):
             return
-        if "sink" in decorators.values():
-            raise error_at(
-                statement, tree, "@sink is not supported yet", "Write the file from a @task instead."
-            )
+        decorators = {position: kind for position, kind in decorators.items() if kind != "sink"}
+        if not decorators:
+            raise error_at(statement, tree, f"{tree.name} has a @sink but is not a node", "Add @asset().")
         if len(decorators) > 1:
             raise error_at(
                 statement, tree, f"{tree.name} has more than one of @asset, @task and @sensor", "Keep one."
@@ -142,7 +141,20 @@ class Declarations:
             dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
             code=self._reach.of(statement),
+            sinks=self._sinks(statement, function),
             **options,
+        )
+
+    def _sinks(self, statement: Statement, function: Function) -> tuple[Sink, ...]:
+        kinds = self._names.decorators(statement)
+        if len(kinds) == 1:
+            return ()
+        from barca.planner.sinks import read_sink
+
+        return tuple(
+            read_sink(f"{statement.source.label}:{each.lineno}", each, partial(self._value, statement))
+            for position, each in enumerate(function.decorator_list)
+            if kinds.get(position) == "sink"
         )
 
     def _value(self, statement: Statement, option: str, expression: ast.expr) -> Any:

@@ -53,6 +53,11 @@ class Graph:
             )
         for node_id in self.own:
             self._add_with_upstream(self._by_id[node_id])
+        self.has_sinks = any(node.sinks for node in self.nodes.values())
+        if self.has_sinks:
+            from barca.planner.sinks import check_sinks
+
+            check_sinks(self.nodes.values(), settings.root, settings.environ)
 
     def find(self, name: str) -> Node:
         """The node that a user means by an id, a name or a function name."""

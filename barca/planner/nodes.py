@@ -25,6 +25,18 @@ class Input(Struct, frozen=True):
     collected: bool
 
 
+class Sink(Struct, frozen=True):
+    path: str  # as it is written
+    place: str
+    format: str | None  # None when it follows the result
+    partition_by: tuple[str, ...] = ()
+    rows_per_file: int | None = None
+
+    @property
+    def is_dataset(self) -> bool:
+        return self.path.endswith("/")
+
+
 class Node(Struct, frozen=True, kw_only=True):
     id: str
     name: str
@@ -54,6 +66,7 @@ class Node(Struct, frozen=True, kw_only=True):
     weight: int = 1
     deterministic: bool = True
     cutoff: bool = False
+    sinks: tuple[Sink, ...] = ()
 
     @property
     def place(self) -> str:

@@ -7,11 +7,16 @@ A table opens once its keys and all that its run hashes need are known. A step i
 or pending. A due step starts as soon as its inputs have values, written or not; it is recorded,
 and so settled, only after they are. When a needed artifact turns out to be gone, the plan is
 `outdated`: the run lets its steps end and makes another, which `Progress` carries across.
+
+In a run, a table with sinks opens only once they have been surveyed, and a step of it settles only
+once they hold its result. So nothing below is decided or started before the files are in place.
 """
 
 import time
 from collections import deque
 from collections.abc import Iterable
+
+from msgspec import structs
 
 from barca.errors import UsageError
 from barca.planner import hashing
@@ -22,7 +27,7 @@ from barca.planner.lookup import Why, differences, newest_match
 from barca.planner.nodes import Mode
 from barca.planner.opening import Opener
 from barca.planner.progress import Progress
-from barca.planner.records import RUN_SHIFT, Outcome, Record
+from barca.planner.records import RUN_SHIFT, Failure, Outcome, Record
 from barca.planner.scope import Scope
 from barca.planner.sheet import BLANK
 from barca.planner.tables import State, Step, Table
@@ -38,6 +43,9 @@ class Plan:
         self.tables: dict[str, Table] = {}
         self.ready: deque[Step] = deque()
         self.recorded: list[tuple[Step, Record]] = []  # since the run last took them
+        self.to_survey: list[Table] = []
+        self.to_sink: list[tuple[Step, Record]] = []
+        self.awaited_sinks = 0  # how many of those two have had no answer
         self.reasons: dict[str, dict[int, Why]] = {}
         self.opener = Opener(scope, known, self.tables, progress.lost)
         self._put_off = False
@@ -71,7 +79,8 @@ class Plan:
         step.outcome = outcome
         if step.state is not State.MADE:
             step.state = State.MADE
-            self._offer(step)
+            if step.table.sunk is None:
+                self._offer(step)
         if outcome.artifact and not step.unsettled:
             self._record(step)
             self._advance()
@@ -127,6 +136,28 @@ class Plan:
         self._record(step, adopted=record)
         self._advance()
 
+    def surveyed(self, table: Table, sunk: list[int]) -> None:
+        self.awaited_sinks -= 1
+        table.sunk = sunk
+        self._openable.append(table)
+        self._advance()
+
+    def sunk(self, step: Step, record: Record, failure: Failure | None) -> None:
+        self.awaited_sinks -= 1
+        if failure:
+            self.progress.note_sink_failure(structs.replace(record, outcome=Outcome(failure=failure)))
+            self._stop(step, State.FAILED)
+            return
+        assert step.table.sunk
+        step.table.sunk[step.index] = record.id
+        self._settle(step, record)
+        self._advance()
+
+    def lost_before_sunk(self, step: Step, record: Record) -> None:
+        self.awaited_sinks -= 1
+        self.progress.lost.add(record.id)
+        self.put_off(step)
+
     def sheets(self) -> Iterable[tuple[Table, str]]:
         """The tables whose sheet is worth storing, each with its basis."""
         for table in self.tables.values():
@@ -164,7 +195,14 @@ class Plan:
     def _open(self, table: Table) -> None:
         if not self.opener.find_keys(table):
             return
-        for index in self.opener.open(table):
+        if table.node.sinks and table.sunk is None and not self._previewing:
+            self.to_survey.append(table)
+            self.awaited_sinks += 1
+            return
+        rows = self.opener.open(table)
+        if (sunk := table.sunk) and sunk != (ids := table.sheet.ids):
+            rows = sorted({*rows, *(row for row in table.rows if sunk[row] != ids[row])})
+        for index in rows:
             self._consider(Step(table, index))
         table.opened = True
         self._release(table.awaiting_open)
@@ -189,7 +227,7 @@ class Plan:
                     return
                 above.dependents.append(step)
                 step.unsettled += 1
-                step.unavailable += above.state is not State.MADE
+                step.unavailable += above.state is not State.MADE or above.table.sunk is not None
         self._decide(step)
 
     def _standing_record(self, step: Step) -> Record | None:
@@ -328,6 +366,11 @@ class Plan:
 
     def _settle(self, step: Step, record: Record) -> None:
         table, node, reads = step.table, step.table.node, record.outcome.reads
+        if table.sunk and table.sunk[step.index] != record.id:
+            step.state = State.SINKING
+            self.to_sink.append((step, record))
+            self.awaited_sinks += 1
+            return
         stamp = table.stamp(step.index) if node.dimensions else BLANK
         table.sheet.put(step.index, stamp, record.token(node.by_value), record.id, " ".join(reads))
         if node.kind == "sensor" and reads and reads[0]:

@@ -18,10 +18,15 @@ Row = tuple[Table, int]
 def make_plan(scope: Scope, known: Known, progress: Progress) -> Plan:
     while True:
         plan = Plan(scope, known, progress)
-        if not progress.executed:
-            plan.opener.check_selection()
-        if not find_lost(plan, [*output_rows(plan), *_inputs_of_due_steps(plan)]) and not plan.outdated:
+        if is_sound(plan):
             return plan
+
+
+def is_sound(plan: Plan) -> bool:
+    """Whether a plan in which no step has started can go ahead. If not, another has to be made."""
+    if not plan.progress.executed:
+        plan.opener.check_selection()
+    return not find_lost(plan, [*output_rows(plan), *_inputs_of_due_steps(plan)]) and not plan.outdated
 
 
 def output_rows(plan: Plan) -> list[Row]:

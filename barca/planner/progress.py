@@ -35,6 +35,11 @@ class Progress:
     def has_run(self, node: str) -> bool:
         return node in self.tallies
 
+    def note_sink_failure(self, record: Record) -> None:
+        """This record is never stored: the step itself has a result."""
+        self.tallies.setdefault(record.node, Tally()).failures += 1
+        self.failed[record.node, record.key] = record
+
     def note(self, record: Record) -> None:
         tally = self.tallies.get(record.node) or self.tallies.setdefault(record.node, Tally())
         self.executed += 1

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 RUN_SHIFT = 32
 """A record's id is its run's number followed by a counter, so runs need not agree on ids."""
+SINK_ERROR = "SinkError: "
+"""Starts the failure of a step that has a result, which one of its sinks lacks."""
 
 
 class Artifact(Struct, frozen=True, array_like=True, gc=False):

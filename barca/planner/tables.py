@@ -22,6 +22,7 @@ class State(Enum):
     DUE = "sure to run"
     RUNNING = "handed to a worker"
     MADE = "its value can be read, but its artifact or an input's is still being written"
+    SINKING = "has a record, which its sinks have yet to hold"
     SETTLED = "has a record"
     FAILED = "failed"
     BLOCKED = "cannot run in this plan, because of an input"
@@ -114,6 +115,7 @@ class Table:
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
         self.opened = False
+        self.sunk: list[int] | None = None  # in a run, the record that all its sinks hold for each row
         self.gates = 0  # upstream tables that must open or finish before it can open
         self.awaiting_open: list[Table] = []
         self.awaiting_end: list[Table] = []

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from barca import timing
 from barca.errors import InfraError
@@ -21,14 +22,20 @@ from barca.runtime.project import Project
 from barca.runtime.running import Workers
 from barca.store.runs import Run
 
+if TYPE_CHECKING:
+    from barca.runtime.sinking import Sinks
+
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
 _MAX_PLANS = 20
 
 
 class Driver:
-    def __init__(self, project: Project, observer: Observer, workers: Workers, run: Run) -> None:
+    def __init__(
+        self, project: Project, observer: Observer, workers: Workers, run: Run, sinks: "Sinks | None"
+    ) -> None:
         self._project, self._observer, self._workers, self._run = project, observer, workers, run
+        self._sinks = sinks
         self._interrupts = 0
         self._awaited: set[Table] = set()
 
@@ -90,6 +97,8 @@ class Driver:
             if self._interrupts:
                 dispatcher.cancel(at_once=self._interrupts > 1)
             going = dispatcher.advance(max(0, next_commit - time.monotonic()))
+            if self._sinks and plan.awaited_sinks:
+                going |= self._sinks.turn(plan, pool.wake, not going, self._interrupts)
             for step, record in plan.recorded:
                 observer.recorded(step.table, record)
                 claimed.append(step)

@@ -96,7 +96,9 @@ class Fusion:
             budget += self._cost(table)
             if table not in self._costs:
                 lease = self._lease * _GUESSED_LEASE
-            for below in call[0].dependents[:_MAX_JOBS] if table.node.batch is None else ():
+            for below in (
+                call[0].dependents[:_MAX_JOBS] if table.node.batch is None and not table.sunk else ()
+            ):
                 inputs_here[below] = inputs_here.get(below, 0) + 1
                 fusable = below.table.node.kind == "asset" and below.table.node.batch is None
                 if (
@@ -140,7 +142,7 @@ class Fusion:
             else:
                 (self._chains if _follows_its_key(step.table) else self._queue).append([step])
         # A batch is grouped once all its keys are decided and its inputs are written.
-        stuck = idle and not (self._chains or self._queue or self._later)
+        stuck = idle and not (self._chains or self._queue or self._later or self._plan.awaited_sinks)
         for table, steps in list(self._ungrouped.items()):
             if stuck or not any(link.source.steps for link in table.links):
                 del self._ungrouped[table]

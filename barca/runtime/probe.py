@@ -1,7 +1,7 @@
 """The few questions that only the user's code can answer, asked in a process of their own.
 
-They are keys that cannot be read from source, the labels of `batches_by`, and the printable form
-of a pickle. No step runs here, and the process that asks never imports the project.
+They are keys that cannot be read from source, the labels of `batches_by`, and the printable or
+exported form of a pickle. No step runs here, and the process that asks never imports the project.
 """
 
 import os
@@ -85,4 +85,15 @@ def _printable(paths: list[str]) -> Any:
     return [values.jsonable(values.load(path, "pickle", None)) for path in paths]
 
 
-_QUESTIONS: dict[str, Any] = {"keys": _keys, "batches": _batches, "printable": _printable}
+def _rendered(*arguments: Any) -> Any:
+    from barca.store.sinks.rendering import render_all
+
+    return render_all(*arguments)
+
+
+_QUESTIONS: dict[str, Any] = {
+    "keys": _keys,
+    "batches": _batches,
+    "printable": _printable,
+    "rendered": _rendered,
+}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class NeedsEngine(Exception):
-    """A step has to run and no engine is up. Nothing has been written."""
+    """A step has to run and no engine is up. Nothing but sinks has been written."""
 
 
 class Workers(Protocol):
@@ -40,6 +40,12 @@ def execute(
     project: Project, plan: Plan, observer: Observer, workers: Workers | None, started: float
 ) -> tuple[Plan, Run]:
     """Returns the last plan, whose tables hold the results."""
+    sinks = None
+    if project.graph.has_sinks:
+        from barca.runtime.sinking import Sinks
+
+        sinks = Sinks(project, observer)
+        plan = sinks.catch_up(plan)
     if plan.ready and workers is None:
         raise NeedsEngine
     run = begin_run(project, plan, started)
@@ -47,7 +53,7 @@ def execute(
         if plan.ready and workers:
             from barca.runtime.driver import Driver
 
-            plan = Driver(project, observer, workers, run).drive(plan)
+            plan = Driver(project, observer, workers, run, sinks).drive(plan)
     except (BarcaError, KeyboardInterrupt) as error:
         run.status = "error" if isinstance(error, BarcaError) else "cancelled"
         run.error = getattr(error, "message", None)

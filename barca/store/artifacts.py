@@ -87,7 +87,7 @@ def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
             packed.write(staged)
             content = file_digest(staged)
         else:
-            _write_bytes(staged, data)
+            write_bytes(staged, data)
         path = f"{folder}/{name()}"
         if not in_place:
             _replace(staged, f"{root}/{path}")
@@ -113,7 +113,7 @@ def _make_folder(directory: str) -> bool:
     return True
 
 
-def _write_bytes(path: str, data: bytes) -> None:
+def write_bytes(path: str, data: bytes) -> None:
     """Three system calls, where `open` makes six."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
@@ -140,7 +140,7 @@ def clear_the_way(path: str) -> None:
 
 def restore(path: str, data: bytes) -> None:
     _make_folder(os.path.dirname(path))
-    _write_bytes(staged := f"{path}.{os.getpid()}.partial", data)
+    write_bytes(staged := f"{path}.{os.getpid()}.partial", data)
     _replace(staged, path)
 
 

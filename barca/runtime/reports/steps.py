@@ -6,7 +6,7 @@ from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
 from barca.planner.lookup import Why
 from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
-from barca.planner.records import Record
+from barca.planner.records import SINK_ERROR, Record
 from barca.planner.tables import Table, step_id
 from barca.planner.verdicts import Verdict, verdicts
 from barca.runtime.events import Observer
@@ -137,12 +137,15 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
                 f"step '{name}' {failure.error}",
                 "Free some disk space, or make the folder writable, and run the command again.",
             )
-        return StepFailed(
+        error = StepFailed(
             name,
             failure.error,
             failure.traceback,
             node_folder(project.settings.state_folder, record.node, project.graph.nodes),
         )
+        if failure.error.startswith(SINK_ERROR):
+            error.remediation = "Fix the sink and run the same command again: the step's result is cached."
+        return error
     return None
 
 

@@ -1,0 +1,117 @@
+"""`@sink`: its arguments, and the check that no two sinks can write the same file."""
+
+import ast
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from barca.errors import UsageError, suggest
+from barca.planner.nodes import Node, Sink
+
+_OPTIONS = ("serializer", "partition_by", "rows_per_file")
+_BY_EXTENSION = {".json": "json", ".pkl": "pickle", ".pickle": "pickle", ".parquet": "parquet", ".csv": "csv"}
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+def read_sink(place: str, decorator: ast.expr, value_of: Callable[[str, ast.expr], Any]) -> Sink:
+    """`value_of` gives the value of an argument, from its name and its expression."""
+
+    def refuse(cause: str, fix: str) -> UsageError:
+        return UsageError(f"{place}: {cause}", fix)
+
+    if not isinstance(decorator, ast.Call) or len(decorator.args) != 1:
+        raise refuse(
+            "@sink takes one argument by position, its path",
+            'Write @sink("out/data.json"), and name the others: serializer="json".',
+        )
+    given = {}
+    for keyword in decorator.keywords:
+        if keyword.arg not in _OPTIONS:
+            raise refuse(
+                f"`{keyword.arg or '**'}` is not an argument of @sink, which accepts: {', '.join(_OPTIONS)}",
+                f"Remove or rename it.{suggest(keyword.arg or '', list(_OPTIONS))}",
+            )
+        given[keyword.arg] = value_of(keyword.arg, keyword.value)
+    path = value_of("path", decorator.args[0])
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    serializer, columns, rows = (given.get(name) for name in _OPTIONS)
+    if not isinstance(path, str) or not path.isprintable() or not path.strip("./"):
+        raise refuse(f"the path of @sink is {path!r}", 'Name a file, or a folder of its own: "out/orders/".')
+    if serializer not in (None, *_BY_EXTENSION.values()):
+        raise refuse(f"serializer= is {serializer!r}", "Make it one of 'json', 'pickle', 'parquet', 'csv'.")
+    if not path.endswith("/"):
+        if columns is not None or rows is not None:
+            raise refuse(
+                f"partition_by= and rows_per_file= are for a dataset, and {path} is a file",
+                'End the path with `/`. A Path drops it, so write f"{folder}/".',
+            )
+        return Sink(path, place, serializer or _BY_EXTENSION.get(os.path.splitext(path)[1].lower()))
+    if serializer == "pickle":
+        raise refuse("a dataset cannot be made of pickles", "Use parquet, csv or json, or name a file.")
+    columns = () if columns is None else columns
+    named = isinstance(columns, list | tuple) and all(isinstance(name, str) and name for name in columns)
+    if not named or len(set(columns)) < len(columns):
+        raise refuse(f"partition_by= is {columns!r}", "Make it a list of column names, each given once.")
+    if rows is not None and (type(rows) is not int or rows < 1):
+        raise refuse(f"rows_per_file= is {rows!r}", "Make it a whole number of at least 1.")
+    return Sink(path, place, serializer, tuple(columns), rows)
+
+
+def is_url(location: str) -> bool:
+    return bool(_URL.match(location))
+
+
+def locate(sink: Sink, root: str, environ: Mapping[str, str]) -> str:
+    """A URL or an absolute path, with no `/` at its end."""
+    path = sink.path.removeprefix("file://")
+    if is_url(path):
+        return path.rstrip("/")
+    if path.startswith("~/") and "HOME" in environ:
+        path = environ["HOME"] + path[1:]
+    return os.path.normpath(os.path.join(root, path))
+
+
+def folded(name: str) -> str:
+    """Two names with the same folded form are one file on some filesystems."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFKD", name).casefold()
+
+
+def check_sinks(nodes: Iterable[Node], root: str, environ: Mapping[str, str]) -> None:
+    """A sink claims its path and all below it. A partitioned file claims every name a key could give it."""
+    claims: list[tuple[str, str, Node, Sink]] = []
+    state = folded(os.path.realpath(f"{root}/.barca")) + "/"
+    for node in nodes:
+        for sink in node.sinks:
+            if repeated := [name for name in sink.partition_by if name in node.dimensions]:
+                raise UsageError(
+                    f"{sink.place}: `{repeated[0]}` is a dimension of {node.name}, so it is a level already",
+                    "Remove it from partition_by=.",
+                )
+            start, end = locate(sink, root, environ), ""
+            if node.dimensions and not sink.is_dataset:
+                start, extension = os.path.splitext(start)
+                start, end = f"{start}_{min(node.dimensions)}_", folded(extension) + "/"
+            start = folded(start if is_url(start) else os.path.realpath(start))
+            if (start + "/").startswith(state):
+                raise UsageError(
+                    f"{sink.place}: the sink {sink.path} is in .barca/", "Choose another folder."
+                )
+            claims.append((start if end else start + "/", end, node, sink))
+    _refuse_overlaps(sorted(claims, key=lambda claim: claim[0]))
+
+
+def _refuse_overlaps(claims: list[tuple[str, str, Node, Sink]]) -> None:
+    """A claim is how its paths start and, if a key follows, how the name with the key in it ends."""
+    for position, (start, end, node, sink) in enumerate(claims):
+        for other_start, other_end, other_node, other in claims[position + 1 :]:
+            if not other_start.startswith(start):
+                break
+            name = (other_start[len(start) :] + other_end).partition("/")[0] + "/"
+            if name.endswith(end):
+                raise UsageError(
+                    f"{other.place}: the sink {other.path} of {other_node.name} collides with the sink "
+                    f"{sink.path} of {node.name} ({sink.place})",
+                    "Give each a path of its own. Names that differ only in case count as one.",
+                )

@@ -1,0 +1,87 @@
+"""A sink's folder in an object store. Each object is replaced whole; a key's several files, one by one."""
+
+import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from barca.remote_settings import Access
+from barca.store.remote import connections
+from barca.store.sinks.places import Written, without
+from barca.store.sinks.rendering import Staged
+
+T = TypeVar("T")
+_FEW = 8
+"""For more objects than this, a listing is quicker than asking about each."""
+_VERSIONS = ("ETag", "etag", "md5Hash", "LastModified", "last_modified", "mtime", "created")
+
+
+class Bucket:
+    def __init__(self, url: str, access: Access) -> None:
+        self._url, self._access = url, access
+
+    def signatures(self, names: list[str]) -> list[str]:
+        if len(names) <= _FEW:
+            return list(map(self._signature, names))
+        folder = os.path.commonpath(names)
+        deep = any("/" in name[len(folder) + 1 :] for name in names)
+        found = self._listing(folder, deep)
+        return [found.get(name, "") for name in names]
+
+    def publish(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
+        names = [stem + ending for ending, _, _ in staged]
+        self._each(lambda file: self._put(stem + file[0], file[1]), staged)
+        self._each(self._delete, [file.name for file in without(old, names)])
+        return list(map(Written, names, self.signatures(names), [content for _, _, content in staged]))
+
+    def remove(self, files: Collection[Written]) -> None:
+        found = self.signatures([file.name for file in files])
+        ours = [file.name for file, now in zip(files, found, strict=True) if now == file.signature]
+        self._each(self._delete, ours)
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._call(name, "cat_file"))
+
+    def has_files(self) -> bool:
+        return any(not name.startswith(".") and "/." not in name for name in self._listing("", deep=True))
+
+    def _signature(self, name: str) -> str:
+        try:
+            return _signature_of(self._call(name, "info"))
+        except FileNotFoundError:
+            return ""
+
+    def _listing(self, folder: str, deep: bool) -> dict[str, str]:
+        try:
+            listing = self._call(folder, "find" if deep else "ls", detail=True)
+        except FileNotFoundError:
+            return {}
+        start = connections.filesystem(self._url, self._access)[1].rstrip("/") + "/"
+        files = [each for each in (listing.values() if deep else listing) if not each["name"].endswith("/")]
+        return {each["name"].removeprefix(start): _signature_of(each) for each in files}
+
+    def _each(self, request: Callable[[T], None], items: list[T]) -> None:
+        if len(items) > 1:
+            connections.each(request, items, self._access)
+        elif items:
+            request(items[0])
+
+    def _put(self, name: str, path: str) -> None:
+        try:
+            connections.put(path, f"{self._url}/{name}", self._access)
+        except FileNotFoundError:
+            connections.check(self._url, self._access)  # which names the missing bucket
+            raise
+        os.unlink(path)
+
+    def _delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call(name, "rm_file")
+
+    def _call(self, name: str, method: str, **options: Any) -> Any:
+        return connections.call(f"{self._url}/{name}".rstrip("/"), self._access, method, **options)
+
+
+def _signature_of(info: dict[str, Any]) -> str:
+    version = next(filter(None, map(info.get, _VERSIONS)), "")
+    return f"{info['size']}:{version}" if info["type"] == "file" else ""

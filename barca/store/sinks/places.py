@@ -1,0 +1,191 @@
+"""The folder that a sink writes to, and the one on a local disk.
+
+A file is staged whole and then renamed, so no reader sees a part of one. A key with several files
+is exchanged as one folder where the system can do that.
+"""
+
+import errno
+import os
+import shutil
+import stat
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from barca.planner.hashing import file_digest
+from barca.store.sinks.rendering import Staged
+
+MARKER = "_barca_sink.json"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Written(NamedTuple):
+    name: str
+    signature: str  # changes whenever the file does
+    digest: str
+
+
+class Place(Protocol):
+    def signatures(self, names: list[str]) -> list[str]:
+        """An empty one for a file that is not there."""
+
+    def publish(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
+        """Put a key's files in place of its `old` ones."""
+
+    def remove(self, files: Collection[Written]) -> None:
+        """Those of them that are still as they were written."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def has_files(self) -> bool:
+        """Hidden ones aside."""
+
+
+def without(files: Collection[Written], names: list[str]) -> list[Written]:
+    kept = set(names)
+    return [file for file in files if file.name not in kept]
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def signatures(self, names: list[str]) -> list[str]:
+        start, found = self._path + "/", []
+        for name in names:
+            try:
+                status = os.stat(start + name)
+                found.append(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+            except OSError:
+                found.append("")
+        return found
+
+    def publish(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
+        names = [stem + ending for ending, _, _ in staged]
+        gone = without(old, names)
+        if len(names) + len(gone) > 1 and (written := self._exchange(stem, staged, old)):
+            return written
+        written = [
+            Written(name, _move(path, f"{self._path}/{name}"), content)
+            for name, (_, path, content) in zip(names, staged, strict=True)
+        ]
+        for file in gone:
+            _unlink(self._path, file.name)
+        return written
+
+    def remove(self, files: Collection[Written]) -> None:
+        for file in files:
+            if self._is_ours(file):
+                _unlink(self._path, file.name)
+
+    def read(self, name: str) -> bytes:
+        with open(f"{self._path}/{name}", "rb") as file:
+            return file.read()
+
+    def has_files(self) -> bool:
+        return any(not name.startswith(".") and "/." not in name for name in _files_in(self._path))
+
+    def _is_ours(self, file: Written) -> bool:
+        """A copy of the project, or `touch`, changes the signature and not the content."""
+        path = f"{self._path}/{file.name}"
+        if os.path.islink(path) or not os.path.isfile(path):
+            return False
+        return self.signatures([file.name]) == [file.signature] or file_digest(path) == file.digest
+
+    def _exchange(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
+        """Nothing, if the key's folder cannot be replaced as a whole."""
+        folder = os.path.realpath(f"{self._path}/{stem}")
+        ours = {MARKER, *(file.name for file in old)}
+        if not staged or not ours.issuperset(stem + name for name in _files_in(folder)):
+            return []
+        new = staged[0][1] + ".folder"
+        os.makedirs(os.path.dirname(folder), exist_ok=True)
+        try:
+            for ending, path, _ in staged:
+                os.makedirs(os.path.dirname(f"{new}/{ending}"), exist_ok=True)
+                os.link(path, f"{new}/{ending}")
+            if not stem:
+                shutil.copy2(f"{folder}/{MARKER}", new)
+            if os.path.exists(folder):
+                shutil.copymode(folder, new)
+                _swap(new, folder)
+            else:
+                os.rename(new, folder)
+        except OSError:  # another filesystem, or one that cannot do this
+            return []
+        for _, path, _ in staged:
+            _date(path)
+            os.unlink(path)
+        names = [stem + ending for ending, _, _ in staged]
+        return list(map(Written, names, self.signatures(names), [content for _, _, content in staged]))
+
+
+def _move(staged: str, path: str) -> str:
+    """Returns the file's signature. A link at `path` stays, and so do the permissions of a file."""
+    with suppress(FileNotFoundError):
+        mode = os.lstat(path).st_mode
+        if stat.S_ISLNK(mode):
+            path = os.path.realpath(path)
+            mode = os.stat(path).st_mode
+        if not stat.S_ISREG(mode):
+            raise OSError(
+                errno.EEXIST, f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}"
+            )
+        os.chmod(staged, stat.S_IMODE(mode))
+    modified = _date(staged)
+    try:
+        _rename(staged, path)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        _rename(staged, path)
+    status = os.stat(path)
+    # A later time is that of another writer. An earlier one is this one, on a coarser clock.
+    return f"{status.st_size}:{min(modified, status.st_mtime_ns)}:{status.st_ctime_ns}"
+
+
+def _date(path: str) -> int:
+    """The kernel's own clock is coarse, so a change straight after the write could go unseen."""
+    now = time.time_ns()
+    os.utime(path, ns=(now, now))
+    return now
+
+
+def _rename(staged: str, path: str) -> None:
+    try:
+        os.replace(staged, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        beside = f"{os.path.dirname(path)}/.barca-{os.getpid()}.partial"
+        try:
+            shutil.copy2(staged, beside)
+            os.replace(beside, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(beside)
+
+
+def _swap(one: str, other: str) -> None:
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if not rename or rename(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE):
+        raise OSError("folders cannot be exchanged here")
+
+
+def _unlink(root: str, name: str) -> None:
+    """With the folders that this leaves empty."""
+    with suppress(FileNotFoundError):
+        os.unlink(f"{root}/{name}")
+    with suppress(OSError):
+        while name := os.path.dirname(name):
+            os.rmdir(f"{root}/{name}")
+
+
+def _files_in(folder: str) -> Iterator[str]:
+    """A link to a folder counts as a file."""
+    for parent, folders, files in os.walk(folder):
+        start = f"{parent}/"[len(folder) + 1 :]
+        yield from (start + name for name in files)
+        yield from (start + name for name in folders if os.path.islink(f"{parent}/{name}"))

@@ -1,0 +1,186 @@
+"""From an artifact to the files of one key of a sink, written to a staging folder.
+
+A file in the artifact's own format is a copy, for which no table library is imported. Reading a
+pickle runs code, so one that holds more than plain data is left to a process that may import the
+project.
+"""
+
+import os
+import pickle
+import shutil
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from barca.errors import BarcaError
+from barca.planner.hashing import bytes_digest, file_digest
+from barca.planner.nodes import Sink
+from barca.planner.records import Artifact
+from barca.store import artifacts, values
+from barca.store.plain import loads_plain
+from barca.store.sinks.naming import levels
+from barca.store.values import arrow, delimited, tables
+from barca.store.values.libraries import execute
+
+Staged = tuple[str, str, str]
+"""What follows the key's own path in the file's name, where the file is now, and its digest."""
+_READ_WHOLE = 1 << 20
+_EXTENSIONS = {"parquet": ".parquet", "csv": ".csv", "json": ".jsonl"}
+_ROWS_AT_ONCE = 20_000
+
+
+class Order(Struct):
+    sink: Sink
+    dimensions: tuple[str, ...]
+    artifact: Artifact
+    staging: str  # how the paths of its staged files start
+
+
+def render(root: str, order: Order, trusted: bool = False) -> list[Staged]:
+    """Raises `Damaged`, and unless the process is `trusted` with the project's code, `NotPlain`."""
+    sink, artifact, staging = order.sink, order.artifact, order.staging
+    path = f"{root}/{artifact.path}"
+    copies = not sink.is_dataset and sink.format in (None, artifact.format)
+    if copies and artifact.format != "parquet" and artifact.size <= _READ_WHOLE:
+        return [("", staging, _write_bytes(staging, artifacts.read_bytes(root, artifact)))]
+    if not artifacts.intact(root, artifact):
+        raise artifacts.Damaged(artifact)
+    if copies and not (artifact.format == "parquet" and arrow.HIDDEN.encode() in _footer(path)):
+        shutil.copyfile(path, staging)
+        return [("", staging, artifact.digest)]
+    if artifact.format == "pickle" and not trusted:
+        value = loads_plain(artifacts.read_bytes(root, artifact))
+    else:
+        reader = _maker(path, artifact) if sink.format == "pickle" else "arrow"
+        value = values.load(path, artifact.format, None if artifact.format == "pickle" else reader)
+    if sink.is_dataset:
+        return _dataset(order, value)
+    format = sink.format or artifact.format
+    if format in ("json", "pickle"):
+        return [
+            ("", staging, _write_bytes(staging, _json(value) if format == "json" else pickle.dumps(value)))
+        ]
+    return [("", staging, _write_table(staging, _table(value, f"a {format} file"), format))]
+
+
+def render_all(root: str, orders: list[Order]) -> list[list[Staged] | str]:
+    """For a process that may import the project. A failure is given as its description."""
+    results: list[list[Staged] | str] = []
+    for order in orders:
+        try:
+            results.append(render(root, order, trusted=True))
+        except Exception as error:  # a value's own methods may raise anything
+            results.append(describe(error))
+    return results
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, BarcaError):
+        return f"{error.message}. {error.remediation}"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error) if isinstance(error, values.ValueFault) else f"{type(error).__name__}: {error}"
+
+
+def _dataset(order: Order, value: Any) -> list[Staged]:
+    sink, staging = order.sink, order.staging
+    if sink.format in (None, "json") and not (
+        values.library_of(value) or sink.partition_by or sink.rows_per_file
+    ):
+        return [("part-0.jsonl", staging, _write_bytes(staging, _json(value) + b"\n"))]
+    table, format = _table(value, "this dataset"), sink.format or "parquet"
+    if missing := [name for name in sink.partition_by if name not in table.column_names]:
+        raise values.ValueFault(
+            f"partition_by= names `{missing[0]}`, but the columns are: {', '.join(table.column_names)}"
+        )
+    kept = table.select([n for n in table.column_names if n not in (*order.dimensions, *sink.partition_by)])
+    if not kept.num_columns:
+        raise values.ValueFault("every column is a level of the path, which leaves none for the files")
+    staged: list[Staged] = []
+    for folder, rows in _groups(table, sink.partition_by) if sink.partition_by else [("", None)]:
+        part = kept if rows is None else kept.take(rows)
+        size = sink.rows_per_file or len(part) or 1
+        for number, start in enumerate(range(0, len(part) or 1, size)):
+            path = f"{staging}.{len(staged)}"
+            content = _write_table(path, part.slice(start, size), format)
+            staged.append((f"{folder}part-{number}{_EXTENSIONS[format]}", path, content))
+    return staged
+
+
+def _groups(table: Any, columns: tuple[str, ...]) -> list[tuple[str, Any]]:
+    """The folder and the row numbers of each combination of values."""
+    import numpy as np
+
+    if not len(table):
+        return []
+    names, codes = [], []
+    for name in columns:
+        column = table[name].combine_chunks()
+        column = column.dictionary_decode() if hasattr(column, "dictionary") else column
+        encoded = column.dictionary_encode(null_encoding="encode")
+        names.append(levels(name, encoded.dictionary.to_pylist()))
+        if len(set(names[-1])) < len(names[-1]):
+            raise values.ValueFault(f"column `{name}` has different values that print alike")
+        codes.append(encoded.indices.to_numpy())
+    order = np.lexsort(codes)
+    starts = np.flatnonzero(np.any([np.diff(code[order]) for code in codes], axis=0)) + 1
+    return [
+        ("".join([folders[code[rows[0]]] for folders, code in zip(names, codes, strict=True)]), rows)
+        for rows in np.split(order, starts)
+    ]
+
+
+def _table(value: Any, what: str) -> Any:
+    if not values.library_of(value):
+        raise values.ValueFault(f"{what} needs a table, and the result is a {type(value).__name__}")
+    return tables.to_arrow(execute(value))
+
+
+def _write_table(path: str, table: Any, format: str) -> str:
+    if format == "csv":
+        return _write_bytes(path, delimited.encode(table))
+    if format == "parquet":
+        import pyarrow.parquet as pq
+
+        pq.write_table(table, path, compression="zstd")
+    else:
+        with open(path, "wb") as file:
+            for start in range(0, len(table), _ROWS_AT_ONCE):
+                file.write(_ENCODER.encode_lines(_simpler(table.slice(start, _ROWS_AT_ONCE))))
+    return file_digest(path)
+
+
+def _write_bytes(path: str, data: bytes) -> str:
+    artifacts.write_bytes(path, data)
+    return bytes_digest(data)
+
+
+def _simpler(value: Any) -> Any:
+    if type(value).__module__.partition(".")[0] not in ("numpy", "pandas", "polars", "pyarrow"):
+        raise values.ValueFault(f"JSON cannot hold a {type(value).__name__}. Convert it, or use a .pkl file")
+    return (
+        tables.to_arrow(value).to_pylist()
+        if values.library_of(value) == "pyarrow"
+        else values.jsonable(value)
+    )
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_simpler, decimal_format="number")
+_json = _ENCODER.encode
+
+
+def _footer(path: str) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(-8, os.SEEK_END)
+        size = int.from_bytes(file.read(4), "little")
+        file.seek(-8 - size, os.SEEK_END)
+        return file.read(size)
+
+
+def _maker(path: str, artifact: Artifact) -> str:
+    """The library of the table that the step returned."""
+    if artifact.format != "parquet":
+        return "pandas"
+    footer = _footer(path)
+    return "pandas" if b"pandas_version" in footer else "arrow" if b"parquet-cpp" in footer else "polars"

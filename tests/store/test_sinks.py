@@ -1,0 +1,138 @@
+"""Declaring sinks, naming their files, and putting them in place."""
+
+import errno
+import os
+from urllib.parse import unquote
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from barca.config import load_settings
+from barca.errors import UsageError
+from barca.planner.graph import Graph
+from barca.planner.keys import Keys
+from barca.planner.sinks import folded
+from barca.store.sinks.naming import file_names, folder_names
+from barca.store.sinks.places import Folder
+
+KEYED = 'partitions={"k": partitions(["a"])}'
+TEXTS = st.lists(st.text("aAbB_%41/.= éÉe\u0301ßs\u212ak", max_size=4), min_size=1, max_size=6, unique=True)
+
+
+def graph(folder, *decorators):
+    """A node for each pair of a sink's arguments and an asset's."""
+    nodes = [
+        f"@asset({asset})\n@sink({sink})\ndef n{i}(k=0): pass" for i, (sink, asset) in enumerate(decorators)
+    ]
+    start = "import os\nfrom pathlib import Path\nfrom barca import *\nOUT = Path('/data')\n"
+    (folder / "p.py").write_text(start + "\n".join(nodes))
+    return Graph(load_settings(str(folder), {}), [])
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [
+        ('f"{OUT}/a.json"', "/data/a.json"),
+        ('OUT / "a" / "b.csv"', "/data/a/b.csv"),
+        ('os.path.join(OUT, "a.json")', "/data/a.json"),
+        ('Path(__file__).resolve().parent / "a.json"', "{root}/a.json"),
+        ('os.path.dirname(__file__) + "/set/"', "{root}/set/"),
+    ],
+)
+def test_a_path_may_be_a_constant_expression(tmp_path, written, path):
+    (sink,) = graph(tmp_path, (written, "")).nodes["p.py:n0"].sinks
+    assert sink.path == path.format(root=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("", "one argument by position"),
+        ('path="a.json"', "one argument by position"),
+        ('"a", "json"', "one argument by position"),
+        ('"a", serialiser="json"', "Did you mean `serializer`"),
+        ('"a", serializer="xml"', "serializer= is 'xml'"),
+        ("3", "the path of @sink is 3"),
+        ('"./"', "a folder of its own"),
+        ('os.environ["OUT"]', "without running the file"),
+        ('OUT / "set/", partition_by=["a"]', "End the path with `/`"),
+        ('"set/", partition_by="day"', "a list of column names"),
+        ('"set/", partition_by=["k"]', "is a dimension"),
+        ('"set/", rows_per_file=0', "at least 1"),
+        ('"set/", serializer="pickle"', "cannot be made of pickles"),
+        ('".barca/a.json"', "is in .barca/"),
+    ],
+)
+def test_a_wrong_sink_is_refused_with_its_line(tmp_path, arguments, said):
+    with pytest.raises(UsageError, match="p.py:6: ") as refusal:
+        graph(tmp_path, (arguments, KEYED))
+    assert said in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "collide"),
+    [
+        (("out/a.json", ""), ("./out/../OUT/A.json", ""), True),
+        (("out/", ""), ("out/a.json", ""), True),
+        (("out/", KEYED), ("out/inner/", ""), True),
+        (("out", ""), ("out/a.json", ""), True),
+        (("v.json", KEYED), ("v.json", KEYED), True),
+        (("v.json", KEYED), ("v_k_b.json", ""), True),
+        (("v.json", KEYED), ("v_k_b.json", KEYED), True),
+        (("s3://b/set/", ""), ("s3://b/set/a.json", ""), True),
+        (("v.json", KEYED), ("v.json", ""), False),
+        (("v.json", KEYED), ("v.csv", KEYED), False),
+        (("out/", ""), ("out2/", ""), False),
+        (("a.json", ""), ("a.json.bak", ""), False),
+    ],
+)
+def test_sinks_that_could_share_a_file_are_refused(tmp_path, one, other, collide):
+    decorators = [(repr(path), asset) for path, asset in (one, other)]
+    if collide:
+        with pytest.raises(UsageError, match="collides with"):
+            graph(tmp_path, *decorators)
+    else:
+        assert graph(tmp_path, *decorators).has_sinks
+
+
+def test_key_text_stays_text():
+    keys = Keys({"k": ["007", "New_York", "a/b", "münchen", "x" * 300]})
+    *plain, long = file_names("v.json", keys)
+    assert plain == ["v_k_007.json", "v_k_New_York.json", "v_k_a%2Fb.json", "v_k_münchen.json"]
+    assert len(long) == 255 and long.endswith(".json")
+    keys = Keys({"year": [2026], "city": ["a b", "c"]})
+    assert file_names("v.json", keys) == ["v_city_a%20b_year_2026.json", "v_city_c_year_2026.json"]
+    assert folder_names(keys) == ["year=2026/city=a%20b/", "year=2026/city=c/"]
+    assert len(set(file_names("v", Keys({"a": ["x_b", "x"], "b": ["y", "b_y"]})))) == 4
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(TEXTS, TEXTS)
+def test_no_two_keys_share_a_path(firsts, seconds):
+    keys = Keys({"a": firsts, "b": seconds})
+    for names in (file_names("v.json", keys), folder_names(keys)):
+        assert len(set(map(folded, names))) == len(keys)
+    decoded = [tuple(unquote(level[2:]) for level in name.split("/")[:-1]) for name in folder_names(keys)]
+    assert decoded == keys.values
+
+
+def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
+    staged, target, replace = tmp_path / "staged", tmp_path / "out/v.json", os.replace
+    target.parent.mkdir()
+    target.write_text("old")
+    target.chmod(0o600)
+    staged.write_text("new")
+
+    def within_one_folder(source, destination):
+        if os.path.dirname(source) != os.path.dirname(destination):
+            raise OSError(errno.EXDEV, "another filesystem")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", within_one_folder)
+    folder = Folder(str(target.parent))
+    with target.open() as reader:
+        (written,) = folder.publish("v.json", [("", str(staged), "")], ())
+        assert (reader.read(), target.read_text()) == ("old", "new")
+    assert (os.listdir(target.parent), target.stat().st_mode & 0o777) == (["v.json"], 0o600)
+    assert folder.signatures(["v.json"]) == [written.signature]
