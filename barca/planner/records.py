@@ -51,6 +51,11 @@ class Outcome(Struct, array_like=True, gc=False):
     cpu: float = 0
     memory: int = 0
 
+    @property
+    def peak_memory(self) -> int | None:
+        """None where it could not be measured."""
+        return self.memory if self.memory > 1 else None
+
 
 class Record(Struct, array_like=True, gc=False):
     id: int

@@ -102,10 +102,6 @@ def run_detail(ledger: Ledger, run_id: str, limit: int | None, env: str | None) 
     return report
 
 
-def peak_memory(record: Record) -> int | None:
-    return record.outcome.memory if record.outcome.memory > 1 else None
-
-
 def _was_for(run: Run, name: str) -> bool:
     return run.target is not None and (
         name in run.target.split(",") or any(names_node(name, node) for node in run.job.split(","))
@@ -160,7 +156,7 @@ def _step(record: Record, tails: dict[str | None, deque[str]]) -> Document:
         "attempts": record.attempts,
         "elapsed_seconds": outcome.elapsed,
         "cpu_seconds": outcome.cpu,
-        "max_rss_bytes": peak_memory(record),
+        "max_rss_bytes": outcome.peak_memory,
         "run_hash": record.run_hash,
         "artifact_path": artifact and artifact.path,
         "artifact_format": artifact and artifact.format,

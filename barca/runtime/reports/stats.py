@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from barca.runtime.reports.history import peak_memory
 from barca.runtime.reports.wording import Document, utc
 from barca.store import past
 from barca.store.ledger import Ledger
@@ -20,7 +19,7 @@ def stats_report(ledger: Ledger, node: str) -> Document:
     successes = [record for record in records if not record.outcome.failure]
     elapsed = sorted(record.outcome.elapsed for record in successes)
     cpu = sorted(record.outcome.cpu for record in successes)
-    memory = sorted(filter(None, map(peak_memory, successes)))
+    memory = sorted(filter(None, (record.outcome.peak_memory for record in successes)))
     repeats = len(records) - len({record.run_hash for record in records})
     return {
         "id": node,
@@ -43,7 +42,7 @@ def stats_report(ledger: Ledger, node: str) -> Document:
                 "created_at": utc(record.created),
                 "elapsed_seconds": record.outcome.elapsed,
                 "cpu_seconds": record.outcome.cpu,
-                "max_rss_bytes": peak_memory(record),
+                "max_rss_bytes": record.outcome.peak_memory,
                 "attempts": record.attempts,
                 "error_message": record.outcome.failure and record.outcome.failure.type_and_message[1],
             }

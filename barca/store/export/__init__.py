@@ -10,7 +10,6 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 
 import lmdb
 
@@ -18,7 +17,7 @@ from barca.errors import InfraError
 from barca.store import journal
 from barca.store.database import FORMAT, too_new
 from barca.store.export import files, tables
-from barca.store.ledger import EXPORTED, Ledger, decode_run
+from barca.store.ledger import EXPORTED, Ledger
 
 Note = Callable[[str], None]
 
@@ -84,10 +83,9 @@ def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: floa
             if (changes := journal.changes_since(transaction, entries, since)) is None:
                 return "behind"
             connection.execute("BEGIN IMMEDIATE")
-            run_id = partial(_run_id, ledger, transaction)
             for name, keys in changes.items():
                 found = dict(transaction.cursor(ledger.database(name)).getmulti(keys))
-                tables.insert(connection, name, found.items(), run_id)
+                tables.insert(connection, name, found.items(), ledger.run_id_of)
                 if gone := [key for key in keys if key not in found]:
                     tables.delete(connection, name, gone)
             connection.execute("UPDATE export SET position = ?", (position,))
@@ -106,7 +104,7 @@ def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str,
             connection.executescript("BEGIN;" + tables.SCHEMA)
             for name in EXPORTED:
                 entries = transaction.cursor(ledger.database(name))
-                tables.insert(connection, name, entries, partial(_run_id, ledger, transaction))
+                tables.insert(connection, name, entries, ledger.run_id_of)
             position = journal.position(transaction, ledger.database("journal"))
             connection.execute("INSERT INTO export VALUES (?, ?)", (ledger.identity, position))
             connection.execute("COMMIT")
@@ -128,6 +126,3 @@ def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str,
         files.remove(staged)
 
 
-def _run_id(ledger: Ledger, transaction: lmdb.Transaction, number: int) -> str | None:
-    data = transaction.get(number.to_bytes(8), db=ledger.database("runs"))
-    return decode_run(data).run_id if data else None

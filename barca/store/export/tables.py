@@ -7,7 +7,7 @@ structure gains. The other columns are for people.
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from msgspec import json
@@ -19,7 +19,8 @@ SCHEMA = """
 CREATE TABLE runs (
   number INTEGER PRIMARY KEY, run_id TEXT, command TEXT, target TEXT, job TEXT, files TEXT, status TEXT,
   started_at TEXT, finished_at TEXT, elapsed_seconds REAL, steps_total INTEGER, steps_executed INTEGER,
-  steps_cached INTEGER, attempts INTEGER, triggered_by TEXT, failed_node TEXT, error TEXT, packed BLOB);
+  steps_cached INTEGER, attempts INTEGER, triggered_by TEXT, scheduled_at TEXT, schedule_id TEXT,
+  client_run_id TEXT, failed_node TEXT, error TEXT, packed BLOB);
 CREATE TABLE materializations (
   id INTEGER PRIMARY KEY, run_id TEXT, node_id TEXT, partition TEXT, run_hash TEXT, status TEXT,
   created_at TEXT, elapsed_seconds REAL, cpu_seconds REAL, max_rss_bytes INTEGER, attempts INTEGER,
@@ -38,7 +39,7 @@ CREATE VIEW logs AS SELECT
 Entry = tuple[Any, Any]
 Row = tuple[Any, ...]
 RunIds = Callable[[int], str | None]
-_TABLES = {"runs": ("runs", 18), "records": ("materializations", 18), "logs": ("log_chunks", 3)}
+_TABLES = {"runs": ("runs", 21), "records": ("materializations", 18), "logs": ("log_chunks", 3)}
 
 
 def insert(connection: sqlite3.Connection, database: str, entries: Iterable[Entry], run_id: RunIds) -> None:
@@ -46,7 +47,7 @@ def insert(connection: sqlite3.Connection, database: str, entries: Iterable[Entr
     if database == "runs":
         rows = (_run(data) for _, data in entries)
     elif database == "records":
-        rows = _materializations(entries, cache(run_id))
+        rows = _materializations(entries, run_id)
     elif database == "logs":
         rows = ((*_chunk(key), data.decode()) for key, data in entries)
     else:
@@ -93,18 +94,21 @@ def _run(data: bytes) -> Row:
         *(run.number, run.run_id, run.command, run.target, run.job, json.encode(run.files).decode()),
         *(run.status, _utc(int(run.started)), *end),
         *(run.steps_total, run.steps_executed, run.steps_cached, run.attempts),
-        *(run.triggered_by, run.failed_node, run.error, data),
+        *(run.triggered_by, run.scheduled_at, run.schedule_id, run.client_run_id, run.failed_node, run.error, data),
     )
 
 
-def _materializations(entries: Iterable[Entry], run_id: RunIds) -> Iterator[Row]:
+def _materializations(entries: Iterable[Entry], run_id_of: RunIds) -> Iterator[Row]:
+    run, run_id = 0, None
     for _, data in entries:
         record = decode_record(data)
+        if record.id >> RUN_SHIFT != run:
+            run, run_id = record.id >> RUN_SHIFT, run_id_of(record.id)
         outcome = record.outcome
         artifact, failure = outcome.artifact, outcome.failure
         yield (
             record.id,
-            run_id(record.id >> RUN_SHIFT),
+            run_id,
             f"{record.node}[{record.key}]" if record.key else record.node,
             record.key or None,
             record.run_hash,
@@ -112,7 +116,7 @@ def _materializations(entries: Iterable[Entry], run_id: RunIds) -> Iterator[Row]
             _utc(int(record.created)),
             outcome.elapsed,
             outcome.cpu,
-            outcome.memory if outcome.memory > 1 else None,
+            outcome.peak_memory,
             record.attempts,
             *((artifact.format, artifact.size, artifact.path, artifact.digest) if artifact else (None,) * 4),
             *(failure.type_and_message if failure else (None, None)),
