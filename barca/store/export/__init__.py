@@ -37,7 +37,7 @@ def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2, damaged
     ledger.close_killed_runs()
     ledger.changed = False
     try:
-        with locked(path), ledger.reading() as transaction:
+        with locked(path, wait > 0), ledger.reading() as transaction:
             if why := "damaged" if damaged else _update(ledger, transaction, path, wait):
                 _rebuild(ledger, transaction, path, why, note)
     except (sqlite3.Error, OSError) as error:
@@ -58,11 +58,11 @@ def refuse_newer(path: str) -> int | None:
 
 
 @contextmanager
-def locked(path: str) -> Iterator[None]:
+def locked(path: str, wait: bool = True) -> Iterator[None]:
     """Keeps other commands from changing or replacing the export."""
     descriptor = os.open(path + ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
     finally:
         os.close(descriptor)
@@ -124,5 +124,3 @@ def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str,
         files.move(staged, path)
     finally:
         files.remove(staged)
-
-

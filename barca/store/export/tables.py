@@ -94,7 +94,15 @@ def _run(data: bytes) -> Row:
         *(run.number, run.run_id, run.command, run.target, run.job, json.encode(run.files).decode()),
         *(run.status, _utc(int(run.started)), *end),
         *(run.steps_total, run.steps_executed, run.steps_cached, run.attempts),
-        *(run.triggered_by, run.scheduled_at, run.schedule_id, run.client_run_id, run.failed_node, run.error, data),
+        *(
+            run.triggered_by,
+            run.scheduled_at,
+            run.schedule_id,
+            run.client_run_id,
+            run.failed_node,
+            run.error,
+            data,
+        ),
     )
 
 
