@@ -88,6 +88,8 @@ def _pending(plan: Plan, table: Table, row: int, waits_for: str) -> Why:
     candidates = plan.known.candidates(table.node.id, table.keys.label(row))
     if not candidates:
         return Why("not_materialized")
+    if candidates[0][1] in plan.progress.lost and plan.known.evicted(candidates[0][1]):
+        return Why("evicted")  # it was a hit until its file was looked for
     changed = differences(plan.known, table, plan.known.record(candidates[0][1]), row)
     return Why(
         "not_materialized", tuple(dict.fromkeys((*changed, *([f"input {waits_for}"] if waits_for else ()))))

@@ -119,5 +119,10 @@ def test_gc_says_what_it_does_and_what_holds_the_rest(project):
     assert text.startswith("Would evict 2 files") and "ledgers and history (never evicted)" in text
     assert project.json("gc", "--max-size", "off")["evicted_files"] == 1
     assert (project.root / reverted).exists()
+    project.executed("c")
+    project.json("gc", "--max-size", "1")
+    assert [step["reason"] for step in project.json("get", "c", "--dry-run")["steps"]] == ["evicted"] * 2
+    assert project.status()["c"]["cache"]["reason"] == "evicted"
+    assert [step["reason"] for step in project.json("get", "c")["steps"]] == ["evicted"] * 2
     assert "--max-size" in project.error("gc", "--max-size", "lots")["error"]
     assert project.error("gc", BARCA_REQUIRE_ENV="1")["code"] == 2
