@@ -60,6 +60,22 @@ def test_each_place_keeps_the_five_newest_with_sidecars(project, store):
     assert listed[0]["name"] in project.cli("state", "backups", "--pretty").stdout
 
 
+def test_a_new_store_gets_a_backup_from_a_cached_run(project, store):
+    run(project)
+    assert "backed up" in run(project, records=0, BARCA_REMOTE_URI=str(project.outside / "new"))
+
+
+def test_damage_in_the_export_is_repaired_and_not_backed_up(project, store):
+    run(project, records=200)
+    export = project.root / ".barca/metadata.db"
+    data = bytearray(export.read_bytes())
+    page = data.index(b"success", 40_000) // 4096 * 4096
+    data[page : page + 4096] = b"\xff" * 4096
+    export.write_bytes(data)
+    assert "was damaged" in run(project)
+    assert query(store / f"{names(store)[0]}.db", "select count(*) from materializations") == [(201,)]
+
+
 def test_a_sensor_that_repeats_its_value_is_no_reason_for_a_backup(tmp_path):
     news = []
     for version in "aab":

@@ -198,6 +198,7 @@ class Server:
                     Path(folder, name).write_text(text)
                 self._command(["get", "empty", "--json"], folder, {}, None)
             self._command(["get", "b", "--dry-run", "--json"], folder, {}, None)
+            self._command(["history", "--json"], folder, {}, None)  # it opens the export
 
     def _keep_one_spare(self) -> None:
         idle = sorted(

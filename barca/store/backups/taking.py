@@ -39,6 +39,7 @@ class Pace(Struct):
     at: float = 0
     seconds: float = 0
     uploads: int = 0  # how many results the store had confirmed: only those survive the machine
+    store: str | None = None
     owed: bool = False  # something has been recorded since
 
     @property
@@ -50,6 +51,8 @@ def back_up_if_due(settings: Settings, ledger: Ledger, note: Note) -> None:
     """Raises a `StoreError` if the store did not get it. The next command then tries again."""
     folder = names.local_folder(settings)
     pace = _read_pace(folder)
+    if pace.store != (store := names.store_folder(settings)):
+        pace = Pace(store=store, owed=True)
     if ledger.has_news or pace.owed or pace.uploads != ledger.count("uploads"):
         wait = pace.at + pace.interval - time.time()
         if not 0 < wait <= pace.interval:
@@ -70,7 +73,7 @@ def back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
     folder, started = names.local_folder(settings), time.monotonic()
     os.makedirs(folder, exist_ok=True)
     name = f"{files.stamp()}-{names.origin(settings.root, ledger.identity)}"
-    pace = Pace(time.time(), uploads=ledger.count("uploads"))
+    pace = Pace(time.time(), uploads=ledger.count("uploads"), store=names.store_folder(settings))
     _write(settings, ledger, f"{folder}/{name}", note)
     for old in names.surplus(names.backups_among(os.listdir(folder)), name):
         for suffix in (".unsent", ".db", ".json"):
@@ -147,7 +150,7 @@ def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: floa
     try:
         each(lambda request: request(), requests, access)
     except FileNotFoundError:
-        raise remote.StoreError(f"cannot write to {store}: the bucket does not exist") from None
+        raise remote.StoreError(f"cannot write to {store}: no such bucket or directory") from None
     for marker in Path(folder).glob("*.unsent"):  # this backup has all that the older ones do
         if marker.stem <= name:
             marker.unlink(missing_ok=True)
