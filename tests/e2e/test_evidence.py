@@ -187,6 +187,7 @@ class Single:
         return Single.it
 
 wrapped = functools.cache(lambda: text("wrapped"))
+load = functools.cache(pl.read_csv)
 
 def make():
     box = []
@@ -235,6 +236,7 @@ MEMOISED_READS = {
     **{name: f"lib.{name}()" for name in "wrapped closure nested branch".split()},
     "generator": "next(lib.GENERATOR)",
     "shared": "lib.one()",
+    "library": "lib.load('library.csv').item()",
     "by_property": "lib.CONFIG.n",
     "by_object": "lib.LAZY['main'].n()",
     "by_class": "lib.Single.n()",

@@ -5,6 +5,7 @@ stack that remembers (a cache decorator, a global), and to any statement that st
 whose method was running (a template environment, lazy settings) or that was filled meanwhile.
 """
 
+import functools
 import gc
 import sys
 import threading
@@ -57,6 +58,9 @@ class Owner(NamedTuple):
 
 Suspect = Holder | Global | Owner
 """Only a `Holder` is sure before the step ends."""
+_IN_A_LIBRARY_CACHE = Owner(0, None)
+"""`load = functools.cache(pd.read_csv)` puts no frame of the user's on the stack, so any read may be its."""
+_Cache = type(functools.cache(len))
 
 
 class Holders:
@@ -65,6 +69,9 @@ class Holders:
         self._modules = {path: name for name, (path, _) in snapshot.modules.items()}
         self._module_names = frozenset(snapshot.modules)
         self._statements: dict[str, tuple[list[int], dict[int, list[str]]]] = {}
+        self._library_caches: dict[Place, Any] = {}
+        self._misses: dict[Place, int] = {}
+        self._scanned: dict[str, int] = {}
         self.unplanned: set[str] = set()
 
     def on_stack(self, code: Code) -> tuple[list[Suspect], bool]:
@@ -72,7 +79,7 @@ class Holders:
         frames = list(_stack(sys._getframe(1)))
         if threading.current_thread() is not threading.main_thread():
             frames += _stack(sys._current_frames().get(threading.main_thread().ident or 0))
-        found: list[Suspect] = []
+        found: list[Suspect] = [_IN_A_LIBRARY_CACHE]
         for frame in frames:
             function = frame.f_code
             path = function.co_filename
@@ -97,6 +104,8 @@ class Holders:
         for suspect in suspects:
             if isinstance(suspect, Holder):
                 yield suspect, suspect
+            elif suspect == _IN_A_LIBRARY_CACHE:
+                yield from ((suspect, Holder(place)) for place in self._filled_library_caches())
             elif isinstance(suspect, Owner):
                 objects.setdefault(suspect.identity, []).append(suspect)
             elif self._state(value := self._namespace(suspect.path).get(suspect.name)) != suspect.state:
@@ -113,6 +122,20 @@ class Holders:
         values = self._bound_by(holder.place)
         kept = _within(values) if all(map(callable, values)) else values
         return any(type(value).__name__ in _CONNECTIONS for value in kept)
+
+    def _filled_library_caches(self) -> Iterator[Place]:
+        """The caches around a library's function that have missed since the last look."""
+        for path in self._files:
+            if (size := len(self._namespace(path))) != self._scanned.get(path, 0):
+                self._scanned[path] = size
+                for line in self._lines(path)[0]:
+                    for value in self._bound_by((path, line)):
+                        if type(value) is _Cache and value.__module__ not in self._module_names:
+                            self._library_caches[path, line] = value
+        for place, cache in self._library_caches.items():
+            if (misses := cache.cache_info().misses) != self._misses.get(place, 0):
+                self._misses[place] = misses
+                yield place
 
     def _in_function(self, frame: FrameType, place: Place, code: Code) -> Iterator[Suspect]:
         function, names = frame.f_code, frame.f_globals
