@@ -1,5 +1,6 @@
 """The `barca` command. It hands its work to the resident engine or, with none up, does it here."""
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -7,16 +8,30 @@ from barca import client
 
 
 def main() -> None:
+    _signal.signal(_signal.SIGTERM, _signal.default_int_handler)
+    if not (sys.stdin and sys.stdout and sys.stderr):
+        _reopen_closed_streams()
     argv, code = sys.argv[1:], None
     # The first two must work when the engine does not, and a runner has no stdin for the third to ask on.
     here = argv[:1] in (["engine"], ["doctor"]) or argv[:2] == ["state", "reset"]
-    if not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
-        code = client.send(client.engine_socket(), argv)
-    if code is None or code < 0:
-        from barca.cli.standalone import run
+    while code is None or code < 0:
+        try:
+            if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
+                code = client.send(client.engine_socket(), argv)
+            if code is None or code < 0:
+                from barca.cli.standalone import run
 
-        code = run(argv, code)
+                code = run(argv, code)
+        except KeyboardInterrupt:
+            code = client.CANCELLED
     os._exit(code)
+
+
+def _reopen_closed_streams() -> None:
+    """Or the next file to be opened would get a closed stream's number, and be printed to."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
 
 
 if __name__ == "__main__":

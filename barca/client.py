@@ -14,7 +14,7 @@ import sys
 
 ACCEPTED = b"A"
 """A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""
-LOST, LOST_WHILE_CANCELLING = -1, -2
+LOST, CANCELLED = -1, -2
 """In place of an exit code, when the runner ended without giving one."""
 _START_UP_PREFIXES = ("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_")
 _APPLIED_PER_RUN = (
@@ -39,8 +39,19 @@ def start_up_variables() -> dict[str, str]:
     }
 
 
+def _confinement() -> list[object]:
+    """What a process hands down to its children for good: priority, groups, cores, limits and mounts."""
+    found: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), os.getgid(), os.getgroups()]
+    if sys.platform == "linux" and os.path.exists("/proc/self/limits"):
+        with open("/proc/self/limits", "rb", 0) as limits:
+            found += [limits.read(4096), sorted(os.sched_getaffinity(0))]
+        found += [os.readlink("/proc/self/ns/mnt"), os.readlink("/proc/self/ns/net")]
+    return found
+
+
 def engine_socket() -> str:
-    identity = ascii((sys.prefix, sys.version, __file__, sorted(start_up_variables().items())))
+    variables = sorted(start_up_variables().items())
+    identity = ascii((sys.prefix, sys.version, __file__, variables, _confinement()))
     return f"{engines_folder()}/{int.from_bytes(identity.encode()) % (2**64 - 59):x}.sock"
 
 
@@ -54,13 +65,13 @@ def send(path: str, argv: list[str]) -> int | None:
     """The command's exit code, or None if no engine took it."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
+        if not is_private(os.path.dirname(path)):
+            return None
+        connection.connect(path)
         umask = os.umask(0o077)
         os.umask(umask)
         request = marshal.dumps((argv, os.getcwd(), dict(os.environ), umask))
         descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (1, 2))
-        if not is_private(os.path.dirname(path)):
-            return None
-        connection.connect(path)
         connection.sendmsg(
             [len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)]
         )
@@ -90,4 +101,4 @@ def _await_exit_code(connection: _socket.socket) -> int | None:
         _signal.signal(number, handler)
     if len(replies) == 2:
         return replies[1]
-    return LOST_WHILE_CANCELLING if interrupted else LOST if replies else None
+    return CANCELLED if interrupted else LOST if replies else None

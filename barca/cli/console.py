@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TextIO
 
-from barca.errors import BarcaError, StepFailed
+from barca.errors import BarcaError, InfraError, StepFailed
 
 _ERASE_LINE = "\r\x1b[K"
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
@@ -56,9 +55,13 @@ class Console:
             self._bar_shown = bool(self._bar)
 
     def _write(self, stream: TextIO, text: str) -> None:
-        with suppress(BrokenPipeError):  # a reader that has left is no reason to stop a run
+        try:
             stream.write(text)
             stream.flush()
+        except OSError as error:
+            # Neither a reader that has left nor a lost note is a reason to stop a run.
+            if stream is self._out and not isinstance(error, BrokenPipeError):
+                raise InfraError(f"cannot write to stdout: {error.strerror}", "Send it elsewhere.") from None
 
 
 def harmless(text: str) -> str:

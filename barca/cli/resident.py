@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from barca.runtime.engine.runner import Command
 
 
-def serve(listening: int, private: bool) -> None:
-    run_engine(listening, private, _load_command)
+def serve(listening: int, private: bool, idle_seconds: int) -> None:
+    run_engine(listening, private, idle_seconds, _load_command)
 
 
 def _load_command() -> "Command":

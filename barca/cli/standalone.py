@@ -8,29 +8,49 @@ from barca import client
 from barca.cli.console import Console
 from barca.errors import BarcaError, Cancelled, InfraError
 
+_AGAIN = "Run the command again: finished steps are cached."
+_LEDGER = (
+    "If it ends here every time, the ledger may be damaged: "
+    "`barca state restore --from .barca/metadata.db` rebuilds it."
+)
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
+_kept_alive: list[object] = []
+
 
 def run(argv: list[str], code: int | None) -> int:
     """`code` is what came of sending the command to an engine."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    error: BarcaError = Cancelled()
     try:
         code = _run_here_or_start_engine(argv) if code is None else code
-        if code >= 0:
-            return code
-        if code == client.LOST:
-            error = InfraError(
-                "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
-                "Run the command again: finished steps are cached. If it ends here every time, "
-                "the ledger may be damaged: `barca state restore --from .barca/metadata.db` rebuilds it.",
-            )
-    except KeyboardInterrupt:
-        pass
-    except BarcaError as raised:
-        error = raised
+    except BarcaError as error:
+        return _report(argv, error)
+    if code == client.LOST:
+        cause = "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory"
+        return _report(argv, InfraError(cause, f"{_AGAIN} {_LEDGER}"))
+    return _report(argv, Cancelled()) if code == client.CANCELLED else code
+
+
+def _report(argv: list[str], error: BarcaError) -> int:
     console = Console(argv, os.environ, sys.stdout, sys.stderr)
     console.error(error)
     console.flush()
     return error.code
+
+
+def _report_crashes(argv: list[str]) -> None:
+    """LMDB trusts its pages, so a garbled one can crash it.
+
+    Python's own handlers run too late: only after the faulting instruction has been tried again.
+    """
+    import ctypes
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
+    def crashed(number: int) -> None:
+        error = InfraError(f"Barca crashed with {signal.Signals(number).name}", f"{_AGAIN} {_LEDGER}")
+        os._exit(_report(argv, error))
+
+    for number in _CRASHES:
+        ctypes.CDLL(None).signal(number, crashed)
+    _kept_alive.append(crashed)
 
 
 def _run_here_or_start_engine(argv: list[str]) -> int:
@@ -41,6 +61,7 @@ def _run_here_or_start_engine(argv: list[str]) -> int:
         cwd = os.getcwd()
     except FileNotFoundError:
         raise InfraError("the current directory no longer exists", "Change to one that does.") from None
+    _report_crashes(argv)
     try:
         return main(argv, cwd, dict(os.environ), None)
     except NeedsEngine:

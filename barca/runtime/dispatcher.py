@@ -8,6 +8,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from barca.config import Settings
@@ -16,8 +17,10 @@ from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, input_rows
 from barca.planner.records import Failure, Outcome
 from barca.planner.tables import State, Step
+from barca.runtime.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
 from barca.runtime.events import Observer
-from barca.runtime.flights import MAX_DEPTH, Branch, Fan, Flight, Work, Write, log_failure, name_of, table_of
+from barca.runtime.fans import Fans
+from barca.runtime.flights import Branch, Flight, Work, Write, log_failure, name_of, table_of
 from barca.runtime.fusion import LEASE_IN_DISPATCHES, Fusion
 from barca.runtime.jobs import Jobs
 from barca.runtime.messages import Began, BranchJob, Chunk, FanOut, Job, Report, Result, WriteJob
@@ -26,8 +29,7 @@ from barca.runtime.pool import Pool, Worker
 from barca.store.artifacts import key_suffix
 from barca.store.ledger import Ledger
 
-_TIMEOUT_GRACE_SECONDS = 2
-_CANCEL_GRACE_SECONDS = 10
+_MAX_WRITER_CRASHES = 3
 _MAX_FALSE_STARTS = 20
 _FEW_JOBS = 8
 
@@ -54,9 +56,10 @@ class Dispatcher:
         self._on_worker: dict[Worker, Flight] = {}
         self._names: dict[int, str] = {}  # of ended tasks, for what a step's threads print afterwards
         self._writes: deque[Write] = deque()
-        self._branches: list[Branch] = []  # a stack: finishing the deepest first bounds the waiting callers
+        self._fans = Fans()
+        self._clock = Clock(pool, observer, settings.progress_seconds, self._hand_back)
+        self._cancel_by = inf
         self._false_starts = 0
-        self.cancelled = False
         self.libraries: set[str] = set()
         self.most_at_once = 0
         pool.listener = self
@@ -65,46 +68,51 @@ class Dispatcher:
     def running(self) -> list[str]:
         return [name_of(work) for flight in self._flights.values() if (work := flight.current)]
 
+    @property
+    def cancelled(self) -> bool:
+        return self._cancel_by < inf
+
+    @property
+    def idle(self) -> bool:
+        return not self._flights and not self._writes
+
     def advance(self, longest_wait: float) -> bool:
         """Start what fits, then wait for news. False once nothing is left to do."""
         self._admit()
-        due = None if self.cancelled else self._fusion.next_due
-        if due is None and all(flight.done == len(flight.work) for flight in self._flights.values()):
-            more = self._writes or self._branches or self._fusion.head(idle=True)
-            if self.cancelled or not more:  # so there is no need to wait for Ray to free the workers
-                return False
+        if self._is_finished():
+            return False
         now = time.monotonic()
-        deadlines = [self._check_clock(flight, now) for flight in list(self._flights.values())]
-        self._pool.poll(max(0, min(now + longest_wait, *deadlines, due or float("inf")) - now))
+        deadlines = [self._clock.check(flight, now) for flight in list(self._flights.values())]
+        due = self._fusion.next_due
+        if due and due > now:  # one that is overdue is waiting for room
+            deadlines.append(due)
+        self._pool.poll(max(0, min([now + longest_wait, *deadlines]) - now))
         return True
 
     def cancel(self, at_once: bool) -> None:
-        self.cancelled = True
-        for flight in self._flights.values():
-            self._interrupt(flight, 0 if at_once else _CANCEL_GRACE_SECONDS)
+        """Steps are interrupted. The writers of finished steps may use the grace period to finish."""
+        now = time.monotonic()
+        self._cancel_by = min(self._cancel_by, now if at_once else now + CANCEL_GRACE_SECONDS)
+        if now >= self._cancel_by:
+            self._writes.clear()
+        for flight in list(self._flights.values()):
+            if now >= self._cancel_by and not flight.worker:
+                self._land(flight)
+            elif now >= self._cancel_by or not any(isinstance(work, Write) for work in flight.work):
+                interrupt(flight, self._cancel_by - now)
 
     def reported(self, worker: Worker, report: Report) -> bool:
-        now = time.monotonic()
         if isinstance(report, Began):
-            if previous := self._on_worker.get(worker):  # Ray has yet to say that it ended
-                self._task_ended(previous)
-            flight = self._on_worker[worker] = self._flights[report.task]
-            flight.worker, flight.began, flight.since, flight.announced = worker, now, now, now
-            self._false_starts = 0
-            if flight.kill_at is not None:
-                worker.interrupt()
+            self._began(worker, report.task)
+        elif not (flight := self._on_worker.get(worker)):
+            pass
         elif isinstance(report, FanOut):
-            self._fan_out(self._on_worker[worker], report)
+            self._fans.open(flight, report.calls)
         else:
-            flight = self._on_worker[worker]
-            flight.since = flight.announced = now
+            flight.since = flight.announced = time.monotonic()
             self._keep_evidence(report)
-            if (
-                report.outcomes
-                and not report.outcomes[0].artifact
-                and not report.outcomes[0].failure
-                and not report.returned
-            ):
+            first = report.outcomes[0] if report.outcomes else None
+            if first and not (first.artifact or first.failure or report.returned):
                 flight.large = report
             else:
                 self._job_ended(flight, report)
@@ -125,7 +133,7 @@ class Dispatcher:
 
     def died(self, worker: Worker) -> None:
         if flight := self._on_worker.get(worker):
-            self._crashed(flight, worker)
+            self._crashed(flight, worker, None)
 
     def ended(self, task: int, error: BaseException | None) -> None:
         if not (flight := self._flights.get(task)):
@@ -137,7 +145,6 @@ class Dispatcher:
         if flight.over:
             return
         if error and worker:
-            worker.kill()
             self._crashed(flight, worker, error)
             return
         self._false_starts += not flight.began
@@ -147,22 +154,41 @@ class Dispatcher:
             )
         self._task_ended(flight)
 
+    def _is_finished(self) -> bool:
+        """Once every job has reported, there is no need to wait for Ray to free the workers."""
+        if self._writes or any(flight.done < len(flight.work) for flight in self._flights.values()):
+            return False
+        return self.cancelled or not (
+            self._fans.head or self._fusion.head(idle=True) or self._fusion.next_due
+        )
+
+    def _began(self, worker: Worker, task: int) -> None:
+        if previous := self._on_worker.get(worker):  # Ray has yet to say that it ended
+            self._task_ended(previous)
+        if not (flight := self._flights.get(task)):  # given up while its worker was starting
+            worker.kill()
+            return
+        self._on_worker[worker], flight.worker = flight, worker
+        flight.began = flight.since = flight.announced = time.monotonic()
+        self._false_starts = 0
+        if flight.interrupted:
+            worker.interrupt()
+
     def _task_ended(self, flight: Flight) -> None:
         if flight.large:
             self._share(flight, flight.large)
-        if flight.worker and flight.kill_at is not None:
+        if flight.worker and flight.interrupted:
             flight.worker.kill()  # with whatever the interrupted step left running
         self._land(flight)
 
     def _admit(self) -> None:
         settings = self._settings
-        while not self.cancelled:
+        while True:
             active = [flight.weight for flight in self._flights.values() if not flight.waiting]
             slots, room = settings.pool_size - len(active), settings.capacity - sum(active)
-            head: Work | None = (
-                self._writes[0] if self._writes else self._branches[-1] if self._branches else None
-            )
-            head = head or self._fusion.head(idle=not self._flights)
+            head: Work | None = self._writes[0] if self._writes else None
+            if not head and not self.cancelled:
+                head = self._fans.head or self._fusion.head(idle=not self._flights)
             weight = 1 if head is None or isinstance(head, Write) else self._fusion.weight(table_of(head))
             if head is None or slots < 1 or weight > room:
                 return
@@ -170,19 +196,12 @@ class Dispatcher:
             if isinstance(head, Write):
                 self._launch([self._writes.popleft()], weight, 0, 0)
             elif isinstance(head, Branch):
-                self._launch_branches(head.fan, weight, free)
+                lease = LEASE_IN_DISPATCHES * settings.dispatch_seconds
+                self._launch(self._fans.take(free, lease), weight, lease, head.fan.caller.depth + 1)
             else:
                 calls, lease = self._fusion.take(free)
                 self._launch(list(calls), weight, lease, 0)
             self.most_at_once = max(self.most_at_once, len(active) + 1)
-
-    def _launch_branches(self, fan: Fan, weight: int, free: int) -> None:
-        lease = LEASE_IN_DISPATCHES * self._settings.dispatch_seconds
-        count = max(1, min(fan.missing // free, int(lease / fan.cost))) if fan.cost else 1
-        work: list[Work] = []
-        while self._branches and self._branches[-1].fan is fan and len(work) < count:
-            work.append(self._branches.pop())
-        self._launch(work, weight, lease, fan.caller.depth + 1)
 
     def _launch(self, work: list[Work], weight: int, lease: float, depth: int) -> None:
         if not work:
@@ -219,7 +238,7 @@ class Dispatcher:
     def _job_ended(self, flight: Flight, result: Result) -> None:
         work = flight.work[flight.done]
         flight.done += 1
-        if flight.timed_out:
+        if flight.timed_out is work:
             limit = table_of(work).node.timeout_seconds
             for outcome in result.outcomes:
                 where = outcome.failure.traceback if outcome.failure else None
@@ -229,9 +248,9 @@ class Dispatcher:
                     where and where.rpartition("\n")[0],
                 )
         if isinstance(work, Branch):
-            self._branch_ended(work, result)
+            self._fans.ended(work, result)
         elif isinstance(work, Write):
-            self._write_ended(work.step, result.outcomes[0])
+            self._write_ended(work, result.outcomes[0])
         elif not result.outcomes:
             self._fusion.hand_back([work])
         elif not (result.damaged and self._put_off(work, result.damaged)):
@@ -274,62 +293,35 @@ class Dispatcher:
     def _share(self, flight: Flight, result: Result) -> None:
         steps = flight.work[flight.done]
         assert isinstance(steps, list)
-        self._jobs.in_store[steps[0].table, steps[0].index] = (flight.value, steps[0])
+        step, flight.large = steps[0], None
         self._job_ended(flight, result)
-        if steps[0].state is State.MADE:
-            self._writes.append(Write(steps[0]))
+        if step.state is State.MADE:
+            self._jobs.in_store[step.table, step.index] = (flight.value, step)
+            self._writes.append(Write(step))
 
-    def _write_ended(self, step: Step, written: Outcome) -> None:
-        if step.outcome and not self.cancelled and written.failure:
-            self._plan.failed(step, written)
-        elif step.outcome and written.artifact:
+    def _write_ended(self, write: Write, written: Outcome) -> None:
+        step, failure = write.step, written.failure
+        if not step.outcome or (failure and self.cancelled):
+            return
+        write.crashes += bool(failure and failure.worker_exit)
+        if not failure:
             step.outcome.artifact = written.artifact
             self._plan.made(step, step.outcome)
+        elif failure.worker_exit and write.crashes < _MAX_WRITER_CRASHES:
+            self._writes.append(write)  # the value is still in the object store
+        else:
+            self._plan.failed(step, written)
 
-    def _fan_out(self, flight: Flight, request: FanOut) -> None:
-        work = flight.work[flight.done]
-        fan = Fan(flight, table_of(work), name_of(work), len(request.calls))
-        branches = [Branch(fan, index, call) for index, call in enumerate(request.calls)]
-        flight.waiting = True
-        if flight.depth < MAX_DEPTH:
-            self._branches += reversed(branches)
-            return
-        for branch in branches:
-            self._branch_ended(
-                branch,
-                Result(
-                    [
-                        Outcome(
-                            failure=Failure(
-                                f"RecursionError: parallel() is nested more than {MAX_DEPTH} deep"
-                            )
-                        )
-                    ]
-                ),
-            )
-
-    def _branch_ended(self, branch: Branch, result: Result) -> None:
-        fan = branch.fan
-        fan.results[branch.index], fan.cost = result, result.outcomes[0].elapsed
-        fan.missing -= 1
-        if not fan.missing and fan.caller.worker and not fan.caller.over:
-            fan.caller.waiting = False
-            fan.caller.worker.send(fan.results)
-
-    def _crashed(self, flight: Flight, worker: Worker, error: BaseException | None = None) -> None:
+    def _crashed(self, flight: Flight, worker: Worker, error: BaseException | None) -> None:
+        worker.kill()  # which does not change the status of one that is ending already
         if work := flight.current:
-            ending = _ending(None if flight.timed_out else self._exit_status(worker.pid), error)
+            # An error that Ray passes on from the worker has a `cause`: then the worker was still alive.
+            ask = not flight.interrupted and not hasattr(error, "cause")
+            ending = _ending(self._exit_status(worker.pid) if ask else None, error)
             failure = Failure(f"worker for {name_of(work)} {ending}", worker_exit=ending)
             count = len(work) if isinstance(work, list) else 1
-            self._job_ended(
-                flight,
-                Result(
-                    [
-                        Outcome(failure=failure, elapsed=(time.monotonic() - flight.since) / count)
-                        for _ in range(count)
-                    ]
-                ),
-            )
+            elapsed = (time.monotonic() - flight.since) / count
+            self._job_ended(flight, Result([Outcome(failure=failure, elapsed=elapsed) for _ in range(count)]))
         self._land(flight)
 
     def _land(self, flight: Flight) -> None:
@@ -342,59 +334,16 @@ class Dispatcher:
         self._hand_back(flight, flight.done)
         self._jobs.release_unneeded()
         if flight.waiting:
-            self._branches = [branch for branch in self._branches if branch.fan.caller is not flight]
+            self._fans.abandon(flight)
             for other in self._flights.values():
                 if isinstance(first := other.work[0], Branch) and first.fan.caller is flight:
-                    self._interrupt(other, _TIMEOUT_GRACE_SECONDS)
+                    interrupt(other, CANCEL_GRACE_SECONDS if self.cancelled else TIMEOUT_GRACE_SECONDS)
 
     def _hand_back(self, flight: Flight, start: int) -> None:
         rest, flight.work = flight.work[start:], flight.work[:start]
         self._fusion.hand_back([work for work in rest if isinstance(work, list)])
-        self._branches += [
-            work for work in reversed(rest) if isinstance(work, Branch) and not work.fan.caller.over
-        ]
+        self._fans.hand_back([work for work in rest if isinstance(work, Branch)])
         self._writes += [work for work in rest if isinstance(work, Write)]
-
-    def _check_clock(self, flight: Flight, now: float) -> float:
-        """Act on whatever time has brought, and return when to look again."""
-        worker, work = flight.worker, flight.current
-        if flight.kill_at is not None:
-            if now >= flight.kill_at and worker:
-                worker.kill()
-            return max(flight.kill_at, now + 0.05)
-        if not worker or not work:
-            return float("inf")
-        if len(flight.work) > flight.done + 1:
-            if now < flight.began + flight.lease:
-                return flight.began + flight.lease
-            self._recall(flight, worker)
-            return now
-        limit = float("inf") if isinstance(work, Write) else table_of(work).node.timeout_seconds
-        if now >= flight.since + limit:
-            self._pool.drain(worker)  # the run itself may have been held up
-            if flight.current is work and not flight.large:
-                flight.timed_out = True
-                self._interrupt(flight, _TIMEOUT_GRACE_SECONDS)
-        interval = self._settings.progress_seconds or float("inf")
-        if now >= flight.announced + interval:
-            flight.announced = now
-            self._observer.note(f"still running ({now - flight.since:.0f}s): {name_of(work)}")
-        return min(flight.since + limit, flight.announced + interval)
-
-    def _recall(self, flight: Flight, worker: Worker) -> None:
-        """Take back the jobs behind a slow one, without a word to the worker.
-
-        Its lease is over, and it looks at the clock after each report. So of the jobs that have not
-        reported by now, only the first can have started.
-        """
-        self._pool.drain(worker)
-        if not flight.over:
-            self._hand_back(flight, flight.done + 1)
-
-    def _interrupt(self, flight: Flight, grace: float) -> None:
-        if flight.kill_at is None and flight.worker:
-            flight.worker.interrupt()
-        flight.kill_at = min(flight.kill_at or float("inf"), time.monotonic() + grace)
 
 
 def _ending(status: int | None, error: BaseException | None) -> str:
@@ -402,5 +351,5 @@ def _ending(status: int | None, error: BaseException | None) -> str:
         return f"was lost: {error}" if error else "was lost"
     if status >= 0:
         return f"exited with code {status}"
-    name = signal.Signals(-status).name
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
     return f"exited with {name}" + (" (possibly the OOM killer: out of memory)" if name == "SIGKILL" else "")

@@ -110,6 +110,8 @@ class Driver:
                 for step in claimed:  # only now can a waiting run see their records
                     fusion.release(step)
                 claimed.clear()
+                if dispatcher.idle:  # a run that only waits holds nothing, so two never wait for each other
+                    ledger.locks.release_claims()
                 if ledger.changed:
                     export_meanwhile(ledger, observer)
                 observer.tick(dispatcher.running)

@@ -1,5 +1,6 @@
 """A Ray task in flight, and the kinds of work that it can carry."""
 
+from math import inf
 from typing import Any
 
 from barca.planner.records import Failure
@@ -7,9 +8,6 @@ from barca.planner.tables import Step, Table
 from barca.runtime.messages import Result
 from barca.runtime.pool import Worker
 from barca.store.logs import Log
-
-MAX_DEPTH = 16
-"""How deeply `parallel` may nest. Every level holds a waiting process."""
 
 
 class Fan:
@@ -32,6 +30,7 @@ class Write:
 
     def __init__(self, step: Step) -> None:
         self.step = step
+        self.crashes = 0
 
 
 Work = list[Step] | Branch | Write
@@ -47,11 +46,15 @@ class Flight:
         self.began = 0.0
         self.since = 0.0  # when the present job started
         self.announced = 0.0  # when it was last said to be still running
-        self.kill_at: float | None = None  # set once it has been interrupted
-        self.timed_out = False
+        self.kill_at = inf
+        self.timed_out: Work | None = None
         self.waiting = False  # for its branches, which hold its weight meanwhile
         self.large: Result | None = None  # held until the value is in the object store
         self.over = False
+
+    @property
+    def interrupted(self) -> bool:
+        return self.kill_at < inf
 
     @property
     def current(self) -> Work | None:
@@ -59,13 +62,9 @@ class Flight:
 
 
 def table_of(work: Work) -> Table:
-    return (
-        work.fan.table
-        if isinstance(work, Branch)
-        else work.step.table
-        if isinstance(work, Write)
-        else work[0].table
-    )
+    if isinstance(work, Branch):
+        return work.fan.table
+    return work.step.table if isinstance(work, Write) else work[0].table
 
 
 def name_of(work: Work) -> str:

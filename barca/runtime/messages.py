@@ -77,7 +77,7 @@ class Earlier(Struct):
 
 
 class Shared(Struct):
-    """An input in the object store: this argument of the task."""
+    """An input in the object store: this one of the task's references."""
 
     position: int
 
@@ -115,7 +115,7 @@ class BranchJob(Struct):
 
 
 class WriteJob(Struct):
-    """Persist the large result that is the task's first argument."""
+    """Persist the large result that is the task's first reference."""
 
     folder: str
     run_hash: str

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from msgspec import msgpack
 
 from barca.runtime.cluster import LOGICAL_CPUS
+from barca.runtime.family import kill_group
 from barca.runtime.messages import Report, Setup, frame
 from barca.runtime.output import Lines, Printed
 from barca.runtime.worker.channel import FINISH
@@ -50,8 +51,7 @@ class Worker:
 
     def kill(self) -> None:
         """With the processes that its steps started."""
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        kill_group(self.pid)
 
 
 class Listener(Protocol):
@@ -93,7 +93,7 @@ class Pool:
             options: Any = {"num_cpus": min(cpus, LOGICAL_CPUS), "num_returns": 2, "max_retries": 0}
             self._functions[cpus] = ray.remote(**options)(perform)
         task = self._tasks = self._tasks + 1
-        done, value = self._functions[cpus].remote(self._address, task, pickle.dumps(work, 5), *shared)
+        done, value = self._functions[cpus].remote(self._address, task, pickle.dumps(work, 5), list(shared))
 
         def on_end(future: Any) -> None:
             self._ended.append((task, future.exception()))
@@ -146,9 +146,7 @@ class Pool:
         for descriptor in list(worker.outputs):
             self._read_output(worker, descriptor, end or not alive)
         start = 0
-        while len(unread) - start >= 8 and (
-            stop := start + 8 + int.from_bytes(unread[start : start + 8])
-        ) <= len(unread):
+        while (stop := start + 8 + int.from_bytes(unread[start : start + 8])) <= len(unread):
             if self.listener:
                 self._busy = self.listener.reported(worker, _decode(unread[start + 8 : stop]))
             start = stop

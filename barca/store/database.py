@@ -1,9 +1,11 @@
 """Opening the ledger's LMDB environment, and refusing one that would crash or corrupt."""
 
+import errno
 import os
 import shlex
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import lmdb
 
@@ -12,6 +14,8 @@ from barca.errors import InfraError
 FORMAT = 1
 _MAP_SIZE = 1 << 38
 """Address space only. A map that another process has outgrown would break this one's readers."""
+_LOCK_FILE_SIZE = 68 << 10
+"""Room for a little over a thousand readers."""
 _NETWORK_FILESYSTEMS = frozenset(
     "nfs nfs4 cifs smb3 smbfs afs ceph lustre gpfs glusterfs fuse.glusterfs fuse.sshfs fuse.s3fs "
     "fuse.gcsfuse fuse.rclone fuse.ceph fuse.juicefs".split()
@@ -22,12 +26,13 @@ def refuse_network_filesystem(folder: str) -> None:
     if (kind := filesystem_of(folder)) in _NETWORK_FILESYSTEMS:
         raise InfraError(
             f"{folder} is on a network filesystem ({kind}), where the ledger's locks do not hold",
-            "Make .barca a symbolic link to a folder on a local disk.",
+            "Replace .barca with a symbolic link to a folder on a local disk.",
         )
 
 
 def open_environment(folder: str, databases: int) -> lmdb.Environment:
     refuse_network_filesystem(folder)
+    _reserve_lock_file(os.path.join(folder, "lock.mdb"))
     environment = lmdb.open(
         folder,
         map_size=_MAP_SIZE,
@@ -84,13 +89,37 @@ def explained(folder: str) -> Iterator[None]:
         DecodeError,
     ) as error:
         raise damaged(folder, error) from None
-    except (lmdb.Error, OSError) as error:
-        full = os.path.isdir(folder) and not os.statvfs(folder).f_bavail
-        raise InfraError(
-            f"cannot use {getattr(error, 'filename', None) or folder}: "
-            + ("No space left on device" if full else getattr(error, "strerror", None) or str(error)),
-            "Free some disk space, or make the folder writable, and run the command again.",
-        ) from None
+    except Exception as error:
+        if cause := _disk_fault(folder, error):
+            raise InfraError(
+                f"cannot use {getattr(error, 'filename', None) or folder}: {cause}",
+                "Free some disk space, or make the folder writable, and run the command again.",
+            ) from None
+        # What is read from a garbled page can go wrong in any way.
+        if isinstance(error, lmdb.Error | struct.error | UnicodeDecodeError):
+            raise damaged(folder, error) from None
+        raise
+
+
+def _disk_fault(folder: str, error: Exception) -> str | None:
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if not isinstance(error, lmdb.Error):
+        return None
+    # LMDB reports a write that was cut short as an input/output error.
+    if os.path.isdir(folder) and not os.statvfs(folder).f_bavail:
+        return os.strerror(errno.ENOSPC)
+    return next((text for text in map(os.strerror, errno.errorcode) if str(error).endswith(text)), None)
+
+
+def _reserve_lock_file(path: str) -> None:
+    """LMDB maps it and would leave it sparse, and on a full disk touching a hole is a SIGBUS."""
+    with suppress(FileNotFoundError):
+        if os.stat(path).st_blocks * 512 >= _LOCK_FILE_SIZE:
+            return
+    if hasattr(os, "posix_fallocate"):
+        with open(path, "ab") as file:
+            os.posix_fallocate(file.fileno(), 0, _LOCK_FILE_SIZE)
 
 
 def filesystem_of(path: str, mounts: str = "/proc/self/mountinfo") -> str | None:

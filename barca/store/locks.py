@@ -47,6 +47,9 @@ class Locks:
     def release(self, place: int) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, place)
 
+    def release_claims(self) -> None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, _LEDGER - _CLAIMS_FROM, _CLAIMS_FROM)
+
     def is_held(self, place: int) -> bool:
         """By another process."""
         if free := self._try(fcntl.LOCK_SH, place):

@@ -1,6 +1,5 @@
 """Starting, inspecting and stopping engines, from outside them."""
 
-import fcntl
 import os
 import signal
 import socket
@@ -13,9 +12,18 @@ from typing import Any
 
 from barca import client
 from barca.errors import InfraError, UsageError
-from barca.runtime.engine.instance import MAX_FOLDER_LENGTH, instances, remove_abandoned
+from barca.runtime.engine.instance import (
+    MAX_FOLDER_LENGTH,
+    Instance,
+    exclusively,
+    instances,
+    is_listening,
+    remove_abandoned,
+)
+from barca.runtime.family import descendants
 
 _ATTEMPTS = 3
+_IDLE_SECONDS = "600"
 _STOP_SECONDS = 30
 
 
@@ -24,15 +32,20 @@ def run_on_engine(argv: list[str], entry: str) -> int:
 
     A new engine runs `serve` of the module `entry`.
     """
+    idle = os.environ.get("BARCA_ENGINE_IDLE_SECS") or _IDLE_SECONDS
+    if not (idle.isdecimal() and 0 < int(idle) <= 1_000_000):
+        raise UsageError(f"invalid BARCA_ENGINE_IDLE_SECS={idle!r}", "Make it 1 to 1000000, or unset it.")
     private, folder = is_private_mode(), checked_folder(create=True)
-    path = f"{folder}/private-{os.getpid()}.sock" if private else client.engine_socket()
+    path = f"{folder}/{os.getpid()}.private" if private else client.engine_socket()
     said = ""
     for _ in range(_ATTEMPTS):
-        process = _start_unless_up(path, private, entry)
+        process = _start_unless_up(path, entry, private, 1 if private else int(idle))
         code = client.send(path, argv)
         if process and (private or code is None):
             with suppress(subprocess.TimeoutExpired):
-                said = process.communicate(timeout=_STOP_SECONDS)[1].decode(errors="replace")
+                said = process.communicate(timeout=_STOP_SECONDS if private else 1)[1].decode(
+                    errors="replace"
+                )
         if code is not None:
             return code
     raise InfraError(
@@ -43,7 +56,7 @@ def run_on_engine(argv: list[str], entry: str) -> int:
 def describe() -> list[dict[str, Any]]:
     """The engines of this Python environment, with the memory of all their processes."""
     live = [instance for instance in instances(client.engines_folder()) if instance.is_live()]
-    families = _families([instance.pid for instance in live])
+    families = {instance.pid: [instance.pid, *descendants(instance.pid)] for instance in live}
     return [
         {
             "pid": instance.pid,
@@ -63,13 +76,15 @@ def stop() -> list[int]:
         with suppress(ProcessLookupError):
             os.kill(instance.pid, signal.SIGTERM)
     deadline = time.monotonic() + _STOP_SECONDS
+    remove_abandoned(client.engines_folder())
     while any(os.path.exists(instance.folder) for instance in live):
         if time.monotonic() > deadline:
             raise InfraError(
                 "the engine did not stop", f"End it with `kill -9 {live[0].pid}`; that loses no result."
             )
         time.sleep(0.02)
-        remove_abandoned(client.engines_folder())
+        for instance in filter(Instance.is_abandoned, live):
+            instance.remove()
     return [instance.pid for instance in live]
 
 
@@ -104,20 +119,21 @@ def checked_folder(create: bool) -> str:
     return folder
 
 
-def _start_unless_up(path: str, private: bool, entry: str) -> subprocess.Popen[bytes] | None:
+def _start_unless_up(
+    path: str, entry: str, private: bool, idle_seconds: int
+) -> subprocess.Popen[bytes] | None:
     """The socket listens from here on, so commands queue on it while the engine starts."""
     folder = os.path.dirname(path)
-    with open(os.path.join(folder, "lock"), "w") as lock, socket.socket(socket.AF_UNIX) as probe:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not probe.connect_ex(path):
+    remove_abandoned(folder)
+    with exclusively(folder):
+        if is_listening(path):
             return None
-        remove_abandoned(folder)
         with suppress(FileNotFoundError):
             os.unlink(path)
         with socket.create_server(path, family=socket.AF_UNIX, backlog=1024) as server:
             # Scrubbed, since every worker of every project starts from it.
             environ = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-            script = f"from {entry} import serve; serve({server.fileno()}, {private})"
+            script = f"from {entry} import serve; serve({server.fileno()}, {private}, {idle_seconds})"
             return subprocess.Popen(
                 [sys.executable, "-P", "-c", script],
                 env=environ | client.start_up_variables(),
@@ -129,18 +145,6 @@ def _start_unless_up(path: str, private: bool, entry: str) -> subprocess.Popen[b
                 start_new_session=True,
                 umask=0o077,
             )
-
-
-def _families(roots: list[int]) -> dict[int, list[int]]:
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdecimal, os.listdir("/proc") if roots and os.path.isdir("/proc") else ()):
-        with suppress(OSError), open(f"/proc/{name}/stat") as file:
-            children.setdefault(int(file.read().rpartition(")")[2].split()[1]), []).append(int(name))
-    families = {root: [root] for root in roots}
-    for family in families.values():
-        for pid in family:
-            family += children.get(pid, ())
-    return families
 
 
 def _proportional_memory(pid: int) -> int:

@@ -3,23 +3,30 @@
 import gc
 import os
 import socket
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from barca.runtime import cluster
-from barca.runtime.engine.forking import fork, kill_group
+from barca.runtime import cluster, family
+from barca.runtime.engine.forking import fork
 from barca.runtime.engine.host import host_ray
 from barca.runtime.engine.instance import Instance
 
 if TYPE_CHECKING:
     from barca.runtime.engine.runner import Command
 
+_END_SECONDS = 5
 
-def run_engine(listening: int, private: bool, load_command: Callable[[], "Command"]) -> None:
+
+def run_engine(
+    listening: int, private: bool, idle_seconds: int, load_command: Callable[[], "Command"]
+) -> None:
     """`listening` is the socket that commands arrive on. A `private` engine ends after the first."""
     commands = socket.socket(fileno=listening)
     instance = Instance(os.path.dirname(commands.getsockname()), os.getpid())
     instance.create()
+    family.adopt_orphans()
     host = 0
     try:
         cluster.import_ray(instance.folder)
@@ -35,9 +42,20 @@ def run_engine(listening: int, private: bool, load_command: Callable[[], "Comman
         server = Server(instance, commands, host, ray_ready, load_command(), private)
         os.dup2(log, 2)  # until here, an error reaches whoever started the engine
         gc.freeze()  # a collection in a child would otherwise copy every page that it shares
-        server.serve()
+        server.serve(idle_seconds)
     finally:
         if host:
-            kill_group(host)
-        for _ in range(2):  # Ray may write a last log file while the first pass is removing them
-            instance.remove()
+            family.kill_group(host)
+        _end_children()
+        instance.remove()
+
+
+def _end_children() -> None:
+    """Wait for them, so that none writes a last log file into a folder that is being removed."""
+    deadline = time.monotonic() + _END_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for pid in family.descendants(os.getpid()):
+                    family.kill(pid)
+                time.sleep(0.005)

@@ -33,11 +33,3 @@ def fork(become: Callable[[], None], keep: tuple[int, ...]) -> int:
         traceback.print_exc(file=sys.__stderr__)
     finally:
         os._exit(code)
-
-
-def kill_group(pid: int, unhurried: bool = False) -> None:
-    """Freeing a process takes milliseconds. An `unhurried` one lets the next command have the cores."""
-    with suppress(ProcessLookupError, PermissionError):
-        if unhurried:
-            os.setpriority(os.PRIO_PGRP, pid, 19)
-        os.killpg(pid, signal.SIGKILL)

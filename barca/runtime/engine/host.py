@@ -3,11 +3,15 @@
 import os
 import signal
 import threading
+import time
 import traceback
+from contextlib import suppress
 
-from barca.runtime import cluster
+from barca.runtime import cluster, family
 from barca.runtime.engine import shim
-from barca.runtime.engine.instance import Instance
+from barca.runtime.engine.instance import Instance, remove_abandoned
+
+_LAST_WRITES_SECONDS = 0.2
 
 
 def host_ray(instance: Instance, ready: int, engine_alive: int, log: int) -> None:
@@ -15,7 +19,11 @@ def host_ray(instance: Instance, ready: int, engine_alive: int, log: int) -> Non
 
     def end_with_engine() -> None:
         os.read(engine_alive, 1)
+        for pid in family.descendants(os.getpid()):
+            family.kill(pid)
+        time.sleep(_LAST_WRITES_SECONDS)
         instance.remove()
+        remove_abandoned(os.path.dirname(instance.folder))
         os.killpg(0, signal.SIGKILL)
 
     os.dup2(log, 2)
@@ -25,9 +33,11 @@ def host_ray(instance: Instance, ready: int, engine_alive: int, log: int) -> Non
         address = cluster.start(instance.folder, shim.__file__)
     except Exception:
         address = "!" + traceback.format_exc()
-    with open(instance.address_file, "w") as file:
+    with suppress(FileNotFoundError), open(instance.address_file, "w") as file:
         file.write(address)
     os.close(ready)
     if address.startswith("!"):
         signal.pause()  # until a runner has told its user, and stopped the engine
     os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    if os.getppid() != instance.pid:
+        signal.pause()  # the other thread is clearing up

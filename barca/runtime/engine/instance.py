@@ -3,10 +3,10 @@
 import fcntl
 import os
 import shutil
+import socket
 import sys
-from contextlib import suppress
-
-from barca.store.locks import Locks
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 MAX_FOLDER_LENGTH = 30
 """Ray adds to it, and the path of a socket may not pass about a hundred bytes."""
@@ -15,6 +15,7 @@ MAX_FOLDER_LENGTH = 30
 class Instance:
     def __init__(self, engines: str, pid: int) -> None:
         self.pid = pid
+        self.started = 0.0  # known once it is found to be live
         self.folder = os.path.join(engines, str(pid))
         self.fork_socket = os.path.join(self.folder, "fork")
         self.address_file = os.path.join(self.folder, "address")
@@ -26,27 +27,30 @@ class Instance:
         self.remove()
         os.mkdir(self.folder, 0o700)
         descriptor = os.open(self._identity, os.O_RDWR | os.O_CREAT, 0o600)
-        os.write(descriptor, os.fsencode(sys.prefix))
         fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        os.write(descriptor, os.fsencode(sys.prefix))
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    @property
-    def started(self) -> float:
-        return os.path.getmtime(self._identity)
-
     def is_live(self) -> bool:
         """Whether its engine is running, and serves this Python environment."""
+        return self._state() == (sys.prefix, True)
+
+    def is_abandoned(self) -> bool:
+        python, locked = self._state()
+        return not locked and (bool(python) or not _exists(self.pid))  # a new one has yet to lock
+
+    def _state(self) -> tuple[str, bool]:
+        """The Python environment that it serves, and whether its engine holds the lock."""
+        python = ""
         try:
             with open(self._identity, "rb") as file:
-                ours = file.read() == os.fsencode(sys.prefix)
-            locks = Locks(self._identity)
-        except OSError:
-            return False
-        held = locks.is_held(0)
-        locks.close()
-        return ours and held
+                python, self.started = os.fsdecode(file.read()), os.fstat(file.fileno()).st_mtime
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return python, isinstance(error, BlockingIOError | PermissionError)
+        return python, False
 
     def remove_logs(self, pids: set[int]) -> None:
         """Ray leaves a dozen files for each job. Those of ended processes tell nobody anything."""
@@ -65,9 +69,46 @@ def instances(engines: str) -> list[Instance]:
     return [Instance(engines, int(name)) for name in sorted(names) if name.isdecimal()]
 
 
-def remove_abandoned(engines: str) -> None:
-    for instance in instances(engines):
+def is_listening(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
         try:
-            os.kill(instance.pid, 0)
-        except OSError:
-            instance.remove()
+            probe.connect(path)
+        except (ConnectionRefusedError, FileNotFoundError):
+            return False
+        except BlockingIOError:  # its queue is full
+            pass
+    return True
+
+
+@contextmanager
+def exclusively(engines: str) -> Iterator[None]:
+    """Whoever adds or removes an engine's socket in this folder holds its lock."""
+    descriptor = os.open(engines, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_abandoned(engines: str) -> None:
+    """The folders and sockets of engines that were killed."""
+    with suppress(FileNotFoundError), exclusively(engines):
+        for instance in instances(engines):
+            if instance.is_abandoned():
+                instance.remove()
+        for name in os.listdir(engines):
+            path, (owner, _, kind) = os.path.join(engines, name), name.partition(".")
+            # A private engine would take a probe for its one command, so its socket goes with its owner.
+            if (kind == "sock" and not is_listening(path)) or (kind == "private" and not _exists(int(owner))):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

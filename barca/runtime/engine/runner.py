@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 from barca.client import ACCEPTED
+from barca.errors import Cancelled, InfraError
 from barca.runtime.engine.spare import Spare
 from barca.runtime.running import Workers
 
@@ -35,8 +36,6 @@ class Runner:
         self._client: socket.socket | None = None
 
     def serve(self) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         signal.signal(signal.SIGIO, self._hear)
         # A command allocates up to millions of objects that all live until it ends.
         gc.disable()
@@ -85,6 +84,8 @@ class Runner:
             for stream in streams:  # before the exit code, since a caller reads them to their end
                 with suppress(OSError):
                     stream.close()
+        if code in (InfraError.code, Cancelled.code):  # cut short, it may have left the ledger open
+            self._spare.spent = True
         client.sendall(bytes([code]))
 
     def _hear(self, *_: object) -> None:

@@ -23,15 +23,15 @@ from typing import Any
 import barca
 from barca.config import Settings
 from barca.planner.graph import Graph
-from barca.runtime import cluster
-from barca.runtime.engine.forking import fork, kill_group
+from barca.runtime import cluster, family
+from barca.runtime.engine.forking import fork
 from barca.runtime.engine.instance import Instance
 from barca.runtime.engine.runner import Command, Runner
 from barca.runtime.engine.spare import Spare
+from barca.runtime.family import kill_group
 from barca.runtime.messages import Warm
 from barca.runtime.snapshot import snapshot_of
 
-IDLE_SECONDS = 600
 MAX_RUNS = 5000
 """After this many it makes way for a new engine, which bounds Ray's logs and its table of jobs."""
 _TOY_PROJECT = {
@@ -55,6 +55,8 @@ class _Child:
         self.busy = False
         self.warmed = False
         self.job = ""
+        self.exits: dict[int, int] = {}  # how its workers ended, by pid
+        self.asked_about = 0
 
 
 class Server:
@@ -79,7 +81,7 @@ class Server:
         self._warm: Warm | None = None
         self._runs = 0
         self._accepting = True
-        self._last_active = time.monotonic()
+        self._ray: list[int] = []
         self._selector = selectors.DefaultSelector()
         self._forks = socket.create_server(instance.fork_socket, family=socket.AF_UNIX, backlog=1024)
         self._signals, self._wake = socket.socketpair()
@@ -91,23 +93,34 @@ class Server:
         self._watch(self._forks, self._fork_worker)
         self._watch(self._signals, self._take_signals)
 
-    def serve(self) -> None:
+    def serve(self, idle_seconds: int) -> None:
         """Returns when the engine should end."""
         try:
             self._rehearse()
             self._reap()
-            while self._host and (self._accepting or any(runner.busy for runner in self._runners)):
-                for key, _ in self._selector.select(IDLE_SECONDS / 20):
+            last_active = time.monotonic()
+            while self._host and (self._accepting or self._is_busy()):
+                was_busy = self._is_busy()
+                for key, _ in self._selector.select(min(idle_seconds / 4, 30)):
                     if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
                         key.data()
-                if any(runner.busy for runner in self._runners):
-                    self._last_active = time.monotonic()
-                elif time.monotonic() - self._last_active > IDLE_SECONDS or not self._is_reachable():
+                if was_busy or self._is_busy():
+                    last_active = time.monotonic()
+                elif time.monotonic() - last_active > idle_seconds or not self._is_reachable():
                     self._retire()
         finally:
             self._retire()
             for pid in (*self._workers, *(runner.pid for runner in self._runners)):
                 kill_group(pid)
+
+    def _is_busy(self) -> bool:
+        return any(runner.busy for runner in self._runners)
+
+    def _has_lost_ray(self) -> bool:
+        """Asked directly, since the end of Ray's host is heard of some milliseconds later."""
+        if self._ray and any(map(family.is_ending, (self._host, *self._ray))):
+            self._host = 0
+        return not self._host
 
     def _watch(self, source: Any, action: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
@@ -137,7 +150,8 @@ class Server:
 
     def _take_command(self) -> None:
         with self._commands.accept()[0] as client:
-            if self._modification_times() != self._installation or self._runs >= MAX_RUNS:
+            outdated = self._modification_times() != self._installation or self._runs >= MAX_RUNS
+            if outdated or self._has_lost_ray():
                 self._retire()
                 return
             runner = next((each for each in self._runners if not each.busy), None) or self._fork_runner()
@@ -168,12 +182,16 @@ class Server:
         except (EOFError, OSError):
             kind, details = "gone", []
         if kind == "job":
-            runner.job = details[0]
+            runner.job, self._ray = details[0], self._ray or family.children(self._host)
+            return
+        if kind == "exit":
+            runner.asked_about = details[0]
+            self._tell_exit(runner)
             return
         was_busy, runner.busy = runner.busy, False
         if kind != "idle":
             self._dismiss(runner)
-        if kind == "spent":
+        if kind == "spent" and runner.job:
             self._runs += 1
         if details and self._accepting:
             self._learn(*details)
@@ -254,7 +272,7 @@ class Server:
             self._retire()
         for runner in self._runners if numbers & {signal.SIGTERM, signal.SIGINT} else ():
             with suppress(ProcessLookupError):
-                os.kill(runner.pid, signal.SIGTERM)
+                os.kill(runner.pid, signal.SIGINT)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -266,6 +284,9 @@ class Server:
                     self._host = 0
                 elif pid in self._workers:
                     self._worker_ended(pid, os.waitstatus_to_exitcode(status))
+        known = {self._host, *self._workers, *(runner.pid for runner in self._runners)}
+        for orphan in set(family.children(os.getpid())) - known:  # a step's child that left its group
+            family.kill(orphan)
         if len(self._ended) >= 12:
             self._instance.remove_logs(self._ended)
             self._ended.clear()
@@ -278,8 +299,14 @@ class Server:
             shim.sendall(b".")
         for runner in self._runners:
             if runner.job == job:
-                with suppress(OSError):
-                    runner.connection.send(("exit", pid, status))
+                runner.exits[pid] = status
+                self._tell_exit(runner)
+
+    def _tell_exit(self, runner: _Child) -> None:
+        """Only when asked, since a busy runner does not read. A worker lost with Ray is no step's fault."""
+        if runner.asked_about in runner.exits and not self._has_lost_ray():
+            with suppress(OSError):
+                runner.connection.send(("exit", runner.asked_about, runner.exits.pop(runner.asked_about)))
 
 
 def _own_files() -> list[str]:

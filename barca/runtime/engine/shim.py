@@ -2,10 +2,9 @@
 
 A fork of a process that has imported Ray starts in a tenth of the time, and the engine, as the
 worker's parent, learns how it ended. This script stays for as long as the worker does, so that Ray
-and the engine each notice when the other is gone. It runs as a file, and imports nothing of Barca.
+and the engine each notice when the other is gone. It runs as a file, and starts without Barca.
 """
 
-import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
 import os
@@ -32,7 +31,9 @@ def main() -> None:
     except OSError:
         engine_saw_it_end = b""
     if pid and not engine_saw_it_end:
-        os.killpg(pid, _signal.SIGKILL)
+        from barca.runtime.family import kill_family
+
+        kill_family(pid)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from barca.runtime.project import Project
 
 _MAX_WARM_WORKERS = 8
 _START_SECONDS = 10
+_ANSWER_SECONDS = 10
 _SHELL_NOISE = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
 _IGNORE_THEIR_FOLDER = {"numpy", "pandas", "polars", "pyarrow", "duckdb"}
 """Packages known to read nothing from the working directory as they are imported."""
@@ -31,7 +32,6 @@ class Spare:
         self._thread: threading.Thread | None = None
         self._warm: Warm | None = None
         self._warming: set[int] = set()
-        self._exits: dict[int, int] = {}
         self._sending = threading.Lock()
         self.spent = False
         self.expected: tuple[object, ...] = ()
@@ -66,11 +66,12 @@ class Spare:
         return pool
 
     def exit_status(self, pid: int) -> int | None:
-        while pid not in self._exits and self._engine.poll(1):
+        self.tell_engine("exit", pid)
+        while self._engine.poll(_ANSWER_SECONDS):
             kind, *details = self._engine.recv()
-            if kind == "exit":
-                self._exits[details[0]] = details[1]
-        return self._exits.pop(pid, None)
+            if kind == "exit" and details[0] == pid:
+                return int(details[1])
+        return None
 
     def expect(self, project: Project, wanted: Warm) -> None:
         self.expected = (project.settings, list(project.graph.files), wanted)

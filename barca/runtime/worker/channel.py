@@ -1,74 +1,76 @@
 """A worker's line to its run: reports and output go up it, and the worker ends when it does."""
 
 import atexit
-import ctypes
+import faulthandler
 import io
+import logging
 import os
 import pickle
 import signal
 import socket
 import sys
 import threading
+import traceback
+import weakref
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec import msgpack
 
-from barca.runtime.messages import FanOut, Report, Result, frame, mark
+from barca.runtime import family
+from barca.runtime.messages import FanOut, Report, Result, frame
+from barca.runtime.worker.streams import Streams
 
 FINISH = "finish"
 _encode = msgpack.Encoder().encode
-_flush_c_streams = ctypes.CDLL(None).fflush
+_TAKEN_BY_RAY = (signal.SIGTERM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
 class _Interruptible:
     """Inside it SIGUSR1 raises KeyboardInterrupt, which wakes a sleep and runs `finally` blocks."""
 
     active = False
+    signalled = False
 
     def __enter__(self) -> None:
         self.active = True
+        if self.signalled:
+            self.interrupt()
 
     def __exit__(self, *_: object) -> None:
         self.active = False
 
-
-class _BetweenTasks(io.TextIOBase):
-    """Ray announces each task on `sys.stdout` and `sys.stderr`.
-
-    Only what the user's threads print gets through.
-    """
-
-    def __init__(self, stream: io.TextIOWrapper) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        return len(text) if text.startswith((":task_name:", ":job_id:")) else self._stream.write(text)
+    def interrupt(self, *_: object) -> None:
+        self.signalled = True
+        if self.active:
+            self.active = False
+            raise KeyboardInterrupt
 
 
 class Channel:
     def __init__(self, address: str) -> None:
-        self.interrupted = False
+        self.forked = False
         self.project_modules: list[str] = []
         self.interruptible = _Interruptible()
         self.received: SimpleQueue[Any] = SimpleQueue()
         self._asking = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(address)
+        _become_plain_process()
+        signal.signal(signal.SIGUSR1, self.interruptible.interrupt)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
         # The run holds the reading ends, so a step's last words survive its crash.
-        pipes = [os.pipe(), os.pipe()]
-        socket.send_fds(self._socket, [os.getpid().to_bytes(8)], [reading for reading, _ in pipes])
-        self._outputs = [writing for _, writing in pipes]
-        for number, (reading, writing) in enumerate(pipes, start=1):
+        readings, writings = zip(os.pipe(), os.pipe(), strict=True)
+        socket.send_fds(self._socket, [os.getpid().to_bytes(8)], readings)
+        for reading in readings:
             os.close(reading)
-            os.dup2(writing, number)
-        self._streams = [open(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2)]  # noqa: SIM115
-        self._between_tasks = [_BetweenTasks(stream) for stream in self._streams]
-        self.end_output()
-        atexit._clear()  # Ray's and the engine's. From here on they are the user's.
-        signal.signal(signal.SIGUSR1, self._interrupt)
+        self.streams = Streams(writings)
         threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def interrupted(self) -> bool:
+        return self.interruptible.signalled
 
     def send(self, report: Report) -> None:
         self._socket.sendall(frame(_encode(report)))
@@ -79,23 +81,13 @@ class Channel:
             results: list[Result] = self.received.get()
             return results
 
-    def start_output(self, task: int, position: int) -> None:
-        sys.stdout, sys.stderr = self._streams
-        marker = mark(task, position)
-        for descriptor in self._outputs:
-            os.write(descriptor, marker)
-
-    def end_output(self) -> None:
-        for stream in self._streams:
-            if not stream.closed:
-                stream.flush()
-        sys.stdout, sys.stderr = self._between_tasks
-        _flush_c_streams(None)
-
-    def _interrupt(self, *_: object) -> None:
-        self.interrupted = True
-        if self.interruptible.active:
-            raise KeyboardInterrupt
+    def end_fork(self, error: BaseException | None) -> NoReturn:
+        """A child that a step forked has left the step's function. It ends as it would in a script."""
+        code = error.code if isinstance(error, SystemExit) else int(error is not None)
+        if error and not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        self.streams.end()
+        os._exit(code if isinstance(code, int) else int(code is not None))
 
     def _listen(self) -> None:
         with suppress(OSError), self._socket.makefile("rb") as incoming:
@@ -105,7 +97,7 @@ class Channel:
                     self._finish()
                 else:
                     self.received.put(message)
-        os.killpg(0, signal.SIGKILL)
+        family.kill_family(os.getpid())
 
     def _finish(self) -> None:
         """What the user's code would get from a normal exit: its exit handlers, and its files flushed."""
@@ -115,6 +107,21 @@ class Channel:
                 if issubclass(type(value), io.IOBase):
                     with suppress(OSError, ValueError):
                         value.flush()
-        self.end_output()
+        self.streams.end()
         self._socket.shutdown(socket.SHUT_WR)
         os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
+
+
+def _become_plain_process() -> None:
+    """Without Ray's signal handlers and the engine's exit handlers, which a step's forks would inherit."""
+    faulthandler.disable()
+    for number in _TAKEN_BY_RAY:
+        signal.signal(number, signal.SIG_DFL)
+    if os.environ.get("PYTHONFAULTHANDLER"):
+        faulthandler.enable(2)
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    finalize: Any = weakref.finalize
+    finalize._registry.clear()
+    finalize._registered_with_atexit = False
+    family.adopt_orphans()

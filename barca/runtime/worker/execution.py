@@ -53,20 +53,22 @@ class Executor:
         hooks.install(self._watcher)
         branches.fan_out = self._fan_out
 
-    def run(self, task: int, chunk: Chunk, shared: Sequence[values.Packed]) -> values.Packed | None:
+    def run(self, task: int, chunk: Chunk, shared: Callable[[int], values.Packed]) -> values.Packed | None:
         """Returns the last job's result if it is large, which ends the chunk there."""
         channel, deadline = self._channel, time.monotonic() + chunk.lease
         made: Made = {}
         inputs = Inputs(self._root, made, shared)
+        if channel.interrupted:  # it is about to be killed, so the task goes back unstarted
+            return None
         channel.send(Began(task))
         self._meter.start_chunk()
         for position, job in enumerate(chunk.jobs):
-            # The run relies on this check following the last report: see `Dispatcher._recall`.
-            if channel.interrupted or (position and time.monotonic() > deadline):
+            # The run relies on this check following the last report: see `Clock.check`.
+            if position and (channel.interrupted or time.monotonic() > deadline):
                 break
-            channel.start_output(task, position)
+            channel.streams.start(task, position)
             if isinstance(job, WriteJob):
-                result = Result([self._written(Outcome(), job.folder, job.run_hash, shared[0])])
+                result = Result([self._written(Outcome(), job.folder, job.run_hash, shared(0))])
             elif isinstance(job, BranchJob):
                 result = self._watched(chunk.nodes[job.node], 1, inputs, self._run_branch, job)
             elif any(type(source) is Earlier and source.position not in made for source in job.inputs):
@@ -76,7 +78,7 @@ class Executor:
                 result = self._watched(
                     spec, len(job.keys), inputs, self._run_job, job, spec, inputs, made, position
                 )
-            channel.end_output()
+            channel.streams.end()
             channel.send(result)
             if self._large:
                 break
@@ -97,6 +99,8 @@ class Executor:
             if channel.interrupted:
                 raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
         except BaseException as error:
+            if channel.forked:
+                channel.end_fork(error)
             self._large = None
             with hooks.paused():
                 result = Result([Outcome(failure=failure_of(error)) for _ in range(count)])
@@ -132,6 +136,8 @@ class Executor:
             self._functions[job.node] = getattr(import_module(spec.module), spec.function)
         with ExitStack() as cleanup:
             returned = _awaited(self._functions[job.node](**inputs.arguments(spec, job, cleanup)))
+            if self._channel.forked:
+                self._channel.end_fork(None)
             outcomes = []
             results = per_key(spec, job.keys, returned) if spec.batched else [returned]
             for key, run_hash, value in zip(job.keys, job.run_hashes, results, strict=True):

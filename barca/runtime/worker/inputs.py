@@ -1,7 +1,7 @@
 """Loading a job's inputs. Each is checked against its record, and each step gets a copy of its own."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,7 @@ Made = dict[int, tuple[Artifact, bytes | None]]
 
 
 class Inputs:
-    def __init__(self, root: str, made: Made, shared: Sequence[values.Packed]) -> None:
+    def __init__(self, root: str, made: Made, shared: Callable[[int], values.Packed]) -> None:
         self._root, self._made, self._shared = root, made, shared
         self.libraries: set[str] = set()
         self.tables: list[Artifact] = []  # read by a library, which may find them damaged only later
@@ -65,7 +65,7 @@ class Inputs:
         if isinstance(source, Literal):
             return source.value if isinstance(source.value, _IMMUTABLE) else copy.deepcopy(source.value)
         if isinstance(source, Shared):
-            return self._noted(self._shared[source.position].unpack(reader))
+            return self._noted(self._shared(source.position).unpack(reader))
         artifact, data = self._made[source.position] if isinstance(source, Earlier) else (source, None)
         if artifact.format in ("parquet", "csv"):
             return self._noted(values.load(self._checked(artifact), artifact.format, reader))

@@ -6,7 +6,9 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
+from typing import Any
 
 from barca.runtime.messages import Chunk, Setup, Warm
 from barca.runtime.worker import hooks
@@ -25,7 +27,10 @@ class _Worker:
 
     def warm(self, warm: Warm) -> None:
         """Import packages ahead of a run, under the environment that it is expected to have."""
-        self._channel.received.get()  # held until every warming task has a worker of its own
+        # Held until every warming task has a worker of its own. One that came too late gets the run's setup.
+        if isinstance(message := self._channel.received.get(), Setup):
+            self._channel.received.put(message)
+            return
         self._set_environment(warm.environ)
         hooks.install(None)
         with suppress(OSError):
@@ -36,7 +41,7 @@ class _Worker:
         with suppress(Exception):
             values.warm({package.partition(".")[0] for package in warm.packages})
 
-    def run(self, task: int, chunk: Chunk, shared: tuple[values.Packed, ...]) -> values.Packed | None:
+    def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         if self._executor is None:
             setup: Setup = self._channel.received.get()
             self._set_environment(setup.environ)
@@ -44,11 +49,12 @@ class _Worker:
             sys.argv = ["barca"]
             self._channel.project_modules = list(setup.snapshot.modules)
             self._executor = Executor(self._channel, setup)
-        if (
-            _SET_BY_RAY_PER_TASK not in self._environ
-        ):  # Ray's default would hold numpy and pyarrow to one thread
+        # Ray's default would hold numpy and pyarrow to one thread, and Ray removes it after each task.
+        if _SET_BY_RAY_PER_TASK in self._environ:
+            os.environ[_SET_BY_RAY_PER_TASK] = self._environ[_SET_BY_RAY_PER_TASK]
+        else:
             os.environ.pop(_SET_BY_RAY_PER_TASK, None)
-        return self._executor.run(task, chunk, shared)
+        return self._executor.run(task, chunk, partial(_fetch, shared))
 
     def _set_environment(self, environ: dict[str, str]) -> None:
         if environ == self._environ:
@@ -63,12 +69,19 @@ class _Worker:
         sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
 
 
+def _fetch(references: list[Any], position: int) -> values.Packed:
+    """Only when a step needs it, since this imports pyarrow, which must see the run's environment."""
+    import ray
+
+    with hooks.paused():
+        packed: values.Packed = ray.get(references[position])
+    return packed
+
+
 _worker: _Worker | None = None
 
 
-def perform(
-    address: str, task: int, payload: bytes, *shared: values.Packed
-) -> tuple[None, values.Packed | None]:
+def perform(address: str, task: int, payload: bytes, shared: list[Any]) -> tuple[None, values.Packed | None]:
     """The first return value only tells the run that the task is over. The second may be large."""
     global _worker
     _worker = _worker or _Worker(address)

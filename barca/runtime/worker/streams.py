@@ -1,0 +1,64 @@
+"""A worker's stdout and stderr: pipes to the run, with a marker where each job's output starts."""
+
+import ctypes
+import io
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from barca.runtime.messages import mark
+
+_LINE_BUFFERED = 1
+_libc = ctypes.CDLL(None)
+
+
+class _BetweenTasks:
+    """Ray announces each task on `sys.stdout` and `sys.stderr`. Only what others print gets through."""
+
+    def __init__(self, stream: io.TextIOWrapper) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if text.startswith((":task_name:", ":job_id:")) else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class Streams:
+    def __init__(self, pipes: Sequence[int]) -> None:
+        self._pipes = pipes
+        self._inherited = sys.stdout, sys.stderr  # freeing them could close descriptors 1 and 2
+        self._open()
+        sys.stdout, sys.stderr = self._between_tasks
+        with suppress(ValueError):  # C holds back what it prints to a pipe, and a crash would lose that
+            _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
+
+    def start(self, task: int, position: int) -> None:
+        sys.stdout, sys.stderr = self._streams
+        marker = mark(task, position)
+        for pipe in self._pipes:
+            os.write(pipe, marker)
+
+    def end(self) -> None:
+        """A step may have replaced, closed or detached the streams. The next gets sound ones."""
+        try:
+            for stream in (sys.stdout, sys.stderr, *self._streams):
+                stream.flush()
+            intact = sys.stdout is self._streams[0] and sys.stderr is self._streams[1]
+        except Exception:
+            intact = False
+        if not intact:
+            sys.stdout, sys.stderr = self._between_tasks  # freeing a replacement may close its descriptor
+            self._open()
+        sys.stdout, sys.stderr = self._between_tasks
+        _libc.fflush(None)
+
+    def _open(self) -> None:
+        for number, pipe in enumerate(self._pipes, start=1):
+            os.dup2(pipe, number)
+        self._streams = [open(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2)]  # noqa: SIM115
+        self._between_tasks: list[Any] = [_BetweenTasks(stream) for stream in self._streams]
+        vars(sys).update(__stdout__=self._streams[0], __stderr__=self._streams[1])
