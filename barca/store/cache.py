@@ -20,7 +20,7 @@ from barca.store.space.usage import Usage
 
 _KEY_SOURCE_FIX = (
     "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates. "
-    "Convert anything else, with str() for example."
+    "Convert an array or a column with .tolist(), a numpy number with .item(), the rest with str()."
 )
 
 

@@ -111,3 +111,16 @@ def test_csv_on_request_and_a_refusal_to_alter(project):
     assert path.endswith(".csv") and (project.root / path).read_text().split()[1:] == ["1", "2"]
     assert project.value("table") == [{"id": 1}, {"id": 2}]
     assert "JSON would alter" in project.error("get", "pair")["error"]
+
+
+def test_an_arrow_stream_stands_for_its_table(project):
+    project.pipeline("""
+        import duckdb
+        @asset(cutoff=True)
+        def stream(): return duckdb.sql("select 1 as n").arrow()
+        @asset(inputs={"stream": stream})
+        def total(stream): return int(stream["n"].sum())
+    """)
+    assert project.value("total") == 1
+    project.edit("select 1", "select 2")
+    assert project.value("total") == 2

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -416,8 +417,21 @@ def test_anything_can_be_printed():
         1j,
     ]
     assert json.dumps(jsonable(value)) == (
-        '["2026-01-02", "0.10", [9, 10], [0, 1], {"x": NaN}, {"1 (int)": 2, "1": 3}, ["..."], "1j"]'
+        '["2026-01-02", "0.10", [9, 10], [0, 1], {"x": null}, {"1 (int)": 2, "1": 3}, ["..."], "1j"]'
     )
+
+
+def test_what_is_printed_is_strict_json_and_keeps_its_labels():
+    order = pydantic.create_model("Order", id=int, day=dt.date)(id=1, day=NOON.date())
+    assert jsonable(order) == {"id": 1, "day": "2026-01-02"}
+    assert jsonable(pl.DataFrame({"x": [np.inf, -np.inf, np.nan]})) == [
+        {"x": "Infinity"},
+        {"x": "-Infinity"},
+        {"x": None},
+    ]
+    assert jsonable(pd.Series([5, 7, 5], name="n").value_counts()) == {"5": 2, "7": 1}
+    assert jsonable(pd.Series([5, 7])) == [5, 7]
+    assert pack({1}, None).shape() == {"type": "set"}
 
 
 def test_library_of():

@@ -145,3 +145,21 @@ def test_a_batch_is_split_in_key_order(make, library):
 def test_a_pandas_part_does_not_depend_on_its_batch():
     [_, together] = split(pd.DataFrame({"k": [1, 2]}), ["k"], [(1,), (2,)])
     pd.testing.assert_frame_equal(together, pd.DataFrame({"k": [2]}))
+
+
+@pytest.mark.parametrize(
+    ("key", "cell", "other"),
+    [
+        ("2026-01-30", pd.Timestamp("2026-01-30"), pd.Timestamp("2026-01-30 08:00")),
+        (dt.date(2026, 1, 30), pd.Timestamp("2026-01-30"), pd.NaT),
+        ("2026-01", dt.date(2026, 1, 1), dt.date(2026, 1, 2)),
+        ("2026-01-30T09:00", pd.Timestamp("2026-01-30 09:00Z"), pd.Timestamp("2026-01-30 09:00+01:00")),
+        (7, 7.0, 7.5),
+        (7, Decimal("7.00"), pd.NA),
+    ],
+)
+def test_a_key_is_recognised_in_the_type_that_a_library_gave_it(key, cell, other):
+    [part] = split(pd.DataFrame({"k": [cell, cell]}), ["k"], [(key,)])
+    assert len(part) == 2
+    with pytest.raises(ValueFault, match="not a key of this batch"):
+        split(pd.DataFrame({"k": [other]}), ["k"], [(key,)])

@@ -136,6 +136,7 @@ class Executor:
             self._functions[job.node] = getattr(import_module(spec.module), spec.function)
         with ExitStack() as cleanup:
             returned = _awaited(self._functions[job.node](**inputs.arguments(spec, job, cleanup)))
+            returned = values.drained(returned)
             if self._channel.forked:
                 self._channel.end_fork(None)
             outcomes = []
@@ -178,7 +179,7 @@ class Executor:
     def _run_branch(self, job: BranchJob) -> Result:
         from ray import cloudpickle
 
-        value = _awaited(pickle.loads(job.call)())
+        value = values.drained(_awaited(pickle.loads(job.call)()))
         try:
             is_relation = values.library_of(value) == "duckdb"
             returned = cloudpickle.dumps((is_relation, values.pack(value, None) if is_relation else value))

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import math
 import os
 import sys
 import uuid
@@ -41,6 +42,8 @@ def jsonable(value: object) -> object:
 
 
 def _plain(value: Any, parents: set[int]) -> object:
+    if type(value) is float and not math.isfinite(value):  # JSON has no way to write these
+        return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if type(value) in documents.SCALARS:
         return value
     if id(value) in parents:
@@ -105,6 +108,12 @@ def _simplify_other(value: Any) -> Any:
     for base in (str, int, float):
         if isinstance(value, base):
             return base(value)
+    if (pydantic := sys.modules.get("pydantic")) and isinstance(value, pydantic.BaseModel):
+        return dict(value)
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Series):
+        labels = value.index
+        if labels.is_unique and (labels.name is not None or labels.dtype.kind != "i"):
+            return dict(zip(labels.tolist(), value.tolist(), strict=True))
     if type(value).__module__.partition(".")[0] in ("pandas", "polars", "pyarrow"):
         for method in ("to_pylist", "to_list", "as_py"):
             if hasattr(value, method):

@@ -5,10 +5,12 @@ type. No row is ever dropped, and a key's table does not depend on which keys sh
 """
 
 from collections.abc import Iterable
+from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any
 
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import class_name, execute, library_of
+from barca.store.values.libraries import execute, library_of, type_name
 
 
 def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> list[Any]:
@@ -16,7 +18,7 @@ def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> lis
     table = execute(table)
     library = library_of(table)
     if library is None:
-        raise ValueFault(f"a {class_name(type(table))} cannot be split by key. Return a table.")
+        raise ValueFault(f"a {type_name(table)} cannot be split by key. Return a table.")
     names = table.column_names if library == "pyarrow" else list(table.columns)
     if library == "pandas":
         names += table.index.names
@@ -29,7 +31,8 @@ def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> lis
 
     rows: list[list[int]] = [[] for _ in keys]
     columns = [_cells(table, library, dimension) for dimension in dimensions]
-    for row, text in enumerate(zip(*map(_text, columns), strict=True)):
+    texts = [_as_keys(cells, {key[n] for key in positions}) for n, cells in enumerate(columns)]
+    for row, text in enumerate(zip(*texts, strict=True)):
         if (position := positions.get(text)) is None:
             key = ", ".join(f"{name}={cells[row]!r}" for name, cells in zip(dimensions, columns, strict=True))
             raise ValueFault(f"a row has {key}, which is not a key of this batch. Filter by the keys given.")
@@ -39,6 +42,37 @@ def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> lis
 
 def _text(cells: Iterable[Any]) -> tuple[str | None, ...]:
     return tuple([None if cell is None else str(cell) for cell in cells])
+
+
+def _as_keys(cells: list[Any], keys: set[str | None]) -> tuple[str | None, ...]:
+    """Each cell's text, spelled as the key that it stands for."""
+    texts = _text(cells)
+    if keys.issuperset(texts):
+        return texts
+    spelled = {
+        text: next((other for other in _spellings(cell) if other in keys), text)
+        for text, cell in dict(zip(texts, cells, strict=True)).items()
+        if text not in keys
+    }
+    return tuple([spelled.get(text, text) for text in texts])
+
+
+def _spellings(cell: Any) -> Iterable[str]:
+    """Other ways to write this value: pandas makes a date a midnight, and an integer a float."""
+    if not isinstance(cell, date | float | Decimal) or cell != cell:
+        return
+    if isinstance(cell, datetime):
+        if cell.second or cell.microsecond or getattr(cell, "nanosecond", 0):
+            return
+        minute = cell.isoformat(timespec="minutes")
+        yield from (minute, minute.removesuffix("+00:00"))
+        cell = cell.date() if cell.time() == time() else None
+    if isinstance(cell, date):
+        yield str(cell)
+        if cell.day == 1:
+            yield str(cell)[:7]
+    elif isinstance(cell, float | Decimal) and abs(cell) < 2**53 and cell == int(cell):
+        yield str(int(cell))
 
 
 def _cells(table: Any, library: str, name: str) -> list[Any]:

@@ -35,9 +35,20 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def type_name(value: object) -> str:
+    """As the user would write it."""
+    return class_name(type(value)).removeprefix("builtins.")
+
+
 def quoted(column: str) -> str:
     """A column name as a SQL identifier."""
     return '"' + column.replace('"', '""') + '"'
+
+
+def drained(value: Any) -> Any:
+    """An Arrow stream, such as DuckDB's `arrow()` gives, can be read only once: this is its table."""
+    is_stream = isinstance(value, getattr(sys.modules.get("pyarrow"), "RecordBatchReader", ()))
+    return value.read_all() if is_stream else value
 
 
 def execute(value: Any) -> Any:

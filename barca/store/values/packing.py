@@ -13,7 +13,7 @@ from typing import Any
 
 from barca.store.values import arrow, delimited, documents, parquet, pickles, shapes, tables
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import class_name, execute, library_of
+from barca.store.values.libraries import execute, library_of, type_name
 
 EXTENSIONS = {"json": ".json", "parquet": ".parquet", "pickle": ".pkl", "csv": ".csv"}
 
@@ -98,7 +98,7 @@ def pack(value: Any, serializer: str | None) -> Packed:
     elif serializer not in EXTENSIONS:
         raise ValueFault(f"there is no serializer {serializer!r}. Use one of: {', '.join(EXTENSIONS)}.")
     value = execute(value)
-    is_table, name = library_of(value) is not None, class_name(type(value))
+    is_table, name = library_of(value) is not None, type_name(value)
     if serializer == "csv":
         if not is_table:
             raise ValueFault(f'CSV holds tables, not a {name}. Return a table, or remove serializer="csv".')

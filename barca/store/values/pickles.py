@@ -13,7 +13,7 @@ from typing import Any
 
 from barca.store.values import arrow
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import class_name
+from barca.store.values.libraries import type_name
 
 _PROTOCOL = 5
 
@@ -30,7 +30,7 @@ def encode(value: object) -> bytes:
         pickler.dump(value)
     except Exception as error:  # A value's own __reduce__ may raise anything.
         raise ValueFault(
-            f"a {class_name(type(value))} cannot be stored: {error}. Return plain data, a table, "
+            f"a {type_name(value)} cannot be stored: {error}. Return plain data, a table, "
             "or an instance of a class defined at the top level of a module."
         ) from error
     return sink.getvalue()
