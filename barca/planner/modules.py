@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from importlib.machinery import EXTENSION_SUFFIXES, FrozenImporter
+from itertools import takewhile
 
 from barca.errors import UsageError
 from barca.planner.packages import installed, is_installed_path
@@ -191,6 +192,7 @@ class Modules:
         if name == "barca" or name in sys.builtin_module_names or FrozenImporter.find_spec(name):
             return None
         leading = [f for f in (sibling, self.root, *self.python_path) if f and not f.endswith("-packages")]
+        leading = list(takewhile(lambda f: os.path.join(f, name) not in self.packages.targeted, leading))
         elsewhere = name in sys.stdlib_module_names or self.packages.has(name)
         folders = leading if elsewhere else leading + self._interpreter_folders
         module = self._regular(folders, name, name)

@@ -7,12 +7,14 @@ longer to map import names, which is more than a whole cached `get` may cost.
 import os
 import re
 import sys
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
 from barca.planner.hashing import digest
 
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
 _OF_THIS_INSTALL = re.compile(r"^\.\./|\.dist-info/|\.pyc,")
+_TOP_LEVEL_CODE = re.compile(r"^(\w+)(?:[./][^,\n]*)?\.(?:py|so),", re.MULTILINE)
 _ABOUT_PACKAGES = (".pth", ".egg-link", ".egg-info", ".dist-info")
 """An editable install leaves `shop.pth` here, and `shop` is then the user's own source."""
 ABSENT = "absent"
@@ -20,10 +22,17 @@ ABSENT = "absent"
 
 def is_installed_path(path: str) -> bool:
     """Whether `path` belongs to Python or an installed package, and so not to the user."""
-    return "/site-packages" in path or "/dist-packages" in path or path.startswith(_STDLIB)
+    return "/site-packages" in path or "/dist-packages" in path or path.startswith(_installed_prefixes)
 
 
 _STDLIB = (os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "lib", "python"))
+_installed_prefixes: tuple[str, ...] = _STDLIB
+
+
+def count_as_installed(paths: Iterable[str]) -> None:
+    """In a process that serves one run: what its `PYTHONPATH` holds of `Packages.targeted`."""
+    global _installed_prefixes
+    _installed_prefixes = (*_STDLIB, *(path + end for path in paths for end in (os.sep, ".")))
 
 
 class Packages:
@@ -31,7 +40,11 @@ class Packages:
         self._entries: set[str] = set()
         self._distributions: dict[str, tuple[str, str]] = {}
         self._versions: dict[str, dict[str, str]] = {}
+        self.targeted: set[str] = set()  # what `pip install --target` put among other code, less suffixes
         for folder in folders:
+            if not folder.endswith("-packages"):
+                self._add_target(folder)
+                continue
             for entry in os.listdir(folder):
                 stem, suffix = os.path.splitext(entry)
                 if suffix not in _ABOUT_PACKAGES:
@@ -39,6 +52,23 @@ class Packages:
                 if suffix in (".dist-info", ".egg-info"):
                     name, _, version = stem.partition("-")
                     self._distributions.setdefault(_normal(name), (version, os.path.join(folder, entry)))
+
+    def _add_target(self, folder: str) -> None:
+        """Only what a RECORD lists is installed here: the rest of the folder may be the user's own."""
+        found: dict[str, list[str]] = {}
+        for entry in sorted(os.listdir(folder)):
+            if entry.endswith(".dist-info") and (record := _read(f"{folder}/{entry}", "RECORD")):
+                found.setdefault(_normal(entry.partition("-")[0]), []).append(entry)
+                for name in set(_TOP_LEVEL_CODE.findall(record)):
+                    self._entries.add(name)
+                    self.targeted.add(os.path.join(folder, name))
+        for name, entries in found.items():
+            # An upgrade leaves the old .dist-info behind, so only their times tell one state from another.
+            times = [str(os.stat(f"{folder}/{entry}/RECORD").st_mtime_ns) for entry in entries]
+            newest = max(zip(times, entries, strict=True))[1]
+            version = newest.removesuffix(".dist-info").partition("-")[2]
+            version += f"@{digest(*times)[:8]}" if entries[1:] else ""
+            self._distributions.setdefault(name, (version, os.path.join(folder, newest)))
 
     def has(self, module: str) -> bool:
         return module in self._entries
@@ -75,7 +105,9 @@ class Packages:
 
 def installed(extra_folders: tuple[str, ...] = ()) -> Packages:
     """The packages as they are now. The same object is returned until one is added or removed."""
-    folders = [f for f in (*extra_folders, *sys.path) if f.endswith("-packages") and os.path.isdir(f)]
+    folders = [
+        f for f in (*extra_folders, *(p for p in sys.path if p.endswith("-packages"))) if os.path.isdir(f)
+    ]
     return _packages(tuple(dict.fromkeys(folders)), tuple(os.stat(f).st_mtime_ns for f in folders))
 
 

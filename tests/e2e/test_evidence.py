@@ -668,3 +668,18 @@ def test_a_manual_pin_is_served_and_its_drift_is_named(project):
     assert "file n.txt" in done.stderr
     assert "file n.txt" in project.status()["pinned"]["cache"]["detail"]
     assert project.value("v", "--refresh", "pinned") == "2"
+
+
+def test_a_package_in_a_target_folder_wins_over_the_one_that_ray_imported(project):
+    project.write("vendor/yaml/__init__.py", "VERSION = 1")
+    project.write("vendor/pyyaml-1.dist-info/RECORD", "yaml/__init__.py,,")
+    project.pipeline("""
+        import yaml
+        @asset()
+        def version(): return yaml.VERSION
+    """)
+    assert project.value("version", PYTHONPATH="vendor") == 1
+    project.write("vendor/yaml/__init__.py", "VERSION = 20")
+    (project.root / "vendor/pyyaml-1.dist-info").rename(project.root / "vendor/pyyaml-20.dist-info")
+    assert project.status(PYTHONPATH="vendor")["version"]["cache"]["changed"] == ["package pyyaml 1 -> 20"]
+    assert project.value("version", PYTHONPATH="vendor") == 20

@@ -74,3 +74,23 @@ def test_an_editable_install_counts_as_source(site, marker):
     sys.path.append(str(site.parent / "checkout"))
     text = PIPELINE + "--- ../checkout/shop/__init__.py\nN = <<1|2>>"
     assert hashed(site.parent / "project", text, False) != hashed(site.parent / "project", text, True)
+
+
+def test_a_target_folder_holds_installed_packages_beside_the_users_own_code(tmp_path):
+    vendor = tmp_path / "vendor"
+    vendor.mkdir()
+    install(vendor, "shop-1.0.dist-info", "shop")
+    install(vendor, "mine.egg-info", "mine")
+    for name in ("shop", "mine"):
+        (vendor / name / "__init__.py").write_text("N = 1")
+
+    def parts():
+        pipeline = "import shop, mine\n@asset()\ndef v(): return shop.N + mine.N\n"
+        return hashed(tmp_path / "project", pipeline, False, PYTHONPATH=str(vendor))
+
+    assert parts()["package shop"] == "1.0"
+    assert [name for name in parts() if "__init__" in name] == ["helper mine/__init__.py:N"]
+    shutil.copytree(vendor / "shop-1.0.dist-info", vendor / "shop-2.0.dist-info")
+    os.utime(vendor / "shop-2.0.dist-info/RECORD", (4e9, 4e9))
+    os.utime(vendor, (4e9, 4e9))
+    assert parts()["package shop"].startswith("2.0@")

@@ -15,11 +15,12 @@ from importlib.util import decode_source, spec_from_file_location
 from types import CodeType, FrameType, ModuleType
 
 import barca
-from barca.planner.packages import is_installed_path
+from barca.planner.packages import count_as_installed, installed, is_installed_path
 from barca.runtime.messages import Snapshot
 
 _BARCA = os.path.dirname(barca.__file__) + os.sep
 _VENDORED_BY_RAY = os.path.join("ray", "thirdparty_files")
+_RUN_THE_WORKER = {"barca", "ray", "msgspec"}
 
 
 def is_users(path: str) -> bool:
@@ -101,6 +102,9 @@ def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
         *snapshot.search_path,
         *vendored,
     ]
-    if shadowed := {name for name in snapshot.modules if name in sys.modules}:
+    targeted = installed(tuple(snapshot.python_path)).targeted if snapshot.python_path else ()
+    count_as_installed(targeted)
+    names = {*snapshot.modules, *(set(map(os.path.basename, targeted)) - _RUN_THE_WORKER)}
+    if shadowed := names & sys.modules.keys():
         for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
             del sys.modules[name]
