@@ -62,6 +62,7 @@ class Modules:
         self._sources: dict[str, Source] = {}
         self._listings: dict[str, frozenset[str]] = {}
         self._found: dict[tuple[str | None, str], Module | None] = {}
+        self._chains: dict[tuple[Source | None, int, tuple[str, ...]], list[Module]] = {}
         self._imported: dict[Source, list[Module]] = {}
 
     def read(self, path: str) -> bytes:
@@ -104,6 +105,9 @@ class Modules:
 
     def chain(self, importer: Source | None, imported: Import) -> list[Module]:
         """The first-party modules that an import loads, outermost first. Empty for any other import."""
+        key = (importer, imported.level, imported.module)
+        if chain := self._chains.get(key):
+            return chain
         if imported.level and importer:
             folder = importer.path
             for _ in range(imported.level):
@@ -114,7 +118,10 @@ class Modules:
                 self._top_level(self.sibling_folder(importer), imported.module[0]),
                 imported.module[1:],
             )
-        return self._descend(first, rest) if first else []
+        chain = self._descend(first, rest) if first else []
+        if len(chain) > len(rest):  # every name is looked up through each star import, so this is hot
+            self._chains[key] = chain
+        return chain
 
     def _descend(self, module: Module, names: Iterable[str]) -> list[Module]:
         chain = [module]
@@ -137,7 +144,7 @@ class Modules:
 
     def loaded_by(self, source: Source, imported: Import) -> list[Module]:
         """The first-party modules that one import runs, in order."""
-        chain = self.chain(source, imported)
+        chain = self.chain(source, imported).copy()
         if chain and len(imported.target) > len(imported.module):
             chain += filter(None, [self.submodule(chain[-1], imported.target[-1])])
         elif chain and imported.name == "*" and chain[-1].folder:

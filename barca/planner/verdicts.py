@@ -15,7 +15,7 @@ from barca.planner.tables import Table
 class Verdict(Struct):
     action: str  # "cached", "run", "partial" or "unknown"
     total: int = 1
-    will_run: int = 0
+    will_run: int = 0  # or, when unknown, may
     reasons: dict[int, Why] = {}  # for the first of the rows that will run
     waits_for: str = ""  # the upstream node that has to run first
     unknown: str = ""  # why nothing can be told until then
@@ -69,6 +69,7 @@ def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
             return Verdict(
                 "unknown",
                 total,
+                len(table.steps) if table.opened else total,
                 waits_for=above[edge.upstream].waits_for if above[edge.upstream].unknown else edge.upstream,
                 unknown=reason,
             )

@@ -275,3 +275,19 @@ def test_stdout_holds_only_the_result_when_a_worker_dies(project):
     done = project.cli("get")
     assert json.loads(done.stdout)["failed_node"] == "pipeline.py:crash"
     assert "raylet" not in done.stderr
+
+
+def test_a_src_layout_that_is_not_installed_says_what_to_do(project):
+    project.write("src/shop/__init__.py", "N = 1")
+    project.pipeline("""
+        import shop
+        @asset()
+        def n(): return shop.N
+        @task(partitions={"k": partitions([1, 2])})
+        def push(k): pass
+    """)
+    assert "PYTHONPATH=src" in project.error("get", "n")["remediation"]
+    status = project.status()
+    assert status["n"]["last_materialization"]["artifact"] is None
+    assert status["push"]["partitions"]["total"] == 2
+    assert project.value("n", PYTHONPATH="src") == 1

@@ -240,6 +240,20 @@ def test_cutoff_is_per_key_and_manual_pins_each_key(project):
     assert "--refresh quote --partition k=1" in project.error("get", "quote")["remediation"]
 
 
+def test_a_preview_below_a_cutoff_doubts_only_the_keys_that_wait(project):
+    project.pipeline("""
+        @asset(partitions={"k": partitions([1, 2])}, cutoff=True)
+        def size(k): return k
+        @asset(partitions={"k": partitions_from(size)})
+        def price(k, size): return size * 10
+    """)
+    assert project.executed("price") == 4
+    project.edit("[1, 2]", "[1, 2, 3]")
+    preview = project.json("get", "price", "--dry-run")
+    assert preview["summary"] == {"will_run": 1, "cached": 4, "unknown": 1}
+    assert preview["steps"][1]["detail"].startswith("2 of 3 keys cached")
+
+
 def test_one_keys_chain_ends_while_another_key_is_held_up(project):
     project.pipeline("""
         @asset(partitions={"k": partitions(["slow", "quick"])})

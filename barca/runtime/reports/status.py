@@ -68,7 +68,7 @@ def _node(
             entry["cache"] |= {"run_hash": served.run_hash, "artifact": served.artifact.path}
         elif table.steps and table.steps[0].run_hash:
             entry["cache"]["run_hash"] = table.steps[0].run_hash
-    if node.dimensions and node.kind == "asset" and not verdict.unknown:
+    if node.dimensions and table.has_keys and not verdict.unknown:
         missing = {table.keys.label(row): list(why.changed) for row, why in verdict.reasons.items()}
         entry["partitions"] = {
             "total": verdict.total,
@@ -141,6 +141,7 @@ def _materialization(record: Record) -> Document:
         "created_at": wording.utc(record.created),
         "elapsed_seconds": outcome.elapsed,
         "run_hash": record.run_hash,
+        **dict.fromkeys(("artifact", "format", "size_bytes")),
     }
     if artifact := outcome.artifact:
         entry |= {

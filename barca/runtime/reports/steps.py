@@ -1,5 +1,6 @@
 """The result of `get` and `run`, and of their `--dry-run`: an entry per node."""
 
+import os
 from typing import Any
 
 from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
@@ -60,11 +61,10 @@ def dry_run_report(project: Project, plan: Plan) -> Document:
 
     def summary(nodes: list[str]) -> dict[str, int]:
         mine = [found[node] for node in nodes if node in found]
-        known = [verdict for verdict in mine if not verdict.unknown]
         return {
-            "will_run": sum(verdict.will_run for verdict in known),
-            "cached": sum(verdict.total - verdict.will_run for verdict in known),
-            "unknown": sum(verdict.total for verdict in mine if verdict.unknown),
+            "will_run": sum(verdict.will_run for verdict in mine if not verdict.unknown),
+            "cached": sum(verdict.total - verdict.will_run for verdict in mine),
+            "unknown": sum(verdict.will_run for verdict in mine if verdict.unknown),
         }
 
     report: Document = {
@@ -145,8 +145,15 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
         )
         if failure.error.startswith(SINK_ERROR):
             error.remediation = "Fix the sink and run the same command again: the step's result is cached."
+        elif _is_under_src(project.settings.root, failure.error):
+            error.remediation = "That module is in src/. Run `pip install -e .`, or set PYTHONPATH=src."
         return error
     return None
+
+
+def _is_under_src(root: str, error: str) -> bool:
+    name = error.partition("ModuleNotFoundError: No module named ")[2].strip("'")
+    return name.isidentifier() and any(os.path.exists(f"{root}/src/{name}{end}") for end in ("/", ".py"))
 
 
 def phases(plan: Plan) -> dict[str, int]:
@@ -235,9 +242,7 @@ def _entry(plan: Plan, table: Table, reasons: dict[int, Why], running: int) -> D
 
 def _predicted(project: Project, plan: Plan, table: Table, verdict: Verdict) -> Document:
     node = table.node
-    entry = _entry(plan, table, verdict.reasons, verdict.total if verdict.unknown else verdict.will_run) | {
-        "action": verdict.action
-    }
+    entry = _entry(plan, table, verdict.reasons, verdict.will_run) | {"action": verdict.action}
     if verdict.unknown:
         entry |= {"reason": verdict.unknown, "detail": wording.verdict_detail(plan, node.id, verdict)}
         entry.pop("partitions", None)
@@ -245,7 +250,7 @@ def _predicted(project: Project, plan: Plan, table: Table, verdict: Verdict) -> 
         entry.setdefault("detail", wording.sensor_assumption(plan, node.id))
     if node.weight > 1:
         entry["weight"] = node.weight
-    if node.batch is not None and verdict.will_run:
+    if node.batch is not None and verdict.will_run and not verdict.unknown:
         size: Any = plan.scope.batch.get(node.id) or node.batch
         calls = 1 if size == "all" else -(-verdict.will_run // size) if isinstance(size, int) else None
         entry["batch"] = {

@@ -38,7 +38,9 @@ def detail(plan: Plan, node: str, why: Why) -> str:
 
 def verdict_detail(plan: Plan, node: str, verdict: Verdict) -> str:
     if verdict.unknown:
-        return _UNKNOWN[verdict.unknown].format(plan.scope.graph.nodes[verdict.waits_for].name)
+        cached = verdict.total - verdict.will_run
+        why = _UNKNOWN[verdict.unknown].format(plan.scope.graph.nodes[verdict.waits_for].name)
+        return f"{cached} of {verdict.total} keys cached; for the rest, {why}" if cached else why
     return detail(plan, node, verdict.why) if verdict.reasons else "it has no keys"
 
 
