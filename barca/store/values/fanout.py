@@ -71,7 +71,7 @@ def _spellings(cell: Any) -> Iterable[str]:
         yield str(cell)
         if cell.day == 1:
             yield str(cell)[:7]
-    elif isinstance(cell, float | Decimal) and abs(cell) < 2**53 and cell == int(cell):
+    elif isinstance(cell, float | Decimal) and abs(float(cell)) < 2**53 and cell == int(cell):
         yield str(int(cell))
 
 
