@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 _SECRETS = (
     # A user name alone is left: in `abfss://container@account...` it is the container.
-    (r"(?i)\b([a-z][a-z0-9+.-]*://)[^\s/:@]*:[^\s@]*@(?:[^\s/@]*@)*", r"\1<redacted>@"),
+    (r"(?i)\b([a-z][a-z0-9+.-]*://)[^\s/:@]*:(?!\d+/)[^\s\"']*@", r"\1<redacted>@"),
     (r"(?i)\b([a-z][a-z0-9+.-]*://[^\s?\"']*)\?[^\s\"']+", r"\1?<redacted>"),
     (r"(?i)\b(AccountKey|SharedAccessSignature|sig|Signature|Credential)=[^\s;&,\"']+", r"\1=<redacted>"),
 )

@@ -55,8 +55,11 @@ _run_options = options(
 @click.option(
     "-o",
     "--output",
-    type=click.Choice(["path", "value", "json", "pretty"]),
-    help="Print only the paths, or the value. With --json, what final_output holds.",
+    type=click.Choice(["path", "value", "url", "json", "pretty"]),
+    help="Print only the paths, the value, or signed URLs. With --json, what final_output holds.",
+)
+@click.option(
+    "--expires", metavar="DURATION", help="With -o url: how long links work, as 30m, 12h or 7d. [1h]"
 )
 @_run_options
 def get(context: Context, /, **given: Any) -> int:
@@ -110,13 +113,15 @@ def accept(
 def _get_or_run(context: Context, command: str, *, output: str | None, agent: bool, **given: Any) -> int:
     console = context.console
     as_json = given["as_json"] or output == "json"
-    bare = output in ("path", "value") and not as_json and not given["fields"]
+    bare = output in ("path", "value", "url") and not as_json and not given["fields"]
     context.choose_output(
         as_json, given["pretty"] or output == "pretty" or bare, given["fields"], STEP_FIELDS
     )
     targets, files = context.targets_and_files(given["arguments"])
     if command == "run" and not targets:
         raise UsageError("`barca run` needs the name of a task", "Run `barca list` to see the tasks.")
+    if given.get("expires") is not None and output != "url":
+        raise UsageError("--expires only goes with -o url", "Add -o url, or leave --expires out.")
     request = Request(
         command=command,
         targets=targets,
@@ -129,6 +134,11 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
     )
     progress = Progress(console, agent)
     with context.project(given["env"], files) as project:
+        if output == "url":
+            from barca.runtime.syncing import add_links
+            from barca.store.remote.links import lifetime
+
+            seconds = lifetime(project.settings, given["expires"])
         announce_environment(project.settings, progress)
         plan = project.plan(request)
         for note in notes_before(project, plan):
@@ -143,6 +153,9 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
         for name, text in plan.opener.unmatched():
             progress.note(f"warning: --partition {name}={text} names a key that does not exist")
         report = run_report(project, plan, done, output == "value", progress)
+        if output == "url" and done.status != "cancelled":
+            pointers = [each for one in render.outputs(report).values() for _, each in render.pointers(one)]
+            add_links(project, plan, pointers, seconds)
         progress.finished(plan, done.status)
         report |= keep_under_limit(project, plan, done, progress)
         error = run_error(project, plan, done)
@@ -165,6 +178,9 @@ def _show_text(context: Context, report: Document, request: Request, root: str, 
     outputs = render.outputs(report)
     if only == "value":
         context.console.result(render.value(outputs.get("", outputs)))
+    elif only == "url":
+        links = [artifact["url"] for output in outputs.values() for _, artifact in render.pointers(output)]
+        context.console.result("\n".join(links))
     elif only == "path":
         paths = [artifact["path"] for output in outputs.values() for _, artifact in render.pointers(output)]
         # From another folder a path relative to the root would not open.

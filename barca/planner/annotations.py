@@ -18,6 +18,7 @@ _LISTS = ("list", "List", "Sequence", "Iterable", "Collection")
 _DICTS = ("dict", "Dict", "Mapping", "MutableMapping")
 _SCALARS = ("str", "int", "float", "bool", "date", "datetime")
 _MAX_ALIASES = 20
+LAZY_READERS = ("duckdb", "lazy")
 
 
 class Wanted(NamedTuple):

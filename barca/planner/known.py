@@ -1,5 +1,6 @@
 """What the planner needs to know of the world. `barca.store.cache` answers from the ledger and the disk."""
 
+from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from barca.planner.evidence import Evidence
@@ -15,6 +16,14 @@ class Listing(NamedTuple):
     keys: list[Any]
     values: list[Any] | None = None
     versions: list[str] | None = None
+
+
+class Need(Enum):
+    """How much of an artifact has to be on this disk."""
+
+    NOTHING = 0
+    RANGES = 1  # only lazy inputs read it
+    WHOLE = 2
 
 
 class Known(Protocol):
@@ -35,6 +44,15 @@ class Known(Protocol):
         """The stored sheet in the order of `keys`, if it has this basis and no record is newer."""
 
     def intact(self, artifact: Artifact) -> bool: ...
+
+    def stored(self, artifact: Artifact) -> bool:
+        """Whether the remote store has confirmed it."""
+
+    def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
+        """The paths of those that can be had from the remote store. A run fetches them now."""
+
+    def suspect(self, path: str) -> bool:
+        """A worker could not read it. True if the next plan can still look for it in the remote store."""
 
     def evicted(self, record_id: int) -> bool:
         """Whether the size limit deleted its artifact."""

@@ -1,14 +1,17 @@
 """Making a plan in which every artifact that will be read is there to read.
 
 Only needed artifacts are checked: the outputs, and the cached inputs of steps that will run. One
-that is missing or damaged is lost, so its step has to run, which makes its own inputs needed.
+that is missing or damaged, here and in the remote store, is lost. Its step has to run, which makes
+its own inputs needed.
 """
 
 from collections.abc import Iterable
 
-from barca.planner.known import Known
+from barca.planner.annotations import LAZY_READERS
+from barca.planner.known import Known, Need
 from barca.planner.plan import Plan
 from barca.planner.progress import LISTED_KEYS, Progress
+from barca.planner.records import Artifact
 from barca.planner.scope import Scope
 from barca.planner.tables import State, Table
 
@@ -34,18 +37,23 @@ def output_rows(plan: Plan) -> list[Row]:
     rows: list[Row] = []
     for node_id in plan.scope.outputs:
         table = plan.tables[node_id]
-        if table.opened and table.node.kind != "task":
-            listed = table.selected is not None or len(table.keys) <= LISTED_KEYS
-            if listed or plan.known.thinned(node_id) or _seems_wiped(plan, table):
-                rows += [(table, index) for index in table.rows]
+        if not table.opened or table.node.kind == "task":
+            continue
+        if is_listed(table) or plan.known.thinned(node_id) or _seems_wiped(plan, table):
+            rows += [(table, index) for index in table.rows]
     return rows
+
+
+def is_listed(table: Table) -> bool:
+    return table.selected is not None or len(table.keys) <= LISTED_KEYS
 
 
 def _seems_wiped(plan: Plan, table: Table) -> bool:
     """A tick cannot afford to check every key, but two are enough to notice an emptied folder."""
     known, ids = plan.known, table.sheet.ids
     samples = {next(filter(None, ids), 0), next(filter(None, reversed(ids)), 0)} - {0}
-    return not all(known.intact(known.record(record_id).artifact) for record_id in samples)
+    found = [known.record(record_id).artifact for record_id in samples]
+    return not all(known.stored(artifact) or known.intact(artifact) for artifact in found)
 
 
 def input_rows(table: Table, indexes: Iterable[int]) -> list[Row]:
@@ -66,17 +74,37 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
     """
     known, lost, checked = plan.known, plan.progress.lost, set()
     before = len(lost)
+    if damaged and known.suspect(damaged):
+        return False
     while rows:
-        table, index = rows.pop()
-        record_id = table.sheet.ids[index]
-        ran_already = table.node.kind == "task" and table.node.id not in plan.scope.pinned
-        if record_id and record_id not in checked and not ran_already:
-            checked.add(record_id)
-            artifact = known.record(record_id).artifact
-            if artifact.path == damaged or not known.intact(artifact):
-                lost.add(record_id)
+        absent: list[tuple[Table, int, Artifact]] = []
+        for table, index in rows:
+            record_id = table.sheet.ids[index]
+            ran_already = table.node.kind == "task" and table.node.id not in plan.scope.pinned
+            if record_id and record_id not in checked and not ran_already:
+                checked.add(record_id)
+                artifact = known.record(record_id).artifact
+                if artifact.path == damaged or not known.intact(artifact):
+                    absent.append((table, index, artifact))
+        if not absent:
+            break
+        needs, rows = _needs(plan), []
+        recovered = known.recover([(artifact, needs[table]) for table, _, artifact in absent])
+        for table, index, artifact in absent:
+            if artifact.path not in recovered:
+                lost.add(table.sheet.ids[index])
                 rows += input_rows(table, [index])
     return len(lost) > before
+
+
+def _needs(plan: Plan) -> dict[Table, Need]:
+    """The inputs of a step that has only just been found lost are left to the next plan."""
+    needs = dict.fromkeys(plan.tables.values(), Need.NOTHING)
+    for link in (link for table in needs if table.steps for link in table.links if link.edge.loaded):
+        lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.WHOLE
+        needs[link.source] = Need.RANGES if lazy else Need.WHOLE
+    outputs = (plan.tables[node] for node in plan.scope.outputs)
+    return needs | {table: Need.WHOLE for table in outputs if table.opened and is_listed(table)}
 
 
 def _inputs_of_due_steps(plan: Plan) -> list[Row]:

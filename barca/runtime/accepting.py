@@ -39,7 +39,9 @@ def _adoptable(cache: Cache, step: Step) -> Record | None:
     record = cache.record(candidates[0][1])
     tokens = [link.token(step.index) or "" for link in table.links]
     same_inputs = len(tokens) == len(record.inputs) and all(map(same_result, tokens, record.inputs))
-    return record if same_inputs and cache.intact(record.artifact) else None
+    return (
+        record if same_inputs and (cache.stored(record.artifact) or cache.intact(record.artifact)) else None
+    )
 
 
 def _retake(cache: Cache, newest: str, retaken: dict[str, str]) -> str:

@@ -24,6 +24,7 @@ from barca.store.runs import Run
 
 if TYPE_CHECKING:
     from barca.runtime.sinking import Sinks
+    from barca.runtime.syncing import Sync
 
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
@@ -32,10 +33,17 @@ _MAX_PLANS = 20
 
 class Driver:
     def __init__(
-        self, project: Project, observer: Observer, workers: Workers, run: Run, sinks: "Sinks | None"
+        self,
+        project: Project,
+        observer: Observer,
+        workers: Workers,
+        run: Run,
+        sinks: "Sinks | None",
+        sync: "Sync | None",
     ) -> None:
         self._project, self._observer, self._workers, self._run = project, observer, workers, run
-        self._sinks = sinks
+        self._sinks, self._sync = sinks, sync
+        self._planning = False
         self._interrupts = 0
         self._awaited: set[Table] = set()
 
@@ -52,21 +60,22 @@ class Driver:
         pool = self._workers.pool(wanted, pristine, set(snapshot.modules))
         umask = os.umask(0o077)
         os.umask(umask)
-        pool.prepare(Setup(snapshot, settings.environ, umask, project.cache.digests))
+        store = settings if settings.remote else None
+        pool.prepare(Setup(snapshot, settings.environ, umask, project.cache.digests, store))
         timing.mark("get workers")
         most_at_once = 0
         with self._counting_interrupts(pool):
             for _ in range(_MAX_PLANS + len(plan.tables)):  # each node may bring a loss to light
+                lost = len(progress.lost)
                 dispatcher = self._carry_out(plan, pool)
                 packages |= dispatcher.libraries
                 most_at_once = max(most_at_once, dispatcher.most_at_once)
                 progress.reasons = plan.reasons | {
                     n: why for n, why in progress.reasons.items() if progress.has_run(n)
                 }
-                if dispatcher.cancelled or not (find_lost(plan, output_rows(plan)) or plan.outdated):
+                if dispatcher.cancelled or not (another := self._plan_again(plan, lost)):
                     break
-                self._observer.note("a cached result is missing or damaged, so it is computed again")
-                plan = make_plan(plan.scope, project.cache, progress)
+                plan = another
             else:
                 raise InfraError(
                     "results keep disappearing from .barca/ as they are written",
@@ -81,6 +90,19 @@ class Driver:
         self._workers.expect(
             project, Warm(settings.root, workers, settings.environ, [] if pristine else sorted(packages))
         )
+        return plan
+
+    def _plan_again(self, plan: Plan, lost_before: int) -> Plan | None:
+        """None if every needed artifact is there. Ctrl-C strikes at once, since this may wait for a store."""
+        self._planning = self._sync is not None
+        try:
+            if not (find_lost(plan, output_rows(plan)) or plan.outdated):
+                return None
+            plan = make_plan(plan.scope, self._project.cache, plan.progress)
+        finally:
+            self._planning = False
+        if len(plan.progress.lost) > lost_before:
+            self._observer.note("a cached result is missing or damaged, so it is computed again")
         return plan
 
     def _carry_out(self, plan: Plan, pool: Pool) -> Dispatcher:
@@ -114,6 +136,8 @@ class Driver:
                     ledger.locks.release_claims()
                 if ledger.changed:
                     export_meanwhile(ledger, observer)
+                if self._sync:
+                    self._sync.advance()
                 observer.tick(dispatcher.running)
                 next_commit = time.monotonic() + COMMIT_SECONDS
         return dispatcher
@@ -128,6 +152,8 @@ class Driver:
         """Ctrl-C must not strike in the middle of a commit, so the loop acts on it between turns."""
 
         def count(*_: object) -> None:
+            if self._planning:
+                raise KeyboardInterrupt
             self._interrupts += 1
             pool.wake()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from barca.config import Settings
 from barca.planner.evidence import Digests
 from barca.planner.nodes import Edge
 from barca.planner.reach import Code
@@ -54,6 +55,7 @@ class Setup(Struct):
     environ: dict[str, str]
     umask: int
     digests: Digests
+    store: Settings | None  # only with a remote store
 
 
 class NodeSpec(Struct):

@@ -31,9 +31,15 @@ class Project:
         self.graph = Graph(settings, files)
         timing.mark("read source")
         self.cache = Cache(ledger, settings.environ, self._evaluate_keys)
+        if settings.remote:
+            from barca.store.remote.read_through import ReadThrough
+
+            self.cache.remote = ReadThrough(settings, ledger)
         self._keys: dict[tuple[str, str], list[Any]] = {}
 
     def plan(self, request: Request, pins: bool = True) -> Plan:
+        if self.cache.remote:
+            self.cache.remote.previewing = not request.executes
         scope = Scope(self.graph, request, lambda node: self.cache.history(node).results > 0, pins)
         plan = make_plan(scope, self.cache, Progress())
         timing.mark("plan")
@@ -98,7 +104,6 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
 
 
 def announce_environment(settings: Settings, observer: Observer) -> None:
-    if settings.env_source == FROM_TOML:
-        observer.note(
-            f"env {settings.env} ({FROM_TOML}); artifact store local ({settings.state_folder}/artifacts)"
-        )
+    if settings.remote or settings.env_source == FROM_TOML:
+        store = settings.remote.artifacts if settings.remote else f"local ({settings.state_folder}/artifacts)"
+        observer.note(f"env {settings.env} ({settings.env_source}); artifact store {store}")

@@ -48,18 +48,27 @@ def execute(
         plan = sinks.catch_up(plan)
     if plan.ready and workers is None:
         raise NeedsEngine
+    sync = None
+    if project.settings.remote:
+        from barca.runtime.syncing import Sync
+
+        sync = Sync(project, observer)
     run = begin_run(project, plan, started)
     try:
         if plan.ready and workers:
             from barca.runtime.driver import Driver
 
-            plan = Driver(project, observer, workers, run, sinks).drive(plan)
+            plan = Driver(project, observer, workers, run, sinks, sync).drive(plan)
     except (BarcaError, KeyboardInterrupt) as error:
         run.status = "error" if isinstance(error, BarcaError) else "cancelled"
         run.error = getattr(error, "message", None)
         end_run(project, plan, run, whole=False)
+        if sync:
+            sync.abandon()
         raise
     end_run(project, plan, run, whole=True)
+    if sync:
+        sync.finish(run)
     return plan, run
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from barca.errors import UsageError
 from barca.planner.evidence import Digests, Evidence, Fingerprints
 from barca.planner.keys import Keys, checked_keys
-from barca.planner.known import Listing
+from barca.planner.known import Listing, Need
 from barca.planner.nodes import Expression, Node
 from barca.planner.records import Artifact, Record
 from barca.planner.sheet import Sheet
@@ -17,6 +17,9 @@ from barca.store.ledger import Ledger
 from barca.store.plain import NotPlain, loads_plain
 from barca.store.sheets import load_sheet, save_sheet
 from barca.store.space.usage import Usage
+
+if TYPE_CHECKING:
+    from barca.store.remote.read_through import ReadThrough
 
 _KEY_SOURCE_FIX = (
     "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates. "
@@ -32,6 +35,8 @@ class Cache:
         evaluate_keys: Callable[[Node, Expression], list[Any]],
     ) -> None:
         self.ledger = ledger
+        self.on_add: Callable[[Record], None] | None = None
+        self.remote: ReadThrough | None = None
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.evidence = Evidence(self.fingerprints, ledger.reads)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
@@ -45,6 +50,8 @@ class Cache:
     def add(self, record: Record, parts: dict[str, str]) -> None:
         self.ledger.add(record, parts)
         self.usage.note_added(record)
+        if self.on_add:
+            self.on_add(record)
 
     @cached_property
     def digests(self) -> Digests:
@@ -54,13 +61,28 @@ class Cache:
         return load_sheet(self.ledger, node, basis, keys)
 
     def intact(self, artifact: Artifact) -> bool:
-        return artifacts.intact(self.ledger.root, artifact)
+        return self.remote.is_here(artifact) if self.remote else artifacts.intact(self.ledger.root, artifact)
+
+    def stored(self, artifact: Artifact) -> bool:
+        return bool(self.remote and self.remote.holds(artifact))
+
+    def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
+        return self.remote.recover(absent) if self.remote else set()
+
+    def suspect(self, path: str) -> bool:
+        if self.remote:
+            self.remote.suspects.add(path)
+        return bool(self.remote)
 
     def listing(self, artifact: Artifact, owner: str) -> Listing | None:
         if artifact.format not in ("json", "pickle"):
             raise UsageError(f"{owner} is a table", _KEY_SOURCE_FIX)
         try:
-            data = artifacts.read_bytes(self.ledger.root, artifact)
+            data = (
+                self.remote.read(artifact)
+                if self.remote
+                else artifacts.read_bytes(self.ledger.root, artifact)
+            )
             value = values.decode(data, "json", None) if artifact.format == "json" else loads_plain(data)
         except artifacts.Damaged:
             return None

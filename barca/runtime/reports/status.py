@@ -26,6 +26,10 @@ def status_report(project: Project, plan: Plan, sample: int) -> Document:
         _node(project, plan, table, found[node], drift.get(node), sample)
         for node, table in plan.tables.items()
     ]
+    if project.settings.remote:
+        from barca.runtime.syncing import mark_unsynced
+
+        mark_unsynced(project, plan, nodes)
     counts, targets = Counter(node["cache"]["state"] for node in nodes), list(plan.scope.targets)
     return {
         "target": targets[0] if len(targets) == 1 else None,

@@ -82,7 +82,7 @@ def dry_run_report(project: Project, plan: Plan) -> Document:
         _predicted(project, plan, plan.tables[n], found[n]) if n in found else _left_out(plan, n, "action")
         for n in scope.order
     ]
-    return report | {"steps": steps, "summary": summary(scope.order)} | plan_notes(plan)
+    return report | {"steps": steps, "summary": summary(scope.order)} | plan_notes(plan) | _uploads(project)
 
 
 def run_report(project: Project, plan: Plan, run: Run, as_values: bool, observer: Observer) -> Document:
@@ -123,7 +123,7 @@ def run_report(project: Project, plan: Plan, run: Run, as_values: bool, observer
             report["targets"][name] = {"status": "failed" if mine else "success"} | outcome(node.id, mine)
     else:
         report |= outcome(scope.outputs[-1] if scope.outputs else None, failed)
-    return report | plan_notes(plan)
+    return report | plan_notes(plan) | _uploads(project)
 
 
 def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
@@ -168,6 +168,14 @@ def phases(plan: Plan) -> dict[str, int]:
         )
         found[node] = max(waits, default=0)
     return found
+
+
+def _uploads(project: Project) -> Document:
+    if not project.settings.remote:
+        return {}
+    from barca.runtime.syncing import pending_report
+
+    return pending_report(project)
 
 
 def plan_notes(plan: Plan) -> Document:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from barca import branches
 from barca.errors import BranchResultError
@@ -35,6 +35,9 @@ from barca.runtime.worker.tracebacks import failure_of
 from barca.runtime.worker.watching import Watcher
 from barca.store import artifacts, values
 
+if TYPE_CHECKING:
+    from barca.runtime.worker.lazy import LazyInputs
+
 LARGE = 4 << 20
 """From this many bytes on, a result with a reader goes to the object store and a writer persists it."""
 _KEPT_IN_MEMORY = 64 << 10
@@ -49,6 +52,11 @@ class Executor:
         self._functions: dict[int, Callable[..., Any]] = {}
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
+        self._lazy: LazyInputs | None = None
+        if setup.store:
+            from barca.runtime.worker import lazy
+
+            self._lazy = lazy.LazyInputs(setup.store)
         importing.install(setup.snapshot, self._watcher.loaded)
         hooks.install(self._watcher)
         branches.fan_out = self._fan_out
@@ -57,7 +65,7 @@ class Executor:
         """Returns the last job's result if it is large, which ends the chunk there."""
         channel, deadline = self._channel, time.monotonic() + chunk.lease
         made: Made = {}
-        inputs = Inputs(self._root, made, shared)
+        inputs = Inputs(self._root, made, shared, self._lazy)
         if channel.interrupted:  # it is about to be killed, so the task goes back unstarted
             return None
         channel.send(Began(task))

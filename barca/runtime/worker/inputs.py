@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Artifact
@@ -11,13 +11,19 @@ from barca.runtime.messages import Earlier, Gathered, Input, Job, Literal, NodeS
 from barca.runtime.worker import hooks
 from barca.store import artifacts, values
 
+if TYPE_CHECKING:
+    from barca.runtime.worker.lazy import LazyInputs
+
 _IMMUTABLE = (str, int, float, bool, type(None))
 Made = dict[int, tuple[Artifact, bytes | None]]
 """By position in the chunk: what a job wrote, with its bytes if they are few."""
 
 
 class Inputs:
-    def __init__(self, root: str, made: Made, shared: Callable[[int], values.Packed]) -> None:
+    def __init__(
+        self, root: str, made: Made, shared: Callable[[int], values.Packed], lazy: "LazyInputs | None"
+    ) -> None:
+        self._lazy = lazy
         self._root, self._made, self._shared = root, made, shared
         self.libraries: set[str] = set()
         self.tables: list[Artifact] = []  # read by a library, which may find them damaged only later
@@ -25,6 +31,7 @@ class Inputs:
     def arguments(self, spec: NodeSpec, job: Job, cleanup: ExitStack) -> dict[str, Any]:
         self.libraries.clear()
         self.tables.clear()
+        self._step = spec, cleanup
         if len(spec.dimensions) == 1:
             arguments = {spec.dimensions[0]: job.keys[:] if spec.batched else job.keys[0]}
         else:
@@ -55,7 +62,7 @@ class Inputs:
             )
             keys = dict(zip(source.dimensions, columns or [[] for _ in source.dimensions], strict=True))
             return self._noted(
-                values.combine([(self._checked(part), part.format) for part in parts], keys, reader)
+                values.combine([(self._checked(part, reader), part.format) for part in parts], keys, reader)
             )
         loaded = [self._one(part, reader) for part in source.parts]
         as_list = form == "list" or (edge.mode is Mode.COLLECT and form != "dict")
@@ -68,18 +75,22 @@ class Inputs:
             return self._noted(self._shared(source.position).unpack(reader))
         artifact, data = self._made[source.position] if isinstance(source, Earlier) else (source, None)
         if artifact.format in ("parquet", "csv"):
-            return self._noted(values.load(self._checked(artifact), artifact.format, reader))
+            return self._noted(values.load(self._checked(artifact, reader), artifact.format, reader))
         if data is None:
             with hooks.paused():
                 data = artifacts.read_bytes(self._root, artifact)
         value = values.decode(data, artifact.format, reader)
         return value if artifact.format == "json" else self._noted(value)
 
-    def _checked(self, artifact: Artifact) -> str:
+    def _checked(self, artifact: Artifact, reader: str | None) -> str:
         with hooks.paused():
-            if not artifacts.intact(self._root, artifact):
+            if artifacts.intact(self._root, artifact):
+                self.tables.append(artifact)
+            elif self._lazy and self._lazy.can_read(artifact, reader):
+                spec, cleanup = self._step
+                cleanup.enter_context(self._lazy.opened(artifact, spec.kind == "task"))
+            else:
                 raise artifacts.Damaged(artifact)
-        self.tables.append(artifact)
         return f"{self._root}/{artifact.path}"
 
     def _noted(self, value: Any) -> Any:

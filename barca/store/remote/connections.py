@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from barca.config import Settings
@@ -21,6 +21,7 @@ from barca.redaction import redact
 from barca.remote_settings import PROTOCOLS, Access
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
     from concurrent.futures import Future
 
 T = TypeVar("T")
@@ -35,13 +36,16 @@ _FIX = (
 )
 _connecting = threading.Lock()
 _connections: dict[str, "_Connection"] = {}
+unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext
+"""Every thread that works for a request does so within this. A worker sets it."""
 
 
 class StoreError(InfraError):
     """A store could not be reached, or refused. The message holds no credentials."""
 
-    def __init__(self, message: str, remediation: str = _FIX) -> None:
+    def __init__(self, message: str, remediation: str = _FIX, unreachable: bool = False) -> None:
         super().__init__(message, remediation)
+        self.unreachable = unreachable  # it did not answer, or only with a fault of its own
 
 
 def filesystem(url: str, given: Settings | Access) -> tuple[Any, str]:
@@ -64,7 +68,7 @@ def put(source: str | bytes, url: str, given: Settings | Access) -> None:
     connection = _connection(url, given)
     path = connection.fs._strip_protocol(url)
     upload = ("pipe_file", path, source) if isinstance(source, bytes) else ("put_file", source, path)
-    if _protocol(url) != "file":
+    if protocol_of(url) != "file":
         connection.request(url, *upload)
         return
     with _staged(path, lambda *names: connection.request(url, os.replace, *names)) as staged:
@@ -89,9 +93,9 @@ def check(url: str, given: Settings | Access) -> None:
     path = connection.fs._strip_protocol(url)
     bucket, _, prefix = path.partition("/")
     try:
-        if _protocol(url) == "file":
+        if protocol_of(url) == "file":
             connection.request(url, _check_folder, path)
-        elif _protocol(url) == "s3":
+        elif protocol_of(url) == "s3":
             connection.request(url, "call_s3", "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
         else:
             connection.request(url, "ls", bucket)
@@ -101,16 +105,25 @@ def check(url: str, given: Settings | Access) -> None:
 
 def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
     """`map`, with as many calls at once as transfers may be in flight. The first error ends it."""
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor, wait
 
-    pool = ThreadPoolExecutor(access.concurrency)
-    try:
-        return list(pool.map(function, items))
-    except BaseException:
-        abandon()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def work(item: T) -> R:
+        with unobserved():
+            return function(item)
+
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(access.concurrency) as pool:
+        futures: list[Future[R]] = []
+        try:
+            futures += (pool.submit(work, item) for item in items)
+            return [future.result() for future in futures]
+        except BaseException:
+            started = [future for future in futures if not future.cancel()]
+            while wait(started, 0.05).not_done:
+                abandon()
+            raise
 
 
 def abandon() -> None:
@@ -133,11 +146,13 @@ class _Connection:
         self._under_way: set[Future[Any]] = set()
         options = _options(url, access)
         self._secrets = [*_secrets(options), *_secrets(access.environ)]
+        self._loop = None if protocol_of(url) == "file" else _start_loop()
         try:
-            self.fs = _open(url, options, access)
-        except (UsageError, KeyboardInterrupt):
-            raise
-        except Exception as error:
+            self.fs = _open(url, options | ({"loop": self._loop} if self._loop else {}), access)
+        except BaseException as error:
+            self._stop_loop()
+            if isinstance(error, UsageError | KeyboardInterrupt):
+                raise
             raise self._failure(url, error, 1) from None
 
     def request(self, url: str, method: str | Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -164,10 +179,16 @@ class _Connection:
         if client := getattr(self.fs, "_s3", None):
             with suppress(Exception):
                 self._start(client.close, (), {}).result(1)
+        self._stop_loop()
+
+    def _stop_loop(self) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _attempt(self, method: str | Callable[..., Any], arguments: Any, options: Any) -> Any:
         if isinstance(method, str):
-            method = getattr(self.fs, f"_{method}" if self.fs.async_impl else method)
+            coroutine = self.fs.async_impl and getattr(self.fs, f"_{method}", None)
+            method = coroutine or getattr(self.fs, method)
         future = self._start(method, arguments, options)
         self._under_way.add(future)
         try:
@@ -182,16 +203,18 @@ class _Connection:
 
     def _start(self, method: Callable[..., Any], arguments: Any, options: Any) -> "Future[Any]":
         """A coroutine can be cancelled. Anything else gets a thread, to be left behind if a mount hangs."""
-        if self.fs.async_impl:
+        from inspect import iscoroutinefunction
+
+        if self._loop and iscoroutinefunction(method):
             import asyncio
 
-            return asyncio.run_coroutine_threadsafe(method(*arguments, **options), self.fs.loop)
+            return asyncio.run_coroutine_threadsafe(method(*arguments, **options), self._loop)
         from concurrent.futures import Future, InvalidStateError
 
         future: Future[Any] = Future()
 
         def run() -> None:
-            with suppress(InvalidStateError):
+            with unobserved(), suppress(InvalidStateError):
                 try:
                     result = method(*arguments, **options)
                 except Exception as error:
@@ -202,15 +225,15 @@ class _Connection:
         threading.Thread(target=run, daemon=True).start()
         return future
 
-    def _failure(self, url: str, error: Exception, attempts: int) -> StoreError:
+    def _failure(self, url: str, error: BaseException, attempts: int) -> StoreError:
         tries = f" ({attempts} attempts)" if attempts > 1 else ""
         message = redact(f"cannot use {url}{tries}: {type(error).__name__}: {error}", self._secrets)
         if isinstance(error, IsADirectoryError):
             return StoreError(message, "Remove or rename the directory that is in the object's place.")
-        return StoreError(message)
+        return StoreError(message, unreachable=_transient(error))
 
 
-def _protocol(url: str) -> str:
+def protocol_of(url: str) -> str:
     scheme, is_url, _ = url.partition("://")
     return PROTOCOLS.get(scheme, scheme) if is_url else "file"
 
@@ -218,17 +241,39 @@ def _protocol(url: str) -> str:
 def _connection(url: str, given: Settings | Access) -> _Connection:
     access = given if isinstance(given, Access) else given.access
     # An Azure URL may name the account, so each host has a connection of its own.
-    name = "file" if _protocol(url) == "file" else "/".join(url.split("/")[:3])
+    name = "file" if protocol_of(url) == "file" else "/".join(url.split("/")[:3])
     with _connecting:
         if name not in _connections:
             _connections[name] = _Connection(url, access)
         return _connections[name]
 
 
+def _start_loop() -> "AbstractEventLoop":
+    """Not fsspec's own, which never ends and also carries the requests of the user's code."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(initializer=lambda: unobserved().__enter__()))
+    loop.set_exception_handler(lambda *_: None)  # what an abandoned request has to say is of no use
+
+    def run() -> None:
+        with unobserved():
+            loop.run_forever()
+            for task in (tasks := asyncio.all_tasks(loop)):
+                task.cancel()
+            if tasks:
+                loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+            loop.close()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
+
+
 def _options(url: str, access: Access) -> dict[str, Any]:
     from fsspec.config import set_conf_env
 
-    protocol = _protocol(url)
+    protocol = protocol_of(url)
     options: dict[str, Any] = {}
     variables: dict[str, dict[str, Any]] = {}
     set_conf_env(variables, {k: v for k, v in access.environ.items() if v and k.startswith("FSSPEC_")})
@@ -241,7 +286,7 @@ def _options(url: str, access: Access) -> dict[str, Any]:
 def _open(url: str, options: dict[str, Any], access: Access) -> Any:
     import fsspec
 
-    protocol = _protocol(url)
+    protocol = protocol_of(url)
     try:
         kind = fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
@@ -291,15 +336,15 @@ def _secrets(settings: dict[str, Any]) -> Iterator[str]:
 
 def _transient(error: BaseException) -> bool:
     cause = error.__cause__ or error
+    if any(re.search(_TRANSIENT_NAME, kind.__name__) for one in (error, cause) for kind in type(one).__mro__):
+        return True
     response = getattr(cause, "response", None)
     if isinstance(response, dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         status = 408 if response.get("Error", {}).get("Code") == "RequestTimeout" else status
     else:
         status = getattr(cause, "status_code", None) or getattr(cause, "code", None)
-    if isinstance(status, int):
-        return status >= 500 or status in (408, 429)
-    return any(re.search(_TRANSIENT_NAME, kind.__name__) for kind in type(cause).__mro__)
+    return isinstance(status, int) and (status >= 500 or status in (408, 429))
 
 
 @contextmanager

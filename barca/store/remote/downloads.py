@@ -37,9 +37,9 @@ def object_name(settings: Settings, artifact: Artifact) -> str:
     return artifact.path.removeprefix(f"{settings.state_folder}/artifacts/")
 
 
-def object_url(settings: Settings, artifact: Artifact) -> str:
+def object_url(settings: Settings, artifact: Artifact, folder: str = "") -> str:
     assert settings.remote
-    return f"{settings.remote.artifacts}/{object_name(settings, artifact)}"
+    return "/".join(filter(None, (settings.remote.artifacts, folder, object_name(settings, artifact))))
 
 
 class Downloads:
@@ -52,16 +52,19 @@ class Downloads:
     def known(self, artifact: Artifact) -> Copy | None:
         return catalog.copy_of(self._ledger, artifact) if self._ledger else None
 
-    def locate(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
-        """By path, where the store has each. Nothing is downloaded, and the catalog is believed."""
-        found = self._placed(wanted)
-        unknown = [artifact for artifact in wanted if not found[artifact.path]]
-        for artifact, there in zip(
-            unknown, connections.each(self._exists, unknown, self._access), strict=True
-        ):
-            found[artifact.path] = Copy() if there else self._in_a_pack(artifact)
-        self._check_if_lacking(found)
-        return found
+    def read(self, artifact: Artifact) -> bytes:
+        """The bytes of one that the catalog knows, with nothing written. Raises `Damaged`."""
+        copy, name = self.known(artifact), object_name(self._settings, artifact)
+        try:
+            if copy and copy.pack:
+                data = packs.read(self._pack(copy.pack), [name]).get(name, b"")
+            else:
+                data = connections.call(object_url(self._settings, artifact), self._access, "cat_file")
+        except FileNotFoundError:
+            raise artifacts.Damaged(artifact) from None
+        if bytes_digest(data) != artifact.digest:
+            raise artifacts.Damaged(artifact)
+        return data
 
     def fetch(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
         """By path, where each came from, or None if the store does not have it whole."""
@@ -125,20 +128,15 @@ class Downloads:
 
     def _unpack(self, pack: str, wanted: list[Artifact]) -> list[Artifact]:
         names = {object_name(self._settings, artifact): artifact for artifact in wanted}
-        data = connections.call(f"{self._store}/{packs.FOLDER}/{pack}", self._access, "cat_file")
         arrived = []
-        for name, member in packs.read(data, names).items():
+        for name, member in packs.read(self._pack(pack), names).items():
             if bytes_digest(member) == names[name].digest:
                 artifacts.restore(self._local(names[name]), member)
                 arrived.append(names[name])
         return arrived
 
-    def _exists(self, artifact: Artifact) -> bool:
-        try:
-            info = connections.call(object_url(self._settings, artifact), self._access, "info")
-        except FileNotFoundError:
-            return False
-        return bool(info["size"] == artifact.size)
+    def _pack(self, name: str) -> bytes:
+        return bytes(connections.call(f"{self._store}/{packs.FOLDER}/{name}", self._access, "cat_file"))
 
     def _in_a_pack(self, artifact: Artifact) -> Copy | None:
         return (

@@ -10,7 +10,7 @@ import io
 import os
 from typing import Any
 
-from barca.store.values import arrow, frames, tables
+from barca.store.values import arrow, distant, frames, tables
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import library_of, quoted
 
@@ -72,13 +72,15 @@ def read(path: str, reader: str | None) -> Any:
 def open_file(path: str) -> Any:
     import pyarrow.parquet as pq
 
-    return pq.ParquetFile(os.path.abspath(path))
+    path = os.path.abspath(path)
+    return pq.ParquetFile(distant.File(distant.files[path]) if path in distant.files else path)
 
 
 def scan_duckdb(paths: list[str]) -> Any:
     import duckdb
 
-    patterns = [glob.escape(os.path.abspath(path)) for path in paths]
+    files = map(os.path.abspath, paths)
+    patterns = [distant.duckdb_url(file) if file in distant.files else glob.escape(file) for file in files]
     return duckdb.default_connection().read_parquet(patterns, hive_partitioning=False)
 
 
@@ -86,8 +88,15 @@ def scan_polars(paths: list[str], path_column: str | None = None) -> Any:
     import polars as pl
 
     files = [os.path.abspath(path) for path in paths]
-    query = pl.scan_parquet(files, glob=False, hive_partitioning=False, include_file_paths=path_column)
+
+    def scan(some: list[str]) -> Any:
+        if some[0] not in distant.files:
+            return pl.scan_parquet(some, glob=False, hive_partitioning=False, include_file_paths=path_column)
+        query = distant.scan_polars(distant.files[some[0]])
+        return query.with_columns(pl.lit(some[0]).alias(path_column)) if path_column else query
+
     try:
+        query = scan(files) if distant.files.keys().isdisjoint(files) else pl.concat(scan([f]) for f in files)
         hidden = [name for name in query.collect_schema() if name.startswith(arrow.HIDDEN)]
     except pl.exceptions.PanicException as error:
         raise ValueFault(

@@ -1,0 +1,145 @@
+"""A command's dealings with the remote store: the first check, uploads, links, and what it says of them.
+
+The work is done when the steps are. An upload that fails is a warning, and is taken up again by
+the next run.
+"""
+
+import os
+import time
+from datetime import UTC, datetime
+
+from barca import timing
+from barca.errors import some
+from barca.planner.plan import Plan
+from barca.planner.planning import is_listed
+from barca.planner.progress import LISTED_KEYS
+from barca.planner.records import Artifact, Record
+from barca.runtime.events import Observer
+from barca.runtime.project import Project
+from barca.runtime.reports.wording import Document
+from barca.sizes import human
+from barca.store.remote import catalog, connections
+from barca.store.remote.uploads import Backlog, Upload, Uploader
+from barca.store.runs import Run
+
+_REPORT_SECONDS = 10
+
+
+class Sync:
+    def __init__(self, project: Project, observer: Observer) -> None:
+        settings, ledger = project.settings, project.cache.ledger
+        self._project, self._observer = project, observer
+        backlog = Backlog(settings, ledger)
+        self._store = backlog.account.store
+        if backlog.is_new_store:  # a mistake in the settings shows now, and not as a warning at the end
+            observer.note(f"checking artifact store {self._store} (timeout {settings.access.timeout}s)")
+            connections.check(self._store, settings)
+            catalog.save(ledger, self._store, {})
+        if backlog.uploads:
+            results = _count(len(backlog.uploads), "pending result")
+            observer.note(f"uploading {results} to {self._store} from an earlier run")
+        self._uploader = Uploader(settings, ledger, backlog)
+        self.advance = self._uploader.advance
+        project.cache.on_add = self._recorded
+
+    def _recorded(self, record: Record) -> None:
+        """A sensor that saw nothing new sends nothing. Anything else that ran does, which mends the store."""
+        if record.outcome.artifact and not (
+            self._project.graph.nodes[record.node].kind == "sensor"
+            and catalog.holds(self._project.cache.ledger, record.artifact)
+        ):
+            self._uploader.add(Upload.of(record))
+
+    def abandon(self) -> None:
+        self._uploader.close(None)
+
+    def finish(self, run: Run) -> None:
+        uploader, note, started = self._uploader, self._observer.note, time.monotonic()
+        self._project.cache.ledger.locks.release_claims()  # no other run should wait for the store
+        try:
+            due = started + _REPORT_SECONDS
+            while run.status != "cancelled" and uploader.advance() and uploader.advance(0.1):
+                if time.monotonic() >= due:
+                    note(f"still waiting for artifact uploads to {self._store} ({due - started:.0f}s)")
+                    due += _REPORT_SECONDS
+                self._observer.tick([])
+        finally:
+            uploader.close(run.number)
+        timing.mark("uploads")
+        if (store := self._project.cache.remote) and store.fetched:
+            note(
+                f"fetched {_count(len(store.fetched), 'cached artifact')} "
+                f"({human(sum(artifact.size for artifact in store.fetched))}) in {store.seconds:.1f}s"
+            )
+        if uploader.count:
+            note(
+                f"uploaded {_count(uploader.count, 'artifact')} ({human(uploader.size)}); "
+                f"waited {time.monotonic() - started:.1f}s at end of run"
+            )
+        if uploader.pending:
+            steps = sorted({upload.step for upload in uploader.pending.values()})
+            why = f": {uploader.error.message}" if uploader.error else ""
+            note(
+                f"warning: {_count(len(uploader.pending), 'result')} not uploaded to {self._store} "
+                f"({some(steps, 5)}){why}. They are kept on this machine, and the next run uploads them"
+            )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def pending_report(project: Project) -> Document:
+    """The `uploads` key of a result, if anything is pending."""
+    backlog = Backlog(project.settings, project.cache.ledger)
+    steps = sorted({upload.step for upload in backlog.uploads.values()})[:LISTED_KEYS]
+    report = {"pending": len(backlog.uploads), "error": backlog.account.error, "nodes": steps}
+    return {"uploads": report} if steps else {}
+
+
+def mark_unsynced(project: Project, plan: Plan, nodes: list[Document]) -> None:
+    """Of the entries of `status`, those that are cached but not in both places. No network is asked."""
+    store, backlog = project.cache.remote, Backlog(project.settings, project.cache.ledger)
+    assert store
+    waiting = {upload.node for upload in backlog.uploads.values()}
+    for node in nodes:
+        table = plan.tables[node["id"]]
+        if node["cache"]["state"] != "cached":
+            continue
+        if table.node.dimensions:
+            here, there = True, table.node.id not in waiting
+        else:
+            artifact = plan.known.record(table.sheet.ids[0]).artifact
+            here, there = store.is_here(artifact), store.holds(artifact)
+        if here and not there:
+            why = f" ({backlog.account.error})" if backlog.account.error else ""
+            reason, detail = "local_only", f"local only: the next run uploads it{why}"
+        elif there and not here and os.path.lexists(f"{project.settings.root}/{artifact.path}"):
+            reason, detail = "mismatch", "mismatch: the file here is damaged, and is fetched when it is read"
+        elif there and not here:
+            reason, detail = "store_only", "store only: it is fetched when it is read"
+        else:
+            continue
+        node["cache"] |= {"state": "unsynced", "reason": reason, "detail": detail}
+        if not here and "note" in (node["shape"] or {}):
+            node["shape"] = artifact.shape or {"note": "its file is in the store"}
+
+
+def add_links(project: Project, plan: Plan, pointers: list[Document], seconds: int) -> None:
+    """Gives each `_barca_artifact` of the outputs its `url` and `url_expires_at`."""
+    from barca.store.remote.links import link
+
+    named: dict[str, tuple[Artifact, str]] = {}
+    for node in plan.scope.outputs:
+        table, tally = plan.tables[node], plan.progress.tallies.get(node)
+        listed = table.rows if table.opened and is_listed(table) else ()
+        records = [plan.known.record(table.sheet.ids[row]) for row in listed if row not in table.steps]
+        for record in (*records, *(tally.records if tally else ())):
+            named[record.artifact.path] = record.artifact, f"{table.node.name}_{record.key}".rstrip("_")
+
+    def sign(pointer: Document) -> None:
+        expiry = datetime.fromtimestamp(time.time() + seconds, UTC)
+        pointer["url"] = link(project.settings, *named[pointer["path"]], seconds)
+        pointer["url_expires_at"] = expiry.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    connections.each(sign, pointers, project.settings.access)

@@ -1,0 +1,44 @@
+"""Lazy inputs that are only in the remote store, and are read there in ranges."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from barca.config import Settings
+from barca.errors import InfraError
+from barca.planner.annotations import LAZY_READERS
+from barca.planner.records import Artifact
+from barca.runtime.worker import hooks
+from barca.store import artifacts
+from barca.store.remote import blocks, connections
+from barca.store.remote.ranges import Ranges
+from barca.store.values import distant
+
+
+class LazyInputs:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # The store's requests read credentials and files, which are no part of a step's evidence.
+        connections.unobserved = hooks.paused
+
+    def can_read(self, artifact: Artifact, reader: str | None) -> bool:
+        return reader in LAZY_READERS and blocks.is_read_in_ranges(artifact)
+
+    @contextmanager
+    def opened(self, artifact: Artifact, is_task: bool) -> Iterator[None]:
+        """A step whose read failed has failed, even if it caught the error and returned something."""
+        path = f"{self._settings.root}/{artifact.path}"
+        if path in distant.files:  # another parameter has it open
+            yield
+            return
+        ranges = distant.files[path] = Ranges(self._settings, artifact)
+        try:
+            yield
+        finally:
+            del distant.files[path]
+            if is_task and isinstance(ranges.failure, artifacts.Damaged):  # to plan again would repeat it
+                raise InfraError(
+                    f"the store's copy of {artifact.path} is missing or damaged",
+                    "Compute it again with --refresh.",
+                )
+            if ranges.failure:
+                raise ranges.failure from None

@@ -1,0 +1,49 @@
+"""Signed links: a result that anyone can download until the link expires."""
+
+import re
+
+from barca.config import Settings
+from barca.errors import UsageError
+from barca.planner.records import Artifact
+from barca.store.remote import connections
+from barca.store.remote.downloads import object_url
+from barca.store.remote.uploads import send
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST = 7 * 86400
+_DISPOSITION = {
+    "s3": "ResponseContentDisposition",
+    "gcs": "response_disposition",
+    "abfs": "content_disposition",
+}
+
+
+def lifetime(settings: Settings, expires: str | None) -> int:
+    """In seconds. Refuses a request for links that cannot be met, before anything runs."""
+    found = re.fullmatch(r"(\d{1,9})([smhd]?)", "1h" if expires is None else expires)
+    if not found or not 0 < (seconds := int(found[1]) * _UNITS[found[2]]) <= _LONGEST:
+        raise UsageError(
+            f"invalid --expires {expires!r}",
+            "Give seconds, or a time such as 30m, 12h or 7d. The most is 7d.",
+        )
+    if not settings.remote or connections.protocol_of(settings.remote.artifacts) == "file":
+        raise UsageError(
+            "-o url needs a cloud store, and "
+            + ("this one is a directory" if settings.remote else "none is in use"),
+            "Set [remote] uri or BARCA_REMOTE_URI to a bucket, or use -o path.",
+        )
+    return seconds
+
+
+def link(settings: Settings, artifact: Artifact, name: str, seconds: int) -> str:
+    """It downloads as `name`. An artifact that is in a pack, or that the store has lost, is uploaded."""
+    url = object_url(settings, artifact)
+    try:
+        there = connections.call(url, settings, "info")["size"] == artifact.size
+    except FileNotFoundError:
+        there = False
+    if not there and not send(settings, [artifact]):
+        raise connections.StoreError(f"{artifact.path} is missing or damaged", "Run the command again.")
+    filename = re.sub(r"[^A-Za-z0-9_.=-]+", "_", name) + "." + artifact.path.rpartition(".")[2]
+    header = {_DISPOSITION[connections.protocol_of(url)]: f'attachment; filename="{filename}"'}
+    return str(connections.call(url, settings, "sign", seconds, **header))

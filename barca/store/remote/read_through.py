@@ -1,0 +1,86 @@
+"""The store as the planner sees it: where a result that is not on this disk may still be.
+
+A preview believes the catalog, and neither downloads nor writes. A run fetches what it will read.
+A copy that the store turns out not to have whole is struck from the catalog, and so is computed
+and uploaded again.
+"""
+
+import time
+from contextlib import suppress
+
+from msgspec import structs
+
+from barca.config import Settings
+from barca.planner.known import Need
+from barca.planner.records import Artifact
+from barca.store import artifacts
+from barca.store.ledger import Ledger
+from barca.store.remote import blocks, catalog
+from barca.store.remote.catalog import Copy
+from barca.store.remote.connections import StoreError
+from barca.store.remote.downloads import Downloads
+
+
+class ReadThrough:
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        assert settings.remote
+        self._settings, self._ledger = settings, ledger
+        self._store, self._downloads = settings.remote.artifacts, Downloads(settings, ledger)
+        self.previewing = True
+        self.suspects: set[str] = set()  # paths that a worker could not read
+        self.fetched: list[Artifact] = []
+        self.seconds = 0.0
+        self._unreachable = False
+
+    def holds(self, artifact: Artifact) -> bool:
+        return self._downloads.known(artifact) is not None
+
+    def is_here(self, artifact: Artifact) -> bool:
+        if artifact.size > blocks.SIZE and (copy := self._downloads.known(artifact)) and copy.stamp:
+            artifact = structs.replace(artifact, stamp=copy.stamp)
+        return artifacts.intact(self._settings.root, artifact, thorough=artifact.path in self.suspects)
+
+    def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
+        """The paths of those that can be read after all."""
+        ready, wanted = set(), []
+        for artifact, need in absent:
+            lazily = need is Need.RANGES and blocks.is_read_in_ranges(artifact)
+            can_stay = need is Need.NOTHING or (lazily and artifact.path not in self.suspects)
+            if (self.previewing or can_stay) and self.holds(artifact):
+                ready.add(artifact.path)
+            else:
+                wanted.append(artifact)
+        return ready if self.previewing else ready | {artifact.path for artifact in self._fetch(wanted)}
+
+    def read(self, artifact: Artifact) -> bytes:
+        """The bytes of a list of keys, which even a preview needs. Raises `Damaged`."""
+        with suppress(artifacts.Damaged):
+            return artifacts.read_bytes(self._settings.root, artifact)
+        if self.previewing and self.holds(artifact):
+            return self._downloads.read(artifact)
+        self.recover([(artifact, Need.WHOLE)])
+        return artifacts.read_bytes(self._settings.root, artifact)
+
+    def _fetch(self, wanted: list[Artifact]) -> list[Artifact]:
+        confirmed = {artifact.path for artifact in wanted if self.holds(artifact)}
+        if not wanted or (self._unreachable and not confirmed):
+            return []
+        started = time.monotonic()
+        try:
+            found = self._downloads.fetch(wanted)
+        except StoreError as error:
+            if not confirmed:  # it may never have had them, so they are computed
+                self._unreachable = True
+                return []
+            raise StoreError(
+                f"could not fetch {len(confirmed)} cached artifact(s): {error.message}",
+                f"{error.remediation} --refresh-all computes everything again.",
+            ) from None
+        changes: dict[str, Copy | None] = {p: copy for p, copy in found.items() if copy or p in confirmed}
+        if changes:
+            catalog.save(self._ledger, self._store, changes)
+            self._downloads = Downloads(self._settings, self._ledger)
+        fetched = list({artifact.path: artifact for artifact in wanted if found[artifact.path]}.values())
+        self.fetched += fetched
+        self.seconds += time.monotonic() - started
+        return fetched

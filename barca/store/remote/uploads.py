@@ -1,0 +1,231 @@
+"""Sending results to the store while the run goes on.
+
+A result is sent as soon as a transfer is free. Its name fixes its bytes, so it costs one request
+and no look beforehand. When small results come faster than they can be sent, those that wait go
+together, in packs. Once the store has failed to answer, nothing more is tried for a while: what is
+left stays pending, and the next command finds it in the ledger.
+
+Only the transfers run in other threads. The ledger is used from the caller's.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from barca.config import Settings
+from barca.planner.records import RUN_SHIFT, Artifact, Record
+from barca.planner.tables import step_id
+from barca.store import artifacts
+from barca.store.ledger import Ledger, decode_record
+from barca.store.remote import blocks, catalog, connections, packs
+from barca.store.remote.catalog import Account, Copy
+from barca.store.remote.connections import StoreError
+from barca.store.remote.downloads import object_name, object_url
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+_PACK_FROM = 32
+"""Fewer small results than this go one by one."""
+_REST_SECONDS = 60
+_SAVE_SECONDS = 1
+
+
+class Upload(NamedTuple):
+    artifact: Artifact
+    node: str
+    key: str
+    run: int
+
+    @property
+    def step(self) -> str:
+        return step_id(self.node, self.key)
+
+    @classmethod
+    def of(cls, record: Record) -> "Upload":
+        return cls(record.artifact, record.node, record.key, record.id >> RUN_SHIFT)
+
+
+class Backlog:
+    """What ended runs recorded, this disk still has and the store has not confirmed. It only reads."""
+
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        assert settings.remote
+        account = catalog.account_of(ledger)
+        self.is_new_store = account.store != settings.remote.artifacts
+        self.account = account = Account(settings.remote.artifacts) if self.is_new_store else account
+        self.uploads: dict[str, Upload] = {}
+        self.live: set[int] = set()  # other commands' runs, which send their own results
+        self.last_run = next((int.from_bytes(key) for key, _ in ledger.scan("runs", backwards=True)), 0)
+        self.is_settled = not account.open_runs  # the account need not be brought forward
+        if not ledger.exists:
+            return
+        running = ledger.running()
+        for first, end in [*((n, n + 1) for n in account.open_runs), (account.next_run, self.last_run + 1)]:
+            self.live.update(n for n in running if first <= n < end and ledger.locks.is_held(n))
+            keys = ((number << RUN_SHIFT).to_bytes(8) for number in (first, end))
+            self._take(ledger, (decode_record(data) for _, data in ledger.between("records", *keys)))
+
+    def _take(self, ledger: Ledger, records: Iterable[Record]) -> None:
+        run = 0
+        for record in records:
+            if run != (run := record.id >> RUN_SHIFT) and ledger.locks.is_held(run):
+                self.live.add(run)
+            self.is_settled, artifact = False, record.outcome.artifact
+            if (
+                artifact
+                and run not in self.live
+                and (self.is_new_store or not catalog.holds(ledger, artifact))
+                and os.path.isfile(f"{ledger.root}/{artifact.path}")
+            ):
+                self.uploads[artifact.path] = Upload.of(record)
+
+
+class Uploader:
+    def __init__(self, settings: Settings, ledger: Ledger, backlog: Backlog) -> None:
+        self._settings, self._ledger, self._backlog = settings, ledger, backlog
+        self._store = backlog.account.store
+        self.pending: dict[str, Upload] = {}
+        self.error: StoreError | None = None
+        self.count = self.size = 0  # of what has been sent
+        self._small: deque[Artifact] = deque()
+        self._large: deque[Artifact] = deque()
+        self._under_way: dict[Future[dict[str, Copy]], list[Artifact]] = {}
+        self._confirmed: dict[str, Copy | None] = {}
+        self._pool: ThreadPoolExecutor | None = None
+        self._rest_until, self._saved_at = 0.0, time.monotonic()
+        for upload in backlog.uploads.values():
+            self.add(upload)
+
+    def add(self, upload: Upload) -> None:
+        artifact = upload.artifact
+        if artifact.path not in self.pending:
+            (self._small if artifact.size <= packs.SMALL else self._large).append(artifact)
+        self.pending[artifact.path] = upload
+
+    def advance(self, wait: float = 0) -> bool:
+        """Take in what has ended and start more. Returns whether any transfer is under way."""
+        if wait and self._under_way:
+            from concurrent import futures
+
+            futures.wait(self._under_way, wait, futures.FIRST_COMPLETED)
+        self._collect()
+        # More are handed over than can be in flight, so that no transfer waits for the next call.
+        room = self._settings.access.concurrency + _PACK_FROM
+        while time.monotonic() >= self._rest_until and len(self._under_way) < room and self._start_some():
+            pass
+        if self._confirmed and time.monotonic() >= self._saved_at + _SAVE_SECONDS:
+            self._save(None)
+        return bool(self._under_way)
+
+    def close(self, run: int | None) -> None:
+        """Give up on what is under way. `run` is this command's, if all its results were added."""
+        self._rest_until = float("inf")
+        while self._under_way:
+            connections.abandon()
+            self.advance(0.05)
+        if self._pool:
+            self._pool.shutdown()
+        backlog = self._backlog
+        if backlog.is_settled and not (self._pool or backlog.account.error):
+            return
+        last = run or backlog.last_run
+        unseen = range(backlog.last_run + 1, last)
+        still_open = {*backlog.live, *unseen, *(upload.run for upload in self.pending.values())}
+        error = (self.error.message if self.error else "the run was stopped") if self.pending else None
+        self._save(Account(self._store, last + 1, tuple(sorted(n for n in still_open if n <= last)), error))
+
+    def _start_some(self) -> bool:
+        busy = len(self._under_way) >= self._settings.access.concurrency
+        if self._small and not busy and len(self._small) < _PACK_FROM:
+            while self._small:
+                self._start([self._small.popleft()])
+        elif self._small and not busy:
+            members, size = list[Artifact](), 0
+            while self._small and len(members) < packs.MAX_MEMBERS and size < packs.MAX_BYTES:
+                members.append(self._small.popleft())
+                size += members[-1].size
+            self._start(members)
+        elif self._large:
+            self._start([self._large.popleft()])
+        else:
+            return False
+        return True
+
+    def _start(self, members: list[Artifact]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        self._pool = self._pool or ThreadPoolExecutor(self._settings.access.concurrency)
+        self._under_way[self._pool.submit(self._send, members)] = members
+
+    def _send(self, members: list[Artifact]) -> dict[str, Copy]:
+        if time.monotonic() < self._rest_until:
+            raise _Resting
+        try:
+            return send(self._settings, members)
+        except StoreError as error:
+            if self._rest_until == float("inf"):
+                raise _Resting from None
+            if error.unreachable:
+                self._rest_until = time.monotonic() + _REST_SECONDS
+            raise
+
+    def _collect(self) -> None:
+        for future in [future for future in self._under_way if future.done()]:
+            members = self._under_way.pop(future)
+            try:
+                copies = future.result()
+            except _Resting:
+                (self._small if members[0].size <= packs.SMALL else self._large).extend(members)
+            except StoreError as error:
+                self.error = error
+            else:
+                self._confirmed |= copies
+                self.count += len(copies)
+                self.size += sum(artifact.size for artifact in members if artifact.path in copies)
+                for artifact in members:  # one that is gone or damaged leaves nothing to send
+                    self.pending.pop(artifact.path, None)
+
+    def _save(self, account: Account | None) -> None:
+        catalog.save(self._ledger, self._store, self._confirmed, account)
+        self._confirmed, self._saved_at = {}, time.monotonic()
+
+
+class _Resting(Exception):
+    """The transfer was put off."""
+
+
+def send(settings: Settings, members: list[Artifact]) -> dict[str, Copy]:
+    """One artifact as an object, or several as a pack. Leaves out any that is not as it was recorded."""
+    assert settings.remote
+    try:
+        if len(members) == 1:
+            return {members[0].path: Copy()} if _send_one(settings, members[0]) else {}
+        contents = {}
+        for artifact in members:
+            with suppress(artifacts.Damaged):
+                contents[artifact.path] = artifacts.read_bytes(settings.root, artifact)
+        name, data = packs.build(
+            {object_name(settings, a): contents[a.path] for a in members if a.path in contents}
+        )
+        connections.put(data, f"{settings.remote.artifacts}/{packs.FOLDER}/{name}", settings)
+        return dict.fromkeys(contents, Copy(name))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            connections.check(settings.remote.artifacts, settings)
+        raise StoreError(f"cannot upload {error.filename}: {error.strerror}") from None
+
+
+def _send_one(settings: Settings, artifact: Artifact) -> bool:
+    path = f"{settings.root}/{artifact.path}"
+    if not artifacts.intact(settings.root, artifact):
+        return False
+    if blocks.is_read_in_ranges(artifact):
+        if not blocks.describe(digests := blocks.digests_of(path), artifact):
+            return False
+        connections.put(digests, object_url(settings, artifact, blocks.FOLDER), settings)
+    connections.put(path, object_url(settings, artifact), settings)
+    return True
