@@ -41,7 +41,8 @@ def part(k: str) -> dict:
 def total(parts: list) -> int:
     return sum(part["n"] for part in parts)
 """
-# Users' interpreters cache bytecode. No setting of the caller's may point at a real store or collector.
+# Users' interpreters cache bytecode. No setting of the caller's may point at a real store,
+# and telemetry stays off, since only BARCA_TELEMETRY turns it on.
 ENV = {
     name: value
     for name, value in os.environ.items()
