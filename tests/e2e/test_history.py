@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 
 from harness import until
@@ -136,3 +137,42 @@ def test_a_killed_run_keeps_its_lines_and_reaches_the_export(project):
 
     query(export, "pragma user_version = 99")
     assert project.error("get", "first")["remediation"] == "Upgrade Barca."
+
+
+def test_a_machine_that_lost_its_folder_gets_everything_back_from_s3(project, s3):
+    project.env |= s3
+    project.pipeline("""
+        @asset(partitions={"k": partitions(["a", "b"])})
+        def part(k):
+            print("made", k)
+            return k
+
+        @asset(inputs={"parts": collect(part)}, freshness=Manual)
+        def total(parts): return len(parts)
+    """)
+    run_id = project.json("get", "total", "--refresh", "total")["run_id"]
+    shutil.rmtree(project.root / ".barca")
+    (listed,) = project.json("state", "backups")["backups"]
+    assert (listed["where"], listed["run_id"], listed["rows"]) == ("store", run_id, 4)
+    assert project.json("state", "restore")["from"] == "store"
+    assert sorted(lines(project, run_id)) == ["made a", "made b"]
+    result = project.json("get", "total", "-o", "value")
+    assert (result["steps_executed"], result["final_output"]) == (0, 2)
+    assert project.executed("part") == 0
+
+
+def test_sheets_and_pins_outlive_their_run(project):
+    project.env["BARCA_HISTORY_KEEP_RUNS"] = "1"
+    project.pipeline("""
+        @asset(freshness=Manual)
+        def rate(): return 2
+
+        @asset(partitions={"k": partitions([1, 2])}, inputs={"rate": rate})
+        def part(k, rate): return k * rate
+    """)
+    first = project.json("get", "part", "--refresh", "rate")["run_id"]
+    project.edit("return 2", "return 3")
+    assert [project.executed("part") for _ in range(3)] == [0, 0, 0]
+    assert project.error("history", first)["code"] == 2
+    assert project.value("rate") == 2
+    assert [each["run_id"] for each in project.json("stats", "part")["recent_runs"]] == [None, None]

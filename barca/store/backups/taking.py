@@ -29,8 +29,8 @@ from barca.store.remote.catalog import account_of
 from barca.store.remote.connections import each
 
 _SLOW_SECONDS = 1
-_FAILING_STORE_SECONDS = 2
-"""A store that has just refused the results is not given its whole timeout a second time."""
+_HURRIED_SECONDS = 2
+"""The timeout after Ctrl-C, or when the store may have just used up its whole timeout."""
 
 
 class Pace(Struct):
@@ -129,9 +129,9 @@ def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: floa
     """Upload, then prune. Returns the seconds that the whole backup took, connecting aside."""
     folder, store, access = names.local_folder(settings), names.store_folder(settings), settings.access
     assert store
-    if account_of(ledger).error:
+    if (run := ledger.current_run) and (run.status in ("error", "cancelled") or account_of(ledger).error):
         remote.disconnect()
-        access = structs.replace(access, timeout=min(access.timeout, _FAILING_STORE_SECONDS))
+        access = structs.replace(access, timeout=min(access.timeout, _HURRIED_SECONDS))
     remote.filesystem(store, access)
     started, found = time.monotonic(), list[str]()
 
