@@ -12,8 +12,8 @@ def main() -> None:
     if not (sys.stdin and sys.stdout and sys.stderr):
         _reopen_closed_streams()
     argv, code = sys.argv[1:], None
-    # The first two must work when the engine does not, and a runner has no stdin for the third to ask on.
-    here = argv[:1] in (["engine"], ["doctor"]) or argv[:2] == ["state", "reset"]
+    # The first two must work when the engine does not, and the others use this process's stdin or directory.
+    here = argv[:1] in (["engine"], ["doctor"], ["sql"]) or argv[:2] == ["state", "reset"]
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):

@@ -6,7 +6,7 @@ import traceback
 import click
 
 from barca import __version__, timing
-from barca.cli import doctor, engine, history, inspecting, running, space, state
+from barca.cli import doctor, engine, history, inspecting, running, space, sql, state
 from barca.cli.console import Console
 from barca.cli.context import Context
 from barca.errors import BarcaError, Cancelled, InfraError, UsageError
@@ -33,7 +33,7 @@ for _command in (
     *(running.get, running.run, running.accept, engine.engine),
     *(inspecting.list_nodes, inspecting.plan, inspecting.status),
     *(history.history, history.logs, history.stats),
-    state.state,
+    *(sql.sql, state.state),
     *(space.gc, doctor.doctor),
 ):
     barca.add_command(_command)

@@ -31,7 +31,7 @@ def combine(parts: list[tuple[str, str]], keys: dict[str, list[Any]], reader: st
             return query if reader == "lazy" else query.collect()
         # A column of that name would mask DuckDB's own.
         if "file_index" not in map(str.lower, names):
-            return _scan_duckdb(paths, added)
+            return scan_duckdb(paths, added)
     union = _Union(opened, keys)
     if reader == "duckdb":
         return tables.relation(union.schema, union.batches)
@@ -63,7 +63,7 @@ def _scan_polars(paths: list[str], keys: dict[str, list[Any]]) -> Any:
     return parquet.scan_polars(paths, _PATH).join(files, _PATH, "left", maintain_order="left").drop(_PATH)
 
 
-def _scan_duckdb(paths: list[str], keys: dict[str, list[Any]]) -> Any:
+def scan_duckdb(paths: list[str], keys: dict[str, list[Any]]) -> Any:
     relation = parquet.scan_duckdb(paths)
     columns = list(map(quoted, arrow.shown(relation.columns)))
     for name, values in keys.items():

@@ -1,0 +1,78 @@
+"""`sql`. It runs in the caller's own process, since a query may use its directory, variables and streams."""
+
+from decimal import Decimal
+from typing import Any
+
+import click
+import msgspec
+
+from barca.cli.console import harmless
+from barca.cli.context import Context, env_option, format_options
+from barca.cli.progress import Progress
+from barca.runtime.reports.listing import bounded
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+@click.command()
+@click.argument("query")
+@click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
+@click.option(
+    "-l", "--limit", type=click.IntRange(min=0), default=100, help="Show at most this many rows (100)."
+)
+@click.option("--all", "everything", is_flag=True, help="Show every row.")
+@format_options
+@env_option
+@click.pass_obj
+def sql(
+    context: Context,
+    /,
+    query: str,
+    files: tuple[str, ...],
+    limit: int,
+    everything: bool,
+    env: str | None,
+    **output: Any,
+) -> None:
+    """Query cached results with DuckDB. No step runs.
+
+    Each node is a view, with a `partition` column if it has keys. History is in barca.runs,
+    barca.materializations and barca.nodes. Try: barca sql "show tables"
+    """
+    from barca.runtime.querying import run_query
+
+    context.choose_output(**output)
+    console, most = context.console, None if everything else limit
+    with context.project(env, files) as project:
+        columns, rows, total = run_query(project, query, most, Progress(console))
+    report = bounded({"columns": columns, "rows": rows}, "rows", most, total)
+    if console.json:
+        console.result(
+            _encode(report | {"rows": [dict(zip(columns, row, strict=True)) for row in rows]}).decode()
+        )
+        return
+    if columns:
+        console.result(_table(columns, rows))
+    if "hint" in report:
+        console.say(f"[barca] {report['hint']}")
+
+
+def _table(names: list[str], rows: list[list[Any]]) -> str:
+    """No cell is cut short, and numbers are aligned on the right."""
+    columns = []
+    for position, name in enumerate(names):
+        cells = [row[position] for row in rows]
+        texts = list(map(_text, (name, *cells)))
+        numeric = set(map(type, cells)) - {type(None)} <= {int, float, Decimal}
+        width = max(map(len, texts))
+        columns.append([text.rjust(width) if numeric else text.ljust(width) for text in texts])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _text(cell: Any) -> str:
+    if cell is None:
+        return "NULL"
+    if isinstance(cell, Decimal):
+        return format(cell, "f")
+    text = str(cell) if isinstance(cell, str | float) else _encode(cell).decode()
+    return harmless(text.replace("\n", "\\n").replace("\t", "\\t"))

@@ -1,0 +1,111 @@
+"""A node's artifacts as one relation, with a column for the key if the node is partitioned."""
+
+from collections.abc import Callable
+from datetime import date
+from decimal import Decimal
+from itertools import chain, repeat
+from typing import Any
+
+import duckdb
+
+from barca.planner.records import Artifact
+from barca.store import artifacts, values
+from barca.store.plain import NotPlain, loads_plain
+from barca.store.sql.documents import tabulate, type_of
+from barca.store.sql.session import Session
+from barca.store.values import fanin
+from barca.store.values.parts import FIX
+
+_TABLE_CLASSES = (".DataFrame", ".Table")
+Unpickle = Callable[[list[Artifact]], list[str]]
+"""Writes each pickled table as parquet, in a process that may import the project, and gives the paths."""
+
+
+def relation_of(
+    session: Session, root: str, parts: list[Artifact], labels: list[str] | None, unpickle: Unpickle
+) -> duckdb.DuckDBPyRelation:
+    """Raises `Damaged`, or a `ValueFault` for results that make no table."""
+    if not any(map(_is_table, parts)):
+        return _of_documents(session, [_document(root, part) for part in parts], labels)
+    for part in parts:
+        if not artifacts.intact(root, part):
+            raise artifacts.Damaged(part)
+        if part.format == "pickle" and not _is_table(part):
+            raise _unqueryable(part)
+    pickles = [part for part in parts if part.format == "pickle"]
+    converted = dict(zip([part.path for part in pickles], unpickle(pickles), strict=True)) if pickles else {}
+    files = [
+        (converted[part.path], "parquet") if part.path in converted else (f"{root}/{part.path}", part.format)
+        for part in parts
+    ]
+    relation: duckdb.DuckDBPyRelation = (
+        values.load(*files[0], "duckdb") if labels is None else _of_tables(parts, files, labels)
+    )
+    return relation
+
+
+def _of_tables(parts: list[Artifact], files: list[tuple[str, str]], labels: list[str]) -> Any:
+    """The ledger has each part's columns, so parts that are alike need not be opened to learn that."""
+    shapes = [part.shape or {} for part in parts]
+    filled = [row for row, shape in enumerate(shapes) if shape.get("rows") != 0] or [0]
+    first = shapes[filled[0]].get("columns", [])
+    alike = all(parts[row].format == "parquet" and shapes[row]["columns"] == first for row in filled)
+    names = {
+        c["name"].lower()
+        for columns in ([first] if alike else [s.get("columns", []) for s in shapes])
+        for c in columns
+    }
+    if alike and "file_index" not in names:  # which would mask DuckDB's own
+        keys = {_key_column(names): [labels[row] for row in filled]}
+        return fanin.scan_duckdb([files[row][0] for row in filled], keys)
+    try:
+        return values.combine(files, {_key_column(names): labels}, "duckdb")
+    except values.ValueFault as fault:
+        raise values.ValueFault(str(fault).replace(FIX, "").strip(" .")) from None
+
+
+def _of_documents(
+    session: Session, documents: list[Any], labels: list[str] | None
+) -> duckdb.DuckDBPyRelation:
+    columns, counts = tabulate(documents)
+    if labels is not None:
+        name = _key_column({name.lower() for name in columns})
+        columns[name] = list(chain.from_iterable(map(repeat, labels, counts)))
+    try:
+        return session.rows({name: type_of(cells) for name, cells in columns.items()}, list(columns.values()))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise values.ValueFault(f"its result does not fit in a table: {error}") from None
+
+
+def _key_column(names: set[str]) -> str:
+    name = "partition"
+    while name in names:
+        name = "_" + name
+    return name
+
+
+def _document(root: str, part: Artifact) -> Any:
+    data = artifacts.read_bytes(root, part)
+    if part.format == "json":
+        return values.decode(data, "json", None)
+    try:
+        value = loads_plain(data)
+    except NotPlain:
+        raise _unqueryable(part) from None
+    if not isinstance(value, dict | list | tuple | float | date | Decimal):
+        raise _unqueryable(part)
+    return value
+
+
+def _is_table(part: Artifact) -> bool:
+    return part.format in ("parquet", "csv") or (
+        part.format == "pickle" and _class_of(part).endswith(_TABLE_CLASSES)
+    )
+
+
+def _class_of(part: Artifact) -> str:
+    return str((part.shape or {}).get("type", "")).removeprefix("builtins.")
+
+
+def _unqueryable(part: Artifact) -> values.ValueFault:
+    return values.ValueFault(f"its result is a pickled {_class_of(part)}, not a table or plain data")
