@@ -18,6 +18,7 @@ def _load_command() -> "Command":
 
     from barca.cli.main import main
     from barca.planner import cron  # noqa: F401
+    from barca.runtime import sinking  # noqa: F401
     from barca.store import export  # noqa: F401
 
     return main

@@ -9,6 +9,9 @@ from barca.config import Settings
 from barca.errors import UsageError
 
 _SKIPPED_FOLDERS = {"__pycache__", "venv", "node_modules", "site-packages", "build", "dist", "tests", "test"}
+DATASET_MARKER = "_barca_sink.json"
+_HOLD_NO_SOURCE = ("pyvenv.cfg", "conda-meta", DATASET_MARKER)
+"""What marks an environment or a dataset, either of which may have thousands of folders."""
 _SKIPPED_FILES = re.compile(r"test_.*|.*_test\.py|conftest\.py|setup\.py|\..*")
 
 
@@ -45,12 +48,13 @@ def find_files(settings: Settings, arguments: Sequence[str]) -> dict[str, bool]:
 
 
 def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator[str]:
+    endings = (".py", *_HOLD_NO_SOURCE)
     try:
         with os.scandir(folder) as entries:
-            listed = [(e.name, e) for e in entries if e.name.endswith((".py", "pyvenv.cfg")) or _is_folder(e)]
+            listed = [(e.name, e) for e in entries if e.name.endswith(endings) or _is_folder(e)]
     except (PermissionError, FileNotFoundError):
         return  # a container's volume, say: its files could not be imported either
-    if folder != settings.root and any(name in ("pyvenv.cfg", "conda-meta") for name, _ in listed):
+    if folder != settings.root and any(name in _HOLD_NO_SOURCE for name, _ in listed):
         return
     shaped = settings.exclude or settings.include is not None
     for name, entry in sorted(listed, key=lambda item: item[0]):

@@ -96,6 +96,13 @@ def test_sinks_that_could_share_a_file_are_refused(tmp_path, one, other, collide
         assert graph(tmp_path, *decorators).has_sinks
 
 
+def test_a_dataset_is_not_searched_for_pipelines(tmp_path):
+    (tmp_path / "set/k=a").mkdir(parents=True)
+    (tmp_path / "set/_barca_sink.json").touch()
+    (tmp_path / "set/k=a/unread.py").write_text("import barca\nnot Python at all")
+    assert list(graph(tmp_path, ('"set/"', KEYED)).nodes) == ["p.py:n0"]
+
+
 def test_key_text_stays_text():
     keys = Keys({"k": ["007", "New_York", "a/b", "münchen", "x" * 300]})
     *plain, long = file_names("v.json", keys)

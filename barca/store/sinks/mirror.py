@@ -13,6 +13,7 @@ import lmdb
 import msgspec
 from msgspec import Struct, msgpack
 
+from barca.planner.discovery import DATASET_MARKER
 from barca.planner.hashing import bytes_digest, digest
 from barca.planner.keys import Keys
 from barca.planner.nodes import Node, Sink
@@ -20,7 +21,7 @@ from barca.planner.records import Record
 from barca.store.artifacts import write_bytes
 from barca.store.ledger import Ledger, name_key
 from barca.store.sinks import naming
-from barca.store.sinks.places import MARKER, Place, Written, without
+from barca.store.sinks.places import Place, Written, without
 from barca.store.sinks.rendering import Staged
 from barca.store.values import ValueFault
 
@@ -119,7 +120,7 @@ class Mirror:
         if self.sink.is_dataset and (self._header.behind or self._header.asset != self._node.id):
             data = msgspec.json.encode(_Marker(self._node.id, list(self._entries.values())))
             write_bytes(staging, data)
-            (marker,) = self.place.publish(MARKER, [("", staging, bytes_digest(data))], ())
+            (marker,) = self.place.publish(DATASET_MARKER, [("", staging, bytes_digest(data))], ())
             self._header = _Header(marker, self._node.id)
 
     def save(self) -> None:
@@ -154,7 +155,7 @@ class Mirror:
     def _claim(self, staging: str) -> None:
         """Make sure that the folder is this dataset's, and learn what others have written to it."""
         known = self._header.marker
-        (signature,) = self.place.signatures([MARKER])
+        (signature,) = self.place.signatures([DATASET_MARKER])
         if not signature:
             if not known and self.place.has_files():
                 raise ValueFault(
@@ -163,17 +164,19 @@ class Mirror:
             self._header.behind = True
             self.update_marker(staging)
         elif not known or signature != known.signature:
-            data = self.place.read(MARKER)
+            data = self.place.read(DATASET_MARKER)
             if not known or bytes_digest(data) != known.digest:
                 self._adopt(data)
-            self._header.marker = Written(MARKER, signature, bytes_digest(data))
+            self._header.marker = Written(DATASET_MARKER, signature, bytes_digest(data))
 
     def _adopt(self, data: bytes) -> None:
         try:
             marker = msgspec.json.decode(data, type=_Marker)
         except msgspec.DecodeError:
             if not self._header.marker:
-                raise ValueFault(f"its {MARKER} cannot be read. Empty it, or choose another folder") from None
+                raise ValueFault(
+                    f"its {DATASET_MARKER} cannot be read. Empty it, or choose another folder"
+                ) from None
             self._header.behind = True
             return
         if marker.asset not in (self._node.id, self._header.asset):

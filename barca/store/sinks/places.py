@@ -13,10 +13,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from barca.planner.discovery import DATASET_MARKER
 from barca.planner.hashing import file_digest
 from barca.store.sinks.rendering import Staged
 
-MARKER = "_barca_sink.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -96,7 +96,7 @@ class Folder:
     def _exchange(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
         """Nothing, if the key's folder cannot be replaced as a whole."""
         folder = os.path.realpath(f"{self._path}/{stem}")
-        ours = {MARKER, *(file.name for file in old)}
+        ours = {DATASET_MARKER, *(file.name for file in old)}
         if not staged or not ours.issuperset(stem + name for name in _files_in(folder)):
             return []
         new = staged[0][1] + ".folder"
@@ -106,7 +106,7 @@ class Folder:
                 os.makedirs(os.path.dirname(f"{new}/{ending}"), exist_ok=True)
                 os.link(path, f"{new}/{ending}")
             if not stem:
-                shutil.copy2(f"{folder}/{MARKER}", new)
+                shutil.copy2(f"{folder}/{DATASET_MARKER}", new)
             if os.path.exists(folder):
                 shutil.copymode(folder, new)
                 _swap(new, folder)
