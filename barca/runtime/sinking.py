@@ -81,14 +81,13 @@ class Sinks:
                 connections.abandon()
             if not self._done.wait(_WAIT_SECONDS if idle else 0):
                 return interrupts < 2
+            self._thread.join()
             self._thread = None
             if self._crash:
                 raise self._crash
             self._save()
             if not self._cancelled:
                 self._answer(plan)
-            if plan.ready:
-                wake()
         if self._cancelled:
             return False
         if plan.awaited_sinks:
@@ -140,7 +139,7 @@ class Sinks:
         except BaseException as error:
             self._crash = error
         self._done.set()
-        with suppress(OSError):
+        if not self._cancelled:  # or the run may have ended without this thread
             wake()
 
     def _work(self) -> None:

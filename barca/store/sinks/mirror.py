@@ -158,6 +158,9 @@ class Mirror:
         (signature,) = self.place.signatures([DATASET_MARKER])
         if not signature:
             if not known and self.place.has_files():
+                if any(self.place.signatures([DATASET_MARKER])):
+                    self._claim(staging)  # another command has just begun it
+                    return
                 raise ValueFault(
                     "it holds files that Barca did not write. Empty it, or choose another folder"
                 )

@@ -161,6 +161,7 @@ def _rename(staged: str, path: str) -> None:
         try:
             shutil.copy2(staged, beside)
             os.replace(beside, path)
+            os.unlink(staged)
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(beside)
