@@ -134,7 +134,7 @@ class Run:
         spec, job = jobs.spec(table), jobs.job([step], {}, shared)
         yield True
         try:
-            arguments = Inputs(self._root, {}, shared).arguments(spec, job, ExitStack())
+            arguments = Inputs(self._root, {}, shared.__getitem__, None).arguments(spec, job, ExitStack())
         except artifacts.Damaged as damaged:
             find_lost(plan, input_rows(table, [step.index]), damaged.path)
             plan.put_off(step)
