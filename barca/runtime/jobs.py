@@ -11,6 +11,8 @@ from barca.store.artifacts import node_folder
 
 InStore = dict[tuple[Table, int], tuple[Any, Step]]
 """Large results in the object store, by table and row: the reference, and the step that made it."""
+_SURE_TO_RUN = (State.DUE, State.RUNNING)
+"""A reader that is fused behind its input counts as running."""
 
 
 class Jobs:
@@ -47,7 +49,7 @@ class Jobs:
         table, values = first.table, first.table.keys.values
         if table.node.batch is None:
             inputs = [self._input(link, first.index, earlier, shared) for link in table.links]
-            share = self._may_share and any(below.state is State.DUE for below in first.dependents)
+            share = self._may_share and any(below.state in _SURE_TO_RUN for below in first.dependents)
             return Job(table.rank, [values[first.index]], [first.run_hash], inputs, share)
         keys = [values[step.index] for step in steps]
         inputs = [

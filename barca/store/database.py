@@ -6,6 +6,7 @@ import shlex
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import lmdb
 
@@ -43,11 +44,14 @@ def open_environment(folder: str, databases: int) -> lmdb.Environment:
         metasync=False,  # one sync per commit: a power cut may undo the last, and never corrupts
         mode=0o777,
     )
-    # Touching a page past the end of a truncated file is a SIGBUS, so look before any transaction.
+    # Touching a page past the end of a truncated file is a SIGBUS, so look before reading any.
     expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-    if os.path.getsize(os.path.join(folder, "data.mdb")) < expected and has_problems(folder):
-        environment.close()
-        raise damaged(folder, "its file is cut short")
+    if os.path.getsize(os.path.join(folder, "data.mdb")) < expected:
+        with environment.begin(write=True):  # touches no page, and holds other writers still
+            cut_short = has_problems(folder)
+        if cut_short:
+            environment.close()
+            raise damaged(folder, "its file is cut short")
     environment.reader_check()
     return environment
 
@@ -135,7 +139,11 @@ def has_problems(folder: str) -> bool:
     """Reads every page, unmapped. A short file alone proves nothing: its last pages may be unused."""
     from lmdb import verify
 
-    try:
-        return bool(verify.verify(folder))
-    except verify.VerifyError:
-        return True
+    with open(os.path.join(folder, "data.mdb"), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        verifier: Any = verify._Verifier(file, size)
+        try:
+            # It reads only the first page of a large value, so it passes a file that ends inside one.
+            return bool(verifier.verify()) or any(verifier.live[size // verifier.psize :])
+        except verify.VerifyError:
+            return True

@@ -1,0 +1,210 @@
+#!/usr/bin/env python3
+"""Kill a run at random moments, and check that no result is wrong and no recorded one is lost.
+
+    kills.py --kills 200 --seed 0
+
+Each round edits the pipeline so that all of it runs, notes what `barca status` calls cached at a
+random moment, and sends SIGKILL to the client, the runner, a worker, the engine or Ray. Then:
+
+  wrong   the next run fails or gives another value, or the two readers of a random step disagree
+  lost    that run computes a step that was cached before the kill, or the last round's results are gone
+  alive   a worker of the killed run lives on
+
+A round whose run was over before the kill is not counted. Linux only: it reads /proc.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from barca.runtime.family import children, descendants, is_ending
+
+BARCA = str(Path(sys.executable).with_name("barca"))
+# Those that end the engine cost its start each, so they are drawn less often.
+VICTIMS = {"client": 6, "runner": 6, "worker": 6, "engine": 1, "raylet": 1, "gcs_server": 1}
+KEYS, LINKS, LARGE = 40, 5, 5 << 20
+ROUNDS_PER_PROJECT = 20
+PIPELINE = """
+import os, time, uuid
+from barca import asset, collect, partitions
+
+def work(name, seconds):
+    with open({trace!r}, "a") as file:
+        file.write(f"{{name}} {{os.getpid()}}\\n")
+    time.sleep(seconds)
+    return {version}
+
+@asset()
+def draw(): return [work("draw", 0.02), uuid.uuid4().hex]
+
+@asset(inputs=dict(d=draw))
+def left(d): return [work("left", 0.01), d]
+
+@asset()
+def large(): return bytes([work("large", 0.01) % 251]) * {large}
+
+@asset(inputs=dict(data=large))
+def size(data): return data.count(work("size", 0.01) % 251)
+
+@asset()
+def link0(): return work("link0", 0.01)
+{links}
+@asset(inputs=dict(n=link{last}), partitions=dict(k=partitions(list(range({keys})))))
+def part(k, n): return work("part", 0.008) + k * n
+
+@asset(inputs=dict(d=draw, _parts=collect(part)))
+def right(d, _parts): return [work("right", 0.02), d]
+
+@asset(inputs=dict(a=left, b=right, parts=collect(part), n=size))
+def total(a, b, parts, n): return [work("total", 0.02), a == b, sum(parts), n]
+"""
+LINK = """
+@asset(inputs=dict(n=link{before}))
+def link{n}(n): return n + work("link{n}", 0.01)
+"""
+
+
+class Bench:
+    def __init__(self, base: Path, engines: str) -> None:
+        self.root, self.trace = base / "project", base / "trace"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("BARCA_")}
+        self.env |= {"BARCA_ENGINE_DIR": engines, "BARCA_POOL_SIZE": "2"}
+        self.engines = Path(engines)
+        self.version = 0
+        self.root.mkdir()
+
+    def ask(self, *arguments: str) -> dict:
+        options = {"cwd": self.root, "env": self.env, "capture_output": True, "text": True, "timeout": 120}
+        done = subprocess.run([BARCA, *arguments, "--json"], **options)
+        if done.returncode:
+            print(f"barca {' '.join(arguments)}: {done.stderr}", file=sys.stderr)
+        return json.loads(done.stdout or "{}")
+
+    def edit(self, version: int) -> None:
+        self.version = version
+        links = "".join(LINK.format(n=n, before=n - 1) for n in range(1, LINKS))
+        sizes = {"last": LINKS - 1, "keys": KEYS, "large": LARGE}
+        text = PIPELINE.format(trace=str(self.trace), version=version, links=links, **sizes)
+        (self.root / "pipeline.py").write_text(text)
+
+    def is_right(self) -> bool:
+        version = self.version
+        parts = sum(version + k * version * LINKS for k in range(KEYS))
+        return self.ask("get", "total", "-o", "value").get("final_output") == [version, True, parts, LARGE]
+
+    def take_trace(self) -> list[list[str]]:
+        """The name and worker of each step that has started since the last call."""
+        lines = self.trace.read_text().splitlines() if self.trace.exists() else []
+        self.trace.write_text("")
+        return [line.split() for line in lines]
+
+    def cached(self) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for node in self.ask("status")["nodes"]:
+            keys = node.get("partitions") or {}
+            found[node["name"]] = keys.get("cached", int(node["cache"]["state"] == "cached"))
+        return found
+
+    def find(self, victim: str, client: int) -> list[int]:
+        engines = [int(path.name) for path in self.engines.iterdir() if path.name.isdecimal()]
+        if victim in ("client", "engine"):
+            return [client] if victim == "client" else engines
+        if victim == "worker":
+            return [int(line.split()[1]) for line in read(self.trace).splitlines()[-2:]]
+        if victim == "runner":
+            forks = [pid for engine in engines for pid in children(engine)]
+            return [pid for pid in forks if f"{self.root}/.barca/ledger" in read(f"/proc/{pid}/maps")]
+        everyone = [pid for engine in engines for pid in descendants(engine)]
+        return [pid for pid in everyone if read(f"/proc/{pid}/comm").strip() == victim]
+
+    def kill_once(self, victim: str, delay: float, chance: random.Random) -> Counter[str]:
+        self.take_trace()
+        self.edit(self.version + 1)
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen([BARCA, "get", "total"], cwd=self.root, env=self.env, **quiet) as run:
+            time.sleep(delay)
+            cached, pids = self.cached(), self.find(victim, run.pid)
+            found: Counter[str] = Counter()
+            if pids and run.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.kill(chance.choice(pids), signal.SIGKILL)
+                    found.update(kills=1, recorded=cached.total())
+            found["ended early"] = int(run.wait(120) != 0)
+        workers = {int(pid) for _, pid in self.take_trace()}
+        found["wrong"] = int(not self.is_right())
+        again = Counter(name for name, pid in self.take_trace() if int(pid) not in workers)
+        found["lost"] = sum(
+            max(0, n + cached[name] - (KEYS if name == "part" else 1)) for name, n in again.items()
+        )
+        found["alive"] = sum(not is_ending(pid) for pid in workers)
+        self.edit(self.version - 1)
+        found["wrong"] += not self.is_right()
+        found["lost"] += len(self.take_trace())
+        self.version += 1
+        return found
+
+    def start_over(self) -> float:
+        """An empty cache, then one whole run. Returns how long that took."""
+        shutil.rmtree(self.root / ".barca", ignore_errors=True)
+        self.edit(self.version + 1)
+        start = time.monotonic()
+        if not self.is_right():
+            raise SystemExit("the pipeline is wrong with no kill at all")
+        return time.monotonic() - start
+
+
+def read(path: str | Path) -> str:
+    with suppress(OSError):
+        return Path(path).read_text()
+    return ""
+
+
+def measure(bench: Bench, kills: int, seed: int) -> dict[str, Counter[str]]:
+    chance = random.Random(seed)
+    figures: dict[str, Counter[str]] = {victim: Counter() for victim in VICTIMS}
+    cycle = [victim for victim, weight in VICTIMS.items() for _ in range(weight)]
+    chance.shuffle(cycle)
+    bench.start_over()  # starts the engine
+    for number in range(kills):
+        if number % ROUNDS_PER_PROJECT == 0:
+            seconds = bench.start_over()
+        tally = figures[victim := cycle[number % len(cycle)]]
+        before = tally["kills"]
+        while tally["kills"] == before:
+            tally.update(bench.kill_once(victim, chance.uniform(0, seconds), chance))
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory(dir="/tmp") as engines:
+        bench = Bench(Path(base).resolve(), engines)
+        try:
+            figures = measure(bench, options.kills, options.seed)
+        finally:
+            bench.ask("engine", "stop")
+    total = figures["all"] = sum(figures.values(), Counter())
+    columns = ("kills", "ended early", "recorded", "wrong", "lost", "alive")
+    print(f"{'victim':<12}" + "".join(f"{column:>13}" for column in columns))
+    for victim, tally in figures.items():
+        print(f"{victim:<12}" + "".join(f"{tally[column]:>13}" for column in columns))
+    print(f"seed {options.seed}, {time.monotonic() - start:.0f} s")
+    sys.exit(bool(total["wrong"] or total["lost"] or total["alive"]))
+
+
+if __name__ == "__main__":
+    main()

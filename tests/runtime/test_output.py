@@ -1,0 +1,36 @@
+from barca.runtime.messages import mark
+from barca.runtime.output import Lines
+
+
+def said(*chunks):
+    lines = Lines()
+    printed = [each for chunk in chunks for each in lines.feed(chunk)] + lines.feed(b"", end=True)
+    return [(task, position, line) for task, position, texts in printed for line in texts]
+
+
+def test_lines_go_to_their_job_wherever_the_stream_is_cut():
+    stream = mark(1, 0) + "one\n\nzwö".encode() + mark(1, 1) + mark(2, 300) + b"three\nfour"
+    expected = [(1, 0, "one"), (1, 0, ""), (1, 0, "zwö"), (2, 300, "three"), (2, 300, "four")]
+    for cut in range(len(stream)):
+        assert said(stream[:cut], stream[cut:]) == expected
+    assert said(*(bytes([byte]) for byte in stream)) == expected
+
+
+def test_a_line_is_held_until_it_is_whole():
+    lines = Lines()
+    assert lines.feed(mark(1, 0) + b"ha") == []
+    assert lines.feed(b"lf\n") == [(1, 0, ["half"])]
+
+
+def test_a_redrawn_line_keeps_what_it_showed_last():
+    assert said(b"10%\r50%\r100%\r\nnext\r\n") == [(0, 0, "100%"), (0, 0, "next")]
+
+
+def test_bytes_that_are_not_text_are_spelled_out():
+    assert said(b"\xff\0\n") == [(0, 0, "\\xff\0")]
+
+
+def test_an_endless_line_is_passed_on_in_pieces():
+    lines = Lines()
+    passed = sum(len(texts[0]) for _ in range(48) for _, _, texts in lines.feed(b"x" * 65536))
+    assert passed >= 2 << 20

@@ -1,0 +1,55 @@
+import os
+import struct
+
+import lmdb
+import pytest
+
+from barca.errors import InfraError
+from barca.store import database
+from barca.store.database import explained, filesystem_of, open_environment
+
+
+def test_a_folders_filesystem_is_found_by_its_device(tmp_path):
+    device = tmp_path.stat().st_dev
+    mounts = tmp_path / "mountinfo"
+    mounts.write_text(
+        "1 0 9999:1 / / rw - ext4 /dev/a rw\n"
+        f"2 1 {os.major(device)}:{os.minor(device)} / /home rw shared:1 - nfs4 files:/home rw\n"
+    )
+    assert filesystem_of(str(tmp_path), str(mounts)) == "nfs4"
+    assert filesystem_of(str(tmp_path), str(tmp_path / "none")) is None
+
+
+def test_a_network_filesystem_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "filesystem_of", lambda folder: "nfs4")
+    with pytest.raises(InfraError, match=r"network filesystem \(nfs4\)"):
+        open_environment(str(tmp_path), 1)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_truncated_file_is_refused_before_it_is_read(tmp_path):
+    with open_environment(str(tmp_path), 1) as environment, environment.begin(write=True) as transaction:
+        transaction.put(b"key", bytes(1 << 20))
+    os.truncate(tmp_path / "data.mdb", 1 << 19)
+    with pytest.raises(InfraError, match="cut short"):
+        open_environment(str(tmp_path), 1)
+
+
+def test_the_lock_file_has_no_holes(tmp_path):
+    open_environment(str(tmp_path), 1).close()
+    status = (tmp_path / "lock.mdb").stat()
+    assert status.st_blocks * 512 >= status.st_size
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        (PermissionError(13, "Permission denied", "/a/file"), "cannot use /a/file: Permission denied"),
+        (lmdb.Error("mdb_txn_commit: File too large"), "cannot use .*: File too large"),
+        (lmdb.BadTxnError("MDB_BAD_TXN"), "is damaged"),
+        (struct.error("too short"), "is damaged"),
+    ],
+)
+def test_a_failure_is_put_down_to_its_cause(tmp_path, error, said):
+    with pytest.raises(InfraError, match=said), explained(str(tmp_path)):
+        raise error
