@@ -62,6 +62,19 @@ def test_what_a_command_produced_read_or_returned_stays_whatever_the_limit(proje
     assert "cache" not in project.json("get", "c", BARCA_CACHE_MAX_SIZE="off")
 
 
+def test_a_copy_that_the_store_holds_costs_a_download_which_counts_towards_the_limit(project):
+    project.pipeline(BLOBS)
+    project.env |= {"BARCA_REMOTE_URI": str(project.outside / "store"), "BARCA_CACHE_MAX_SIZE": "1.9MB"}
+    project.executed("a")
+    assert "1 local copy held by the store" in project.cli("get", "b").stderr
+    assert stored(project) == ["b"]
+    assert project.status()["a"]["cache"]["reason"] == "store_only"
+    assert project.json("get", "a", "--dry-run")["steps"][0]["action"] == "cached"
+    result = project.json("get", "a")
+    assert (result["steps_executed"], result["cache"]["evicted_files"]) == (0, 1)
+    assert stored(project) == ["a"]
+
+
 def test_a_run_in_flight_keeps_its_input_even_once_that_is_superseded(project):
     project.pipeline("""
         import duckdb, pyarrow
