@@ -1,6 +1,7 @@
 """A command's two streams: results go to stdout, and everything else to stderr."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import TextIO
 
@@ -67,3 +68,17 @@ class Console:
 def harmless(text: str) -> str:
     """The user's text with control characters spelled out, so that it cannot drive a terminal."""
     return text if text.isprintable() else text.translate(_CONTROLS)
+
+
+def width(text: str) -> int:
+    """The columns that text takes in a terminal."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+
+
+def clipped(text: str, columns: int) -> str:
+    text = text[:columns]
+    while width(text) > columns:
+        text = text[:-1]
+    return text

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from barca.cli.console import Console, harmless
+from barca.cli.console import Console, clipped, harmless
 from barca.planner.plan import Plan
 from barca.planner.records import Record
 from barca.planner.tables import Table, step_id
@@ -58,11 +58,8 @@ class Progress(Observer):
                 f"[{'#' * filled:.<{_BAR_WIDTH}}] {settled}/{total} steps  "
                 f"{time.monotonic() - self._started:.1f}s  {names}"
             )
-            self._console.show_bar(
-                harmless(line).replace("\n", " ")[
-                    : (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
-                ]
-            )
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            self._console.show_bar(clipped(harmless(line).replace("\n", " "), columns - 1))
         self._console.flush()
 
     def finished(self, plan: Plan, status: str) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from barca.cli.console import harmless
+from barca.cli.console import harmless, width
 from barca.runtime.reports.wording import Document
 
 _MAX_CELL = 90
@@ -16,8 +16,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Columns that are empty throughout are left out."""
     cells = [list(header), *([_cell(value) for value in row] for row in rows)]
     columns = [column for column in zip(*cells, strict=True) if not rows or set(column[1:]) != {"-"}]
-    widths = [max(map(len, column)) for column in columns]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
+    widths = [max(map(width, column)) for column in columns]
+    return "\n".join("  ".join(map(_padded, row, widths)).rstrip() for row in zip(*columns, strict=True))
+
+
+def _padded(cell: str, columns: int) -> str:
+    return cell + " " * (columns - width(cell))
 
 
 def count(number: int, noun: str) -> str:

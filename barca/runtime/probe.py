@@ -37,7 +37,7 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
     try:
         succeeded, reply = loads_plain(done.stdout)
     except NotPlain as error:
-        raise Unanswered(f"it gave a {error}, which is not a string, a number or a date") from None
+        raise Unanswered(f"it gave a {error}; convert that to a string, a number or a date") from None
     if not succeeded:
         raise Unanswered(reply)
     return reply

@@ -343,3 +343,17 @@ def test_a_careless_product_is_refused_before_anything_runs(project):
     error = project.error("get", "cell")
     assert (error["code"], project.lines("ran")) == (2, [])
     assert "5,000,000" in error["error"]
+
+
+def test_a_numpy_flag_is_a_flag(project):
+    project.pipeline("""
+        import numpy as np
+        @sensor()
+        def newer(): return np.int64(2) > 1
+        @sensor()
+        def same(): return np.int64(2) < 1, "etag"
+        @asset(inputs={"_newer": newer, "same": same})
+        def load(_newer, same): return same
+    """)
+    assert project.value("load") == "etag"
+    assert project.executed("load") == 3

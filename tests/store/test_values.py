@@ -431,6 +431,7 @@ def test_what_is_printed_is_strict_json_and_keeps_its_labels():
     ]
     assert jsonable(pd.Series([5, 7, 5], name="n").value_counts()) == {"5": 2, "7": 1}
     assert jsonable(pd.Series([5, 7])) == [5, 7]
+    assert jsonable(10**5000) == "1" + "0" * 5000
     assert pack({1}, None).shape() == {"type": "set"}
 
 

@@ -1,6 +1,7 @@
 """From what a function returned to a value per key: sensors' flags, batches, and values' digests."""
 
 import os
+import sys
 from typing import Any
 
 from barca.markers import Failed
@@ -37,9 +38,10 @@ def stored_value(spec: NodeSpec, value: Any, outcome: Outcome) -> Any:
     """The value to store. For a sensor, what its flag says goes into `outcome`."""
     if spec.kind != "sensor":
         return value
-    if isinstance(value, bool):
+    flags = (bool, getattr(sys.modules.get("numpy"), "bool_", bool))  # comparing in pandas gives the second
+    if isinstance(value, flags):
         value = (value, None)
-    if type(value) is tuple and len(value) == 2 and isinstance(value[0], bool):
+    if type(value) is tuple and len(value) == 2 and isinstance(value[0], flags):
         changed, value = value
         outcome.unchanged = not changed
         outcome.value = os.urandom(16).hex() if changed else ""

@@ -17,6 +17,8 @@ from barca.store.values import arrow, documents, packing, parquet
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import execute, library_of
 
+_PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
+
 
 def sample(path: str, format: str, n: int) -> object:
     """The first `n` rows or entries of an artifact, or all of a scalar."""
@@ -44,6 +46,8 @@ def jsonable(value: object) -> object:
 def _plain(value: Any, parents: set[int]) -> object:
     if type(value) is float and not math.isfinite(value):  # JSON has no way to write these
         return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if type(value) is int and value.bit_length() > _PRINTABLE_BITS:
+        return str(decimal.Decimal(value))
     if type(value) in documents.SCALARS:
         return value
     if id(value) in parents:
