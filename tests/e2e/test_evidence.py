@@ -683,3 +683,30 @@ def test_a_package_in_a_target_folder_wins_over_the_one_that_ray_imported(projec
     (project.root / "vendor/pyyaml-1.dist-info").rename(project.root / "vendor/pyyaml-20.dist-info")
     assert project.status(PYTHONPATH="vendor")["version"]["cache"]["changed"] == ["package pyyaml 1 -> 20"]
     assert project.value("version", PYTHONPATH="vendor") == 20
+
+
+def test_code_that_a_pickle_or_a_library_reaches_by_name_counts(project):
+    project.write("rates.py", "RATE = 1")
+    project.write("models.py", "from rates import RATE\nclass Model:\n    def predict(self): return RATE")
+    project.write("model.pkl", "cmodels\nModel\n)R.")
+    project.pipeline("""
+        import functools, pickle, models
+        from pydantic import ImportString, TypeAdapter
+        @functools.cache
+        def model(): return pickle.loads(Path("model.pkl").read_bytes())
+        @asset()
+        def first(): return model().predict()
+        @asset()
+        def named(): return TypeAdapter(ImportString).validate_python("models.Model")().predict()
+        @asset()
+        def second(): return model().predict()
+        @asset()
+        def made(): return pickle.loads(pickle.dumps(models.Model()))
+        @asset(inputs={"made": made})
+        def reader(made): return made.predict()
+    """)
+    project.json("get", BARCA_POOL_SIZE="1")
+    project.edit("RATE = 1", "RATE = 1  # a comment", "rates.py")
+    assert [name for name, state in project.states().items() if state == "cached"] == ["made", "reader"]
+    project.edit("RATE = 1", "RATE = 2", "rates.py")
+    assert [project.value(name) for name in ("first", "second", "named", "reader")] == [2, 2, 2, 2]

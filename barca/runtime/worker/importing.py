@@ -62,13 +62,14 @@ class _LastFinder:
 
 
 def watch(imported: Callable[[str, str], None], not_found: Callable[[str, list[str]], None]) -> None:
-    """Report what project code imports by a computed name, and where a module that it missed would be."""
+    """Report the computed imports by or of project code, and where a module that it missed would be."""
     import_module = importlib.import_module
 
     def watched_import_module(name: str, package: str | None = None) -> ModuleType:
         module = import_module(name, package)
-        if is_users(sys._getframe(1).f_code.co_filename):
-            imported(getattr(module, "__name__", name), getattr(module, "__file__", None) or "")
+        caller, path = sys._getframe(1).f_code.co_filename, getattr(module, "__file__", None) or ""
+        if is_users(caller) or (is_users(path) and not caller.startswith(_BARCA)):
+            imported(getattr(module, "__name__", name), path)
         return module
 
     importlib.import_module = watched_import_module

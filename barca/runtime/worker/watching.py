@@ -33,7 +33,8 @@ _RECHECK_SPACING = 10
 # Hints: what they amount to depends on the step that inherits them.
 _COPIED: Item = ("copied the environment", "")
 _BY_LIBRARY, _BRANCH = "variable read by a library", "reads of a branch"
-_HINTS = (_COPIED[0], _BY_LIBRARY, _BRANCH)
+_BY_NAME: Item = ("a library reached project code by its name", "")
+_HINTS = (_COPIED[0], _BY_NAME[0], _BY_LIBRARY, _BRANCH)
 
 
 class _Held:
@@ -189,8 +190,20 @@ class Watcher:
         if self._spec and _reads_for_the_user():
             self._note(*_COPIED)
 
+    def unpickled(self, name: str) -> None:
+        module, _, member = name.partition(":")
+        path = self._snapshot.modules.get(module, (None, None))[0]
+        if not (path and (spec := self._spec)):
+            return
+        label = path.removeprefix(self._territory.root)
+        is_kept = any(isinstance(each, Holder) for each in self._holders.on_stack(spec.code)[0])
+        if is_kept or f"helper {label}:{member}" not in spec.code.parts:
+            self._note(*_BY_NAME)
+            self._imported(module, path)
+
     def _imported(self, module: str, path: str) -> None:
         if path in self._loaded:
+            self._note(*_BY_NAME)
             self._note(CODE, path.removeprefix(self._territory.root))
         elif item := self._package(module):
             self._note(*item)
@@ -247,6 +260,9 @@ class Watcher:
             if held.is_connection:
                 files = (item for name in held.databases for item in files_of(name))
                 inherited.add(self._identify(self._inputs(files)))
+        if _BY_NAME in hints and UNPLANNED in self._held:
+            inherited.add(self._inherit(self._held[UNPLANNED]))
+            hints |= self._held[UNPLANNED].hints
         inherited.update(name for kind, name in hints if kind == _BRANCH)
         reads |= {item: self._fingerprint(item) for item in self._variables(hints, code, reads)}
         if self.written:

@@ -137,6 +137,11 @@ def _symlink(old: Any, new: object, dir_fd: int) -> None:
     _link(os.path.join(os.path.dirname(link), os.fsdecode(old)), link, -1, -1)
 
 
+def _find_class(module: str, name: str) -> None:
+    if not str(_module(sys._getframe(2))).startswith(("barca.", "ray.")):
+        report.tell("unpickled", f"{module}:{name}")
+
+
 _EVENTS: dict[str, Callable[..., None]] = {
     "open": _open,
     "os.listdir": _list,
@@ -148,6 +153,7 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "os.link": _link,
     "os.symlink": _symlink,
     "os.truncate": lambda path, length: report.path("wrote", path),
+    "pickle.find_class": _find_class,
     "sqlite3.connect": databases.sqlite_file,
     "subprocess.Popen": lambda program, argv, cwd, env: commands.arguments(argv, cwd),
     "os.posix_spawn": lambda program, argv, env: commands.arguments(argv),

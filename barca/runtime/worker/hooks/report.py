@@ -13,7 +13,17 @@ from typing import Literal, Protocol
 from urllib.parse import unquote
 
 Kind = Literal[
-    "read", "listed", "probed", "sized", "dated", "matched", "opened", "wrote", "variable", "environment"
+    "read",
+    "listed",
+    "probed",
+    "sized",
+    "dated",
+    "matched",
+    "opened",
+    "wrote",
+    "variable",
+    "environment",
+    "unpickled",
 ]
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
@@ -51,6 +61,9 @@ class Listener(Protocol):
 
     def environment(self) -> None:
         """The whole environment is iterated or copied."""
+
+    def unpickled(self, name: str) -> None:
+        """A pickle that is not one of Barca's names a class or function, as `module:name`."""
 
     def missed(self) -> None:
         """One of the calls above raised."""
