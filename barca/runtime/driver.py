@@ -87,9 +87,11 @@ class Driver:
         if dispatcher.cancelled:
             self._run.status = "cancelled"
         workers = min(settings.pool_size, max(most_at_once, 2))
-        self._workers.expect(
-            project, Warm(settings.root, workers, settings.environ, [] if pristine else sorted(packages))
+        ahead, url = (
+            [] if pristine else sorted(packages),
+            settings.remote.artifacts if settings.remote else "",
         )
+        self._workers.expect(project, Warm(settings.root, workers, settings.environ, ahead, url))
         return plan
 
     def _plan_again(self, plan: Plan, lost_before: int) -> Plan | None:

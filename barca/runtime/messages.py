@@ -138,6 +138,7 @@ class Warm(Struct):
     workers: int
     environ: dict[str, str]
     packages: list[str]
+    store: str = ""  # the URL of the remote store, whose library the run itself will import
 
 
 # From a worker to the run.

@@ -247,7 +247,8 @@ def test_a_link_downloads_the_result_even_from_a_pack(project, s3):
 
 def test_a_lazy_input_fetches_its_column_once_and_is_never_altered(project, s3, proxy):
     project.pipeline(WIDE)
-    expected = {name: project.value(name) for name in ("by_polars", "by_duckdb")}
+    targets = project.json("get", "by_polars,by_duckdb", "-o", "value")["targets"]
+    expected = {name: target["final_output"] for name, target in targets.items()}
     ((key, size),) = [item for item in keys(s3).items() if "artifacts/pipeline.py--wide" in item[0]]
 
     def fetched_for(name):
@@ -263,6 +264,11 @@ def test_a_lazy_input_fetches_its_column_once_and_is_never_altered(project, s3, 
     assert project.executed("by_polars,by_duckdb", AWS_SECRET_ACCESS_KEY="another-secret") == 0
 
     shutil.rmtree(project.root / ".barca/range-cache")
+    proxy.fault = lambda method, path: 500 if "artifacts/pipeline.py--wide" in path else None
+    error = project.error("get", "by_polars", "--refresh", "by_polars", BARCA_TRANSFER_TIMEOUT="2")
+    assert error["code"] == 3 and "cannot read its input" in error["error"]
+    proxy.fault = lambda method, path: None
+
     data = bytearray(request(s3, "GET", key))
     data[size * 35 // 100] ^= 1
     request(s3, "PUT", key, bytes(data))

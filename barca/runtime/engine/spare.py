@@ -117,6 +117,10 @@ class Spare:
                 self._warming.clear()
             for worker in pool.workers:
                 worker.send("go")
+        if warm.store and not self.spent:
+            from barca.store.remote.connections import import_library
+
+            import_library(warm.store)
 
 
 def _suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:

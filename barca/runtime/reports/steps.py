@@ -133,9 +133,10 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
         failure, name = record.outcome.failure, step_id(record.node, record.key)
         assert failure
         if failure.machine:
+            cause, _, fix = failure.error.partition("\n")
             return InfraError(
-                f"step '{name}' {failure.error}",
-                "Free some disk space, or make the folder writable, and run the command again.",
+                f"step '{name}' {cause}",
+                fix or "Free some disk space, or make the folder writable, and run the command again.",
             )
         error = StepFailed(
             name,

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from barca.config import Settings
-from barca.errors import InfraError
 from barca.planner.annotations import LAZY_READERS
 from barca.planner.records import Artifact
 from barca.runtime.worker import hooks
+from barca.runtime.worker.tracebacks import Unreadable
 from barca.store import artifacts
 from barca.store.remote import blocks, connections
 from barca.store.remote.ranges import Ranges
@@ -30,15 +30,19 @@ class LazyInputs:
         if path in distant.files:  # another parameter has it open
             yield
             return
-        ranges = distant.files[path] = Ranges(self._settings, artifact)
         try:
-            yield
-        finally:
-            del distant.files[path]
-            if is_task and isinstance(ranges.failure, artifacts.Damaged):  # to plan again would repeat it
-                raise InfraError(
-                    f"the store's copy of {artifact.path} is missing or damaged",
-                    "Compute it again with --refresh.",
-                )
-            if ranges.failure:
-                raise ranges.failure from None
+            with hooks.paused():
+                ranges = distant.files[path] = Ranges(self._settings, artifact)
+            try:
+                yield
+            finally:
+                del distant.files[path]
+                if is_task and isinstance(ranges.failure, artifacts.Damaged):  # a new plan would repeat it
+                    raise Unreadable(
+                        f"the store's copy of {artifact.path} is missing or damaged",
+                        "Compute it again with --refresh.",
+                    )
+                if ranges.failure:
+                    raise ranges.failure from None
+        except connections.StoreError as error:
+            raise Unreadable(error.message, error.remediation) from None

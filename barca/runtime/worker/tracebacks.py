@@ -2,6 +2,7 @@
 
 import traceback
 
+from barca.errors import InfraError
 from barca.planner.records import Failure
 from barca.runtime.worker.importing import is_users
 from barca.store.values import ValueFault
@@ -9,7 +10,13 @@ from barca.store.values import ValueFault
 _MAX_TEXT = 20_000
 
 
+class Unreadable(InfraError):
+    """The remote store failed while a step was reading from it."""
+
+
 def failure_of(error: BaseException) -> Failure:
+    if isinstance(error, Unreadable):
+        return Failure(f"cannot read its input: {error}", machine=True)
     summary = traceback.TracebackException.from_exception(error)
     waiting = [summary]
     while waiting:

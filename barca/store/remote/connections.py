@@ -103,6 +103,14 @@ def check(url: str, given: Settings | Access) -> None:
         raise StoreError(f"cannot use {redact(url)}: the bucket `{bucket}` does not exist") from None
 
 
+def import_library(url: str) -> None:
+    """Ahead of need, since it takes half a second. It makes no connection and reads no credentials."""
+    import fsspec
+
+    with suppress(ImportError):
+        fsspec.get_filesystem_class(protocol_of(url))
+
+
 def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
     """`map`, with as many calls at once as transfers may be in flight. The first error ends it."""
     from concurrent.futures import ThreadPoolExecutor, wait
@@ -301,6 +309,7 @@ def _open(url: str, options: dict[str, Any], access: Access) -> Any:
     if protocol == "s3":
         config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": max(10, access.concurrency)}
         config["signature_version"] = "s3v4"
+        options.setdefault("max_concurrency", 4)  # parts of one file, each held in memory
         options["config_kwargs"] = config | options.get("config_kwargs", {})
     with _environment(access.environ):
         fs = kind(skip_instance_cache=True, **options)
