@@ -91,6 +91,6 @@ def status(
         kept = [node for node in report["nodes"] if not states or node["cache"]["state"] in states]
         report |= {
             "nodes": list(filter(needs_attention, kept)) if problems else kept,
-            "filter": {"state": states, "problems": problems},
+            "filter": {name: given for name, given in (("states", states), ("problems", problems)) if given},
         }
     context.show_nodes(report, limit, everything, render.status)

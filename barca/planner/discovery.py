@@ -36,7 +36,8 @@ def find_files(settings: Settings, arguments: Sequence[str]) -> dict[str, bool]:
         elif not path.endswith(".py"):
             raise UsageError(
                 f"'{argument}' is not a .py file or a folder",
-                "Give the target first, then files. Several names are one list: `a,b`, with no space.",
+                "Give any target first, then files; `list` and `plan` take none. "
+                "Several names are one list: `a,b`, with no space.",
             )
         elif not os.path.isfile(path):
             raise UsageError(

@@ -117,3 +117,12 @@ def test_a_table_is_split_by_key_and_read_back_as_one(project):
     project.edit("[1, 2, 3]", "[1, 2, 3, 4]")
     result = project.json("get", "doubled", "-o", "value")
     assert (result["steps_executed"], result["final_output"]) == (3, expected | {"k=4": [{"k": 4, "n": 16}]})
+
+
+def test_a_dry_run_counts_the_calls_of_named_groups(project):
+    project.pipeline("""
+        @asset(partitions={"k": partitions(["a", "b", "c"])}, batch=batches([["a", "b"]]))
+        def size(k): return dict.fromkeys(k, len(k))
+    """)
+    for flags, calls in (((), 2), (("--batch", "1"), 3), (("--batch", "all"), 1)):
+        assert project.json("get", "size", "--dry-run", *flags)["steps"][0]["batch"]["calls"] == calls

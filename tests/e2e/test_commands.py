@@ -289,5 +289,7 @@ def test_a_src_layout_that_is_not_installed_says_what_to_do(project):
     assert "PYTHONPATH=src" in project.error("get", "n")["remediation"]
     status = project.status()
     assert status["n"]["last_materialization"]["artifact"] is None
+    assert project.json("status", "--state", "never_run")["filter"] == {"states": ["never_run"]}
+    assert project.json("status", "--problems")["filter"] == {"problems": True}
     assert status["push"]["partitions"]["total"] == 2
     assert project.value("n", PYTHONPATH="src") == 1

@@ -1,11 +1,10 @@
 """The result of `get` and `run`, and of their `--dry-run`: an entry per node."""
 
 import os
-from typing import Any
 
 from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
 from barca.planner.lookup import Why
-from barca.planner.nodes import Mode
+from barca.planner.nodes import Expression, Mode
 from barca.planner.plan import Plan
 from barca.planner.records import SINK_ERROR, Record
 from barca.planner.tables import Table, step_id
@@ -260,12 +259,15 @@ def _predicted(project: Project, plan: Plan, table: Table, verdict: Verdict) -> 
     if node.weight > 1:
         entry["weight"] = node.weight
     if node.batch is not None and verdict.will_run and not verdict.unknown:
-        size: Any = plan.scope.batch.get(node.id) or node.batch
-        calls = 1 if size == "all" else -(-verdict.will_run // size) if isinstance(size, int) else None
+        from barca.runtime.batching import group
+
+        batch = plan.scope.batch.get(node.id) or node.batch
+        rows = sorted(table.steps if table.opened else table.rows)
         entry["batch"] = {
-            "grouping": str(size) if calls else "groups",
+            "grouping": str(batch) if isinstance(batch, int | str) else "groups",
             "keys": verdict.will_run,
-            "calls": calls,
+            # A preview imports no user code, which such a rule needs.
+            "calls": None if isinstance(batch, Expression) else len(group(table, rows, batch, project.ask)),
         }
     return entry
 
