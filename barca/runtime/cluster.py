@@ -100,7 +100,8 @@ def attach(address: str) -> str:
     # `sys.stdout` and `sys.stderr` are the user's during a command. A run reports a dead worker itself.
     private: Any = ray._private.worker
     private.listen_error_messages = lambda *arguments: None
-    logging.getLogger("ray").handlers[:] = [logging.StreamHandler(sys.__stderr__)]
+    logging.lastResort = logging.StreamHandler(sys.__stderr__)  # `ray.init` removes Ray's handlers
+    logging.lastResort.setLevel(logging.WARNING)
     ray.init(address=address, log_to_driver=False, configure_logging=False)
     return str(ray.get_runtime_context().get_job_id())
 
