@@ -4,20 +4,19 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def engine_of(project):
-    """The oldest, which is the one that all tests share."""
-    return max(project.json("engine", "status")["engines"], key=lambda engine: engine["uptime_seconds"])
+def processes_of(project):
+    return [pid for engine in project.json("engine", "status")["engines"] for pid in engine["processes"]]
 
 
-def process_named(engine, name):
-    (pid,) = [pid for pid in engine["processes"] if _read(f"/proc/{pid}/comm").strip() == name]
+def process_named(pids, name):
+    (pid,) = [pid for pid in pids if _read(f"/proc/{pid}/comm").strip() == name]
     return pid
 
 
 def runner_of(project):
     """The process that has the project's ledger open."""
     ledger = str(project.root / ".barca/ledger/data.mdb")
-    (pid,) = [pid for pid in engine_of(project)["processes"] if ledger in _read(f"/proc/{pid}/maps")]
+    (pid,) = [pid for pid in processes_of(project) if ledger in _read(f"/proc/{pid}/maps")]
     return pid
 
 

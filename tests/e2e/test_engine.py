@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from harness import alive, until
-from processes import engine_of, process_named
+from processes import process_named, processes_of
 
 from barca.runtime.family import descendants
 
@@ -34,8 +34,7 @@ def test_many_commands_start_one_engine_and_stop_removes_it(lone_project):
         @task()
         def waits():
             trace("engines", os.getppid())
-            try: gate()
-            finally: trace("cleaned")
+            gate()
     """)
     assert project.json("engine", "status") == {"running": False, "engines": []}
     runs = [project.start("run", "waits") for _ in range(5)]
@@ -89,7 +88,7 @@ def test_an_engine_is_replaced_when_packages_change_or_ray_dies(lone_project, tm
         second = engine()
         assert second != first
         until(lambda: not alive(first))
-        os.kill(process_named({"processes": descendants(second)}, "raylet"), signal.SIGKILL)
+        os.kill(process_named(descendants(second), "raylet"), signal.SIGKILL)
         assert engine() != second
     finally:
         barca("engine", "stop")
@@ -115,7 +114,7 @@ def test_an_engine_has_no_dashboard_and_stays_on_loopback(project):
     project.pipeline(ONE_TASK)
     engine_that_ran(project)
     commands, sockets = [], set()
-    for pid in engine_of(project)["processes"]:
+    for pid in processes_of(project):
         with suppress(OSError):
             commands += Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:3]
         for descriptor in Path(f"/proc/{pid}").glob("fd/*"):
@@ -153,6 +152,15 @@ def test_a_wrong_engine_setting_is_refused(lone_project, setting):
     lone_project.pipeline(ONE_TASK)
     error = lone_project.error("run", "parent", **setting)
     assert error["code"] == 2 and next(iter(setting)) in error["error"] + error["remediation"]
+
+
+def test_clearing_up_takes_only_what_a_killed_engine_left(lone_project):
+    folder = Path(lone_project.env["BARCA_ENGINE_DIR"])
+    for name in ("9999998/notes.txt", "mine.sock", "9999999/barca-engine", "0123456789abcdef.sock"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(sys.prefix)
+    assert lone_project.json("engine", "stop") == {"stopped": []}
+    assert sorted(leftovers(lone_project)) == ["9999998", "mine.sock"]
 
 
 def test_a_folder_that_others_can_enter_is_refused(lone_project):

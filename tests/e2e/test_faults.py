@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import BARCA, alive, until
-from processes import engine_of, process_named, runner_of
+from processes import process_named, processes_of, runner_of
 
 STOPPABLE = """
     import subprocess
@@ -123,10 +123,10 @@ def test_a_killed_run_leaves_nothing_running_and_resumes(project, victim, code, 
 def test_a_killed_engine_leaves_nothing_and_the_next_command_resumes(lone_project, victim):
     project = lone_project
     run = start_until_slow(project)
-    engine = engine_of(project)
-    os.kill(engine["pid"] if victim == "engine" else process_named(engine, victim), signal.SIGKILL)
+    pids = processes_of(project)
+    os.kill(pids[0] if victim == "engine" else process_named(pids, victim), signal.SIGKILL)
     assert run.wait(60) == 3
-    until(lambda: not any(map(alive, engine["processes"])))
+    until(lambda: not any(map(alive, pids)))
     assert os.listdir(project.env["BARCA_ENGINE_DIR"]) == []
     assert_ended_and_resumes(project, "interrupted")
 

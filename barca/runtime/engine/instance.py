@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import socket
 import sys
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 MAX_FOLDER_LENGTH = 30
 """Ray adds to it, and the path of a socket may not pass about a hundred bytes."""
+_SOCKET = re.compile(r"[0-9a-f]{12,16}\.sock|(\d{1,7})\.private")
 
 
 class Instance:
@@ -20,7 +22,7 @@ class Instance:
         self.fork_socket = os.path.join(self.folder, "fork")
         self.address_file = os.path.join(self.folder, "address")
         self.log = os.path.join(self.folder, "engine.log")
-        self._identity = os.path.join(self.folder, "python")
+        self._identity = os.path.join(self.folder, "barca-engine")
 
     def create(self) -> None:
         """Make the folder, and hold its lock for as long as this process lives."""
@@ -38,8 +40,9 @@ class Instance:
         return self._state() == (sys.prefix, True)
 
     def is_abandoned(self) -> bool:
+        """A folder that does not say that it is an engine's may be the user's, or about to be locked."""
         python, locked = self._state()
-        return not locked and (bool(python) or not _exists(self.pid))  # a new one has yet to lock
+        return bool(python) and not locked
 
     def _state(self) -> tuple[str, bool]:
         """The Python environment that it serves, and whether its engine holds the lock."""
@@ -94,14 +97,14 @@ def exclusively(engines: str) -> Iterator[None]:
 
 def remove_abandoned(engines: str) -> None:
     """The folders and sockets of engines that were killed."""
-    with suppress(FileNotFoundError), exclusively(engines):
+    with suppress(OSError), exclusively(engines):
         for instance in instances(engines):
             if instance.is_abandoned():
                 instance.remove()
-        for name in os.listdir(engines):
-            path, (owner, _, kind) = os.path.join(engines, name), name.partition(".")
+        for name in filter(None, map(_SOCKET.fullmatch, os.listdir(engines))):
+            path, owner = os.path.join(engines, name[0]), name[1]
             # A private engine would take a probe for its one command, so its socket goes with its owner.
-            if (kind == "sock" and not is_listening(path)) or (kind == "private" and not _exists(int(owner))):
+            if not (_exists(int(owner)) if owner else is_listening(path)):
                 with suppress(FileNotFoundError):
                     os.unlink(path)
 
