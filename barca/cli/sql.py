@@ -51,7 +51,9 @@ def sql(
             _encode(report | {"rows": [dict(zip(columns, row, strict=True)) for row in rows]}).decode()
         )
         return
-    if columns:
+    if columns == ["explain_key", "explain_value"]:
+        console.result("\n".join(harmless(line) for _, plan in rows for line in plan.splitlines()))
+    elif columns:
         console.result(_table(columns, rows))
     if "hint" in report:
         console.say(f"[barca] {report['hint']}")

@@ -4,12 +4,14 @@ import json
 import os
 import pickle
 import shutil
+import socket
 from pathlib import Path
 
 import duckdb
 import pandas as pd
 import pyarrow.parquet as pq
 import s3fs
+from object_store import endpoint
 
 
 def files(folder):
@@ -264,3 +266,6 @@ def test_sinks_in_a_bucket(project, s3, monkeypatch):
     }
     project.edit(f"{url}/v.json", "s3://no-such-bucket/v.json")
     assert "the bucket `no-such-bucket` does not exist" in project.error("get")["error"]
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        error = project.error("get", **endpoint(silent.getsockname()[1]), BARCA_TRANSFER_TIMEOUT="1")
+    assert error["code"] == 1 and "transfer_timeout" in error["error"]
