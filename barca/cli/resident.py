@@ -18,7 +18,9 @@ def _load_command() -> "Command":
 
     from barca.cli.main import main
     from barca.planner import cron  # noqa: F401
-    from barca.runtime import sinking  # noqa: F401
+    from barca.runtime import sinking, syncing  # noqa: F401
     from barca.store import export  # noqa: F401
+    from barca.store.backups import taking  # noqa: F401
+    from barca.store.remote import read_through  # noqa: F401
 
     return main

@@ -143,6 +143,15 @@ def test_earlier_results_are_uploaded_to_a_new_store_and_off_leaves_it_alone(pro
     )
 
 
+def test_each_environment_has_a_place_of_its_own(project, folder):
+    project.pipeline(CHAIN)
+    place = project.outside / "store/dev/artifacts"
+    assert f"env dev (--env); artifact store {place}\n" in project.cli("get", "total", "--env", "dev").stderr
+    assert (len(list(place.glob("pipeline.py--*/*.json"))), folder.exists()) == (2, False)
+    shutil.rmtree(project.root / ".barca/envs/dev/artifacts")
+    assert computed(project, "total", "--env", "dev") == (0, 6)
+
+
 def test_uploads_overlap_compute(project, folder):
     project.pipeline(CHAIN.replace("return sum", "gate(); return sum"))
     running = project.start("get", "total")

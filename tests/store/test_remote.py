@@ -13,6 +13,7 @@ from barca.config import load_settings
 from barca.errors import UsageError
 from barca.remote_settings import Remote
 from barca.store import artifacts, remote, values
+from barca.store.ledger import Ledger
 from barca.store.remote import packs, uploads
 
 TOML = """
@@ -144,6 +145,21 @@ def test_a_download_outlasts_a_cut_and_a_server_error(tmp_path, s3, proxy):
     proxy.fault = lambda method, path: faults.pop() if faults else None
     remote.get(f"{s3['BARCA_REMOTE_URI']}/there", str(tmp_path / "there"), settings)
     assert (tmp_path / "there").read_bytes() == data
+
+
+def test_only_so_many_uploads_fly_at_once_and_a_silent_store_is_waited_for_once(tmp_path, s3, proxy):
+    limits = {"BARCA_TRANSFER_CONCURRENCY": "3", "BARCA_TRANSFER_TIMEOUT": "2"}
+    settings, tried = settings_of(tmp_path, **s3 | endpoint(proxy.port) | limits), []
+    proxy.fault = lambda method, path: tried.append(path) or "stall"
+    with closing(Ledger(settings.root, ".barca")) as ledger:
+        uploader = uploads.Uploader(settings, ledger, uploads.Backlog(settings, ledger))
+        for n in range(10):
+            artifact = artifacts.write(settings.root, ".barca/artifacts/a", f"{n:032}", values.pack(n, None))
+            uploader.add(uploads.Upload(artifact, "a", f"k={n}", 1))
+        while uploader.advance(0.1):
+            pass
+        uploader.close(1)
+        assert (len(tried), len(uploader.pending), remote.holds(ledger, artifact)) == (3, 10, False)
 
 
 def test_a_directory_in_an_objects_place_is_left_alone(tmp_path):

@@ -315,7 +315,8 @@ def _open(url: str, options: dict[str, Any], access: Access) -> Any:
         fs = kind(skip_instance_cache=True, **options)
         if protocol == "s3":
             fs.retries = 1
-            fs.connect(timeout=access.timeout)
+            # Signing something makes it fetch its credentials now, also those of a role or a login.
+            fs.url(f"{url}/-", timeout=access.timeout)
     return fs
 
 
