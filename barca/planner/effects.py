@@ -4,6 +4,7 @@
 - A call or decorator whose result is bound to a name counts for the steps that reach anything
   mutable which the call could touch, or that use a library whose hidden state it advances.
 - Every other effect (a library setting, a patched attribute, a bare call) counts for every step.
+  So does a call that could run a large part of the project, which keeps this linear.
 """
 
 import ast
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from barca.planner.facts import ANYTHING, Facts, is_setter
-from barca.planner.links import Links
+from barca.planner.links import Links, TooWide
 from barca.planner.names import Meaning
 from barca.planner.shapes import assigned_value, is_stateless_library_name, last_name
 from barca.planner.source import Function, Ref, Statement, dotted
@@ -21,6 +22,8 @@ _STATEFUL = (
     *(("duckdb", name) for name in ("sql", "execute", "query", "default_connection")),
 )
 _OWN_STATE = ("default_rng", "RandomState", "Generator", "Random")
+_WIDEST = 400
+"""Statements that one call at import is followed through."""
 
 
 class Effects:
@@ -32,9 +35,17 @@ class Effects:
         self.active: set[Statement] = set()  # the statements that change something
         self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
         self.reassigned: set[Statement] = set()  # from outside their module, as in `lib.RATE = 3`
+        wide = []
         for module in links.loaded:
             for statement in self._names.executing(module):
-                self._note(statement)
+                try:
+                    self._note(statement)
+                except TooWide:
+                    wide.append(statement)
+        self.everywhere += wide
+        self.active.update(wide)
+        for each in links.closure(wide):
+            self.reassigned.update(self.bound_to(each, self._names.facts(each).assigns))
 
     def changers(self, statement: Statement) -> list[Statement]:
         """The statements that could alter what this one binds, or a library that it uses."""
@@ -70,11 +81,11 @@ class Effects:
 
     def _note(self, statement: Statement) -> None:
         names, facts = self._names, self._names.facts(statement)
-        executed, libraries = self._executed(statement, facts)
         passed = [names.meaning_in(statement, ref) for ref in facts.passes]
+        self.wrapped.update(each for meaning in passed for each in meaning.statements)
+        executed, libraries = self._executed(statement, facts)
         changed = [names.meaning_in(statement, ref) for ref in facts.changes]
         patches = facts.patches or any(each.patches for each in executed.values())
-        self.wrapped.update(each for meaning in passed for each in meaning.statements)
         for each, its_facts in ((statement, facts), *executed.items()):
             self.reassigned.update(self.bound_to(each, its_facts.assigns))
         if (
@@ -97,9 +108,9 @@ class Effects:
         targets += [s for meaning in passed for s in meaning.statements if names.facts(s).shape == "class"]
         targets += [each for meaning in changed for each in meaning.statements]
         if targets and facts.decorators:  # whoever calls it through a registry makes its changes
-            called = self._links.closure([statement])
+            called = self._closure([statement])
             later = [s for each in called for s in self.bound_to(each, names.facts(each).changes_later)]
-            targets += filter(self.is_mutable, self._links.closure(later))
+            targets += filter(self.is_mutable, self._closure(later))
         for target in dict.fromkeys(targets):
             if target is not statement:
                 self._changers.setdefault(target, []).append(statement)
@@ -117,7 +128,7 @@ class Effects:
             flat = {ref for ref in facts.uses if all(map(self._is_flat, self.bound_to(statement, [ref])))}
             refs |= facts.uses - flat if facts.loops_over_names else facts.uses
         for ref in facts.trusts:
-            owners = links.closure(self.bound_to(statement, [ref]))
+            owners = self._closure(self.bound_to(statement, [ref]))
             if any(ref[-1] in names.facts(owner).defines for owner in owners):
                 refs |= facts.uses
         starts = links.through(statement, refs)
@@ -128,12 +139,15 @@ class Effects:
                 starts.statements.extend(links.through(decorator, outer.uses).statements)
             else:
                 starts.statements.append(decorator)
-        whole = links.closure(starts.statements)
+        whole = self._closure(starts.statements)
         executed |= {each: names.facts(each) for each in whole}
         if facts.decorators and any(each.calls_argument for each in executed.values()):
-            whole = links.closure([statement])
+            whole = self._closure([statement])
             executed = {each: names.facts(each) for each in whole}
         return executed, [*starts.external, *(name for each in whole for name in links.of(each).external)]
+
+    def _closure(self, starts: list[Statement]) -> dict[Statement, None]:
+        return self._links.closure(starts, limit=_WIDEST)
 
     def _is_flat(self, statement: Statement) -> bool:
         """Whether it binds a list of literals, which nothing done to its items can change."""

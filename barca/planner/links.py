@@ -1,5 +1,6 @@
 """The statements, modules and libraries that a statement refers to."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from barca.planner.modules import Module
@@ -7,6 +8,10 @@ from barca.planner.names import Meaning, Names
 from barca.planner.source import Ref, Source, Statement
 
 _SEE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {("sys", "modules")}
+
+
+class TooWide(Exception):
+    """A closure has passed the limit that its caller set."""
 
 
 class Links:
@@ -47,12 +52,15 @@ class Links:
         starts: Iterable[Statement],
         known: dict[Statement, None] | None = None,
         also: Callable[[Statement], Iterable[Statement]] | None = None,
+        limit: float = math.inf,
     ) -> dict[Statement, None]:
         reached, waiting = dict(known or {}), list(starts)
         while waiting:
             statement = waiting.pop()
             if statement not in reached:
                 reached[statement] = None
+                if len(reached) > limit:
+                    raise TooWide
                 waiting += self.of(statement).statements
                 if also:
                     waiting += also(statement)

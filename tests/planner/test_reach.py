@@ -326,3 +326,9 @@ def test_random_programs_with_equal_hashes_give_equal_results(tmp_path, seed):
                 value = run(text, index)
                 first = seen.setdefault(repr(sorted(node.code.parts.items())), (value, program[:]))
                 assert first[0] == value, (READS[index], first[1], program)
+
+
+def test_a_call_at_import_that_runs_much_of_the_project_counts_for_every_step(tmp_path):
+    calls = "".join(f"def f{n}(): return f{n - 1}()\n" for n in range(1, 500))
+    text = f"FOUND = []\ndef f0(): return FOUND.append(<<1|2>>)\n{calls}DONE = f499()" + step("FOUND")
+    assert hashed(tmp_path, text, False) != hashed(tmp_path, text, True)
