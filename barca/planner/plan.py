@@ -18,10 +18,9 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from barca.errors import UsageError
 from barca.planner import hashing
+from barca.planner.earlier import compare_with_previous, standing_record
 from barca.planner.evidence import FILE, FOLDER, GLOB
-from barca.planner.keys import text_of
 from barca.planner.known import Known
 from barca.planner.lookup import Why, differences, newest_match
 from barca.planner.nodes import Mode
@@ -87,22 +86,7 @@ class Plan:
 
     def failed(self, step: Step, outcome: Outcome) -> None:
         if step.state is not State.BLOCKED:
-            table = step.table
-            record = Record(
-                0,
-                table.node.id,
-                step.key,
-                table.definition,
-                step.run_hash,
-                (),
-                "",
-                outcome,
-                time.time(),
-                step.attempts,
-            )
-            self.known.add(record, table.parts)
-            self.progress.note(record)
-            self.recorded.append((step, record))
+            self._enter(step, _record_of(step, (), "", outcome))
             self._stop(step, State.FAILED)
 
     def put_off(self, step: Step) -> None:
@@ -214,7 +198,7 @@ class Plan:
         table.steps[index] = step
         if table.sheet.ids[index]:
             table.sheet.put(index, BLANK, None, 0, "")
-        if table.results and (record := self._standing_record(step)):
+        if table.results and (record := standing_record(step, self.scope, self.known, self.progress)):
             self._settle(step, record)
             return
         if self.progress.failed and (table.node.id, step.key) in self.progress.failed:
@@ -229,32 +213,6 @@ class Plan:
                 step.unsettled += 1
                 step.unavailable += above.state is not State.MADE or above.table.sunk is not None
         self._decide(step)
-
-    def _standing_record(self, step: Step) -> Record | None:
-        """A result that is served whatever its code and inputs are now."""
-        node = step.table.node
-        pinned = node.id in self.scope.pinned
-        assumed = self._previewing and node.kind == "sensor"
-        if not (pinned or assumed or (node.kind != "asset" and self.progress.has_run(node.id))):
-            return None
-        candidates = self.known.candidates(node.id, step.key)
-        if not candidates:
-            return None
-        if not (pinned or assumed):
-            # A task or a sensor runs once however many plans it takes, and whatever other runs record.
-            mine = next((i for _, i in candidates if i >> RUN_SHIFT == self.progress.run), 0)
-            return self.known.record(mine) if mine and mine not in self.progress.lost else None
-        if candidates[0][1] not in self.progress.lost:
-            return self.known.record(candidates[0][1])
-        if pinned and self.scope.request.command != "status":
-            how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
-            for name, part in zip(step.table.keys.dimensions, step.table.keys.parts(step.index), strict=True):
-                how += f" --partition {name}={text_of(part)}"
-            raise UsageError(
-                f"the pinned result of the Manual node '{step.id}' is missing or damaged",
-                f"Restore its file, or compute a new one with `barca {how}`.",
-            )
-        return None
 
     def _decide(self, step: Step) -> None:
         table, node = step.table, step.table.node
@@ -319,7 +277,7 @@ class Plan:
                 self.ready.append(below)
 
     def _record(self, step: Step, adopted: Record | None = None) -> None:
-        table, node, outcome, key = step.table, step.table.node, step.outcome, step.key
+        table, node, outcome = step.table, step.table.node, step.outcome
         assert outcome and outcome.artifact
         tokens = tuple(self._tokens(step))
         result = (
@@ -327,42 +285,20 @@ class Plan:
             if adopted
             else hashing.result_id(step.run_hash, tokens, outcome.reads, outcome.artifact.digest)
         )
-        record = Record(
-            0,
-            node.id,
-            key,
-            table.definition,
-            step.run_hash,
-            tokens,
-            result,
-            outcome,
-            time.time(),
-            step.attempts,
-            bool(adopted),
-        )
+        record = _record_of(step, tokens, result, outcome)
+        record.accepted = bool(adopted)
         if node.kind == "sensor" or node.id in self.scope.forced or self.progress.lost:
-            self._compare_with_previous(table, record)
-        self.known.add(record, table.parts)
-        self.progress.note(record)
-        self.recorded.append((step, record))
+            compare_with_previous(node, record, self.known)
+        self._enter(step, record)
         table.results += 1
         if len(table.steps) == 1:
             self.known.evidence.forget()
         self._settle(step, record)
 
-    def _compare_with_previous(self, table: Table, record: Record) -> None:
-        node, outcome = table.node, record.outcome
-        same = (
-            i for run_hash, i in self.known.candidates(node.id, record.key) if run_hash == record.run_hash
-        )
-        previous = next(map(self.known.record, same), None)
-        if previous is None:
-            return
-        if outcome.unchanged and self.known.intact(previous.artifact):
-            outcome.artifact, outcome.value = previous.artifact, previous.outcome.value
-        elif node.kind == "asset" and node.deterministic and node.freshness != "manual":
-            same_cause = (previous.inputs, previous.outcome.reads) == (record.inputs, outcome.reads)
-            record.bytes_changed = same_cause and previous.artifact.digest != record.artifact.digest
+    def _enter(self, step: Step, record: Record) -> None:
+        self.known.add(record, step.table.parts)
+        self.progress.note(record)
+        self.recorded.append((step, record))
 
     def _settle(self, step: Step, record: Record) -> None:
         table, node, reads = step.table, step.table.node, record.outcome.reads
@@ -404,3 +340,10 @@ class Plan:
 
     def _must_run(self, table: Table) -> bool:
         return table.node.kind != "asset" or table.node.id in self.scope.forced
+
+
+def _record_of(step: Step, tokens: tuple[str, ...], result: str, outcome: Outcome) -> Record:
+    node, definition = step.table.node.id, step.table.definition
+    return Record(
+        0, node, step.key, definition, step.run_hash, tokens, result, outcome, time.time(), step.attempts
+    )

@@ -1,0 +1,51 @@
+"""What a key's earlier result means apart from the cache: a pin, a sensor's last word, a sign of drift."""
+
+from barca.errors import UsageError
+from barca.planner.keys import text_of
+from barca.planner.known import Known
+from barca.planner.nodes import Node
+from barca.planner.progress import Progress
+from barca.planner.records import RUN_SHIFT, Record
+from barca.planner.scope import Scope
+from barca.planner.tables import Step
+
+
+def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) -> Record | None:
+    """A result that is served whatever its code and inputs are now."""
+    node = step.table.node
+    pinned = node.id in scope.pinned
+    assumed = node.kind == "sensor" and not scope.request.executes
+    if not (pinned or assumed or (node.kind != "asset" and progress.has_run(node.id))):
+        return None
+    candidates = known.candidates(node.id, step.key)
+    if not candidates:
+        return None
+    if not (pinned or assumed):
+        # A task or a sensor runs once however many plans it takes, and whatever other runs record.
+        mine = next((i for _, i in candidates if i >> RUN_SHIFT == progress.run), 0)
+        return known.record(mine) if mine and mine not in progress.lost else None
+    if candidates[0][1] not in progress.lost:
+        return known.record(candidates[0][1])
+    if pinned and scope.request.command != "status":
+        how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
+        for name, part in zip(step.table.keys.dimensions, step.table.keys.parts(step.index), strict=True):
+            how += f" --partition {name}={text_of(part)}"
+        raise UsageError(
+            f"the pinned result of the Manual node '{step.id}' is missing or damaged",
+            f"Restore its file, or compute a new one with `barca {how}`.",
+        )
+    return None
+
+
+def compare_with_previous(node: Node, record: Record, known: Known) -> None:
+    """Give an unchanged sensor its previous value, and mark an asset that gave other bytes."""
+    outcome = record.outcome
+    same = (i for run_hash, i in known.candidates(node.id, record.key) if run_hash == record.run_hash)
+    previous = next(map(known.record, same), None)
+    if previous is None:
+        return
+    if outcome.unchanged and known.intact(previous.artifact):
+        outcome.artifact, outcome.value = previous.artifact, previous.outcome.value
+    elif node.kind == "asset" and node.deterministic and node.freshness != "manual":
+        same_cause = (previous.inputs, previous.outcome.reads) == (record.inputs, outcome.reads)
+        record.bytes_changed = same_cause and previous.artifact.digest != record.artifact.digest
