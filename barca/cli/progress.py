@@ -63,6 +63,7 @@ class Progress(Observer):
         self._console.flush()
 
     def finished(self, plan: Plan, status: str) -> None:
+        self._console.show_bar("")
         for table in plan.tables.values() if self._agent else ():
             if table.ended and not plan.progress.has_run(table.node.id):
                 self.note(f"step:{table.node.id} cached{_env(table)}")

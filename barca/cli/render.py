@@ -1,10 +1,10 @@
 """Reports as text for a person."""
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from barca.cli.console import harmless, width
+from barca.runtime.reports.outputs import outputs_of, pointers_in
 from barca.runtime.reports.wording import Document
 
 _MAX_CELL = 90
@@ -106,23 +106,6 @@ def dry_run(report: Document) -> str:
     return f"Dry run: nothing is executed or written.\n\n{table(('STEP', 'STATUS', 'WHY'), rows)}\n\n{totals}"
 
 
-def outputs(report: Document) -> dict[str, Any]:
-    """Each target's `final_output`, by name when there are several."""
-    return (
-        {name: each["final_output"] for name, each in report["targets"].items()}
-        if "targets" in report
-        else {"": report["final_output"]}
-    )
-
-
-def pointers(output: Any) -> Iterator[tuple[str, Document]]:
-    """Each artifact in a `final_output` of `get`, with its key."""
-    output = output or {}
-    output = output.get("_barca_partitions", {}).get("outputs", output)
-    for key, each in [("", output)] if "_barca_artifact" in output else output.items():
-        yield key, each["_barca_artifact"]
-
-
 def run(report: Document, command: str, targets: list[str], root: str) -> str:
     what = (
         f"{'got' if command == 'get' else 'ran'} {', '.join(map(repr, targets))}" if targets else "all assets"
@@ -137,12 +120,12 @@ def run(report: Document, command: str, targets: list[str], root: str) -> str:
         if "changed" in step
     ]
     lines += causes[:_SHOWN_VALUE_LINES]
-    for name, output in outputs(report).items():
+    for name, output in outputs_of(report).items():
         lines += ["", f"{name}:"] if name else [""]
         if command == "run":
             lines.append(value(output))
             continue
-        for key, artifact in pointers(output):
+        for key, artifact in pointers_in(output):
             lines.append(f"{harmless(key)}: {artifact['path']}" if key else artifact["path"])
             if not key and artifact["format"] == "json" and artifact["size_bytes"] <= _SHOWN_VALUE_BYTES:
                 with open(f"{root}/{artifact['path']}", "rb") as file:

@@ -20,11 +20,10 @@ from barca.errors import StepFailed, UsageError
 from barca.planner.scope import Request
 from barca.planner.selection import parse_selection
 from barca.runtime.accepting import accept as accept_results
-from barca.runtime.project import announce_environment
-from barca.runtime.reports.steps import STEP_FIELDS, dry_run_report, notes_before, run_error, run_report
+from barca.runtime.answering import Wanted, answer
+from barca.runtime.reports.outputs import outputs_of, pointers_in
+from barca.runtime.reports.steps import STEP_FIELDS
 from barca.runtime.reports.wording import Document
-from barca.runtime.running import execute
-from barca.runtime.space import keep_under_limit
 
 _run_options = options(
     click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]..."),
@@ -133,34 +132,17 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
         dry_run=given["dry_run"],
     )
     progress = Progress(console, agent)
+    wanted = Wanted(output == "value", output == "url", given.get("expires"))
     with context.project(given["env"], files) as project:
-        if output == "url":
-            from barca.runtime.syncing import add_links
-            from barca.store.remote.links import lifetime
-
-            seconds = lifetime(project.settings, given["expires"])
-        announce_environment(project.settings, progress)
-        plan = project.plan(request)
-        for note in notes_before(project, plan):
-            progress.note(note)
-        if request.dry_run:
-            context.show(dry_run_report(project, plan), "steps", render.dry_run)
-            return 0
         try:
-            plan, done = execute(project, plan, progress, context.workers, context.started)
+            report, error = answer(project, request, wanted, progress, context.workers, context.started)
         finally:
             console.show_bar("")
-        for name, text in plan.opener.unmatched():
-            progress.note(f"warning: --partition {name}={text} names a key that does not exist")
-        report = run_report(project, plan, done, output == "value", progress)
-        if output == "url" and done.status != "cancelled":
-            pointers = [each for one in render.outputs(report).values() for _, each in render.pointers(one)]
-            add_links(project, plan, pointers, seconds)
-        progress.finished(plan, done.status)
-        report |= keep_under_limit(project, plan, done, progress)
-        error = run_error(project, plan, done)
+    if request.dry_run:
+        context.show(report, "steps", render.dry_run)
+        return 0
     root = project.settings.root
-    if console.json and done.status != "cancelled":
+    if console.json and report["status"] != "cancelled":
         context.show(report, "steps", str)
     elif not error or (len(targets) > 1 and isinstance(error, StepFailed)):
         _show_text(context, report, request, root, output if bare else None)
@@ -175,14 +157,14 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
 
 
 def _show_text(context: Context, report: Document, request: Request, root: str, only: str | None) -> None:
-    outputs = render.outputs(report)
+    outputs = outputs_of(report)
     if only == "value":
         context.console.result(render.value(outputs.get("", outputs)))
     elif only == "url":
-        links = [artifact["url"] for output in outputs.values() for _, artifact in render.pointers(output)]
+        links = [artifact["url"] for output in outputs.values() for _, artifact in pointers_in(output)]
         context.console.result("\n".join(links))
     elif only == "path":
-        paths = [artifact["path"] for output in outputs.values() for _, artifact in render.pointers(output)]
+        paths = [artifact["path"] for output in outputs.values() for _, artifact in pointers_in(output)]
         # From another folder a path relative to the root would not open.
         context.console.result("\n".join(os.path.relpath(f"{root}/{path}", context.cwd) for path in paths))
     else:

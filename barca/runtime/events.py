@@ -20,3 +20,6 @@ class Observer:
 
     def tick(self, running: list[str]) -> None:
         """Time has passed, and these steps are running."""
+
+    def finished(self, plan: Plan, status: str) -> None:
+        """The run has ended, with this as its last plan."""

@@ -1,5 +1,6 @@
 """`final_output`: where a target's result is, or the result itself. Bounded, however many keys."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from barca.errors import InfraError
@@ -9,6 +10,7 @@ from barca.planner.records import Artifact
 from barca.planner.tables import Table
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.runtime.reports.wording import Document
 from barca.store import artifacts
 
 
@@ -54,6 +56,23 @@ def pointer(artifact: Artifact) -> dict[str, Any]:
     return {
         "_barca_artifact": {"path": artifact.path, "format": artifact.format, "size_bytes": artifact.size}
     }
+
+
+def outputs_of(report: Document) -> dict[str, Any]:
+    """Each target's `final_output`, by name when there are several."""
+    return (
+        {name: each["final_output"] for name, each in report["targets"].items()}
+        if "targets" in report
+        else {"": report["final_output"]}
+    )
+
+
+def pointers_in(output: Any) -> Iterator[tuple[str, Document]]:
+    """Each artifact in a `final_output` of `get`, with its key."""
+    output = output or {}
+    output = output.get("_barca_partitions", {}).get("outputs", output)
+    for key, each in [("", output)] if "_barca_artifact" in output else output.items():
+        yield key, each["_barca_artifact"]
 
 
 def _values(project: Project, wanted: list[Artifact], observer: Observer) -> dict[str, Any]:

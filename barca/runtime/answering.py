@@ -1,0 +1,53 @@
+"""`get` and `run` from request to report, for every way of asking."""
+
+from typing import NamedTuple
+
+from barca.errors import BarcaError
+from barca.planner.scope import Request
+from barca.runtime.events import Observer
+from barca.runtime.project import Project, announce_environment
+from barca.runtime.reports.outputs import outputs_of, pointers_in
+from barca.runtime.reports.steps import dry_run_report, notes_before, run_error, run_report
+from barca.runtime.reports.wording import Document
+from barca.runtime.running import Workers, execute
+from barca.runtime.space import keep_under_limit
+
+
+class Wanted(NamedTuple):
+    """What `final_output` is to hold besides, or in place of, the artifacts' paths."""
+
+    values: bool = False
+    links: bool = False
+    expires: str | None = None
+
+
+def answer(
+    project: Project,
+    request: Request,
+    wanted: Wanted,
+    observer: Observer,
+    workers: Workers | None,
+    started: float,
+) -> tuple[Document, BarcaError | None]:
+    """A run that fails or is cancelled has a report as well as its error."""
+    if wanted.links:
+        from barca.store.remote.links import lifetime
+
+        seconds = lifetime(project.settings, wanted.expires)
+    announce_environment(project.settings, observer)
+    plan = project.plan(request)
+    for note in notes_before(project, plan):
+        observer.note(note)
+    if request.dry_run:
+        return dry_run_report(project, plan), None
+    plan, run = execute(project, plan, observer, workers, started)
+    for name, text in plan.opener.unmatched():
+        observer.note(f"warning: --partition {name}={text} names a key that does not exist")
+    report = run_report(project, plan, run, wanted.values, observer)
+    if wanted.links and run.status != "cancelled":
+        from barca.runtime.syncing import add_links
+
+        pointers = [each for output in outputs_of(report).values() for _, each in pointers_in(output)]
+        add_links(project, plan, pointers, seconds)
+    observer.finished(plan, run.status)
+    return report | keep_under_limit(project, plan, run, observer), run_error(project, plan, run)
