@@ -38,10 +38,16 @@ class Project:
         self._keys: dict[tuple[str, str], list[Any]] = {}
 
     def plan(self, request: Request, pins: bool = True) -> Plan:
-        if self.cache.remote:
-            self.cache.remote.previewing = not request.executes
+        store = self.cache.remote
+        in_a_run = store and not store.previewing
+        if store:
+            store.previewing = not request.executes
         scope = Scope(self.graph, request, lambda node: self.cache.history(node).results > 0, pins)
-        plan = make_plan(scope, self.cache, Progress())
+        try:
+            plan = make_plan(scope, self.cache, Progress())
+        finally:
+            if store and in_a_run:  # it took a preview, of its pins for one, and has yet to fetch
+                store.previewing = False
         timing.mark("plan")
         return plan
 
