@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
 
 from barca.config import Settings
 from barca.errors import UsageError, some, suggest
@@ -12,8 +11,9 @@ from barca.planner.declarations import Declarations, declarations_of
 from barca.planner.discovery import find_files
 from barca.planner.modules import Modules
 from barca.planner.names import Names
-from barca.planner.nodes import Edge, Mode, Node, Upstream
+from barca.planner.nodes import Edge, Node, Upstream
 from barca.planner.source import Source
+from barca.planner.wiring import Wiring, upstreams_of, wire
 
 _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
 _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor))\b")
@@ -31,7 +31,7 @@ class Graph:
         self.files: dict[str, Declarations] = {}
         self.nodes: dict[str, Node] = {}
         self.edges: dict[str, list[Edge]] = {}
-        self.key_sources: dict[str, dict[str, str]] = {}  # node -> dimension -> node that gives its keys
+        self.wirings: dict[str, Wiring] = {}
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
@@ -168,91 +168,7 @@ class Graph:
 
     def _link(self, node: Node) -> list[Edge]:
         if node.id not in self.edges:
-            sources = {
-                d: self._resolve(node, s) for d, s in node.dimensions.items() if isinstance(s, Upstream)
-            }
-            inputs = [(i.parameter, self._resolve(node, i.upstream), i.collected) for i in node.inputs]
-            self.key_sources[node.id] = {dimension: source.id for dimension, source in sources.items()}
-            self.edges[node.id] = _edges(node, inputs, sources)
-            _check_parameters(node, self.edges[node.id])
+            upstreams = [self._resolve(node, upstream) for upstream in upstreams_of(node)]
+            wiring = self.wirings[node.id] = wire(node, upstreams)
+            self.edges[node.id] = wiring.edges
         return self.edges[node.id]
-
-
-def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, Node]) -> list[Edge]:
-    wiring: list[tuple[str | None, Node, bool]] = [*sorted(inputs, key=itemgetter(0))]
-    for dimension, source in sources.items():
-        if source.dimensions and dimension not in source.dimensions:
-            raise UsageError(
-                f"{node.place}: {node.name} calls its dimension `{dimension}`, but {source.name} "
-                f"has {some(list(source.dimensions))}",
-                "Use the same name in both.",
-            )
-        if not any(upstream is source and not collected for _, upstream, collected in wiring):
-            taken = {parameter for parameter, _, _ in wiring} | set(node.dimensions)
-            names = [name for name in (source.function, source.name) if name not in taken]
-            wiring.append((next((name for name in names if name in node.parameters), None), source, False))
-    edges = []
-    for parameter, upstream, collected in wiring:
-        if upstream.kind == "task" and node.kind != "task":
-            raise UsageError(
-                f"{node.place}: the {node.kind} {node.name} reads the task {upstream.name}, "
-                "whose result is never cached",
-                f"Make {upstream.name} an asset, or {node.name} a task.",
-            )
-        given = [dimension for dimension, source in sources.items() if source is upstream]
-        wanted = node.parameters.get(parameter or "", _ANY)
-        if given and not collected and not upstream.dimensions:
-            edges += [Edge(upstream.id, Mode.SOURCE, parameter, wanted, dimension) for dimension in given]
-        else:
-            edges.append(Edge(upstream.id, _mode(node, upstream, collected), parameter, wanted))
-    return edges
-
-
-_ANY = Edge("", Mode.WHOLE, None).wanted
-
-
-def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
-    if collected:
-        return Mode.COLLECT
-    if not upstream.dimensions:
-        return Mode.WHOLE
-    if upstream.dimensions.keys() <= node.dimensions.keys():
-        return Mode.SAME_KEY
-    raise UsageError(
-        f"{node.place}: {node.name} reads {upstream.name}, which has a result per "
-        f"{' and '.join(upstream.dimensions)}",
-        f"Use collect({upstream.function}) for all of them, or "
-        f"partitions_from({upstream.function}) to run once per key.",
-    )
-
-
-def _check_parameters(node: Node, edges: list[Edge]) -> None:
-    passed = [*(each.parameter for each in node.inputs), *node.dimensions]
-    for name in passed:
-        if name in node.dimensions and passed.count(name) > 1:
-            raise UsageError(
-                f"{node.place}: `{name}` is both an input and a dimension of {node.name}", "Rename one."
-            )
-        if name not in node.parameters and not node.takes_any_keyword:
-            raise UsageError(
-                f"{node.place}: `{name}` is passed by name, but {node.function}() has no such parameter",
-                f"Add the parameter `{name}`, or remove it from the "
-                f"decorator.{suggest(name, list(node.parameters))}",
-            )
-    filled = {*passed, *(edge.parameter for edge in edges)}
-    # A task may have parameters that only `parallel` fills.
-    if node.kind != "task" and (missing := [name for name in node.required if name not in filled]):
-        raise UsageError(
-            f"{node.place}: the parameter `{missing[0]}` of {node.function}() has no input and no default",
-            f'Add inputs={{"{missing[0]}": upstream}}, give it a default, or remove it.',
-        )
-    if node.batch is not None:
-        if not node.dimensions:
-            raise UsageError(f"{node.place}: {node.name} has batch= but no partitions=", "Remove batch=.")
-        for name in node.dimensions:
-            if node.parameters.get(name, _ANY).form == "scalar":
-                raise UsageError(
-                    f"{node.place}: with batch=, `{name}` receives a list of keys, but is "
-                    "annotated as one key",
-                    "Annotate it as a list.",
-                )

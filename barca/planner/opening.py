@@ -28,7 +28,7 @@ class Opener:
         """Give the table its keys, if they can be known yet."""
         if not table.has_keys:
             node, scope = table.node, self._scope
-            sources = {name: self._tables[n] for name, n in scope.graph.key_sources[node.id].items()}
+            sources = {name: self._tables[n] for name, n in scope.graph.wirings[node.id].key_sources.items()}
             if not all(map(self._gives_keys, sources.values())):
                 return False
             table.keys = self._keys_of(node, sources)
@@ -68,7 +68,9 @@ class Opener:
         """Refuse a `--partition` value that is no key, unless a sensor may yet make it one."""
         for name, text in self.unmatched():
             tables = self._with_dimension(name)
-            if not any(table.sensors and self._scope.graph.key_sources[table.node.id] for table in tables):
+            if not any(
+                table.sensors and self._scope.graph.wirings[table.node.id].key_sources for table in tables
+            ):
                 keys = [text_of(key) for key in tables[0].keys.axes[name]]
                 raise UsageError(
                     f"--partition {name}={text} names a key that does not exist",

@@ -153,7 +153,7 @@ class Plan:
         graph, modules = self.scope.graph, self.scope.graph.modules
         node = graph.nodes[node_id]
         env = declared_values(node.env, modules.root, modules.environ) if node.env else {}
-        table = self.tables[node_id] = Table(node, graph.edges[node_id], len(self.tables), env)
+        table = self.tables[node_id] = Table(graph.wirings[node_id], len(self.tables), env)
         table.results = self.known.history(node_id).results
         for edge in () if self.scope.is_whole_pin(node_id) else table.edges:
             source = self.tables[edge.upstream]

@@ -1,6 +1,5 @@
 """A plan's view of each node: a row per key, and a `Step` for each row that is not settled yet."""
 
-import sys
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -8,11 +7,10 @@ from typing import Any
 from barca.planner import hashing
 from barca.planner.keys import UNPARTITIONED, Keys
 from barca.planner.known import Listing
-from barca.planner.nodes import Edge, Mode, Node
+from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Outcome
 from barca.planner.sheet import Sheet
-
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+from barca.planner.wiring import Wiring
 
 
 class State(Enum):
@@ -107,8 +105,8 @@ class Link:
 
 
 class Table:
-    def __init__(self, node: Node, edges: list[Edge], rank: int, env: dict[str, str | None]) -> None:
-        self.node, self.edges, self.rank, self.env = node, edges, rank, env
+    def __init__(self, wiring: Wiring, rank: int, env: dict[str, str | None]) -> None:
+        self.node, self.edges, self.rank, self.env = wiring.node, wiring.edges, rank, env
         self.keys: Keys = UNPARTITIONED
         self.sheet = Sheet(0)
         self.links: list[Link] = []
@@ -122,17 +120,12 @@ class Table:
         self.results = 0  # how many the ledger should hold, if no other run adds any
         self.sensors: frozenset[Table] = frozenset()  # above it
         self.sensed: set[str] = set()  # for a sensor: what it read, and so speaks for
-        self.parts = node.code.parts | {
-            "python": _PYTHON,
-            "kind": node.kind,
-            "decorator argument serializer": node.serializer or "",
-            "decorator argument partitions": ",".join(sorted(node.dimensions)),
-            "decorator argument inputs": hashing.digest(
-                *[f"{e.parameter}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in edges]
-            ),
-            **{f"env {name}": hashing.digest(name, repr(value)) for name, value in env.items()},
-        }
-        self.definition = hashing.definition_hash(self.parts)
+        self.parts, self.definition = wiring.parts, wiring.definition
+        if env:
+            self.parts = self.parts | {
+                f"env {name}": hashing.digest(name, repr(value)) for name, value in env.items()
+            }
+            self.definition = hashing.definition_hash(self.parts)
 
     @property
     def has_keys(self) -> bool:

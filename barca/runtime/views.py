@@ -68,7 +68,7 @@ class Views:
         plan = project.plan(Request(command="status", targets=[node.id]))
         table = plan.tables[node.id]
         if not table.has_keys:
-            source = next(iter(project.graph.key_sources[node.id].values()))
+            source = next(iter(project.graph.wirings[node.id].key_sources.values()))
             raise UsageError(
                 f"the keys of '{name}' are not known until '{project.graph.nodes[source].name}' has run",
                 self._how_to_make(node),

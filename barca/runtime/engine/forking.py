@@ -1,5 +1,6 @@
 """Forking the engine into a runner, a worker or Ray's host, each in a process group of its own."""
 
+import fcntl
 import os
 import signal
 import sys
@@ -25,6 +26,9 @@ def fork(become: Callable[[], None], keep: tuple[int, ...]) -> int:
         # The engine's objects still name these numbers, so they are blanked rather than freed for reuse.
         for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *keep}:
             os.dup2(0, descriptor, inheritable=False)
+        # Once a process has threads, Linux stalls it for 15 ms whenever its table of descriptors grows.
+        with suppress(OSError):
+            os.close(fcntl.fcntl(0, fcntl.F_DUPFD, 1000))
         become()
         code = 0
     except SystemExit as asked:

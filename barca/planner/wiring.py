@@ -1,0 +1,128 @@
+"""A node joined to its upstreams: how it reads each one, and the definition that this completes."""
+
+import sys
+from operator import is_, itemgetter
+
+from barca.errors import UsageError, some, suggest
+from barca.planner import hashing
+from barca.planner.nodes import Edge, Mode, Node, Upstream
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class Wiring:
+    def __init__(self, node: Node, upstreams: list[Node]) -> None:
+        self.node, self.upstreams = node, upstreams
+        found = iter(upstreams)
+        inputs = [(each.parameter, next(found), each.collected) for each in node.inputs]
+        sources = {name: next(found) for name, spec in node.dimensions.items() if isinstance(spec, Upstream)}
+        self.key_sources = {dimension: source.id for dimension, source in sources.items()}
+        self.edges = _edges(node, inputs, sources)
+        _check_parameters(node, self.edges)
+        self.parts = node.code.parts | {
+            "python": _PYTHON,
+            "kind": node.kind,
+            "decorator argument serializer": node.serializer or "",
+            "decorator argument partitions": ",".join(sorted(node.dimensions)),
+            "decorator argument inputs": hashing.digest(
+                *[f"{e.parameter}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in self.edges]
+            ),
+        }
+        self.definition = hashing.definition_hash(self.parts)
+
+
+def upstreams_of(node: Node) -> list[Upstream]:
+    """Those of its inputs, then those that give it keys."""
+    sources = [spec for spec in node.dimensions.values() if isinstance(spec, Upstream)]
+    return [each.upstream for each in node.inputs] + sources
+
+
+_wired: dict[tuple[str, str], Wiring] = {}
+
+
+def wire(node: Node, upstreams: list[Node]) -> Wiring:
+    """Kept for as long as the node and its upstreams have not been read again."""
+    before = _wired.get((node.path, node.function))
+    if not (before and before.node is node and all(map(is_, before.upstreams, upstreams))):
+        before = _wired[node.path, node.function] = Wiring(node, upstreams)
+    return before
+
+
+def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, Node]) -> list[Edge]:
+    wiring: list[tuple[str | None, Node, bool]] = [*sorted(inputs, key=itemgetter(0))]
+    for dimension, source in sources.items():
+        if source.dimensions and dimension not in source.dimensions:
+            raise UsageError(
+                f"{node.place}: {node.name} calls its dimension `{dimension}`, but {source.name} "
+                f"has {some(list(source.dimensions))}",
+                "Use the same name in both.",
+            )
+        if not any(upstream is source and not collected for _, upstream, collected in wiring):
+            taken = {parameter for parameter, _, _ in wiring} | set(node.dimensions)
+            names = [name for name in (source.function, source.name) if name not in taken]
+            wiring.append((next((name for name in names if name in node.parameters), None), source, False))
+    edges = []
+    for parameter, upstream, collected in wiring:
+        if upstream.kind == "task" and node.kind != "task":
+            raise UsageError(
+                f"{node.place}: the {node.kind} {node.name} reads the task {upstream.name}, "
+                "whose result is never cached",
+                f"Make {upstream.name} an asset, or {node.name} a task.",
+            )
+        given = [dimension for dimension, source in sources.items() if source is upstream]
+        wanted = node.parameters.get(parameter or "", _ANY)
+        if given and not collected and not upstream.dimensions:
+            edges += [Edge(upstream.id, Mode.SOURCE, parameter, wanted, dimension) for dimension in given]
+        else:
+            edges.append(Edge(upstream.id, _mode(node, upstream, collected), parameter, wanted))
+    return edges
+
+
+_ANY = Edge("", Mode.WHOLE, None).wanted
+
+
+def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
+    if collected:
+        return Mode.COLLECT
+    if not upstream.dimensions:
+        return Mode.WHOLE
+    if upstream.dimensions.keys() <= node.dimensions.keys():
+        return Mode.SAME_KEY
+    raise UsageError(
+        f"{node.place}: {node.name} reads {upstream.name}, which has a result per "
+        f"{' and '.join(upstream.dimensions)}",
+        f"Use collect({upstream.function}) for all of them, or "
+        f"partitions_from({upstream.function}) to run once per key.",
+    )
+
+
+def _check_parameters(node: Node, edges: list[Edge]) -> None:
+    passed = [*(each.parameter for each in node.inputs), *node.dimensions]
+    for name in passed:
+        if name in node.dimensions and passed.count(name) > 1:
+            raise UsageError(
+                f"{node.place}: `{name}` is both an input and a dimension of {node.name}", "Rename one."
+            )
+        if name not in node.parameters and not node.takes_any_keyword:
+            raise UsageError(
+                f"{node.place}: `{name}` is passed by name, but {node.function}() has no such parameter",
+                f"Add the parameter `{name}`, or remove it from the "
+                f"decorator.{suggest(name, list(node.parameters))}",
+            )
+    filled = {*passed, *(edge.parameter for edge in edges)}
+    # A task may have parameters that only `parallel` fills.
+    if node.kind != "task" and (missing := [name for name in node.required if name not in filled]):
+        raise UsageError(
+            f"{node.place}: the parameter `{missing[0]}` of {node.function}() has no input and no default",
+            f'Add inputs={{"{missing[0]}": upstream}}, give it a default, or remove it.',
+        )
+    if node.batch is not None:
+        if not node.dimensions:
+            raise UsageError(f"{node.place}: {node.name} has batch= but no partitions=", "Remove batch=.")
+        for name in node.dimensions:
+            if node.parameters.get(name, _ANY).form == "scalar":
+                raise UsageError(
+                    f"{node.place}: with batch=, `{name}` receives a list of keys, but is "
+                    "annotated as one key",
+                    "Annotate it as a list.",
+                )
