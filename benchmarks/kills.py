@@ -40,7 +40,7 @@ from barca import asset, collect, partitions
 
 def work(name, seconds):
     with open({trace!r}, "a") as file:
-        file.write(f"{{name}} {{os.getpid()}}\\n")
+        file.write(f"{{name}} {{os.getpid()}} {{os.environ['RUN_TOKEN']}}\\n")
     time.sleep(seconds)
     return {version}
 
@@ -79,6 +79,7 @@ class Bench:
         self.root, self.trace = base / "project", base / "trace"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("BARCA_")}
         self.env |= {"BARCA_ENGINE_DIR": engines, "BARCA_POOL_SIZE": "2"}
+        self.env["RUN_TOKEN"] = "spared"  # named like a credential, so that its value reruns nothing
         self.engines = Path(engines)
         self.version = 0
         self.root.mkdir()
@@ -102,11 +103,10 @@ class Bench:
         parts = sum(version + k * version * LINKS for k in range(KEYS))
         return self.ask("get", "total", "-o", "value").get("final_output") == [version, True, parts, LARGE]
 
-    def take_trace(self) -> list[list[str]]:
-        """The name and worker of each step that has started since the last call."""
-        lines = self.trace.read_text().splitlines() if self.trace.exists() else []
-        self.trace.write_text("")
-        return [line.split() for line in lines]
+    def started(self, run: str) -> list[tuple[str, int]]:
+        """The name and worker of each step that this kind of run has started in this round."""
+        lines = map(str.split, read(self.trace).splitlines())
+        return [(name, int(pid)) for name, pid, token in lines if token == run]
 
     def cached(self) -> Counter[str]:
         found: Counter[str] = Counter()
@@ -120,7 +120,7 @@ class Bench:
         if victim in ("client", "engine"):
             return [client] if victim == "client" else engines
         if victim == "worker":
-            return [int(line.split()[1]) for line in read(self.trace).splitlines()[-2:]]
+            return [pid for _, pid in self.started("doomed")[-2:]]
         if victim == "runner":
             forks = [pid for engine in engines for pid in children(engine)]
             return [pid for pid in forks if f"{self.root}/.barca/ledger" in read(f"/proc/{pid}/maps")]
@@ -128,10 +128,11 @@ class Bench:
         return [pid for pid in everyone if read(f"/proc/{pid}/comm").strip() == victim]
 
     def kill_once(self, victim: str, delay: float, chance: random.Random) -> Counter[str]:
-        self.take_trace()
+        self.trace.write_text("")
         self.edit(self.version + 1)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen([BARCA, "get", "total"], cwd=self.root, env=self.env, **quiet) as run:
+        env = self.env | {"RUN_TOKEN": "doomed"}
+        with subprocess.Popen([BARCA, "get", "total"], cwd=self.root, env=env, **quiet) as run:
             time.sleep(delay)
             cached, pids = self.cached(), self.find(victim, run.pid)
             found: Counter[str] = Counter()
@@ -140,16 +141,16 @@ class Bench:
                     os.kill(chance.choice(pids), signal.SIGKILL)
                     found.update(kills=1, recorded=cached.total())
             found["ended early"] = int(run.wait(120) != 0)
-        workers = {int(pid) for _, pid in self.take_trace()}
         found["wrong"] = int(not self.is_right())
-        again = Counter(name for name, pid in self.take_trace() if int(pid) not in workers)
-        found["lost"] = sum(
-            max(0, n + cached[name] - (KEYS if name == "part" else 1)) for name, n in again.items()
-        )
-        found["alive"] = sum(not is_ending(pid) for pid in workers)
+        resumed = self.started("spared")
+        for name, count in Counter(name for name, _ in resumed).items():
+            found["lost"] += max(0, count + cached[name] - (KEYS if name == "part" else 1))
         self.edit(self.version - 1)
         found["wrong"] += not self.is_right()
-        found["lost"] += len(self.take_trace())
+        found["lost"] += len(self.started("spared")) - len(resumed)
+        found["alive"] = sum(not is_ending(pid) for pid in {pid for _, pid in self.started("doomed")})
+        if found["wrong"] or found["lost"] or found["alive"]:
+            print(f"{victim}: {found}\ncached: {cached}\n{read(self.trace)}", file=sys.stderr)
         self.version += 1
         return found
 
