@@ -187,6 +187,10 @@ def _state_folder(env: str) -> str:
     return ".barca" if env == DEFAULT_ENV else f".barca/envs/{env}"
 
 
+def env_of(state_folder: str) -> str:
+    return state_folder.partition("/envs/")[2] or DEFAULT_ENV
+
+
 def find_root(cwd: str) -> str:
     folder = cwd
     while not os.path.isfile(os.path.join(folder, "barca.toml")):

@@ -1,5 +1,6 @@
 """Ledgers with made-up histories, for testing the store without running a step."""
 
+import os
 import sqlite3
 import time
 from contextlib import closing
@@ -34,7 +35,8 @@ def add(ledger, node, key="", version="", fails=False, value=""):
     name = digest(node, key, version)
     ledger.new_reads[f"base{name}"] = Reads((("env", "A", version),))
     ledger.new_reads[name] = Reads((("file", "in.csv", version),), f"base{name}")
-    artifact = Artifact(f".barca/artifacts/{name}.json", "json", 1, name, 2**63, {"rows": 2**64 - 1})
+    home = os.path.relpath(os.path.dirname(ledger.folder), ledger.root)
+    artifact = Artifact(f"{home}/artifacts/{name}.json", "json", 1, name, 2**63, {"rows": 2**64 - 1})
     outcome = (
         Outcome(None, Failure("KeyError: 'x'")) if fails else Outcome(artifact, reads=(name,), value=value)
     )

@@ -32,7 +32,7 @@ def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) 
             how += f" --partition {name}={text_of(part)}"
         raise UsageError(
             f"the pinned result of the Manual node '{step.id}' is missing or damaged",
-            f"Restore its file, or compute a new one with `barca {how}`.",
+            f"Restore its file or use the remote store that has it, or compute a new one with `barca {how}`.",
         )
     return None
 

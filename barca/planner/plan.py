@@ -235,8 +235,8 @@ class Plan:
         excused = self._excused if node.id in self.scope.behind else ()
         record = newest_match(self.known, table, ids, tokens, excused) if ids else None
         if record and record.id not in self.progress.lost:
-            if record.id != candidates[0][1] and not self._previewing:
-                self.known.promote(record)
+            if record.id != candidates[0][1]:
+                self._revert_to(record)
             self._settle(step, record)
         elif node.id in self.scope.forced:
             self._explain(step, Why(self.scope.forced[node.id][0]))
@@ -246,6 +246,12 @@ class Plan:
             self._explain(
                 step, Why("not_materialized"), ids[0] if ids else candidates[0][1] if candidates else 0
             )
+
+    def _revert_to(self, record: Record) -> None:
+        if record.key and self.known.evicted(record.id):
+            self.progress.thinned.add(record.node)
+        if not self._previewing:
+            self.known.promote(record)
 
     def _tokens(self, step: Step) -> list[str]:
         """An unsettled input stands by its run hash, or by "" when its value is what counts."""

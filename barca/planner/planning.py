@@ -39,7 +39,8 @@ def output_rows(plan: Plan) -> list[Row]:
         table = plan.tables[node_id]
         if not table.opened or table.node.kind == "task":
             continue
-        if is_listed(table) or plan.known.thinned(node_id) or _seems_wiped(plan, table):
+        thinned = node_id in plan.progress.thinned or plan.known.thinned(node_id)
+        if is_listed(table) or thinned or _seems_wiped(plan, table):
             rows += [(table, index) for index in table.rows]
     return rows
 

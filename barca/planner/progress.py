@@ -31,6 +31,7 @@ class Progress:
         self.failed: dict[tuple[str, str], Record] = {}
         self.reasons: dict[str, dict[int, Why]] = {}  # by node and row, from the plan that first ran it
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
+        self.thinned: set[str] = set()  # nodes with a key that has gone back to an evicted result
 
     def has_run(self, node: str) -> bool:
         return node in self.tallies

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cached_property
 
 from barca.config import Settings
-from barca.errors import UsageError
+from barca.errors import BarcaError, UsageError
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
 from barca.planner.plan import Plan
@@ -18,7 +18,7 @@ from barca.sizes import Limit, human
 from barca.store.ledger import Ledger
 from barca.store.runs import Run
 from barca.store.space import meter
-from barca.store.space.eviction import TIERS, Item, target_of
+from barca.store.space.eviction import TIERS, Item, Kind, target_of
 from barca.store.space.sweep import Sweep, every_ledger, is_alone, sweeping
 from barca.store.space.usage import Usage
 
@@ -34,10 +34,12 @@ _NEVER_EVICTED = ("metadata", "db_copies", "backups")
 
 
 class _Pins:
-    """Which results belong to `Manual` nodes. The source is read only if a current result has to go."""
+    """Which files are a `Manual` result's only copy. The source is read only if a current one has to go."""
 
     def __init__(self, settings: Settings, sweep: Sweep, observer: Observer) -> None:
         self._settings, self._sweep, self._observer = settings, sweep, observer
+        self._unreachable = False
+        self._lacking: set[str] = set()
 
     @cached_property
     def _nodes(self) -> dict[str, Node] | None:
@@ -50,6 +52,23 @@ class _Pins:
             return None
 
     def __call__(self, item: Item) -> bool:
+        return self._is_manual(item) and not (item.kind is Kind.STORE_HELD and self._is_in_store(item))
+
+    def _is_in_store(self, item: Item) -> bool:
+        try:
+            if self._unreachable:
+                return False
+            if self._sweep.is_in_store(item):
+                return True
+            why = "the store no longer has it"
+        except BarcaError as error:
+            self._unreachable, why = True, error.message
+        if item.node not in self._lacking:
+            self._lacking.add(item.node)
+            self._observer.note(f"warning: the result of {item.node} is not evicted: {why}")
+        return False
+
+    def _is_manual(self, item: Item) -> bool:
         if self._nodes is None:
             return True
         if node := self._nodes.get(item.node):

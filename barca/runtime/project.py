@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from barca import timing
-from barca.config import FROM_TOML, Settings
+from barca.config import DEFAULT_ENV, FROM_TOML, Settings
 from barca.errors import UsageError, some
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression, Node
@@ -113,3 +113,8 @@ def announce_environment(settings: Settings, observer: Observer) -> None:
     if settings.remote or settings.env_source == FROM_TOML:
         store = settings.remote.artifacts if settings.remote else f"local ({settings.state_folder}/artifacts)"
         observer.note(f"env {settings.env} ({settings.env_source}); artifact store {store}")
+    if settings.remote and settings.env != DEFAULT_ENV and settings.environ.get("BARCA_ARTIFACT_URI"):
+        observer.note(
+            f"warning: BARCA_ARTIFACT_URI is used as written, so env {settings.env} has no folder of its "
+            "own in it. BARCA_REMOTE_URI gives each environment one"
+        )

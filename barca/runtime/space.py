@@ -19,7 +19,7 @@ _KEYS_NOTED_SINGLY = 256
 
 def note_begun(project: Project, plan: Plan, run: Run) -> None:
     if not project.cache.ledger.exists:
-        meter.start(project.settings.root)
+        meter.start(project.settings.root, project.settings.state_folder)
     manual = (node for node, table in plan.tables.items() if table.node.freshness == "manual")
     project.cache.usage.note_begun(run, list(plan.tables), manual)
 
@@ -31,6 +31,7 @@ def note_ended(project: Project, plan: Plan, run: Run) -> None:
     for node in plan.progress.tallies:
         read.update(link.source for link in plan.tables[node].links if link.edge.loaded)
     usage.note_read(name for table in read for name in _names(table))
+    usage.note_evicted((), plan.progress.thinned)
     whole = (t.node.id for t in outputs if t.node.dimensions and t.selected is None and t.ended)
     usage.note_whole(whole if run.status == "success" and plan.scope.request.executes else ())
 

@@ -10,13 +10,14 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from barca.config import Settings
+from barca.config import Settings, env_of
 from barca.errors import InfraError
 from barca.store.database import explained, has_problems
 from barca.store.export import Note, export, files, locked
-from barca.store.export.loading import load
-from barca.store.ledger import Ledger
+from barca.store.export.loading import Unusable, load
+from barca.store.ledger import Ledger, decode_record
 from barca.store.locks import Locks
+from barca.store.space import meter
 
 _WAIT_SECONDS = 2
 """For a command that is only reading, such as `barca status`."""
@@ -45,13 +46,21 @@ class Replacement:
                 ledger.fill({})
             else:
                 load(self.copy, ledger)
+                self._refuse_another_environment(ledger)
+
+    def _refuse_another_environment(self, ledger: Ledger) -> None:
+        """Its records name that one's files, which this one would serve and that one evict."""
+        found = (decode_record(data).outcome.artifact for _, data in ledger.scan("records"))
+        artifact = next(filter(None, found), None)
+        if artifact and (home := artifact.path.rpartition("/artifacts/")[0]) != self._state_folder:
+            raise Unusable(f"is the history of env {env_of(home)}, not of {env_of(self._state_folder)}")
 
     def swap(self, suffix: str, note: Note) -> tuple[list[str], str | None]:
         """Returns where the old export's files went, with `suffix`, and the old ledger if it was kept."""
         folder, path = f"{self._home}/ledger", f"{self._home}/metadata.db"
         kept = None if self._export_old(note) else f"{folder}.unreadable-{files.stamp()}"
         with _alone(folder), locked(path):
-            moved = files.move(path, path + suffix) if files.format_of(path) is not None else []
+            moved = _move_aside(path, path + suffix) if files.format_of(path) is not None else []
             if kept:
                 os.mkdir(kept)
                 os.rename(f"{folder}/data.mdb", f"{kept}/data.mdb")
@@ -61,6 +70,7 @@ class Replacement:
         with closing(Ledger(self._root, self._state_folder)) as ledger:
             ledger.is_new = True
             export(ledger, note)
+        meter.forget(self._root, self._state_folder)
         return moved, kept
 
     def _export_old(self, note: Note) -> bool:
@@ -79,6 +89,13 @@ class Replacement:
         if live:
             raise _busy(f"run {live[0]} is in progress")
         return False
+
+
+def _move_aside(path: str, to: str) -> list[str]:
+    """What an earlier restore replaced may be the only copy of that history."""
+    if os.path.exists(to):
+        files.move(to, f"{to}-{files.stamp()}")
+    return files.move(path, to)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from barca.sizes import human, parse_limit
 from barca.store import artifacts, values
 from barca.store.cache import Cache
 from barca.store.ledger import Ledger
-from barca.store.remote import catalog
+from barca.store.remote import catalog, put
 from barca.store.runs import Run
 from barca.store.space import meter
 from barca.store.space.eviction import Folder, Item, Kind, choose
@@ -70,6 +70,9 @@ class Store(Observer):
     def uploaded(self, *paths, env=None):
         with self.ledger(env) as (settings, ledger):
             catalog.save(ledger, settings.remote.artifacts, dict.fromkeys(paths, catalog.Copy()))
+            for path in paths:
+                name = path.partition("/artifacts/")[2]
+                put(str(self.root / path), f"{settings.remote.artifacts}/{name}", settings)
 
     def file(self, path, age=1000):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ from barca.store.backups import names
 from barca.store.database import FORMAT
 from barca.store.export import Note, export, files, locked
 from barca.store.ledger import Ledger
-from barca.store.remote.catalog import account_of
+from barca.store.remote.catalog import account_of, unmounted
 from barca.store.remote.connections import each
 
 _SLOW_SECONDS = 1
@@ -128,7 +128,9 @@ def _copy_export(ledger: Ledger, to: str, note: Note) -> None:
 def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: float) -> float:
     """Upload, then prune. Returns the seconds that the whole backup took, connecting aside."""
     folder, store, access = names.local_folder(settings), names.store_folder(settings), settings.access
-    assert store
+    assert store and settings.remote
+    if error := unmounted(ledger, settings.remote.artifacts):
+        raise error
     if (run := ledger.current_run) and (run.status in ("error", "cancelled") or account_of(ledger).error):
         remote.disconnect()
         access = structs.replace(access, timeout=min(access.timeout, _HURRIED_SECONDS))

@@ -7,10 +7,13 @@ Whatever a record names and has no `Copy` is pending, so a run that was killed, 
 needs to leave no note. The `Account` only says in which runs to look.
 """
 
+import os
+
 from msgspec import Struct, msgpack
 
 from barca.planner.records import Artifact
 from barca.store.ledger import Ledger, name_key
+from barca.store.remote.connections import StoreError
 
 ACCOUNT = b"\0"
 
@@ -43,6 +46,17 @@ def copy_of(ledger: Ledger, artifact: Artifact) -> Copy | None:
 def account_of(ledger: Ledger) -> Account:
     data = ledger.get("uploads", ACCOUNT)
     return msgpack.decode(data, type=Account) if data else Account()
+
+
+def unmounted(ledger: Ledger, store: str) -> StoreError | None:
+    """A directory that held results is never made again: what went into a bare mount point would be lost."""
+    used = store.startswith("/") and ledger.count("uploads") > 1 and account_of(ledger).store == store
+    if used and not os.path.isdir(store):
+        return StoreError(
+            f"the store {store} is not there: mount it, or create it again if it is gone for good",
+            "The results that a new directory lacks are computed again.",
+        )
+    return None
 
 
 def save(ledger: Ledger, store: str, copies: dict[str, Copy | None], account: Account | None = None) -> None:

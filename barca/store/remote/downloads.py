@@ -48,9 +48,21 @@ class Downloads:
         self._settings, self._access, self._store = settings, settings.access, settings.remote.artifacts
         self._ledger = ledger if ledger and catalog.account_of(ledger).store == self._store else None
         self._checked = False
+        self._sizes: dict[str, int | None] = {}
 
     def known(self, artifact: Artifact) -> Copy | None:
         return catalog.copy_of(self._ledger, artifact) if self._ledger else None
+
+    def is_there(self, artifact: Artifact) -> bool:
+        """Whether the store has its object, or its pack, at this moment."""
+        pack = (self.known(artifact) or Copy()).pack
+        url = f"{self._store}/{packs.FOLDER}/{pack}" if pack else object_url(self._settings, artifact)
+        if url not in self._sizes:
+            try:
+                self._sizes[url] = connections.call(url, self._access, "info")["size"]
+            except FileNotFoundError:
+                self._sizes[url] = None
+        return bool(self._sizes[url]) if pack else self._sizes[url] == artifact.size
 
     def read(self, artifact: Artifact) -> bytes:
         """The bytes of one that the catalog knows, with nothing written. Raises `Damaged`."""
@@ -91,11 +103,8 @@ class Downloads:
         if self._checked or all(found.values()):
             return
         connections.check(self._store, self._access)
-        if self._ledger and self._store.startswith("/") and not os.path.isdir(self._store):
-            raise connections.StoreError(
-                f"the store {self._store} is not there",
-                "Mount it. If it is gone for good, create the directory again: its results are recomputed.",
-            )
+        if self._ledger and (error := catalog.unmounted(self._ledger, self._store)):
+            raise error
         self._checked = True
 
     def _download(self, sources: list[tuple[Artifact, Copy]]) -> dict[str, Copy | None]:

@@ -89,14 +89,14 @@ class Uploader:
         self._settings, self._ledger, self._backlog = settings, ledger, backlog
         self._store = backlog.account.store
         self.pending: dict[str, Upload] = {}
-        self.error: StoreError | None = None
+        self.error = catalog.unmounted(ledger, self._store)
         self.count = self.size = 0  # of what has been sent
         self._small: deque[Artifact] = deque()
         self._large: deque[Artifact] = deque()
         self._under_way: dict[Future[dict[str, Copy]], list[Artifact]] = {}
         self._confirmed: dict[str, Copy | None] = {}
         self._pool: ThreadPoolExecutor | None = None
-        self._rest_until, self._saved_at = 0.0, time.monotonic()
+        self._rest_until, self._saved_at = float("inf") if self.error else 0.0, time.monotonic()
         for upload in backlog.uploads.values():
             self.add(upload)
 
@@ -130,7 +130,7 @@ class Uploader:
         if self._pool:
             self._pool.shutdown()
         backlog = self._backlog
-        if backlog.is_settled and not (self._pool or backlog.account.error):
+        if backlog.is_settled and not (self._pool or self.pending or backlog.account.error):
             return
         last = run or backlog.last_run
         unseen = range(backlog.last_run + 1, last)

@@ -83,7 +83,7 @@ def choose(
             break
         if item.kept or (item.kind.needs_solitude and not alone):
             continue
-        if item.kind is Kind.CURRENT and is_pin(item):
+        if item.kind >= Kind.STORE_HELD and is_pin(item):
             continue
         freed = item.size
         if item.folder and alone:

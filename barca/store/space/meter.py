@@ -45,12 +45,21 @@ class Reading(Struct):
         return self.size - self.stuck.size <= max(limit // 5, self.stuck.size // 10)
 
 
-def start(root: str) -> None:
+def start(root: str, state_folder: str) -> None:
     """A new `.barca/` is known to be empty, which saves its first run a walk of all that it wrote."""
-    with suppress(OSError):
+    try:
         os.mkdir(f"{root}/.barca")
         with updating(root) as reading:
             reading.measured_at = time.time()
+    except OSError:
+        forget(root, state_folder)
+
+
+def forget(root: str, state_folder: str) -> None:
+    """The environment has another ledger, whose gauge starts lower and would hide what it adds."""
+    with suppress(OSError), updating(root) as reading:
+        reading.gauges.pop(state_folder, None)
+        reading.stuck = None
 
 
 def read(root: str, state_folder: str, ledger: Ledger) -> Reading:

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from stat import S_ISDIR
 
-from barca.config import DEFAULT_ENV, Settings, load_settings
+from barca.config import Settings, env_of, load_settings
 from barca.errors import InfraError, UsageError
 from barca.store.database import explained
 from barca.store.ledger import Ledger
 from barca.store.remote.catalog import account_of
+from barca.store.remote.downloads import Downloads
 from barca.store.space import meter
 from barca.store.space.eviction import Item, Kind, choose
 from barca.store.space.identifying import identify, is_current
@@ -42,6 +43,7 @@ class Sweep:
         self.evicted: list[tuple[Item, int]] = []  # each with the bytes that it freed
         self.failed: list[tuple[Item, str]] = []
         self.out_of_time = False
+        self._downloads: dict[str, Downloads] = {}
 
     def choose(
         self, limit: int | None, spare: Callable[[Item], bool], is_pin: Callable[[Item], bool]
@@ -50,7 +52,9 @@ class Sweep:
         for home, files in self.survey.artifacts.items():
             if ledger := self.ledgers.get(home):
                 with explained(ledger.folder):
-                    identify(ledger, files, self._surveyed, self._store(home))
+                    using = self._with_store(home)
+                    store = using.remote.artifacts if using and using.remote else None
+                    identify(ledger, files, self._surveyed, store)
             for item in files.values():
                 item.kept = item.kept or not ledger or bool(item.records and spare(item))
         return choose(self.survey.items, self.size, limit, self.alone, is_pin)
@@ -96,16 +100,24 @@ class Sweep:
         held["other"] += self.size - held.total()
         return +held
 
-    def _store(self, home: str) -> str | None:
+    def is_in_store(self, item: Item) -> bool:
+        """Asks the store, since a lifecycle rule may have deleted what it once confirmed."""
+        if item.home not in self._downloads:
+            settings = self._with_store(item.home)
+            assert settings
+            self._downloads[item.home] = Downloads(settings, self.ledgers[item.home])
+        assert item.artifact
+        return self._downloads[item.home].is_there(item.artifact)
+
+    def _with_store(self, home: str) -> Settings | None:
         """Another environment has the configured store only if it has been using it."""
         settings = self._settings
         if not settings.remote or home == settings.state_folder:
-            return settings.remote.artifacts if settings.remote else None
+            return settings if settings.remote else None
         if used := account_of(self.ledgers[home]).store:
             with suppress(UsageError):  # the folder was renamed by hand
-                env = home.partition("/envs/")[2] or DEFAULT_ENV
-                remote = load_settings(settings.cwd, settings.environ, env).remote
-                return used if remote and remote.artifacts == used else None
+                theirs = load_settings(settings.cwd, settings.environ, env_of(home))
+                return theirs if theirs.remote and theirs.remote.artifacts == used else None
         return None
 
     def _delete(self, item: Item, alone: bool) -> None:
