@@ -14,7 +14,7 @@ from barca.planner.planning import find_lost, input_rows, make_plan, output_rows
 from barca.planner.records import Failure, Outcome
 from barca.planner.scope import Request
 from barca.planner.tables import State
-from barca.runtime.jobs import Jobs
+from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.project import Project
 from barca.runtime.running import begin_run, end_run
 from barca.runtime.worker.inputs import Inputs

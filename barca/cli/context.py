@@ -11,7 +11,7 @@ from barca.cli.console import Console
 from barca.cli.progress import Progress
 from barca.config import Settings, load_settings
 from barca.errors import UsageError, suggest
-from barca.planner.discovery import is_path_argument
+from barca.planner.declaring.discovery import is_path_argument
 from barca.runtime.project import Project, open_ledger
 from barca.runtime.reports.listing import bounded
 from barca.runtime.reports.wording import Document

@@ -17,7 +17,7 @@ def _load_command() -> "Command":
     import tomllib  # noqa: F401
 
     from barca.cli.main import main
-    from barca.planner import cron  # noqa: F401
+    from barca.planner.declaring import cron  # noqa: F401
     from barca.runtime import sinking, syncing  # noqa: F401
     from barca.store import export  # noqa: F401
     from barca.store.backups import taking  # noqa: F401

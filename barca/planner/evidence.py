@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from barca.planner import variables
+from barca.planner.code.packages import ABSENT, installed
 from barca.planner.hashing import digest, file_digest
-from barca.planner.packages import ABSENT, installed
 from barca.planner.records import Reads
 
 FILE, FOLDER, GLOB, DOTENV, CODE = "file", "folder", "glob", "dotenv", "code"

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from barca.config import Settings
 from barca.errors import UsageError, some, suggest
-from barca.planner.constants import NodeRef
-from barca.planner.declarations import Declarations, declarations_of
-from barca.planner.discovery import find_files
-from barca.planner.modules import Modules
-from barca.planner.names import Names
+from barca.planner.code.modules import Modules
+from barca.planner.code.names import Names
+from barca.planner.code.source import Source
+from barca.planner.declaring.constants import NodeRef
+from barca.planner.declaring.declarations import Declarations, declarations_of
+from barca.planner.declaring.discovery import find_files
 from barca.planner.nodes import Edge, Node, Upstream
-from barca.planner.source import Source
 from barca.planner.wiring import Wiring, upstreams_of, wire
 
 _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
@@ -55,7 +55,7 @@ class Graph:
             self._add_with_upstream(self._by_id[node_id])
         self.has_sinks = any(node.sinks for node in self.nodes.values())
         if self.has_sinks:
-            from barca.planner.sinks import check_sinks
+            from barca.planner.declaring.sinks import check_sinks
 
             check_sinks(self.nodes.values(), settings.root, settings.environ)
 

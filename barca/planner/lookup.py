@@ -8,9 +8,9 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from barca.planner import evidence
+from barca.planner.code.reach import ORDER
 from barca.planner.hashing import same_result
 from barca.planner.known import Known
-from barca.planner.reach import ORDER
 from barca.planner.records import Record
 from barca.planner.tables import Table
 

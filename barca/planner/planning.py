@@ -7,7 +7,7 @@ its own inputs needed.
 
 from collections.abc import Iterable
 
-from barca.planner.annotations import LAZY_READERS
+from barca.planner.declaring.annotations import LAZY_READERS
 from barca.planner.known import Known, Need
 from barca.planner.plan import Plan
 from barca.planner.progress import LISTED_KEYS, Progress

@@ -11,9 +11,9 @@ from typing import Any
 from msgspec import Struct
 
 from barca.config import Settings
+from barca.planner.code.reach import Code
 from barca.planner.evidence import Digests
 from barca.planner.nodes import Edge
-from barca.planner.reach import Code
 from barca.planner.records import Artifact, Outcome, Reads
 
 MARK = b"\0barca:" + os.urandom(4).hex().encode()

@@ -15,8 +15,8 @@ from barca.store.retention import prune
 from barca.store.runs import Run
 
 if TYPE_CHECKING:
+    from barca.runtime.dispatch.pool import Pool
     from barca.runtime.messages import Warm
-    from barca.runtime.pool import Pool
 
 
 class NeedsEngine(Exception):
@@ -56,7 +56,7 @@ def execute(
     run = begin_run(project, plan, started)
     try:
         if plan.ready and workers:
-            from barca.runtime.driver import Driver
+            from barca.runtime.dispatch.driver import Driver
 
             plan = Driver(project, observer, workers, run, sinks, sync).drive(plan)
     except (BarcaError, KeyboardInterrupt) as error:

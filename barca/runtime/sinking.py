@@ -13,10 +13,10 @@ from contextlib import suppress
 
 from barca import timing
 from barca.errors import BarcaError
+from barca.planner.declaring.sinks import is_url, locate
 from barca.planner.plan import Plan
 from barca.planner.planning import is_sound, make_plan
 from barca.planner.records import SINK_ERROR, Failure, Record
-from barca.planner.sinks import is_url, locate
 from barca.planner.tables import Step, Table
 from barca.redaction import redact
 from barca.runtime.events import Observer

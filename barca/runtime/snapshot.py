@@ -2,9 +2,9 @@
 
 import ast
 
+from barca.planner.code.source import Source
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression
-from barca.planner.source import Source
 from barca.runtime.messages import Snapshot, SourceFile
 
 

@@ -1,5 +1,5 @@
+from barca.runtime.dispatch.output import Lines
 from barca.runtime.messages import mark
-from barca.runtime.output import Lines
 
 
 def said(*chunks):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from barca.config import load_settings
 from barca.errors import UsageError
+from barca.planner.declaring.sinks import folded
 from barca.planner.graph import Graph
 from barca.planner.keys import Keys
-from barca.planner.sinks import folded
 from barca.store.sinks.naming import file_names, folder_names
 from barca.store.sinks.places import Folder
 

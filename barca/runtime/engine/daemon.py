@@ -36,7 +36,7 @@ def run_engine(
         host = fork(lambda: host_ray(instance, ready, engine_alive, log), keep=(ready, engine_alive, log))
         os.close(ready)
         # Imported while Ray starts.
-        from barca.runtime import driver  # noqa: F401
+        from barca.runtime.dispatch import driver  # noqa: F401
         from barca.runtime.engine.server import Server
 
         server = Server(instance, commands, host, ray_ready, load_command(), private)

@@ -9,10 +9,10 @@ from multiprocessing.connection import Connection
 
 from barca.errors import InfraError
 from barca.runtime import cluster
+from barca.runtime.dispatch.output import Printed
+from barca.runtime.dispatch.pool import Pool, Worker
 from barca.runtime.engine.instance import Instance
 from barca.runtime.messages import Report, Warm
-from barca.runtime.output import Printed
-from barca.runtime.pool import Pool, Worker
 from barca.runtime.project import Project
 
 _MAX_WARM_WORKERS = 8

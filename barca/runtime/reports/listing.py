@@ -23,7 +23,7 @@ def list_report(settings: Settings, graph: Graph) -> Document:
             "env": node.env,
         }
         if node.schedule:
-            from barca.planner.cron import next_fire
+            from barca.planner.declaring.cron import next_fire
 
             entry |= {
                 "schedule": node.schedule.cron,

@@ -91,7 +91,7 @@ def _node(
             "created_at": wording.utc(record.created),
         }
     if node.schedule:
-        from barca.planner.cron import next_fire
+        from barca.planner.declaring.cron import next_fire
 
         fire = next_fire(node.schedule.cron, datetime.now()).astimezone(UTC)
         entry["schedule"] = {"cron": node.schedule.cron, "next_fire": fire.strftime("%Y-%m-%dT%H:%M:%SZ")}

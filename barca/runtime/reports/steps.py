@@ -259,7 +259,7 @@ def _predicted(project: Project, plan: Plan, table: Table, verdict: Verdict) -> 
     if node.weight > 1:
         entry["weight"] = node.weight
     if node.batch is not None and verdict.will_run and not verdict.unknown:
-        from barca.runtime.batching import group
+        from barca.runtime.dispatch.batching import group
 
         batch = plan.scope.batch.get(node.id) or node.batch
         rows = sorted(table.steps if table.opened else table.rows)

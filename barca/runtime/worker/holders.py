@@ -15,7 +15,7 @@ from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from barca.planner.reach import Code, Place
+from barca.planner.code.reach import Code, Place
 from barca.runtime.messages import Snapshot
 from barca.runtime.worker.hooks import report
 

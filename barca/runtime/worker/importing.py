@@ -15,7 +15,7 @@ from importlib.util import decode_source, spec_from_file_location
 from types import CodeType, FrameType, ModuleType
 
 import barca
-from barca.planner.packages import count_as_installed, installed, is_installed_path
+from barca.planner.code.packages import count_as_installed, installed, is_installed_path
 from barca.runtime.messages import Snapshot
 
 _BARCA = os.path.dirname(barca.__file__) + os.sep

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from barca.config import Settings
-from barca.planner.annotations import LAZY_READERS
+from barca.planner.declaring.annotations import LAZY_READERS
 from barca.planner.records import Artifact
 from barca.runtime.worker import hooks
 from barca.runtime.worker.tracebacks import Unreadable

@@ -7,8 +7,8 @@ changed back, since a lazy reader may have seen either version.
 import os
 import sys
 
+from barca.planner.code.packages import is_installed_path
 from barca.planner.evidence import FILE, FOLDER, GLOB, IGNORED_FOLDERS, JOURNALS, UNKNOWN, Fingerprints, Item
-from barca.planner.packages import is_installed_path
 from barca.runtime.messages import Snapshot
 from barca.runtime.worker.hooks import report
 

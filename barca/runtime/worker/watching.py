@@ -14,9 +14,9 @@ from collections.abc import Iterable
 from types import FrameType
 
 from barca.planner import evidence, variables
+from barca.planner.code.reach import Code
 from barca.planner.evidence import CODE, FILE, GLOB, PACKAGE, UNKNOWN, VARIABLE, Fingerprints, Item
 from barca.planner.hashing import bytes_digest
-from barca.planner.reach import Code
 from barca.planner.records import Reads
 from barca.runtime.messages import NodeSpec, Setup
 from barca.runtime.worker import hooks, importing

@@ -13,7 +13,7 @@ import lmdb
 import msgspec
 from msgspec import Struct, msgpack
 
-from barca.planner.discovery import DATASET_MARKER
+from barca.planner.declaring.discovery import DATASET_MARKER
 from barca.planner.hashing import bytes_digest, digest
 from barca.planner.keys import Keys
 from barca.planner.nodes import Node, Sink

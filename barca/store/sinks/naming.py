@@ -9,9 +9,9 @@ import re
 from collections import Counter
 from itertools import product
 
+from barca.planner.declaring.sinks import folded
 from barca.planner.hashing import digest
 from barca.planner.keys import Keys, text_of
-from barca.planner.sinks import folded
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _READ_AS_NULL = (_NULL.lower(), "null")

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from barca.planner.discovery import DATASET_MARKER
+from barca.planner.declaring.discovery import DATASET_MARKER
 from barca.planner.hashing import file_digest
 from barca.store.sinks.rendering import Staged
 

@@ -11,12 +11,12 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from barca.planner.effects import Effects
+from barca.planner.code.effects import Effects
+from barca.planner.code.links import Links
+from barca.planner.code.modules import Module
+from barca.planner.code.names import Names
+from barca.planner.code.source import Function, Statement
 from barca.planner.hashing import bytes_digest, digest
-from barca.planner.links import Links
-from barca.planner.modules import Module
-from barca.planner.names import Names
-from barca.planner.source import Function, Statement
 
 Place = tuple[str, int]
 """A top-level statement: its file and first line."""

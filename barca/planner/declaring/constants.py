@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import barca
 from barca import markers
 from barca.periods import MAX_KEYS
-from barca.planner.facts import PURE_BUILTINS, PURE_METHODS
-from barca.planner.names import NODE_KINDS, Names
-from barca.planner.reach import Reach
-from barca.planner.shapes import assigned_value
-from barca.planner.source import Function, Ref, Statement, dotted
+from barca.planner.code.facts import PURE_BUILTINS, PURE_METHODS
+from barca.planner.code.names import NODE_KINDS, Names
+from barca.planner.code.reach import Reach
+from barca.planner.code.shapes import assigned_value
+from barca.planner.code.source import Function, Ref, Statement, dotted
 
 _FORBIDDEN = ast.Lambda | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -152,7 +152,7 @@ class Constants:
         known = [_EXTERNAL[external] for external in meaning.external if external in _EXTERNAL]
         if not bindings:
             if ("pathlib", "Path") in meaning.external:
-                from barca.planner.paths import Path
+                from barca.planner.declaring.paths import Path
 
                 return Path
             if known:

@@ -4,9 +4,9 @@ import builtins
 from typing import NamedTuple
 
 import barca
-from barca.planner.facts import PURE_BUILTINS, Facts, facts_of
-from barca.planner.modules import Module, Modules
-from barca.planner.source import Function, Import, Ref, Source, Statement, dotted
+from barca.planner.code.facts import PURE_BUILTINS, Facts, facts_of
+from barca.planner.code.modules import Module, Modules
+from barca.planner.code.source import Function, Import, Ref, Source, Statement, dotted
 
 NODE_KINDS = ("asset", "task", "sensor")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink")

@@ -14,8 +14,8 @@ from importlib.machinery import EXTENSION_SUFFIXES, FrozenImporter
 from itertools import takewhile
 
 from barca.errors import UsageError
-from barca.planner.packages import installed, is_installed_path
-from barca.planner.source import Import, Source, parse
+from barca.planner.code.packages import installed, is_installed_path
+from barca.planner.code.source import Import, Source, parse
 
 
 class Module:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable
 
-from barca.planner.modules import Module
-from barca.planner.names import Meaning, Names
-from barca.planner.source import Ref, Source, Statement
+from barca.planner.code.modules import Module
+from barca.planner.code.names import Meaning, Names
+from barca.planner.code.source import Ref, Source, Statement
 
 _SEE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {("sys", "modules")}
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from barca.planner.plan import Plan
 from barca.planner.tables import State, Step, Table
-from barca.runtime.batching import Ask, group
+from barca.runtime.dispatch.batching import Ask, group
 from barca.store.locks import Locks, claims_place
 
 LEASE_IN_DISPATCHES = 50

@@ -8,7 +8,7 @@
 
 import ast
 
-from barca.planner.source import Function
+from barca.planner.code.source import Function
 
 CONTAINERS = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.SetComp
 KEEP_NOTHING = frozenset(

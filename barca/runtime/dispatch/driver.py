@@ -12,12 +12,12 @@ from barca.errors import InfraError
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
 from barca.planner.tables import Step, Table
-from barca.runtime.dispatcher import Dispatcher
+from barca.runtime.dispatch.dispatcher import Dispatcher
+from barca.runtime.dispatch.fusion import Fusion
+from barca.runtime.dispatch.pool import Pool
 from barca.runtime.events import Observer
-from barca.runtime.fusion import Fusion
 from barca.runtime.keeping import export_meanwhile
 from barca.runtime.messages import Setup, Warm
-from barca.runtime.pool import Pool
 from barca.runtime.project import Project
 from barca.runtime.running import Workers
 from barca.store.runs import Run

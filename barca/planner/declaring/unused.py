@@ -3,8 +3,8 @@
 import ast
 import re
 
-from barca.planner.facts import QUERY_CALLS
-from barca.planner.source import Function
+from barca.planner.code.facts import QUERY_CALLS
+from barca.planner.code.source import Function
 
 _SEE_LOCALS = frozenset("locals vars eval exec currentframe _getframe f_locals f_back getargvalues".split())
 

@@ -12,9 +12,9 @@ import warnings
 from collections.abc import Iterable
 from functools import cached_property
 
+from barca.planner.code.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
+from barca.planner.code.source import Definition, Function, Ref, Statement, dotted
 from barca.planner.hashing import digest
-from barca.planner.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
-from barca.planner.source import Definition, Function, Ref, Statement, dotted
 
 PURE_BUILTINS = frozenset(
     "abs all any bool chr dict divmod enumerate float format frozenset int len list max min ord range "

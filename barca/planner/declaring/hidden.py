@@ -2,10 +2,10 @@
 
 import ast
 
-from barca.planner.links import Links
-from barca.planner.modules import Module
-from barca.planner.names import NODE_KINDS, Names
-from barca.planner.source import Definition, Ref, Statement, dotted, error_at
+from barca.planner.code.links import Links
+from barca.planner.code.modules import Module
+from barca.planner.code.names import NODE_KINDS, Names
+from barca.planner.code.source import Definition, Ref, Statement, dotted, error_at
 
 _FIX = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
 

@@ -1,7 +1,7 @@
 """The branches of `parallel` calls: which goes next, and answering a caller once all of its have ended."""
 
 from barca.planner.records import Failure, Outcome
-from barca.runtime.flights import Branch, Fan, Flight, Work, name_of, table_of
+from barca.runtime.dispatch.flights import Branch, Fan, Flight, Work, name_of, table_of
 from barca.runtime.messages import Result
 
 MAX_DEPTH = 16

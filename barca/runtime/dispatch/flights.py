@@ -5,8 +5,8 @@ from typing import Any
 
 from barca.planner.records import Failure
 from barca.planner.tables import Step, Table
+from barca.runtime.dispatch.pool import Worker
 from barca.runtime.messages import Result
-from barca.runtime.pool import Worker
 from barca.store.logs import Log
 
 

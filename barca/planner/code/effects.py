@@ -11,11 +11,11 @@ import ast
 from collections.abc import Iterable
 from functools import cached_property
 
-from barca.planner.facts import ANYTHING, Facts, is_setter
-from barca.planner.links import Links, TooWide
-from barca.planner.names import Meaning
-from barca.planner.shapes import assigned_value, is_stateless_library_name, last_name
-from barca.planner.source import Function, Ref, Statement, dotted
+from barca.planner.code.facts import ANYTHING, Facts, is_setter
+from barca.planner.code.links import Links, TooWide
+from barca.planner.code.names import Meaning
+from barca.planner.code.shapes import assigned_value, is_stateless_library_name, last_name
+from barca.planner.code.source import Function, Ref, Statement, dotted
 
 _STATEFUL = (
     *(("random",), ("numpy", "random"), ("decimal", "getcontext")),

@@ -15,9 +15,9 @@ from typing import Any, Protocol
 from msgspec import msgpack
 
 from barca.runtime.cluster import LOGICAL_CPUS
+from barca.runtime.dispatch.output import Lines, Printed
 from barca.runtime.family import kill_group
 from barca.runtime.messages import Report, Setup, frame
-from barca.runtime.output import Lines, Printed
 from barca.runtime.worker.channel import FINISH
 from barca.runtime.worker.task import perform
 

@@ -11,17 +11,17 @@ from barca import markers
 from barca.decorators import OPTIONS
 from barca.errors import UsageError, suggest
 from barca.periods import MAX_KEYS
-from barca.planner.annotations import wanted
-from barca.planner.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
-from barca.planner.hidden import refuse_hidden_nodes
+from barca.planner.code.modules import Module
+from barca.planner.code.names import Names
+from barca.planner.code.reach import Reach
+from barca.planner.code.shapes import assigned_value
+from barca.planner.code.source import Function, Source, Statement, dotted, error_at
+from barca.planner.declaring.annotations import wanted
+from barca.planner.declaring.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
+from barca.planner.declaring.hidden import refuse_hidden_nodes
+from barca.planner.declaring.unused import unused_parameters
 from barca.planner.keys import checked_keys
-from barca.planner.modules import Module
-from barca.planner.names import Names
 from barca.planner.nodes import Expression, Input, Node, Sink, Upstream
-from barca.planner.reach import Reach
-from barca.planner.shapes import assigned_value
-from barca.planner.source import Function, Source, Statement, dotted, error_at
-from barca.planner.unused import unused_parameters
 
 
 def _is_whole(value: object) -> bool:
@@ -149,7 +149,7 @@ class Declarations:
         kinds = self._names.decorators(statement)
         if len(kinds) == 1:
             return ()
-        from barca.planner.sinks import read_sink
+        from barca.planner.declaring.sinks import read_sink
 
         return tuple(
             read_sink(f"{statement.source.label}:{each.lineno}", each, partial(self._value, statement))
@@ -168,7 +168,7 @@ class Declarations:
     def _freshness(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
         value = self._value(statement, "freshness", expression)
         if isinstance(value, markers.Schedule):
-            from barca.planner.cron import cron_fault
+            from barca.planner.declaring.cron import cron_fault
 
             if fault := cron_fault(value.cron):
                 raise error_at(

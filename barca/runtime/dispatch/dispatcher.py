@@ -17,15 +17,15 @@ from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, input_rows
 from barca.planner.records import Failure, Outcome
 from barca.planner.tables import State, Step
-from barca.runtime.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
+from barca.runtime.dispatch.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
+from barca.runtime.dispatch.fans import Fans
+from barca.runtime.dispatch.flights import Branch, Flight, Work, Write, log_failure, name_of, table_of
+from barca.runtime.dispatch.fusion import LEASE_IN_DISPATCHES, Fusion
+from barca.runtime.dispatch.jobs import Jobs
+from barca.runtime.dispatch.output import Printed
+from barca.runtime.dispatch.pool import Pool, Worker
 from barca.runtime.events import Observer
-from barca.runtime.fans import Fans
-from barca.runtime.flights import Branch, Flight, Work, Write, log_failure, name_of, table_of
-from barca.runtime.fusion import LEASE_IN_DISPATCHES, Fusion
-from barca.runtime.jobs import Jobs
 from barca.runtime.messages import Began, BranchJob, Chunk, FanOut, Job, Report, Result, WriteJob
-from barca.runtime.output import Printed
-from barca.runtime.pool import Pool, Worker
 from barca.store.artifacts import key_suffix
 from barca.store.ledger import Ledger
 

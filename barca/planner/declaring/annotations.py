@@ -3,8 +3,8 @@
 import ast
 from typing import NamedTuple
 
-from barca.planner.names import Names
-from barca.planner.source import Ref, Source, dotted
+from barca.planner.code.names import Names
+from barca.planner.code.source import Ref, Source, dotted
 
 _READERS = {
     ("pandas", "DataFrame"): "pandas",

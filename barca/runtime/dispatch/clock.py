@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from math import inf
 
+from barca.runtime.dispatch.flights import Flight, Write, name_of, table_of
+from barca.runtime.dispatch.pool import Pool
 from barca.runtime.events import Observer
-from barca.runtime.flights import Flight, Write, name_of, table_of
-from barca.runtime.pool import Pool
 
 TIMEOUT_GRACE_SECONDS = 2
 CANCEL_GRACE_SECONDS = 10

@@ -1,0 +1,1 @@
+"""From decorators to nodes: finding the files, and reading and checking each argument."""

@@ -1,0 +1,1 @@
+"""Carrying a plan out on Ray: admission, fusion, tasks in flight and what workers report."""
