@@ -7,12 +7,14 @@ from urllib.parse import unquote
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ledgers import add, begin, opened
 
 from barca.config import load_settings
 from barca.errors import UsageError
 from barca.planner.declaring.sinks import folded
 from barca.planner.graph import Graph
-from barca.planner.keys import Keys
+from barca.planner.keys import UNPARTITIONED, Keys
+from barca.store.sinks.mirror import Mirror
 from barca.store.sinks.naming import file_names, folder_names
 from barca.store.sinks.places import Folder
 
@@ -143,3 +145,23 @@ def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
         assert (reader.read(), target.read_text()) == ("old", "new")
     assert (os.listdir(target.parent), target.stat().st_mode & 0o777) == (["v.json"], 0o600)
     assert folder.signatures(["v.json"]) == [written.signature]
+
+
+def test_the_files_of_a_command_that_was_killed_before_it_recorded_them_are_still_ours(tmp_path):
+    node = graph(tmp_path, ('"set/", rows_per_file=1', "")).nodes["p.py:n0"]
+    with opened(tmp_path) as ledger:
+        begin(ledger)
+
+        def write(parts):
+            mirror = Mirror(ledger, node, node.sinks[0], f"{tmp_path}/set", Folder)
+            mirror.survey(UNPARTITIONED, f"{tmp_path}/marker", prune=True)
+            staged = [(f"part-{n}.parquet", f"{tmp_path}/staged{n}", "digest") for n in range(parts)]
+            for number in range(parts):
+                (tmp_path / f"staged{number}").write_text("rows")
+            mirror.write(0, add(ledger, node.id, version=str(parts)), staged)
+            return mirror
+
+        write(3)
+        write(1).save()
+    assert sorted(os.listdir(tmp_path / "set")) == ["_barca_sink.json", "part-0.parquet"]
+    assert not list(tmp_path.glob(".barca/ledger/sink.*"))

@@ -21,6 +21,7 @@ from barca.planner.records import Record
 from barca.store.artifacts import write_bytes
 from barca.store.ledger import Ledger, name_key
 from barca.store.sinks import naming
+from barca.store.sinks.intents import Intents
 from barca.store.sinks.places import Place, Written, without
 from barca.store.sinks.rendering import Staged
 from barca.store.values import ValueFault
@@ -71,6 +72,9 @@ class Mirror:
         if ledger.count("sinks"):
             with ledger.reading() as transaction:
                 self._load(transaction.cursor(ledger.database("sinks")))
+        self._intents = Intents(ledger.folder, self._prefix.decode())
+        for stem, files in self._intents.abandoned() if sink.is_dataset else ():
+            self._expect(stem, files)
 
     def survey(self, keys: Keys, staging: str, prune: bool) -> int:
         """Find what is in place. With `prune`, remove the keys that are gone, and return how many."""
@@ -107,13 +111,10 @@ class Mirror:
 
     def write(self, row: int, record: Record, staged: list[Staged]) -> None:
         stem = self.stems[row]
-        before = self._entries.get(stem) or Entry(stem, 0, "", "", [])
-        self._changed.add(stem)
-        self._header.behind = True
-        # If this fails half-way, the files that it did write are still known to be Barca's.
         meant = [Written(stem + ending, "?", content) for ending, _, content in staged]
-        self._entries[stem] = Entry(stem, 0, "", "", [*before.files, *meant] if staged else before.files)
-        files = self.place.publish(stem, staged, before.files)
+        if self.sink.is_dataset:
+            self._intents.note(stem, meant)
+        files = self.place.publish(stem, staged, self._expect(stem, meant))
         self._entries[stem] = Entry(stem, record.id, record.artifact.digest, self._recipe, files)
 
     def update_marker(self, staging: str) -> None:
@@ -138,6 +139,15 @@ class Mirror:
                     transaction.delete(key, db=ledger.database("sinks"))
         self._saved_header = header
         self._changed.clear()
+        self._intents.clear()
+
+    def _expect(self, stem: str, meant: list[Written]) -> list[Written]:
+        """If writing stops half-way, these are still known to be Barca's. Returns the key's earlier files."""
+        before = self._entries[stem].files if stem in self._entries else []
+        self._entries[stem] = Entry(stem, 0, "", "", [*before, *meant])
+        self._changed.add(stem)
+        self._header.behind = True
+        return before
 
     def _load(self, cursor: lmdb.Cursor) -> None:
         start = self._prefix + _ENTRY
