@@ -121,8 +121,6 @@ def mark_unsynced(project: Project, plan: Plan, nodes: list[Document]) -> None:
         else:
             continue
         node["cache"] |= {"state": "unsynced", "reason": reason, "detail": detail}
-        if not here and "note" in (node["shape"] or {}):
-            node["shape"] = artifact.shape or {"note": "its file is in the store"}
 
 
 def add_links(project: Project, plan: Plan, pointers: list[Document], seconds: int) -> None:

@@ -117,6 +117,9 @@ class Views:
         settings, node = self._project.settings, self.nodes[name]
         absent = [artifact for artifact in wanted if not artifacts.intact(settings.root, artifact)]
         if lost := remote.fetch(settings, absent, self._project.cache.ledger):
+            if node.dimensions:  # or `get` would not look at each key of a large node
+                self._project.cache.usage.note_evicted((), [node.id])
+                self._project.cache.usage.save()
             where = "here and in the remote store" if settings.remote else "or was evicted"
             raise (InfraError if settings.remote else UsageError)(
                 f"a result of '{name}' is missing or damaged, {where}: {lost[0].path}",

@@ -1,6 +1,7 @@
 """Where the parts of the store meet: pins, sinks, eviction, uploads, restores and environments."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -125,4 +126,46 @@ def test_one_key_of_many_is_computed_again_when_its_file_is_gone(project):
     assert project.json("gc", "--max-size", "off")["evicted_files"] == 2
     project.edit('"new"', '"old"')
     assert project.executed("many") == 2
+    shutil.rmtree(project.root / ".barca/artifacts/pipeline.py--many_k_600")
+    assert project.error("sql", "from many")["remediation"] == "Run `barca get many`."
+    assert project.executed("many") == 1
     assert project.json("sql", "select sum(n) from many")["rows"] == [{"sum(n)": 1100}]
+
+
+def test_status_does_not_call_missing_what_the_store_holds(project, store):
+    project.pipeline("""
+        @asset(partitions={"k": partitions(["a"])})
+        def keyed(k): return k
+    """)
+    project.json("get")
+    evict_all(project)
+    assert project.status()["keyed"]["shape"] == {"note": "its file is in the store"}
+    assert len(project.json("history", "-l", "9" * 20)["runs"]) == 1
+
+
+def test_the_environment_is_named_where_it_could_surprise_and_can_be_required(project):
+    project.pipeline("@asset()\ndef one(): return 1")
+    project.write("barca.toml", 'default_env = "prod"')
+    line = "env prod (default_env in barca.toml); artifact store local (.barca/envs/prod/artifacts)\n"
+    assert line in project.cli("get").stderr
+    assert "note: no --env" not in project.cli("get", "--env", "dev").stderr
+    assert "2 environments (dev, prod)" in project.cli("history").stderr
+    project.env["BARCA_REQUIRE_ENV"] = "1"
+    for command in ("get", "status", "history", "logs", "stats one", "sql from(one)", "state backups"):
+        refusal = project.error(*command.split())
+        assert refusal["code"] == 2 and "dev, prod" in refusal["error"]
+    project.json("list"), project.json("plan")
+
+
+def test_no_credential_reaches_the_output_the_ledger_or_a_backup(project, s3):
+    secret = "not-a-real-secret-0123456789"
+    project.env |= s3 | {"AWS_SECRET_ACCESS_KEY": secret}
+    project.env["BARCA_STORAGE_OPTIONS"] = f'{{"s3": {{"key": "dummy", "secret": "{secret}"}}}}'
+    project.pipeline(PINNED.replace("out/", "s3://no-such-bucket/"))
+    commands = ("get", "get pin -o url", "history", "logs", "status", "doctor", "state backups")
+    done = [project.cli(*command.split()) for command in commands]
+    assert [each.returncode for each in done] == [1, 0, 0, 0, 0, 0, 0]
+    assert secret not in "".join(each.stdout + each.stderr for each in done)
+    assert list(project.root.glob(".barca/backups/*.db"))
+    for path in filter(Path.is_file, project.root.glob(".barca/**/*")):
+        assert secret.encode() not in path.read_bytes() and b"X-Amz-Signature" not in path.read_bytes()

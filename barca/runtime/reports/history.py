@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import time
 from collections import deque
 from datetime import UTC, datetime
@@ -65,7 +66,7 @@ def parse_since(text: str) -> float:
 def history_report(ledger: Ledger, wanted: RunFilter, limit: int | None) -> Document:
     """With no filter it reads only the runs that it shows."""
     if wanted == RunFilter():
-        runs, total = list(islice(ledger.runs(), limit)), ledger.count("runs")
+        runs, total = list(islice(ledger.runs(), limit and min(limit, sys.maxsize))), ledger.count("runs")
     else:
         runs = list(filter(wanted.keeps, ledger.runs()))
         total = len(runs)

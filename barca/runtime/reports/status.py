@@ -63,9 +63,7 @@ def _node(
         "env": node.env,
         "cache": _cache(plan, table, verdict, last, drift),
         "last_materialization": last and _materialization(last),
-        "shape": served
-        and served.outcome.artifact
-        and _shape(project.settings.root, served.artifact, sample),
+        "shape": served and served.outcome.artifact and _shape(project, served.artifact, sample),
     }
     if not node.dimensions and table.opened:
         if served and verdict.action == "cached":
@@ -163,9 +161,10 @@ def _materialization(record: Record) -> Document:
     return entry
 
 
-def _shape(root: str, artifact: Artifact, sample: int) -> Document:
+def _shape(project: Project, artifact: Artifact, sample: int) -> Document:
     from barca.store import values
 
+    root = project.settings.root
     try:
         shape = artifact.shape or values.shape_of_json(json.loads(artifacts.read_bytes(root, artifact)))
         if sample and artifact.format != "pickle":
@@ -173,5 +172,7 @@ def _shape(root: str, artifact: Artifact, sample: int) -> Document:
                 raise artifacts.Damaged(artifact)
             shape = shape | {"sample": values.sample(f"{root}/{artifact.path}", artifact.format, sample)}
     except artifacts.Damaged:
+        if project.cache.stored(artifact):
+            return artifact.shape or {"note": "its file is in the store"}
         return {"note": "its file is missing or damaged"}
     return shape
