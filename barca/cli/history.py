@@ -9,12 +9,13 @@ from barca.cli import render_history
 from barca.cli.context import Context, choices, env_option, format_options, limit_options, output_options
 from barca.cli.progress import Progress
 from barca.errors import Cancelled, StepFailed, UsageError
+from barca.formats import utc
 from barca.runtime.keeping import export_at_end
 from barca.runtime.project import open_ledger
 from barca.runtime.reports import history as reports
 from barca.runtime.reports.logs import RunLog, latest_run
 from barca.runtime.reports.stats import EXECUTION_FIELDS, stats_report
-from barca.runtime.reports.wording import Document, utc
+from barca.runtime.reports.wording import Document
 from barca.store import past
 from barca.store.retention import place_of
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from barca.cli.console import harmless, width
+from barca.formats import count
 from barca.runtime.reports.outputs import outputs_of, pointers_in
 from barca.runtime.reports.wording import Document
 
@@ -22,10 +23,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def _padded(cell: str, columns: int) -> str:
     return cell + " " * (columns - width(cell))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def value(item: object) -> str:

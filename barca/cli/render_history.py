@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from barca.cli.console import harmless
-from barca.cli.render import count, table
+from barca.cli.render import table
+from barca.formats import count
 from barca.runtime.reports.wording import Document
 from barca.sizes import human
 

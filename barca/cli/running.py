@@ -17,6 +17,7 @@ from barca.cli.context import (
 )
 from barca.cli.progress import Progress
 from barca.errors import StepFailed, UsageError
+from barca.formats import count
 from barca.planner.scope import Request
 from barca.planner.selection import parse_selection
 from barca.runtime.accepting import accept as accept_results
@@ -100,7 +101,7 @@ def accept(
 
     def as_text(_: Document) -> str:
         lines = [
-            f"accepted {each['id']} ({render.count(plan.progress.tallies[str(each['id'])].made, 'result')})"
+            f"accepted {each['id']} ({count(plan.progress.tallies[str(each['id'])].made, 'result')})"
             for each in accepted
         ]
         lines += [f"still to run: {node}, which has new inputs or no result to keep" for node in stale]

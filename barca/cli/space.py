@@ -5,6 +5,7 @@ import click
 from barca.cli import render
 from barca.cli.context import Context, format_options
 from barca.cli.progress import Progress
+from barca.formats import count
 from barca.runtime.events import Observer
 from barca.runtime.project import open_ledger
 from barca.runtime.reports.wording import Document
@@ -56,7 +57,7 @@ def _as_text(report: Document) -> str:
     left = f"{human(after)} of {human(limit)}" if limit else f"{human(after)}, with no limit"
     lines = [f"Nothing to evict: {left}."]
     if report["tiers"]:
-        what = f"{render.count(report['evicted_files'], 'file')} ({human(report['evicted_bytes'])})"
+        what = f"{count(report['evicted_files'], 'file')} ({human(report['evicted_bytes'])})"
         rows = [(NOUNS[t["tier"]][1], f"{t['files']:,}", human(t["bytes"])) for t in report["tiers"]]
         lines = [
             f"{'Would evict' if report['dry_run'] else 'Evicted'} {what}, leaving {left}.",

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from barca.config import Settings
 from barca.errors import BarcaError, UsageError
+from barca.formats import count
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
 from barca.planner.plan import Plan
@@ -111,7 +112,7 @@ def evict_after_run(
     if tiers := _tiers(sweep.evicted):
         files = len(sweep.evicted)
         observer.note(
-            f"cache {human(before)} over its {human(limit)} limit; evicted {files:,} file{'s' * (files > 1)} "
+            f"cache {human(before)} over its {human(limit)} limit; evicted {count(files, 'file')} "
             f"({human(sum(tier['bytes'] for tier in tiers))}): "
             + ", ".join(f"{tier['files']:,} {NOUNS[tier['tier']][tier['files'] > 1]}" for tier in tiers)
         )

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from barca import timing
 from barca.errors import BarcaError
+from barca.formats import count
 from barca.planner.declaring.sinks import is_url, locate
 from barca.planner.plan import Plan
 from barca.planner.planning import is_sound, make_plan
@@ -170,7 +171,7 @@ class Sinks:
                 self._notes.append(f"warning: sink {path}: {mirror.fault}")
             return
         if removed:
-            keys = f"{removed:,} key{'s' * (removed > 1)}"
+            keys = count(removed, "key")
             self._notes.append(f"sink {path}: removed {keys} that {table.node.name} no longer has")
 
     def _write(self, table: Table, mirror: Mirror, copies: list[_Copy]) -> None:

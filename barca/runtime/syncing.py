@@ -6,10 +6,10 @@ the next run.
 
 import os
 import time
-from datetime import UTC, datetime
 
 from barca import timing
 from barca.errors import some
+from barca.formats import count, iso
 from barca.planner.plan import Plan
 from barca.planner.planning import is_listed
 from barca.planner.progress import LISTED_KEYS
@@ -36,7 +36,7 @@ class Sync:
             connections.check(self._store, settings)
             catalog.save(ledger, self._store, {})
         if backlog.uploads:
-            results = _count(len(backlog.uploads), "pending result")
+            results = count(len(backlog.uploads), "pending result")
             observer.note(f"uploading {results} to {self._store} from an earlier run")
         self._uploader = Uploader(settings, ledger, backlog)
         self.advance = self._uploader.advance
@@ -68,25 +68,21 @@ class Sync:
         timing.mark("uploads")
         if (store := self._project.cache.remote) and store.fetched:
             note(
-                f"fetched {_count(len(store.fetched), 'cached artifact')} "
+                f"fetched {count(len(store.fetched), 'cached artifact')} "
                 f"({human(sum(artifact.size for artifact in store.fetched))}) in {store.seconds:.1f}s"
             )
         if uploader.count:
             note(
-                f"uploaded {_count(uploader.count, 'artifact')} ({human(uploader.size)}); "
+                f"uploaded {count(uploader.count, 'artifact')} ({human(uploader.size)}); "
                 f"waited {time.monotonic() - started:.1f}s at end of run"
             )
         if uploader.pending:
             steps = sorted({upload.step for upload in uploader.pending.values()})
             why = f": {uploader.error.message}" if uploader.error else ""
             note(
-                f"warning: {_count(len(uploader.pending), 'result')} not uploaded to {self._store} "
+                f"warning: {count(len(uploader.pending), 'result')} not uploaded to {self._store} "
                 f"({some(steps, 5)}){why}. They are kept on this machine, and the next run uploads them"
             )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def pending_report(project: Project) -> Document:
@@ -136,8 +132,8 @@ def add_links(project: Project, plan: Plan, pointers: list[Document], seconds: i
             named[record.artifact.path] = record.artifact, f"{table.node.name}_{record.key}".rstrip("_")
 
     def sign(pointer: Document) -> None:
-        expiry = datetime.fromtimestamp(time.time() + seconds, UTC)
+        expiry = f"{iso(time.time() + seconds)}Z"
         pointer["url"] = link(project.settings, *named[pointer["path"]], seconds)
-        pointer["url_expires_at"] = expiry.strftime("%Y-%m-%dT%H:%M:%SZ")
+        pointer["url_expires_at"] = expiry
 
     connections.each(sign, pointers, project.settings.access)

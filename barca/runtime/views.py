@@ -7,6 +7,7 @@ from typing import Any
 import duckdb
 
 from barca.errors import InfraError, UsageError
+from barca.formats import count
 from barca.planner.nodes import Node, Sink
 from barca.planner.records import Artifact
 from barca.planner.scope import Request
@@ -126,7 +127,7 @@ class Views:
                 self._how_to_make(node),
             )
         size = human(sum(artifact.size for artifact in absent))
-        self._observer.note(f"fetched {len(absent):,} remote artifact{'s' * (len(absent) > 1)} ({size})")
+        self._observer.note(f"fetched {count(len(absent), 'remote artifact')} ({size})")
 
     def _unpickle(self, pickles: list[Artifact]) -> list[str]:
         from barca.runtime.probe import Unanswered

@@ -6,6 +6,7 @@ from typing import Any
 
 from barca.config import Settings
 from barca.errors import UsageError
+from barca.formats import count
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression, Node
 from barca.planner.planning import make_plan
@@ -55,15 +56,13 @@ def sources(settings: Settings, files: Sequence[str]) -> list[Check]:
         if not read:
             return [Check.failed("discovery", error, {"files": []}), Check("plan", False, "nothing to plan")]
     names = [os.path.relpath(path, settings.root) for path in read]
-    checks = [Check("discovery", True, _count(len(names), "pipeline file"), {"files": names})]
+    checks = [Check("discovery", True, count(len(names), "pipeline file"), {"files": names})]
     for name, found in zip(names, read.values(), strict=True):
         if isinstance(found, UsageError):
             checks.append(Check.failed(f"source:{name}", found, {"file": name}))
             plan = Check("plan", False, "not checked, because a file cannot be read")
         else:
-            checks.append(
-                Check(f"source:{name}", True, _count(found, "node"), {"file": name, "nodes": found})
-            )
+            checks.append(Check(f"source:{name}", True, count(found, "node"), {"file": name, "nodes": found}))
     return [*checks, plan]
 
 
@@ -71,14 +70,10 @@ def _plan(settings: Settings, graph: Graph) -> str:
     def refuse(node: Node, _: Expression) -> list[Any]:
         raise _NeedsImport(node.name)
 
-    detail = f"{_count(len(graph.nodes), 'node')}, and every input is found"
+    detail = f"{count(len(graph.nodes), 'node')}, and every input is found"
     scope = Scope(graph, Request(command="status"), lambda _: False)
     try:
         make_plan(scope, Cache(Ledger(settings.root, None), settings.environ, refuse), Progress())
     except _NeedsImport as node:
         return f"{detail}; `barca plan` also checks keys, which for '{node}' means importing its file"
     return detail
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

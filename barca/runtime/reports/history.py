@@ -11,10 +11,11 @@ from itertools import islice
 from msgspec import Struct
 
 from barca.errors import UsageError
+from barca.formats import utc
 from barca.planner.records import Record
 from barca.planner.tables import step_id
 from barca.runtime.reports.listing import bounded
-from barca.runtime.reports.wording import Document, utc
+from barca.runtime.reports.wording import Document
 from barca.store import past
 from barca.store.ledger import Ledger
 from barca.store.runs import Run

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from functools import lru_cache
 
 from barca.errors import UsageError, some, suggest
+from barca.formats import iso
 from barca.planner.tables import step_id
 from barca.runtime.reports.history import names_node
 from barca.runtime.reports.wording import Document
@@ -38,7 +38,7 @@ class RunLog:
         for chunk in past.log_chunks(self._ledger, self.run.number, self._chunks_read):
             self._chunks_read += 1
             for step, stream, milliseconds, texts in filter(self._keeps, chunk):
-                moment = f"{_second(milliseconds // 1000)}.{milliseconds % 1000:03}Z"
+                moment = f"{iso(milliseconds // 1000)}.{milliseconds % 1000:03}Z"
                 lines += [{"node_id": step, "stream": stream, "ts": moment, "line": text} for text in texts]
         return lines
 
@@ -87,8 +87,3 @@ def _split(step: str) -> tuple[str, str]:
     """Into node and key. A file's path may have brackets too."""
     start = step.find("[", step.find(".py:") + 1)
     return (step[:start], step[start:]) if start > 0 and step.endswith("]") else (step, "")
-
-
-@lru_cache(1)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

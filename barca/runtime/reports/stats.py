@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from barca.runtime.reports.wording import Document, utc
+from barca.formats import utc
+from barca.runtime.reports.wording import Document
 from barca.store import past
 from barca.store.ledger import Ledger
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from datetime import UTC, datetime
 
+from barca.formats import utc
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact, Record
 from barca.planner.tables import Table, step_id
@@ -86,7 +87,7 @@ def _node(
             "node_id": step_id(record.node, record.key),
             "run_hash": record.run_hash,
             "content_hash": record.artifact.digest,
-            "created_at": wording.utc(record.created),
+            "created_at": utc(record.created),
         }
     if node.schedule:
         from barca.planner.declaring.cron import next_fire
@@ -140,7 +141,7 @@ def _materialization(record: Record) -> Document:
     outcome = record.outcome
     entry: Document = {
         "status": "failed" if outcome.failure else "success",
-        "created_at": wording.utc(record.created),
+        "created_at": utc(record.created),
         "elapsed_seconds": outcome.elapsed,
         "run_hash": record.run_hash,
         **dict.fromkeys(("artifact", "format", "size_bytes")),

@@ -3,6 +3,7 @@
 import os
 
 from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
+from barca.formats import count
 from barca.planner.lookup import Why
 from barca.planner.nodes import Expression, Mode
 from barca.planner.plan import Plan
@@ -28,10 +29,7 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
     scope, nodes, capacity = plan.scope, project.graph.nodes, project.settings.capacity
     notes = [f"warning: {warning['message']}" for warning in wording.warnings(plan)]
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
-        notes.append(
-            f"skipped {len(tasks)} task{'s' * (len(tasks) > 1)}: `get` never runs one. "
-            f"Use `barca run {tasks[0]}`"
-        )
+        notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
     for table in plan.tables.values():
         if table.node.weight > capacity:
             notes.append(

@@ -1,6 +1,5 @@
 """The sentences and warnings that several reports share."""
 
-import time
 from typing import Any
 
 from barca.planner.lookup import Why
@@ -80,7 +79,3 @@ def warnings(plan: Plan) -> list[Document]:
 
 def shown_env(values: dict[str, str | None]) -> dict[str, str | None]:
     return {name: shown(name, value) for name, value in values.items()}
-
-
-def utc(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))

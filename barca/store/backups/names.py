@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from barca.config import Settings
+from barca.formats import iso
 from barca.planner.hashing import digest
 
 KEPT = 5
@@ -51,7 +52,7 @@ def backups_among(paths: Iterable[str]) -> list[str]:
 def surplus(names: list[str], newest: str) -> list[str]:
     """All but `newest` and the next four, and the last of each other origin that is under a week old."""
     others = [name for name in names if name != newest]
-    since = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(time.time() - _OTHERS_KEPT_SECONDS))
+    since = iso(time.time() - _OTHERS_KEPT_SECONDS).replace(":", "-")
     last = {origin_of(name): name for name in reversed(others) if name >= since}
     last.pop(origin_of(newest), None)
     spared = sorted(last.values(), reverse=True)[:KEPT]

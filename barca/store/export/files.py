@@ -5,6 +5,7 @@ import sqlite3
 import time
 from contextlib import suppress
 
+from barca.formats import iso
 from barca.store.database import FORMAT
 
 APPLICATION_ID = int.from_bytes(b"BrcA")
@@ -66,4 +67,4 @@ def move(path: str, to: str) -> list[str]:
 def stamp() -> str:
     """The time, in a form that sorts and suits a file's name."""
     seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-    return time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(seconds)) + f".{milliseconds:03}Z"
+    return f"{iso(seconds)}.{milliseconds:03}Z".replace(":", "-")

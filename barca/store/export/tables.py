@@ -5,13 +5,12 @@ structure gains. The other columns are for people.
 """
 
 import sqlite3
-import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 
 from msgspec import json
 
+from barca.formats import utc
 from barca.planner.records import RUN_SHIFT
 from barca.store.ledger import decode_record, decode_run
 
@@ -78,21 +77,16 @@ def select(connection: sqlite3.Connection, database: str) -> Iterator[Entry]:
     return connection.execute("SELECT key, value FROM entries WHERE database = ?", (database,))
 
 
-@lru_cache(16)
-def _utc(seconds: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
-
-
 def _chunk(key: bytes) -> tuple[int, int]:
     return int.from_bytes(key[:8]), int.from_bytes(key[8:])
 
 
 def _run(data: bytes) -> Row:
     run = decode_run(data)
-    end = (None, None) if run.finished is None else (_utc(int(run.finished)), run.finished - run.started)
+    end = (None, None) if run.finished is None else (utc(run.finished), run.finished - run.started)
     return (
         *(run.number, run.run_id, run.command, run.target, run.job, json.encode(run.files).decode()),
-        *(run.status, _utc(int(run.started)), *end),
+        *(run.status, utc(run.started), *end),
         *(run.steps_total, run.steps_executed, run.steps_cached, run.attempts),
         *(
             run.triggered_by,
@@ -121,7 +115,7 @@ def _materializations(entries: Iterable[Entry], run_id_of: RunIds) -> Iterator[R
             record.key or None,
             record.run_hash,
             "failed" if failure else "success",
-            _utc(int(record.created)),
+            utc(record.created),
             outcome.elapsed,
             outcome.cpu,
             outcome.peak_memory,

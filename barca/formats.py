@@ -1,0 +1,23 @@
+"""Counts and times, as messages, reports and the export show them."""
+
+import time
+from functools import lru_cache
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def utc(seconds: float) -> str:
+    """`2026-10-22 08:00:00`"""
+    return _second(int(seconds))
+
+
+def iso(seconds: float) -> str:
+    """`2026-10-22T08:00:00`, in UTC."""
+    return utc(seconds).replace(" ", "T")
+
+
+@lru_cache(16)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
