@@ -48,9 +48,7 @@ def test_the_example_agrees_with_a_direct_computation_and_follows_its_query(proj
     assert {row["name"]: row for row in report["carriers"]} == carriers
     assert project.json("run", "summary")["steps_executed"] == 2
 
-    project.edit(
-        "order by late_percent desc, name", "order by late_percent desc limit 5", "queries/carriers.sql"
-    )
+    project.edit("desc, name", "desc, name limit 5", "queries/carriers.sql")
     assert project.status()["carriers"]["cache"]["changed"] == ["file queries/carriers.sql"]
     result = project.json("get", "report", "-o", "value")
     assert (result["steps_executed"], result["final_output"]["carriers"]) == (3, report["carriers"][:5])
