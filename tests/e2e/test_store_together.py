@@ -1,5 +1,6 @@
 """Where the parts of the store meet: pins, sinks, eviction, uploads, restores and environments."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -63,6 +64,8 @@ def test_nothing_is_written_to_a_store_that_is_not_mounted(project, store):
     mounted = store.rename(store.with_name("elsewhere"))
     result = project.json("get", "pin", "--refresh", "pin")
     assert "mount it" in result["uploads"]["error"] and not store.exists()
+    checks = json.loads(project.cli("doctor", "--json").stdout)["checks"]
+    assert [check["name"] for check in checks if not check["ok"]] == ["store:artifacts"]
     mounted.rename(store)
     assert "uploads" not in project.json("get", "pin")
     assert len(list(store.glob("default/artifacts/pipeline.py--pin/*"))) == 2
@@ -169,3 +172,18 @@ def test_no_credential_reaches_the_output_the_ledger_or_a_backup(project, s3):
     assert list(project.root.glob(".barca/backups/*.db"))
     for path in filter(Path.is_file, project.root.glob(".barca/**/*")):
         assert secret.encode() not in path.read_bytes() and b"X-Amz-Signature" not in path.read_bytes()
+
+
+def test_keys_in_a_store_that_has_moved_are_not_taken_for_evicted(project, store):
+    project.pipeline("""
+        @asset()
+        def keys(): return ["a", "b"]
+
+        @asset(partitions={"k": partitions_from(keys)})
+        def keyed(k): return k
+    """)
+    project.json("get")
+    evict_all(project)
+    moved = store.rename(store.with_name("elsewhere"))
+    assert "mount it" in project.error("sql", "from keyed")["error"]
+    assert project.executed("keyed", BARCA_REMOTE_URI=str(moved)) == 0

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 
 from msgspec import structs
 
@@ -15,6 +15,7 @@ from barca.store.backups.names import store_folder
 from barca.store.database import damaged, explained, refuse_network_filesystem
 from barca.store.export import refuse_newer
 from barca.store.ledger import EXPORTED, Ledger, decode_record, decode_run
+from barca.store.remote.catalog import unmounted
 from barca.store.space.survey import Survey
 
 CHECK_THE_DISK = "Check that the disk under .barca/ is mounted and readable."
@@ -112,9 +113,22 @@ def store(name: str, url: str | None, settings: Settings) -> Check:
     access = structs.replace(settings.access, timeout=min(settings.access.timeout, _STORE_SECONDS))
     try:
         remote.check(url, access)
+        if gone := _unmounted(url, settings):
+            raise gone
     except BarcaError as error:
         return Check.failed(name, error, data)
     return Check(name, True, f"{url} is within reach", data)
+
+
+def _unmounted(url: str, settings: Settings) -> BarcaError | None:
+    if url.startswith("/") and not os.path.isdir(url):
+        with (
+            suppress(InfraError),  # the ledger has a check of its own
+            explained(settings.state_folder),
+            closing(Ledger(settings.root, settings.state_folder)) as opened,
+        ):
+            return unmounted(opened, url)
+    return None
 
 
 def _nearest(path: str) -> str:

@@ -73,6 +73,7 @@ class Downloads:
             else:
                 data = connections.call(object_url(self._settings, artifact), self._access, "cat_file")
         except FileNotFoundError:
+            self._check_if_lacking({artifact.path: None})
             raise artifacts.Damaged(artifact) from None
         if bytes_digest(data) != artifact.digest:
             raise artifacts.Damaged(artifact)
