@@ -110,7 +110,7 @@ def test_storage_options_merge_key_by_key_and_nothing_of_them_stays(tmp_path, s3
 )
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, url, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UsageError, match=rf"barca\[{extra}\]"):
+    with pytest.raises(UsageError, match=rf"pip install {module}"):
         remote.filesystem(url, settings_of(tmp_path))
 
 

@@ -28,6 +28,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 _BACKOFF = (0.5, 1, 2)
 _EXTRAS = {"gcs": "gcs", "abfs": "azure"}
+_LIBRARIES = {"gcs": "gcsfs", "azure": "adlfs"}
+"""Named in place of the extra, since `barca` on PyPI is another project."""
 _SECRET_NAME = "(?i)secret|token|password|_key$|^key$|connection_string"
 _TRANSIENT_NAME = "Connect|Timeout|Payload|IncompleteRead|HTTPClient|ResponseParser|ServiceRe|Disconnected"
 _FIX = (
@@ -302,7 +304,7 @@ def _open(url: str, options: dict[str, Any], access: Access) -> Any:
         raise UsageError(
             f"cannot use {redact(url)}: "
             + (f"Barca's `{extra}` extra is not installed" if extra else str(error)),
-            f'Run `pip install "barca[{extra}]"`.' if extra else "Use s3://, gs://, abfs:// or a path.",
+            f"Run `pip install {_LIBRARIES[extra]}`." if extra else "Use s3://, gs://, abfs:// or a path.",
         ) from None
     # A remembered listing would hide what another machine wrote.
     options = kind._get_kwargs_from_urls(url) | options | {"use_listings_cache": False}
