@@ -78,7 +78,7 @@ class Dispatcher:
 
     def advance(self, longest_wait: float) -> bool:
         """Start what fits, then wait for news. False once nothing is left to do."""
-        self._admit()
+        self.admit()
         if self._is_finished():
             return False
         now = time.monotonic()
@@ -181,7 +181,7 @@ class Dispatcher:
             flight.worker.kill()  # with whatever the interrupted step left running
         self._land(flight)
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
         settings = self._settings
         while True:
             active = [flight.weight for flight in self._flights.values() if not flight.waiting]

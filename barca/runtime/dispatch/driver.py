@@ -128,6 +128,8 @@ class Driver:
                 claimed.append(step)
             plan.recorded.clear()
             if time.monotonic() >= next_commit:
+                if going and not self._interrupts:
+                    dispatcher.admit()  # so that no worker waits for the commit
                 if ledger.has_uncommitted:
                     self._run.steps_executed = plan.progress.executed
                     project.cache.commit()

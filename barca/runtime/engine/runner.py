@@ -18,7 +18,7 @@ from multiprocessing.reduction import recv_handle
 
 from barca.client import ACCEPTED
 from barca.errors import Cancelled, InfraError
-from barca.runtime.engine.spare import Spare
+from barca.runtime.engine.spare import Expected, Spare
 from barca.runtime.running import Workers
 
 Command = Callable[[list[str], str, dict[str, str], Workers | None], int]
@@ -39,16 +39,18 @@ class Runner:
         signal.signal(signal.SIGIO, self._hear)
         # A command allocates up to millions of objects that all live until it ends.
         gc.disable()
-        warm = None
+        expected: Expected | None = None
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
             while not self._spare.spent:
-                if warm and not self._engine.poll(_QUIET_SECONDS):
-                    self._rehearse()
-                    self._spare.warm(warm)
-                    warm = None
+                if expected and not self._engine.poll(_QUIET_SECONDS):
+                    expected.read_project()
+                    self._spare.warm(expected.warm)
+                    expected = None
                 kind, *details = self._engine.recv()
                 if kind == "warm":
-                    warm = details[0]
+                    expected = details[0]
+                elif kind == "rehearse":
+                    self._rehearse()
                 elif kind == "command":
                     with socket.socket(fileno=recv_handle(self._engine)) as client:
                         self._answer(client)

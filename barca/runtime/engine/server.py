@@ -21,19 +21,16 @@ from pathlib import Path
 from typing import Any
 
 import barca
-from barca.config import Settings
-from barca.planner.graph import Graph
 from barca.runtime import cluster, family
 from barca.runtime.engine.forking import fork
 from barca.runtime.engine.instance import Instance
 from barca.runtime.engine.runner import Command, Runner
-from barca.runtime.engine.spare import Spare
+from barca.runtime.engine.spare import Expected, Spare
 from barca.runtime.family import kill_group
-from barca.runtime.messages import Warm
-from barca.runtime.snapshot import snapshot_of
 
 MAX_RUNS = 5000
 """After this many it makes way for a new engine, which bounds Ray's logs and its table of jobs."""
+_LULL_SECONDS = 0.15
 _TOY_PROJECT = {
     "barca.toml": "",
     "toy.py": """from barca import asset, partitions
@@ -78,7 +75,7 @@ class Server:
         self._runners: list[_Child] = []
         self._workers: dict[int, tuple[socket.socket, str]] = {}  # by pid: its shim, and its job
         self._ended: set[int] = set()
-        self._warm: Warm | None = None
+        self._expected: Expected | None = None
         self._runs = 0
         self._accepting = True
         self._ray: list[int] = []
@@ -101,7 +98,12 @@ class Server:
             last_active = time.monotonic()
             while self._host and (self._accepting or self._is_busy()):
                 was_busy = self._is_busy()
-                for key, _ in self._selector.select(min(idle_seconds / 4, 30)):
+                lacks_standby = self._lacks_standby()
+                events = self._selector.select(_LULL_SECONDS if lacks_standby else min(idle_seconds / 4, 30))
+                if lacks_standby and not events:
+                    with suppress(OSError):
+                        self._fork_informed_runner().connection.send(("rehearse",))
+                for key, _ in events:
                     if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
                         key.data()
                 if was_busy or self._is_busy():
@@ -154,7 +156,7 @@ class Server:
             if outdated or self._has_lost_ray():
                 self._retire()
                 return
-            runner = next((each for each in self._runners if not each.busy), None) or self._fork_runner()
+            runner = next(iter(self._idle_runners()), None) or self._fork_runner()
             runner.busy = True
             with suppress(OSError):  # if it has just died, the client sees no acceptance and tries again
                 runner.connection.send(("command",))
@@ -193,18 +195,10 @@ class Server:
             self._dismiss(runner)
         if kind == "spent" and runner.job:
             self._runs += 1
-        if details and self._accepting:
-            self._learn(*details)
+        if details:
+            self._expected = details[0]
         if was_busy:
             self._keep_one_spare()
-
-    def _learn(self, settings: Settings, files: list[str], warm: Warm) -> None:
-        """Read the project that just ran, so that the next runner finds its unchanged files analysed."""
-        self._warm = warm
-        with suppress(Exception):  # whoever asks for it next is told what is wrong
-            snapshot_of(Graph(settings, [file for file in files if os.path.exists(file)]))
-        gc.collect()
-        gc.freeze()
 
     def _rehearse(self) -> None:
         """A command on a toy project. A fork runs its first three times slower, as it copies each page."""
@@ -218,18 +212,30 @@ class Server:
             self._command(["get", "b", "--dry-run", "--json"], folder, {}, None)
             self._command(["history", "--json"], folder, {}, None)  # it opens the export
 
+    def _idle_runners(self) -> list[_Child]:
+        return sorted((each for each in self._runners if not each.busy), key=lambda each: not each.warmed)
+
     def _keep_one_spare(self) -> None:
-        idle = sorted(
-            (runner for runner in self._runners if not runner.busy), key=lambda runner: not runner.warmed
-        )
-        for surplus in idle[1:]:
+        idle = self._idle_runners()
+        for surplus in idle[2:]:
             self._dismiss(surplus)
-        if self._accepting and self._warm:
-            spare = idle[0] if idle else self._fork_runner()
+        if self._accepting and self._expected:
+            spare = idle[0] if idle else self._fork_informed_runner()
             if not spare.warmed:
                 spare.warmed = True
                 with suppress(OSError):
-                    spare.connection.send(("warm", self._warm))
+                    spare.connection.send(("warm", self._expected))
+
+    def _lacks_standby(self) -> bool:
+        """A second runner, with no workers, answers at once when the spare has just been spent."""
+        return bool(self._accepting and self._expected and len(self._runners) < 2 and not self._is_busy())
+
+    def _fork_informed_runner(self) -> _Child:
+        if self._expected:
+            self._expected.read_project()
+            gc.collect()
+            gc.freeze()
+        return self._fork_runner()
 
     def _dismiss(self, runner: _Child) -> None:
         """End a runner and its job's workers, with whatever their steps started."""

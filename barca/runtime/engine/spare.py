@@ -6,14 +6,18 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
+from barca.config import Settings
 from barca.errors import InfraError
+from barca.planner.graph import Graph
 from barca.runtime import cluster
 from barca.runtime.dispatch.output import Printed
 from barca.runtime.dispatch.pool import Pool, Worker
 from barca.runtime.engine.instance import Instance
 from barca.runtime.messages import Report, Warm
 from barca.runtime.project import Project
+from barca.runtime.snapshot import snapshot_of
 
 _MAX_WARM_WORKERS = 8
 _START_SECONDS = 10
@@ -21,6 +25,19 @@ _ANSWER_SECONDS = 10
 _SHELL_NOISE = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
 _IGNORE_THEIR_FOLDER = {"numpy", "pandas", "polars", "pyarrow", "duckdb"}
 """Packages known to read nothing from the working directory as they are imported."""
+
+
+class Expected(NamedTuple):
+    """What the last run was about, and so what the next is likely to be."""
+
+    settings: Settings
+    files: list[str]
+    warm: Warm
+
+    def read_project(self) -> None:
+        """So that this process, and its forks, find the unchanged files analysed."""
+        with suppress(Exception):  # whoever asks for it next is told what is wrong
+            snapshot_of(Graph(self.settings, [file for file in self.files if os.path.exists(file)]))
 
 
 class Spare:
@@ -34,7 +51,7 @@ class Spare:
         self._warming: set[int] = set()
         self._sending = threading.Lock()
         self.spent = False
-        self.expected: tuple[object, ...] = ()
+        self.expected: tuple[Expected, ...] = ()
         self.address = os.path.join(instance.folder, f"run-{os.getpid()}")
 
     def warm(self, warm: Warm) -> None:
@@ -74,7 +91,7 @@ class Spare:
         return None
 
     def expect(self, project: Project, wanted: Warm) -> None:
-        self.expected = (project.settings, list(project.graph.files), wanted)
+        self.expected = (Expected(project.settings, list(project.graph.files), wanted),)
 
     def ended(self, task: int, error: BaseException | None) -> None:
         self._warming.discard(task)

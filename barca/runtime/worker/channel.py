@@ -56,6 +56,9 @@ class Channel:
         self.received: SimpleQueue[Any] = SimpleQueue()
         self._asking = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20
+        )  # so that a busy run stalls no step
         self._socket.connect(address)
         _become_plain_process()
         signal.signal(signal.SIGUSR1, self.interruptible.interrupt)
