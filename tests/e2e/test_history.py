@@ -116,7 +116,7 @@ def test_a_killed_run_keeps_its_lines_and_reaches_the_export(project):
     project.pipeline(WAITER)
     export = project.root / ".barca/metadata.db"
     running = project.start("get", "slow")
-    until(lambda: export.exists() and query(export, "select line from logs") == [("before",)])
+    until(lambda: export.exists() and query(export, "select line from log_lines") == [("before",)])
     ((run_id, status),) = query(export, "select run_id, status from runs")
     assert status == "running"
     for command in (["reset", "--yes"], ["restore", "--from", str(export)]):

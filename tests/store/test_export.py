@@ -95,7 +95,7 @@ def test_the_tables_say_what_happened(tmp_path):
         (run.run_id, "p.py:a[k=1]", "k=1", "success", None),
         (run.run_id, "p.py:b", None, "failed", "KeyError"),
     ]
-    assert query(path, "select run_id, node_id, stream, line from logs") == [
+    assert query(path, "select run_id, node_id, stream, line from log_lines") == [
         (run.run_id, "p.py:b", "stderr", line) for line in ("é", "")
     ]
 
@@ -164,6 +164,16 @@ def test_a_database_that_we_did_not_write_is_moved_aside_with_its_log(tmp_path, 
     assert aside.name in note
     assert {suffix: Path(f"{aside}{suffix}").read_bytes() for suffix in files} == files
     assert query(aside, "select x from runs") == [(7,)]
+
+
+def test_an_export_that_the_original_has_taken_over_is_moved_aside(tmp_path, path):
+    query(path, "insert into runs (run_id) values ('theirs')")
+    query(path, "pragma user_version = 1")
+    (note,) = exported(tmp_path)
+    (aside,) = path.parent.glob("metadata.db.moved-*Z")
+    assert aside.name in note
+    assert query(aside, "select status from runs where run_id = 'theirs'") == [("running",)]
+    assert query(path, "select * from runs where run_id = 'theirs'") == []
 
 
 def test_the_export_of_a_deleted_ledger_is_kept(tmp_path, path):

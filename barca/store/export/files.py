@@ -6,9 +6,11 @@ import time
 from contextlib import suppress
 
 from barca.formats import iso
-from barca.store.database import FORMAT
 
 APPLICATION_ID = int.from_bytes(b"BrcA")
+_TAKEN_OVER = 1
+"""`user_version` holds the format, and is 0 for the first. The original Barca, run in the same project,
+takes such a file for an old one of its own, adds its tables and rows, and sets 1."""
 _MAGIC = b"SQLite format 3\0"
 _COMPANIONS = ("-wal", "-shm", "-journal")
 
@@ -20,7 +22,8 @@ def format_of(path: str) -> int | None:
     with open(path, "rb", buffering=0) as file:
         header = file.read(72)
     ours = header.startswith(_MAGIC) and int.from_bytes(header[68:]) == APPLICATION_ID
-    return int.from_bytes(header[60:64]) if ours else None
+    version = int.from_bytes(header[60:64])
+    return (version or 1) if ours and version != _TAKEN_OVER else None
 
 
 def connect(path: str, wait: float = 2) -> sqlite3.Connection:
@@ -37,9 +40,7 @@ def connect(path: str, wait: float = 2) -> sqlite3.Connection:
 def create(path: str) -> sqlite3.Connection:
     remove(path)
     connection = connect(path)
-    connection.executescript(
-        f"PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}"
-    )
+    connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}")
     return connection
 
 

@@ -1,7 +1,8 @@
 """The export's tables, and how a ledger entry becomes a row. docs/history.md describes the columns.
 
 Every row carries its entry's own bytes, so going back to a ledger loses nothing, whatever fields a
-structure gains. The other columns are for people.
+structure gains. The other columns are for people. The defaults, the constraint and the empty
+`output_json` are what the original Barca needs to still run in the same project.
 """
 
 import sqlite3
@@ -16,29 +17,30 @@ from barca.store.ledger import decode_record, decode_run
 
 SCHEMA = """
 CREATE TABLE runs (
-  number INTEGER PRIMARY KEY, run_id TEXT, command TEXT, target TEXT, job TEXT, files TEXT, status TEXT,
-  started_at TEXT, finished_at TEXT, elapsed_seconds REAL, steps_total INTEGER, steps_executed INTEGER,
+  id INTEGER PRIMARY KEY, run_id TEXT UNIQUE, command TEXT, target TEXT, job TEXT, files TEXT,
+  status TEXT DEFAULT 'running', started_at TEXT DEFAULT CURRENT_TIMESTAMP,
+  finished_at TEXT, elapsed_seconds REAL, steps_total INTEGER, steps_executed INTEGER,
   steps_cached INTEGER, attempts INTEGER, triggered_by TEXT, scheduled_at TEXT, schedule_id TEXT,
   client_run_id TEXT, failed_node TEXT, error TEXT, packed BLOB);
 CREATE TABLE materializations (
   id INTEGER PRIMARY KEY, run_id TEXT, node_id TEXT, partition TEXT, run_hash TEXT, status TEXT,
   created_at TEXT, elapsed_seconds REAL, cpu_seconds REAL, max_rss_bytes INTEGER, attempts INTEGER,
   format TEXT, size_bytes INTEGER, artifact TEXT, content_hash TEXT, error_type TEXT, error_message TEXT,
-  packed BLOB);
+  packed BLOB, output_json);
 CREATE TABLE log_chunks (run INTEGER, chunk INTEGER, bursts TEXT, PRIMARY KEY (run, chunk));
 CREATE TABLE entries (database TEXT, key BLOB, value BLOB, PRIMARY KEY (database, key)) WITHOUT ROWID;
 CREATE TABLE export (ledger BLOB, position BLOB);
-CREATE VIEW logs AS SELECT
+CREATE VIEW log_lines AS SELECT
   run_id, json_extract(burst.value, '$[0]') AS node_id, json_extract(burst.value, '$[1]') AS stream,
   strftime('%Y-%m-%dT%H:%M:%fZ', json_extract(burst.value, '$[2]') / 1e3, 'unixepoch') AS ts,
   line.value AS line
-  FROM log_chunks CROSS JOIN runs ON number = run,
+  FROM log_chunks CROSS JOIN runs ON runs.id = run,
   json_each(bursts) burst, json_each(burst.value, '$[3]') line;
 """
 Entry = tuple[Any, Any]
 Row = tuple[Any, ...]
 RunIds = Callable[[int], str | None]
-_TABLES = {"runs": ("runs", 21), "records": ("materializations", 18), "logs": ("log_chunks", 3)}
+_TABLES = {"runs": ("runs", 21), "records": ("materializations", 19), "logs": ("log_chunks", 3)}
 
 
 def insert(connection: sqlite3.Connection, database: str, entries: Iterable[Entry], run_id: RunIds) -> None:
@@ -123,4 +125,5 @@ def _materializations(entries: Iterable[Entry], run_id_of: RunIds) -> Iterator[R
             *((artifact.format, artifact.size, artifact.path, artifact.digest) if artifact else (None,) * 4),
             *(failure.type_and_message if failure else (None, None)),
             data,
+            None,
         )
