@@ -120,7 +120,10 @@ class Graph:
 
     def _resolve(self, reader: Node, upstream: Upstream) -> Node:
         if isinstance(upstream, NodeRef):
-            return self._load(self.modules.source(upstream.path, upstream.module)).nodes[upstream.function]
+            file_read = self.files.get(upstream.path) or self._load(
+                self.modules.source(upstream.path, upstream.module)
+            )
+            return file_read.nodes[upstream.function]
         file, _, function = upstream.name.rpartition(":")
         for folder in (self.modules.root, os.path.dirname(reader.path)):
             if file.endswith(".py") and os.path.isfile(path := os.path.normpath(os.path.join(folder, file))):

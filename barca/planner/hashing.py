@@ -5,6 +5,7 @@ run hash, and its last 32 are the consumer's evidence. An ordinary result's toke
 followed by its result id; that of a value compared by meaning is the value's digest alone.
 """
 
+import os
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
@@ -20,11 +21,14 @@ def bytes_digest(data: bytes) -> str:
 
 
 def file_digest(path: str) -> str:
-    """The same as `bytes_digest` of the file's content."""
-    from hashlib import file_digest as read_digest
-
-    with open(path, "rb", buffering=0) as file:
-        return read_digest(file, "sha256").hexdigest()
+    """The same as `bytes_digest` of the file's content. `hashlib.file_digest` takes 30 µs to get going."""
+    content, descriptor = sha256(), os.open(path, os.O_RDONLY)
+    try:
+        while block := os.read(descriptor, 1 << 16):
+            content.update(block)
+    finally:
+        os.close(descriptor)
+    return content.hexdigest()
 
 
 def definition_hash(parts: Mapping[str, str]) -> str:

@@ -41,7 +41,7 @@ class Opener:
         known, node = self._known, table.node
         if not self._scope.is_whole_pin(node.id):
             self._link(table)
-        basis = table.basis() if table.results and self.keeps_sheet(table) else None
+        basis = table.basis() if node.dimensions and table.results and self.keeps_sheet(table) else None
         sheet = known.sheet(node.id, basis, table.keys) if basis else None
         table.sheet = sheet or Sheet(len(table.keys))
         if sheet is None or node.id in self._scope.forced:

@@ -313,7 +313,7 @@ class Plan:
             self.to_sink.append((step, record))
             self.awaited_sinks += 1
             return
-        stamp = table.stamp(step.index) if node.dimensions else BLANK
+        stamp, table.record = (table.stamp(step.index), None) if node.dimensions else (BLANK, record)
         table.sheet.put(step.index, stamp, record.token(node.by_value), record.id, " ".join(reads))
         if node.kind == "sensor" and reads and reads[0]:
             table.sensed.update(

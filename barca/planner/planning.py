@@ -84,7 +84,7 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
             ran_already = table.node.kind == "task" and table.node.id not in plan.scope.pinned
             if record_id and record_id not in checked and not ran_already:
                 checked.add(record_id)
-                artifact = known.record(record_id).artifact
+                artifact = (table.record or known.record(record_id)).artifact
                 if artifact.path == damaged or not known.intact(artifact):
                     absent.append((table, index, artifact))
         if not absent:

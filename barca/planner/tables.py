@@ -8,7 +8,7 @@ from barca.planner import hashing
 from barca.planner.keys import UNPARTITIONED, Keys
 from barca.planner.known import Listing
 from barca.planner.nodes import Edge, Mode
-from barca.planner.records import Outcome
+from barca.planner.records import Outcome, Record
 from barca.planner.sheet import Sheet
 from barca.planner.wiring import Wiring
 
@@ -113,6 +113,7 @@ class Table:
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
         self.opened = False
+        self.record: Record | None = None  # of an unpartitioned node, once it is settled
         self.sunk: list[int] | None = None  # in a run, the record that all its sinks hold for each row
         self.gates = 0  # upstream tables that must open or finish before it can open
         self.awaiting_open: list[Table] = []

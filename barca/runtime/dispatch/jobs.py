@@ -19,7 +19,6 @@ class Jobs:
     def __init__(self, plan: Plan, state_folder: str, may_share: bool) -> None:
         self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
         self._specs: dict[Table, NodeSpec] = {}
-        self._whole: dict[Table, Artifact] = {}
         self.in_store: InStore = {}
         edges = [edge for each in plan.scope.graph.edges.values() for edge in each]
         self._read_whole = {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
@@ -98,8 +97,4 @@ class Jobs:
             return Literal(link.listing.values[row])
         if (step := source.steps.get(row)) and step.outcome and step.outcome.artifact:
             return step.outcome.artifact
-        if source.node.dimensions:
-            return self._plan.known.record(source.sheet.ids[row]).artifact
-        if source not in self._whole:
-            self._whole[source] = self._plan.known.record(source.sheet.ids[0]).artifact
-        return self._whole[source]
+        return (source.record or self._plan.known.record(source.sheet.ids[row])).artifact

@@ -51,10 +51,10 @@ def _node(
 ) -> Document:
     node, known = table.node, plan.known
     history = known.history(node.id)
-    last = known.record(history.last) if history.last else None
-    served = last
-    if table.ended and not node.dimensions and table.sheet.ids[0] != history.last:
-        served = known.record(table.sheet.ids[0])
+    last = table.record
+    if history.last and not (last and last.id == history.last):
+        last = known.record(history.last)
+    served = table.record or last
     entry: Document = {
         "id": node.id,
         "name": node.name,

@@ -226,8 +226,7 @@ def _entry(plan: Plan, table: Table, reasons: dict[int, Why], running: int) -> D
             label: list(reasons[row].changed) for row, label in labels.items() if reasons[row].changed
         }:
             entry["partitions"]["changed"] = changed
-    elif table.ended:
-        record = plan.known.record(table.sheet.ids[0])
+    elif record := table.record:
         entry["run_hash"] = record.run_hash
         if not running:
             entry["artifact"] = record.artifact.path
