@@ -10,6 +10,7 @@ from msgspec import Struct
 from barca.errors import UsageError, suggest
 from barca.remote_settings import Access, Remote, load_options, load_remote
 from barca.sizes import DEFAULT_LIMIT, Limit, parse_limit
+from barca.telemetry_settings import Datadog, load_telemetry
 
 _WHOLE = "a whole number of at least 1"
 _PATTERNS = "a list of glob patterns"
@@ -42,7 +43,7 @@ _CHECKS = {
 }
 _UNSUPPORTED = (
     *("BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
-    *("BARCA_TELEMETRY", "BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES"),
+    *("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES"),
 )
 """Refused rather than ignored: whoever sets one counts on it, for a backup or a limit."""
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -78,6 +79,7 @@ class Settings(Struct, frozen=True):
     retention: Retention
     remote: Remote | None
     access: Access
+    telemetry: Datadog | None
 
     @property
     def env_is_named(self) -> bool:
@@ -153,6 +155,7 @@ def settings_from(
         retention=_retention(variables, toml.get("history", {})),
         remote=remote,
         access=access,
+        telemetry=load_telemetry(environ),
     )
 
 

@@ -65,11 +65,20 @@ def execute(
         end_run(project, plan, run, whole=False)
         if sync:
             sync.abandon()
+        _send_trace(project, plan, run, observer)
         raise
     end_run(project, plan, run, whole=True)
     if sync:
         sync.finish(run)
+    _send_trace(project, plan, run, observer)
     return plan, run
+
+
+def _send_trace(project: Project, plan: Plan, run: Run, observer: Observer) -> None:
+    if project.settings.telemetry:
+        from barca.runtime.datadog import send_run
+
+        send_run(project, plan, run, observer)
 
 
 def begin_run(project: Project, plan: Plan, started: float) -> Run:
