@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec import Struct
 
 from barca.config import Settings
 from barca.errors import UsageError, some, suggest
@@ -20,11 +22,26 @@ _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor))\b")
 _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 
 
+class Fault(Struct):
+    """What a tolerant graph left out, and why. A file that cannot be read names no nodes."""
+
+    file: str
+    error: UsageError
+    nodes: list[str] = []
+
+
 class Graph:
-    """`nodes` has each upstream before its readers. `own` are those in the files that were asked for."""
+    """`nodes` has each upstream before its readers. `own` are those in the files that were asked for.
+
+    A `tolerant` one, as a server needs, leaves out a broken file or node and all that depends on it.
+    """
 
     def __init__(
-        self, settings: Settings, files: Sequence[str], read: dict[str, int | UsageError] | None = None
+        self,
+        settings: Settings,
+        files: Sequence[str],
+        read: dict[str, int | UsageError] | None = None,
+        tolerant: bool = False,
     ) -> None:
         """`read` is given each file's count of nodes, or its error, which is then not raised."""
         self.modules = Modules(settings.root, settings.cwd, settings.environ)
@@ -32,6 +49,9 @@ class Graph:
         self.nodes: dict[str, Node] = {}
         self.edges: dict[str, list[Edge]] = {}
         self.wirings: dict[str, Wiring] = {}
+        self.faults: list[Fault] = []
+        self._tolerant = tolerant
+        self._left_out: dict[str, UsageError] = {}
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
@@ -43,21 +63,21 @@ class Graph:
                         read[path] = len(declared.nodes)
             except UsageError as error:
                 if read is None:
-                    raise
-                read[path] = error
-        self.own = list(self._by_id)
-        if not self.own:
+                    self._leave_out(os.path.relpath(path, settings.root), error, [])
+                else:
+                    read[path] = error
+        own = list(self._by_id)
+        if not own and not self.faults:
             raise UsageError(
                 f"no @asset, @task or @sensor found in {', '.join(files) or settings.root}",
                 "Run barca inside a project, or name the file: `barca list pipeline.py`.",
             )
-        for node_id in self.own:
+        for node_id in own:
             self._add_with_upstream(self._by_id[node_id])
         self.has_sinks = any(node.sinks for node in self.nodes.values())
         if self.has_sinks:
-            from barca.planner.declaring.sinks import check_sinks
-
-            check_sinks(self.nodes.values(), settings.root, settings.environ)
+            self._check_sinks(settings)
+        self.own = [node_id for node_id in own if node_id in self.nodes]
 
     def find(self, name: str) -> Node:
         """The node that a user means by an id, a name or a function name."""
@@ -65,7 +85,12 @@ class Graph:
         if len(found) > 1:
             raise UsageError(f"'{name}' could be {some([n.id for n in found])}", "Give the full id.")
         if not found:
+            for node_id, error in self._left_out.items():
+                if name.removeprefix("./") in (node_id, node_id.rpartition(":")[2]):
+                    raise UsageError(f"'{name}' is not loaded: {error.message}", error.remediation)
             hint = suggest(name, [node.name for node in self.nodes.values()])
+            if self.faults:
+                hint += f" It may be in what could not be loaded: {self.faults[0].error.message}."
             raise UsageError(
                 f"'{name}' not found. Available: {some(list(self.nodes))}", (hint + " " + _LIST_HINT).strip()
             )
@@ -84,6 +109,27 @@ class Graph:
 
     def inputs(self, node_id: str) -> list[str]:
         return list(dict.fromkeys(edge.upstream for edge in self.edges[node_id]))
+
+    def _leave_out(self, file: str, error: UsageError, node_ids: Iterable[str]) -> None:
+        if not self._tolerant:
+            raise error
+        fault = next((each for each in self.faults if each.error.message == error.message), None)
+        if fault is None:
+            self.faults.append(fault := Fault(file, error))
+        for node_id in node_ids:
+            if node_id not in self._left_out:
+                self._left_out[node_id] = error
+                fault.nodes.append(node_id)
+
+    def _check_sinks(self, settings: Settings) -> None:
+        from barca.planner.declaring.sinks import sink_faults
+
+        for node, error in sink_faults(self.nodes.values(), settings.root, settings.environ):
+            self._leave_out(node.file, error, [node.id])
+        for node in list(self.nodes.values()) if self._left_out else ():
+            for error in filter(None, map(self._left_out.get, [node.id, *self.inputs(node.id)])):
+                self._leave_out(node.file, error, [node.id])
+                self.nodes.pop(node.id, None)
 
     def _pipeline_source(self, path: str, named: bool) -> Source | None:
         data = self.modules.read(path)
@@ -108,12 +154,13 @@ class Graph:
     def _load(self, source: Source) -> Declarations:
         if source.path not in self.files:
             self.files[source.path] = declarations_of(self._names, source)
+            for function, error in self.files[source.path].faults.items():
+                self._leave_out(source.label, error, [f"{source.label}:{function}"])
             for node in self.files[source.path].nodes.values():
                 other = self._by_id.setdefault(node.id, node)
                 if other is not node:
-                    raise UsageError(
-                        f"{node.place}: the name '{node.id}' is taken by {other.place}", "Rename one."
-                    )
+                    taken = f"{node.place}: the name '{node.id}' is taken by {other.place}"
+                    self._leave_out(node.file, UsageError(taken, "Rename one."), [node.id])
                 for name in {node.id, node.function, f"{node.file}:{node.function}"}:
                     self._by_name.setdefault(name, []).append(node)
         return self.files[source.path]
@@ -123,6 +170,8 @@ class Graph:
             file_read = self.files.get(upstream.path) or self._load(
                 self.modules.source(upstream.path, upstream.module)
             )
+            if upstream.function in file_read.faults:
+                raise file_read.faults[upstream.function]
             return file_read.nodes[upstream.function]
         file, _, function = upstream.name.rpartition(":")
         for folder in (self.modules.root, os.path.dirname(reader.path)):
@@ -152,8 +201,15 @@ class Graph:
         return [node for node in found if node.id == name] or found
 
     def _add_with_upstream(self, start: Node) -> None:
+        path: dict[str, Iterator[Edge]] = {start.id: iter(())}
+        try:
+            path[start.id] = iter(self._link(start))
+            self._descend(path)
+        except UsageError as error:
+            self._leave_out(self._by_id[next(reversed(path))].file, error, reversed(path))
+
+    def _descend(self, path: dict[str, Iterator[Edge]]) -> None:
         """Depth first without recursion, since a chain may be thousands of nodes long."""
-        path = {start.id: iter(self._link(start))}
         while path:
             node_id = next(reversed(path))
             edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
@@ -167,9 +223,12 @@ class Graph:
                     "Remove one of those inputs.",
                 )
             else:
+                path[edge.upstream] = iter(())  # so that it is blamed if it cannot be linked
                 path[edge.upstream] = iter(self._link(self._by_id[edge.upstream]))
 
     def _link(self, node: Node) -> list[Edge]:
+        if node.id in self._left_out:
+            raise self._left_out[node.id]
         if node.id not in self.edges:
             upstreams = [self._resolve(node, upstream) for upstream in upstreams_of(node)]
             wiring = self.wirings[node.id] = wire(node, upstreams)

@@ -56,6 +56,14 @@ _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
 }
 
 
+class _Unreadable(UsageError):
+    """Importing the file may fail on this too, so it takes out the whole file."""
+
+
+class BadCron(UsageError):
+    """A schedule that could never fire."""
+
+
 class Declarations:
     """`nodes` by function name, and what a worker must know before it imports their file."""
 
@@ -63,6 +71,7 @@ class Declarations:
         self._names, self._module, self._loaded = names, module, loaded
         self._constants = Constants(names, lambda: self._reach)
         self.nodes: dict[str, Node] = {}
+        self.faults: dict[str, UsageError] = {}  # by function: the nodes that are wrongly declared
         for statement in source.statements:
             try:
                 self._read(statement)
@@ -97,10 +106,15 @@ class Declarations:
                 "Rename one of them.",
             )
         ((position, kind),) = decorators.items()
-        self.nodes[tree.name] = self._node(statement, tree, kind, tree.decorator_list[position])
+        given = _keywords(statement, kind, tree.decorator_list[position])
+        try:
+            self.nodes[tree.name] = self._node(statement, tree, kind, given)
+        except _Unreadable:
+            raise
+        except UsageError as error:
+            self.faults[tree.name] = error
 
-    def _node(self, statement: Statement, function: Function, kind: str, decorator: ast.expr) -> Node:
-        given = _keywords(statement, kind, decorator)
+    def _node(self, statement: Statement, function: Function, kind: str, given: dict[str, ast.expr]) -> Node:
         options: dict[str, Any] = {}
         for name, (is_valid, description) in _PLAIN_OPTIONS.items():
             if name in given and (value := self._value(statement, name, given[name])) is not None:
@@ -171,9 +185,11 @@ class Declarations:
             from barca.planner.declaring.cron import cron_fault
 
             if fault := cron_fault(value.cron):
-                raise error_at(
-                    statement, expression, f"Schedule({value.cron!r}) {fault}", 'Write it like "0 5 * * *".'
-                )
+                cause = f"Schedule({value.cron!r}) {fault}"
+                raise BadCron(*error_at(statement, expression, cause, 'Write it like "0 5 * * *".').args)
+            if not (value.batch in (None, "none", "all") or _is_whole(value.batch)):
+                fix = 'Use a whole number of at least 1, "all" or "none".'
+                raise error_at(statement, expression, f"the schedule's batch= is {value.batch!r}", fix)
             if not _is_whole(value.max_failures) and value.max_failures != 0:
                 raise error_at(
                     statement, expression, "max_failures= is not a count", "Make it a whole number."
@@ -316,12 +332,13 @@ def _upstream(statement: Statement, expression: ast.expr, value: object) -> Upst
 
 
 def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:
-    return error_at(
+    error = error_at(
         statement,
         expression,
         f"cannot read {option}= of {statement.label} without running the file: {reason}",
         f"Write {option}= with literals, decorated functions defined above it, and constants assigned once.",
     )
+    return _Unreadable(*error.args)
 
 
 def _too_many(statement: Statement, expression: ast.expr) -> UsageError:

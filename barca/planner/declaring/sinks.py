@@ -4,7 +4,7 @@ import ast
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from barca.errors import UsageError, suggest
@@ -78,31 +78,38 @@ def folded(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFKD", name).casefold()
 
 
-def check_sinks(nodes: Iterable[Node], root: str, environ: Mapping[str, str]) -> None:
-    """A sink claims its path and all below it. A partitioned file claims every name a key could give it."""
+def sink_faults(
+    nodes: Iterable[Node], root: str, environ: Mapping[str, str]
+) -> Iterator[tuple[Node, UsageError]]:
     claims: list[tuple[str, str, Node, Sink]] = []
     state = folded(os.path.realpath(f"{root}/.barca")) + "/"
     for node in nodes:
         for sink in node.sinks:
-            if repeated := [name for name in sink.partition_by if name in node.dimensions]:
-                raise UsageError(
-                    f"{sink.place}: `{repeated[0]}` is a dimension of {node.name}, so it is a level already",
-                    "Remove it from partition_by=.",
-                )
-            start, end = locate(sink, root, environ), ""
-            if node.dimensions and not sink.is_dataset:
-                start, extension = os.path.splitext(start)
-                start, end = f"{start}_{min(node.dimensions)}_", folded(extension) + "/"
-            start = folded(start if is_url(start) else os.path.realpath(start))
-            if (start + "/").startswith(state):
-                raise UsageError(
-                    f"{sink.place}: the sink {sink.path} is in .barca/", "Choose another folder."
-                )
-            claims.append((start if end else start + "/", end, node, sink))
-    _refuse_overlaps(sorted(claims, key=lambda claim: claim[0]))
+            try:
+                claims.append((*_claim(node, sink, locate(sink, root, environ), state), node, sink))
+            except UsageError as error:
+                yield node, error
+    yield from _overlaps(sorted(claims, key=lambda claim: claim[0]))
 
 
-def _refuse_overlaps(claims: list[tuple[str, str, Node, Sink]]) -> None:
+def _claim(node: Node, sink: Sink, start: str, state: str) -> tuple[str, str]:
+    """A sink claims its path and all below it. A partitioned file claims every name a key could give it."""
+    if repeated := [name for name in sink.partition_by if name in node.dimensions]:
+        raise UsageError(
+            f"{sink.place}: `{repeated[0]}` is a dimension of {node.name}, so it is a level already",
+            "Remove it from partition_by=.",
+        )
+    end = ""
+    if node.dimensions and not sink.is_dataset:
+        start, extension = os.path.splitext(start)
+        start, end = f"{start}_{min(node.dimensions)}_", folded(extension) + "/"
+    start = folded(start if is_url(start) else os.path.realpath(start))
+    if (start + "/").startswith(state):
+        raise UsageError(f"{sink.place}: the sink {sink.path} is in .barca/", "Choose another folder.")
+    return start if end else start + "/", end
+
+
+def _overlaps(claims: list[tuple[str, str, Node, Sink]]) -> Iterator[tuple[Node, UsageError]]:
     """A claim is how its paths start and, if a key follows, how the name with the key in it ends."""
     for position, (start, end, node, sink) in enumerate(claims):
         for other_start, other_end, other_node, other in claims[position + 1 :]:
@@ -110,8 +117,9 @@ def _refuse_overlaps(claims: list[tuple[str, str, Node, Sink]]) -> None:
                 break
             name = (other_start[len(start) :] + other_end).partition("/")[0] + "/"
             if name.endswith(end):
-                raise UsageError(
+                error = UsageError(
                     f"{other.place}: the sink {other.path} of {other_node.name} collides with the sink "
                     f"{sink.path} of {node.name} ({sink.place})",
                     "Give each a path of its own. Names that differ only in case count as one.",
                 )
+                yield from ((other_node, error), (node, error))
