@@ -1,6 +1,7 @@
 """What a key's earlier result means apart from the cache: a pin, a sensor's last word, a sign of drift."""
 
 from barca.errors import UsageError
+from barca.planner.hashing import same_result
 from barca.planner.keys import text_of
 from barca.planner.known import Known
 from barca.planner.nodes import Node
@@ -31,9 +32,20 @@ def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) 
         for name, part in zip(step.table.keys.dimensions, step.table.keys.parts(step.index), strict=True):
             how += f" --partition {name}={text_of(part)}"
         raise UsageError(
-            f"the pinned result of the Manual node '{step.id}' is missing or damaged",
+            f"the pinned result of the {'scheduled' if node.schedule else 'Manual'} node '{step.id}' "
+            "is missing or damaged",
             f"Restore its file or use the remote store that has it, or compute a new one with `barca {how}`.",
         )
+    return None
+
+
+def last_success_if_current(step: Step, tokens: list[str], known: Known) -> Record | None:
+    """A task's last success, if it had this code and these inputs. An earlier one has been acted over."""
+    for run_hash, record_id in known.candidates(step.table.node.id, step.key)[:1]:
+        if run_hash == step.run_hash and all(
+            map(same_result, (last := known.record(record_id)).inputs, tokens)
+        ):
+            return last
     return None
 
 

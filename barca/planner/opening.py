@@ -54,7 +54,7 @@ class Opener:
     def keeps_sheet(self, table: Table) -> bool:
         node = table.node
         excepted = node.id in self._scope.pinned or node.id in self._scope.behind
-        return bool(node.dimensions) and node.kind == "asset" and not excepted
+        return bool(node.dimensions) and table.reusable and not excepted
 
     def unmatched(self) -> list[tuple[str, str]]:
         """The `--partition` values that are no key, as far as the keys are known."""

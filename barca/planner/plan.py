@@ -18,8 +18,9 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
+from barca.errors import UsageError
 from barca.planner import hashing
-from barca.planner.earlier import compare_with_previous, standing_record
+from barca.planner.earlier import compare_with_previous, last_success_if_current, standing_record
 from barca.planner.evidence import FILE, FOLDER, GLOB
 from barca.planner.known import Known
 from barca.planner.lookup import Why, differences, newest_match
@@ -56,8 +57,8 @@ class Plan:
             if node_id not in scope.skipped:
                 self._add_table(node_id)
         self._advance()
-        for table in self.tables.values():  # keys that are wrong are refused before anything runs
-            self.opener.find_keys(table)
+        for table in () if scope.tick else self.tables.values():
+            self.opener.find_keys(table)  # keys that are wrong are refused before anything runs
 
     @property
     def outdated(self) -> bool:
@@ -107,7 +108,11 @@ class Plan:
             i for run_hash, i in self.known.candidates(table.node.id, step.key) if run_hash == step.run_hash
         ]
         self.known.evidence.forget()
-        record = newest_match(self.known, table, ids, self._tokens(step), ())
+        record = (
+            last_success_if_current(step, self._tokens(step), self.known)
+            if table.node.kind == "task"
+            else newest_match(self.known, table, ids, self._tokens(step), ())
+        )
         if record is None or record.id in self.progress.lost:
             return False
         self._settle(step, record)
@@ -129,7 +134,7 @@ class Plan:
     def sunk(self, step: Step, record: Record, failure: Failure | None) -> None:
         self.awaited_sinks -= 1
         if failure:
-            self.progress.note_sink_failure(structs.replace(record, outcome=Outcome(failure=failure)))
+            self.progress.note_fault(structs.replace(record, outcome=Outcome(failure=failure)))
             self._stop(step, State.FAILED)
             return
         assert step.table.sunk
@@ -155,6 +160,7 @@ class Plan:
         env = declared_values(node.env, modules.root, modules.environ) if node.env else {}
         table = self.tables[node_id] = Table(graph.wirings[node_id], len(self.tables), env)
         table.results = self.known.history(node_id).results
+        table.reusable |= node_id in self.scope.following
         for edge in () if self.scope.is_whole_pin(node_id) else table.edges:
             source = self.tables[edge.upstream]
             table.sensors |= source.sensors | {source} if source.node.kind == "sensor" else source.sensors
@@ -168,7 +174,11 @@ class Plan:
     def _advance(self) -> None:
         while self._inputs_settled or self._openable:
             if not self._inputs_settled:
-                self._open(self._openable.popleft())
+                table = self._openable.popleft()
+                try:
+                    self._open(table)
+                except UsageError as error:
+                    self._refuse(table, "", error)
                 continue
             step = self._inputs_settled.popleft()
             if step.state is State.PENDING:
@@ -198,11 +208,19 @@ class Plan:
         table.steps[index] = step
         if table.sheet.ids[index]:
             table.sheet.put(index, BLANK, None, 0, "")
-        if table.results and (record := standing_record(step, self.scope, self.known, self.progress)):
+        try:
+            record = standing_record(step, self.scope, self.known, self.progress) if table.results else None
+        except UsageError as error:
+            self._refuse(table, step.key, error)
+            record = None
+        if record:
             self._settle(step, record)
             return
         if self.progress.failed and (table.node.id, step.key) in self.progress.failed:
             self._stop(step, State.FAILED)
+            return
+        if self.scope.tick and table.node.id in self.scope.pinned:  # with no result, and not a tick's to run
+            self._stop(step, State.BLOCKED)
             return
         for link in table.links:
             if above := link.step(index):
@@ -214,6 +232,15 @@ class Plan:
                 step.unavailable += above.state is not State.MADE or above.table.sunk is not None
         self._decide(step)
 
+    def _refuse(self, table: Table, key: str, error: UsageError) -> None:
+        """Wrong keys or a lost pin end a command. In a tick they stop only what depends on them."""
+        if not self.scope.tick:
+            raise error
+        outcome = Outcome(failure=Failure(str(error)))
+        self.progress.note_fault(
+            Record(0, table.node.id, key, table.definition, "", (), "", outcome, time.time())
+        )
+
     def _decide(self, step: Step) -> None:
         table, node = step.table, step.table.node
         tokens = self._tokens(step)
@@ -221,7 +248,10 @@ class Plan:
             return
         step.run_hash = hashing.run_hash(table.definition, repr(table.keys.values[step.index]), tokens)
         if node.kind != "asset":
-            self._explain(step, Why(node.kind))
+            if not table.reusable:
+                self._explain(step, Why(node.kind))
+            elif not step.unsettled:
+                self._follow(step, tokens)
             return
         candidates = self.known.candidates(node.id, step.key) if table.results else []
         ids = [record_id for run_hash, record_id in candidates if run_hash == step.run_hash]
@@ -246,6 +276,13 @@ class Plan:
             self._explain(
                 step, Why("not_materialized"), ids[0] if ids else candidates[0][1] if candidates else 0
             )
+
+    def _follow(self, step: Step, tokens: list[str]) -> None:
+        if record := last_success_if_current(step, tokens, self.known):
+            self._settle(step, record)
+        else:
+            earlier = self.known.candidates(step.table.node.id, step.key)
+            self._explain(step, Why("task"), earlier[0][1] if earlier else 0)
 
     def _revert_to(self, record: Record) -> None:
         if record.key and self.known.evicted(record.id):
@@ -286,10 +323,10 @@ class Plan:
         table, node, outcome = step.table, step.table.node, step.outcome
         assert outcome and outcome.artifact
         tokens = tuple(self._tokens(step))
+        # Each run of a task is news to the tasks that follow it, whatever it returned.
+        content = outcome.artifact.digest + (f" {self.progress.run}" if node.kind == "task" else "")
         result = (
-            adopted.result
-            if adopted
-            else hashing.result_id(step.run_hash, tokens, outcome.reads, outcome.artifact.digest)
+            adopted.result if adopted else hashing.result_id(step.run_hash, tokens, outcome.reads, content)
         )
         record = _record_of(step, tokens, result, outcome)
         record.accepted = bool(adopted)
@@ -314,7 +351,8 @@ class Plan:
             self.awaited_sinks += 1
             return
         stamp, table.record = (table.stamp(step.index), None) if node.dimensions else (BLANK, record)
-        table.sheet.put(step.index, stamp, record.token(node.by_value), record.id, " ".join(reads))
+        watched = "" if node.kind == "task" else " ".join(reads)
+        table.sheet.put(step.index, stamp, record.token(node.by_value), record.id, watched)
         if node.kind == "sensor" and reads and reads[0]:
             table.sensed.update(
                 name for kind, name, _ in self.known.reads(reads[0]).items if kind in (FILE, FOLDER, GLOB)
@@ -345,7 +383,7 @@ class Plan:
                 waiting += below.dependents
 
     def _must_run(self, table: Table) -> bool:
-        return table.node.kind != "asset" or table.node.id in self.scope.forced
+        return not table.reusable or table.node.id in self.scope.forced
 
 
 def _record_of(step: Step, tokens: tuple[str, ...], result: str, outcome: Outcome) -> Record:

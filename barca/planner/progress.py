@@ -36,8 +36,8 @@ class Progress:
     def has_run(self, node: str) -> bool:
         return node in self.tallies
 
-    def note_sink_failure(self, record: Record) -> None:
-        """This record is never stored: the step itself has a result."""
+    def note_fault(self, record: Record) -> None:
+        """A failure that is not the function's, such as a sink's. This record is never stored."""
         self.tallies.setdefault(record.node, Tally()).failures += 1
         self.failed[record.node, record.key] = record
 

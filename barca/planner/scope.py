@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from barca.errors import UsageError, some
 from barca.planner.graph import Graph
 from barca.planner.nodes import Mode, Node
 from barca.planner.selection import Selection
+from barca.planner.ticks import keeps_to_its_own_ticks, updated_by
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -19,6 +20,7 @@ class Request(Struct, frozen=True, kw_only=True):
     selection: Selection = {}
     batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
     dry_run: bool = False
+    tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
 
     @property
     def executes(self) -> bool:
@@ -29,14 +31,17 @@ class Scope:
     def __init__(
         self, graph: Graph, request: Request, has_result: Callable[[str], bool], pins: bool = True
     ) -> None:
+        self.tick = graph.find(request.tick) if request.tick else None
+        if self.tick:
+            request = _as_tick(request, self.tick)
         self.graph, self.request = graph, request
         self.targets = {name: _target(graph, request.command, name) for name in request.targets}
         nodes = graph.nodes
-        roots = [node.id for node in self.targets.values()]
+        roots = updated_by(graph, self.tick) if self.tick else [node.id for node in self.targets.values()]
         roots = roots or [n for n in graph.own if nodes[n].kind != "task" or request.command == "status"]
         self._named = {graph.find(name).id for name in request.refresh}
         manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
-        self.pinned = set(filter(has_result, manual))
+        self.pinned = manual if self.tick else set(filter(has_result, manual))
         stops = [] if request.command == "status" else list(filter(self.is_whole_pin, self.pinned))
         self.order = graph.cone(roots, stops)
         if self.targets and request.command in ("get", "run"):
@@ -52,6 +57,11 @@ class Scope:
         self.outputs = (
             roots if self.targets else [n for n in self.order if n not in read and n not in self.skipped]
         )
+        self.following: set[str] = set()  # tasks that run only if something changed since their last success
+        if self.tick:
+            self.outputs = [*(n for n in roots[1:] if n not in read), self.tick.id]
+            tasks = {n for n in self.order if nodes[n].kind == "task"}
+            self.following = tasks - self.pinned - set(graph.cone([self.tick.id], stops))
         self.batch = self._batch_overrides()
 
     def is_whole_pin(self, node_id: str) -> bool:
@@ -59,6 +69,8 @@ class Scope:
         return node_id in self.pinned and not self.graph.nodes[node_id].dimensions
 
     def _may_pin(self, node: Node, roots: list[str]) -> bool:
+        if self.tick and keeps_to_its_own_ticks(node, self.tick):
+            return True
         if node.freshness != "manual" or node.kind == "sensor" or node.id in self._named:
             return False
         return node.id not in roots if node.kind == "task" else not self.request.refresh_all
@@ -139,6 +151,12 @@ class Scope:
             size = 1 if text == "none" else text if text == "all" else int(text)
             overrides |= {node.id: size for node in nodes if node.batch is not None}
         return overrides
+
+
+def _as_tick(request: Request, node: Node) -> Request:
+    batch = {"": str(node.schedule.batch)} if node.schedule and node.schedule.batch else {}
+    command = "run" if node.kind == "task" else "get"
+    return structs.replace(request, command=command, targets=[node.id], batch=batch)
 
 
 def _target(graph: Graph, command: str, name: str) -> Node:

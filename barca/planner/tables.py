@@ -113,6 +113,7 @@ class Table:
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
         self.opened = False
+        self.reusable = self.node.kind == "asset"  # an earlier result may stand; a tick adds some tasks
         self.record: Record | None = None  # of an unpartitioned node, once it is settled
         self.sunk: list[int] | None = None  # in a run, the record that all its sinks hold for each row
         self.gates = 0  # upstream tables that must open or finish before it can open

@@ -128,7 +128,7 @@ class Fusion:
                 (self._chains if _follows_its_key(call[0].table) else self._queue).appendleft(call)
 
     def release(self, step: Step) -> None:
-        if step.table.node.kind == "asset":
+        if step.table.reusable:
             self._locks.release(self._claim_place(step))
 
     def _gather(self, idle: bool) -> None:
@@ -163,7 +163,7 @@ class Fusion:
         """The steps of the call that are this run's to compute. Another run may be on them, or be done."""
         plan = self._plan
         call = [step for step in call if step.state is State.DUE]
-        if call and call[0].table.node.kind == "asset":
+        if call and call[0].table.reusable:
             if not all(self._locks.take(self._claim_place(step)) for step in call):
                 self._on_wait(call[0])
                 self.hand_back([call], _CLAIM_RETRY_SECONDS)

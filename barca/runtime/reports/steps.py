@@ -235,7 +235,7 @@ def _entry(plan: Plan, table: Table, reasons: dict[int, Why], running: int) -> D
     if table.env:
         entry["env"] = wording.shown_env(table.env)
     if not running and node.id in plan.scope.pinned:
-        entry["detail"] = "Manual: its last result is served as it is"
+        entry["detail"] = f"{node.freshness.title()}: its last result is served as it is"
     if not running and node.id in plan.scope.behind:
         origin = plan.scope.graph.nodes[plan.scope.behind[node.id]].name
         entry["warning"] = (
@@ -269,12 +269,24 @@ def _predicted(project: Project, plan: Plan, table: Table, verdict: Verdict) -> 
     return entry
 
 
+def _missing_pin(plan: Plan, node: str) -> str:
+    """What a tick's node is waiting for, unless something above it failed."""
+    scope = plan.scope
+    cone = scope.graph.cone([node], filter(scope.is_whole_pin, scope.pinned))
+    if any(plan.progress.tallies[n].failures for n in cone if plan.progress.has_run(n)):
+        return ""
+    names = [plan.tables[n].node.name for n in cone if n in scope.pinned and not plan.tables[n].ended]
+    return f"'{names[0]}' has yet to be computed, which this tick never does" if names else ""
+
+
 def _happened(plan: Plan, table: Table, run: Run) -> Document:
     node, tally = table.node, plan.progress.tallies.get(table.node.id)
     if tally is None:
         if table.ended:
             return _entry(plan, table, {}, 0) | {"status": "cached"}
         reason = "cancelled" if run.status == "cancelled" else "upstream_failed"
+        if plan.scope.tick and reason == "upstream_failed" and (pin := _missing_pin(plan, node.id)):
+            return {"id": node.id, "kind": node.kind, "status": "skipped", "reason": "blocked", "detail": pin}
         return {
             "id": node.id,
             "kind": node.kind,

@@ -30,6 +30,8 @@ def detail(plan: Plan, node: str, why: Why) -> str:
     if why.changed:
         more = f" (+{len(why.changed) - 1} more)" if len(why.changed) > 1 else ""
         return f"changed: {why.changed[0]}{more}"
+    if node in plan.scope.following:
+        return "it has not succeeded with this code and these inputs"
     if why.reason == "refresh_cascade":
         return f"below '{plan.scope.graph.nodes[plan.scope.forced[node][1]].name}', which is refreshed"
     return _DETAILS[why.reason]
@@ -53,7 +55,7 @@ def drift(project: Project, plan: Plan) -> dict[str, str]:
     pinned = [
         n for n in plan.scope.order if n in plan.scope.pinned and project.graph.nodes[n].kind == "asset"
     ]
-    if not pinned:
+    if not pinned or plan.scope.tick:
         return {}
     unpinned = project.plan(Request(command="status", targets=pinned), pins=False)
     found = verdicts(unpinned)
