@@ -13,7 +13,7 @@ def main() -> None:
         _reopen_closed_streams()
     argv, code = sys.argv[1:], None
     # The first two must work when the engine does not, and the others use this process's stdin or directory.
-    here = argv[:1] in (["engine"], ["doctor"], ["sql"]) or argv[:2] == ["state", "reset"]
+    here = argv[:1] in (["engine"], ["doctor"], ["sql"], ["debug"]) or argv[:2] == ["state", "reset"]
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):

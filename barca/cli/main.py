@@ -6,7 +6,7 @@ import traceback
 import click
 
 from barca import __version__, timing
-from barca.cli import doctor, engine, history, inspecting, running, space, sql, state
+from barca.cli import debug, doctor, engine, history, inspecting, running, space, sql, state
 from barca.cli.console import Console
 from barca.cli.context import Context
 from barca.errors import BarcaError, Cancelled, InfraError, UsageError
@@ -34,7 +34,7 @@ for _command in (
     *(inspecting.list_nodes, inspecting.plan, inspecting.status),
     *(history.history, history.logs, history.stats),
     *(sql.sql, state.state),
-    *(space.gc, doctor.doctor),
+    *(space.gc, doctor.doctor, debug.debug),
 ):
     barca.add_command(_command)
 

@@ -13,7 +13,7 @@ _LEDGER = (
     "If it ends here every time, the ledger may be damaged: "
     "`barca state restore --from .barca/metadata.db` rebuilds it."
 )
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
+CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 _kept_alive: list[object] = []
 
 
@@ -48,7 +48,7 @@ def _report_crashes(argv: list[str]) -> None:
         error = InfraError(f"Barca crashed with {signal.Signals(number).name}", f"{_AGAIN} {_LEDGER}")
         os._exit(_report(argv, error))
 
-    for number in _CRASHES:
+    for number in CRASHES:
         ctypes.CDLL(None).signal(number, crashed)
     _kept_alive.append(crashed)
 

@@ -40,7 +40,7 @@ class Opener:
         """Give a table that has keys its links and its sheet. Returns the rows that the sheet leaves open."""
         known, node = self._known, table.node
         if not self._scope.is_whole_pin(node.id):
-            self._link(table)
+            self.link(table)
         basis = table.basis() if node.dimensions and table.results and self.keeps_sheet(table) else None
         sheet = known.sheet(node.id, basis, table.keys) if basis else None
         table.sheet = sheet or Sheet(len(table.keys))
@@ -117,7 +117,7 @@ class Opener:
                 return source.keys
         return Keys(axes, f"{node.place}: {node.name}")
 
-    def _link(self, table: Table) -> None:
+    def link(self, table: Table) -> None:
         keys = table.keys
         for edge in table.edges:
             source = self._tables[edge.upstream]

@@ -8,6 +8,8 @@ RUN_SHIFT = 32
 """A record's id is its run's number followed by a counter, so runs need not agree on ids."""
 SINK_ERROR = "SinkError: "
 """Starts the failure of a step that has a result, which one of its sinks lacks."""
+BREAKPOINT = "Breakpoint: it reached a breakpoint, and a run has no terminal"
+"""The failure of a step that opened pdb. Trying again would not help."""
 
 
 class Artifact(Struct, frozen=True, array_like=True, gc=False):

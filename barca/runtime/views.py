@@ -14,6 +14,7 @@ from barca.planner.scope import Request
 from barca.planner.tables import Table
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.runtime.reports.commands import command_to_make
 from barca.runtime.reports.status import status_report
 from barca.runtime.reports.wording import Document
 from barca.sizes import human
@@ -154,8 +155,4 @@ class Views:
             )
 
     def _how_to_make(self, node: Node) -> str:
-        settings = self._project.settings
-        name = node.name if node.name in self.nodes else node.id
-        flags = f" --refresh {name}" if node.kind == "asset" and node.freshness == "manual" else ""
-        flags += f" --env {settings.env}" if settings.env_source == "--env" else ""
-        return f"Run `barca {'run' if node.kind == 'task' else 'get'} {name}{flags}`."
+        return f"Run `{command_to_make(self._project, node)}`."

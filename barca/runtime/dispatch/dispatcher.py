@@ -15,7 +15,7 @@ from barca.config import Settings
 from barca.errors import InfraError
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, input_rows
-from barca.planner.records import Failure, Outcome
+from barca.planner.records import BREAKPOINT, Failure, Outcome
 from barca.planner.tables import State, Step
 from barca.runtime.dispatch.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
 from barca.runtime.dispatch.fans import Fans
@@ -265,7 +265,7 @@ class Dispatcher:
                 log_failure(self._ledger.log, steps, step, outcome.failure)
             if not outcome.failure:
                 self._plan.made(step, outcome)
-            elif step.attempts < node.retries or self.cancelled:
+            elif (step.attempts < node.retries and outcome.failure.error != BREAKPOINT) or self.cancelled:
                 again.append(step)
                 if not self.cancelled:
                     first_line = outcome.failure.error.partition("\n")[0]

@@ -7,12 +7,13 @@ from barca.formats import count
 from barca.planner.lookup import Why
 from barca.planner.nodes import Expression, Mode
 from barca.planner.plan import Plan
-from barca.planner.records import SINK_ERROR, Record
+from barca.planner.records import BREAKPOINT, SINK_ERROR, Record
 from barca.planner.tables import Table, step_id
 from barca.planner.verdicts import Verdict, verdicts
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.runtime.reports import wording
+from barca.runtime.reports.commands import command_to_debug
 from barca.runtime.reports.outputs import final_output
 from barca.runtime.reports.wording import Document
 from barca.store.artifacts import node_folder
@@ -143,6 +144,10 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
         )
         if failure.error.startswith(SINK_ERROR):
             error.remediation = "Fix the sink and run the same command again: the step's result is cached."
+        elif failure.error == BREAKPOINT:
+            table = plan.tables[record.node]
+            row = next((row for row, step in table.steps.items() if step.key == record.key), 0)
+            error.remediation = f"Run `{command_to_debug(project, table, row)}` to stop there."
         elif _is_under_src(project.settings.root, failure.error):
             error.remediation = "That module is in src/. Run `pip install -e .`, or set PYTHONPATH=src."
         return error

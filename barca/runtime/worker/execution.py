@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from barca import branches
 from barca.errors import BranchResultError
 from barca.markers import Failed
-from barca.planner.records import Failure, Outcome
+from barca.planner.records import BREAKPOINT, Failure, Outcome
 from barca.runtime.messages import (
     Began,
     BranchJob,
@@ -28,6 +28,7 @@ from barca.runtime.messages import (
 )
 from barca.runtime.worker import hooks, importing
 from barca.runtime.worker.channel import Channel
+from barca.runtime.worker.hooks.breakpoints import Breakpoint
 from barca.runtime.worker.inputs import Inputs, Made
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
@@ -143,7 +144,7 @@ class Executor:
         if job.node not in self._functions:
             self._functions[job.node] = getattr(import_module(spec.module), spec.function)
         with ExitStack() as cleanup:
-            returned = _awaited(self._functions[job.node](**inputs.arguments(spec, job, cleanup)))
+            returned = awaited(self._functions[job.node](**inputs.arguments(spec, job, cleanup)))
             returned = values.drained(returned)
             if self._channel.forked:
                 self._channel.end_fork(None)
@@ -187,7 +188,7 @@ class Executor:
     def _run_branch(self, job: BranchJob) -> Result:
         from ray import cloudpickle
 
-        value = values.drained(_awaited(pickle.loads(job.call)()))
+        value = values.drained(awaited(pickle.loads(job.call)()))
         try:
             is_relation = values.library_of(value) == "duckdb"
             returned = cloudpickle.dumps((is_relation, values.pack(value, None) if is_relation else value))
@@ -211,6 +212,8 @@ class Executor:
             if not outcome.failure:
                 is_relation, value = pickle.loads(result.returned)
                 returned.append(value.unpack("duckdb") if is_relation else value)
+            elif outcome.failure.error == BREAKPOINT:
+                raise Breakpoint
             elif result.returned:
                 raise BranchResultError(
                     f"parallel() branch {number}{outcome.failure.error.removeprefix(_UNRETURNABLE)}"
@@ -234,7 +237,7 @@ def _return_to(root: str) -> None:
     os.chdir(root)
 
 
-def _awaited(returned: Any) -> Any:
+def awaited(returned: Any) -> Any:
     if type(returned) is not CoroutineType:
         return returned
     import asyncio

@@ -8,7 +8,16 @@ the access, and nothing here may change what the observed code returns or raises
 import sys
 from functools import cache
 
-from barca.runtime.worker.hooks import arrow, audit, databases, dataframes, environment, patching, report
+from barca.runtime.worker.hooks import (
+    arrow,
+    audit,
+    breakpoints,
+    databases,
+    dataframes,
+    environment,
+    patching,
+    report,
+)
 from barca.runtime.worker.hooks.report import Listener, paused
 
 __all__ = ["Listener", "install", "paused", "report"]
@@ -24,5 +33,6 @@ def install(listener: Listener | None) -> None:
 def _hook_everything() -> None:
     with paused():
         environment.mark_listed_names()
-        patching.watch([*audit.HOOKS, *environment.HOOKS, *dataframes.HOOKS, *arrow.HOOKS, *databases.HOOKS])
+        watched = (audit, environment, dataframes, arrow, databases, breakpoints)
+        patching.watch([hook for module in watched for hook in module.HOOKS])
         sys.addaudithook(audit.on_event)
