@@ -14,6 +14,8 @@ def main() -> None:
     argv, code = sys.argv[1:], None
     # The first two must work when the engine does not, and the others use this process's stdin or directory.
     here = argv[:1] in (["engine"], ["doctor"], ["sql"], ["debug"]) or argv[:2] == ["state", "reset"]
+    # A server may outlive this machine's engine, and so must whoever waits for it.
+    here = here or argv[:1] in (["serve"], ["queue"]) or any(word.startswith("--server") for word in argv)
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):

@@ -63,24 +63,37 @@ def is_private(folder: str) -> bool:
 
 def send(path: str, argv: list[str]) -> int | None:
     """The command's exit code, or None if no engine took it."""
-    connection = _socket.socket(_socket.AF_UNIX)
+    umask = os.umask(0o077)
+    os.umask(umask)
     try:
-        if not is_private(os.path.dirname(path)):
-            return None
-        connection.connect(path)
-        umask = os.umask(0o077)
-        os.umask(umask)
-        request = marshal.dumps((argv, os.getcwd(), dict(os.environ), umask))
-        descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (1, 2))
-        connection.sendmsg(
-            [len(request).to_bytes(4)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)]
-        )
-        connection.sendall(request)
-        return _await_exit_code(connection)
-    except OSError:
+        connection = hand_over(path, (argv, os.getcwd(), dict(os.environ), umask), (1, 2))
+    except FileNotFoundError:  # the working directory is gone
         return None
+    if connection is None:
+        return None
+    try:
+        return _await_exit_code(connection)
     finally:
         connection.close()
+
+
+def hand_over(path: str, request: tuple[object, ...], streams: tuple[int, int]) -> _socket.socket | None:
+    """`request` is the arguments, directory, environment and umask. None if no engine listens."""
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        if is_private(os.path.dirname(path)):
+            connection.settimeout(None)
+            connection.connect(path)
+            data = marshal.dumps(request)  # type: ignore[arg-type]
+            descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in streams)
+            rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)
+            connection.sendmsg([len(data).to_bytes(4)], [rights])
+            connection.sendall(data)
+            return connection
+    except OSError:
+        pass
+    connection.close()
+    return None
 
 
 def _await_exit_code(connection: _socket.socket) -> int | None:

@@ -2,18 +2,20 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from barca.errors import UsageError, suggest
 from barca.remote_settings import Access, Remote, load_options, load_remote
+from barca.server_settings import ServerAddress, Serving, server_address
 from barca.sizes import DEFAULT_LIMIT, Limit, parse_limit
 from barca.telemetry_settings import Datadog, load_telemetry
 
 _WHOLE = "a whole number of at least 1"
 _PATTERNS = "a list of glob patterns"
+_SECONDS = "a number of seconds"
 _FLAG = "true or false"
 _TEXT = "a string"
 _TABLES = "a table per protocol, such as [remote.storage_options.s3]"
@@ -31,20 +33,25 @@ _KEYS: dict[str, Any] = {
     },
     "cache": {"max_size": _SIZE},
     "execution": {"capacity": _WHOLE, "pool_size": _WHOLE},
+    "server": {
+        "url": _TEXT,
+        "drain_timeout": _SECONDS,
+        "max_runs": _WHOLE,
+        "capacity": _WHOLE,
+        "run_timeout_seconds": _SECONDS,
+    },
     "history": {"keep_runs": _WHOLE, "keep_days": _WHOLE, "keep_log_mb": _WHOLE},
 }
-_CHECKS = {
+_CHECKS: dict[str, Callable[[Any], bool]] = {
     _WHOLE: lambda value: type(value) is int and value >= 1,
     _PATTERNS: lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
     _TABLES: lambda value: isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()),
     _SIZE: lambda value: type(value) in (str, int),
+    _SECONDS: lambda value: type(value) in (int, float) and 0 <= value < 10**9,
     _FLAG: lambda value: isinstance(value, bool),
     _TEXT: lambda value: isinstance(value, str),
 }
-_UNSUPPORTED = (
-    *("BARCA_SERVER", "BARCA_SERVER_RECONNECT"),
-    *("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES"),
-)
+_UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES")
 """Refused rather than ignored: whoever sets one counts on it, for a backup or a limit."""
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 DEFAULT_ENV = "default"
@@ -80,6 +87,8 @@ class Settings(Struct, frozen=True):
     remote: Remote | None
     access: Access
     telemetry: Datadog | None
+    server: ServerAddress | None
+    serving: Serving
 
     @property
     def env_is_named(self) -> bool:
@@ -97,13 +106,28 @@ class Settings(Struct, frozen=True):
         return sorted(n for n in names if os.path.isdir(os.path.join(self.root, _state_folder(n), "ledger")))
 
 
-def load_settings(cwd: str, environ: Mapping[str, str], env_flag: str | None = None) -> Settings:
+def load_settings(
+    cwd: str,
+    environ: Mapping[str, str],
+    env_flag: str | None = None,
+    server_flag: str | None = None,
+    local: bool = False,
+) -> Settings:
+    """`server_flag` is "" for a bare `--server`."""
     root = find_root(cwd)
-    return settings_from(_read_toml(os.path.join(root, "barca.toml")), root, cwd, environ, env_flag)
+    return settings_from(
+        _read_toml(os.path.join(root, "barca.toml")), root, cwd, environ, env_flag, server_flag, local
+    )
 
 
 def settings_from(
-    toml: dict[str, Any], root: str, cwd: str, environ: Mapping[str, str], env_flag: str | None
+    toml: dict[str, Any],
+    root: str,
+    cwd: str,
+    environ: Mapping[str, str],
+    env_flag: str | None,
+    server_flag: str | None = None,
+    local: bool = False,
 ) -> Settings:
     variables = {name: value for name, value in environ.items() if name.startswith("BARCA_") and value}
     for name in _UNSUPPORTED:
@@ -156,6 +180,14 @@ def settings_from(
         remote=remote,
         access=access,
         telemetry=load_telemetry(environ),
+        server=server_address(
+            toml.get("server", {}),
+            variables,
+            server_flag,
+            local,
+            _seconds(variables, "BARCA_SERVER_RECONNECT", 60),
+        ),
+        serving=Serving(**{key: value for key, value in toml.get("server", {}).items() if key != "url"}),
     )
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 class BarcaError(Exception):
     """A command failed. `kind` and `code` tell whose fault it was, and set the exit status."""
 
     kind = "infra"
     code = 3
+    report: dict[str, Any] | None = None
+    """What a run that failed or was cancelled did."""
 
     def __init__(self, message: str, remediation: str) -> None:
         super().__init__(message, remediation)
@@ -25,11 +31,31 @@ class InfraError(BarcaError):
     """Barca or the machine failed: the disk, the ledger or the engine."""
 
 
+class EngineLost(InfraError):
+    """The process that was answering ended without an answer."""
+
+    def __init__(self, cause: str = "") -> None:
+        super().__init__(
+            cause
+            or "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
+            "Run the command again: finished steps are cached. If it ends here every time, the ledger may "
+            "be damaged: `barca state restore --from .barca/metadata.db` rebuilds it.",
+        )
+
+
 class UsageError(BarcaError):
     """The command, the configuration or a pipeline file is wrong."""
 
     kind = "usage"
     code = 2
+
+
+class NotFound(UsageError):
+    """There is no node or run of that name."""
+
+
+class Conflict(UsageError):
+    """It cannot be done as things stand."""
 
 
 class Cancelled(BarcaError):
@@ -64,6 +90,27 @@ class StepFailed(BarcaError):
 
 class BranchResultError(Exception):
     """A `parallel` branch returned something that cannot travel back to its caller."""
+
+
+def unexpected() -> InfraError:
+    """For the exception that is being handled, which is a fault of Barca's."""
+    import traceback
+
+    return InfraError(
+        f"Barca failed unexpectedly:\n{traceback.format_exc()}", "This is a fault in Barca: please report it."
+    )
+
+
+def rebuilt(envelope: dict[str, Any], name: str = "") -> BarcaError:
+    """The error that another process sent. `name` is that of its class, which may say more than its kind."""
+    kinds = {each.kind: each for each in (InfraError, UsageError, Cancelled, StepFailed)}
+    named = {each.__name__: each for each in (NotFound, Conflict, EngineLost)}
+    error = Exception.__new__(named.get(name) or kinds.get(envelope["kind"], InfraError))
+    BarcaError.__init__(error, envelope["error"], envelope["remediation"] or "")
+    if isinstance(error, StepFailed):
+        error.node, error.traceback = envelope["node"], envelope["traceback"]
+        error.artifact_dir = envelope["artifact_dir"]
+    return error
 
 
 def suggest(name: str, options: list[str]) -> str:

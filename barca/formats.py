@@ -18,6 +18,12 @@ def iso(seconds: float) -> str:
     return utc(seconds).replace(" ", "T")
 
 
+def precise(seconds: float) -> str:
+    """`2026-10-22T08:00:00.250Z`"""
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{iso(whole)}.{milliseconds:03}Z"
+
+
 @lru_cache(16)
 def _second(seconds: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))

@@ -10,11 +10,13 @@ import click
 from barca.cli.console import Console
 from barca.cli.progress import Progress
 from barca.config import Settings, load_settings
-from barca.errors import UsageError, suggest
+from barca.errors import UsageError
 from barca.planner.declaring.discovery import is_path_argument
+from barca.runtime.events import Observer
 from barca.runtime.project import Project, open_ledger
+from barca.runtime.questions import Occasion, Question
 from barca.runtime.reports.listing import bounded
-from barca.runtime.reports.wording import Document
+from barca.runtime.reports.wording import Document, check_choices
 from barca.runtime.running import Workers
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,12 +27,37 @@ class Context:
         self.cwd, self.environ, self.console, self.workers = cwd, environ, console, workers
         self.started = time.time()
         self.fields: list[str] = []
+        self.server_flag: str | None = None  # "" for a bare --server
+        self.local = False
+        self._settings: Settings | None = None
 
     def settings(self, env: str | None) -> Settings:
-        settings = load_settings(self.cwd, self.environ, env)
-        if settings.root != self.cwd:
-            self.console.say(f"barca: project root: {settings.root}")
-        return settings
+        if self._settings is None:
+            self._settings = load_settings(self.cwd, self.environ, env, self.server_flag, self.local)
+            if self._settings.root != self.cwd:
+                self.console.say(f"barca: project root: {self._settings.root}")
+        return self._settings
+
+    def ask(
+        self, question: Question, env: str | None, here: bool = False, progress: Progress | None = None
+    ) -> Document:
+        """A server answers, if there is one, unless the question is one for `here`."""
+        settings, progress = self.settings(env), progress or Progress(self.console)
+        if here or not settings.server:
+            return question.answer(Occasion(settings, progress, self.workers, self.started))
+        from barca.runtime.server_client import ask_server
+
+        return ask_server(settings, question, progress.show, self.console.flush, progress.agent)
+
+    def ask_again(self, question: Question) -> Document:
+        """Where the last question went, with none of its notes, and waiting for a server that restarts."""
+        settings = self.settings(None)
+        if not settings.server:
+            return question.answer(Occasion(settings, Observer()))
+        from barca.runtime.server_client import Server
+
+        server = Server(settings)
+        return server.patiently(lambda: server.ask(question, lambda _: None), Progress(self.console).show)
 
     @contextmanager
     def project(self, env: str | None, files: Sequence[str]) -> Iterator[Project]:
@@ -48,7 +75,7 @@ class Context:
             )
         if pretty and (as_json or fields):
             raise UsageError("--pretty cannot go with --json or --fields", "Leave one of them out.")
-        self.fields = choices(fields, "--fields", valid)
+        self.fields = check_choices(names(fields, "--fields"), "--fields", valid)
         self.console.json = as_json or bool(fields) or (self.console.json and not pretty)
 
     def targets_and_files(self, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -87,17 +114,6 @@ def names(text: str | None, what: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def choices(text: str | None, option: str, valid: Sequence[str]) -> list[str]:
-    found = [name.replace("-", "_") for name in names(text, option)]
-    for name in found:
-        if name not in valid:
-            raise UsageError(
-                f"invalid value '{name}' for {option}",
-                f"Use any of: {', '.join(valid)}.{suggest(name, list(valid))}",
-            )
-    return found
-
-
 def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
@@ -105,6 +121,16 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def _keep(context: click.Context, option: click.Parameter, value: object) -> None:
+    setattr(context.obj, str(option.name), value)
+
+
+def with_bare_server(argv: list[str]) -> list[str]:
+    """`--server` takes the next word only if that is a URL, so that a target may follow it."""
+    pairs = zip(argv, [*argv[1:], ""], strict=False)
+    return ["--server=" if word == "--server" and "://" not in after else word for word, after in pairs]
 
 
 format_options = options(
@@ -125,6 +151,19 @@ limit_options = options(
 )
 env_option = click.option(
     "--env", metavar="NAME", help="The environment, each with its own cache and history."
+)
+server_options = options(
+    click.option(
+        "--server",
+        "server_flag",
+        metavar="[URL]",
+        expose_value=False,
+        callback=_keep,
+        help="Ask this `barca serve`, or with no URL the configured one. A run runs there.",
+    ),
+    click.option(
+        "--local", is_flag=True, expose_value=False, callback=_keep, help="Leave the configured server out."
+    ),
 )
 partition_option = click.option(
     "--partition",

@@ -1,25 +1,29 @@
 """`history`, `logs` and `stats`: what past and current runs did."""
 
 import json
+import time
 from typing import Any
 
 import click
+from msgspec import structs
 
 from barca.cli import render_history
-from barca.cli.context import Context, choices, env_option, format_options, limit_options, output_options
-from barca.cli.progress import Progress
+from barca.cli.context import (
+    Context,
+    env_option,
+    format_options,
+    limit_options,
+    names,
+    output_options,
+    server_options,
+)
 from barca.errors import Cancelled, StepFailed, UsageError
-from barca.formats import utc
-from barca.runtime.keeping import export_at_end
-from barca.runtime.project import open_ledger
+from barca.runtime.questions.past import LISTED_STEPS, History, Logs, Reconcile, RunDetail, Stats
 from barca.runtime.reports import history as reports
-from barca.runtime.reports.logs import RunLog, latest_run
-from barca.runtime.reports.stats import EXECUTION_FIELDS, stats_report
+from barca.runtime.reports.stats import EXECUTION_FIELDS
 from barca.runtime.reports.wording import Document
-from barca.store import past
-from barca.store.retention import place_of
 
-_LISTED_STEPS = 1000
+_POLL_SECONDS = 0.1
 
 
 @click.command()
@@ -32,6 +36,7 @@ _LISTED_STEPS = 1000
 @output_options
 @limit_options
 @env_option
+@server_options
 @click.pass_obj
 def history(
     context: Context,
@@ -49,27 +54,24 @@ def history(
 ) -> None:
     """Show past and current runs, newest first. With RUN_ID, that run's steps and errors."""
     context.choose_output(**output, valid=reports.RUN_FIELDS)
-    wanted = reports.RunFilter(
-        choices(statuses, "--status", reports.RUN_STATUSES),
-        target,
-        choices(triggered_by, "--triggered-by", reports.TRIGGERS),
-        None if since is None else reports.parse_since(since),
+    wanted = History(
+        statuses=names(statuses, "--status"),
+        target=target,
+        triggers=names(triggered_by, "--triggered-by"),
+        since=since,
     )
-    filtered = wanted != reports.RunFilter()
+    filtered = wanted != History()
     if run_id is not None and (filtered or reconcile is not None or context.fields):
         raise UsageError("a RUN_ID cannot go with filters, --fields or --reconcile", "Leave them out.")
     if reconcile is not None and (filtered or limit is not None or everything):
         raise UsageError("--reconcile cannot go with filters, --limit or --all", "Leave them out.")
-    progress = Progress(context.console)
-    with open_ledger(context.settings(env), progress) as ledger:
-        export_at_end(ledger, progress)  # so that SQL agrees with this about a run that was killed
-        if run_id is not None:
-            most = None if everything else _LISTED_STEPS if limit is None else limit
-            report = reports.run_detail(ledger, run_id, most, env)
-        elif reconcile is not None:
-            report = reports.reconciled_report(ledger, reconcile)
-        else:
-            report = reports.history_report(ledger, wanted, context.limit(limit, everything, 10))
+    if run_id is not None:
+        most = None if everything else LISTED_STEPS if limit is None else limit
+        report = context.ask(RunDetail(run_id=run_id, limit=most), env)
+    elif reconcile is not None:
+        report = context.ask(Reconcile(run_id=reconcile), env, here=True)
+    else:
+        report = context.ask(structs.replace(wanted, limit=context.limit(limit, everything, 10)), env)
     context.show(report, "runs", render_history.runs if run_id is None else render_history.one_run)
 
 
@@ -81,6 +83,7 @@ def history(
 @click.option("-f", "--follow", is_flag=True, help="Print lines as they come, and exit as the run does.")
 @format_options
 @env_option
+@server_options
 @click.pass_obj
 def logs(
     context: Context,
@@ -101,27 +104,30 @@ def logs(
         if lines:
             console.result("\n".join(f"{e['ts']} {e['line']}" if timestamps else e["line"] for e in lines))
 
-    with open_ledger(context.settings(env), Progress(console)) as ledger:
-        run = latest_run(ledger, follow) if run_id is None else past.find_run(ledger, run_id)
-        if run_id is None:
-            console.say(
-                f"barca: logs of the most recent run: {run.run_id} ({run.command} {run.target or 'all'}, "
-                f"{run.status}, started {utc(run.started)} UTC)"
-            )
-        if run.number < place_of(ledger).logs_from:
-            console.say("barca: the lines of runs this old were dropped to keep within [history] keep_log_mb")
-        log = RunLog(ledger, run, step, stream)
-        if not follow:
-            (console.result_json if console.json else show_text)(log.read())
-            return 0
-        console.flush()
-        for lines in log.follow():
-            if console.json:
-                console.result("\n".join(json.dumps(each, ensure_ascii=False) for each in lines))
-            else:
-                show_text(lines)
-    console.say(f"barca: run {run.run_id} ended: {log.run.status}")
-    return {"success": 0, "cancelled": Cancelled.code}.get(log.run.status, StepFailed.code)
+    report = context.ask(Logs(run_id=run_id, step=step, stream=stream, prefer_running=follow), env)
+    if run_id is None:
+        console.say(
+            f"barca: logs of the most recent run: {report['run_id']} ({report['command']} "
+            f"{report['target'] or 'all'}, {report['status']}, started {report['started_at']} UTC)"
+        )
+    if report["dropped"]:
+        console.say("barca: the lines of runs this old were dropped to keep within [history] keep_log_mb")
+    if not follow:
+        (console.result_json if console.json else show_text)(report["logs"])
+        return 0
+    console.flush()
+    while True:
+        if console.json and report["logs"]:
+            console.result("\n".join(json.dumps(each, ensure_ascii=False) for each in report["logs"]))
+        elif not console.json:
+            show_text(report["logs"])
+        if report["status"] not in ("pending", "running"):
+            break
+        time.sleep(_POLL_SECONDS)
+        question = Logs(run_id=report["run_id"], step=step, stream=stream, after=report["next"])
+        report = context.ask_again(question)
+    console.say(f"barca: run {report['run_id']} ended: {report['status']}")
+    return {"success": 0, "cancelled": Cancelled.code}.get(report["status"], StepFailed.code)
 
 
 @click.command()
@@ -129,10 +135,10 @@ def logs(
 @click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 @output_options
 @env_option
+@server_options
 @click.pass_obj
 def stats(context: Context, /, target: str, files: tuple[str, ...], env: str | None, **output: Any) -> None:
     """Show the time, CPU time and peak memory of a node's executions."""
     context.choose_output(**output, valid=EXECUTION_FIELDS)
-    with context.project(env, files) as project:
-        report = stats_report(project.cache.ledger, project.graph.find(target).id)
+    report = context.ask(Stats(target=target, files=list(files)), env)
     context.show(report, "recent_runs", render_history.stats)

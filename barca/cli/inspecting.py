@@ -7,21 +7,18 @@ import click
 from barca.cli import render
 from barca.cli.context import (
     Context,
-    choices,
     env_option,
     format_options,
     limit_options,
+    names,
     output_options,
     partition_option,
+    server_options,
 )
-from barca.cli.progress import Progress
-from barca.planner.graph import Graph
-from barca.planner.scope import Request
 from barca.planner.selection import parse_selection
-from barca.runtime.project import Project
-from barca.runtime.reports.listing import LIST_FIELDS, list_report, plan_report
-from barca.runtime.reports.status import STATES, STATUS_FIELDS, needs_attention, status_report
-from barca.store.ledger import Ledger
+from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
+from barca.runtime.reports.listing import LIST_FIELDS
+from barca.runtime.reports.status import STATUS_FIELDS
 
 _files_argument = click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 
@@ -30,14 +27,15 @@ _files_argument = click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 @_files_argument
 @output_options
 @limit_options
+@server_options
 @click.pass_obj
 def list_nodes(
     context: Context, /, files: tuple[str, ...], limit: int | None, everything: bool, **output: Any
 ) -> None:
     """List the assets, tasks and sensors, with their inputs."""
     context.choose_output(**output, valid=LIST_FIELDS)
-    settings = context.settings(None)
-    context.show_nodes(list_report(settings, Graph(settings, files)), limit, everything, render.nodes)
+    report = context.ask(ListNodes(files=list(files)), None, here=context.server_flag is None)
+    context.show_nodes(report, limit, everything, render.nodes)
 
 
 @click.command()
@@ -48,13 +46,7 @@ def list_nodes(
 def plan(context: Context, /, files: tuple[str, ...], partition: tuple[str, ...], **_: Any) -> None:
     """Print, as JSON, the steps that would run with an empty cache."""
     context.choose_output(as_json=True, pretty=False)
-    settings = context.settings(None)
-    project = Project(settings, files, Ledger(settings.root, None))
-    report = plan_report(
-        settings, project.plan(Request(command="status", selection=parse_selection(partition)))
-    )
-    for warning in report["warnings"]:
-        Progress(context.console).note(f"warning: {warning['message']}")
+    report = context.ask(ColdPlan(files=list(files), selection=parse_selection(partition)), None, here=True)
     context.console.result_json(report, indent=2)
 
 
@@ -68,6 +60,7 @@ def plan(context: Context, /, files: tuple[str, ...], partition: tuple[str, ...]
 @output_options
 @limit_options
 @env_option
+@server_options
 @click.pass_obj
 def status(
     context: Context,
@@ -83,14 +76,8 @@ def status(
 ) -> None:
     """Show whether each node is cached and why not, its last run, and the shape of its result."""
     context.choose_output(**output, valid=STATUS_FIELDS)
-    states = choices(state, "--state", STATES)
     targets, files = context.targets_and_files(arguments)
-    with context.project(env, files) as project:
-        report = status_report(project, project.plan(Request(command="status", targets=targets)), sample)
-    if states or problems:
-        kept = [node for node in report["nodes"] if not states or node["cache"]["state"] in states]
-        report |= {
-            "nodes": list(filter(needs_attention, kept)) if problems else kept,
-            "filter": {name: given for name, given in (("states", states), ("problems", problems)) if given},
-        }
-    context.show_nodes(report, limit, everything, render.status)
+    question = Status(
+        files=files, targets=targets, sample=sample, states=names(state, "--state"), problems=problems
+    )
+    context.show_nodes(context.ask(question, env), limit, everything, render.status)

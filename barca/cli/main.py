@@ -1,15 +1,14 @@
 """The command line, from arguments to an exit code."""
 
 import sys
-import traceback
 
 import click
 
 from barca import __version__, timing
 from barca.cli import debug, doctor, engine, history, inspecting, running, space, sql, state
 from barca.cli.console import Console
-from barca.cli.context import Context
-from barca.errors import BarcaError, Cancelled, InfraError, UsageError
+from barca.cli.context import Context, with_bare_server
+from barca.errors import BarcaError, Cancelled, UsageError, unexpected
 from barca.runtime.running import NeedsEngine, Workers
 
 
@@ -45,7 +44,9 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
     console = Console(argv, environ, sys.stdout, sys.stderr)
     error: BarcaError
     try:
-        with barca.make_context("barca", list(argv), obj=Context(cwd, environ, console, workers)) as context:
+        with barca.make_context(
+            "barca", with_bare_server(argv), obj=Context(cwd, environ, console, workers)
+        ) as context:
             code: int | None = barca.invoke(context)
         if environ.get("BARCA_TRACE_TIMING"):
             timing.mark("report")
@@ -69,10 +70,7 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
     except NeedsEngine:
         raise
     except Exception:
-        error = InfraError(
-            f"Barca failed unexpectedly:\n{traceback.format_exc()}",
-            "This is a fault in Barca: please report it.",
-        )
+        error = unexpected()
     finally:
         if remote := sys.modules.get("barca.store.remote"):
             remote.disconnect()

@@ -103,7 +103,8 @@ def dry_run(report: Document) -> str:
     return f"Dry run: nothing is executed or written.\n\n{table(('STEP', 'STATUS', 'WHY'), rows)}\n\n{totals}"
 
 
-def run(report: Document, command: str, targets: list[str], root: str) -> str:
+def run(report: Document, command: str, targets: list[str], root: str | None) -> str:
+    """With no `root` the artifacts are a server's, so no value is shown."""
     what = (
         f"{'got' if command == 'get' else 'ran'} {', '.join(map(repr, targets))}" if targets else "all assets"
     )
@@ -124,7 +125,8 @@ def run(report: Document, command: str, targets: list[str], root: str) -> str:
             continue
         for key, artifact in pointers_in(output):
             lines.append(f"{harmless(key)}: {artifact['path']}" if key else artifact["path"])
-            if not key and artifact["format"] == "json" and artifact["size_bytes"] <= _SHOWN_VALUE_BYTES:
+            small = artifact["format"] == "json" and artifact["size_bytes"] <= _SHOWN_VALUE_BYTES
+            if root and small and not key:
                 with open(f"{root}/{artifact['path']}", "rb") as file:
                     shown = value(json.load(file)).splitlines()
                 lines += [f"  {line}" for line in shown] if len(shown) <= _SHOWN_VALUE_LINES else []

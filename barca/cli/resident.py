@@ -6,6 +6,7 @@ from barca.runtime.engine.daemon import run_engine
 
 if TYPE_CHECKING:
     from barca.runtime.engine.runner import Command
+    from barca.runtime.running import Workers
 
 
 def serve(listening: int, private: bool, idle_seconds: int) -> None:
@@ -18,9 +19,12 @@ def _load_command() -> "Command":
 
     from barca.cli.main import main
     from barca.planner.declaring import cron  # noqa: F401
-    from barca.runtime import sinking, syncing  # noqa: F401
+    from barca.runtime import calls, sinking, syncing  # noqa: F401
     from barca.store import export  # noqa: F401
     from barca.store.backups import taking  # noqa: F401
     from barca.store.remote import read_through  # noqa: F401
 
-    return main
+    def command(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
+        return (calls.answer_call if argv[:1] == [calls.MARK] else main)(argv, cwd, environ, workers)
+
+    return command

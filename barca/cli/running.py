@@ -14,14 +14,16 @@ from barca.cli.context import (
     options,
     output_options,
     partition_option,
+    server_options,
 )
 from barca.cli.progress import Progress
-from barca.errors import StepFailed, UsageError
+from barca.errors import BarcaError, StepFailed, UsageError
 from barca.formats import count
 from barca.planner.scope import Request
 from barca.planner.selection import parse_selection
 from barca.runtime.accepting import accept as accept_results
-from barca.runtime.answering import Wanted, answer
+from barca.runtime.answering import Wanted
+from barca.runtime.questions.updating import Update
 from barca.runtime.reports.outputs import outputs_of, pointers_in
 from barca.runtime.reports.steps import STEP_FIELDS
 from barca.runtime.reports.wording import Document
@@ -47,6 +49,7 @@ _run_options = options(
     click.option("--agent", is_flag=True, help="Print a line per step in place of the progress bar."),
     output_options,
     env_option,
+    server_options,
     click.pass_obj,
 )
 
@@ -134,15 +137,19 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
     )
     progress = Progress(console, agent)
     wanted = Wanted(output == "value", output == "url", given.get("expires"))
-    with context.project(given["env"], files) as project:
-        try:
-            report, error = answer(project, request, wanted, progress, context.workers, context.started)
-        finally:
-            console.show_bar("")
+    question, error = Update(files=files, request=request, wanted=wanted), None
+    try:
+        report = context.ask(question, given["env"], here=context.server_flag is None, progress=progress)
+    except BarcaError as raised:
+        if raised.report is None:
+            raise
+        report, error = raised.report, raised
+    finally:
+        console.show_bar("")
     if request.dry_run:
         context.show(report, "steps", render.dry_run)
         return 0
-    root = project.settings.root
+    root = context.settings(given["env"]).root if context.server_flag is None else None
     if console.json and report["status"] != "cancelled":
         context.show(report, "steps", str)
     elif not error or (len(targets) > 1 and isinstance(error, StepFailed)):
@@ -157,7 +164,9 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
     return error.code if error else 0
 
 
-def _show_text(context: Context, report: Document, request: Request, root: str, only: str | None) -> None:
+def _show_text(
+    context: Context, report: Document, request: Request, root: str | None, only: str | None
+) -> None:
     outputs = outputs_of(report)
     if only == "value":
         context.console.result(render.value(outputs.get("", outputs)))
@@ -167,7 +176,8 @@ def _show_text(context: Context, report: Document, request: Request, root: str, 
     elif only == "path":
         paths = [artifact["path"] for output in outputs.values() for _, artifact in pointers_in(output)]
         # From another folder a path relative to the root would not open.
-        context.console.result("\n".join(os.path.relpath(f"{root}/{path}", context.cwd) for path in paths))
+        shown = (os.path.relpath(f"{root}/{path}", context.cwd) if root else path for path in paths)
+        context.console.result("\n".join(shown))
     else:
         context.console.result(render.run(report, request.command, request.targets, root))
     for output in outputs.values():

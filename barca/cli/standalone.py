@@ -6,13 +6,8 @@ import sys
 
 from barca import client
 from barca.cli.console import Console
-from barca.errors import BarcaError, Cancelled, InfraError
+from barca.errors import BarcaError, Cancelled, EngineLost, InfraError
 
-_AGAIN = "Run the command again: finished steps are cached."
-_LEDGER = (
-    "If it ends here every time, the ledger may be damaged: "
-    "`barca state restore --from .barca/metadata.db` rebuilds it."
-)
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 _kept_alive: list[object] = []
 
@@ -24,8 +19,7 @@ def run(argv: list[str], code: int | None) -> int:
     except BarcaError as error:
         return _report(argv, error)
     if code == client.LOST:
-        cause = "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory"
-        return _report(argv, InfraError(cause, f"{_AGAIN} {_LEDGER}"))
+        return _report(argv, EngineLost())
     return _report(argv, Cancelled()) if code == client.CANCELLED else code
 
 
@@ -45,8 +39,7 @@ def _report_crashes(argv: list[str]) -> None:
 
     @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
     def crashed(number: int) -> None:
-        error = InfraError(f"Barca crashed with {signal.Signals(number).name}", f"{_AGAIN} {_LEDGER}")
-        os._exit(_report(argv, error))
+        os._exit(_report(argv, EngineLost(f"Barca crashed with {signal.Signals(number).name}")))
 
     for number in CRASHES:
         ctypes.CDLL(None).signal(number, crashed)
@@ -67,4 +60,4 @@ def _run_here_or_start_engine(argv: list[str]) -> int:
     except NeedsEngine:
         from barca.runtime.engine.control import run_on_engine
 
-        return run_on_engine(argv, "barca.cli.resident")
+        return run_on_engine(argv)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from barca.config import Settings
-from barca.errors import UsageError, some, suggest
+from barca.errors import NotFound, UsageError, some, suggest
 from barca.planner.code.modules import Modules
 from barca.planner.code.names import Names
 from barca.planner.code.source import Source
@@ -91,7 +91,7 @@ class Graph:
             hint = suggest(name, [node.name for node in self.nodes.values()])
             if self.faults:
                 hint += f" It may be in what could not be loaded: {self.faults[0].error.message}."
-            raise UsageError(
+            raise NotFound(
                 f"'{name}' not found. Available: {some(list(self.nodes))}", (hint + " " + _LIST_HINT).strip()
             )
         return found[0]

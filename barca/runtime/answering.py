@@ -11,6 +11,7 @@ from barca.runtime.reports.steps import dry_run_report, notes_before, run_error,
 from barca.runtime.reports.wording import Document
 from barca.runtime.running import Workers, execute
 from barca.runtime.space import keep_under_limit
+from barca.runtime.tickets import Ticket, resume
 
 
 class Wanted(NamedTuple):
@@ -28,6 +29,7 @@ def answer(
     observer: Observer,
     workers: Workers | None,
     started: float,
+    ticket: Ticket | None = None,
 ) -> tuple[Document, BarcaError | None]:
     """A run that fails or is cancelled has a report as well as its error."""
     if wanted.links:
@@ -35,12 +37,13 @@ def answer(
 
         seconds = lifetime(project.settings, wanted.expires)
     announce_environment(project.settings, observer)
-    plan = project.plan(request)
+    so_far = resume(project.cache.ledger, project.graph, ticket) if ticket else None
+    plan = project.plan(request, progress=so_far)
     for note in notes_before(project, plan):
         observer.note(note)
     if request.dry_run:
         return dry_run_report(project, plan), None
-    plan, run = execute(project, plan, observer, workers, started)
+    plan, run = execute(project, plan, observer, workers, started, ticket)
     for name, text in plan.opener.unmatched():
         observer.note(f"warning: --partition {name}={text} names a key that does not exist")
     report = run_report(project, plan, run, wanted.values, observer)

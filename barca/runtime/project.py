@@ -39,14 +39,14 @@ class Project:
             self.cache.remote = ReadThrough(settings, ledger)
         self._keys: dict[tuple[str, str], list[Any]] = {}
 
-    def plan(self, request: Request, pins: bool = True) -> Plan:
+    def plan(self, request: Request, pins: bool = True, progress: Progress | None = None) -> Plan:
         store = self.cache.remote
         in_a_run = store and not store.previewing
         if store:
             store.previewing = not request.executes
         scope = Scope(self.graph, request, lambda node: self.cache.history(node).results > 0, pins)
         try:
-            plan = make_plan(scope, self.cache, Progress())
+            plan = make_plan(scope, self.cache, progress or Progress())
         finally:
             if store and in_a_run:  # it took a preview, of its pins for one, and has yet to fetch
                 store.previewing = False

@@ -11,6 +11,7 @@ from barca.planner.tables import step_id
 from barca.runtime import space
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.runtime.tickets import Ticket
 from barca.store.retention import prune
 from barca.store.runs import Run
 
@@ -37,7 +38,12 @@ class Workers(Protocol):
 
 
 def execute(
-    project: Project, plan: Plan, observer: Observer, workers: Workers | None, started: float
+    project: Project,
+    plan: Plan,
+    observer: Observer,
+    workers: Workers | None,
+    started: float,
+    ticket: Ticket | None = None,
 ) -> tuple[Plan, Run]:
     """Returns the last plan, whose tables hold the results."""
     sinks = None
@@ -53,7 +59,7 @@ def execute(
         from barca.runtime.syncing import Sync
 
         sync = Sync(project, observer)
-    run = begin_run(project, plan, started)
+    run = begin_run(project, plan, started, ticket)
     try:
         if plan.ready and workers:
             from barca.runtime.dispatch.driver import Driver
@@ -81,12 +87,12 @@ def _send_trace(project: Project, plan: Plan, run: Run, observer: Observer) -> N
         send_run(project, plan, run, observer)
 
 
-def begin_run(project: Project, plan: Plan, started: float) -> Run:
+def begin_run(project: Project, plan: Plan, started: float, ticket: Ticket | None = None) -> Run:
     from barca.store.export import export_path, refuse_newer
 
     refuse_newer(export_path(project.cache.ledger))
     scope = plan.scope
-    run = Run(
+    run = project.cache.ledger.current_run or Run(
         run_id=os.urandom(6).hex(),
         command=scope.request.command,
         target=",".join(scope.targets) or None,
@@ -94,6 +100,8 @@ def begin_run(project: Project, plan: Plan, started: float) -> Run:
         files=sorted({project.graph.nodes[node].file for node in project.graph.own}),
         started=started,
     )
+    if ticket:
+        ticket.stamp(run)
     project.cache.ledger.begin(run)
     space.note_begun(project, plan, run)
     return run

@@ -32,7 +32,7 @@ from barca.planner.records import RUN_SHIFT, NodeHistory, Reads, Record
 from barca.store.database import FORMAT, damaged, open_environment, too_new
 from barca.store.journal import DERIVED, Journalled
 from barca.store.locks import Locks
-from barca.store.logs import Log
+from barca.store.logs import Log, chunk_key
 from barca.store.runs import Run
 
 MAX_CANDIDATES = 64
@@ -177,6 +177,16 @@ class Ledger:
     def begin(self, run: Run) -> None:
         """The next commit gives the run its number, which its records need."""
         self.current_run = run
+
+    def resume(self, run: Run) -> None:
+        """Carry on a run that an earlier process began. It is marked as running by the next commit."""
+        self.current_run, number = run, run.number
+        self.locks.take(number)
+        first, end = ((each << RUN_SHIFT).to_bytes(8) for each in (number, number + 1))
+        self._next_id = int.from_bytes(
+            max((key for key, _ in self.between("records", first, end)), default=first)
+        )
+        self.log.chunks = sum(1 for _ in self.between("logs", chunk_key(number, 0), chunk_key(number + 1, 0)))
 
     def commit(self, transaction: lmdb.Transaction) -> None:
         """Write what is held, and the run as it stands now."""

@@ -35,7 +35,7 @@ class Log:
     def __init__(self) -> None:
         self.held: list[Burst] = []
         self._room = MAX_RUN_BYTES
-        self._chunks = 0
+        self.chunks = 0
 
     def add(self, step: str, stream: str, lines: list[str]) -> None:
         if self._room < 0:
@@ -50,8 +50,8 @@ class Log:
 
     def take_chunk(self, run: int) -> tuple[bytes, bytes]:
         """The key and value that store what is held."""
-        chunk = chunk_key(run, self._chunks), json.encode(self.held)
-        self._chunks += 1
+        chunk = chunk_key(run, self.chunks), json.encode(self.held)
+        self.chunks += 1
         self.held.clear()
         return chunk
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import msgpack
 
-from barca.errors import UsageError
+from barca.errors import NotFound, UsageError
 from barca.planner.records import RUN_SHIFT, Record
 from barca.store.ledger import Ledger, decode_record, decode_run
 from barca.store.logs import Burst, chunk_key, decode_chunk
@@ -22,7 +22,7 @@ def find_run(ledger: Ledger, run_id: str) -> Run:
     if len(found) > 1:
         raise UsageError(f"the ids of {len(found)} runs start with '{run_id}'", "Give more of the id.")
     if not found:
-        raise UsageError(
+        raise NotFound(
             f"run '{run_id}' not found",
             "See `barca history`, with the same --env as the run. Retention drops the oldest runs.",
         )

@@ -23,3 +23,4 @@ class Run(Struct, array_like=True, kw_only=True):
     scheduled_at: str | None = None
     schedule_id: str | None = None
     client_run_id: str | None = None
+    tasks_begun: dict[str, int] = {}  # with how many steps each has; noted for a run that may be resumed

@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from barca import client
 from barca.errors import InfraError, UsageError
@@ -22,32 +23,42 @@ from barca.runtime.engine.instance import (
 )
 from barca.runtime.family import descendants
 
+T = TypeVar("T")
+_ENTRY = "barca.cli.resident"
+"""The module whose `serve` a new engine runs."""
 _ATTEMPTS = 3
 _IDLE_SECONDS = "600"
 _STOP_SECONDS = 30
 
 
-def run_on_engine(argv: list[str], entry: str) -> int:
-    """Hand a command to the engine, and return its exit code.
+def run_on_engine(argv: list[str]) -> int:
+    """Hand a command to the engine, and return its exit code."""
+    return connect(lambda path: client.send(path, argv), outlast=True)
 
-    A new engine runs `serve` of the module `entry`.
+
+def connect(attempt: Callable[[str], T | None], outlast: bool = False) -> T:
+    """What `attempt` gives for the socket of an engine, which is started if none takes it.
+
+    With `outlast`, a private engine has ended by the time this returns.
     """
+    if not (private := is_private_mode()) and (result := attempt(client.engine_socket())) is not None:
+        return result
     idle = os.environ.get("BARCA_ENGINE_IDLE_SECS") or _IDLE_SECONDS
     if not (idle.isdecimal() and 0 < int(idle) <= 1_000_000):
         raise UsageError(f"invalid BARCA_ENGINE_IDLE_SECS={idle!r}", "Make it 1 to 1000000, or unset it.")
-    private, folder = is_private_mode(), checked_folder(create=True)
-    path = f"{folder}/{os.getpid()}.private" if private else client.engine_socket()
+    folder = checked_folder(create=True)
+    path = f"{folder}/{os.urandom(4).hex()}.private" if private else client.engine_socket()
     said = ""
     for _ in range(_ATTEMPTS):
-        process = _start_unless_up(path, entry, private, 1 if private else int(idle))
-        code = client.send(path, argv)
-        if process and (private or code is None):
+        process = _start_unless_up(path, private, 1 if private else int(idle))
+        result = attempt(path)
+        if process and ((private and outlast) or result is None):
             with suppress(subprocess.TimeoutExpired):
                 said = process.communicate(timeout=_STOP_SECONDS if private else 1)[1].decode(
                     errors="replace"
                 )
-        if code is not None:
-            return code
+        if result is not None:
+            return result
     raise InfraError(
         f"the engine did not start: {said.strip()[-2000:]}", "Check that Barca and Ray are installed whole."
     )
@@ -119,9 +130,7 @@ def checked_folder(create: bool) -> str:
     return folder
 
 
-def _start_unless_up(
-    path: str, entry: str, private: bool, idle_seconds: int
-) -> subprocess.Popen[bytes] | None:
+def _start_unless_up(path: str, private: bool, idle_seconds: int) -> subprocess.Popen[bytes] | None:
     """The socket listens from here on, so commands queue on it while the engine starts."""
     folder = os.path.dirname(path)
     remove_abandoned(folder)
@@ -133,7 +142,7 @@ def _start_unless_up(
         with socket.create_server(path, family=socket.AF_UNIX, backlog=1024) as server:
             # Scrubbed, since every worker of every project starts from it.
             environ = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-            script = f"from {entry} import serve; serve({server.fileno()}, {private}, {idle_seconds})"
+            script = f"from {_ENTRY} import serve; serve({server.fileno()}, {private}, {idle_seconds})"
             return subprocess.Popen(
                 [sys.executable, "-P", "-c", script],
                 env=environ | client.start_up_variables(),

@@ -103,7 +103,8 @@ class Runner:
         except OSError:
             relayed = b""
         if not relayed:
-            os._exit(1)
+            self._client, self._spare.spent = None, True
+            signal.raise_signal(signal.SIGHUP)  # which ends this process, unless the command asked for grace
         for _byte in relayed:
             signal.raise_signal(signal.SIGINT)
 

@@ -1,7 +1,9 @@
 """The sentences and warnings that several reports share."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from barca.errors import UsageError, suggest
 from barca.planner.lookup import Why
 from barca.planner.plan import Plan
 from barca.planner.scope import Request
@@ -24,6 +26,17 @@ _UNKNOWN = {
     "sensor_output_unknown": "it depends on the value of the sensor '{}', which has not been polled",
     "cutoff_pending": "it depends on whether '{}' gives a new value",
 }
+
+
+def check_choices(given: list[str], option: str, valid: Sequence[str]) -> list[str]:
+    found = [name.replace("-", "_") for name in given]
+    for name in found:
+        if name not in valid:
+            raise UsageError(
+                f"invalid value '{name}' for {option}",
+                f"Use any of: {', '.join(valid)}.{suggest(name, list(valid))}",
+            )
+    return found
 
 
 def detail(plan: Plan, node: str, why: Why) -> str:

@@ -1,0 +1,155 @@
+"""Putting a question to an engine's runner, from any process or thread.
+
+The caller opens no ledger, imports neither Ray nor the project, and unpickles nothing: the runner
+replies with the events of `narrating.py` and then one `answer`, as a JSON list per line. They travel
+on a socket pair, so the caller can write back. If the caller dies, so does its run.
+"""
+
+import json
+import pickle
+import re
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from barca import client
+from barca.config import load_settings
+from barca.errors import BarcaError, Cancelled, EngineLost, rebuilt, unexpected
+from barca.runtime.engine import control
+from barca.runtime.narrating import Narrator
+from barca.runtime.questions import Occasion, Question
+from barca.runtime.reports.wording import Document
+from barca.runtime.running import Workers
+
+MARK = "\0call"
+"""The first argument of a command that is a call. No shell can pass it."""
+READ_BYTES = 1 << 16
+
+
+class Call:
+    """A question that a runner has accepted. `flags` are those of `load_settings`.
+
+    `agent` and `steps` ask for the events that there is one of per step.
+    """
+
+    def __init__(
+        self,
+        question: Question,
+        cwd: str,
+        environ: dict[str, str],
+        flags: dict[str, Any],
+        agent: bool = False,
+        steps: bool = False,
+    ) -> None:
+        argv = [MARK, pickle.dumps((question, flags, agent, steps)).decode("latin-1")]
+        self.socket, theirs = socket.socketpair()
+        self._unparsed = bytearray()
+        self._answer: Document | None = None
+        with theirs, open("/dev/null", "wb") as nowhere:
+            request = (argv, cwd, environ, _umask())
+            streams = (theirs.fileno(), nowhere.fileno())
+            try:
+                self._connection = control.connect(lambda path: _accepted(path, request, streams))
+            except BaseException:
+                self.socket.close()
+                raise
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+        self._connection.close()
+
+    def cancel(self) -> None:
+        """As Ctrl-C does: a second time stops the steps at once."""
+        with suppress(OSError):
+            self._connection.send(b"!")
+
+    def parse(self, data: bytes) -> list[Document]:
+        """The events that are whole once `data`, from `socket`, is added to what came before."""
+        self._unparsed += data
+        if b"\n" not in data:
+            return []
+        whole, _, self._unparsed = self._unparsed.rpartition(b"\n")
+        events: list[Document] = [event for line in whole.split(b"\n") for event in json.loads(line)]
+        if events[-1]["type"] == "answer":
+            self._answer = events.pop()
+        return events
+
+    def result(self) -> Document:
+        """Once `socket` has ended."""
+        if self._answer is None:
+            raise EngineLost
+        with suppress(OSError):
+            self._connection.recv(1)  # until the runner has sent its exit code, hanging up would end it
+        if self._answer["error"]:
+            error = rebuilt(self._answer["error"], self._answer["class"])
+            error.report = self._answer["report"]
+            raise error
+        report: Document = self._answer["report"]
+        return report
+
+    def wait(self, hear: Callable[[Document], None]) -> Document:
+        """It may be called again after a KeyboardInterrupt."""
+        with suppress(ConnectionResetError):
+            while data := self.socket.recv(READ_BYTES):
+                for event in self.parse(data):
+                    hear(event)
+        return self.result()
+
+
+def answer_call(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | None) -> int:
+    """The runner's side. Its stdout is the call's socket."""
+    question, flags, agent, steps = pickle.loads(argv[1].encode("latin-1"))
+    with socket.fromfd(sys.stdout.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as caller:
+        replies = _Replies(caller)
+        error: BarcaError | None = None
+        try:
+            observer = Narrator(replies.add, replies.send, agent, steps)
+            settings = load_settings(cwd, environ, **flags)
+            report = question.answer(Occasion(settings, observer, workers, caller=caller))
+        except BarcaError as raised:
+            error, report = raised, raised.report
+        except KeyboardInterrupt:
+            error, report = Cancelled(), None
+        except Exception:
+            error, report = unexpected(), None
+        finally:
+            if remote := sys.modules.get("barca.store.remote"):
+                remote.disconnect()
+        envelope = error and error.envelope()
+        replies.add({"type": "answer", "report": report, "error": envelope, "class": type(error).__name__})
+        replies.send()
+    return error.code if error else 0
+
+
+class _Replies:
+    def __init__(self, caller: socket.socket) -> None:
+        self._caller = caller
+        self._held: list[Document] = []
+        self.add = self._held.append
+
+    def send(self) -> None:
+        if self._held:
+            line = json.dumps(self._held, separators=(",", ":"))  # it keeps NaN and lone surrogates
+            self._held.clear()
+            with suppress(OSError):
+                self._caller.sendall(f"{line}\n".encode())
+
+
+def _accepted(path: str, request: tuple[object, ...], streams: tuple[int, int]) -> socket.socket | None:
+    if connection := client.hand_over(path, request, streams):
+        with suppress(OSError):
+            if connection.recv(1):
+                return socket.socket(fileno=connection.detach())
+        connection.close()
+    return None
+
+
+def _umask() -> int:
+    """`os.umask` can only read it by changing it, under the caller's other threads."""
+    return int(re.findall(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"))[0], 8)

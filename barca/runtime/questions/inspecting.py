@@ -1,0 +1,51 @@
+"""`list`, `plan` and `status`: they run no step and write nothing."""
+
+from barca.planner.graph import Graph
+from barca.planner.scope import Request
+from barca.planner.selection import Selection
+from barca.runtime.project import Project
+from barca.runtime.questions import AboutSource, Occasion
+from barca.runtime.reports.listing import list_report, plan_report
+from barca.runtime.reports.status import STATES, needs_attention, status_report
+from barca.runtime.reports.wording import Document, check_choices
+from barca.store.ledger import Ledger
+
+
+class ListNodes(AboutSource, frozen=True, kw_only=True):
+    def answer(self, occasion: Occasion) -> Document:
+        return list_report(occasion.settings, Graph(occasion.settings, self.files))
+
+
+class ColdPlan(AboutSource, frozen=True, kw_only=True):
+    """The steps that would run with an empty cache."""
+
+    selection: Selection = {}
+
+    def answer(self, occasion: Occasion) -> Document:
+        settings = occasion.settings
+        project = Project(settings, self.files, Ledger(settings.root, None))
+        report = plan_report(settings, project.plan(Request(command="status", selection=self.selection)))
+        for warning in report["warnings"]:
+            occasion.observer.note(f"warning: {warning['message']}")
+        return report
+
+
+class Status(AboutSource, frozen=True, kw_only=True):
+    targets: list[str] = []
+    sample: int = 0
+    states: list[str] = []
+    problems: bool = False
+
+    def answer(self, occasion: Occasion) -> Document:
+        states = check_choices(self.states, "--state", STATES)
+        with occasion.project(self.files) as project:
+            plan = project.plan(Request(command="status", targets=self.targets))
+            report = status_report(project, plan, self.sample)
+        if not (states or self.problems):
+            return report
+        kept = [node for node in report["nodes"] if not states or node["cache"]["state"] in states]
+        filters = {"states": states, "problems": self.problems}
+        return report | {
+            "nodes": list(filter(needs_attention, kept)) if self.problems else kept,
+            "filter": {name: given for name, given in filters.items() if given},
+        }

@@ -1,0 +1,73 @@
+"""`history`, `logs` and `stats`: what past and current runs did."""
+
+from barca.runtime.keeping import export_at_end
+from barca.runtime.questions import AboutSource, Occasion, Question
+from barca.runtime.reports import history as reports
+from barca.runtime.reports.logs import logs_report
+from barca.runtime.reports.stats import stats_report
+from barca.runtime.reports.wording import Document, check_choices
+
+LISTED_STEPS = 1000
+
+
+class History(Question, frozen=True, kw_only=True):
+    statuses: list[str] = []
+    target: str | None = None
+    triggers: list[str] = []
+    since: str | None = None
+    limit: int | None = None
+
+    def answer(self, occasion: Occasion) -> Document:
+        wanted = reports.RunFilter(
+            check_choices(self.statuses, "--status", reports.RUN_STATUSES),
+            self.target,
+            check_choices(self.triggers, "--triggered-by", reports.TRIGGERS),
+            None if self.since is None else reports.parse_since(self.since),
+        )
+        with occasion.ledger() as ledger:
+            export_at_end(ledger, occasion.observer)  # so that SQL agrees about a run that was killed
+            return reports.history_report(ledger, wanted, self.limit)
+
+
+class RunDetail(Question, frozen=True, kw_only=True):
+    run_id: str
+    limit: int | None = LISTED_STEPS
+
+    def answer(self, occasion: Occasion) -> Document:
+        settings = occasion.settings
+        with occasion.ledger() as ledger:
+            export_at_end(ledger, occasion.observer)
+            env = settings.env if settings.env_source == "--env" else None
+            return reports.run_detail(ledger, self.run_id, self.limit, env)
+
+
+class Reconcile(Question, frozen=True, kw_only=True):
+    run_id: str
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.ledger() as ledger:
+            export_at_end(ledger, occasion.observer)
+            return reports.reconciled_report(ledger, self.run_id)
+
+
+class Logs(Question, frozen=True, kw_only=True):
+    """With no `run_id`, of the latest run. To follow one, ask again `after` the answer's `next`."""
+
+    run_id: str | None = None
+    step: str | None = None
+    stream: str | None = None
+    prefer_running: bool = False
+    after: int | None = None
+
+    def answer(self, occasion: Occasion) -> Document:
+        check_choices([self.stream] if self.stream else [], "--stream", ("stdout", "stderr"))
+        with occasion.ledger() as ledger:
+            return logs_report(ledger, self.run_id, self.prefer_running, self.step, self.stream, self.after)
+
+
+class Stats(AboutSource, frozen=True, kw_only=True):
+    target: str
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.project(self.files) as project:
+            return stats_report(project.cache.ledger, project.graph.find(self.target).id)

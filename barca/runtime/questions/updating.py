@@ -1,0 +1,31 @@
+"""`get` and `run`."""
+
+from barca.planner.scope import Request
+from barca.runtime.answering import Wanted, answer
+from barca.runtime.questions import AboutSource, Occasion
+from barca.runtime.reports.wording import Document
+from barca.runtime.tickets import Ticket
+
+
+class Update(AboutSource, frozen=True, kw_only=True):
+    """A run that fails or is cancelled raises an error whose `report` is set."""
+
+    request: Request
+    wanted: Wanted = Wanted()
+    ticket: Ticket | None = None
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.project(self.files) as project:
+            report, error = answer(
+                project,
+                self.request,
+                self.wanted,
+                occasion.observer,
+                occasion.workers,
+                occasion.started,
+                self.ticket,
+            )
+        if error:
+            error.report = report
+            raise error
+        return report
