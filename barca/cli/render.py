@@ -46,11 +46,14 @@ def nodes(report: Document) -> str:
 
 def status(report: Document) -> str:
     rows, samples = [], []
+    scheduled = ["SCHEDULE"] if any("schedule" in node for node in report["nodes"]) else []
     for node in report["nodes"]:
         cache, last, shape = node["cache"], node["last_materialization"], node["shape"]
         why = cache["detail"] if cache["state"] not in ("cached", "always_runs") else None
         if last and "error" in last and cache["state"] != "cached" and cache["reason"] != "failed":
             why = "; ".join(filter(None, (why, f"last run failed: {last['error']}")))
+        if node.get("schedule", {}).get("failing"):
+            why = why or f"last tick failed: {node['schedule']['last_error']}"
         ran = last and f"{last['status']} {last['created_at']} UTC {last['elapsed_seconds']:.2f}s"
         keys = node.get("partitions") and count(node["partitions"]["total"], "key")
         deps = [name.rpartition(":")[2] for name in node["inputs"]]
@@ -64,6 +67,7 @@ def status(report: Document) -> str:
                 keys,
                 shape and _shape(shape),
                 deps,
+                *([_schedule(node.get("schedule"))] if scheduled else []),
             )
         )
         if shape and "sample" in shape:
@@ -78,12 +82,25 @@ def status(report: Document) -> str:
     )
     return "\n".join(
         [
-            table(("NAME", "KIND", "STATE", "WHY", "LAST RUN", "KEYS", "SHAPE", "DEPS"), rows),
+            table(("NAME", "KIND", "STATE", "WHY", "LAST RUN", "KEYS", "SHAPE", "DEPS", *scheduled), rows),
             *samples,
             "",
             summary,
         ]
     )
+
+
+def _schedule(schedule: Document | None) -> str | None:
+    if not schedule:
+        return None
+    if schedule["paused"]:
+        state = f"paused until {schedule['paused_until']}" if schedule["paused_until"] else "paused"
+    elif schedule["failing"]:
+        state = f"failing {schedule['failures']}/{schedule['max_failures']}"
+    else:
+        failures = f"{count(schedule['failures'], 'failure')}, " if schedule["failures"] else ""
+        state = f"{failures}next {schedule['next_fire']}"
+    return f"{schedule['cron']}; {state}"
 
 
 def dry_run(report: Document) -> str:

@@ -1,6 +1,7 @@
 """The results of `list` and `plan`."""
 
 import math
+import time
 from datetime import datetime
 
 from barca.config import Settings
@@ -27,7 +28,7 @@ def list_report(settings: Settings, graph: Graph) -> Document:
 
             entry |= {
                 "schedule": node.schedule.cron,
-                "next_fire": str(next_fire(node.schedule.cron, datetime.now())),
+                "next_fire": str(datetime.fromtimestamp(next_fire(node.schedule.cron, time.time()))),
             }
         tags = {str(name): str(value) for name, value in node.tags.items()}
         nodes.append(

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from datetime import UTC, datetime
 
 from barca.formats import utc
 from barca.planner.plan import Plan
@@ -31,6 +30,10 @@ def status_report(project: Project, plan: Plan, sample: int) -> Document:
         from barca.runtime.syncing import mark_unsynced
 
         mark_unsynced(project, plan, nodes)
+    if any(table.node.schedule for table in plan.tables.values()):
+        from barca.runtime.schedules.health import add_schedules
+
+        add_schedules(project, nodes)
     counts, targets = Counter(node["cache"]["state"] for node in nodes), list(plan.scope.targets)
     return {
         "target": targets[0] if len(targets) == 1 else None,
@@ -43,6 +46,8 @@ def status_report(project: Project, plan: Plan, sample: int) -> Document:
 
 def needs_attention(node: Document) -> bool:
     state, last = node["cache"]["state"], node["last_materialization"]
+    if (schedule := node.get("schedule")) and (schedule["failing"] or schedule["paused"]):
+        return True
     return bool(last and last["status"] == "failed") if state == "always_runs" else state != "cached"
 
 
@@ -89,11 +94,6 @@ def _node(
             "content_hash": record.artifact.digest,
             "created_at": utc(record.created),
         }
-    if node.schedule:
-        from barca.planner.declaring.cron import next_fire
-
-        fire = next_fire(node.schedule.cron, datetime.now()).astimezone(UTC)
-        entry["schedule"] = {"cron": node.schedule.cron, "next_fire": fire.strftime("%Y-%m-%dT%H:%M:%SZ")}
     return entry
 
 

@@ -1,0 +1,82 @@
+"""What the scheduler remembers: `schedules.json` beside the ledger, which the server never opens.
+
+Only a server writes it, and whole. While its scheduler runs it also holds a lock on `schedules.lock`.
+"""
+
+import fcntl
+import os
+from typing import BinaryIO
+
+import msgspec
+
+from barca.config import Settings
+from barca.errors import InfraError
+
+
+class JobState(msgspec.Struct, omit_defaults=True):
+    """Times are seconds since the epoch."""
+
+    cron: str = ""
+    handled: float = 0  # every tick up to this time has been fired or skipped
+    next_fire: float = 0
+    last_fired: float | None = None
+    lag: float = 0  # how long after its time the last tick was fired
+    last_run: str | None = None
+    last_status: str | None = None
+    code: str = ""  # a digest of all that the last tick could run
+    failures: int = 0
+    failed_at: float = 0
+    failed_on: list[str] = []  # the nodes that failed or were stopped
+    last_error: str | None = None
+    paused: bool = False
+    paused_until: float | None = None
+    last_skipped: float | None = None
+    skip_reason: str | None = None
+    skipped_for: str | None = None
+
+    def is_paused(self, at: float) -> bool:
+        return self.paused and (self.paused_until is None or at < self.paused_until)
+
+    def is_failing(self, max_failures: int) -> bool:
+        return 0 < max_failures <= self.failures
+
+
+class ScheduleFile:
+    def __init__(self, settings: Settings) -> None:
+        self._folder = f"{settings.root}/{settings.state_folder}"
+        self._path, self._lock = f"{self._folder}/schedules.json", f"{self._folder}/schedules.lock"
+
+    def load(self) -> dict[str, JobState]:
+        try:
+            with open(self._path, "rb") as file:
+                return msgspec.json.decode(file.read(), type=dict[str, JobState])
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, msgspec.DecodeError) as error:
+            raise InfraError(
+                f"{self._path} cannot be read: {error}",
+                "Repair it, or delete it to forget which schedules are paused or failing.",
+            ) from None
+
+    def save(self, states: dict[str, JobState]) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+        with open(partial := f"{self._path}.new", "wb") as file:
+            file.write(msgspec.json.encode(states))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, self._path)
+
+    def hold(self) -> BinaryIO:
+        """Say that a scheduler is running, until what this returns is closed."""
+        os.makedirs(self._folder, exist_ok=True)
+        file = open(self._lock, "ab")  # noqa: SIM115
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return file
+
+    def is_held(self) -> bool:
+        try:
+            with open(self._lock, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
