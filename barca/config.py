@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from barca.errors import UsageError, suggest
 from barca.remote_settings import Access, Remote, load_options, load_remote
@@ -89,6 +89,7 @@ class Settings(Struct, frozen=True):
     telemetry: Datadog | None
     server: ServerAddress | None
     serving: Serving
+    served: bool = False  # `barca serve` is asking
 
     @property
     def env_is_named(self) -> bool:
@@ -112,12 +113,13 @@ def load_settings(
     env_flag: str | None = None,
     server_flag: str | None = None,
     local: bool = False,
+    served: bool = False,
 ) -> Settings:
     """`server_flag` is "" for a bare `--server`."""
     root = find_root(cwd)
-    return settings_from(
-        _read_toml(os.path.join(root, "barca.toml")), root, cwd, environ, env_flag, server_flag, local
-    )
+    toml = _read_toml(os.path.join(root, "barca.toml"))
+    settings = settings_from(toml, root, cwd, environ, env_flag, server_flag, local or served)
+    return structs.replace(settings, served=True) if served else settings
 
 
 def settings_from(

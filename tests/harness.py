@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
+TOKEN = "a-token-for-the-tests"
 BARCA = str(Path(sys.executable).with_name("barca"))
 PRELUDE = """import os, time
 from pathlib import Path
@@ -92,6 +95,15 @@ class Project:
         self.started.append(process)
         return process
 
+    def serve(self, *flags, port=0, **env):
+        """`barca serve` on a free port, once it answers. Later commands have its token."""
+        self.env.setdefault("BARCA_TOKEN", TOKEN)
+        log = self.outside / f"log{len(self.started)}"
+        process = self.start("serve", "--port", str(port), *flags, **env)
+        until(lambda: "serving on" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        return Server(process, log)
+
     def lines(self, name):
         path = self.outside / name
         return path.read_text().splitlines() if path.exists() else []
@@ -101,6 +113,50 @@ class Project:
         for process in self.started:
             process.kill()
             process.wait()
+
+
+class Server:
+    """`link` is the one that signs a browser in."""
+
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+        self.link, self.url, port = re.search(
+            r"serving on ((http://\S+:(\d+))/\S*)", log.read_text()
+        ).groups()
+        self.port = int(port)
+
+    def request(self, method, path, body=None, token=TOKEN, **headers):
+        """The status, the headers and the body."""
+        if token:
+            headers["Authorization"] = f"Bearer {token}"
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        try:
+            data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+            connection.request(method, path, data, headers)
+            response = connection.getresponse()
+            return response.status, response.headers, response.read()
+        finally:
+            connection.close()
+
+    def json(self, method, path, body=None, status=200, token=TOKEN):
+        found, _, data = self.request(method, path, body, token)
+        assert found == status, data
+        return json.loads(data)
+
+    def submit(self, command, *targets, **options):
+        return self.json("POST", "/runs", {"command": command, "targets": targets} | options, 202)["run_id"]
+
+    def events(self, run_id):
+        """All of them, so it waits for the run to end."""
+        lines = self.request("GET", f"/runs/{run_id}/events")[2].splitlines()
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+
+    def outcome(self, run_id):
+        return self.events(run_id)[-1]["outcome"]
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(60)
 
 
 def until(condition, seconds=40):

@@ -5,7 +5,7 @@ import sys
 import click
 
 from barca import __version__, timing
-from barca.cli import debug, doctor, engine, history, inspecting, running, space, sql, state
+from barca.cli import debug, doctor, engine, history, inspecting, running, serving, space, sql, state
 from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
 from barca.errors import BarcaError, Cancelled, UsageError, unexpected
@@ -33,6 +33,7 @@ for _command in (
     *(inspecting.list_nodes, inspecting.plan, inspecting.status),
     *(history.history, history.logs, history.stats),
     *(sql.sql, state.state),
+    *(serving.serve, serving.queue),
     *(space.gc, doctor.doctor, debug.debug),
 ):
     barca.add_command(_command)

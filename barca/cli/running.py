@@ -19,7 +19,7 @@ from barca.cli.context import (
 from barca.cli.progress import Progress
 from barca.errors import BarcaError, StepFailed, UsageError
 from barca.formats import count
-from barca.planner.scope import Request
+from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import parse_selection
 from barca.runtime.accepting import accept as accept_results
 from barca.runtime.answering import Wanted
@@ -132,7 +132,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
         cascade=not given["no_cascade"],
         refresh_all=given["refresh_all"],
         selection=parse_selection(given["partition"]),
-        batch={each.rpartition("=")[0]: each.rpartition("=")[2] for each in given["batch"]},
+        batch=parse_batches(given["batch"]),
         dry_run=given["dry_run"],
     )
     progress = Progress(console, agent)

@@ -1,6 +1,6 @@
 """What a command is about: its targets, the nodes above them, and the user's exceptions to the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, structs
 
@@ -25,6 +25,11 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def executes(self) -> bool:
         return self.command in ("get", "run") and not self.dry_run
+
+
+def parse_batches(arguments: Iterable[str]) -> dict[str, str]:
+    """Each is `SIZE` or `NODE=SIZE`."""
+    return {name: size for name, _, size in (each.rpartition("=") for each in arguments)}
 
 
 class Scope:

@@ -1,7 +1,7 @@
 """`--partition`: which keys of each dimension a command is about."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from barca.errors import UsageError
@@ -12,10 +12,12 @@ Selection = dict[str, list[str]]
 _FORMS = 'Write --partition name=a,b or name=low..high, or a JSON object such as \'{"name": ["a"]}\'.'
 
 
-def parse_selection(arguments: tuple[str, ...]) -> Selection:
+def parse_selection(arguments: Iterable[str | dict[str, Any]]) -> Selection:
     selection: Selection = {}
     for argument in arguments:
-        if argument.lstrip().startswith("{"):
+        if isinstance(argument, dict):
+            given = argument
+        elif argument.lstrip().startswith("{"):
             try:
                 given = json.loads(argument)
             except (ValueError, RecursionError) as error:

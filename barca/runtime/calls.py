@@ -69,6 +69,12 @@ class Call:
         with suppress(OSError):
             self._connection.send(b"!")
 
+    def hang_up(self) -> None:
+        """End the runner, and the wait for its answer."""
+        for each in (self._connection, self.socket):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     def parse(self, data: bytes) -> list[Document]:
         """The events that are whole once `data`, from `socket`, is added to what came before."""
         self._unparsed += data

@@ -9,6 +9,9 @@ from barca.errors import BarcaError, InfraError, UsageError
 from barca.runtime.events import Observer
 from barca.store.ledger import Ledger
 
+SERVED_BACKUP_SECONDS = 50
+"""A little under the pause between a server's rounds of upkeep, so that each round may take one."""
+
 
 def export_meanwhile(ledger: Ledger, observer: Observer) -> None:
     """A batch at a time, so that a large run does not end slowly. `export_at_end` reports any failure."""
@@ -29,13 +32,21 @@ def export_at_end(ledger: Ledger, observer: Observer) -> None:
 
 
 def back_up_at_end(settings: Settings, ledger: Ledger, observer: Observer) -> None:
-    if not (settings.remote and settings.remote.state and ledger.current_run and ledger.exists):
+    if ledger.current_run and ledger.exists:
+        back_up_now_if_due(settings, ledger, observer)
+
+
+def back_up_now_if_due(settings: Settings, ledger: Ledger, observer: Observer, last: bool = False) -> None:
+    """A server takes one a minute at most, and a `last` one as it stops."""
+    if not (settings.remote and settings.remote.state):
         return
     from barca.store.backups.taking import back_up_if_due
 
     try:
         with _backing_up(settings):
-            back_up_if_due(settings, ledger, observer.note)
+            back_up_if_due(
+                settings, ledger, observer.note, SERVED_BACKUP_SECONDS * (settings.served and not last)
+            )
     except BarcaError as error:
         observer.note(
             f"warning: the backup did not reach the store: {error.message}. "

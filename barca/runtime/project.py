@@ -112,6 +112,8 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
 
 
 def announce_environment(settings: Settings, observer: Observer) -> None:
+    if settings.served:
+        return
     if settings.remote or settings.env_source == FROM_TOML:
         store = settings.remote.artifacts if settings.remote else f"local ({settings.state_folder}/artifacts)"
         observer.note(f"env {settings.env} ({settings.env_source}); artifact store {store}")

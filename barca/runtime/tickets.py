@@ -5,7 +5,10 @@ finished task does not run again, and a refreshed asset is not refreshed twice. 
 off may have had its effect, so it runs again only after a drain, or if it has retries.
 """
 
+import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
@@ -33,8 +36,14 @@ class Ticket(Struct, frozen=True, kw_only=True):
         run.scheduled_at, run.schedule_id = self.scheduled_at, self.schedule_id
 
 
-class Interrupted(InfraError):
-    """A task was cut off, and running it again could repeat its effect."""
+@contextmanager
+def outliving_the_server() -> Iterator[None]:
+    """A runner whose caller is gone gets SIGHUP. The alarm then ends it."""
+    before = signal.signal(signal.SIGHUP, lambda *_: signal.alarm(ORPHAN_SECONDS))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def earlier_attempt(ledger: Ledger, run_id: str) -> Run | None:
@@ -61,11 +70,11 @@ def resume(ledger: Ledger, graph: Graph, ticket: Ticket) -> Progress:
     for record in past.records_of_run(ledger, run.number):
         if record.node in graph.nodes and graph.nodes[record.node].kind != "sensor":  # it is polled afresh
             progress.note(record)
-    for node, steps in () if ticket.drained else run.tasks_begun.items():
+    for node, steps in () if ticket.drained or run.status == "failed" else run.tasks_begun.items():
         tally = progress.tallies.get(node)
         ended = tally.made + tally.failures if tally else 0
         if node in graph.nodes and ended < steps and graph.nodes[node].retries < ticket.attempt:
-            raise Interrupted(
+            raise InfraError(
                 f"the server or its engine was killed while the task '{node}' ran, so it may have had "
                 "its effect",
                 "Check, and run it again. A task with retries= is run again without asking.",

@@ -333,10 +333,14 @@ class Ledger:
             self.close()  # or this process could never open it again
             self._environment = self._locks = None
             raise
-        if not os.path.exists(ignore := os.path.join(self.root, ".barca", ".gitignore")):
-            with open(ignore, "w") as file:
-                file.write("*\n")
+        keep_out_of_git(self.root)
         return environment
+
+
+def keep_out_of_git(root: str) -> None:
+    if not os.path.exists(ignore := os.path.join(root, ".barca", ".gitignore")):
+        with open(ignore, "w") as file:
+            file.write("*\n")
 
 
 def _numbers(data: bytes | memoryview | None) -> set[int]:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from barca.errors import InfraError
 from barca.planner.hashing import digest
 
 _PRESENCE = 0
@@ -77,6 +78,19 @@ class Locks:
         except (BlockingIOError, PermissionError):
             return False
         return True
+
+
+@contextmanager
+def without_a_server(home: str) -> Iterator[None]:
+    """Holds `serve.lock` in an environment's folder: as its server, or to keep one from starting."""
+    with open(f"{home}/serve.lock", "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InfraError(
+                f"`barca serve` is running on {home}", "Stop it first, or use another --env."
+            ) from None
+        yield
 
 
 def claims_place(node: str, identity: str) -> int:

@@ -16,7 +16,7 @@ from barca.store.database import explained, has_problems
 from barca.store.export import Note, export, files, locked
 from barca.store.export.loading import Unusable, load
 from barca.store.ledger import Ledger, decode_record
-from barca.store.locks import Locks
+from barca.store.locks import Locks, without_a_server
 from barca.store.space import meter
 
 _WAIT_SECONDS = 2
@@ -59,7 +59,7 @@ class Replacement:
         """Returns where the old export's files went, with `suffix`, and the old ledger if it was kept."""
         folder, path = f"{self._home}/ledger", f"{self._home}/metadata.db"
         kept = None if self._export_old(note) else f"{folder}.unreadable-{files.stamp()}"
-        with _alone(folder), locked(path):
+        with without_a_server(self._home), _alone(folder), locked(path):
             moved = _move_aside(path, path + suffix) if files.format_of(path) is not None else []
             if kept:
                 os.mkdir(kept)

@@ -5,13 +5,14 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from barca import timing
 from barca.errors import InfraError
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
-from barca.planner.tables import Step, Table
+from barca.planner.tables import State, Step, Table
 from barca.runtime.dispatch.dispatcher import Dispatcher
 from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.pool import Pool
@@ -114,6 +115,7 @@ class Driver:
             plan, ledger.locks, settings.capacity, settings.dispatch_seconds, project.ask, self._note_wait
         )
         dispatcher = Dispatcher(plan, fusion, pool, ledger, settings, observer, self._workers.exit_status)
+        fusion.before_task = partial(self._note_task, plan) if settings.served else None
         observer.planned(plan)
         claimed: list[Step] = []
         next_commit, going = time.monotonic() + COMMIT_SECONDS, True
@@ -145,6 +147,15 @@ class Driver:
                 observer.tick(dispatcher.running)
                 next_commit = time.monotonic() + COMMIT_SECONDS
         return dispatcher
+
+    def _note_task(self, plan: Plan, table: Table) -> None:
+        """On disk before it starts, so that a later attempt at this run knows of it."""
+        if table.node.id not in self._run.tasks_begun:
+            tally = plan.progress.tallies.get(table.node.id)
+            ended = tally.made + tally.failures if tally else 0
+            left = sum(step.state not in (State.FAILED, State.BLOCKED) for step in table.steps.values())
+            self._run.tasks_begun[table.node.id] = ended + left
+            self._project.cache.commit()
 
     def _note_wait(self, step: Step) -> None:
         if step.table not in self._awaited:

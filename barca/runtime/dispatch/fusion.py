@@ -49,6 +49,7 @@ class Fusion:
         self._usual_cost = 0.0001
         self._claim_places: dict[Table, int] = {}
         self._on_wait = on_wait
+        self.before_task: Callable[[Table], None] | None = None
 
     @property
     def next_due(self) -> float | None:
@@ -172,6 +173,8 @@ class Fusion:
                 if plan.reuse(step):
                     self.release(step)
             call = [step for step in call if step.state is State.DUE]
+        if self.before_task and call and call[0].table.node.kind == "task":
+            self.before_task(call[0].table)
         for step in call:
             plan.start(step)
         return call

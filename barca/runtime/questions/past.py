@@ -37,7 +37,7 @@ class RunDetail(Question, frozen=True, kw_only=True):
         settings = occasion.settings
         with occasion.ledger() as ledger:
             export_at_end(ledger, occasion.observer)
-            env = settings.env if settings.env_source == "--env" else None
+            env = settings.env if settings.env_source == "--env" and not settings.served else None
             return reports.run_detail(ledger, self.run_id, self.limit, env)
 
 

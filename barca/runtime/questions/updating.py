@@ -1,10 +1,12 @@
 """`get` and `run`."""
 
+from contextlib import nullcontext
+
 from barca.planner.scope import Request
 from barca.runtime.answering import Wanted, answer
 from barca.runtime.questions import AboutSource, Occasion
 from barca.runtime.reports.wording import Document
-from barca.runtime.tickets import Ticket
+from barca.runtime.tickets import Ticket, outliving_the_server
 
 
 class Update(AboutSource, frozen=True, kw_only=True):
@@ -15,7 +17,10 @@ class Update(AboutSource, frozen=True, kw_only=True):
     ticket: Ticket | None = None
 
     def answer(self, occasion: Occasion) -> Document:
-        with occasion.project(self.files) as project:
+        with (
+            outliving_the_server() if self.ticket else nullcontext(),
+            occasion.project(self.files) as project,
+        ):
             report, error = answer(
                 project,
                 self.request,

@@ -71,7 +71,7 @@ def history_report(ledger: Ledger, wanted: RunFilter, limit: int | None) -> Docu
     else:
         runs = list(filter(wanted.keeps, ledger.runs()))
         total = len(runs)
-    return bounded({"runs": list(map(_run, runs[:limit]))}, "runs", limit, total)
+    return bounded({"runs": list(map(run_entry, runs[:limit]))}, "runs", limit, total)
 
 
 def reconciled_report(ledger: Ledger, run_id: str) -> Document:
@@ -81,7 +81,7 @@ def reconciled_report(ledger: Ledger, run_id: str) -> Document:
         raise UsageError(f"run {run.run_id} is still running", "Stop it with Ctrl-C, or wait for it.")
     if run.status != "interrupted":
         raise UsageError(f"run {run.run_id} has ended: {run.status}", "There is nothing to reconcile.")
-    return bounded({"runs": [_run(run)]}, "runs", None)
+    return bounded({"runs": [run_entry(run)]}, "runs", None)
 
 
 def run_detail(ledger: Ledger, run_id: str, limit: int | None, env: str | None) -> Document:
@@ -93,7 +93,7 @@ def run_detail(ledger: Ledger, run_id: str, limit: int | None, env: str | None) 
     listed = [record for record in records if record.outcome.failure or (room := room - 1) >= 0]
     tails = _tails(ledger, run, failed)
     report = {
-        "run": _run(run),
+        "run": run_entry(run),
         "steps": [_step(record, tails) for record in listed],
         "steps_page": {"total": len(records), "truncated": len(listed) < len(records)},
     }
@@ -121,7 +121,7 @@ def _tails(ledger: Ledger, run: Run, failed: list[Record]) -> dict[str | None, d
     return tails
 
 
-def _run(run: Run) -> Document:
+def run_entry(run: Run) -> Document:
     return {
         "run_id": run.run_id,
         "command": run.command,

@@ -47,19 +47,18 @@ class Pace(Struct):
         return 60 * math.ceil(self.seconds) if self.seconds > _SLOW_SECONDS else 0
 
 
-def back_up_if_due(settings: Settings, ledger: Ledger, note: Note) -> None:
+def back_up_if_due(settings: Settings, ledger: Ledger, note: Note, least_pause: int = 0) -> None:
     """Raises a `StoreError` if the store did not get it. The next command then tries again."""
     folder = names.local_folder(settings)
     pace = _read_pace(folder)
     if pace.store != (store := names.store_folder(settings)):
         pace = Pace(store=store, owed=True)
     if ledger.has_news or pace.owed or pace.uploads != ledger.count("uploads"):
-        wait = pace.at + pace.interval - time.time()
-        if not 0 < wait <= pace.interval:
+        if not 0 <= time.time() - pace.at < max(pace.interval, least_pause):
             back_up(settings, ledger, note)
             return
         _write_pace(folder, structs.replace(pace, owed=True))
-        if ledger.has_news:
+        if ledger.has_news and not least_pause:
             note(
                 f"not backed up yet: a backup takes {pace.seconds:.1f}s, so there is one every "
                 f"{pace.interval // 60} minutes at most. `barca state backup` takes one now"

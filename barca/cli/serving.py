@@ -1,0 +1,115 @@
+"""`serve` and `queue`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from barca.cli import render
+from barca.cli.context import Context, env_option, format_options, server_options
+from barca.cli.progress import Progress
+from barca.config import cores
+from barca.errors import UsageError
+from barca.runtime.project import check_environment
+from barca.runtime.reports.wording import Document
+
+if TYPE_CHECKING:
+    from barca.server.queue import Entry
+
+_SECONDS = click.FloatRange(0, 10**9)
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
+@click.option("-p", "--port", type=click.IntRange(0, 65535), default=8274, show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 or :: listens everywhere.")
+@click.option("--read-only", is_flag=True, help="Only answer questions: no runs and no schedules.")
+@click.option("--max-runs", type=click.IntRange(min=1), metavar="N", help="Runs at once. [one per core]")
+@click.option("--run-timeout", type=_SECONDS, metavar="SECONDS", help="Stop a run after this. [0: never]")
+@click.option(
+    "--drain-timeout", type=_SECONDS, metavar="SECONDS", help="How long runs may go on after SIGTERM. [30]"
+)
+@env_option
+@click.pass_obj
+def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given: Any) -> int:
+    """Serve the project: schedules, a run queue, the team's ledger, a web UI and metrics.
+
+    Requests need the bearer token in BARCA_TOKEN, or else the one that is written to .barca/token.
+    """
+    from barca.server import serving
+    from barca.server.service import Options
+
+    context.local = True
+    settings, progress = context.settings(env), Progress(context.console)
+    check_environment(settings, progress)
+
+    def chosen(flag: str, key: str) -> tuple[Any, str]:
+        if given[flag] is not None:
+            return given[flag], f"--{flag.replace('_', '-')}"
+        return getattr(settings.serving, key), f"[server] {key}"
+
+    def say(text: str) -> None:
+        progress.note(text)
+        context.console.flush()
+
+    def show(entry: "Entry", event: Document) -> None:
+        request = entry.order.update.request
+        if event["type"] == "run_finished":
+            outcome = event["outcome"]
+            cause = f": {outcome['envelope']['error']}" if "envelope" in outcome else ""
+            what = ",".join(request.targets) or entry.order.ticket.schedule_id or "all"
+            say(f"run {entry.run_id} ({request.command} {what}): {outcome['status']}{cause}")
+        elif event["type"] == "log" or event.get("when") == "always":
+            progress.show(event)
+            context.console.flush()
+
+    options = Options(
+        host=given["host"],
+        port=given["port"],
+        files=[os.path.relpath(os.path.join(settings.cwd, file), settings.root) for file in files],
+        read_only=given["read_only"],
+        drain_timeout=chosen("drain_timeout", "drain_timeout")[0],
+        max_runs=chosen("max_runs", "max_runs")[0] or cores(),
+        run_timeout=chosen("run_timeout", "run_timeout_seconds"),
+    )
+    return serving.serve(settings, options, say, show)
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["pause", "resume"]), required=False)
+@format_options
+@env_option
+@server_options
+@click.pass_obj
+def queue(context: Context, /, action: str | None, env: str | None, **output: Any) -> None:
+    """Show a server's running and queued runs. While it is paused, no queued run starts."""
+    from barca.runtime.server_client import Server
+
+    context.choose_output(**output)
+    if not (settings := context.settings(env)).server:
+        raise UsageError(
+            "`barca queue` needs a server", "Pass --server URL, or set BARCA_SERVER or [server] url."
+        )
+    server = Server(settings)
+    if announcement := server.announcement():
+        Progress(context.console).note(announcement)
+    report = server.request("POST", f"/queue/{action}") if action else server.request("GET", "/queue")
+    context.show(report, "queued", _as_text)
+
+
+def _as_text(report: Document) -> str:
+    state = (
+        "draining"
+        if report["draining"]
+        else f"paused since {report['paused_at']}"
+        if report["paused"]
+        else "open"
+    )
+    summary = (
+        f"The queue is {state}: {len(report['running'])} of {report['max_runs']} running, "
+        f"{len(report['queued'])} queued"
+    )
+    keys = ("position", "run_id", "status", "command", "target", "triggered_by", "queued_at")
+    rows = [[run[key] for key in keys] for run in (*report["running"], *report["queued"])]
+    header = ("#", "RUN", "STATUS", "COMMAND", "TARGET", "TRIGGER", "QUEUED")
+    return f"{render.table(header, rows)}\n\n{summary}" if rows else summary

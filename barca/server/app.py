@@ -1,0 +1,80 @@
+"""The ASGI application: the routes behind the gate, and every error in the envelope."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from barca import __version__
+from barca.errors import BarcaError, InfraError, UsageError
+from barca.server.access import Gate, Tokens
+from barca.server.refusals import Refusal
+from barca.server.routes import control, questions, runs
+from barca.server.routes.shared import Json, refusal
+from barca.server.service import Service
+
+MAX_BODY_BYTES = 1 << 20
+_ROUTERS = [
+    control.router,
+    runs.router,
+    questions.router,
+]
+_ENVELOPE = {
+    "type": "object",
+    "properties": {
+        "error": {"type": "string"},
+        "code": {"type": "integer"},
+        "kind": {"type": "string"},
+        "remediation": {"type": "string"},
+    },
+}
+
+
+def make_app(service: Service, tokens: Tokens) -> FastAPI:
+    error = {"description": "An error", "content": {"application/json": {"schema": _ENVELOPE}}}
+    app = FastAPI(
+        title="Barca",
+        version=__version__,
+        servers=[{"url": "."}],  # so that it holds behind any path prefix
+        docs_url=None,  # those pages load their scripts from a CDN
+        redoc_url=None,
+        redirect_slashes=False,
+        default_response_class=Json,
+        responses={"4XX": error, "5XX": error},
+        max_body_size=MAX_BODY_BYTES,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.service = service
+    for router in _ROUTERS:
+        app.include_router(router)
+    for kind in (BarcaError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _in_envelope)
+    app.add_middleware(Gate, tokens, service.settings.env)
+    described = app.openapi
+
+    def with_token() -> dict[str, Any]:
+        schemes = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+        schema = described()
+        return schema | {"components": schema.get("components", {}) | schemes, "security": [{"token": []}]}
+
+    app.openapi = with_token  # type: ignore[method-assign]
+    return app
+
+
+async def _in_envelope(request: Request, error: Exception) -> Response:
+    see = "See /openapi.json."
+    if isinstance(error, BarcaError):
+        return refusal(error)
+    if isinstance(error, HTTPException):
+        cause = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
+        response = refusal(Refusal(error.status_code, cause, see))
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+        return refusal(UsageError(f"invalid parameter {'; '.join(faults)}", see))
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)
+    return refusal(InfraError("the server failed unexpectedly", "Its log has the cause: please report it."))

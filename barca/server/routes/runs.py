@@ -1,0 +1,179 @@
+"""Starting, following and cancelling runs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+from msgspec import Struct
+
+from barca.errors import BarcaError, Conflict, NotFound, UsageError
+from barca.planner import scope
+from barca.planner.selection import parse_selection
+from barca.runtime.answering import Wanted
+from barca.runtime.questions.past import LISTED_STEPS, History, Logs, RunDetail
+from barca.runtime.questions.serving import CheckRun, Fetch
+from barca.runtime.questions.updating import Update
+from barca.runtime.reports.wording import Document
+from barca.server.feeds import framed, run_finished
+from barca.server.overlay import ask_with_queue, queued_runs
+from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed, takes
+from barca.server.service import Service
+
+router = APIRouter(tags=["runs"])
+_POLL_SECONDS = 0.25
+_MEDIA_TYPES = {"json": "application/json", "parquet": "application/vnd.apache.parquet", "csv": "text/csv"}
+
+
+class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The flags of `barca get` and `barca run`."""
+
+    command: Literal["get", "run"]
+    targets: list[str] = []
+    files: list[str] = []
+    refresh: list[str] = []
+    refresh_all: bool = False
+    cascade: bool = True
+    partition: str | dict[str, str | int | list[str | int]] | None = None
+    batch: str | dict[str, str] | None = None
+    dry_run: bool = False
+    values: bool = False
+    agent: bool = False
+
+    def update(self, service: Service) -> Update:
+        if self.command == "run" and not self.targets:
+            raise UsageError("a `run` needs the name of a task", 'Add "targets": ["NAME"].')
+        partition, batch = self.partition or {}, self.batch or {}
+        request = scope.Request(
+            command=self.command,
+            targets=list(dict.fromkeys(self.targets)),
+            refresh=self.refresh,
+            refresh_all=self.refresh_all,
+            cascade=self.cascade,
+            selection=parse_selection((partition,)),
+            batch=scope.parse_batches([batch]) if isinstance(batch, str) else batch,
+            dry_run=self.dry_run,
+        )
+        return Update(files=service.deployed(self.files), request=request, wanted=Wanted(self.values))
+
+
+@router.post("/runs", status_code=202, openapi_extra=takes(RunRequest))
+async def start(service: Served, request: Request) -> Json:
+    """Queue a run, which is on disk before this answers. A dry run is answered at once, with 200."""
+    body = await body_as(request, RunRequest)
+    update = body.update(service)
+    if body.dry_run:
+        return Json(await service.ask(update))
+    service.check_writable()
+    nodes = (await service.ask(CheckRun(files=update.files, request=update.request)))["nodes"]
+    queue = service.queue
+    run_id = queue.submit(update, nodes, agent=body.agent, timeout=service.options.run_timeout).run_id
+    position = len(queue.pending) if run_id in queue.pending else None
+    return Json({"run_id": run_id, "status": "pending" if position else "running", "position": position}, 202)
+
+
+@router.get("/runs")
+async def runs(service: Served, status: str = "", limit: Limit = 100, everything: Everything = False) -> Json:
+    """Queued, current and past runs, newest first. `status` is a list with commas."""
+    wanted, most = listed(status), None if everything else limit
+    recorded = [each for each in wanted if each != "pending"]
+    live = {run["run_id"]: run for run in queued_runs(service) if not wanted or run["status"] in wanted}
+    past: Document = {"runs": [], "total": 0}
+    if recorded or not wanted:
+        past = await ask_with_queue(service, History(statuses=recorded, limit=most))
+    known = {run["run_id"] for run in past["runs"]}
+    new = [run for run_id, run in reversed(live.items()) if run_id not in known]
+    shown, total = [*new, *past["runs"]][:most], past["total"] + len(new)
+    return Json(
+        {
+            "runs": [run | {"id": run["run_id"]} for run in shown],
+            "total": total,
+            "truncated": len(shown) < total,
+        }
+    )
+
+
+@router.get("/runs/{run_id}")
+async def run(
+    service: Served, run_id: str, limit: Limit = LISTED_STEPS, everything: Everything = False
+) -> Json:
+    """A run, its recorded steps, and its `outcome`: what `--json` printed, with the error's `envelope`."""
+    detail = await ask_with_queue(service, RunDetail(run_id=run_id, limit=None if everything else limit))
+    found = detail.pop("run")
+    return Json(found | detail | {"outcome": service.book.outcome(found["run_id"])})
+
+
+@router.delete("/runs/{run_id}")
+async def cancel(service: Served, run_id: str) -> Json:
+    """Stop a run, or take it off the queue. Its finished steps stay cached."""
+    service.check_writable()
+    if not (entry := service.queue.find(run_id)):
+        status = (await service.ask(RunDetail(run_id=run_id, limit=0)))["run"]["status"]
+        if status == "running":
+            raise Conflict(
+                f"the server did not start run {run_id}",
+                "Give its whole id, or stop it where it was started.",
+            )
+        raise Conflict(f"run {run_id} has already ended: {status}", "There is nothing to cancel.")
+    if not entry.order.cancelled:
+        service.queue.cancel(entry)
+    return Json({"run_id": run_id, "status": "cancelling"})
+
+
+@router.get("/runs/{run_id}/logs")
+async def logs(
+    service: Served, run_id: str, step: str | None = None, stream: str | None = None, after: Limit = None
+) -> Json:
+    """What its steps have printed. For the lines since an answer, pass that one's `next` as `after`."""
+    return Json(await ask_with_queue(service, Logs(run_id=run_id, step=step, stream=stream, after=after)))
+
+
+@router.get("/runs/{run_id}/events", response_class=StreamingResponse)
+async def events(
+    service: Served, run_id: str, after: str = "", last_event_id: Annotated[str, Header()] = ""
+) -> StreamingResponse:
+    """Server-sent events, from the first or from `after` an id, up to `run_finished`."""
+    after = after or last_event_id
+    if not service.options.read_only and (feed := service.queue.feed(run_id)):
+        stream = feed.read(after)
+    else:
+        first = await ask_with_queue(service, Logs(run_id=run_id))
+        stream = _from_history(service, first | {"logs": []} if after else first)
+    return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+
+
+@router.get("/runs/{run_id}/output", response_class=Response)
+async def output(service: Served, run_id: str) -> Response:
+    """The result of a successful run with one target: its artifact's bytes, or else JSON."""
+    outcome = service.book.outcome(run_id) or {}
+    if outcome.get("status") != "success" or "final_output" not in outcome:
+        raise NotFound(
+            f"run {run_id} has no output here",
+            "Only this server's recent runs have one, if they had one target and succeeded.",
+        )
+    value = outcome["final_output"]
+    if not (isinstance(value, dict) and isinstance(pointer := value.get("_barca_artifact"), dict)):
+        return Json(value)
+    nodes = [step["id"] for step in outcome["steps"]]
+    await service.ask(Fetch(nodes=nodes, path=str(pointer.get("path"))))
+    media_type = _MEDIA_TYPES.get(pointer["format"], "application/octet-stream")
+    return FileResponse(f"{service.settings.root}/{pointer['path']}", media_type=media_type)
+
+
+async def _from_history(service: Service, report: Document) -> AsyncIterator[bytes]:
+    """For a run that this process did not follow: the lines that the ledger has, and the end."""
+    run_id = report["run_id"]
+    while True:
+        yield b"".join(framed({"type": "log"} | line) for line in report["logs"]) or b": alive\n\n"
+        if report["status"] not in ("pending", "running"):
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+        if service.queue.draining:
+            return
+        try:
+            report = await ask_with_queue(service, Logs(run_id=run_id, after=report["next"]))
+        except BarcaError:
+            return
+    outcome = service.book.outcome(run_id) or {"run_id": run_id, "status": report["status"]}
+    yield framed(run_finished(run_id, outcome))
