@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from harness import BARCA, Project
 from object_store import moto_server, new_bucket
+from ray_cluster import running_cluster
 
 
 @contextmanager
@@ -54,3 +55,22 @@ def moto():
 def s3(moto):
     """The variables that point Barca at a new bucket on loopback: `project.env |= s3`."""
     return new_bucket(moto)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """A head with no CPUs and two nodes of two CPUs. One has two logical GPUs, and the other a `licence`."""
+    with running_cluster() as cluster:
+        cluster.add_node(2, gpus=2, environ={"NODE_NAME": "one"})
+        cluster.add_node(2, resources={"licence": 1}, environ={"NODE_NAME": "two"})
+        yield cluster
+
+
+@pytest.fixture
+def cluster_project(tmp_path, engines, ray_cluster):
+    """A project that runs on the cluster, whose worker nodes can see `outside` but not the project."""
+    made = Project(tmp_path, engines, root=ray_cluster.hidden / tmp_path.name)
+    made.env |= ray_cluster.env
+    del made.env["BARCA_POOL_SIZE"]
+    yield made
+    made.close()

@@ -30,11 +30,11 @@ def gate():
 class Project:
     """A project folder, and a folder `outside` it (`OUT` in pipelines) that Barca does not watch."""
 
-    def __init__(self, base, engines):
-        self.root, self.outside = base / "project", base / "outside"
+    def __init__(self, base, engines, root=None):
+        self.root, self.outside = root or base / "project", base / "outside"
         self.outside.mkdir(parents=True)
         self.write("barca.toml", "")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("BARCA_", "PYTEST_"))}
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("BARCA_", "PYTEST_", "RAY_"))}
         self.env |= {"BARCA_ENGINE_DIR": engines, "BARCA_POOL_SIZE": "2", "AWS_EC2_METADATA_DISABLED": "true"}
         self.started = []
 
