@@ -21,6 +21,7 @@ from barca.store.database import explained
 from barca.store.ledger import Ledger
 
 if TYPE_CHECKING:
+    from barca.runtime.dispatch.gate import Gate
     from barca.runtime.messages import Snapshot
 
 
@@ -37,6 +38,7 @@ class Project:
             from barca.store.remote.read_through import ReadThrough
 
             self.cache.remote = ReadThrough(settings, ledger)
+        self.gate: Gate | None = None  # in a run of a server that has a capacity
         self._keys: dict[tuple[str, str], list[Any]] = {}
 
     def plan(self, request: Request, pins: bool = True, progress: Progress | None = None) -> Plan:

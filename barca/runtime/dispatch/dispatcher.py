@@ -21,6 +21,7 @@ from barca.runtime.dispatch.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SEC
 from barca.runtime.dispatch.fans import Fans
 from barca.runtime.dispatch.flights import Branch, Flight, Work, Write, log_failure, name_of, table_of
 from barca.runtime.dispatch.fusion import LEASE_IN_DISPATCHES, Fusion
+from barca.runtime.dispatch.gate import Gate
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.dispatch.output import Printed
 from barca.runtime.dispatch.pool import Pool, Worker
@@ -62,6 +63,7 @@ class Dispatcher:
         self._false_starts = 0
         self.libraries: set[str] = set()
         self.most_at_once = 0
+        self.gate: Gate | None = None
         pool.listener = self
 
     @property
@@ -190,7 +192,9 @@ class Dispatcher:
             if not head and not self.cancelled:
                 head = self._fans.head or self._fusion.head(idle=not self._flights)
             weight = 1 if head is None or isinstance(head, Write) else self._fusion.weight(table_of(head))
-            if head is None or slots < 1 or weight > room:
+            if slots < 1 or weight > room:
+                head = None
+            if (self.gate and not self.gate.admits(self._flights.values(), head)) or head is None:
                 return
             free = min(slots, room // weight)
             if isinstance(head, Write):

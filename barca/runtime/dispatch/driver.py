@@ -63,6 +63,8 @@ class Driver:
         os.umask(umask)
         store = settings if settings.remote else None
         pool.prepare(Setup(snapshot, settings.environ, umask, project.cache.digests, store))
+        if project.gate:
+            pool.wake_on(project.gate.server)
         timing.mark("get workers")
         most_at_once = 0
         with self._counting_interrupts(pool):
@@ -116,6 +118,7 @@ class Driver:
         )
         dispatcher = Dispatcher(plan, fusion, pool, ledger, settings, observer, self._workers.exit_status)
         fusion.before_task = partial(self._note_task, plan) if settings.served else None
+        dispatcher.gate = project.gate
         observer.planned(plan)
         claimed: list[Step] = []
         next_commit, going = time.monotonic() + COMMIT_SECONDS, True
@@ -146,6 +149,8 @@ class Driver:
                     self._sync.advance()
                 observer.tick(dispatcher.running)
                 next_commit = time.monotonic() + COMMIT_SECONDS
+        if project.gate:
+            project.gate.admits((), None)  # so that no weight is held while uploads finish
         return dispatcher
 
     def _note_task(self, plan: Plan, table: Table) -> None:

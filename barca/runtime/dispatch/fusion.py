@@ -72,7 +72,7 @@ class Fusion:
         """The calls of the next task, now claimed and started, and its lease."""
         queue = self._chains or self._queue
         first = queue[0][0].table
-        weight, lease = self.weight(first), self._lease
+        weight, lease = first.node.weight, self._lease
         # Work worth less than a task of its own is not spread over the free workers.
         share = max(
             -(-len(queue) // free_slots),
@@ -106,7 +106,7 @@ class Fusion:
                     below.state is State.DUE
                     and inputs_here[below] == below.unavailable
                     and fusable
-                    and self.weight(below.table) == weight
+                    and below.table.node.weight == weight
                 ):
                     following.append([below])
         return calls, lease
@@ -157,7 +157,7 @@ class Fusion:
     def _may_join(self, table: Table, first: Table) -> bool:
         """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
         return table is first or (
-            table.node.kind == first.node.kind == "asset" and self.weight(table) == self.weight(first)
+            table.node.kind == first.node.kind == "asset" and table.node.weight == first.node.weight
         )
 
     def _claimed(self, call: Call) -> Call:

@@ -106,6 +106,10 @@ class Pool:
         """End a `poll` early. Safe in any thread or signal handler."""
         os.write(self._wake, b".")
 
+    def wake_on(self, channel: socket.socket) -> None:
+        """End a `poll` early while there is something to read on it."""
+        self._selector.register(channel, selectors.EVENT_READ)
+
     def poll(self, timeout: float) -> None:
         """Wait for something to happen, and tell the listener all that has."""
         if self._busy and timeout:

@@ -15,12 +15,17 @@ class Update(AboutSource, frozen=True, kw_only=True):
     request: Request
     wanted: Wanted = Wanted()
     ticket: Ticket | None = None
+    shared_capacity: int | None = None  # of the server that makes the call
 
     def answer(self, occasion: Occasion) -> Document:
         with (
             outliving_the_server() if self.ticket else nullcontext(),
             occasion.project(self.files) as project,
         ):
+            if self.shared_capacity and occasion.caller:
+                from barca.runtime.dispatch.gate import Gate
+
+                project.gate = Gate(occasion.caller, self.shared_capacity)
             report, error = answer(
                 project,
                 self.request,

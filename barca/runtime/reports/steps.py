@@ -28,6 +28,8 @@ STEP_FIELDS = (
 def notes_before(project: Project, plan: Plan) -> list[str]:
     """What the user should hear before anything runs."""
     scope, nodes, capacity = plan.scope, project.graph.nodes, project.settings.capacity
+    if project.gate:
+        capacity = min(capacity, project.gate.total)
     notes = [f"warning: {warning['message']}" for warning in wording.warnings(plan)]
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
         notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
