@@ -86,3 +86,4 @@ class NodeHistory(Struct, array_like=True):
     results: int = 0  # how many successes are recorded, over all keys
     last: int = 0  # the id of the latest record, success or failure
     bytes_changed: int = 0  # the id of the latest record that gave other bytes than its predecessor
+    succeeded: float = 0  # when the latest success was recorded

@@ -21,5 +21,8 @@ class Observer:
     def tick(self, running: list[str]) -> None:
         """Time has passed, and these steps are running."""
 
+    def transferred(self, direction: str, artifacts: int, size: int) -> None:
+        """The run's uploads to the store, or its downloads, came to this."""
+
     def finished(self, plan: Plan, status: str) -> None:
         """The run has ended, with this as its last plan."""

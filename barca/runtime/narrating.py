@@ -4,6 +4,7 @@ line           a note of Barca's. `when` is "always", or "agent" for one that on
 log            `lines` that a step wrote to a `stream`
 step_finished  a step succeeded or failed for good, or a whole node came from the cache
 running        the steps that are running, and `done` of `total` steps, overall and for `nodes` at work
+transferred    the `artifacts` and `bytes` that went to the store or came from it, by `direction`
 """
 
 import json
@@ -76,6 +77,10 @@ class Narrator(Observer):
                 }
             )
         self._flush()
+
+    def transferred(self, direction: str, artifacts: int, size: int) -> None:
+        if self._steps:
+            self._emit({"type": "transferred", "direction": direction, "artifacts": artifacts, "bytes": size})
 
     def finished(self, plan: Plan, status: str) -> None:
         for table in plan.tables.values() if self.agent or self._steps else ():

@@ -67,11 +67,11 @@ class Sync:
             uploader.close(run.number)
         timing.mark("uploads")
         if (store := self._project.cache.remote) and store.fetched:
-            note(
-                f"fetched {count(len(store.fetched), 'cached artifact')} "
-                f"({human(sum(artifact.size for artifact in store.fetched))}) in {store.seconds:.1f}s"
-            )
+            fetched, size = len(store.fetched), sum(artifact.size for artifact in store.fetched)
+            self._observer.transferred("download", fetched, size)
+            note(f"fetched {count(fetched, 'cached artifact')} ({human(size)}) in {store.seconds:.1f}s")
         if uploader.count:
+            self._observer.transferred("upload", uploader.count, uploader.size)
             note(
                 f"uploaded {count(uploader.count, 'artifact')} ({human(uploader.size)}); "
                 f"waited {time.monotonic() - started:.1f}s at end of run"

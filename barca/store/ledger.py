@@ -207,11 +207,15 @@ class Ledger:
             transaction.put(name, entries, db=index)
         latest = {record.node: record.id for record in self._records.values()}
         changed = {record.node: record.id for record in self._records.values() if record.bytes_changed}
+        succeeded = {r.node: r.created for r in self._records.values() if r.outcome.artifact}
         for node, last in latest.items():
             data = transaction.get(name_key(node), db=databases["nodes"])
             before = decode_history(data) if data else NodeHistory()
             history = NodeHistory(
-                before.results + self._results[node], last, changed.get(node, before.bytes_changed)
+                before.results + self._results[node],
+                last,
+                changed.get(node, before.bytes_changed),
+                max(before.succeeded, succeeded.get(node, 0)),
             )
             self.put(transaction, "nodes", name_key(node), history)
         for database, held in (("definitions", self._definitions), ("reads", self.new_reads)):
