@@ -1,0 +1,164 @@
+"""What a server accepted outlives it."""
+
+import signal
+import sqlite3
+
+import pytest
+from harness import alive, until
+
+from barca.errors import InfraError
+from barca.server import book
+
+CHAIN = """
+@asset()
+def source():
+    trace("source")
+    return 1
+
+@task(inputs={"n": source})
+def first(n):
+    trace("first")
+    return n
+
+@task(inputs={"n": first}%s)
+def second(n):
+    trace("second", os.getpid())
+    gate()
+    return n + 1
+"""
+
+
+def held_in_its_second_task(project, *flags, options=""):
+    project.pipeline(CHAIN % options)
+    server = project.serve(*flags)
+    run_id = server.submit("run", "second", refresh=["source"])
+    until((project.outside / "waiting").exists)
+    return server, run_id
+
+
+def counts(project):
+    return [len(project.lines(name)) for name in ("source", "first", "second")]
+
+
+def test_a_drain_waits_for_the_run_and_keeps_new_ones(project):
+    server, run_id = held_in_its_second_task(project)
+    server.process.terminate()
+    until(lambda: server.json("GET", "/health")["status"] == "draining")
+    later = server.submit("run", "first")
+    (project.outside / "go").touch()
+    assert server.process.wait(30) == 0
+    assert counts(project) == [1, 1, 1]
+
+    server = project.serve()
+    assert server.outcome(later)["status"] == "success"
+    assert server.outcome(run_id)["final_output"] == 2
+    assert counts(project) == [1, 2, 1]
+
+
+def test_a_client_rides_through_a_drain_that_requeues_its_run(project):
+    project.pipeline(CHAIN % "")
+    server = project.serve("--drain-timeout", "0")
+    client = project.start("run", "second", "--refresh", "source", "-o", "value", "--server", server.url)
+    until((project.outside / "waiting").exists)
+    assert server.stop() == 0
+    (project.outside / "go").touch()
+    project.serve(port=server.port)
+    assert client.wait(30) == 0
+    assert project.lines("log1")[-1] == "2"
+    assert counts(project) == [1, 1, 2]
+    (run,) = project.json("history")["runs"]
+    assert (run["status"], run["steps_executed"], run["error"]) == ("success", 3, None)
+    assert project.json("sql", "select status from barca.runs")["rows"] == [{"status": "success"}]
+
+
+def test_a_second_signal_cancels(project):
+    server, run_id = held_in_its_second_task(project)
+    server.process.terminate()
+    until(lambda: server.json("GET", "/health")["status"] == "draining")
+    assert server.stop() == 1
+    assert project.json("history", run_id)["run"]["status"] == "cancelled"
+
+
+def test_a_task_that_a_kill_cut_off_is_reported_and_not_repeated(project):
+    server, run_id = held_in_its_second_task(project)
+    server.stop(signal.SIGKILL)
+    outcome = project.serve().outcome(run_id)
+    assert outcome["status"] == "interrupted"
+    assert "pipeline.py:second" in project.json("history", run_id)["run"]["error"]
+    assert counts(project) == [1, 1, 1]
+    until(lambda: not alive(int(project.lines("second")[0])))
+
+
+def test_one_with_retries_is_repeated(project):
+    server, run_id = held_in_its_second_task(project, options=", retries=2")
+    server.stop(signal.SIGKILL)
+    server = project.serve()
+    until(lambda: len(project.lines("second")) == 2)
+    (project.outside / "go").touch()
+    assert server.outcome(run_id)["final_output"] == 2
+    assert counts(project) == [1, 1, 2]
+
+
+def test_a_task_that_ends_just_after_a_kill_counts(project):
+    server, run_id = held_in_its_second_task(project)
+    server.stop(signal.SIGKILL)
+    (project.outside / "go").touch()
+    assert project.serve().outcome(run_id)["final_output"] == 2
+    assert counts(project) == [1, 1, 1]
+
+
+def test_a_pause_and_its_runs_survive_a_kill(project):
+    project.pipeline("@task()\ndef a(): trace('order', 'a')\n@task()\ndef b(): trace('order', 'b')")
+    server = project.serve("--max-runs", "1")
+    assert project.json("queue", "pause", "--server", server.url)["paused"]
+    ids = [server.submit("run", name) for name in "baab"]
+    server.stop(signal.SIGKILL)
+    project.edit("def a(", "def renamed(")
+    server = project.serve("--max-runs", "1")
+    assert [run["run_id"] for run in server.json("GET", "/queue")["queued"]] == ids
+    project.json("queue", "resume", "--server", server.url)
+    assert [server.outcome(each)["status"] for each in ids] == ["success", "error", "error", "success"]
+    assert project.lines("order") == ["b", "b"]
+    assert "'a' not found" in project.json("history", ids[1])["run"]["error"]
+
+
+def test_a_run_is_stopped_at_its_timeout(project):
+    project.write("barca.toml", "[server]\nrun_timeout_seconds = 0.5")
+    project.pipeline("@asset()\ndef slow(): gate()")
+    error = project.error("get", "slow", "--server", project.serve().url)
+    assert (error["code"], error["error"]) == (3, "run timed out after 0.5s ([server] run_timeout_seconds)")
+    assert project.json("history")["runs"][0]["status"] == "error"
+
+
+def test_a_server_keeps_the_cache_under_its_limit_and_backs_up_as_it_stops(project, tmp_path):
+    project.env["BARCA_REMOTE_URI"] = str(tmp_path / "store")
+    project.pipeline("@asset()\ndef big(): return 'x' * 3_000_000 + '1'\n@task()\ndef t(): ...")
+    project.executed("big")
+    project.edit("'1'", "'2'")
+    project.executed("big")
+    backups = len(project.json("state", "backups")["backups"])
+    server = project.serve(BARCA_CACHE_MAX_SIZE="6MB")
+    until(lambda: len(list(project.root.glob(".barca/artifacts/*big/*"))) == 1)
+    run_id = server.submit("run", "t")
+    server.outcome(run_id)
+    assert len(project.json("state", "backups")["backups"]) == backups
+    assert server.stop() == 0
+    assert len(project.json("state", "backups")["backups"]) == backups + 1
+
+
+def test_the_book_keeps_only_the_latest_outcomes(tmp_path, monkeypatch):
+    monkeypatch.setattr(book, "KEPT_OUTCOMES", 3)
+    monkeypatch.setattr(book, "KEPT_OUTCOME_BYTES", 100)
+    kept = book.Book(str(tmp_path / "queue.db"), read_only=False)
+    for name in "abcde":
+        kept.close_order(name, {"n": 1})
+    assert [name for name in "abcde" if kept.outcome(name)] == ["c", "d", "e"]
+    for name in "fg":
+        kept.close_order(name, {"n": "x" * 200})
+    assert [name for name in "abcdefg" if kept.outcome(name)] == ["f", "g"]
+
+
+def test_a_book_from_a_newer_barca_is_refused(tmp_path):
+    sqlite3.connect(tmp_path / "queue.db").execute("PRAGMA user_version = 2").connection.close()
+    with pytest.raises(InfraError, match="newer Barca"):
+        book.Book(str(tmp_path / "queue.db"), read_only=False)
