@@ -15,7 +15,6 @@ from barca.server.routes import control, questions, runs
 from barca.server.routes.shared import Json, refusal
 from barca.server.service import Service
 
-MAX_BODY_BYTES = 1 << 20
 _ROUTERS = [
     control.router,
     runs.router,
@@ -43,7 +42,6 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
         redirect_slashes=False,
         default_response_class=Json,
         responses={"4XX": error, "5XX": error},
-        max_body_size=MAX_BODY_BYTES,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service

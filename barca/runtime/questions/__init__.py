@@ -7,9 +7,9 @@ or by a server (`barca.runtime.server_client`).
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from barca.config import Settings
 from barca.runtime.events import Observer
@@ -20,6 +20,8 @@ from barca.store.ledger import Ledger
 
 if TYPE_CHECKING:
     import socket
+
+Count = Annotated[int, Meta(ge=0)]
 
 
 class Occasion(Struct):

@@ -4,7 +4,7 @@ from barca.planner.graph import Graph
 from barca.planner.scope import Request
 from barca.planner.selection import Selection
 from barca.runtime.project import Project
-from barca.runtime.questions import AboutSource, Occasion
+from barca.runtime.questions import AboutSource, Count, Occasion
 from barca.runtime.reports.listing import list_report, plan_report
 from barca.runtime.reports.status import STATES, needs_attention, status_report
 from barca.runtime.reports.wording import Document, check_choices
@@ -32,7 +32,7 @@ class ColdPlan(AboutSource, frozen=True, kw_only=True):
 
 class Status(AboutSource, frozen=True, kw_only=True):
     targets: list[str] = []
-    sample: int = 0
+    sample: Count = 0
     states: list[str] = []
     problems: bool = False
 

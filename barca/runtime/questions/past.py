@@ -1,7 +1,7 @@
 """`history`, `logs` and `stats`: what past and current runs did."""
 
 from barca.runtime.keeping import export_at_end
-from barca.runtime.questions import AboutSource, Occasion, Question
+from barca.runtime.questions import AboutSource, Count, Occasion, Question
 from barca.runtime.reports import history as reports
 from barca.runtime.reports.logs import logs_report
 from barca.runtime.reports.stats import stats_report
@@ -15,7 +15,7 @@ class History(Question, frozen=True, kw_only=True):
     target: str | None = None
     triggers: list[str] = []
     since: str | None = None
-    limit: int | None = None
+    limit: Count | None = None
 
     def answer(self, occasion: Occasion) -> Document:
         wanted = reports.RunFilter(
@@ -31,7 +31,7 @@ class History(Question, frozen=True, kw_only=True):
 
 class RunDetail(Question, frozen=True, kw_only=True):
     run_id: str
-    limit: int | None = LISTED_STEPS
+    limit: Count | None = LISTED_STEPS
 
     def answer(self, occasion: Occasion) -> Document:
         settings = occasion.settings
@@ -57,7 +57,7 @@ class Logs(Question, frozen=True, kw_only=True):
     step: str | None = None
     stream: str | None = None
     prefer_running: bool = False
-    after: int | None = None
+    after: Count | None = None
 
     def answer(self, occasion: Occasion) -> Document:
         check_choices([self.stream] if self.stream else [], "--stream", ("stdout", "stderr"))

@@ -10,6 +10,8 @@ from barca.store.ledger import Ledger
 from barca.store.retention import place_of
 from barca.store.runs import Run
 
+_MAX_CHUNKS = 2**32 - 1
+
 
 def logs_report(
     ledger: Ledger,
@@ -24,7 +26,7 @@ def logs_report(
     run = _latest_run(ledger, prefer_running) if run_id is None else past.find_run(ledger, run_id)
     if step is not None and after is None:
         _check_step(ledger, run, step)
-    chunks = list(past.log_chunks(ledger, run.number, after or 0))
+    chunks = list(past.log_chunks(ledger, run.number, min(after or 0, _MAX_CHUNKS)))
     lines: list[Document] = []
     for name, written_to, milliseconds, texts in (burst for chunk in chunks for burst in chunk):
         # Barca's own note, that the rest was not recorded, concerns every step and stream.

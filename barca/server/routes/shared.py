@@ -7,10 +7,11 @@ import msgspec
 from fastapi import Depends, Query, Request, Response
 
 from barca.errors import BarcaError, UsageError
-from barca.server.refusals import status_of
+from barca.server.refusals import Refusal, status_of
 from barca.server.service import Service
 
 T = TypeVar("T")
+MAX_BODY_BYTES = 1 << 20
 
 
 async def _service(request: Request) -> Service:
@@ -34,10 +35,20 @@ def refusal(error: BarcaError) -> Json:
     return Json(error.envelope(), status_of(error))
 
 
+async def body_of(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
+    """Starlette has such a limit too, but its refusal is plain text."""
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > most:
+            raise Refusal(413, f"the request's body is over {most >> 20} MiB", "Send less at a time.")
+    return bytes(body)
+
+
 async def body_as(request: Request, kind: type[T]) -> T:
     """Whatever its content type says, since `curl -d` says a form."""
     try:
-        return msgspec.json.decode(await request.body(), type=kind)
+        return msgspec.json.decode(await body_of(request), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(
             f"the request's body is not valid: {error}", "Send JSON of the form that /openapi.json gives."
