@@ -5,7 +5,7 @@ loaded already.
 """
 
 from barca.branches import ParallelError, parallel, parallel_map
-from barca.decorators import asset, duckdb_connection, sensor, sink, task
+from barca.decorators import asset, check, duckdb_connection, sensor, sink, task, unsafe
 from barca.errors import BarcaError, BranchResultError
 from barca.markers import (
     Always,
@@ -38,6 +38,7 @@ __all__ = [
     "asset_ref",
     "batches",
     "batches_by",
+    "check",
     "collect",
     "daily",
     "duckdb_connection",
@@ -50,5 +51,6 @@ __all__ = [
     "sensor",
     "sink",
     "task",
+    "unsafe",
     "weekly",
 ]

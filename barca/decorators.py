@@ -1,4 +1,4 @@
-"""`@asset`, `@task` and `@sensor`.
+"""`@asset`, `@task`, `@sensor` and `@check`.
 
 Barca reads their arguments from the source, so at run time each hands back the function
 untouched: it keeps its signature, and a unit test calls it like any other.
@@ -19,11 +19,8 @@ if TYPE_CHECKING:
     F = TypeVar("F", bound=Callable[..., object])
     Serializer = Literal["json", "pickle", "parquet", "csv"]
 
-    class SensorOptions(TypedDict, total=False):
+    class StepOptions(TypedDict, total=False):
         name: str | None
-        partitions: Mapping[str, markers.partitions | markers.partitions_from | markers.Periods] | None
-        serializer: Serializer | None
-        freshness: type[markers.Always | markers.Manual] | markers.Always | markers.Manual | markers.Schedule
         timeout_seconds: float
         retries: int
         retry_backoff: float
@@ -31,6 +28,14 @@ if TYPE_CHECKING:
         tags: Mapping[str, str] | None
         env: Sequence[str] | None
         weight: int
+
+    class CheckOptions(StepOptions, total=False):
+        blocking: bool
+
+    class SensorOptions(StepOptions, total=False):
+        partitions: Mapping[str, markers.partitions | markers.partitions_from | markers.Periods] | None
+        serializer: Serializer | None
+        freshness: type[markers.Always | markers.Manual] | markers.Always | markers.Manual | markers.Schedule
 
     class TaskOptions(SensorOptions, total=False):
         inputs: Mapping[str, Callable[..., object] | markers.collect | markers.asset_ref] | None
@@ -51,7 +56,8 @@ _SENSOR = (
     *("description", "tags", "env", "weight"),
 )
 _TASK = (*_SENSOR, "inputs", "batch")
-OPTIONS = {"sensor": _SENSOR, "task": _TASK, "asset": (*_TASK, "deterministic", "cutoff")}
+_CHECK = ("blocking", *(name for name in _SENSOR if name not in ("partitions", "serializer", "freshness")))
+OPTIONS = {"sensor": _SENSOR, "task": _TASK, "asset": (*_TASK, "deterministic", "cutoff"), "check": _CHECK}
 """The keyword arguments of each decorator."""
 
 
@@ -80,6 +86,19 @@ def sensor(**options: Unpack[SensorOptions]) -> Callable[[F], F]: ...
 def sensor(function: object = None, /, **options: Unpack[SensorOptions]) -> object:
     """A look at the outside world, taken on every run. Its readers rerun when its value changes."""
     return _mark("sensor", function, options)
+
+
+def check(
+    node: Callable[..., object] | markers.asset_ref, /, **options: Unpack[CheckOptions]
+) -> Callable[[F], F]:
+    """A test of each result of `node`. If it raises or returns False, that result goes no further."""
+    _mark("check", None, options)
+    return _unchanged
+
+
+def unsafe(function: F, /) -> F:
+    """Tells a reader that the function is not pure. Barca treats it like any other."""
+    return function
 
 
 def sink(

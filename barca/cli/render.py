@@ -54,6 +54,14 @@ def status(report: Document) -> str:
             why = "; ".join(filter(None, (why, f"last run failed: {last['error']}")))
         if node.get("schedule", {}).get("failing"):
             why = why or f"last tick failed: {node['schedule']['last_error']}"
+        state, check = cache["state"].replace("_", "-"), node.get("check")
+        if check and check["state"] != "pending":
+            keys_failed = (
+                f"{count(check['failures'], 'key')}, first {check['failed_keys'][0]}: "
+                if "failed_keys" in check
+                else ""
+            )
+            state, why = check["state"], keys_failed + check.get("error", "")
         ran = last and f"{last['status']} {last['created_at']} UTC {last['elapsed_seconds']:.2f}s"
         keys = node.get("partitions") and count(node["partitions"]["total"], "key")
         deps = [name.rpartition(":")[2] for name in node["inputs"]]
@@ -61,7 +69,7 @@ def status(report: Document) -> str:
             (
                 node["name"],
                 node["kind"],
-                cache["state"].replace("_", "-"),
+                state,
                 why,
                 ran,
                 keys,

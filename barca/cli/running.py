@@ -107,7 +107,10 @@ def accept(
             f"accepted {each['id']} ({count(plan.progress.tallies[str(each['id'])].made, 'result')})"
             for each in accepted
         ]
-        lines += [f"still to run: {node}, which has new inputs or no result to keep" for node in stale]
+        lines += [
+            f"still to run: {node}, which has new inputs, a failed check above it, or no result to keep"
+            for node in stale
+        ]
         return "\n".join(lines) or "Nothing to accept: everything is up to date."
 
     context.show({"run_id": done.run_id, "accepted": accepted, "stale": stale}, "accepted", as_text)

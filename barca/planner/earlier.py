@@ -16,7 +16,7 @@ def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) 
     node = step.table.node
     pinned = node.id in scope.pinned
     assumed = node.kind == "sensor" and not scope.request.executes
-    if not (pinned or assumed or (node.kind != "asset" and progress.has_run(node.id))):
+    if not (pinned or assumed or (not node.is_cached and progress.has_run(node.id))):
         return None
     candidates = known.candidates(node.id, step.key)
     if not candidates:

@@ -14,11 +14,12 @@ from barca.planner.code.source import Source
 from barca.planner.declaring.constants import NodeRef
 from barca.planner.declaring.declarations import Declarations, declarations_of
 from barca.planner.declaring.discovery import find_files
+from barca.planner.declaring.guards import blocking_checks, may_have_checks
 from barca.planner.nodes import Edge, Node, Upstream
 from barca.planner.wiring import Wiring, upstreams_of, wire
 
 _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
-_MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor))\b")
+_MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor|check))\b")
 _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 
 
@@ -31,7 +32,7 @@ class Fault(Struct):
 
 
 class Graph:
-    """`nodes` has each upstream before its readers. `own` are those in the files that were asked for.
+    """`nodes` has each upstream, then its checks, before its readers. `own` are in the files asked for.
 
     A `tolerant` one, as a server needs, leaves out a broken file or node and all that depends on it.
     """
@@ -52,6 +53,7 @@ class Graph:
         self.faults: list[Fault] = []
         self._tolerant = tolerant
         self._left_out: dict[str, UsageError] = {}
+        self.checks: dict[str, list[str]] = {}  # by the node that they check
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
@@ -74,9 +76,15 @@ class Graph:
             )
         for node_id in own:
             self._add_with_upstream(self._by_id[node_id])
+        if files:
+            self._load_checks(settings)
+        self._attach_checks()
         self.has_sinks = any(node.sinks for node in self.nodes.values())
         if self.has_sinks:
             self._check_sinks(settings)
+        if self.faults:
+            self._leave_out_unguarded(settings.root)
+            self._drop_what_is_left_out()
         self.own = [node_id for node_id in own if node_id in self.nodes]
 
     def find(self, name: str) -> Node:
@@ -94,21 +102,25 @@ class Graph:
             raise NotFound(
                 f"'{name}' not found. Available: {some(list(self.nodes))}", (hint + " " + _LIST_HINT).strip()
             )
-        return found[0]
+        return self.nodes[found[0].id]
 
     def cone(self, targets: Iterable[str], stops: Iterable[str] = ()) -> list[str]:
-        """The targets and all above them in dependency order, not looking above `stops`."""
+        """The targets, all above them and their checks, in dependency order, not looking above `stops`."""
         reached, waiting, stops = set(), list(targets), set(stops)
         while waiting:
             node_id = waiting.pop()
             if node_id not in reached:
                 reached.add(node_id)
+                waiting += self.checks.get(node_id, ())
                 if node_id not in stops:
                     waiting += [edge.upstream for edge in self.edges[node_id]]
         return [node_id for node_id in self.nodes if node_id in reached]
 
     def inputs(self, node_id: str) -> list[str]:
         return list(dict.fromkeys(edge.upstream for edge in self.edges[node_id]))
+
+    def checked(self, check_id: str) -> Node:
+        return self.nodes[self.edges[check_id][0].upstream]
 
     def _leave_out(self, file: str, error: UsageError, node_ids: Iterable[str]) -> None:
         if not self._tolerant:
@@ -126,10 +138,56 @@ class Graph:
 
         for node, error in sink_faults(self.nodes.values(), settings.root, settings.environ):
             self._leave_out(node.file, error, [node.id])
-        for node in list(self.nodes.values()) if self._left_out else ():
+
+    def _drop_what_is_left_out(self) -> None:
+        for node in list(self.nodes.values()):
             for error in filter(None, map(self._left_out.get, [node.id, *self.inputs(node.id)])):
                 self._leave_out(node.file, error, [node.id])
                 self.nodes.pop(node.id, None)
+        self.checks = {
+            n: list(filter(self.nodes.get, ids)) for n, ids in self.checks.items() if n in self.nodes
+        }
+
+    def _load_checks(self, settings: Settings) -> None:
+        """A check guards its node from anywhere in the project, whichever files were asked for."""
+        for path in find_files(settings, ()):
+            if (
+                path not in self.files
+                and os.access(path, os.R_OK)
+                and may_have_checks(self.modules.read(path))
+            ):
+                try:
+                    if source := self._pipeline_source(path, False):
+                        self._load(source)
+                except UsageError as error:
+                    self._leave_out(os.path.relpath(path, settings.root), error, [])
+
+    def _attach_checks(self) -> None:
+        for check in [node for node in self._by_id.values() if node.kind == "check"]:
+            try:
+                checked = self._resolve(check, check.inputs[0].upstream).id
+            except UsageError as error:
+                self._leave_out(check.file, error, [check.id])
+                continue
+            if checked in self.nodes:
+                self._add_with_upstream(check)
+                if check.id in self.nodes:
+                    self.checks.setdefault(checked, []).append(check.id)
+        if self.checks:
+            others = [node.id for node in self.nodes.values() if node.kind != "check"]
+            self.nodes = {n: self.nodes[n] for node in others for n in (node, *self.checks.get(node, ()))}
+
+    def _leave_out_unguarded(self, root: str) -> None:
+        """A node whose blocking check is not loaded must not run without it."""
+        loaded = {(node.file, node.function) for node in self.nodes.values()}
+        for fault in self.faults[:]:
+            path = os.path.normpath(os.path.join(root, fault.file))
+            for function, names in blocking_checks(
+                self.modules.read(path) if os.access(path, os.R_OK) else b""
+            ):
+                if (fault.file, function) not in loaded:
+                    guarded = [node.id for name in names for node in self._by_name.get(name, ())]
+                    self._leave_out(fault.file, fault.error, guarded)
 
     def _pipeline_source(self, path: str, named: bool) -> Source | None:
         data = self.modules.read(path)
@@ -214,7 +272,7 @@ class Graph:
             node_id = next(reversed(path))
             edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
             if edge is None:
-                self.nodes[node_id] = self._by_id[node_id]
+                self.nodes[node_id] = self.wirings[node_id].node
                 path.popitem()
             elif edge.upstream in path:
                 cycle = [*list(path)[list(path).index(edge.upstream) :], edge.upstream]

@@ -34,6 +34,9 @@ class Known(Protocol):
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
         """The run hash and id of each recent success of this key, newest first."""
 
+    def failures(self, node: str, key: str) -> list[tuple[str, int]]:
+        """The same for a check's recent failures."""
+
     def record(self, record_id: int) -> Record: ...
 
     def reads(self, reads_id: str) -> Reads: ...

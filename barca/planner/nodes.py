@@ -67,10 +67,15 @@ class Node(Struct, frozen=True, kw_only=True):
     deterministic: bool = True
     cutoff: bool = False
     sinks: tuple[Sink, ...] = ()
+    blocking: bool = True  # whether its failure fails the run, which only a check can turn off
 
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @property
+    def is_cached(self) -> bool:
+        return self.kind in ("asset", "check")
 
     @property
     def by_value(self) -> bool:

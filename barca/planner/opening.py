@@ -49,6 +49,9 @@ class Opener:
         stale = sheet.stale(
             table.stamps(), lambda ids: not changed_reads(known, table, ids.split()), self._lost
         )
+        for link in table.links:
+            if link.outlet is not link.source and link.outlet.steps:  # these stand only if their checks pass
+                stale = sorted({*stale, *filter(link.step, table.rows)})
         return stale if table.selected is None else sorted(set(stale).intersection(table.selected))
 
     def keeps_sheet(self, table: Table) -> bool:
@@ -84,7 +87,7 @@ class Opener:
         node = source.node
         if node.dimensions:
             return source.has_keys
-        if source.ended and node.id not in self._listings:
+        if source.outlet.ended and node.id not in self._listings:
             record = self._known.record(source.sheet.ids[0])
             if listing := self._known.listing(record.artifact, f"{node.place}: the result of {node.name}"):
                 self._listings[node.id] = listing
@@ -133,6 +136,8 @@ class Opener:
                 table.links.append(Link(edge, source, positions, listing))
             elif edge.parameter or not edge.dimension:  # a list that only gives keys is no input
                 table.links.append(Link(edge, source))
+        for link in table.links:
+            link.outlet = table.waits_at(link.source)
 
 
 def _positions(table: Table, source: Table) -> list[int] | None:

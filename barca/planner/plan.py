@@ -10,16 +10,18 @@ and so settled, only after they are. When a needed artifact turns out to be gone
 
 In a run, a table with sinks opens only once they have been surveyed, and a step of it settles only
 once they hold its result. So nothing below is decided or started before the files are in place.
+Blocking checks come between the two: see `checks`.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from msgspec import structs
 
 from barca.errors import UsageError
 from barca.planner import hashing
+from barca.planner.checks import Gate, gate_of, since_failure
 from barca.planner.earlier import compare_with_previous, last_success_if_current, standing_record
 from barca.planner.evidence import FILE, FOLDER, GLOB
 from barca.planner.known import Known
@@ -87,13 +89,17 @@ class Plan:
 
     def failed(self, step: Step, outcome: Outcome) -> None:
         if step.state is not State.BLOCKED:
-            self._enter(step, _record_of(step, (), "", outcome))
-            self._stop(step, State.FAILED)
+            is_check = step.table.node.kind == "check"
+            record = step.new_record(tuple(step.tokens()) if is_check else (), "", outcome)
+            if is_check:
+                step.table.failures[step.index] = record
+            self._enter(step, record)
+            step.stop(State.FAILED)
 
     def put_off(self, step: Step) -> None:
         """The step needs an artifact that is gone. The next plan takes it up again."""
         self._put_off = True
-        self._stop(step, State.BLOCKED)
+        step.stop(State.BLOCKED)
 
     def reuse(self, step: Step) -> bool:
         """Settle a due step if another run has recorded its result since this plan was made."""
@@ -109,9 +115,9 @@ class Plan:
         ]
         self.known.evidence.forget()
         record = (
-            last_success_if_current(step, self._tokens(step), self.known)
+            last_success_if_current(step, step.tokens(), self.known)
             if table.node.kind == "task"
-            else newest_match(self.known, table, ids, self._tokens(step), ())
+            else self._match(step, ids, step.tokens(), ())
         )
         if record is None or record.id in self.progress.lost:
             return False
@@ -135,7 +141,7 @@ class Plan:
         self.awaited_sinks -= 1
         if failure:
             self.progress.note_fault(structs.replace(record, outcome=Outcome(failure=failure)))
-            self._stop(step, State.FAILED)
+            step.stop(State.FAILED)
             return
         assert step.table.sunk
         step.table.sunk[step.index] = record.id
@@ -166,10 +172,13 @@ class Plan:
             table.sensors |= source.sensors | {source} if source.node.kind == "sensor" else source.sensors
             whole_value = edge.mode is Mode.WHOLE and source.node.by_value
             waits_for_end = whole_value or edge.mode in (Mode.COLLECT, Mode.SOURCE)
-            (source.awaiting_end if waits_for_end else source.awaiting_open).append(table)
+            outlet = table.waits_at(source)
+            (outlet.awaiting_end if waits_for_end else outlet.awaiting_open).append(table)
             table.gates += 1
         if not table.gates:
             self._openable.append(table)
+        if node.kind == "check" and node.blocking:
+            gate_of(source, graph, self._previewing).add_check(table)
 
     def _advance(self) -> None:
         while self._inputs_settled or self._openable:
@@ -187,14 +196,17 @@ class Plan:
                 self._record(step)
 
     def _open(self, table: Table) -> None:
-        if not self.opener.find_keys(table):
+        gate = table if isinstance(table, Gate) else None
+        if gate:
+            gate.take_keys()
+        elif not self.opener.find_keys(table):
             return
-        if table.node.sinks and table.sunk is None and not self._previewing:
+        if table.node.sinks and table.outlet is table and table.sunk is None and not self._previewing:
             self.to_survey.append(table)
             self.awaited_sinks += 1
             return
-        rows = self.opener.open(table)
-        if (sunk := table.sunk) and sunk != (ids := table.sheet.ids):
+        rows = gate.unsettled_rows() if gate else self.opener.open(table)
+        if (sunk := table.sunk) and sunk != (ids := (gate.checked if gate else table).sheet.ids):
             rows = sorted({*rows, *(row for row in table.rows if sunk[row] != ids[row])})
         for index in rows:
             self._consider(Step(table, index))
@@ -206,6 +218,11 @@ class Plan:
     def _consider(self, step: Step) -> None:
         table, index = step.table, step.index
         table.steps[index] = step
+        if isinstance(table, Gate):
+            table.hold(step)
+            if step.state is State.PENDING and not step.unsettled:
+                self._decide(step)
+            return
         if table.sheet.ids[index]:
             table.sheet.put(index, BLANK, None, 0, "")
         try:
@@ -216,16 +233,19 @@ class Plan:
         if record:
             self._settle(step, record)
             return
-        if self.progress.failed and (table.node.id, step.key) in self.progress.failed:
-            self._stop(step, State.FAILED)
+        progress = self.progress
+        if (progress.failed or progress.tolerated) and (failure := progress.failure(table.node.id, step.key)):
+            if table.node.kind == "check":
+                table.failures[index] = failure
+            step.stop(State.FAILED)
             return
         if self.scope.tick and table.node.id in self.scope.pinned:  # with no result, and not a tick's to run
-            self._stop(step, State.BLOCKED)
+            step.stop(State.BLOCKED)
             return
         for link in table.links:
             if above := link.step(index):
                 if above.state in (State.FAILED, State.BLOCKED):
-                    self._stop(step, State.BLOCKED)
+                    step.stop(State.BLOCKED)
                     return
                 above.dependents.append(step)
                 step.unsettled += 1
@@ -243,11 +263,14 @@ class Plan:
 
     def _decide(self, step: Step) -> None:
         table, node = step.table, step.table.node
-        tokens = self._tokens(step)
+        if isinstance(table, Gate):
+            self._settle(step, table.checked.record or self.known.record(table.checked.sheet.ids[step.index]))
+            return
+        tokens = step.tokens()
         if "" in tokens:
             return
         step.run_hash = hashing.run_hash(table.definition, repr(table.keys.values[step.index]), tokens)
-        if node.kind != "asset":
+        if not node.is_cached:
             if not table.reusable:
                 self._explain(step, Why(node.kind))
             elif not step.unsettled:
@@ -263,7 +286,7 @@ class Plan:
         if ids and step.unsettled:
             return
         excused = self._excused if node.id in self.scope.behind else ()
-        record = newest_match(self.known, table, ids, tokens, excused) if ids else None
+        record = self._match(step, ids, tokens, excused)
         if record and record.id not in self.progress.lost:
             if record.id != candidates[0][1]:
                 self._revert_to(record)
@@ -284,22 +307,16 @@ class Plan:
             earlier = self.known.candidates(step.table.node.id, step.key)
             self._explain(step, Why("task"), earlier[0][1] if earlier else 0)
 
+    def _match(self, step: Step, ids: list[int], tokens: list[str], excused: Container[str]) -> Record | None:
+        if step.table.node.kind == "check" and not step.unsettled:
+            ids = since_failure(self.known, step, tokens, ids)
+        return newest_match(self.known, step.table, ids, tokens, excused) if ids else None
+
     def _revert_to(self, record: Record) -> None:
         if record.key and self.known.evicted(record.id):
             self.progress.thinned.add(record.node)
         if not self._previewing:
             self.known.promote(record)
-
-    def _tokens(self, step: Step) -> list[str]:
-        """An unsettled input stands by its run hash, or by "" when its value is what counts."""
-        tokens = []
-        for link in step.table.links:
-            token = link.token(step.index)
-            if token is None:
-                above = link.step(step.index)
-                token = above.run_hash if above and not link.source.node.by_value else ""
-            tokens.append(token)
-        return tokens
 
     def _explain(self, step: Step, why: Why, earlier: int = 0) -> None:
         """The step is due, for this reason and for what has changed since the `earlier` record."""
@@ -322,13 +339,13 @@ class Plan:
     def _record(self, step: Step, adopted: Record | None = None) -> None:
         table, node, outcome = step.table, step.table.node, step.outcome
         assert outcome and outcome.artifact
-        tokens = tuple(self._tokens(step))
+        tokens = tuple(step.tokens())
         # Each run of a task is news to the tasks that follow it, whatever it returned.
         content = outcome.artifact.digest + (f" {self.progress.run}" if node.kind == "task" else "")
         result = (
             adopted.result if adopted else hashing.result_id(step.run_hash, tokens, outcome.reads, content)
         )
-        record = _record_of(step, tokens, result, outcome)
+        record = step.new_record(tokens, result, outcome)
         record.accepted = bool(adopted)
         if node.kind == "sensor" or node.id in self.scope.forced or self.progress.lost:
             compare_with_previous(node, record, self.known)
@@ -340,7 +357,7 @@ class Plan:
 
     def _enter(self, step: Step, record: Record) -> None:
         self.known.add(record, step.table.parts)
-        self.progress.note(record)
+        self.progress.note(record, step.table.node.blocking)
         self.recorded.append((step, record))
 
     def _settle(self, step: Step, record: Record) -> None:
@@ -358,6 +375,8 @@ class Plan:
                 name for kind, name, _ in self.known.reads(reads[0]).items if kind in (FILE, FOLDER, GLOB)
             )
         del table.steps[step.index]
+        if table.failures:
+            table.failures.pop(step.index, None)
         if step.state is not State.MADE:
             self._offer(step)
         step.state, step.outcome = State.SETTLED, None
@@ -374,20 +393,5 @@ class Plan:
             if not table.gates:
                 self._openable.append(table)
 
-    def _stop(self, step: Step, state: State) -> None:
-        step.state, waiting = state, list(step.dependents)
-        while waiting:
-            below = waiting.pop()
-            if below.state not in (State.BLOCKED, State.FAILED):
-                below.state = State.BLOCKED
-                waiting += below.dependents
-
     def _must_run(self, table: Table) -> bool:
         return not table.reusable or table.node.id in self.scope.forced
-
-
-def _record_of(step: Step, tokens: tuple[str, ...], result: str, outcome: Outcome) -> Record:
-    node, definition = step.table.node.id, step.table.definition
-    return Record(
-        0, node, step.key, definition, step.run_hash, tokens, result, outcome, time.time(), step.attempts
-    )

@@ -29,6 +29,7 @@ class Progress:
         self.executed = 0
         self.attempts = 0
         self.failed: dict[tuple[str, str], Record] = {}
+        self.tolerated: dict[tuple[str, str], Record] = {}  # the failures of checks that do not block
         self.reasons: dict[str, dict[int, Why]] = {}  # by node and row, from the plan that first ran it
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
         self.thinned: set[str] = set()  # nodes with a key that has gone back to an evicted result
@@ -36,12 +37,15 @@ class Progress:
     def has_run(self, node: str) -> bool:
         return node in self.tallies
 
+    def failure(self, node: str, key: str) -> Record | None:
+        return self.failed.get((node, key)) or self.tolerated.get((node, key))
+
     def note_fault(self, record: Record) -> None:
         """A failure that is not the function's, such as a sink's. This record is never stored."""
         self.tallies.setdefault(record.node, Tally()).failures += 1
         self.failed[record.node, record.key] = record
 
-    def note(self, record: Record) -> None:
+    def note(self, record: Record, blocking: bool = True) -> None:
         tally = self.tallies.get(record.node) or self.tallies.setdefault(record.node, Tally())
         self.executed += 1
         self.attempts += record.attempts
@@ -50,7 +54,7 @@ class Progress:
         tally.bytes_changed |= record.bytes_changed
         if record.outcome.failure:
             tally.failures += 1
-            self.failed[record.node, record.key] = record
+            (self.failed if blocking else self.tolerated)[record.node, record.key] = record
         else:
             tally.made += 1
             if tally.made <= LISTED_KEYS:

@@ -58,10 +58,9 @@ class Scope:
             n for n in self.order if not nodes[n].dimensions.keys().isdisjoint(request.selection)
         }
         self.skipped = self._skipped_by_selection()
-        read = {edge.upstream for n in self.order if n not in self.skipped for edge in graph.edges[n]}
-        self.outputs = (
-            roots if self.targets else [n for n in self.order if n not in read and n not in self.skipped]
-        )
+        makers = [n for n in self.order if n not in self.skipped and nodes[n].kind != "check"]
+        read = {edge.upstream for n in makers for edge in graph.edges[n]}
+        self.outputs = roots if self.targets else [n for n in makers if n not in read]
         self.following: set[str] = set()  # tasks that run only if something changed since their last success
         if self.tick:
             self.outputs = [*(n for n in roots[1:] if n not in read), self.tick.id]
@@ -90,7 +89,7 @@ class Scope:
 
     def _force(self) -> None:
         nodes, request = self.graph.nodes, self.request
-        assets = [n for n in self.order if nodes[n].kind == "asset"]
+        assets = [n for n in self.order if nodes[n].is_cached]
         if not request.cascade and not request.refresh:
             raise UsageError(
                 "--no-cascade has no meaning without --refresh", "Add --refresh NAME, or remove it."
@@ -114,7 +113,7 @@ class Scope:
             if origin and node not in self.pinned:
                 if request.cascade:
                     self.forced[node] = ("refresh_cascade", origin)
-                else:
+                elif nodes[node].kind != "check":  # a new result is always checked
                     self.behind[node] = origin
 
     def _skipped_by_selection(self) -> set[str]:

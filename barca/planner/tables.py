@@ -1,5 +1,6 @@
 """A plan's view of each node: a row per key, and a `Step` for each row that is not settled yet."""
 
+import time
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -57,6 +58,32 @@ class Step:
     def id(self) -> str:
         return step_id(self.table.node.id, self.key)
 
+    def tokens(self) -> list[str]:
+        """An unsettled input stands by its run hash, or by "" when its value is what counts."""
+        tokens = []
+        for link in self.table.links:
+            token = link.token(self.index)
+            if token is None:
+                above = link.step(self.index)
+                token = above.run_hash if above and not link.source.node.by_value else ""
+            tokens.append(token)
+        return tokens
+
+    def stop(self, state: State) -> None:
+        """It has failed or is blocked, which blocks all that waits for it."""
+        self.state, waiting = state, list(self.dependents)
+        while waiting:
+            below = waiting.pop()
+            if below.state not in (State.BLOCKED, State.FAILED):
+                below.state = State.BLOCKED
+                waiting += below.dependents
+
+    def new_record(self, tokens: tuple[str, ...], result: str, outcome: Outcome) -> Record:
+        node, definition = self.table.node.id, self.table.definition
+        return Record(
+            0, node, self.key, definition, self.run_hash, tokens, result, outcome, time.time(), self.attempts
+        )
+
 
 def step_id(node: str, key: str) -> str:
     return f"{node}[{key}]" if key else node
@@ -65,12 +92,13 @@ def step_id(node: str, key: str) -> str:
 class Link:
     """An edge between two opened tables: which row of `source` each key reads, and its token."""
 
-    __slots__ = ("edge", "listing", "per_key", "positions", "source")
+    __slots__ = ("edge", "listing", "outlet", "per_key", "positions", "source")
 
     def __init__(
         self, edge: Edge, source: "Table", positions: list[int] | None = None, listing: Listing | None = None
     ) -> None:
         self.edge, self.source, self.positions = edge, source, positions
+        self.outlet = source  # the table whose steps its reader waits for
         self.listing = listing  # of a `{key: version}` source
         self.per_key = listing is not None or edge.mode is Mode.SAME_KEY
 
@@ -79,7 +107,7 @@ class Link:
 
     def step(self, index: int) -> Step | None:
         """The unsettled step that key `index` waits for."""
-        return self.source.steps.get(self.row(index)) if self.source.steps else None
+        return self.outlet.steps.get(self.row(index)) if self.outlet.steps else None
 
     def token(self, index: int) -> str | None:
         if self.edge.mode is Mode.COLLECT:
@@ -113,9 +141,11 @@ class Table:
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
         self.opened = False
-        self.reusable = self.node.kind == "asset"  # an earlier result may stand; a tick adds some tasks
+        self.reusable = self.node.is_cached  # an earlier result may stand; a tick adds some tasks
         self.record: Record | None = None  # of an unpartitioned node, once it is settled
         self.sunk: list[int] | None = None  # in a run, the record that all its sinks hold for each row
+        self.outlet = self  # or its gate, if it has blocking checks
+        self.failures: dict[int, Record] = {}  # for a check: the rows on whose current result it failed
         self.gates = 0  # upstream tables that must open or finish before it can open
         self.awaiting_open: list[Table] = []
         self.awaiting_end: list[Table] = []
@@ -140,6 +170,15 @@ class Table:
     @property
     def ended(self) -> bool:
         return self.opened and not self.steps
+
+    def waits_at(self, source: "Table") -> "Table":
+        """A check reads a result as soon as it is made, and any other step once it has passed."""
+        return source if self.node.kind == "check" else source.outlet
+
+    @property
+    def stopped_by(self) -> str:
+        """See `Gate`."""
+        return ""
 
     @cached_property
     def collected_token(self) -> str:

@@ -13,6 +13,8 @@ def updated_by(graph: Graph, scheduled: Node) -> list[str]:
     """The scheduled node, then the `Always` nodes below it."""
     reached = {scheduled.id: scheduled}
     for node in graph.nodes.values():
+        if node.kind == "check":  # it joins whichever run has its node
+            continue
         if not node.schedule and any(edge.upstream in reached for edge in graph.edges[node.id]):
             reached[node.id] = node
     return [node.id for node in reached.values() if node is scheduled or node.freshness == "always"]

@@ -9,7 +9,9 @@ from barca.planner.nodes import Mode
 from barca.planner.plan import EXPLAINED_KEYS, Plan
 from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
-from barca.planner.tables import Table
+from barca.planner.tables import State, Table
+
+CHECK_FAILED = "check_failed"
 
 
 class Verdict(Struct):
@@ -23,6 +25,11 @@ class Verdict(Struct):
     @property
     def why(self) -> Why:
         return next(iter(self.reasons.values()), Why(self.unknown))
+
+    @property
+    def stopped_by(self) -> str:
+        """The check above it that has failed, if any."""
+        return self.waits_for if self.unknown == CHECK_FAILED else ""
 
 
 def verdicts(plan: Plan) -> dict[str, Verdict]:
@@ -43,13 +50,22 @@ def _each(plan: Plan) -> dict[str, Verdict]:
 
 def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
     node = table.node
-    if table.ended and node.kind == "asset":
+    if table.ended and node.is_cached:
         return Verdict("cached", len(table.rows))
     unsettled = [
-        edge for edge in table.edges if edge.upstream in above and not plan.tables[edge.upstream].ended
+        edge
+        for edge in table.edges
+        if edge.upstream in above and not table.waits_at(plan.tables[edge.upstream]).ended
     ]
     has_keys = table.has_keys
-    if node.kind != "asset" and has_keys:
+    if not table.opened or any(step.state is State.BLOCKED for step in table.steps.values()):
+        for edge in unsettled:
+            if (
+                check := table.waits_at(plan.tables[edge.upstream]).stopped_by
+                or above[edge.upstream].stopped_by
+            ):
+                return _unknown(table, check, CHECK_FAILED)
+    if not node.is_cached and has_keys:
         return Verdict(
             "run",
             len(table.rows),
@@ -65,14 +81,8 @@ def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
         if reason := above[edge.upstream].unknown or (
             "partitions_unknown" if edge.mode is Mode.SOURCE else by_value
         ):
-            total = len(table.rows) if has_keys else 1
-            return Verdict(
-                "unknown",
-                total,
-                len(table.steps) if table.opened else total,
-                waits_for=above[edge.upstream].waits_for if above[edge.upstream].unknown else edge.upstream,
-                unknown=reason,
-            )
+            first = above[edge.upstream]
+            return _unknown(table, first.waits_for if first.unknown else edge.upstream, reason)
     rows = table.steps if table.opened else table.rows
     decided = plan.reasons.get(node.id, {})
     waits_for = unsettled[0].upstream if unsettled else ""
@@ -81,6 +91,11 @@ def _verdict(plan: Plan, table: Table, above: dict[str, Verdict]) -> Verdict:
     }
     action = "run" if len(rows) == len(table.rows) else "partial"
     return Verdict(action, len(table.rows), len(rows), reasons, waits_for)
+
+
+def _unknown(table: Table, waits_for: str, reason: str) -> Verdict:
+    total = len(table.rows) if table.has_keys else 1
+    return Verdict("unknown", total, len(table.steps) if table.opened else total, {}, waits_for, reason)
 
 
 def _pending(plan: Plan, table: Table, row: int, waits_for: str) -> Why:

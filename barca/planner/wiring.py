@@ -3,16 +3,22 @@
 import sys
 from operator import is_, itemgetter
 
+from msgspec import structs
+
 from barca.errors import UsageError, some, suggest
 from barca.planner import hashing
-from barca.planner.nodes import Edge, Mode, Node, Upstream
+from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 class Wiring:
     def __init__(self, node: Node, upstreams: list[Node]) -> None:
-        self.node, self.upstreams = node, upstreams
+        self.declared, self.upstreams = node, upstreams
+        if node.kind == "check":
+            node = _completed_check(node, upstreams[0])
+            upstreams = upstreams * (1 + len(node.dimensions))
+        self.node = node
         found = iter(upstreams)
         inputs = [(each.parameter, next(found), each.collected) for each in node.inputs]
         sources = {name: next(found) for name, spec in node.dimensions.items() if isinstance(spec, Upstream)}
@@ -43,9 +49,36 @@ _wired: dict[tuple[str, str], Wiring] = {}
 def wire(node: Node, upstreams: list[Node]) -> Wiring:
     """Kept for as long as the node and its upstreams have not been read again."""
     before = _wired.get((node.path, node.function))
-    if not (before and before.node is node and all(map(is_, before.upstreams, upstreams))):
+    if not (before and before.declared is node and all(map(is_, before.upstreams, upstreams))):
         before = _wired[node.path, node.function] = Wiring(node, upstreams)
     return before
+
+
+def _completed_check(check: Node, checked: Node) -> Node:
+    """It has the keys of the node that it checks, and takes the value in its first other parameter."""
+    if checked.kind in ("task", "check"):
+        raise UsageError(
+            f"{check.place}: {check.name} checks the {checked.kind} {checked.name}",
+            "Check an asset or a sensor.",
+        )
+    parameter = next((name for name in check.parameters if name not in checked.dimensions), None)
+    if parameter is None or parameter.startswith("_"):
+        raise UsageError(
+            f"{check.place}: the check {check.name} has no parameter for the value of {checked.name}",
+            f"Write `def {check.function}({checked.function.lstrip('_')}):`, with no `_` before the name.",
+        )
+    if extra := [name for name in check.required if name != parameter and name not in checked.dimensions]:
+        raise UsageError(
+            f"{check.place}: nothing fills the parameter `{extra[0]}` of the check {check.name}",
+            "A check takes one value, and any of its dimensions by name. To compare two assets, join "
+            "them in a third and check that.",
+        )
+    upstream = check.inputs[0].upstream
+    return structs.replace(
+        check,
+        inputs=[Input(parameter, upstream, False)],
+        dimensions=dict.fromkeys(checked.dimensions, upstream),
+    )
 
 
 def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, Node]) -> list[Edge]:
@@ -63,6 +96,11 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
             wiring.append((next((name for name in names if name in node.parameters), None), source, False))
     edges = []
     for parameter, upstream, collected in wiring:
+        if upstream.kind == "check":
+            raise UsageError(
+                f"{node.place}: {node.name} reads the check {upstream.name}, which has no value",
+                "Read the asset that it checks: its readers wait for the check.",
+            )
         if upstream.kind == "task" and node.kind != "task":
             raise UsageError(
                 f"{node.place}: the {node.kind} {node.name} reads the task {upstream.name}, "
@@ -103,7 +141,7 @@ def _check_parameters(node: Node, edges: list[Edge]) -> None:
             raise UsageError(
                 f"{node.place}: `{name}` is both an input and a dimension of {node.name}", "Rename one."
             )
-        if name not in node.parameters and not node.takes_any_keyword:
+        if name not in node.parameters and not node.takes_any_keyword and node.kind != "check":
             raise UsageError(
                 f"{node.place}: `{name}` is passed by name, but {node.function}() has no such parameter",
                 f"Add the parameter `{name}`, or remove it from the "

@@ -70,6 +70,7 @@ class NodeSpec(Struct):
     compares_value: bool
     code: Code
     spoken_for: frozenset[str]
+    untaken: tuple[str, ...] = ()  # the dimensions for which a check has no parameter
 
 
 class Earlier(Struct):

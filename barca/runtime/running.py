@@ -118,7 +118,7 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     run.steps_executed, run.attempts = progress.executed, progress.attempts
     run.steps_total = total_steps(plan)
     settled = sum(len(table.rows) - len(table.steps) for table in plan.tables.values() if table.opened)
-    run.steps_cached = max(0, settled - progress.executed + len(progress.failed))
+    run.steps_cached = max(0, settled - progress.executed + len(progress.failed) + len(progress.tolerated))
     run.finished = time.time()
     space.note_ended(project, plan, run)
     project.cache.commit(list(plan.sheets()) if whole else None)

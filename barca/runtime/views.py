@@ -41,7 +41,7 @@ _NODE_COLUMNS: dict[tuple[str, str], dict[str, str]] = {
 class Views:
     def __init__(self, project: Project, session: Session, observer: Observer) -> None:
         self._project, self._session, self._observer = project, session, observer
-        nodes = project.graph.nodes.values()
+        nodes = [node for node in project.graph.nodes.values() if node.kind != "check"]
         names = Counter(node.name.lower() for node in nodes)
         self.nodes = {node.name if names[node.name.lower()] == 1 else node.id: node for node in nodes}
         self.read: list[str] = []

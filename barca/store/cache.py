@@ -40,7 +40,7 @@ class Cache:
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.evidence = Evidence(self.fingerprints, ledger.reads)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
-        self.reads, self.definition = ledger.reads, ledger.definition
+        self.reads, self.definition, self.failures = ledger.reads, ledger.definition, ledger.failures
         self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
         self.usage = Usage(ledger)
         self.evicted, self.thinned = self.usage.evicted, self.usage.thinned

@@ -3,6 +3,7 @@
     runs         run number            -> Run
     records      record id             -> Record
     index        node and key          -> its recent successes: run hash and record id, newest first
+                 (and under another name, a check's recent failures)
     nodes        node                  -> NodeHistory
     definitions  definition hash       -> the digests of its parts, to say what changed
     reads        reads id              -> Reads
@@ -45,6 +46,7 @@ EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
 _ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % _ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
+_FAILED = "\0"
 _encode = msgpack.Encoder().encode
 decode_record = msgpack.Decoder(Record).decode
 decode_history = msgpack.Decoder(NodeHistory).decode
@@ -105,6 +107,9 @@ class Ledger:
         name = name_key(f"{node}\0{key}")
         entries = self._entries.get(name, b"") + (self.get("index", name) or b"")
         return [(run_hash.decode(), record_id) for run_hash, record_id in _ENTRY.iter_unpack(entries)]
+
+    def failures(self, node: str, key: str) -> list[tuple[str, int]]:
+        return self.candidates(_FAILED + node, key)
 
     def record(self, record_id: int) -> Record:
         return self._records.get(record_id) or decode_record(self._require("records", record_id.to_bytes(8)))
@@ -169,9 +174,14 @@ class Ledger:
         if record.outcome.artifact:
             self.promote(record)
             self._results[record.node] += 1
+        elif parts.get("kind") == "check":
+            self._index(_FAILED + record.node, record)
 
     def promote(self, record: Record) -> None:
-        name = name_key(f"{record.node}\0{record.key}")
+        self._index(record.node, record)
+
+    def _index(self, node: str, record: Record) -> None:
+        name = name_key(f"{node}\0{record.key}")
         self._entries[name] = _ENTRY.pack(record.run_hash.encode(), record.id) + self._entries.get(name, b"")
 
     def begin(self, run: Run) -> None:

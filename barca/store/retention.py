@@ -130,7 +130,8 @@ def _drop_records(
 
 
 def _is_needed(ledger: Ledger, record: Record) -> bool:
-    if any(record_id == record.id for _, record_id in ledger.candidates(record.node, record.key)):
+    indexed = ledger.failures if record.outcome.failure else ledger.candidates
+    if any(record_id == record.id for _, record_id in indexed(record.node, record.key)):
         return True
     history = ledger.history(record.node)
     return record.id in (history.last, history.bytes_changed)

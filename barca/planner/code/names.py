@@ -8,8 +8,8 @@ from barca.planner.code.facts import PURE_BUILTINS, Facts, facts_of
 from barca.planner.code.modules import Module, Modules
 from barca.planner.code.source import Function, Import, Ref, Source, Statement, dotted
 
-NODE_KINDS = ("asset", "task", "sensor")
-_BARCA_DECORATORS = (*NODE_KINDS, "sink")
+NODE_KINDS = ("asset", "task", "sensor", "check")
+_BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
 _BARCA_MODULES = ("decorators", "markers", "branches")
 
 
@@ -65,6 +65,8 @@ class Names:
                 name = self.barca_name(self.meaning(statement.source, ref)) if ref else None
                 if name in _BARCA_DECORATORS:
                     found[position] = name
+            if set(found.values()) == {"unsafe"} and statement.tree.decorator_list[1:]:
+                return {}  # a helper, whose other decorators must not be taken for a step's
         return found
 
     def facts(self, statement: Statement) -> Facts:

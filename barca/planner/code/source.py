@@ -87,9 +87,10 @@ class Source:
         return marshal.dumps(self._compile(self.data, 0))
 
     def _compile(self, data: bytes, flags: int) -> Any:
+        """Never optimised, or PYTHONOPTIMIZE would make every check that asserts pass."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                return compile(data, self.path, "exec", flags, dont_inherit=True)
+                return compile(data, self.path, "exec", flags, dont_inherit=True, optimize=0)
         except SyntaxError as error:
             raise UsageError(
                 f"{self.label}:{error.lineno or 1}: {type(error).__name__}: {error.msg}",

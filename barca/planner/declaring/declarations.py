@@ -36,6 +36,7 @@ def _is_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, str) and item for item in value)
 
 
+_NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
 _FORMATS = ("json", "pickle", "parquet", "csv")
 _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
@@ -53,6 +54,7 @@ _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "weight": (_is_whole, "a whole number of at least 1"),
     "deterministic": (lambda v: isinstance(v, bool), "True or False"),
     "cutoff": (lambda v: isinstance(v, bool), "True or False"),
+    "blocking": (lambda v: isinstance(v, bool), "True or False"),
 }
 
 
@@ -89,14 +91,19 @@ class Declarations:
     def _read(self, statement: Statement) -> None:
         refuse_hidden_nodes(self._names, self._loaded, statement)
         decorators, tree = self._names.decorators(statement), statement.tree
-        if not decorators or not isinstance(tree, Function):
+        if not isinstance(tree, Function) or set(decorators.values()) <= {"unsafe"}:
             return
-        decorators = {position: kind for position, kind in decorators.items() if kind != "sink"}
+        if {"check", "sink"} <= set(decorators.values()):
+            raise error_at(statement, tree, f"the check {tree.name} has a @sink", "Move it to the asset.")
+        decorators = {position: kind for position, kind in decorators.items() if kind in OPTIONS}
         if not decorators:
             raise error_at(statement, tree, f"{tree.name} has a @sink but is not a node", "Add @asset().")
         if len(decorators) > 1:
             raise error_at(
-                statement, tree, f"{tree.name} has more than one of @asset, @task and @sensor", "Keep one."
+                statement,
+                tree,
+                f"{tree.name} has more than one of @asset, @task, @sensor and @check",
+                "Keep one.",
             )
         if rebound := [s for s in statement.source.bindings[tree.name] if s.position > statement.position]:
             raise error_at(
@@ -108,13 +115,20 @@ class Declarations:
         ((position, kind),) = decorators.items()
         given = _keywords(statement, kind, tree.decorator_list[position])
         try:
-            self.nodes[tree.name] = self._node(statement, tree, kind, given)
+            self.nodes[tree.name] = self._node(statement, tree, kind, tree.decorator_list[position], given)
         except _Unreadable:
             raise
         except UsageError as error:
             self.faults[tree.name] = error
 
-    def _node(self, statement: Statement, function: Function, kind: str, given: dict[str, ast.expr]) -> Node:
+    def _node(
+        self,
+        statement: Statement,
+        function: Function,
+        kind: str,
+        decorator: ast.expr,
+        given: dict[str, ast.expr],
+    ) -> Node:
         options: dict[str, Any] = {}
         for name, (is_valid, description) in _PLAIN_OPTIONS.items():
             if name in given and (value := self._value(statement, name, given[name])) is not None:
@@ -151,13 +165,25 @@ class Declarations:
             unused=unused_parameters(
                 function, [i.parameter for i in inputs if not i.parameter.startswith("_")]
             ),
-            inputs=inputs,
+            inputs=[self._checked(statement, decorator)] if kind == "check" else inputs,
             dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
             code=self._reach.of(statement),
             sinks=self._sinks(statement, function),
             **options,
         )
+
+    def _checked(self, statement: Statement, decorator: ast.expr) -> Input:
+        """Which parameter takes the value depends on the node's dimensions, so wiring names it."""
+        if not isinstance(decorator, ast.Call) or len(decorator.args) != 1:
+            cause = "@check takes the one asset to check"
+            raise _Unreadable(*error_at(statement, decorator, cause, "Write @check(orders).").args)
+        try:
+            value = self._constants.evaluate(statement, decorator.args[0])
+        except (Unresolved, TooManyKeys) as reason:
+            cause = f"cannot tell what {statement.label} checks: {reason}"
+            raise _Unreadable(*error_at(statement, decorator, cause, _NAME_A_NODE).args) from None
+        return Input("", _upstream(statement, decorator, value), False)
 
     def _sinks(self, statement: Statement, function: Function) -> tuple[Sink, ...]:
         kinds = self._names.decorators(statement)
@@ -307,7 +333,7 @@ def declarations_of(names: Names, source: Source) -> Declarations:
 def _keywords(statement: Statement, kind: str, decorator: ast.expr) -> dict[str, ast.expr]:
     if not isinstance(decorator, ast.Call):
         return {}
-    if decorator.args or not all(keyword.arg for keyword in decorator.keywords):
+    if (decorator.args and kind != "check") or not all(keyword.arg for keyword in decorator.keywords):
         raise error_at(
             statement, decorator, f"@{kind} takes only named arguments", "Write each one out: name=value."
         )
@@ -327,8 +353,7 @@ def _keywords(statement: Statement, kind: str, decorator: ast.expr) -> dict[str,
 def _upstream(statement: Statement, expression: ast.expr, value: object) -> Upstream:
     if isinstance(value, NodeRef) or (isinstance(value, markers.asset_ref) and isinstance(value.name, str)):
         return value
-    fix = 'Name the decorated function itself, or use asset_ref("file.py:function").'
-    raise error_at(statement, expression, f"{value!r} is not an asset, task or sensor", fix)
+    raise error_at(statement, expression, f"{value!r} is not an asset, task or sensor", _NAME_A_NODE)
 
 
 def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:

@@ -51,7 +51,9 @@ def prepare(project: Project, target: str, selection: Selection, observer: Obser
 
 def _keys_unknown(project: Project, plan: Plan, table: Table) -> UsageError:
     sources = [plan.tables[node] for node in project.graph.wirings[table.node.id].key_sources.values()]
-    source = next(each for each in sources if not (each.has_keys if each.node.dimensions else each.ended))
+    source = next(
+        each for each in sources if not (each.has_keys if each.node.dimensions else each.outlet.ended)
+    )
     if source.node.dimensions:
         return _keys_unknown(project, plan, source)
     return UsageError(

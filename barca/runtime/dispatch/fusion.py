@@ -101,7 +101,7 @@ class Fusion:
                 call[0].dependents[:_MAX_JOBS] if table.node.batch is None and not table.sunk else ()
             ):
                 inputs_here[below] = inputs_here.get(below, 0) + 1
-                fusable = below.table.node.kind == "asset" and below.table.node.batch is None
+                fusable = below.table.node.is_cached and below.table.node.batch is None
                 if (
                     below.state is State.DUE
                     and inputs_here[below] == below.unavailable
@@ -145,7 +145,7 @@ class Fusion:
         # A batch is grouped once all its keys are decided and its inputs are written.
         stuck = idle and not (self._chains or self._queue or self._later or self._plan.awaited_sinks)
         for table, steps in list(self._ungrouped.items()):
-            if stuck or not any(link.source.steps for link in table.links):
+            if stuck or not any(link.outlet.steps for link in table.links):
                 del self._ungrouped[table]
                 by_index = {step.index: step for step in steps}
                 batch = self._plan.scope.batch.get(table.node.id) or table.node.batch or 1
@@ -157,7 +157,7 @@ class Fusion:
     def _may_join(self, table: Table, first: Table) -> bool:
         """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
         return table is first or (
-            table.node.kind == first.node.kind == "asset" and table.node.weight == first.node.weight
+            table.node.is_cached and first.node.is_cached and table.node.weight == first.node.weight
         )
 
     def _claimed(self, call: Call) -> Call:

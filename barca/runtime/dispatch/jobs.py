@@ -20,7 +20,9 @@ class Jobs:
         self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
         self._specs: dict[Table, NodeSpec] = {}
         self.in_store: InStore = {}
-        edges = [edge for each in plan.scope.graph.edges.values() for edge in each]
+        graph = plan.scope.graph
+        # Not those of checks: adding one must not change the token that other readers get.
+        edges = [edge for n, node in graph.nodes.items() if node.kind != "check" for edge in graph.edges[n]]
         self._read_whole = {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
 
     def spec(self, table: Table) -> NodeSpec:
@@ -39,6 +41,11 @@ class Jobs:
                 compares_value=node.by_value and node.id in self._read_whole,
                 code=node.code,
                 spoken_for=frozenset().union(*[sensor.sensed for sensor in table.sensors]),
+                untaken=tuple(
+                    name
+                    for name in node.dimensions
+                    if name not in node.parameters and not node.takes_any_keyword
+                ),
             )
         return self._specs[table]
 

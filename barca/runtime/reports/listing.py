@@ -7,10 +7,14 @@ from datetime import datetime
 from barca.config import Settings
 from barca.planner.graph import Graph
 from barca.planner.plan import Plan
+from barca.runtime.reports import checks
 from barca.runtime.reports.steps import phases, plan_notes
 from barca.runtime.reports.wording import Document
 
-LIST_FIELDS = ("id", "kind", "freshness", "schedule", "inputs", "env", "next_fire", "description", "tags")
+LIST_FIELDS = (
+    *("id", "kind", "freshness", "schedule", "inputs", "env", "next_fire", "description", "tags"),
+    *("check", "checks"),
+)
 
 
 def list_report(settings: Settings, graph: Graph) -> Document:
@@ -22,7 +26,7 @@ def list_report(settings: Settings, graph: Graph) -> Document:
             "freshness": node.freshness,
             "inputs": graph.inputs(node.id),
             "env": node.env,
-        }
+        } | checks.declared(graph, node)
         if node.schedule:
             from barca.planner.declaring.cron import next_fire
 

@@ -9,14 +9,14 @@ from barca.planner.records import Artifact, Record
 from barca.planner.tables import Table, step_id
 from barca.planner.verdicts import Verdict, verdicts
 from barca.runtime.project import Project
-from barca.runtime.reports import wording
+from barca.runtime.reports import checks, wording
 from barca.runtime.reports.wording import Document
 from barca.store import artifacts
 
 STATES = ("cached", "unsynced", "stale", "never_run", "partial", "unknown", "always_runs")
 STATUS_FIELDS = (
     *("id", "name", "kind", "inputs", "partitioned", "cache", "partitions", "last_materialization"),
-    *("last_bytes_change", "shape", "env", "schedule"),
+    *("last_bytes_change", "shape", "env", "schedule", "check", "checks"),
 )
 
 
@@ -69,8 +69,10 @@ def _node(
         "env": node.env,
         "cache": _cache(plan, table, verdict, last, drift),
         "last_materialization": last and _materialization(last),
-        "shape": served and served.outcome.artifact and _shape(project, served.artifact, sample),
-    }
+        "shape": None
+        if node.kind == "check"
+        else served and served.outcome.artifact and _shape(project, served.artifact, sample),
+    } | checks.judged(plan, table)
     if not node.dimensions and table.opened:
         if served and verdict.action == "cached":
             entry["cache"] |= {"run_hash": served.run_hash, "artifact": served.artifact.path}
@@ -110,7 +112,7 @@ def _cache(plan: Plan, table: Table, verdict: Verdict, last: Record | None, drif
     if verdict.action == "cached":
         return state("cached", "materialized", wording.sensor_assumption(plan, node.id) or "up to date")
     detail = wording.verdict_detail(plan, node.id, verdict)
-    if node.kind != "asset":
+    if not node.is_cached and not verdict.stopped_by:
         return state("always_runs", node.kind, detail)
     if verdict.unknown:
         return state("unknown", verdict.unknown, detail)
@@ -120,6 +122,8 @@ def _cache(plan: Plan, table: Table, verdict: Verdict, last: Record | None, drif
             "partitions_missing",
             f"{verdict.total - verdict.will_run} of {verdict.total} keys cached; {detail}",
         )
+    if node.kind == "check":
+        last = next(iter(table.failures.values()), None)
     if last and last.outcome.failure and any(step.run_hash == last.run_hash for step in table.steps.values()):
         return state(
             "stale" if table.results else "never_run", "failed", "failed: " + last.outcome.failure.error

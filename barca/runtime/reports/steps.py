@@ -12,7 +12,7 @@ from barca.planner.tables import Table, step_id
 from barca.planner.verdicts import Verdict, verdicts
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.runtime.reports import wording
+from barca.runtime.reports import checks, wording
 from barca.runtime.reports.commands import command_to_debug
 from barca.runtime.reports.outputs import final_output
 from barca.runtime.reports.wording import Document
@@ -22,6 +22,7 @@ from barca.store.runs import Run
 STEP_FIELDS = (
     *("id", "kind", "action", "status", "reason", "detail", "changed", "run_hash", "artifact", "warning"),
     *("bytes_changed", "elapsed_seconds", "attempts", "partitions", "env", "weight", "batch"),
+    *("check", "checks"),
 )
 
 
@@ -144,7 +145,9 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
             failure.traceback,
             node_folder(project.settings.state_folder, record.node, project.graph.nodes),
         )
-        if failure.error.startswith(SINK_ERROR):
+        if project.graph.nodes[record.node].kind == "check":
+            checks.reword(error, project.graph, record)
+        elif failure.error.startswith(SINK_ERROR):
             error.remediation = "Fix the sink and run the same command again: the step's result is cached."
         elif failure.error == BREAKPOINT:
             table = plan.tables[record.node]
@@ -216,7 +219,7 @@ def _left_out(plan: Plan, node: str, key: str) -> Document:
 def _entry(plan: Plan, table: Table, reasons: dict[int, Why], running: int) -> Document:
     """What a preview and a finished run say alike of a node, of whose keys `running` are not cached."""
     node = table.node
-    entry: Document = {"id": node.id, "kind": node.kind}
+    entry: Document = {"id": node.id, "kind": node.kind} | checks.judged(plan, table)
     for why in list(reasons.values())[:1]:
         entry |= {"reason": why.reason, "detail": wording.detail(plan, node.id, why)}
         if why.changed:
@@ -258,6 +261,8 @@ def _predicted(project: Project, plan: Plan, table: Table, verdict: Verdict) -> 
     if verdict.unknown:
         entry |= {"reason": verdict.unknown, "detail": wording.verdict_detail(plan, node.id, verdict)}
         entry.pop("partitions", None)
+    elif table.failures:
+        entry["detail"] = f"it failed on this result: {checks.first_error(table)}"
     elif verdict.action == "cached" and table.sensors:
         entry.setdefault("detail", wording.sensor_assumption(plan, node.id))
     if node.weight > 1:
@@ -300,7 +305,7 @@ def _happened(plan: Plan, table: Table, run: Run) -> Document:
             "status": "skipped",
             "reason": reason,
             "detail": reason.replace("_", " "),
-        }
+        } | checks.judged(plan, table)
     running = min(len(table.rows), tally.made + max(tally.failures, len(table.steps)))
     entry = _entry(plan, table, plan.progress.reasons.get(node.id, {}), running)
     entry["status"] = "failed" if tally.failures else "ran" if tally.made >= len(table.rows) else "partial"
@@ -311,4 +316,4 @@ def _happened(plan: Plan, table: Table, run: Run) -> Document:
             f"'{node.name}' gave other bytes for the same code and inputs; if that is "
             "expected, add deterministic=False"
         )
-    return entry
+    return entry | checks.warning(plan, table)

@@ -8,7 +8,7 @@ from barca.planner.lookup import Why
 from barca.planner.plan import Plan
 from barca.planner.scope import Request
 from barca.planner.variables import shown
-from barca.planner.verdicts import Verdict, verdicts
+from barca.planner.verdicts import CHECK_FAILED, Verdict, verdicts
 from barca.runtime.project import Project
 
 Document = dict[str, Any]
@@ -25,6 +25,7 @@ _UNKNOWN = {
     "partitions_unknown": "its keys come from '{}', which has to run first",
     "sensor_output_unknown": "it depends on the value of the sensor '{}', which has not been polled",
     "cutoff_pending": "it depends on whether '{}' gives a new value",
+    CHECK_FAILED: "it is stopped until the check '{}' passes",
 }
 
 
@@ -72,7 +73,11 @@ def drift(project: Project, plan: Plan) -> dict[str, str]:
         return {}
     unpinned = project.plan(Request(command="status", targets=pinned), pins=False)
     found = verdicts(unpinned)
-    return {n: verdict_detail(unpinned, n, found[n]) for n in pinned if found[n].action != "cached"}
+    return {
+        n: verdict_detail(unpinned, n, found[n])
+        for n in pinned
+        if found[n].action != "cached" and not found[n].stopped_by
+    }
 
 
 def warnings(plan: Plan) -> list[Document]:

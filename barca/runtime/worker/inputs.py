@@ -37,6 +37,8 @@ class Inputs:
         else:
             columns = zip(spec.dimensions, zip(*job.keys, strict=True), strict=True)
             arguments = {name: list(column) if spec.batched else column[0] for name, column in columns}
+        for name in spec.untaken:
+            del arguments[name]
         for edge, source in zip(spec.edges, job.inputs, strict=True):
             if edge.parameter:
                 value = arguments[edge.parameter] = self._value(source, edge)

@@ -1,4 +1,4 @@
-"""From what a function returned to a value per key: sensors' flags, batches, and values' digests."""
+"""From what a function returned to a value per key: flags, checks' verdicts, batches, and digests."""
 
 import os
 import sys
@@ -36,9 +36,17 @@ def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
 
 def stored_value(spec: NodeSpec, value: Any, outcome: Outcome) -> Any:
     """The value to store. For a sensor, what its flag says goes into `outcome`."""
-    if spec.kind != "sensor":
+    if spec.kind not in ("sensor", "check"):
         return value
     flags = (bool, getattr(sys.modules.get("numpy"), "bool_", bool))  # comparing in pandas gives the second
+    if spec.kind == "check":
+        if value is not None and not isinstance(value, flags):
+            raise values.ValueFault(
+                f"it returned a value of type {type(value).__name__}. Return True or False, or use assert."
+            )
+        if value is not None and not value:
+            raise values.ValueFault("it returned False")
+        return True
     if isinstance(value, flags):
         value = (value, None)
     if type(value) is tuple and len(value) == 2 and isinstance(value[0], flags):

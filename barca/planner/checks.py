@@ -1,0 +1,83 @@
+"""Data checks in a plan: the gate between a result and its readers, and what a failure leaves behind.
+
+A check is a cached step that reads one node. No other hash includes it, so adding or editing one
+computes nothing else again. A node with blocking checks has a second table, its *gate*, in which
+nothing runs: a row of it settles once the node's row and those of the checks have. Readers take
+their values from the node, but wait for the gate. The gate also has the node's sinks.
+
+A preview runs no check, so it takes each to pass unless it has failed on that very result.
+"""
+
+from barca.planner.graph import Graph
+from barca.planner.known import Known
+from barca.planner.lookup import changed_reads
+from barca.planner.records import Record
+from barca.planner.sheet import Sheet
+from barca.planner.tables import State, Step, Table
+from barca.planner.wiring import Wiring
+
+
+class Gate(Table):
+    def __init__(self, wiring: Wiring, checked: Table, previewing: bool) -> None:
+        super().__init__(wiring, checked.rank, {})
+        self.checked, self._previewing = checked, previewing
+        self.checks: list[Table] = []
+        checked.outlet = self
+        self._open_after(checked)
+
+    def add_check(self, check: Table) -> None:
+        self.checks.append(check)
+        self._open_after(check)
+
+    @property
+    def stopped_by(self) -> str:
+        """The id of a check that has failed, if any."""
+        return next((check.node.id for check in self.checks if check.failures), "")
+
+    def take_keys(self) -> None:
+        self.keys, self.selected = self.checked.keys, self.checked.selected
+        self.sheet = Sheet(len(self.keys))
+
+    def unsettled_rows(self) -> list[int]:
+        return sorted({row for table in (self.checked, *self.checks) for row in table.steps})
+
+    def hold(self, step: Step) -> None:
+        """Make the step wait for its row of the node and of each check, or block it."""
+        row = step.index
+        waits = [self.checked] if self._previewing else [self.checked, *self.checks]
+        for above in filter(None, (table.steps.get(row) for table in waits)):
+            if above.state in (State.FAILED, State.BLOCKED):
+                step.state = State.BLOCKED
+            above.dependents.append(step)
+            step.unsettled += 1
+        if self._previewing and any(row in check.failures for check in self.checks):
+            step.state = State.BLOCKED
+        if made := self.checked.steps.get(row):
+            step.run_hash = made.run_hash
+
+    def _open_after(self, table: Table) -> None:
+        table.awaiting_open.append(self)
+        self.gates += 1
+
+
+def gate_of(table: Table, graph: Graph, previewing: bool) -> Gate:
+    outlet = table.outlet
+    return outlet if isinstance(outlet, Gate) else Gate(graph.wirings[table.node.id], table, previewing)
+
+
+def since_failure(known: Known, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
+    """Of a check's passes, those that no later failure on the same result has overruled.
+
+    The failure stays in the table until the row settles. A check that failed before its input was
+    written knew only the input's run hash, which is the start of its token.
+    """
+    table = step.table
+    for run_hash, record_id in known.failures(table.node.id, step.key):
+        if run_hash == step.run_hash and _stands(known, table, failure := known.record(record_id), tokens[0]):
+            table.failures[step.index] = failure
+            return [each for each in ids if known.record(each).created > failure.created]
+    return ids
+
+
+def _stands(known: Known, table: Table, failure: Record, token: str) -> bool:
+    return token.startswith(failure.inputs[0]) and not changed_reads(known, table, failure.outcome.reads)

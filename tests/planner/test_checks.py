@@ -1,0 +1,208 @@
+"""Data checks in the plan: what they stop, what they leave alone, and how they are declared."""
+
+from random import Random
+
+import pytest
+from simulation import World
+from sources import graph_of, write
+
+from barca.config import load_settings
+from barca.errors import UsageError
+from barca.planner.graph import Graph
+from barca.planner.verdicts import verdicts
+
+KEYED = """
+@sensor(freshness=Schedule("0 * * * *"))
+def versions(): pass
+@asset(partitions={"k": partitions_from(versions)})
+def cleaned(k, versions): pass
+@asset(partitions={"k": partitions_from(cleaned)})
+def scored(k, cleaned): pass
+@asset(inputs={"parts": collect(scored)})
+def total(parts): pass
+"""
+CHECK = "@check(cleaned)\ndef small(value): return {}\n"
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    made = World(tmp_path, monkeypatch)
+    yield made
+    made.close()
+
+
+def run(world, versions, *targets, limit=10, seed=0, **request):
+    functions = {
+        "versions": lambda: versions,
+        "cleaned": lambda k, versions: versions,
+        "small": lambda value: value < limit or None,
+        "scored": lambda k, cleaned: cleaned * 2,
+        "total": lambda parts: sum(parts),
+    }
+    return world.run(functions, *targets, **request).finish(Random(seed))
+
+
+def ran(done):
+    return sorted(f"{call.node}{call.key or ''}" for call in done.calls if call.node != "versions")
+
+
+def failed(done):
+    return sorted(key for _, key in done.plan.progress.failed)
+
+
+def preview(world, **request):
+    looking = world.run({}, dry_run=True, **request)
+    found = verdicts(looking.plan)
+    looking.close()
+    return {
+        node.partition(":")[2]: (each.unknown or each.action, each.will_run) for node, each in found.items()
+    }
+
+
+def test_a_check_added_later_stops_only_the_cached_keys_that_fail_it(world):
+    versions = {"a": 1, "b": 20}
+    world.write(KEYED)
+    run(world, versions)
+    world.write(KEYED + CHECK.format(10))
+    assert preview(world)["small"] == ("run", 2) and preview(world)["total"] == ("cached", 0)
+
+    for expected in (["smalla", "smallb"], ["smallb"]):
+        done = run(world, versions, "total")
+        assert (ran(done), failed(done)) == (expected, ["k=b"])
+        assert (done.results["cleaned"], done.results["scored"], done.results["total"]) == (
+            versions,
+            {"a": 2},
+            {},
+        )
+    after = preview(world)
+    assert (after["cleaned"], after["scored"], after["total"]) == (("cached", 0), *[("check_failed", 1)] * 2)
+    assert failed(run(world, versions, "scored", selection={"k": ["a"]})) == []
+
+    world.write(KEYED + CHECK.format(30))
+    done = run(world, versions, "total", limit=30)
+    assert (ran(done), done.results["total"]) == (["smalla", "smallb"], {(): 42})
+    assert ran(run(world, versions, "total", limit=30)) == []
+
+
+def test_a_failure_overrules_an_earlier_pass_of_the_same_result(world):
+    world.write(KEYED + CHECK.format("the_time_of_day"))
+    run(world, {"a": 1})
+    assert failed(run(world, {"a": 1}, limit=0, refresh=["small"])) == ["k=a"]
+    assert failed(run(world, {"a": 1}, limit=0)) == ["k=a"]
+    assert ran(run(world, {"a": 1})) == ["smalla"]
+    assert ran(run(world, {"a": 1})) == []
+
+
+def test_going_back_to_data_that_passed_runs_nothing(world):
+    world.write(KEYED + CHECK.format(10))
+    run(world, {"a": 1})
+    assert ran(run(world, {"a": 20})) == ["cleaneda", "smalla"]
+    done = run(world, {"a": 1})
+    assert (ran(done), failed(done)) == ([], [])
+
+
+def test_a_refresh_that_does_not_cascade_is_still_checked(world):
+    world.write(
+        "@asset\ndef rows(): pass\n@check(rows)\ndef few(n): pass\n"
+        "@asset(inputs={'n': rows})\ndef out(n): pass"
+    )
+    functions = {"rows": lambda: 1, "few": lambda n: n < 10 or None, "out": lambda n: n}
+    world.run(functions, "out").finish(Random(0))
+    done = world.run(functions | {"rows": lambda: 20}, "out", refresh=["rows"], cascade=False).finish(
+        Random(0)
+    )
+    assert (ran(done), failed(done), done.results["out"]) == (["few", "rows"], [""], {})
+
+
+def test_a_pinned_result_is_checked_too(world):
+    source = "@asset(freshness=Manual)\ndef rows(): pass\n@asset(inputs={'n': rows})\ndef out(n): pass\n"
+    functions = {"rows": lambda: 20, "few": lambda n: n < 10 or None, "out": lambda n: n}
+    world.write(source)
+    world.run(functions, "out", refresh=["rows"]).finish(Random(0))
+    world.write(source + "@check(rows)\ndef few(n): pass")
+    done = world.run(functions, "out").finish(Random(0))
+    assert (ran(done), failed(done), done.results["out"]) == (["few"], [""], {})
+
+
+def test_a_tick_checks_what_it_updates(world):
+    world.write(KEYED + CHECK.format(10))
+    done = run(world, {"a": 1, "b": 20}, tick="versions")
+    assert ran(done) == ["cleaneda", "cleanedb", "scoreda", "smalla", "smallb"]
+    assert done.plan.scope.outputs == ["pipeline.py:total", "pipeline.py:versions"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_failed_value_is_ever_read_or_served(world, seed):
+    random, limit, versions = Random(seed), 10, {}
+    for turn in range(10):
+        versions = versions | {random.choice("abcd"): random.randrange(1, 13)}
+        limit = random.choice([limit, limit, 8, 10, 13])
+        world.write(KEYED + CHECK.format(limit))
+        if stored := sorted(path for path in world.stored if random.random() < 0.1):
+            (world.root / stored[0]).unlink(missing_ok=True)
+        done = run(world, versions, "total", limit=limit, seed=turn, refresh_all=random.random() < 0.1)
+        good = {key: version for key, version in versions.items() if version < limit}
+        assert all(call.arguments["cleaned"] < limit for call in done.calls if call.node == "scored")
+        assert failed(done) == sorted(f"k={key}" for key in versions.keys() - good.keys())
+        assert done.results["scored"] == {key: 2 * version for key, version in good.items()}
+        assert done.results["total"] == ({(): 2 * sum(good.values())} if good == versions else {})
+
+
+ROWS = "@asset\ndef rows(): return 1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("@check\ndef c(v): pass", "pipeline.py:4: @check takes the one asset"),
+        ("@check(rows, rows)\ndef c(v): pass", "@check takes the one asset"),
+        ("@check('rows')\ndef c(v): pass", "'rows' is not an asset"),
+        ("@check(later)\ndef c(v): pass", "cannot tell what c checks: `later` is not defined"),
+        ("@check(rows, blocking=0)\ndef c(v): pass", "Make it True or False"),
+        ("@check(rows, freshness=Manual)\ndef c(v): pass", "`freshness` is not an argument of @check"),
+        ("@check(rows)\ndef c(): pass", "has no parameter for the value of rows"),
+        ("@check(rows)\ndef c(_v): pass", "has no parameter for the value of rows"),
+        ("@check(rows)\ndef c(v, w): pass", "nothing fills the parameter `w`"),
+        ("@sink('a.json')\n@check(rows)\ndef c(v): pass", "the check c has a @sink"),
+        ("@task\ndef t(): pass\n@check(t)\ndef c(v): pass", "c checks the task t"),
+        ("@check(rows)\ndef c(v): pass\n@check(c)\ndef d(v): pass", "d checks the check c"),
+        ("@check(rows)\ndef c(v): pass\n@task(inputs={'_c': c})\ndef d(_c): pass", "d reads the check c"),
+        ("for n in (1, 2):\n    @check(rows)\n    def c(v): pass", "not a top-level function"),
+    ],
+)
+def test_a_wrong_check_is_refused(tmp_path, text, said):
+    with pytest.raises(UsageError) as raised:
+        graph_of(tmp_path, ROWS + text)
+    assert said in str(raised.value)
+
+
+ELSEWHERE = f"""{ROWS}@asset(inputs={{"n": rows}})
+def out(n): return n
+@asset
+def apart(): return 2
+--- quality.py
+from barca import check
+from pipeline import rows as table
+@check(table)
+def few(n): <<return n < 10|return n <>>
+"""
+
+
+def test_a_check_applies_whichever_files_are_named(tmp_path):
+    graph = graph_of(tmp_path, ELSEWHERE, "pipeline.py")
+    assert graph.cone(["pipeline.py:out"]) == ["pipeline.py:rows", "quality.py:few", "pipeline.py:out"]
+
+
+@pytest.mark.parametrize("files", [[], ["pipeline.py"]])
+def test_a_server_does_not_run_a_node_whose_check_is_broken(tmp_path, files):
+    write(tmp_path, ELSEWHERE, edited=True)
+    graph = Graph(load_settings(str(tmp_path), {}), files, tolerant=True)
+    assert list(graph.nodes) == ["pipeline.py:apart"]
+    with pytest.raises(UsageError, match="'out' is not loaded: quality.py:4: SyntaxError"):
+        graph.find("out")
+
+
+def test_unsafe_changes_no_hash(tmp_path):
+    text = "{0}def helper(): return 1\n{0}@asset\ndef v(): return helper()\n@asset\n{0}def w(): return 1"
+    plain, marked = (graph_of(tmp_path, text.format(mark)).wirings for mark in ("", "@unsafe\n"))
+    assert [each.definition for each in plain.values()] == [each.definition for each in marked.values()]
