@@ -12,10 +12,7 @@ def main() -> None:
     if not (sys.stdin and sys.stdout and sys.stderr):
         _reopen_closed_streams()
     argv, code = sys.argv[1:], None
-    # The first two must work when the engine does not, and the others use this process's stdin or directory.
-    here = argv[:1] in (["engine"], ["doctor"], ["sql"], ["debug"]) or argv[:2] == ["state", "reset"]
-    # A server may outlive this machine's engine, and so must whoever waits for it.
-    here = here or argv[:1] in (["serve"], ["queue"]) or any(word.startswith("--server") for word in argv)
+    here = _stays_here(argv)
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
@@ -27,6 +24,17 @@ def main() -> None:
         except KeyboardInterrupt:
             code = client.CANCELLED
     os._exit(code)
+
+
+def _stays_here(argv: list[str]) -> bool:
+    command = argv[0] if argv else ""
+    return (
+        command in ("engine", "doctor", "serve")  # they must work when the engine does not
+        or command in ("sql", "debug")  # they use this process's stdin or directory
+        or argv[:2] == ["state", "reset"]
+        # A server's restart may take this machine's engine with it, and whoever follows a run must last.
+        or (command in ("get", "run", "logs") and any(word.startswith("--server") for word in argv))
+    )
 
 
 def _reopen_closed_streams() -> None:

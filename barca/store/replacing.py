@@ -27,7 +27,7 @@ class Replacement:
     def __init__(self, settings: Settings) -> None:
         self._root, self._state_folder = settings.root, settings.state_folder
         self._home = f"{self._root}/{self._state_folder}"
-        self._staging = f"{self._state_folder}/ledger.{os.getpid()}.partial"
+        self._staging = f"{self._state_folder}/staging/{os.getpid()}"  # where it is evicted if this is killed
         self.folder = f"{self._root}/{self._staging}"
         self.copy = f"{self.folder}/metadata.db"
 
@@ -37,6 +37,8 @@ class Replacement:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            os.rmdir(os.path.dirname(self.folder))
 
     def build(self, empty: bool = False) -> None:
         """From the export at `copy`. Raises `Unusable`."""
