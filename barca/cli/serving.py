@@ -24,6 +24,14 @@ _SECONDS = click.FloatRange(0, 10**9)
 @click.option("-p", "--port", type=click.IntRange(0, 65535), default=8274, show_default=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 or :: listens everywhere.")
 @click.option("--read-only", is_flag=True, help="Only answer questions: no runs and no schedules.")
+@click.option("--no-schedule", is_flag=True, help="Fire no schedule.")
+@click.option(
+    "--timezone", default="local", metavar="ZONE", help="Of schedules: utc or an IANA name. [local]"
+)
+@click.option("--watch", is_flag=True, help="Follow new and edited schedules as the files change.")
+@click.option(
+    "--capacity", type=click.IntRange(min=1), metavar="N", help="The weight of all runs' steps at once."
+)
 @click.option("--max-runs", type=click.IntRange(min=1), metavar="N", help="Runs at once. [one per core]")
 @click.option("--run-timeout", type=_SECONDS, metavar="SECONDS", help="Stop a run after this. [0: never]")
 @click.option(
@@ -36,6 +44,7 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
 
     Requests need the bearer token in BARCA_TOKEN, or else the one that is written to .barca/token.
     """
+    from barca.runtime.schedules.timetable import zone_named
     from barca.server import serving
     from barca.server.service import Options
 
@@ -71,6 +80,10 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
         drain_timeout=chosen("drain_timeout", "drain_timeout")[0],
         max_runs=chosen("max_runs", "max_runs")[0] or cores(),
         run_timeout=chosen("run_timeout", "run_timeout_seconds"),
+        capacity=chosen("capacity", "capacity"),
+        schedule=not given["no_schedule"],
+        watch=given["watch"],
+        zone=zone_named(given["timezone"]),
     )
     return serving.serve(settings, options, say, show)
 
@@ -109,6 +122,10 @@ def _as_text(report: Document) -> str:
         f"The queue is {state}: {len(report['running'])} of {report['max_runs']} running, "
         f"{len(report['queued'])} queued"
     )
+    if shared := report["capacity"]:
+        summary += (
+            f"; weight {shared['in_use']} of {shared['total']} in use, {len(shared['waiting'])} waiting"
+        )
     keys = ("position", "run_id", "status", "command", "target", "triggered_by", "queued_at")
     rows = [[run[key] for key in keys] for run in (*report["running"], *report["queued"])]
     header = ("#", "RUN", "STATUS", "COMMAND", "TARGET", "TRIGGER", "QUEUED")

@@ -26,12 +26,10 @@ if TYPE_CHECKING:
 
 
 class Project:
-    def __init__(
-        self, settings: Settings, files: Sequence[str], ledger: Ledger, tolerant: bool = False
-    ) -> None:
+    def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger) -> None:
         self.settings = settings
         timing.mark("open")
-        self.graph = Graph(settings, files, tolerant=tolerant)
+        self.graph = Graph(settings, files, tolerant=settings.served)
         timing.mark("read source")
         self.cache = Cache(ledger, settings.environ, self._evaluate_keys)
         if settings.remote:

@@ -11,13 +11,14 @@ from barca import __version__
 from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.access import Gate, Tokens
 from barca.server.refusals import Refusal
-from barca.server.routes import control, questions, runs
+from barca.server.routes import control, questions, runs, schedule
 from barca.server.routes.shared import Json, refusal
 from barca.server.service import Service
 
 _ROUTERS = [
     control.router,
     runs.router,
+    schedule.router,
     questions.router,
 ]
 _ENVELOPE = {

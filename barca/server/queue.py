@@ -21,6 +21,7 @@ from barca.runtime.reports.wording import Document
 from barca.runtime.tickets import Ticket
 from barca.server.asking import Asker, follow
 from barca.server.book import Book, Order
+from barca.server.capacity import Capacity
 from barca.server.feeds import Feed, run_finished
 from barca.server.refusals import Refusal
 
@@ -59,6 +60,7 @@ class Queue:
     ) -> None:
         self._book, self._asker, self._folder, self._say = book, asker, folder, say
         self.max_runs = max_runs
+        self.capacity: Capacity | None = None
         self.listeners: list[Listener] = []
         self.pending: dict[str, Entry] = {}
         self.running: dict[str, Entry] = {}
@@ -196,7 +198,10 @@ class Queue:
         self._book.save(order)
         entry.started_at = time.time()
         self._tell(entry, [{"type": "run_started", "run_id": entry.run_id}])
-        with await self._asker.call(structs.replace(order.update, ticket=ticket), order.agent, True) as call:
+        update = structs.replace(
+            order.update, ticket=ticket, shared_capacity=self.capacity and self.capacity.total
+        )
+        with await self._asker.call(update, order.agent, True) as call:
             entry.call, loop = call, asyncio.get_running_loop()
             if entry.stop:
                 self.stop(entry, entry.stop)
@@ -205,8 +210,16 @@ class Queue:
                 return await follow(call, lambda events: self._tell(entry, events))
             finally:
                 entry.call = None
+                if self.capacity:
+                    self._admit(self.capacity.leave(entry.run_id))
                 if timer:
                     timer.cancel()
+
+    def _admit(self, run_ids: list[str]) -> None:
+        """One that has died meanwhile is about to leave, which frees its weight."""
+        for call in filter(None, (self.running[run_id].call for run_id in run_ids)):
+            with suppress(OSError):
+                call.socket.send(b"+")
 
     async def _after_error(self, entry: Entry, error: BarcaError) -> Document | None:
         """The run's outcome, once the ledger has it too. None if the run is for the next server."""
@@ -254,6 +267,9 @@ class Queue:
     def _tell(self, entry: Entry, events: list[Document]) -> None:
         news = []
         for event in events:
+            if event["type"] == "weight" and self.capacity:
+                self._admit(self.capacity.hear(entry.run_id, event, time.monotonic()))
+                continue
             if event["type"] == "running":
                 if event == entry.progress:
                     continue

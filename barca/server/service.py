@@ -10,12 +10,16 @@ from msgspec import Struct
 
 from barca.config import Settings
 from barca.errors import BarcaError, UsageError, some, unexpected
+from barca.planner.declaring.cron import Zone
 from barca.runtime.questions.serving import Upkeep
 from barca.runtime.reports.wording import Document
 from barca.server.asking import Asker
 from barca.server.book import Book
+from barca.server.capacity import Capacity
 from barca.server.queue import Queue
 from barca.server.refusals import Refusal
+from barca.server.scheduler import Scheduler
+from barca.server.watching import watch
 
 UPKEEP_SECONDS = 60
 
@@ -30,6 +34,10 @@ class Options(Struct, frozen=True, kw_only=True):
     drain_timeout: float
     max_runs: int
     run_timeout: tuple[float, str]  # and the setting that it came from
+    capacity: tuple[int | None, str]
+    schedule: bool
+    watch: bool
+    zone: Zone
 
 
 class Service:
@@ -41,10 +49,17 @@ class Service:
         self.asker = Asker(settings)
         self.ask = self.asker.ask
         self.queue = Queue(self.book, self.asker, folder, options.max_runs, say)
+        if total := options.capacity[0]:
+            self.queue.capacity = Capacity(total, options.capacity[1])
+        self.scheduler = Scheduler(settings, options, self.asker, self.queue, say)
         self.cache: Document = {"size_bytes": None, "limit_bytes": None}
         self._jobs: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
+        await self.scheduler.load()
+        self.in_background(self.scheduler.run())  # its first turn comes before a resumed run can end
+        if self.options.watch:
+            self.in_background(watch(self.settings, self.options.files, self.scheduler.look_again))
         if not self.options.read_only:
             self.queue.resume()
             self.in_background(self._keep_up())

@@ -44,27 +44,27 @@ class JobState(msgspec.Struct, omit_defaults=True):
 class ScheduleFile:
     def __init__(self, settings: Settings) -> None:
         self._folder = f"{settings.root}/{settings.state_folder}"
-        self._path, self._lock = f"{self._folder}/schedules.json", f"{self._folder}/schedules.lock"
+        self.path, self._lock = f"{self._folder}/schedules.json", f"{self._folder}/schedules.lock"
 
     def load(self) -> dict[str, JobState]:
         try:
-            with open(self._path, "rb") as file:
+            with open(self.path, "rb") as file:
                 return msgspec.json.decode(file.read(), type=dict[str, JobState])
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (OSError, msgspec.DecodeError) as error:
             raise InfraError(
-                f"{self._path} cannot be read: {error}",
+                f"{self.path} cannot be read: {error}",
                 "Repair it, or delete it to forget which schedules are paused or failing.",
             ) from None
 
     def save(self, states: dict[str, JobState]) -> None:
         os.makedirs(self._folder, exist_ok=True)
-        with open(partial := f"{self._path}.new", "wb") as file:
+        with open(partial := f"{self.path}.new", "wb") as file:
             file.write(msgspec.json.encode(states))
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, self._path)
+        os.replace(partial, self.path)
 
     def hold(self) -> BinaryIO:
         """Say that a scheduler is running, until what this returns is closed."""

@@ -37,7 +37,8 @@ class Expected(NamedTuple):
     def read_project(self) -> None:
         """So that this process, and its forks, find the unchanged files analysed."""
         with suppress(Exception):  # whoever asks for it next is told what is wrong
-            snapshot_of(Graph(self.settings, [file for file in self.files if os.path.exists(file)]))
+            files = [file for file in self.files if os.path.exists(file)]
+            snapshot_of(Graph(self.settings, files, tolerant=self.settings.served))
 
 
 class Spare:

@@ -13,7 +13,8 @@ from barca.store.ledger import Ledger
 
 class ListNodes(AboutSource, frozen=True, kw_only=True):
     def answer(self, occasion: Occasion) -> Document:
-        return list_report(occasion.settings, Graph(occasion.settings, self.files))
+        settings = occasion.settings
+        return list_report(settings, Graph(settings, self.files, tolerant=settings.served))
 
 
 class ColdPlan(AboutSource, frozen=True, kw_only=True):

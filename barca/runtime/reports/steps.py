@@ -32,6 +32,8 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
     if project.gate:
         capacity = min(capacity, project.gate.total)
     notes = [f"warning: {warning['message']}" for warning in wording.warnings(plan)]
+    if not scope.targets:
+        notes += [f"warning: not loaded, so left out: {each.error.message}" for each in project.graph.faults]
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
         notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
     for table in plan.tables.values():

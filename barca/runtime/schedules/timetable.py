@@ -83,8 +83,9 @@ class Timetable:
                 instructions.append(self._tick(job, sighting, now))
         return instructions
 
-    def started(self, job_id: str, run_id: str) -> None:
-        self.states[job_id].last_run, self.states[job_id].last_status = run_id, "pending"
+    def started(self, job_id: str, run_id: str, status: str = "pending") -> None:
+        state = self.states.setdefault(job_id, JobState())
+        state.last_run, state.last_status = run_id, status
 
     def ended(
         self, job_id: str, status: str, now: float, failed_on: Iterable[str] = (), error: str | None = None

@@ -1,6 +1,9 @@
 """The server's own state: its health and its queue."""
 
+import time
+
 from fastapi import APIRouter, Request
+from msgspec import to_builtins
 
 from barca import __version__
 from barca.formats import precise
@@ -24,6 +27,10 @@ async def health(service: Served, request: Request) -> Json:
         "started_at": precise(service.started_at),
         "read_only": service.options.read_only,
         "queue": queue,
+        "scheduler_enabled": service.scheduler.enabled,
+        "load_errors": [
+            to_builtins(each) if request.state.admitted else {} for each in service.scheduler.load_errors
+        ],
     }
     if request.state.admitted:
         settings = service.settings
@@ -69,7 +76,7 @@ def queue_report(service: Service, with_runs: bool = True) -> Document:
         "max_runs": queue.max_runs,
         "running": len(queue.running),
         "queued": len(queue.pending),
-        "capacity": None,
+        "capacity": queue.capacity and queue.capacity.report(time.monotonic(), with_runs),
     }
     if with_runs:
         report["running"] = [_entry(entry, None) for entry in queue.running.values()]

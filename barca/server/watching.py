@@ -1,0 +1,37 @@
+"""`--watch`: noticing that a source file has been edited, added or removed.
+
+It polls, since file events do not cross a container's or a network's mount.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from barca.config import Settings
+from barca.errors import UsageError
+from barca.planner.declaring.discovery import find_files
+
+POLL_SECONDS = 1
+
+
+async def watch(settings: Settings, files: list[str], changed: Callable[[], None]) -> None:
+    """The first look counts as a change, since one may have come while the server started."""
+    before = None
+    while True:
+        if (now := await asyncio.to_thread(_stamps, settings, files)) != before:
+            before = now
+            changed()
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def _stamps(settings: Settings, files: list[str]) -> dict[str, tuple[int, int, int]]:
+    """Of the whole project as well as of `files`, which may import from it."""
+    stamps = {}
+    for place in ("", *files):
+        with suppress(UsageError):
+            for path in find_files(settings, [os.path.join(settings.root, place)]):
+                with suppress(OSError):
+                    status = os.stat(path)
+                    stamps[path] = (status.st_ino, status.st_size, status.st_ctime_ns)
+    return stamps
