@@ -7,7 +7,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator, Sequence
     from datetime import date
     from typing import Any
 
@@ -110,6 +110,27 @@ class batches_by:
     def __init__(self, label: Callable[[Any], str | int], /, *, max_size: int | None = None) -> None:
         self.label = label
         self.max_size = max_size
+
+
+class group:
+    """Nodes and groups that are shown as one. `output` is the member that stands for it."""
+
+    def __init__(
+        self,
+        name: str,
+        /,
+        *,
+        members: Sequence[Callable[..., object] | group],
+        output: Callable[..., object] | group,
+        description: str = "",
+    ) -> None:
+        self.name = name
+        self.members = members
+        self.output = output
+        self.description = description
+
+    def __repr__(self) -> str:
+        return f"group({self.name!r})"
 
 
 class Failed:

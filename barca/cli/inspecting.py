@@ -15,6 +15,7 @@ from barca.cli.context import (
     partition_option,
     server_options,
 )
+from barca.errors import UsageError
 from barca.planner.selection import parse_selection
 from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
 from barca.runtime.reports.listing import LIST_FIELDS
@@ -25,15 +26,31 @@ _files_argument = click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 
 @click.command("list")
 @_files_argument
+@click.option("--groups", is_flag=True, help="List the groups and their members instead.")
 @output_options
 @limit_options
 @server_options
 @click.pass_obj
 def list_nodes(
-    context: Context, /, files: tuple[str, ...], limit: int | None, everything: bool, **output: Any
+    context: Context,
+    /,
+    files: tuple[str, ...],
+    groups: bool,
+    limit: int | None,
+    everything: bool,
+    **output: Any,
 ) -> None:
     """List the assets, tasks and sensors, with their inputs."""
     context.choose_output(**output, valid=LIST_FIELDS)
+    if groups:
+        from barca.cli import render_graph
+        from barca.runtime.questions.lineage import ListGroups
+
+        if context.fields or limit is not None:
+            raise UsageError("--groups cannot go with --fields or --limit", "Leave one of them out.")
+        report = context.ask(ListGroups(files=list(files)), None, here=context.server_flag is None)
+        context.show(report, "groups", render_graph.groups)
+        return
     report = context.ask(ListNodes(files=list(files)), None, here=context.server_flag is None)
     context.show_nodes(report, limit, everything, render.nodes)
 

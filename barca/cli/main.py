@@ -5,7 +5,7 @@ import sys
 import click
 
 from barca import __version__, timing
-from barca.cli import debug, doctor, engine, history, inspecting, running, serving, space, sql, state
+from barca.cli import debug, doctor, engine, graph, history, inspecting, running, serving, space, sql, state
 from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
 from barca.errors import BarcaError, Cancelled, UsageError, unexpected
@@ -30,7 +30,7 @@ def version() -> None:
 
 for _command in (
     *(running.get, running.run, running.accept, engine.engine),
-    *(inspecting.list_nodes, inspecting.plan, inspecting.status),
+    *(inspecting.list_nodes, inspecting.plan, inspecting.status, graph.graph),
     *(history.history, history.logs, history.stats),
     *(sql.sql, state.state),
     *(serving.serve, serving.queue),

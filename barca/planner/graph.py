@@ -14,6 +14,7 @@ from barca.planner.code.source import Source
 from barca.planner.declaring.constants import NodeRef
 from barca.planner.declaring.declarations import Declarations, declarations_of
 from barca.planner.declaring.discovery import find_files
+from barca.planner.declaring.groups import Group, Member, link_group
 from barca.planner.declaring.guards import blocking_checks, may_have_checks
 from barca.planner.nodes import Edge, Node, Upstream
 from barca.planner.wiring import Wiring, upstreams_of, wire
@@ -54,6 +55,8 @@ class Graph:
         self._tolerant = tolerant
         self._left_out: dict[str, UsageError] = {}
         self.checks: dict[str, list[str]] = {}  # by the node that they check
+        self.groups: dict[str, Group] = {}  # each after the groups in it
+        self.parents: dict[str, str] = {}  # the group that each member is in
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
@@ -85,6 +88,7 @@ class Graph:
         if self.faults:
             self._leave_out_unguarded(settings.root)
             self._drop_what_is_left_out()
+        self._link_groups()
         self.own = [node_id for node_id in own if node_id in self.nodes]
 
     def find(self, name: str) -> Node:
@@ -177,6 +181,19 @@ class Graph:
             others = [node.id for node in self.nodes.values() if node.kind != "check"]
             self.nodes = {n: self.nodes[n] for node in others for n in (node, *self.checks.get(node, ()))}
 
+    def _link_groups(self) -> None:
+        def id_of(member: Member) -> str:
+            found = member if isinstance(member, str) else self._declared(member).id
+            if found in self._left_out:
+                raise self._left_out[found]
+            return found
+
+        for declared in [group for file in self.files.values() for group in file.groups.values()]:
+            try:
+                self.groups[declared.id] = link_group(declared, id_of, self.parents)
+            except UsageError as error:
+                self._leave_out(declared.file, error, [declared.id])
+
     def _leave_out_unguarded(self, root: str) -> None:
         """A node whose blocking check is not loaded must not run without it."""
         loaded = {(node.file, node.function) for node in self.nodes.values()}
@@ -223,14 +240,15 @@ class Graph:
                     self._by_name.setdefault(name, []).append(node)
         return self.files[source.path]
 
+    def _declared(self, ref: NodeRef) -> Node:
+        file_read = self.files.get(ref.path) or self._load(self.modules.source(ref.path, ref.module))
+        if ref.function in file_read.faults:
+            raise file_read.faults[ref.function]
+        return file_read.nodes[ref.function]
+
     def _resolve(self, reader: Node, upstream: Upstream) -> Node:
         if isinstance(upstream, NodeRef):
-            file_read = self.files.get(upstream.path) or self._load(
-                self.modules.source(upstream.path, upstream.module)
-            )
-            if upstream.function in file_read.faults:
-                raise file_read.faults[upstream.function]
-            return file_read.nodes[upstream.function]
+            return self._declared(upstream)
         file, _, function = upstream.name.rpartition(":")
         for folder in (self.modules.root, os.path.dirname(reader.path)):
             if file.endswith(".py") and os.path.isfile(path := os.path.normpath(os.path.join(folder, file))):

@@ -18,6 +18,7 @@ from barca.planner.code.shapes import assigned_value
 from barca.planner.code.source import Function, Source, Statement, dotted, error_at
 from barca.planner.declaring.annotations import wanted
 from barca.planner.declaring.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
+from barca.planner.declaring.groups import Declared, read_group
 from barca.planner.declaring.hidden import refuse_hidden_nodes
 from barca.planner.declaring.unused import unused_parameters
 from barca.planner.keys import checked_keys
@@ -74,6 +75,7 @@ class Declarations:
         self._constants = Constants(names, lambda: self._reach)
         self.nodes: dict[str, Node] = {}
         self.faults: dict[str, UsageError] = {}  # by function: the nodes that are wrongly declared
+        self.groups: dict[str, Declared] = {}
         for statement in source.statements:
             try:
                 self._read(statement)
@@ -91,7 +93,11 @@ class Declarations:
     def _read(self, statement: Statement) -> None:
         refuse_hidden_nodes(self._names, self._loaded, statement)
         decorators, tree = self._names.decorators(statement), statement.tree
-        if not isinstance(tree, Function) or set(decorators.values()) <= {"unsafe"}:
+        if not isinstance(tree, Function):
+            if group := read_group(self._names, statement, self.groups, partial(self._value, statement)):
+                self.groups[group.id] = group
+            return
+        if set(decorators.values()) <= {"unsafe"}:
             return
         if {"check", "sink"} <= set(decorators.values()):
             raise error_at(statement, tree, f"the check {tree.name} has a @sink", "Move it to the asset.")

@@ -8,6 +8,7 @@ from msgspec import structs
 from barca.errors import NotFound, UsageError, some
 from barca.runtime.questions import AboutSource, Question
 from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
+from barca.runtime.questions.lineage import Lineage, ListGroups
 from barca.runtime.questions.past import History, Logs, RunDetail, Stats
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.listing import bounded
@@ -17,7 +18,8 @@ from barca.server.routes.shared import Everything, Json, Limit, Served, body_as,
 
 router = APIRouter(tags=["project"])
 ASKABLE: dict[str, type[Question]] = {
-    each.__name__: each for each in (ListNodes, ColdPlan, Status, History, RunDetail, Logs, Stats, Update)
+    each.__name__: each
+    for each in (ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, Update)
 }
 
 
@@ -25,6 +27,12 @@ ASKABLE: dict[str, type[Question]] = {
 async def assets(service: Served, files: str = "") -> Json:
     """The nodes of `barca list`."""
     return Json((await service.ask(ListNodes(files=service.deployed(listed(files)))))["nodes"])
+
+
+@router.get("/groups")
+async def groups(service: Served, files: str = "") -> Json:
+    """`barca list --groups`."""
+    return Json(await service.ask(ListGroups(files=service.deployed(listed(files)))))
 
 
 @router.get("/plan")
