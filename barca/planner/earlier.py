@@ -16,6 +16,8 @@ def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) 
     node = step.table.node
     pinned = node.id in scope.pinned
     assumed = node.kind == "sensor" and not scope.request.executes
+    if node.id in scope.following and progress.lost:
+        _refuse_to_repeat(step, known, progress)
     if not (pinned or assumed or (not node.is_cached and progress.has_run(node.id))):
         return None
     candidates = known.candidates(node.id, step.key)
@@ -37,6 +39,15 @@ def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) 
             f"Restore its file or use the remote store that has it, or compute a new one with `barca {how}`.",
         )
     return None
+
+
+def _refuse_to_repeat(step: Step, known: Known, progress: Progress) -> None:
+    node = step.table.node
+    if any(record_id in progress.lost for _, record_id in known.candidates(node.id, step.key)[:1]):
+        raise UsageError(
+            f"the last result of the task '{step.id}' is missing or damaged, and another task reads it",
+            f"A tick never repeats a task for its result: run it with `barca run {node.name}`.",
+        )
 
 
 def last_success_if_current(step: Step, tokens: list[str], known: Known) -> Record | None:

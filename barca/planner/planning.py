@@ -68,10 +68,18 @@ def input_rows(table: Table, indexes: Iterable[int]) -> list[Row]:
     return rows
 
 
+def is_run_here(plan: Plan, table: Table) -> bool:
+    """Whether it is a task whose results are this run's own, and not served from an earlier one."""
+    served = table.node.id in plan.scope.pinned or (
+        table.reusable and not plan.progress.has_run(table.node.id)
+    )
+    return table.node.kind == "task" and not served
+
+
 def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
     """Check these results, and the inputs of any that are lost. `damaged` is a path known to be.
 
-    A task's result is never lost, because making it again would repeat the task. Its reader fails.
+    A task is never repeated for its result. If that is gone, its reader fails.
     """
     known, lost, checked = plan.known, plan.progress.lost, set()
     before = len(lost)
@@ -81,8 +89,7 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
         absent: list[tuple[Table, int, Artifact]] = []
         for table, index in rows:
             record_id = table.sheet.ids[index]
-            ran_already = table.node.kind == "task" and table.node.id not in plan.scope.pinned
-            if record_id and record_id not in checked and not ran_already:
+            if record_id and record_id not in checked and not is_run_here(plan, table):
                 checked.add(record_id)
                 artifact = (table.record or known.record(record_id)).artifact
                 if artifact.path == damaged or not known.intact(artifact):

@@ -160,6 +160,20 @@ def test_a_lost_pin_and_wrong_keys_stop_only_what_depends_on_them(world):
     assert sorted(run.plan.progress.failed) == [("pipeline.py:baseline", ""), ("pipeline.py:keyed", "")]
 
 
+def test_a_task_is_not_repeated_because_its_result_is_gone(world):
+    world.write(
+        FEED + '@task()\ndef first(): pass\n@task(inputs={"a": feed, "b": first})\ndef second(a, b): pass'
+    )
+    tick(world, feed=1)
+    os.remove(next(world.root / path for path in world.stored if "first" in path))
+    assert tick(world, feed=1) == []
+    run = run_tick(world, feed=2)
+    assert [call.node for call in run.calls] == ["feed"]
+    assert "barca run first" in run.plan.progress.failed["pipeline.py:first", ""].outcome.failure.error
+    by_hand(world, "first", "run")
+    assert tick(world, feed=2) == ["second"]
+
+
 def test_a_partitioned_task_runs_for_the_changed_keys_and_hashes_no_others(world, monkeypatch):
     world.write(
         FEED

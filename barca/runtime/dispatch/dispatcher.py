@@ -14,7 +14,7 @@ from typing import Any
 from barca.config import Settings
 from barca.errors import InfraError
 from barca.planner.plan import Plan
-from barca.planner.planning import find_lost, input_rows
+from barca.planner.planning import find_lost, input_rows, is_run_here
 from barca.planner.records import BREAKPOINT, Failure, Outcome
 from barca.planner.tables import State, Step
 from barca.runtime.dispatch.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
@@ -285,7 +285,7 @@ class Dispatcher:
         """Whether the damaged input can be computed again. A task's result cannot."""
         plan = self._plan
         rows = input_rows(steps[0].table, [step.index for step in steps])
-        of_tasks = [table.sheet.ids[row] for table, row in rows if table.node.kind == "task"]
+        of_tasks = [table.sheet.ids[row] for table, row in rows if is_run_here(plan, table)]
         if any(not each or plan.known.record(each).artifact.path == damaged for each in of_tasks):
             return False
         find_lost(plan, rows, damaged)

@@ -1,5 +1,7 @@
 """What a server's scheduler asks: what the source schedules now, and how some of those nodes stand."""
 
+from contextlib import closing
+
 from msgspec import Struct, to_builtins
 
 from barca.errors import UsageError
@@ -9,6 +11,8 @@ from barca.runtime.questions import AboutSource, Occasion
 from barca.runtime.reports.wording import Document
 from barca.runtime.schedules.health import running, sight
 from barca.runtime.schedules.timetable import Job, Sighting
+from barca.store.database import explained
+from barca.store.ledger import Ledger
 from barca.store.schedules import JobState
 
 
@@ -32,9 +36,14 @@ class Survey(AboutSource, frozen=True, kw_only=True):
     refuse_bad_cron: bool = False
 
     def answer(self, occasion: Occasion) -> Document:
-        with occasion.ledger() as ledger:
+        settings = occasion.settings
+        # Not `occasion.ledger()`, which may end with a backup that no tick should wait for.
+        with (
+            explained(f"{settings.root}/{settings.state_folder}/ledger"),
+            closing(Ledger(settings.root, settings.state_folder)) as ledger,
+        ):
             try:
-                project = Project(occasion.settings, self.files, ledger)
+                project = Project(settings, self.files, ledger)
             except UsageError as error:  # a named file has gone, or there is no node at all
                 surveyed = Surveyed(load_errors=[LoadError(".", error.message, error.remediation)])
             else:

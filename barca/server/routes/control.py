@@ -27,7 +27,7 @@ async def health(service: Served, request: Request) -> Json:
         "started_at": precise(service.started_at),
         "read_only": service.options.read_only,
         "queue": queue,
-        "scheduler_enabled": service.scheduler.enabled,
+        **dict.fromkeys(("scheduler", "scheduler_enabled"), service.scheduler.enabled),
         "load_errors": [
             to_builtins(each) if request.state.admitted else {} for each in service.scheduler.load_errors
         ],
