@@ -1,20 +1,18 @@
 """`serve` and `queue`."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from barca.cli import render
 from barca.cli.context import Context, env_option, format_options, server_options
 from barca.cli.progress import Progress
+from barca.cli.server_log import ServerLog
 from barca.config import cores
 from barca.errors import UsageError
 from barca.runtime.project import check_environment
 from barca.runtime.reports.wording import Document
-
-if TYPE_CHECKING:
-    from barca.server.queue import Entry
 
 _SECONDS = click.FloatRange(0, 10**9)
 
@@ -49,28 +47,14 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
     from barca.server.service import Options
 
     context.local = True
-    settings, progress = context.settings(env), Progress(context.console)
-    check_environment(settings, progress)
+    settings = context.settings(env)
+    log = ServerLog(context.console, settings)
+    check_environment(settings, Progress(context.console))
 
     def chosen(flag: str, key: str) -> tuple[Any, str]:
         if given[flag] is not None:
             return given[flag], f"--{flag.replace('_', '-')}"
         return getattr(settings.serving, key), f"[server] {key}"
-
-    def say(text: str) -> None:
-        progress.note(text)
-        context.console.flush()
-
-    def show(entry: "Entry", event: Document) -> None:
-        request = entry.order.update.request
-        if event["type"] == "run_finished":
-            outcome = event["outcome"]
-            cause = f": {outcome['envelope']['error']}" if "envelope" in outcome else ""
-            what = ",".join(request.targets) or entry.order.ticket.schedule_id or "all"
-            say(f"run {entry.run_id} ({request.command} {what}): {outcome['status']}{cause}")
-        elif event["type"] == "log" or event.get("when") == "always":
-            progress.show(event)
-            context.console.flush()
 
     options = Options(
         host=given["host"],
@@ -85,7 +69,7 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
         watch=given["watch"],
         zone=zone_named(given["timezone"]),
     )
-    return serving.serve(settings, options, say, show)
+    return serving.serve(settings, options, log.say, log.show)
 
 
 @click.command()

@@ -146,6 +146,20 @@ def test_a_failed_key_has_a_span_however_many_keys_ran(traced, agent):
     assert "hunter2" not in json.dumps(list(spans.values()))
 
 
+def test_a_check_that_only_warns_is_an_error_of_its_span_alone(traced, agent):
+    traced.pipeline(SALES + "@check(orders, blocking=False)\ndef many(orders): assert len(orders) > 2")
+    spans = agent.trace(traced.json("get", "total")["run_id"])
+    assert (spans["barca.run", ""]["error"], spans["barca.step", "many"]["error"]) == (0, 1)
+
+
+def test_the_servers_log_names_the_trace_of_its_run(traced, agent):
+    traced.pipeline(SALES)
+    server = traced.serve(BARCA_LOG="json")
+    run = agent.trace(server.submit("get", "total"))["barca.run", ""]
+    assert run["meta"]["barca.trigger"] == "api"
+    until(lambda: f'"dd.trace_id":"{run["trace_id"]}"' in server.log.read_text())
+
+
 def test_a_cancelled_run_is_sent(traced, agent):
     traced.pipeline("@asset()\ndef slow(): gate()")
     process = traced.start("get", "slow")

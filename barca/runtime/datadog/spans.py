@@ -55,7 +55,7 @@ class Trace:
         self._ended = run.finished or run.started
         self._keys_left = KEYS_PER_RUN
         self._failed: defaultdict[str, list[Record]] = defaultdict(list)
-        for record in plan.progress.failed.values():
+        for record in (*plan.progress.failed.values(), *plan.progress.tolerated.values()):
             self._failed[record.node].append(record)
         self._shared: Tags = {
             **datadog.tags,
@@ -92,7 +92,7 @@ class Trace:
             "barca.steps.total": run.steps_total,
             "barca.steps.executed": run.steps_executed,
             "barca.steps.cached": run.steps_cached,
-            "barca.steps.failed": len(failed),
+            "barca.steps.failed": sum(map(len, self._failed.values())),
             "barca.steps.skipped": max(0, run.steps_total - run.steps_executed - run.steps_cached),
         }
         if run.status == "failed":

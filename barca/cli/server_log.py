@@ -1,0 +1,61 @@
+"""What `barca serve` writes as it goes: text on stderr, or with BARCA_LOG=json an object a line on stdout."""
+
+import json
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from barca.cli.console import Console
+from barca.cli.progress import Progress
+from barca.config import Settings
+from barca.errors import InfraError, UsageError
+from barca.formats import precise
+from barca.runtime.reports.wording import Document
+
+if TYPE_CHECKING:
+    from barca.server.queue import Entry
+
+_LEVELS = {"success": "info", "cancelled": "warning"}
+
+
+class ServerLog:
+    def __init__(self, console: Console, settings: Settings) -> None:
+        form = settings.environ.get("BARCA_LOG") or "text"
+        if form not in ("text", "json"):
+            raise UsageError(f"invalid BARCA_LOG={form!r}", "Make it json or text, or unset it.")
+        self._console, self._progress = console, Progress(console)
+        self._json, self._traced = form == "json", settings.telemetry is not None
+
+    def say(self, text: str) -> None:
+        self._write({"type": "line", "line": f"[barca] {text}"}, None)
+
+    def show(self, entry: "Entry", event: Document) -> None:
+        request = entry.order.update.request
+        if event["type"] == "run_finished":
+            outcome = event["outcome"]
+            cause = f": {outcome['envelope']['error']}" if "envelope" in outcome else ""
+            what = ",".join(request.targets) or entry.order.ticket.schedule_id or "all"
+            line = f"[barca] run {entry.run_id} ({request.command} {what}): {outcome['status']}{cause}"
+            level = _LEVELS.get(outcome["status"], "error")
+            event = {"type": "line", "line": line, "level": level, "node_id": outcome.get("failed_node")}
+            self._write(event, entry.run_id)
+        elif event["type"] == "log" or event.get("when") == "always":
+            self._write(event, entry.run_id)
+
+    def _write(self, event: Document, run_id: str | None) -> None:
+        if not self._json:
+            self._progress.show(event)
+            self._console.flush()
+            return
+        about = {"run_id": run_id, "node": event.get("node_id"), "stream": event.get("stream")}
+        if run_id and self._traced:
+            from barca.runtime.datadog.spans import trace_id
+
+            about["dd.trace_id"] = str(trace_id(run_id))
+        lines = event["lines"] if event["type"] == "log" else [event["line"].removeprefix("[barca] ")]
+        is_warning = event["type"] == "line" and lines[0].startswith("warning: ")
+        first = {"ts": precise(time.time()), "level": event.get("level", "warning" if is_warning else "info")}
+        last = {name: value for name, value in about.items() if value}
+        with suppress(InfraError):  # a log that cannot be written is no reason to stop serving
+            objects = (first | {"msg": line} | last for line in lines)
+            self._console.result("\n".join(json.dumps(each, separators=(",", ":")) for each in objects))
