@@ -10,8 +10,9 @@ from starlette.requests import ClientDisconnect
 from barca import __version__
 from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.access import Gate, Tokens
+from barca.server.metrics import Metrics
 from barca.server.refusals import Refusal
-from barca.server.routes import control, questions, runs, schedule
+from barca.server.routes import control, metrics, questions, runs, schedule
 from barca.server.routes.shared import Json, refusal
 from barca.server.service import Service
 
@@ -20,6 +21,7 @@ _ROUTERS = [
     runs.router,
     schedule.router,
     questions.router,
+    metrics.router,
 ]
 _ENVELOPE = {
     "type": "object",
@@ -45,7 +47,7 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
         responses={"4XX": error, "5XX": error},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = service
+    app.state.service, app.state.metrics = service, Metrics(service)
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (BarcaError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
