@@ -11,6 +11,7 @@ from barca.cli.progress import Progress
 from barca.cli.server_log import ServerLog
 from barca.config import cores
 from barca.errors import UsageError
+from barca.planner.declaring.discovery import find_files
 from barca.runtime.project import check_environment
 from barca.runtime.reports.wording import Document
 
@@ -50,6 +51,7 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
     settings = context.settings(env)
     log = ServerLog(context.console, settings)
     check_environment(settings, Progress(context.console))
+    find_files(settings, files)  # a path that is wrong is refused, where a broken file is only left out
 
     def chosen(flag: str, key: str) -> tuple[Any, str]:
         if given[flag] is not None:

@@ -113,10 +113,11 @@ def test_downtime_is_caught_up_once_and_watch_follows_the_files(project):
     assert server.json("GET", "/health")["load_errors"] == []
 
 
-def test_a_wrong_zone_or_an_impossible_cron_keeps_the_server_from_starting(project):
+def test_a_wrong_zone_or_path_or_an_impossible_cron_keeps_the_server_from_starting(project):
     project.pipeline('@task(freshness=Schedule("0 0 30 2 *"))\ndef never(): pass')
-    for flags, cause in ((["--timezone", "Mars/Base"], "not a time zone"), ([], "never fires")):
-        done = project.cli("serve", "--port", "0", *flags)
+    causes = {"--timezone=Mars/Base": "not a time zone", "typo.py": "no such file", "--watch": "never fires"}
+    for argument, cause in causes.items():
+        done = project.cli("serve", "--port", "0", argument)
         assert done.returncode == 2 and cause in done.stderr
 
 
