@@ -24,6 +24,7 @@ from barca.markers import (
     partitions_from,
     weekly,
 )
+from barca.sensors import file_versions
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "collect",
     "daily",
     "duckdb_connection",
+    "file_versions",
     "group",
     "hourly",
     "monthly",

@@ -10,7 +10,7 @@ from barca.planner.code.source import Function, Import, Ref, Source, Statement, 
 
 NODE_KINDS = ("asset", "task", "sensor", "check")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
-_BARCA_MODULES = ("decorators", "markers", "branches")
+_BARCA_MODULES = ("decorators", "markers", "branches", "sensors")
 
 
 class Meaning(NamedTuple):

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from barca import branches
+from barca import branches, sensors
 from barca.errors import BranchResultError
 from barca.markers import Failed
 from barca.planner.records import BREAKPOINT, Failure, Outcome
@@ -61,6 +61,7 @@ class Executor:
         importing.install(setup.snapshot, self._watcher.loaded)
         hooks.install(self._watcher)
         branches.fan_out = self._fan_out
+        sensors.list_versions = self._list_versions
 
     def run(self, task: int, chunk: Chunk, shared: Callable[[int], values.Packed]) -> values.Packed | None:
         """Returns the last job's result if it is large, which ends the chunk there."""
@@ -198,6 +199,19 @@ class Executor:
             )
             return Result([Outcome(failure=failure)], returned=b"!")
         return Result([Outcome()], returned=returned)
+
+    def _list_versions(self, pattern: str) -> dict[str, str]:
+        """It reads unseen, so each key goes on depending on its own file, however that changes later."""
+        if self._watcher.kind in ("asset", "check"):
+            raise values.ValueFault(
+                "a cached step called file_versions(), and would never look again. Call it in a @sensor."
+            )
+        with hooks.paused():
+            from barca.store.remote import connections
+            from barca.store.versions import versions_of
+
+            connections.unobserved = hooks.paused
+            return versions_of(pattern, self._root, self._watcher.fingerprints)
 
     def _fan_out(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
         from ray import cloudpickle

@@ -71,6 +71,11 @@ class Watcher:
     def written(self) -> set[str]:
         return self._sightings.written
 
+    @property
+    def kind(self) -> str | None:
+        """Of the step that is running."""
+        return self._spec.kind if self._spec else None
+
     def begin(self, spec: NodeSpec) -> None:
         self._sightings = Sightings(self.fingerprints)
         self._own, self._suspected, self._made_by_holders = set(), {}, set()

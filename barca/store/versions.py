@@ -1,0 +1,121 @@
+"""The files that a pattern matches, each with a version that follows its content.
+
+A bucket's own checksum or tag is taken where there is one. Anything else is read and digested, since
+sizes and times can stay the same through an edit, and differ between two checkouts.
+
+No keys would remove a dataset's files from its sinks, so a place that is missing is an error.
+"""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from barca.config import load_settings
+from barca.errors import BarcaError
+from barca.planner.evidence import FILE, Fingerprints
+from barca.redaction import redact
+from barca.remote_settings import PROTOCOLS, Access
+from barca.store.remote import connections
+
+_TAGS = ("md5Hash", "crc32c", "ETag", "etag")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(://|::)")
+_WILDCARD = re.compile(r"[*?[]")
+Listed = dict[str, dict[str, Any]]
+
+
+def versions_of(pattern: str, project: str, fingerprints: Fingerprints | None) -> dict[str, str]:
+    """`project` is any folder of it. `fingerprints` spare reading a large local file that has not changed."""
+    if not pattern:
+        raise ValueError('file_versions() got an empty pattern. Give one such as "drop/*.csv".')
+    pattern = re.sub(r"^(file|local)://", "", pattern)
+    if not _URL.match(pattern):
+        return _local(os.path.expanduser(pattern), fingerprints or Fingerprints(project, {}, lambda _: None))
+    if "<redacted>@" in redact(pattern):
+        raise ValueError(
+            f"file_versions() would put the password of {redact(pattern)} into every key. "
+            "Give it in [remote.storage_options] or BARCA_STORAGE_OPTIONS."
+        )
+    try:
+        access = load_settings(project, os.environ).access
+        in_bucket = pattern.partition("://")[0] in PROTOCOLS
+        return _in_bucket(pattern, access) if in_bucket else _elsewhere(pattern, access)
+    except connections.StoreError as error:
+        raise OSError(f"{error.message}. Check the URL, the endpoint and the credentials.") from None
+    except BarcaError as error:
+        raise OSError(f"{error.message}. {error.remediation}") from None
+
+
+def _local(pattern: str, fingerprints: Fingerprints) -> dict[str, str]:
+    if os.path.isdir(pattern):
+        folder, pattern = pattern, os.path.join(glob.escape(pattern), "**")
+    else:
+        folder = _fixed_folder(pattern) or "."
+    os.scandir(folder).close()  # `glob` would pass over one that is missing or forbidden
+    found, here = {}, os.getcwd()
+    for path in sorted(glob.iglob(pattern, recursive=True)):
+        version = fingerprints.take(FILE, os.path.join(here, path))
+        if version == "unreadable":
+            raise OSError(f"file_versions() cannot read {path}. Make it readable, or narrow the pattern.")
+        if version not in ("absent", "folder", "special"):
+            found[path] = version
+    return found
+
+
+def _in_bucket(url: str, access: Access) -> dict[str, str]:
+    fs, _ = connections.filesystem(url, access)
+    found = _remote(url, fs, lambda each: connections.call(each, access, "glob", detail=True))
+    if not found:
+        connections.check(_fixed_folder(url) if url.count("/") > 2 else url, access)
+    return found
+
+
+def _elsewhere(url: str, access: Access) -> dict[str, str]:
+    """Any other filesystem of fsspec's, or a chain such as `zip://*.csv::s3://bucket/all.zip`."""
+    from fsspec.core import url_to_fs
+
+    fresh = {"skip_instance_cache": True, "use_listings_cache": False}
+    protocols = [link.partition("://")[0] for link in url.split("::")]
+    options = {name: access.options.get(PROTOCOLS.get(name, name), {}) | fresh for name in protocols}
+    fs, _ = url_to_fs(url, **(options if "::" in url else options[protocols[0]]))
+    first, chained, rest = url.partition("::")
+    found = _remote(first, fs, lambda each: fs.glob(fs._strip_protocol(each), detail=True))
+    return {path + chained + rest: version for path, version in found.items()}
+
+
+def _remote(url: str, fs: Any, match: Callable[[str], Listed]) -> dict[str, str]:
+    listed = match(url + "**" if url.endswith("/") else url)
+    if (
+        not _WILDCARD.search(url)
+        and not url.endswith("/")
+        and listed
+        and not any(map(_is_file, listed.values()))
+    ):
+        return _remote(url + "/", fs, match)
+    # The library's paths lack the scheme, and may lack the host.
+    folder = _fixed_folder(url)
+    start = len(fs._strip_protocol(folder + "x")) - 1
+    files = (path for path in sorted(listed) if _is_file(listed[path]) and not path.endswith("/"))
+    return {folder + path[start:]: _version(fs, path, listed[path]) for path in files}
+
+
+def _is_file(details: dict[str, Any]) -> bool:
+    return details.get("type") != "directory"
+
+
+def _version(fs: Any, path: str, details: dict[str, Any]) -> str:
+    if tag := next(filter(None, map(details.get, _TAGS)), None):
+        return str(tag).strip('"')
+    content = hashlib.sha256()
+    with fs.open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            content.update(block)
+    return content.hexdigest()[:32]
+
+
+def _fixed_folder(pattern: str) -> str:
+    """Up to and with the last slash before any wildcard."""
+    fixed = _WILDCARD.split(pattern, maxsplit=1)[0]
+    return fixed[: fixed.rfind("/") + 1]
