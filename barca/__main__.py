@@ -13,6 +13,7 @@ def main() -> None:
         _reopen_closed_streams()
     argv, code = sys.argv[1:], None
     here = _stays_here(argv)
+    here = here or client.COMPLETING in os.environ
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):

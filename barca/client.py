@@ -16,6 +16,8 @@ ACCEPTED = b"A"
 """A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""
 LOST, CANCELLED = -1, -2
 """In place of an exit code, when the runner ended without giving one."""
+COMPLETING = "_BARCA_COMPLETE"
+"""Set by a shell that wants completions. click reads the rest of its request from `os.environ`."""
 _START_UP_PREFIXES = ("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_")
 _APPLIED_PER_RUN = (
     "PYTHONPATH",

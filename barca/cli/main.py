@@ -5,9 +5,23 @@ import sys
 import click
 
 from barca import __version__, timing
-from barca.cli import debug, doctor, engine, graph, history, inspecting, running, serving, space, sql, state
+from barca.cli import (
+    debug,
+    doctor,
+    engine,
+    graph,
+    history,
+    inspecting,
+    manual,
+    running,
+    serving,
+    space,
+    sql,
+    state,
+)
 from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
+from barca.client import COMPLETING
 from barca.errors import BarcaError, Cancelled, UsageError, unexpected
 from barca.runtime.running import NeedsEngine, Workers
 
@@ -28,13 +42,29 @@ def version() -> None:
     click.echo(f"barca {__version__}")
 
 
+@barca.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_obj
+def completion(context: Context, shell: str) -> None:
+    """Print the script that completes commands, flags and targets.
+
+    For bash or zsh, add `eval "$(barca completion bash)"` to its start-up file. For fish, add
+    `barca completion fish | source`.
+    """
+    from click.shell_completion import get_completion_class
+
+    script = get_completion_class(shell)
+    assert script
+    context.console.result(script(barca, {}, "barca", COMPLETING).source())
+
+
 for _command in (
     *(running.get, running.run, running.accept, engine.engine),
     *(inspecting.list_nodes, inspecting.plan, inspecting.status, graph.graph),
     *(history.history, history.logs, history.stats),
     *(sql.sql, state.state),
     *(serving.serve, serving.queue),
-    *(space.gc, doctor.doctor, debug.debug),
+    *(space.gc, doctor.doctor, debug.debug, manual.docs, completion),
 ):
     barca.add_command(_command)
 
@@ -45,6 +75,10 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
     console = Console(argv, environ, sys.stdout, sys.stderr)
     error: BarcaError
     try:
+        if environ.get(COMPLETING):
+            from barca.cli.completion import complete
+
+            return complete(barca, Context(cwd, environ, console, None), COMPLETING)
         with barca.make_context(
             "barca", with_bare_server(argv), obj=Context(cwd, environ, console, workers)
         ) as context:
