@@ -19,7 +19,7 @@ _ALIASES = {
     "groups": "graph",
     "logs": "history",
     "scheduling": "schedules",
-    "server-mode": "team",
+    "server-mode": "serve",
     "telemetry": "monitoring",
 }
 """The original Barca's topics, where no page has that name."""

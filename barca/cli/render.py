@@ -88,6 +88,8 @@ def status(report: Document) -> str:
     summary = ", ".join(
         f"{number} {state.replace('_', ' ')}" for state, number in report["summary"].items() if number
     )
+    if failed := sum(node.get("check", {}).get("state") == "failed" for node in report["nodes"]):
+        summary += f"; {count(failed, 'check')} failed"
     return "\n".join(
         [
             table(("NAME", "KIND", "STATE", "WHY", "LAST RUN", "KEYS", "SHAPE", "DEPS", *scheduled), rows),

@@ -61,7 +61,8 @@ def test_bad_data_goes_no_further_until_it_is_fixed(project):
     }
     assert status["revenue"]["cache"]["detail"] == "it is stopped until the check 'no_refunds' passes"
     assert steps(project.cli("get", "--dry-run"))["revenue"]["reason"] == "check_failed"
-    assert "check  failed" in project.cli("status", "--pretty").stdout
+    shown = project.cli("status", "--pretty").stdout
+    assert "check  failed" in shown and shown.endswith("; 1 check failed\n")
 
     project.json("accept", "revenue")
     assert project.error("get", "revenue")["code"] == 1
