@@ -72,6 +72,7 @@ class Record(Struct, array_like=True, gc=False):
     attempts: int = 1
     accepted: bool = False
     bytes_changed: bool = False
+    is_foreign: bool = False  # another machine of the team made it
 
     @property
     def artifact(self) -> Artifact:

@@ -20,6 +20,7 @@ from barca.store.space.usage import Usage
 
 if TYPE_CHECKING:
     from barca.store.remote.read_through import ReadThrough
+    from barca.store.team.replica import Replica
 
 _KEY_SOURCE_FIX = (
     "partitions_from needs a list of keys or a {key: version} dict, of strings, numbers and dates. "
@@ -37,6 +38,7 @@ class Cache:
         self.ledger = ledger
         self.on_add: Callable[[Record], None] | None = None
         self.remote: ReadThrough | None = None
+        self._replica: Replica | None = None
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.evidence = Evidence(self.fingerprints, ledger.reads)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
@@ -46,6 +48,15 @@ class Cache:
         self.evicted, self.thinned = self.usage.evicted, self.usage.thinned
         if ledger.exists:
             ledger.locks.enter()
+
+    def join(self, replica: "Replica") -> None:
+        """From now on only the team's results count, and the run is made for the team."""
+        self._replica, self.candidates = replica, replica.candidates
+        if self.remote:
+            self.remote.reread_catalog()
+
+    def has_result(self, node: str) -> bool:
+        return self.history(node).results > 0 and (not self._replica or self._replica.has_result(node))
 
     def add(self, record: Record, parts: dict[str, str]) -> None:
         self.ledger.add(record, parts)
@@ -58,7 +69,11 @@ class Cache:
         return self.ledger.digests()
 
     def sheet(self, node: str, basis: str, keys: Keys) -> Sheet | None:
-        return load_sheet(self.ledger, node, basis, keys)
+        return load_sheet(self.ledger, node, self._basis(basis), keys)
+
+    def _basis(self, basis: str) -> str:
+        """A sheet is a shortcut past the candidates, so it holds only for the same choice of them."""
+        return f"{basis} team {self._replica.state.era}" if self._replica else basis
 
     def intact(self, artifact: Artifact) -> bool:
         return self.remote.is_here(artifact) if self.remote else artifacts.intact(self.ledger.root, artifact)
@@ -99,8 +114,9 @@ class Cache:
         with self.ledger.writing() as transaction:
             self.ledger.commit(transaction)
             self.usage.commit(transaction)
+            if self._replica:
+                self._replica.enter_run(transaction)
             for table, basis in sheets or ():
-                save_sheet(
-                    self.ledger, transaction, table.node.id, basis, table.keys, table.sheet, table.results
-                )
+                node, basis = table.node.id, self._basis(basis)
+                save_sheet(self.ledger, transaction, node, basis, table.keys, table.sheet, table.results)
         self.ledger.locks.enter()  # if this commit created the ledger

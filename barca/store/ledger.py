@@ -10,6 +10,7 @@
     digests      file name             -> its signature and digest
     sheets       node, then a page     -> a partitioned node's columns (derived; see planner/sheet.py)
     logs         run number and chunk  -> what its steps printed (see logs.py)
+    team         on a client, what it has from the server and owes it (see team/replica.py)
     journal      transaction number    -> the keys that it touched (see journal.py)
     meta         the format, the ledger's identity, the runs that have not ended, and retention's place
 
@@ -23,6 +24,7 @@ import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from itertools import takewhile
 from typing import Any, cast
 
 import lmdb
@@ -40,11 +42,11 @@ MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
 _DATABASES = (
     *("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets"),
-    *("logs", "uploads", "sinks", "usage", "journal"),
+    *("logs", "uploads", "sinks", "usage", "team", "journal"),
 )
 EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
-_ENTRY = struct.Struct(">32sQ")
-_EACH_ENTRY = re.compile(b".{%d}" % _ENTRY.size, re.DOTALL)
+ENTRY = struct.Struct(">32sQ")
+_EACH_ENTRY = re.compile(b".{%d}" % ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
 _FAILED = "\0"
 _encode = msgpack.Encoder().encode
@@ -106,7 +108,7 @@ class Ledger:
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
         name = name_key(f"{node}\0{key}")
         entries = self._entries.get(name, b"") + (self.get("index", name) or b"")
-        return [(run_hash.decode(), record_id) for run_hash, record_id in _ENTRY.iter_unpack(entries)]
+        return [(run_hash.decode(), record_id) for run_hash, record_id in ENTRY.iter_unpack(entries)]
 
     def failures(self, node: str, key: str) -> list[tuple[str, int]]:
         return self.candidates(_FAILED + node, key)
@@ -182,7 +184,7 @@ class Ledger:
 
     def _index(self, node: str, record: Record) -> None:
         name = name_key(f"{node}\0{record.key}")
-        self._entries[name] = _ENTRY.pack(record.run_hash.encode(), record.id) + self._entries.get(name, b"")
+        self._entries[name] = ENTRY.pack(record.run_hash.encode(), record.id) + self._entries.get(name, b"")
 
     def begin(self, run: Run) -> None:
         """The next commit gives the run its number, which its records need."""
@@ -359,6 +361,16 @@ def keep_out_of_git(root: str) -> None:
 
 def _numbers(data: bytes | memoryview | None) -> set[int]:
     return set(msgpack.decode(data)) if data else set()
+
+
+def index_of(
+    ledger: Ledger, transaction: lmdb.Transaction, node: str, start: bytes = b""
+) -> Iterator[tuple[bytes, bytes]]:
+    """The index entries of a node's keys. A very long id may bring those of a node that starts alike."""
+    prefix = f"{node}\0".encode("utf-8", "surrogatepass")[: _MAX_KEY - 32]
+    cursor = transaction.cursor(ledger.database("index"))
+    rows = cursor if cursor.set_range(max(prefix, start)) else ()
+    return takewhile(lambda row: row[0].startswith(prefix), cast(Iterable[tuple[bytes, bytes]], rows))
 
 
 def name_key(name: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import compress, count
 from typing import Any
 
 import lmdb
@@ -9,7 +10,7 @@ from msgspec import Struct, msgpack
 
 from barca.planner.hashing import digest
 from barca.planner.keys import Keys
-from barca.planner.sheet import Sheet, identities, page_count, rows_of
+from barca.planner.sheet import BLANK, PAGE, Sheet, identities, page_count, rows_of
 from barca.store.ledger import Ledger
 
 _ROWS, _KEYS = b"r", b"k"
@@ -21,6 +22,7 @@ class _Header(Struct, array_like=True):
     pages: int
     results: int  # the node's count of results: if it has moved on, another run knows better
     version: str
+    reopened: list[str] = []  # the keys that a teammate has had a result for since
 
 
 def load_sheet(ledger: Ledger, node: str, basis: str, keys: Keys) -> Sheet | None:
@@ -31,15 +33,30 @@ def load_sheet(ledger: Ledger, node: str, basis: str, keys: Keys) -> Sheet | Non
         if header is None or (header.basis, header.results) != (basis, results):
             return None
 
-        def pages(kind: bytes, count: int = header.pages) -> Iterator[Any]:
-            for number in range(count):
+        def pages(kind: bytes, size: int = header.pages) -> Iterator[Any]:
+            for number in range(size):
                 yield msgpack.decode(transaction.get(prefix + kind + number.to_bytes(4), b"", db=database))
 
         sheet = Sheet.from_pages(pages(_ROWS))
         sheet.version = header.version
         if header.keys != keys.digest:
-            return sheet.rearranged([key for page in pages(_KEYS) for key in page], keys)
+            sheet = sheet.rearranged([key for page in pages(_KEYS) for key in page], keys)
+    if reopened := set(header.reopened):
+        for row in compress(count(), map(reopened.__contains__, map(keys.label, range(len(keys))))):
+            sheet.put(row, BLANK, None, 0, "")
     return sheet
+
+
+def reopen_rows(
+    ledger: Ledger, transaction: lmdb.Transaction, node: str, labels: list[str], before: int, after: int
+) -> None:
+    """Keep the sheet of a node whose count of results has grown by these keys alone."""
+    prefix = digest(node).encode()
+    header = _header(transaction, ledger.database("sheets"), prefix)
+    if header and header.results == before:
+        header.results, header.reopened = after, list({*header.reopened, *labels})
+        if len(header.reopened) <= header.pages * PAGE // 2:
+            ledger.put(transaction, "sheets", prefix, header)
 
 
 def save_sheet(

@@ -5,7 +5,7 @@ looked for as an object of its own and in the packs.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from barca.config import Settings
@@ -21,15 +21,21 @@ _FEW = 8
 """For more small artifacts than this, reading the packs' lists is quicker than asking for each."""
 
 
-def fetch(settings: Settings, wanted: Iterable[Artifact], ledger: Ledger | None = None) -> list[Artifact]:
+def fetch(
+    settings: Settings,
+    wanted: Iterable[Artifact],
+    ledger: Ledger | None = None,
+    packs: Mapping[str, str] = {},
+) -> list[Artifact]:
     """Makes these artifacts local, and returns those that neither the disk nor the store has whole.
 
-    With the `ledger` it need not search the store. An unreachable store is a `StoreError`.
+    With the `ledger`, or the `packs` by path, it need not search the store. An unreachable store is a
+    `StoreError`.
     """
     absent = [artifact for artifact in wanted if not artifacts.intact(settings.root, artifact)]
     if not (absent and settings.remote):
         return absent
-    found = Downloads(settings, ledger).fetch(absent)
+    found = Downloads(settings, ledger, packs).fetch(absent)
     return [artifact for artifact in absent if not found[artifact.path]]
 
 
@@ -43,14 +49,17 @@ def object_url(settings: Settings, artifact: Artifact, folder: str = "") -> str:
 
 
 class Downloads:
-    def __init__(self, settings: Settings, ledger: Ledger | None) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger | None, packs: Mapping[str, str] = {}) -> None:
         assert settings.remote
+        self._told = packs
         self._settings, self._access, self._store = settings, settings.access, settings.remote.artifacts
         self._ledger = ledger if ledger and catalog.account_of(ledger).store == self._store else None
         self._checked = False
         self._sizes: dict[str, int | None] = {}
 
     def known(self, artifact: Artifact) -> Copy | None:
+        if artifact.path in self._told:
+            return Copy(self._told[artifact.path])
         return catalog.copy_of(self._ledger, artifact) if self._ledger else None
 
     def is_there(self, artifact: Artifact) -> bool:

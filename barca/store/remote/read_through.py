@@ -32,6 +32,10 @@ class ReadThrough:
         self.seconds = 0.0
         self._unreachable = False
 
+    def reread_catalog(self) -> None:
+        """It may have been about no store, or another, until now."""
+        self._downloads = Downloads(self._settings, self._ledger)
+
     def holds(self, artifact: Artifact) -> bool:
         return self._downloads.known(artifact) is not None
 
@@ -79,7 +83,7 @@ class ReadThrough:
         changes: dict[str, Copy | None] = {p: copy for p, copy in found.items() if copy or p in confirmed}
         if changes:
             catalog.save(self._ledger, self._store, changes)
-            self._downloads = Downloads(self._settings, self._ledger)
+            self.reread_catalog()
         fetched = list({artifact.path: artifact for artifact in wanted if found[artifact.path]}.values())
         self.fetched += fetched
         self.seconds += time.monotonic() - started

@@ -64,7 +64,8 @@ class Backlog:
         if not ledger.exists:
             return
         running = ledger.running()
-        for first, end in [*((n, n + 1) for n in account.open_runs), (account.next_run, self.last_run + 1)]:
+        unseen = (max(1, account.next_run), self.last_run + 1)  # run 0 has the copies of a team's records
+        for first, end in [*((n, n + 1) for n in account.open_runs), unseen]:
             self.live.update(n for n in running if first <= n < end and ledger.locks.is_held(n))
             keys = ((number << RUN_SHIFT).to_bytes(8) for number in (first, end))
             self._take(ledger, (decode_record(data) for _, data in ledger.between("records", *keys)))

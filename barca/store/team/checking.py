@@ -1,0 +1,99 @@
+"""Refusing records that are not well-formed. Both sides check what they are given.
+
+An artifact's path becomes a file under `.barca/` and an object in the store, and the names in the
+evidence are files that the planner reads. None of them may lead anywhere else.
+"""
+
+import re
+
+from msgspec import json
+
+from barca.errors import UsageError
+from barca.planner import evidence
+from barca.planner.hashing import definition_hash
+from barca.planner.records import Artifact, Reads, Record
+from barca.store.team.wire import Bundle
+from barca.store.values import EXTENSIONS
+
+_HASH = re.compile(r"[0-9a-f]{32}").fullmatch
+_DIGEST = re.compile(r"[0-9a-f]{64}").fullmatch
+_PACK = re.compile(r"([0-9a-f]{32}\.zip)?").fullmatch
+_OBJECT = re.compile(r"[^./\\\0][^/\\\0]{0,254}/[0-9a-f]{32}").fullmatch
+_NOT_PATHS = (evidence.VARIABLE, evidence.ENVIRONMENT, evidence.PACKAGE)
+_MAX_TEXT = 1 << 16
+_MAX_SHAPE = 1 << 20
+_MAX_NUMBER = 1 << 62
+_MAX_SECONDS = 1 << 35
+
+
+def check(bundle: Bundle, state_folder: str) -> None:
+    for name, parts in bundle.definitions.items():
+        if definition_hash(parts) != name:
+            raise _refusal(f"the definition {name[:40]!r} does not have that hash")
+    for name, reads in bundle.reads.items():
+        if evidence.reads_id(reads) != name or (reads.earlier and reads.earlier not in bundle.reads):
+            raise _refusal(f"the reads {name[:40]!r} are not whole")
+        if leaves_the_project(reads):
+            raise _refusal(f"the reads {name!r} name a file outside the project")
+    for record in bundle.records:
+        if fault := _fault_in(record, bundle):
+            raise _refusal(f"a record of {record.node[:200]!r} {fault}")
+    check_artifacts([record.artifact for record in bundle.records], bundle.packs, state_folder)
+
+
+def check_artifacts(artifacts: list[Artifact], packs: list[str], state_folder: str) -> None:
+    if len(packs) != len(artifacts) or not all(map(_PACK, set(packs))):
+        raise _refusal("each artifact needs the name of its pack, or an empty one")
+    for artifact in artifacts:
+        if fault := _fault_in_artifact(artifact, state_folder):
+            raise _refusal(f"{artifact.path[:200]!r} {fault}")
+
+
+def leaves_the_project(reads: Reads) -> bool:
+    return any(
+        kind not in _NOT_PATHS and (name.startswith("/") or "\0" in name or ".." in name.split("/"))
+        for kind, name, _ in reads.items
+    )
+
+
+def _fault_in_artifact(artifact: Artifact, state_folder: str) -> str | None:
+    if artifact.format not in EXTENSIONS or not _DIGEST(artifact.digest):
+        return "has no valid format and digest"
+    start, end = f"{state_folder}/artifacts/", artifact.digest[:16] + EXTENSIONS[artifact.format]
+    path = artifact.path
+    if not (path.startswith(start) and path.endswith(end) and _OBJECT(path[len(start) : -len(end)])):
+        return f"is not the path of an artifact in {start}"
+    if not 0 <= artifact.size < _MAX_NUMBER or not 0 <= artifact.stamp < 2 * _MAX_NUMBER:
+        return "has a size out of range"
+    return (
+        "has too large a shape" if artifact.shape and len(json.encode(artifact.shape)) > _MAX_SHAPE else None
+    )
+
+
+def _fault_in(record: Record, bundle: Bundle) -> str | None:
+    outcome = record.outcome
+    if outcome.failure or not outcome.artifact:
+        return "is no success"
+    if not 0 < len(record.node) < _MAX_TEXT or "\0" in record.node or len(record.key) >= _MAX_TEXT:
+        return "has no valid node and key"
+    if not (_HASH(record.run_hash) and _HASH(record.result) and (not outcome.value or _HASH(outcome.value))):
+        return "has a hash that is not one"
+    if not all(_DIGEST(token) or _HASH(token) for token in record.inputs):
+        return "has an input that is no hash"
+    if record.definition not in bundle.definitions or any(r and r not in bundle.reads for r in outcome.reads):
+        return "comes without its definition or its reads"
+    in_range = (
+        0 <= record.created < _MAX_SECONDS
+        and 0 <= outcome.elapsed < _MAX_SECONDS
+        and 0 <= outcome.cpu < _MAX_SECONDS
+        and 0 <= outcome.memory < _MAX_NUMBER
+        and 0 <= record.attempts < _MAX_NUMBER
+        and 0 < record.id < _MAX_NUMBER
+    )
+    return None if in_range else "has a number out of range"
+
+
+def _refusal(cause: str) -> UsageError:
+    return UsageError(
+        f"malformed results: {cause}", "Use the same version of Barca on the server and on its clients."
+    )

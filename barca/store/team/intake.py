@@ -1,0 +1,96 @@
+"""Entering records that another machine made, within one transaction."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+
+import lmdb
+from msgspec import msgpack, structs
+
+from barca.planner.records import RUN_SHIFT, NodeHistory, Record
+from barca.store.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
+from barca.store.remote import catalog
+from barca.store.sheets import reopen_rows
+from barca.store.team.wire import Bundle
+
+_encode = msgpack.Encoder().encode
+
+
+def note_copies(ledger: Ledger, store: str, bundle: Bundle) -> None:
+    """Before the records are entered, or they would count as pending uploads."""
+    is_known, copies = catalog.account_of(ledger).store == store, dict[str, catalog.Copy | None]()
+    for record, pack in zip(bundle.records, bundle.packs, strict=True):
+        copy = catalog.copy_of(ledger, record.artifact) if is_known else None
+        if not copy or copy.pack != pack:
+            copies[record.artifact.path] = catalog.Copy(pack, copy.stamp if copy else 0)
+    if copies:
+        catalog.save(ledger, store, copies)
+
+
+class Intake:
+    def __init__(self, ledger: Ledger, transaction: lmdb.Transaction, bundle: Bundle) -> None:
+        self._ledger, self._transaction = ledger, transaction
+        self._records, self._index = ledger.database("records"), ledger.database("index")
+        self._placed: defaultdict[str, list[Record]] = defaultdict(list)
+        self._last: dict[str, int] = {}
+        for database, held in (("definitions", bundle.definitions), ("reads", bundle.reads)):
+            for key, value in held.items():
+                transaction.put(key.encode(), _encode(value), overwrite=False, db=ledger.database(database))
+
+    def alike(self, record: Record) -> Iterator[Record]:
+        """The candidates that have its run hash, newest first."""
+        wanted = record.run_hash.encode()
+        return (self._record(each) for run_hash, each in self._entries(record) if run_hash == wanted)
+
+    def store(self, record: Record, record_id: int) -> bool:
+        """False if there is one of that id already."""
+        record.id, record.is_foreign = record_id, True
+        if record.artifact.stamp:  # it is that of a file on the other machine
+            record.outcome.artifact = structs.replace(record.artifact, stamp=0)
+        return self._transaction.put(
+            record_id.to_bytes(8), _encode(record), overwrite=False, db=self._records
+        )
+
+    def place(self, record: Record, outranks: Callable[[Record], bool]) -> None:
+        """Make it the first candidate of its key, but for those at the front that outrank it."""
+        entries = [entry for entry in self._entries(record) if entry[1] != record.id]
+        ahead = len(list(takewhile(lambda entry: outranks(self._record(entry[1])), entries)))
+        entries.insert(min(ahead, MAX_CANDIDATES - 1), (record.run_hash.encode(), record.id))
+        packed = b"".join([ENTRY.pack(*entry) for entry in entries[:MAX_CANDIDATES]])
+        self._transaction.put(_name(record), packed, db=self._index)
+        self._placed[record.node].append(record)
+        if not ahead:
+            self._last[record.node] = record.id
+        for _, dropped in entries[MAX_CANDIDATES:]:
+            # A copy belongs to no run, so retention would be slow to come for it.
+            if not (ahead or dropped >> RUN_SHIFT):
+                self._transaction.delete(dropped.to_bytes(8), db=self._records)
+
+    def finish(self) -> dict[str, tuple[int, list[Record]]]:
+        """By node: its count of results before, and what was placed."""
+        ledger, transaction, grown = self._ledger, self._transaction, {}
+        for node, records in self._placed.items():
+            data = transaction.get(name_key(node), db=ledger.database("nodes"))
+            before = decode_history(data) if data else NodeHistory()
+            changed = [each.id for each in records if each.bytes_changed and each.id >> RUN_SHIFT]
+            after = NodeHistory(
+                before.results + len(records),
+                self._last.get(node, before.last),
+                changed[-1] if changed else before.bytes_changed,
+                max(before.succeeded, *(each.created for each in records)),
+            )
+            ledger.put(transaction, "nodes", name_key(node), after)
+            labels = [record.key for record in records]
+            reopen_rows(ledger, transaction, node, labels, before.results, after.results)
+            grown[node] = before.results, records
+        return grown
+
+    def _entries(self, record: Record) -> Iterator[tuple[bytes, int]]:
+        return ENTRY.iter_unpack(self._transaction.get(_name(record), b"", db=self._index))
+
+    def _record(self, record_id: int) -> Record:
+        return decode_record(self._transaction.get(record_id.to_bytes(8), b"", db=self._records))
+
+
+def _name(record: Record) -> bytes:
+    return name_key(f"{record.node}\0{record.key}")

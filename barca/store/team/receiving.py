@@ -1,0 +1,133 @@
+"""The server's side of a post: checking a client's results, and recording them with its run.
+
+A record keeps the counter of its id under the number that the run gets here, so whatever is sent
+twice is recorded once. Times are moved to this machine's clock. They order the results of a key,
+so that a post which comes days late does not overrule a refresh made meanwhile.
+"""
+
+import os
+import time
+from functools import partial
+from itertools import islice
+
+from msgspec import structs
+
+from barca.config import Settings
+from barca.errors import Conflict, UsageError, some
+from barca.formats import count
+from barca.planner.records import RUN_SHIFT, Artifact, Record
+from barca.store.ledger import Ledger, decode_run
+from barca.store.remote import catalog, connections, packs
+from barca.store.remote.downloads import object_name, object_url
+from barca.store.remote.uploads import Backlog
+from barca.store.retention import prune
+from barca.store.runs import Run
+from barca.store.team.bundling import ledger_name
+from barca.store.team.checking import check
+from barca.store.team.intake import Intake, note_copies
+from barca.store.team.wire import PART, Bundle, Mark, Post, Receipt
+
+_RUNS_SEARCHED = 10_000
+_COUNTER = (1 << RUN_SHIFT) - 1
+
+
+def receive(settings: Settings, ledger: Ledger, post: Post) -> Receipt:
+    assert settings.remote
+    bundle, shift = post.bundle, time.time() - post.sent
+    if len(bundle.records) > PART:
+        raise UsageError(f"a post may have {PART:,} records at most", "Send the run in several parts.")
+    check(bundle, settings.state_folder)
+    if ledger.exists and post.ledger == ledger_name(ledger):  # the client is in the server's own folder
+        return Receipt(ledger=post.ledger, run_id=post.run.run_id)
+    if missing := missing_from_store(settings, bundle):
+        raise Conflict(
+            f"the server's store lacks {count(len(missing), 'result')} of the run: {some(missing, 3)}",
+            "Upload them, and send the run again.",
+        )
+    note_copies(ledger, settings.remote.artifacts, bundle)
+    backlog = Backlog(settings, ledger) if bundle.records else None
+    differing = set()
+    with ledger.writing() as transaction:
+        ledger.begin(run := _run_here(post, shift, _recorded(ledger, post.run.run_id)))
+        ledger.commit(transaction)
+        intake = Intake(ledger, transaction, bundle)
+        for record in bundle.records:
+            record.created = _here(record.created, shift)
+            if intake.store(record, run.number << RUN_SHIFT | record.id & _COUNTER):
+                if _differs(record, next(intake.alike(record), None)):
+                    differing.add(record.node)
+                intake.place(record, partial(_is_later, record))
+        grown = {
+            node: (before, Mark(before + len(records), max(record.id for record in records)))
+            for node, (before, records) in intake.finish().items()
+        }
+    if backlog and not (backlog.uploads or backlog.live) and run.number <= backlog.last_run + 1:
+        # Or a server that runs nothing itself would go through ever more records in search of uploads.
+        store, through = settings.remote.artifacts, max(run.number, backlog.last_run)
+        catalog.save(ledger, store, {}, catalog.Account(store, through + 1))
+    prune(ledger, settings.retention, len(bundle.records))
+    ledger.current_run = None  # the backup is left to the server's upkeep, so that no client waits for it
+    return Receipt(ledger=ledger_name(ledger), run_id=run.run_id, grown=grown, differing=sorted(differing))
+
+
+def missing_from_store(settings: Settings, bundle: Bundle) -> list[str]:
+    """An object must have the recorded size, and a pack the member. Whoever reads one checks its digest."""
+    by_pack: dict[str, dict[str, Artifact]] = {}
+    for record, pack in zip(bundle.records, bundle.packs, strict=True):
+        by_pack.setdefault(pack, {})[record.artifact.path] = record.artifact
+    jobs = [("", [each]) for each in by_pack.pop("", {}).values()]
+    jobs += [(pack, list(members.values())) for pack, members in by_pack.items()]
+
+    def lacking(job: tuple[str, list[Artifact]]) -> list[Artifact]:
+        assert settings.remote
+        pack, wanted = job
+        url = (
+            f"{settings.remote.artifacts}/{packs.FOLDER}/{pack}" if pack else object_url(settings, wanted[0])
+        )
+        try:
+            found = connections.call(url, settings, "info")
+            if found["type"] != "file" or not pack:
+                return [] if (found["type"], found["size"]) == ("file", wanted[0].size) else wanted
+            start = max(0, found["size"] - packs.TAIL)
+            members = set(packs.names(connections.call(url, settings, "cat_file", start=start)))
+        except FileNotFoundError:
+            return wanted
+        return [each for each in wanted if object_name(settings, each) not in members]
+
+    return [each.path for absent in connections.each(lacking, jobs, settings.access) for each in absent]
+
+
+def _recorded(ledger: Ledger, client_run_id: str) -> Run | None:
+    mention = client_run_id.encode()
+    recent = islice(ledger.scan("runs", backwards=True), _RUNS_SEARCHED)
+    runs = (decode_run(data) for _, data in recent if mention in data)
+    return next((run for run in runs if run.client_run_id == client_run_id), None)
+
+
+def _run_here(post: Post, shift: float, earlier: Run | None) -> Run:
+    """A run that is posted before its end counts as interrupted until that is posted too."""
+    if earlier and earlier.status != "interrupted":
+        return earlier
+    theirs = post.run
+    run = Run(**structs.asdict(theirs), triggered_by="client", client_run_id=theirs.run_id)
+    run.number, run.run_id = (earlier.number, earlier.run_id) if earlier else (0, os.urandom(6).hex())
+    run.started = _here(theirs.started, shift)
+    run.finished = theirs.finished and _here(theirs.finished, shift)
+    return run
+
+
+def _here(moment: float, shift: float) -> float:
+    """Never in the future, where it would outrank every result to come."""
+    return max(0.0, min(moment + shift, time.time()))
+
+
+def _is_later(record: Record, other: Record) -> bool:
+    return other.created > record.created
+
+
+def _differs(record: Record, other: Record | None) -> bool:
+    return (
+        other is not None
+        and (other.inputs, other.outcome.reads) == (record.inputs, record.outcome.reads)
+        and other.artifact.digest != record.artifact.digest
+    )
