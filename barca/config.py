@@ -89,6 +89,7 @@ class Settings(Struct, frozen=True):
     telemetry: Datadog | None
     server: ServerAddress | None
     serving: Serving
+    is_client: bool  # a server is configured, whether or not this command uses it
     served: bool = False  # `barca serve` is asking
 
     @property
@@ -119,7 +120,7 @@ def load_settings(
     root = find_root(cwd)
     toml = _read_toml(os.path.join(root, "barca.toml"))
     settings = settings_from(toml, root, cwd, environ, env_flag, server_flag, local or served)
-    return structs.replace(settings, served=True) if served else settings
+    return structs.replace(settings, served=True, is_client=False) if served else settings
 
 
 def settings_from(
@@ -189,6 +190,7 @@ def settings_from(
             local,
             _seconds(variables, "BARCA_SERVER_RECONNECT", 60),
         ),
+        is_client=bool(variables.get("BARCA_SERVER") or toml.get("server", {}).get("url")),
         serving=Serving(**{key: value for key, value in toml.get("server", {}).items() if key != "url"}),
     )
 

@@ -10,7 +10,7 @@ import click
 from barca.cli.console import Console
 from barca.cli.progress import Progress
 from barca.config import Settings, load_settings
-from barca.errors import UsageError
+from barca.errors import NotFound, UsageError
 from barca.planner.declaring.discovery import is_path_argument
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, open_ledger
@@ -47,7 +47,12 @@ class Context:
             return question.answer(Occasion(settings, progress, self.workers, self.started))
         from barca.runtime.server_client import ask_server
 
-        return ask_server(settings, question, progress.show, self.console.flush, progress.agent)
+        try:
+            return ask_server(settings, question, progress.show, self.console.flush, progress.agent)
+        except NotFound as error:
+            from barca.runtime.team.status import pointing_here
+
+            raise pointing_here(settings, question, error) from None
 
     def ask_again(self, question: Question) -> Document:
         """Where the last question went, with none of its notes, and waiting for a server that restarts."""
@@ -152,6 +157,9 @@ limit_options = options(
 env_option = click.option(
     "--env", metavar="NAME", help="The environment, each with its own cache and history."
 )
+local_option = click.option(
+    "--local", is_flag=True, expose_value=False, callback=_keep, help="Leave the configured server out."
+)
 server_options = options(
     click.option(
         "--server",
@@ -161,9 +169,7 @@ server_options = options(
         callback=_keep,
         help="Ask this `barca serve`, or with no URL the configured one. A run runs there.",
     ),
-    click.option(
-        "--local", is_flag=True, expose_value=False, callback=_keep, help="Leave the configured server out."
-    ),
+    local_option,
 )
 partition_option = click.option(
     "--partition",

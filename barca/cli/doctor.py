@@ -3,7 +3,7 @@
 import click
 
 from barca.cli.console import harmless
-from barca.cli.context import Context, env_option, format_options
+from barca.cli.context import Context, env_option, format_options, server_options
 from barca.errors import InfraError, some
 from barca.runtime.reports.wording import Document
 
@@ -12,16 +12,17 @@ from barca.runtime.reports.wording import Document
 @click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 @format_options
 @env_option
+@server_options
 @click.pass_obj
 def doctor(context: Context, files: tuple[str, ...], as_json: bool, pretty: bool, env: str | None) -> None:
-    """Check the configuration, the project, Python, the engine, the ledger, the disk and the store.
+    """Check the configuration, the project, Python, the engine, the ledger, the disk, store and server.
 
     It runs no step and changes nothing. Exit 3 if a check fails.
     """
     from barca.runtime.doctor import diagnose
 
     context.choose_output(as_json, pretty)
-    checks = diagnose(context.cwd, context.environ, env, files)
+    checks = diagnose(context.cwd, context.environ, env, files, context.server_flag, context.local)
     failed = [check.name for check in checks if not check.ok]
     context.show({"ok": not failed, "checks": [check._asdict() for check in checks]}, "checks", _as_text)
     if failed:

@@ -21,6 +21,7 @@ def _load_command() -> "Command":
     from barca.planner.declaring import cron  # noqa: F401
     from barca.runtime import calls, sinking, syncing  # noqa: F401
     from barca.runtime.questions import scheduling  # noqa: F401
+    from barca.runtime.team import sharing, status  # noqa: F401
     from barca.store import export  # noqa: F401
     from barca.store.backups import taking  # noqa: F401
     from barca.store.remote import read_through  # noqa: F401

@@ -10,6 +10,7 @@ from barca.cli.context import (
     Context,
     env_option,
     format_options,
+    local_option,
     names,
     options,
     output_options,
@@ -22,7 +23,7 @@ from barca.formats import count
 from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import parse_selection
 from barca.runtime.accepting import accept as accept_results
-from barca.runtime.answering import Wanted
+from barca.runtime.answering import Wanted, with_the_team
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.outputs import outputs_of, pointers_in
 from barca.runtime.reports.steps import STEP_FIELDS
@@ -87,6 +88,7 @@ def run(context: Context, /, **given: Any) -> int:
 @click.argument("arguments", nargs=-1, required=True, metavar="TARGET[,TARGET] [FILE|FOLDER/]...")
 @format_options
 @env_option
+@local_option
 @click.pass_obj
 def accept(
     context: Context, arguments: tuple[str, ...], as_json: bool, pretty: bool, env: str | None
@@ -96,8 +98,9 @@ def accept(
     targets, files = context.targets_and_files(arguments)
     if not targets:
         raise UsageError("`barca accept` needs a target", "Name the asset whose results you want to keep.")
-    with context.project(env, files) as project:
-        plan = project.plan(Request(command="accept", targets=targets))
+    request = Request(command="accept", targets=targets)
+    with context.project(env, files) as project, with_the_team(project, request, Progress(context.console)):
+        plan = project.plan(request)
         done = accept_results(project, plan, context.started)
     accepted = [{"id": node, "steps": tally.made} for node, tally in plan.progress.tallies.items()]
     stale = [node for node, table in plan.tables.items() if not table.ended and table.node.kind == "asset"]

@@ -7,8 +7,9 @@ import click
 import msgspec
 
 from barca.cli.console import harmless
-from barca.cli.context import Context, env_option, format_options
+from barca.cli.context import Context, env_option, format_options, server_options
 from barca.cli.progress import Progress
+from barca.runtime.project import open_ledger
 from barca.runtime.reports.listing import bounded
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
@@ -23,6 +24,7 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 @click.option("--all", "everything", is_flag=True, help="Show every row.")
 @format_options
 @env_option
+@server_options
 @click.pass_obj
 def sql(
     context: Context,
@@ -43,8 +45,9 @@ def sql(
 
     context.choose_output(**output)
     console, most = context.console, None if everything else limit
-    with context.project(env, files) as project:
-        columns, rows, total = run_query(project, query, most, Progress(console))
+    settings, progress = context.settings(env), Progress(console)
+    with open_ledger(settings, progress) as ledger:
+        columns, rows, total = run_query(settings, files, ledger, query, most, progress)
     report = bounded({"columns": columns, "rows": rows}, "rows", most, total)
     if console.json:
         console.result(

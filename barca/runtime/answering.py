@@ -1,6 +1,7 @@
 """`get` and `run` from request to report, for every way of asking."""
 
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
 
 from barca.errors import BarcaError
 from barca.planner.scope import Request
@@ -13,6 +14,9 @@ from barca.runtime.running import Workers, execute
 from barca.runtime.space import keep_under_limit
 from barca.runtime.tickets import Ticket, resume
 
+if TYPE_CHECKING:
+    from barca.runtime.team.posting import Poster
+
 
 class Wanted(NamedTuple):
     """What `final_output` is to hold besides, or in place of, the artifacts' paths."""
@@ -20,6 +24,16 @@ class Wanted(NamedTuple):
     values: bool = False
     links: bool = False
     expires: str | None = None
+
+
+def with_the_team(
+    project: Project, request: Request, observer: Observer
+) -> AbstractContextManager["Poster | None"]:
+    if not project.settings.server:
+        return nullcontext()
+    from barca.runtime.team.sharing import sharing
+
+    return sharing(project, request, observer)
 
 
 def answer(
@@ -38,12 +52,17 @@ def answer(
         seconds = lifetime(project.settings, wanted.expires)
     announce_environment(project.settings, observer)
     so_far = resume(project.cache.ledger, project.graph, ticket) if ticket else None
-    plan = project.plan(request, progress=so_far)
-    for note in notes_before(project, plan):
-        observer.note(note)
-    if request.dry_run:
-        return dry_run_report(project, plan), None
-    plan, run = execute(project, plan, observer, workers, started, ticket)
+    with with_the_team(project, request, observer) as poster:
+        plan = project.plan(request, progress=so_far)
+        for note in notes_before(project, plan):
+            observer.note(note)
+        if request.dry_run:
+            return dry_run_report(project, plan), None
+        meanwhile = poster.post_meanwhile if poster else None
+        plan, run = execute(project, plan, observer, workers, started, ticket, meanwhile)
+    for node in poster.differing if poster else ():
+        if project.graph.nodes[node].deterministic and project.graph.nodes[node].freshness != "manual":
+            plan.progress.tallies[node].bytes_changed = True
     for name, text in plan.opener.unmatched():
         observer.note(f"warning: --partition {name}={text} names a key that does not exist")
     report = run_report(project, plan, run, wanted.values, observer)

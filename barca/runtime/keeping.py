@@ -32,7 +32,8 @@ def export_at_end(ledger: Ledger, observer: Observer) -> None:
 
 
 def back_up_at_end(settings: Settings, ledger: Ledger, observer: Observer) -> None:
-    if ledger.current_run and ledger.exists:
+    """A client's would push the server's out of the store, and could be restored in their place."""
+    if ledger.current_run and ledger.exists and not settings.is_client:
         back_up_now_if_due(settings, ledger, observer)
 
 

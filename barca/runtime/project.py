@@ -44,7 +44,7 @@ class Project:
         in_a_run = store and not store.previewing
         if store:
             store.previewing = not request.executes
-        scope = Scope(self.graph, request, lambda node: self.cache.history(node).results > 0, pins)
+        scope = Scope(self.graph, request, self.cache.has_result, pins)
         try:
             plan = make_plan(scope, self.cache, progress or Progress())
         finally:

@@ -5,15 +5,20 @@ error only for the queries that read it.
 """
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import duckdb
 
 from barca import timing
+from barca.config import Settings
 from barca.errors import UsageError, some, suggest
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.runtime.results import LedgerResults, Results
 from barca.runtime.views import TABLES, Views
+from barca.store.ledger import Ledger
+from barca.store.space.usage import Usage
 from barca.store.sql.answers import Answer, answer_of
 from barca.store.sql.session import Session, open_session
 from barca.store.values.libraries import quoted
@@ -26,26 +31,41 @@ _READS_THE_CATALOG = re.compile(
 )
 
 
-def run_query(project: Project, query: str, limit: int | None, observer: Observer) -> Answer:
-    """The answer is that of the last statement."""
+def run_query(
+    settings: Settings,
+    files: Sequence[str],
+    ledger: Ledger,
+    query: str,
+    limit: int | None,
+    observer: Observer,
+) -> Answer:
+    """The answer is that of the last statement. With a server, the results are the server's."""
+    results: Results
+    if settings.server:
+        from barca.runtime.team.results import TeamResults
+
+        results = TeamResults(settings, files, ledger, observer)
+    else:
+        results = LedgerResults(Project(settings, files, ledger))
     with open_session() as session:
         timing.mark("start DuckDB")
-        views = Views(project, session, observer)
+        views = Views(results, session, observer)
         try:
             answer = _Query(session, views).run(query, limit)
         except duckdb.Error as error:
             raise UsageError(str(error).strip(), _what_there_is(views)) from None
     timing.mark("query")
-    if views.read:
-        project.cache.usage.note_read((node, "") for node in views.read)
-        project.cache.usage.save()
+    if views.read and ledger.exists:
+        usage = Usage(ledger)
+        usage.note_read((node, "") for node in views.read)
+        usage.save()
     return answer
 
 
 class _Query:
     def __init__(self, session: Session, views: Views) -> None:
         self._session, self._connection, self._views = session, session.connection, views
-        self._unopened = dict.fromkeys(views.nodes)
+        self._unopened = dict.fromkeys(views.names)
 
     def run(self, query: str, limit: int | None) -> Answer:
         statements = self._connection.extract_statements(query)
@@ -82,11 +102,11 @@ class _Query:
         for each in self._unopened:
             if each.lower() == name.lower():
                 return each
-        nodes = self._views.nodes
+        nodes = self._views.names
         if shared := [
             quoted(each)
-            for each, node in nodes.items()
-            if each != node.name and node.name.lower() == name.lower()
+            for each, (_, short) in nodes.items()
+            if each != short and short.lower() == name.lower()
         ]:
             raise UsageError(f"'{name}' could be {some(shared)}", "Give the full id, with its quotes.")
         hint = suggest(name, [*nodes, *(f"barca.{table}" for table in TABLES)])

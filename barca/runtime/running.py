@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from barca import timing
@@ -44,8 +45,9 @@ def execute(
     workers: Workers | None,
     started: float,
     ticket: Ticket | None = None,
+    meanwhile: Callable[[], None] | None = None,
 ) -> tuple[Plan, Run]:
-    """Returns the last plan, whose tables hold the results."""
+    """Returns the last plan, whose tables hold the results. `meanwhile` is called as uploads advance."""
     sinks = None
     if project.graph.has_sinks:
         from barca.runtime.sinking import Sinks
@@ -58,7 +60,7 @@ def execute(
     if project.settings.remote:
         from barca.runtime.syncing import Sync
 
-        sync = Sync(project, observer)
+        sync = Sync(project, observer, meanwhile)
     run = begin_run(project, plan, started, ticket)
     try:
         if plan.ready and workers:

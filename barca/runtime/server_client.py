@@ -5,7 +5,7 @@ import json
 import os
 import ssl
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from barca.config import Settings
-from barca.errors import InfraError, UsageError, rebuilt
+from barca.errors import InfraError, NotFound, UsageError, rebuilt
 from barca.runtime.questions import AboutSource, Question
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
@@ -74,6 +74,14 @@ class Server:
                 return json.load(response)
             except ValueError:
                 raise self._stranger(f"{method} {path} gave no JSON") from None
+
+    def exchange(self, path: str, body: object, kind: type[T]) -> T:
+        """For bodies of many records, which `request` would be slow over."""
+        try:
+            with self.open("POST", path, msgspec.json.encode(body)) as response:
+                return msgspec.json.decode(response.read(), type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, NotFound) as error:
+            raise self._stranger(f"POST {path}: {getattr(error, 'message', error)}") from None
 
     def ask(self, question: Question, hear: Hear) -> Document:
         answer = self.request("POST", f"/questions/{type(question).__name__}", question)
@@ -134,13 +142,16 @@ def ask_server(
     if announcement := server.announcement():
         hear(note(announcement))
     if isinstance(question, AboutSource):
-        files = [os.path.relpath(os.path.join(settings.cwd, file), settings.root) for file in question.files]
-        question = msgspec.structs.replace(question, files=files)
+        question = msgspec.structs.replace(question, files=from_the_root(settings, question.files))
     if isinstance(question, Update):
         from barca.runtime.server_runs import run_on_server
 
         return run_on_server(server, question, hear, flush, agent)
     return server.ask(question, hear)
+
+
+def from_the_root(settings: Settings, files: Iterable[str]) -> list[str]:
+    return [os.path.relpath(os.path.join(settings.cwd, file), settings.root) for file in files]
 
 
 def note(text: str) -> Document:

@@ -6,6 +6,7 @@ the next run.
 
 import os
 import time
+from collections.abc import Callable
 
 from barca import timing
 from barca.errors import some
@@ -26,7 +27,7 @@ _REPORT_SECONDS = 10
 
 
 class Sync:
-    def __init__(self, project: Project, observer: Observer) -> None:
+    def __init__(self, project: Project, observer: Observer, meanwhile: Callable[[], None] | None) -> None:
         settings, ledger = project.settings, project.cache.ledger
         self._project, self._observer = project, observer
         backlog = Backlog(settings, ledger)
@@ -39,8 +40,13 @@ class Sync:
             results = count(len(backlog.uploads), "pending result")
             observer.note(f"uploading {results} to {self._store} from an earlier run")
         self._uploader = Uploader(settings, ledger, backlog)
-        self.advance = self._uploader.advance
+        self._meanwhile = meanwhile
         project.cache.on_add = self._recorded
+
+    def advance(self) -> None:
+        self._uploader.advance()
+        if self._meanwhile:
+            self._meanwhile()
 
     def _recorded(self, record: Record) -> None:
         """A sensor that saw nothing new sends nothing. Anything else that ran does, which mends the store."""
@@ -105,8 +111,10 @@ def mark_unsynced(project: Project, plan: Plan, nodes: list[Document]) -> None:
         if table.node.dimensions:
             here, there = True, table.node.id not in waiting
         else:
-            artifact = plan.known.record(table.sheet.ids[0]).artifact
+            artifact = (record := plan.known.record(table.sheet.ids[0])).artifact
             here, there = store.is_here(artifact), store.holds(artifact)
+            if record.is_foreign and there:  # the store is where a teammate's result belongs
+                continue
         if here and not there:
             why = f" ({backlog.account.error})" if backlog.account.error else ""
             reason, detail = "local_only", f"local only: the next run uploads it{why}"

@@ -12,7 +12,7 @@ from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.access import Gate, Tokens
 from barca.server.metrics import Metrics
 from barca.server.refusals import Refusal
-from barca.server.routes import control, metrics, questions, runs, schedule
+from barca.server.routes import control, ledger, metrics, questions, runs, schedule
 from barca.server.routes.shared import Json, refusal
 from barca.server.service import Service
 
@@ -22,6 +22,7 @@ _ROUTERS = [
     schedule.router,
     questions.router,
     metrics.router,
+    ledger.router,
 ]
 _ENVELOPE = {
     "type": "object",

@@ -7,7 +7,7 @@ from functools import partial
 
 from barca.config import Settings, find_root, load_settings, settings_from
 from barca.errors import UsageError
-from barca.runtime.doctor import machine, project, storage
+from barca.runtime.doctor import machine, project, server, storage
 from barca.runtime.doctor.examining import Check, Exam, examine
 from barca.store.backups.names import store_folder
 
@@ -15,7 +15,14 @@ _SECONDS = 30
 _ENGINE_SECONDS = 10
 
 
-def diagnose(cwd: str, environ: dict[str, str], env: str | None, files: Sequence[str]) -> list[Check]:
+def diagnose(
+    cwd: str,
+    environ: dict[str, str],
+    env: str | None,
+    files: Sequence[str],
+    server_flag: str | None = None,
+    local: bool = False,
+) -> list[Check]:
     root = find_root(cwd)
     found = os.path.isfile(f"{root}/barca.toml")
     how = "the nearest folder with a barca.toml" if found else "the current folder: there is no barca.toml"
@@ -28,7 +35,7 @@ def diagnose(cwd: str, environ: dict[str, str], env: str | None, files: Sequence
         )
     ]
     try:
-        settings, valid = load_settings(cwd, environ, env), True
+        settings, valid = load_settings(cwd, environ, env, server_flag, local), True
     except UsageError as error:
         settings, valid = _defaults(cwd, root, environ, env), False
         checks.append(Check.failed("configuration", error, {"found": found}))
@@ -57,6 +64,11 @@ def diagnose(cwd: str, environ: dict[str, str], env: str | None, files: Sequence
         stores["store:backups"] = url
     for name, url in stores.items():
         exams.append(Exam(name, partial(storage.store, name, url, settings), _SECONDS, "Check the network."))
+    if settings.server:
+        exams.append(Exam("server", partial(server.server, settings), _SECONDS, "Check the network."))
+        exams.append(
+            Exam("server_posts", partial(server.posts, settings), _SECONDS, storage.ledger_fix(settings))
+        )
     return checks + examine(exams)
 
 

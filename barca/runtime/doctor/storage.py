@@ -103,6 +103,11 @@ def state(settings: Settings) -> Check:
     url = store_folder(settings)
     data = {"mode": "backup" if url else "local", "uri": url}
     detail = f"backed up to {url}" if url else "local: with no [remote] uri, the history is not backed up"
+    if settings.is_client:
+        data["mode"], detail = (
+            "server",
+            "the server backs up the team's history, and this machine takes no backups",
+        )
     return Check("state", True, detail, data | {"local_backups": f"{settings.state_folder}/backups"})
 
 

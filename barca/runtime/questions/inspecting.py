@@ -38,10 +38,13 @@ class Status(AboutSource, frozen=True, kw_only=True):
     problems: bool = False
 
     def answer(self, occasion: Occasion) -> Document:
-        states = check_choices(self.states, "--state", STATES)
+        check_choices(self.states, "--state", STATES)
         with occasion.project(self.files) as project:
             plan = project.plan(Request(command="status", targets=self.targets))
-            report = status_report(project, plan, self.sample)
+            return self.filtered(status_report(project, plan, self.sample))
+
+    def filtered(self, report: Document) -> Document:
+        states = check_choices(self.states, "--state", STATES)
         if not (states or self.problems):
             return report
         kept = [node for node in report["nodes"] if not states or node["cache"]["state"] in states]

@@ -21,7 +21,7 @@ class CheckRun(AboutSource, frozen=True, kw_only=True):
 
     def answer(self, occasion: Occasion) -> Document:
         with occasion.project(self.files) as project:
-            scope = Scope(project.graph, self.request, lambda node: project.cache.history(node).results > 0)
+            scope = Scope(project.graph, self.request, project.cache.has_result)
         return {"nodes": [node.id for node in scope.targets.values()]}
 
 

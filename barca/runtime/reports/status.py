@@ -16,7 +16,7 @@ from barca.store import artifacts
 STATES = ("cached", "unsynced", "stale", "never_run", "partial", "unknown", "always_runs")
 STATUS_FIELDS = (
     *("id", "name", "kind", "inputs", "partitioned", "cache", "partitions", "last_materialization"),
-    *("last_bytes_change", "shape", "env", "schedule", "check", "checks"),
+    *("last_bytes_change", "shape", "env", "schedule", "check", "checks", "local"),
 )
 
 

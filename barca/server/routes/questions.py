@@ -10,6 +10,7 @@ from barca.runtime.questions import AboutSource, Question
 from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
 from barca.runtime.questions.lineage import Lineage, ListGroups
 from barca.runtime.questions.past import History, Logs, RunDetail, Stats
+from barca.runtime.questions.team import HistoryRows, ResultOf, Viewable
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.listing import bounded
 from barca.runtime.reports.wording import Document
@@ -19,7 +20,10 @@ from barca.server.routes.shared import Everything, Json, Limit, Served, body_as,
 router = APIRouter(tags=["project"])
 ASKABLE: dict[str, type[Question]] = {
     each.__name__: each
-    for each in (ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, Update)
+    for each in (
+        *(ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, Update),
+        *(Viewable, ResultOf, HistoryRows),
+    )
 }
 
 

@@ -45,10 +45,10 @@ async def body_of(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
     return bytes(body)
 
 
-async def body_as(request: Request, kind: type[T]) -> T:
+async def body_as(request: Request, kind: type[T], most: int = MAX_BODY_BYTES) -> T:
     """Whatever its content type says, since `curl -d` says a form."""
     try:
-        return msgspec.json.decode(await body_of(request), type=kind)
+        return msgspec.json.decode(await body_of(request, most), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(
             f"the request's body is not valid: {error}", "Send JSON of the form that /openapi.json gives."

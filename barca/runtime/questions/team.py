@@ -1,0 +1,75 @@
+"""What a server answers for the machines that use its ledger."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, json, to_builtins
+
+from barca.runtime.questions import AboutSource, Occasion, Question
+from barca.runtime.reports.wording import Document
+from barca.runtime.results import LedgerResults
+from barca.runtime.team.place import Place, shared_store
+from barca.store.sql.history import HistoryTable, history_rows
+from barca.store.team.listing import listing
+from barca.store.team.receiving import receive
+from barca.store.team.wire import Name, Post, Want
+
+HISTORY_ROWS = 100_000
+
+
+class LookUp(Question, frozen=True, kw_only=True):
+    """The answer's `json` is a `Listing`, as text so that whoever passes it on need not parse it."""
+
+    place: Place
+    ledger: Name = ""  # the server's, as the client last knew it
+    wants: Annotated[list[Want], Meta(max_length=100_000)]
+
+    def answer(self, occasion: Occasion) -> Document:
+        store = shared_store(Place.of(occasion.settings), self.place)
+        with occasion.ledger() as ledger:
+            return {"json": json.encode(listing(ledger, store, self.ledger, self.wants)).decode()}
+
+
+class RecordRun(Question, frozen=True, kw_only=True):
+    place: Place
+    post: Post
+
+    def answer(self, occasion: Occasion) -> Document:
+        shared_store(Place.of(occasion.settings), self.place)
+        with occasion.ledger() as ledger:
+            return _document(receive(occasion.settings, ledger, self.post))
+
+
+class Contents(Struct):
+    place: Place
+    names: dict[str, tuple[str, str]]
+    with_results: list[str]
+
+
+class Viewable(AboutSource, frozen=True, kw_only=True):
+    """The names of `barca sql`'s views. The server never runs a query."""
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.project(self.files) as project:
+            results = LedgerResults(project)
+            return _document(Contents(Place.of(project.settings), results.names, results.with_results()))
+
+
+class ResultOf(AboutSource, frozen=True, kw_only=True):
+    name: str
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.project(self.files) as project:
+            return _document(LedgerResults(project).shown(self.name))
+
+
+class HistoryRows(Question, frozen=True, kw_only=True):
+    table: HistoryTable
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.ledger() as ledger:
+            return _document(history_rows(ledger, self.table, HISTORY_ROWS))
+
+
+def _document(answer: Struct) -> Document:
+    document: Document = to_builtins(answer)
+    return document
