@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from barca.runtime.family import descendants
 T = TypeVar("T")
 _ENTRY = "barca.cli.resident"
 """The module whose `serve` a new engine runs."""
+_DETACH = "import os; os.fork() and os._exit(0); os.setsid(); "
 _ATTEMPTS = 3
 _IDLE_SECONDS = "600"
 _STOP_SECONDS = 30
@@ -50,13 +51,15 @@ def connect(attempt: Callable[[str], T | None], outlast: bool = False) -> T:
     path = f"{folder}/{os.urandom(4).hex()}.private" if private else client.engine_socket()
     said = ""
     for _ in range(_ATTEMPTS):
-        process = _start_unless_up(path, private, 1 if private else int(idle))
-        result = attempt(path)
-        if process and ((private and outlast) or result is None):
-            with suppress(subprocess.TimeoutExpired):
-                said = process.communicate(timeout=_STOP_SECONDS if private else 1)[1].decode(
-                    errors="replace"
-                )
+        awaited = private and outlast
+        process = _start_unless_up(path, private, 1 if private else int(idle), detached=not awaited)
+        with process if process and not awaited else nullcontext():
+            result = attempt(path)
+            if process and (awaited or result is None):
+                with suppress(subprocess.TimeoutExpired):
+                    said = process.communicate(timeout=_STOP_SECONDS if private else 1)[1].decode(
+                        errors="replace"
+                    )
         if result is not None:
             return result
     raise InfraError(
@@ -130,8 +133,13 @@ def checked_folder(create: bool) -> str:
     return folder
 
 
-def _start_unless_up(path: str, private: bool, idle_seconds: int) -> subprocess.Popen[bytes] | None:
-    """The socket listens from here on, so commands queue on it while the engine starts."""
+def _start_unless_up(
+    path: str, private: bool, idle_seconds: int, detached: bool
+) -> subprocess.Popen[bytes] | None:
+    """The socket listens from here on, so commands queue on it while the engine starts.
+
+    A `detached` engine is no child of this process, which may live long and would have to reap it.
+    """
     folder = os.path.dirname(path)
     remove_abandoned(folder)
     with exclusively(folder):
@@ -144,7 +152,7 @@ def _start_unless_up(path: str, private: bool, idle_seconds: int) -> subprocess.
             environ = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
             script = f"from {_ENTRY} import serve; serve({server.fileno()}, {private}, {idle_seconds})"
             return subprocess.Popen(
-                [sys.executable, "-P", "-c", script],
+                [sys.executable, "-P", "-c", _DETACH * detached + script],
                 env=environ | client.start_up_variables(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
