@@ -26,6 +26,30 @@ from barca.markers import (
 )
 from barca.sensors import file_versions
 
+TYPE_CHECKING = False
+# Not in `__all__`, so that `from barca import *` shadows nobody's own `run` or `sql`.
+_API = ("get", "history", "plan", "run", "signed_url", "sql", "stats", "status")
+if TYPE_CHECKING:
+    from barca.api import get as get
+    from barca.api import history as history
+    from barca.api import plan as plan
+    from barca.api import run as run
+    from barca.api import signed_url as signed_url
+    from barca.api import sql as sql
+    from barca.api import stats as stats
+    from barca.api import status as status
+else:
+
+    def __getattr__(name):
+        if name not in (*_API, "api"):
+            raise AttributeError(f"module 'barca' has no attribute {name!r}")
+        api = __import__("barca.api", fromlist=["get"])
+        return api if name == "api" else getattr(api, name)
+
+    def __dir__():
+        return [*globals(), *_API]
+
+
 __version__ = "0.1.0"
 
 __all__ = [

@@ -34,6 +34,8 @@ def _call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
 
 fan_out = _call_in_turn
 """How branches are run. A worker replaces it; outside a run (in a unit test) they are plain calls."""
+in_barcas_process = False
+"""Whether it is Barca that imports the project in this process, and calls its steps."""
 
 
 def parallel(*calls: Callable[[], T]) -> list[T | ParallelError]:

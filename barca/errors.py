@@ -14,6 +14,9 @@ class BarcaError(Exception):
     code = 3
     report: dict[str, Any] | None = None
     """What a run that failed or was cancelled did."""
+    node: str | None = None
+    traceback: str | None = None
+    artifact_dir: str | None = None
 
     def __init__(self, message: str, remediation: str) -> None:
         super().__init__(message, remediation)
@@ -22,6 +25,10 @@ class BarcaError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.remediation}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A subclass's arguments are not its `args`, and a process pool sends errors back by pickle."""
+        return _blank, (type(self), self.args), vars(self)
 
     def envelope(self) -> dict[str, object]:
         return {"error": self.message, "code": self.code, "kind": self.kind, "remediation": self.remediation}
@@ -73,6 +80,9 @@ class StepFailed(BarcaError):
 
     kind = "step_failed"
     code = 1
+    node: str
+    raised = b""
+    """The step's exception as its worker packed it, if it raised one."""
 
     def __init__(self, node: str, error: str, traceback: str | None, artifact_dir: str) -> None:
         super().__init__(
@@ -90,6 +100,10 @@ class StepFailed(BarcaError):
 
 class BranchResultError(Exception):
     """A `parallel` branch returned something that cannot travel back to its caller."""
+
+
+def _blank(kind: type[BarcaError], args: tuple[object, ...]) -> BarcaError:
+    return kind.__new__(kind, *args)
 
 
 def unexpected() -> InfraError:

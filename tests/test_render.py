@@ -1,7 +1,7 @@
 """Text for a terminal is measured in columns, not characters."""
 
-from barca.cli.console import clipped
 from barca.cli.render import table
+from barca.terminal import clipped
 
 
 def test_wide_characters_keep_tables_aligned_and_the_bar_on_one_line():

@@ -1,14 +1,12 @@
 """A command's two streams: results go to stdout, and everything else to stderr."""
 
 import json
-import unicodedata
 from collections.abc import Mapping
 from typing import TextIO
 
 from barca.errors import BarcaError, InfraError, StepFailed
 
 _ERASE_LINE = "\r\x1b[K"
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 
 class Console:
@@ -63,22 +61,3 @@ class Console:
             # Neither a reader that has left nor a lost note is a reason to stop a run.
             if stream is self._out and not isinstance(error, BrokenPipeError):
                 raise InfraError(f"cannot write to stdout: {error.strerror}", "Send it elsewhere.") from None
-
-
-def harmless(text: str) -> str:
-    """The user's text with control characters spelled out, so that it cannot drive a terminal."""
-    return text if text.isprintable() else text.translate(_CONTROLS)
-
-
-def width(text: str) -> int:
-    """The columns that text takes in a terminal."""
-    if text.isascii():
-        return len(text)
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
-
-
-def clipped(text: str, columns: int) -> str:
-    text = text[:columns]
-    while width(text) > columns:
-        text = text[:-1]
-    return text

@@ -10,7 +10,7 @@ import click
 from barca.cli.console import Console
 from barca.cli.progress import Progress
 from barca.config import Settings, load_settings
-from barca.errors import NotFound, UsageError
+from barca.errors import UsageError
 from barca.planner.declaring.discovery import is_path_argument
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, open_ledger
@@ -45,14 +45,9 @@ class Context:
         settings, progress = self.settings(env), progress or Progress(self.console)
         if here or not settings.server:
             return question.answer(Occasion(settings, progress, self.workers, self.started))
-        from barca.runtime.server_client import ask_server
+        from barca.runtime.routing import put_to_server
 
-        try:
-            return ask_server(settings, question, progress.show, self.console.flush, progress.agent)
-        except NotFound as error:
-            from barca.runtime.team.status import pointing_here
-
-            raise pointing_here(settings, question, error) from None
+        return put_to_server(settings, question, progress, self.server_flag is not None)
 
     def ask_again(self, question: Question) -> Document:
         """Where the last question went, with none of its notes, and waiting for a server that restarts."""

@@ -2,10 +2,10 @@
 
 import click
 
-from barca.cli.console import harmless
 from barca.cli.context import Context, env_option, format_options, server_options
 from barca.errors import InfraError, some
 from barca.runtime.reports.wording import Document
+from barca.terminal import harmless
 
 
 @click.command()

@@ -97,11 +97,4 @@ def status(
     question = Status(
         files=files, targets=targets, sample=sample, states=names(state, "--state"), problems=problems
     )
-    settings = context.settings(env)
-    if settings.server and context.server_flag is None:
-        from barca.runtime.team.status import team_status
-
-        report = team_status(settings, question, lambda unfiltered: context.ask(unfiltered, env))
-    else:
-        report = context.ask(question, env)
-    context.show_nodes(report, limit, everything, render.status)
+    context.show_nodes(context.ask(question, env), limit, everything, render.status)

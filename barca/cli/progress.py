@@ -4,11 +4,10 @@ import os
 import sys
 import time
 
-from barca.cli.console import Console, clipped, harmless
+from barca import terminal
+from barca.cli.console import Console
 from barca.runtime.narrating import Narrator
 from barca.runtime.reports.wording import Document
-
-_BAR_WIDTH = 20
 
 
 class Progress(Narrator):
@@ -19,17 +18,8 @@ class Progress(Narrator):
         self._console = console
 
     def show(self, event: Document) -> None:
-        if event["type"] == "line":
-            self._console.say(harmless(event["line"]))
-        elif event["type"] == "log":
-            prefix = f"[{harmless(event['node_id'])}] "
-            self._console.say(prefix + f"\n{prefix}".join(event["lines"]))
+        if event["type"] in ("line", "log"):
+            self._console.say(terminal.said(event))
         elif event["type"] == "running" and self._console.interactive and not self.agent:
-            filled = _BAR_WIDTH * event["done"] // max(event["total"], 1)
-            names = ", ".join(name.split(".py:", 1)[-1] for name in event["running"])
-            line = (
-                f"[{'#' * filled:.<{_BAR_WIDTH}}] {event['done']}/{event['total']} steps  "
-                f"{time.monotonic() - self._started:.1f}s  {names}"
-            )
             columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            self._console.show_bar(clipped(harmless(line).replace("\n", " "), columns - 1))
+            self._console.show_bar(terminal.bar(event, time.monotonic() - self._started, columns))

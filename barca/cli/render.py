@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from barca.cli.console import harmless, width
 from barca.formats import count
 from barca.runtime.reports.outputs import outputs_of, pointers_in
 from barca.runtime.reports.wording import Document
+from barca.terminal import harmless, width
 
 _MAX_CELL = 90
 _SHOWN_VALUE_LINES = 10

@@ -4,9 +4,9 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from barca.cli.console import harmless
 from barca.formats import count
 from barca.runtime.reports.wording import Document
+from barca.terminal import harmless
 
 _DEEPEST = 12
 """Levels of one tree. What lies deeper starts another, so that the text grows only as the graph does."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from barca.cli.console import harmless
 from barca.cli.render import table
 from barca.formats import count
 from barca.runtime.reports.wording import Document
 from barca.sizes import human
+from barca.terminal import harmless
 
 _MEASURES = {
     "time": [f"{each}_elapsed_seconds" for each in ("median", "avg", "p95", "max")],

@@ -17,6 +17,7 @@ def _load_command() -> "Command":
     """Everything that a command may import later is imported now, once for all runners."""
     import tomllib  # noqa: F401
 
+    from barca.api import answering, asking
     from barca.cli.main import main
     from barca.planner.declaring import cron  # noqa: F401
     from barca.runtime import calls, sinking, syncing  # noqa: F401
@@ -26,7 +27,9 @@ def _load_command() -> "Command":
     from barca.store.backups import taking  # noqa: F401
     from barca.store.remote import read_through  # noqa: F401
 
+    marked: dict[str, Command] = {calls.MARK: calls.answer_call, asking.MARK: answering.answer}
+
     def command(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
-        return (calls.answer_call if argv[:1] == [calls.MARK] else main)(argv, cwd, environ, workers)
+        return marked.get(argv[0] if argv else "", main)(argv, cwd, environ, workers)
 
     return command

@@ -6,11 +6,11 @@ from typing import Any
 import click
 import msgspec
 
-from barca.cli.console import harmless
 from barca.cli.context import Context, env_option, format_options, server_options
 from barca.cli.progress import Progress
 from barca.runtime.project import open_ledger
 from barca.runtime.reports.listing import bounded
+from barca.terminal import harmless
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -42,12 +42,14 @@ def sql(
     barca.materializations and barca.nodes. Try: barca sql "show tables"
     """
     from barca.runtime.querying import run_query
+    from barca.store.sql.answers import Answer, answer_of
 
     context.choose_output(**output)
     console, most = context.console, None if everything else limit
     settings, progress = context.settings(env), Progress(console)
     with open_ledger(settings, progress) as ledger:
-        columns, rows, total = run_query(settings, files, ledger, query, most, progress)
+        answer = run_query(settings, files, ledger, query, lambda rows: answer_of(rows, most), progress)
+    columns, rows, total = answer or Answer([], [], 0)
     report = bounded({"columns": columns, "rows": rows}, "rows", most, total)
     if console.json:
         console.result(

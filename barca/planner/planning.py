@@ -40,13 +40,17 @@ def output_rows(plan: Plan) -> list[Row]:
         if not table.opened or table.node.kind == "task":
             continue
         thinned = node_id in plan.progress.thinned or plan.known.thinned(node_id)
-        if is_listed(table) or thinned or _seems_wiped(plan, table):
+        if _is_read(plan, table) or thinned or _seems_wiped(plan, table):
             rows += [(table, index) for index in table.rows]
     return rows
 
 
 def is_listed(table: Table) -> bool:
     return table.selected is not None or len(table.keys) <= LISTED_KEYS
+
+
+def _is_read(plan: Plan, table: Table) -> bool:
+    return plan.scope.request.loads or is_listed(table)
 
 
 def _seems_wiped(plan: Plan, table: Table) -> bool:
@@ -112,7 +116,7 @@ def _needs(plan: Plan) -> dict[Table, Need]:
         lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.WHOLE
         needs[link.source] = Need.RANGES if lazy else Need.WHOLE
     outputs = (plan.tables[node] for node in plan.scope.outputs)
-    return needs | {table: Need.WHOLE for table in outputs if table.opened and is_listed(table)}
+    return needs | {table: Need.WHOLE for table in outputs if table.opened and _is_read(plan, table)}
 
 
 def _inputs_of_due_steps(plan: Plan) -> list[Row]:

@@ -1,7 +1,7 @@
 """What one run has done so far, across however many plans it takes."""
 
 from barca.planner.lookup import Why
-from barca.planner.records import Record
+from barca.planner.records import Failure, Record
 
 LISTED_KEYS = 1000
 """Output names no more of a node's keys than this, unless `--partition` selected them."""
@@ -30,6 +30,7 @@ class Progress:
         self.attempts = 0
         self.failed: dict[tuple[str, str], Record] = {}
         self.tolerated: dict[tuple[str, str], Record] = {}  # the failures of checks that do not block
+        self.raised: dict[Failure | None, bytes] = {}  # packed exceptions, up to the first failure
         self.reasons: dict[str, dict[int, Why]] = {}  # by node and row, from the plan that first ran it
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
         self.thinned: set[str] = set()  # nodes with a key that has gone back to an evicted result

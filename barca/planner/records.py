@@ -52,6 +52,7 @@ class Outcome(Struct, array_like=True, gc=False):
     elapsed: float = 0
     cpu: float = 0
     memory: int = 0
+    reader: str = ""  # for a table, the one that gives it back as the step returned it
 
     @property
     def peak_memory(self) -> int | None:

@@ -21,6 +21,7 @@ class Request(Struct, frozen=True, kw_only=True):
     batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
     dry_run: bool = False
     tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
+    loads: bool = False  # the caller reads every key of the outputs, however many
 
     @property
     def executes(self) -> bool:

@@ -8,6 +8,7 @@ from barca.planner.scope import Request
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, announce_environment
 from barca.runtime.reports.outputs import outputs_of, pointers_in
+from barca.runtime.reports.results import results_report
 from barca.runtime.reports.steps import dry_run_report, notes_before, run_error, run_report
 from barca.runtime.reports.wording import Document
 from barca.runtime.running import Workers, execute
@@ -71,5 +72,7 @@ def answer(
 
         pointers = [each for output in outputs_of(report).values() for _, each in pointers_in(output)]
         add_links(project, plan, pointers, seconds)
+    if request.loads and run.status == "success":
+        report["results"] = results_report(project, plan)
     observer.finished(plan, run.status)
     return report | keep_under_limit(project, plan, run, observer), run_error(project, plan, run)

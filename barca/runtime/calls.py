@@ -7,26 +7,23 @@ on a socket pair, so the caller can write back. If the caller dies, so does its 
 
 import json
 import pickle
-import re
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from barca import client
 from barca.config import load_settings
 from barca.errors import BarcaError, Cancelled, EngineLost, rebuilt, unexpected
 from barca.runtime.engine import control
+from barca.runtime.line import READ_BYTES, dial
 from barca.runtime.narrating import Narrator
 from barca.runtime.questions import Occasion, Question
 from barca.runtime.reports.wording import Document
-from barca.runtime.running import Workers
+from barca.runtime.running import NeedsEngine, Workers
 
 MARK = "\0call"
 """The first argument of a command that is a call. No shell can pass it."""
-READ_BYTES = 1 << 16
 
 
 class Call:
@@ -48,11 +45,10 @@ class Call:
         self.socket, theirs = socket.socketpair()
         self._unparsed = bytearray()
         self._answer: Document | None = None
-        with theirs, open("/dev/null", "wb") as nowhere:
-            request = (argv, cwd, environ, _umask())
-            streams = (theirs.fileno(), nowhere.fileno())
+        with theirs:
             try:
-                self._connection = control.connect(lambda path: _accepted(path, request, streams))
+                accepted = control.connect(lambda path: dial(path, argv, cwd, environ, theirs.fileno()))
+                self._connection = socket.socket(fileno=accepted.detach())
             except BaseException:
                 self.socket.close()
                 raise
@@ -109,19 +105,31 @@ class Call:
 
 
 def answer_call(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | None) -> int:
-    """The runner's side. Its stdout is the call's socket."""
+    """The runner's side."""
     question, flags, agent, steps = pickle.loads(argv[1].encode("latin-1"))
+
+    def work(replies: Replies) -> Document:
+        observer = Narrator(replies.add, replies.send, agent, steps)
+        settings = load_settings(cwd, environ, **flags)
+        report: Document = question.answer(Occasion(settings, observer, workers, caller=replies.caller))
+        return report
+
+    return reply(work, _json_line)
+
+
+def reply(work: Callable[["Replies"], Document], encode: Callable[[list[Document]], bytes]) -> int:
+    """Do the work, and end its events with its answer. This process's stdout is the call's socket."""
     with socket.fromfd(sys.stdout.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as caller:
-        replies = _Replies(caller)
+        replies = Replies(caller, encode)
         error: BarcaError | None = None
         try:
-            observer = Narrator(replies.add, replies.send, agent, steps)
-            settings = load_settings(cwd, environ, **flags)
-            report = question.answer(Occasion(settings, observer, workers, caller=caller))
+            report: Document | None = work(replies)
         except BarcaError as raised:
             error, report = raised, raised.report
         except KeyboardInterrupt:
             error, report = Cancelled(), None
+        except NeedsEngine:
+            raise
         except Exception:
             error, report = unexpected(), None
         finally:
@@ -133,29 +141,19 @@ def answer_call(argv: list[str], cwd: str, environ: dict[str, str], workers: Wor
     return error.code if error else 0
 
 
-class _Replies:
-    def __init__(self, caller: socket.socket) -> None:
-        self._caller = caller
+class Replies:
+    def __init__(self, caller: socket.socket, encode: Callable[[list[Document]], bytes]) -> None:
+        self.caller, self._encode = caller, encode
         self._held: list[Document] = []
         self.add = self._held.append
 
     def send(self) -> None:
         if self._held:
-            line = json.dumps(self._held, separators=(",", ":"))  # it keeps NaN and lone surrogates
+            data = self._encode(self._held)
             self._held.clear()
             with suppress(OSError):
-                self._caller.sendall(f"{line}\n".encode())
+                self.caller.sendall(data)
 
 
-def _accepted(path: str, request: tuple[object, ...], streams: tuple[int, int]) -> socket.socket | None:
-    if connection := client.hand_over(path, request, streams):
-        with suppress(OSError):
-            if connection.recv(1):
-                return socket.socket(fileno=connection.detach())
-        connection.close()
-    return None
-
-
-def _umask() -> int:
-    """`os.umask` can only read it by changing it, under the caller's other threads."""
-    return int(re.findall(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"))[0], 8)
+def _json_line(events: list[Document]) -> bytes:
+    return f"{json.dumps(events, separators=(',', ':'))}\n".encode()  # it keeps NaN and lone surrogates

@@ -159,6 +159,7 @@ class Result(Struct, tag=2, array_like=True, gc=False):
     damaged: str = ""  # the path of an input that is not as recorded
     returned: bytes = b""  # by a branch
     libraries: list[str] = []  # table libraries that it used
+    raised: bytes = b""  # the exception, for a Python caller
 
 
 class FanOut(Struct, tag=3, array_like=True):

@@ -29,18 +29,18 @@ class Narrator(Observer):
         agent: bool = False,
         steps: bool = False,
     ) -> None:
-        self._emit, self._flush, self.agent, self._steps = emit, flush, agent, steps
+        self.emit, self.flush, self.agent, self._steps = emit, flush, agent, steps
         self._plan: Plan | None = None
         self._started = time.monotonic()
         self._done = 0
         self._total = 0
 
     def note(self, text: str, when: str = "always") -> None:
-        self._emit({"type": "line", "line": f"[barca] {text}", "when": when})
+        self.emit({"type": "line", "line": f"[barca] {text}", "when": when})
 
     def planned(self, plan: Plan) -> None:
         self._plan, self._total = plan, total_steps(plan)
-        self._flush()
+        self.flush()
 
     def recorded(self, table: Table, record: Record) -> None:
         self._done += 1
@@ -57,17 +57,17 @@ class Narrator(Observer):
             failure = record.outcome.failure
             event = _step_finished(table, step_id(record.node, record.key), not failure)
             event["elapsed_seconds"] = record.outcome.elapsed
-            self._emit(event | {"error": failure.error} if failure else event)
+            self.emit(event | {"error": failure.error} if failure else event)
 
     def printed(self, step: str, stream: str, lines: list[str]) -> None:
-        self._emit({"type": "log", "node_id": step, "stream": stream, "at": time.time(), "lines": lines})
+        self.emit({"type": "log", "node_id": step, "stream": stream, "at": time.time(), "lines": lines})
 
     def tick(self, running: list[str]) -> None:
         if self._plan:
             self._total = total_steps(self._plan)
             opened = [table for table in self._plan.tables.values() if table.opened]
             at_work = (t for t in opened if t.steps and self._plan.progress.has_run(t.node.id))
-            self._emit(
+            self.emit(
                 {
                     "type": "running",
                     "running": running,
@@ -76,11 +76,11 @@ class Narrator(Observer):
                     "nodes": {table.node.id: [_settled(table), len(table.rows)] for table in at_work},
                 }
             )
-        self._flush()
+        self.flush()
 
     def transferred(self, direction: str, artifacts: int, size: int) -> None:
         if self._steps:
-            self._emit({"type": "transferred", "direction": direction, "artifacts": artifacts, "bytes": size})
+            self.emit({"type": "transferred", "direction": direction, "artifacts": artifacts, "bytes": size})
 
     def finished(self, plan: Plan, status: str) -> None:
         for table in plan.tables.values() if self.agent or self._steps else ():
@@ -89,7 +89,7 @@ class Narrator(Observer):
                     self.note(f"step:{table.node.id} cached{_env(table)}", "agent")
                 if self._steps:
                     event = _step_finished(table, table.node.id, True)
-                    self._emit(event | {"cached": True, "steps": len(table.rows)})
+                    self.emit(event | {"cached": True, "steps": len(table.rows)})
         if self._plan:
             how = {"success": "done in", "cancelled": "cancelled after"}.get(status, "failed in")
             self.note(

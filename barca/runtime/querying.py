@@ -5,8 +5,9 @@ error only for the queries that read it.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import duckdb
 
@@ -19,10 +20,10 @@ from barca.runtime.results import LedgerResults, Results
 from barca.runtime.views import TABLES, Views
 from barca.store.ledger import Ledger
 from barca.store.space.usage import Usage
-from barca.store.sql.answers import Answer, answer_of
 from barca.store.sql.session import Session, open_session
 from barca.store.values.libraries import quoted
 
+T = TypeVar("T")
 _MISSING = re.compile(r"Catalog Error: Table with name (.*?) does not exist!", re.DOTALL)
 _OWN_TABLE = re.compile(rf'\bbarca"?\s*\.\s*"?({"|".join(TABLES)})\b', re.IGNORECASE)
 _SHOW_TABLES = re.compile(r"\s*show\s+tables[\s;]*", re.IGNORECASE)
@@ -36,10 +37,10 @@ def run_query(
     files: Sequence[str],
     ledger: Ledger,
     query: str,
-    limit: int | None,
+    take: Callable[[duckdb.DuckDBPyRelation], T],
     observer: Observer,
-) -> Answer:
-    """The answer is that of the last statement. With a server, the results are the server's."""
+) -> T | None:
+    """What `take` makes of the last statement's rows, if any. With a server, the results are its own."""
     results: Results
     if settings.server:
         from barca.runtime.team.results import TeamResults
@@ -51,7 +52,8 @@ def run_query(
         timing.mark("start DuckDB")
         views = Views(results, session, observer)
         try:
-            answer = _Query(session, views).run(query, limit)
+            relation = _Query(session, views).run(query)
+            answer = None if relation is None else take(relation)
         except duckdb.Error as error:
             raise UsageError(str(error).strip(), _what_there_is(views)) from None
     timing.mark("query")
@@ -67,7 +69,7 @@ class _Query:
         self._session, self._connection, self._views = session, session.connection, views
         self._unopened = dict.fromkeys(views.names)
 
-    def run(self, query: str, limit: int | None) -> Answer:
+    def run(self, query: str) -> duckdb.DuckDBPyRelation | None:
         statements = self._connection.extract_statements(query)
         if not statements:
             raise UsageError("the query is empty", 'Start with `barca sql "show tables"`.')
@@ -81,7 +83,7 @@ class _Query:
             self._open(name)  # DuckDB would take `sales.csv` for a file
         for statement in statements:
             relation = self._bound(statement.query)
-        return Answer([], [], 0) if relation is None else answer_of(relation, limit)
+        return relation
 
     def _bound(self, statement: str) -> duckdb.DuckDBPyRelation | None:
         """A statement that is no `SELECT` has been run as well."""

@@ -18,7 +18,7 @@ def snapshot_of(graph: Graph) -> Snapshot:
         root=modules.root,
         python_path=modules.python_path,
         search_path=list(dict.fromkeys([modules.root, *siblings])),
-        modules={name: (module.path, module.folder) for name, module in modules.by_name.items()},
+        modules=module_places(graph),
         files={
             source.path: SourceFile(
                 source.data,
@@ -30,6 +30,10 @@ def snapshot_of(graph: Graph) -> Snapshot:
             for source in sources
         },
     )
+
+
+def module_places(graph: Graph) -> dict[str, tuple[str | None, str | None]]:
+    return {name: (module.path, module.folder) for name, module in graph.modules.by_name.items()}
 
 
 def _key_lines(graph: Graph, source: Source) -> frozenset[int]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from barca.config import Settings
-from barca.runtime.calls import READ_BYTES, Call
+from barca.runtime.calls import Call
+from barca.runtime.line import READ_BYTES
 from barca.runtime.questions import Question
 from barca.runtime.reports.wording import Document
 

@@ -242,6 +242,8 @@ class Dispatcher:
     def _job_ended(self, flight: Flight, result: Result) -> None:
         work = flight.work[flight.done]
         flight.done += 1
+        if result.raised and not self._plan.progress.failed:
+            self._plan.progress.raised[result.outcomes[0].failure] = result.raised
         if flight.timed_out is work:
             limit = table_of(work).node.timeout_seconds
             for outcome in result.outcomes:

@@ -61,11 +61,12 @@ class Fetch(Question, frozen=True, kw_only=True):
 
     nodes: list[str]
     path: str
+    key: str = ""
 
     def answer(self, occasion: Occasion) -> Document:
         settings = occasion.settings
         with occasion.ledger() as ledger:
-            ids = (each for node in reversed(self.nodes) for _, each in ledger.candidates(node, ""))
+            ids = (each for node in reversed(self.nodes) for _, each in ledger.candidates(node, self.key))
             recorded = (ledger.record(each).artifact for each in ids)
             artifact = next((each for each in recorded if each.path == self.path), None)
             if artifact and settings.remote and not artifacts.intact(settings.root, artifact, thorough=True):

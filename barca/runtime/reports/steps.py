@@ -147,6 +147,7 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
             failure.traceback,
             node_folder(project.settings.state_folder, record.node, project.graph.nodes),
         )
+        error.raised = plan.progress.raised.get(failure, b"")
         if project.graph.nodes[record.node].kind == "check":
             checks.reword(error, project.graph, record)
         elif failure.error.startswith(SINK_ERROR):

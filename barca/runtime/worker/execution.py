@@ -26,7 +26,7 @@ from barca.runtime.messages import (
     Setup,
     WriteJob,
 )
-from barca.runtime.worker import hooks, importing
+from barca.runtime.worker import hooks, importing, raised
 from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.hooks.breakpoints import Breakpoint
 from barca.runtime.worker.inputs import Inputs, Made
@@ -114,6 +114,7 @@ class Executor:
             self._large = None
             with hooks.paused():
                 result = Result([Outcome(failure=failure_of(error)) for _ in range(count)])
+                result.raised = raised.packed(error)
                 unreadable = (
                     a.path for a in inputs.tables if not artifacts.intact(self._root, a, thorough=True)
                 )
@@ -158,6 +159,8 @@ class Executor:
                     continue
                 value = stored_value(spec, value, outcome)
                 packed = values.pack(value, spec.serializer)
+                if packed.format != "json":
+                    outcome.reader = values.reader_of(value)
                 if spec.compares_value and not outcome.value:
                     # A query is not run twice: the second time it might give other rows.
                     outcome.value = value_digest(

@@ -10,13 +10,15 @@ import marshal
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import decode_source, spec_from_file_location
+from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
 from types import CodeType, FrameType, ModuleType
 
 import barca
+from barca import branches
 from barca.planner.code.packages import count_as_installed, installed, is_installed_path
 from barca.runtime.messages import Snapshot
+from barca.runtime.worker.finding import Finder
 
 _BARCA = os.path.dirname(barca.__file__) + os.sep
 _VENDORED_BY_RAY = os.path.join("ray", "thirdparty_files")
@@ -25,23 +27,6 @@ _RUN_THE_WORKER = {"barca", "ray", "msgspec"}
 
 def is_users(path: str) -> bool:
     return not (is_installed_path(path) or path.startswith((_BARCA, "<"))) and os.path.isabs(path)
-
-
-class _Finder:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._modules = snapshot.modules
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        path, folder = self._modules.get(name, (None, None))
-        if path:
-            return spec_from_file_location(
-                name, path, submodule_search_locations=[folder] if folder else None
-            )
-        if folder:
-            spec = ModuleSpec(name, None, is_package=True)
-            spec.submodule_search_locations = [folder]
-            return spec
-        return None
 
 
 class _LastFinder:
@@ -78,6 +63,7 @@ def watch(imported: Callable[[str, str], None], not_found: Callable[[str, list[s
 
 def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
     """`on_load` is told the path and bytes of each first-party file as it is imported."""
+    branches.in_barcas_process = True
     get_installed_code = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -93,7 +79,7 @@ def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
         return code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
-    sys.meta_path.insert(0, _Finder(snapshot))
+    sys.meta_path.insert(0, Finder(snapshot.modules))
     # The finder serves whatever the project imports by name, so its folders can come last, where
     # a pipeline called `calendar.py` does not stand in for the standard library's.
     vendored = [entry for entry in sys.path if entry.endswith(_VENDORED_BY_RAY)]

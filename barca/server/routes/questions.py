@@ -9,6 +9,7 @@ from barca.errors import NotFound, UsageError, some
 from barca.runtime.questions import AboutSource, Question
 from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
 from barca.runtime.questions.lineage import Lineage, ListGroups
+from barca.runtime.questions.loading import ResultsOfRun
 from barca.runtime.questions.past import History, Logs, RunDetail, Stats
 from barca.runtime.questions.team import HistoryRows, ResultOf, Viewable
 from barca.runtime.questions.updating import Update
@@ -22,7 +23,7 @@ ASKABLE: dict[str, type[Question]] = {
     each.__name__: each
     for each in (
         *(ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, Update),
-        *(Viewable, ResultOf, HistoryRows),
+        *(Viewable, ResultOf, HistoryRows, ResultsOfRun),
     )
 }
 

@@ -5,6 +5,7 @@ import re
 from barca.config import Settings
 from barca.errors import UsageError
 from barca.planner.records import Artifact
+from barca.redaction import redact
 from barca.store.remote import connections
 from barca.store.remote.downloads import object_url
 from barca.store.remote.uploads import send
@@ -20,12 +21,7 @@ _DISPOSITION = {
 
 def lifetime(settings: Settings, expires: str | None) -> int:
     """In seconds. Refuses a request for links that cannot be met, before anything runs."""
-    found = re.fullmatch(r"(\d{1,9})([smhd]?)", "1h" if expires is None else expires)
-    if not found or not 0 < (seconds := int(found[1]) * _UNITS[found[2]]) <= _LONGEST:
-        raise UsageError(
-            f"invalid --expires {expires!r}",
-            "Give seconds, or a time such as 30m, 12h or 7d. The most is 7d.",
-        )
+    seconds = _seconds(expires)
     if not settings.remote or connections.protocol_of(settings.remote.artifacts) == "file":
         raise UsageError(
             "-o url needs a cloud store, and "
@@ -47,3 +43,27 @@ def link(settings: Settings, artifact: Artifact, name: str, seconds: int) -> str
     filename = re.sub(r"[^A-Za-z0-9_.=-]+", "_", name) + "." + artifact.path.rpartition(".")[2]
     header = {_DISPOSITION[connections.protocol_of(url)]: f'attachment; filename="{filename}"'}
     return str(connections.call(url, settings, "sign", seconds, **header))
+
+
+def link_to_object(settings: Settings, url: str, expires: str | None) -> str:
+    """To any object that the user's credentials can read."""
+    seconds = _seconds(expires)
+    if connections.protocol_of(url) not in _DISPOSITION:
+        raise UsageError(f"{redact(url)} cannot be signed", "Give the URL of an object in S3, GCS or Azure.")
+    try:
+        is_object = connections.call(url, settings, "info")["type"] == "file"
+    except FileNotFoundError:
+        is_object = False
+    if not is_object:
+        raise UsageError(f"there is no object at {redact(url)}", "Check the URL.")
+    return str(connections.call(url, settings, "sign", seconds))
+
+
+def _seconds(expires: str | None) -> int:
+    found = re.fullmatch(r"(\d{1,9})([smhd]?)", "1h" if expires is None else expires)
+    if not found or not 0 < (seconds := int(found[1]) * _UNITS[found[2]]) <= _LONGEST:
+        raise UsageError(
+            f"invalid --expires {expires!r}",
+            "Give seconds, or a time such as 30m, 12h or 7d. The most is 7d.",
+        )
+    return seconds

@@ -9,7 +9,7 @@ from barca.store.values.display import jsonable, sample
 from barca.store.values.fanin import combine
 from barca.store.values.fanout import split
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import drained, library_of
+from barca.store.values.libraries import drained, library_of, reader_of
 from barca.store.values.packing import EXTENSIONS, Packed, decode, load, pack, warm
 from barca.store.values.shapes import shape_of_json
 
@@ -25,6 +25,7 @@ __all__ = [
     "library_of",
     "load",
     "pack",
+    "reader_of",
     "sample",
     "shape_of_json",
     "split",

@@ -31,6 +31,14 @@ def library_of(value: object) -> str | None:
     return None
 
 
+def reader_of(value: object) -> str:
+    """The reader that gives a table of this kind, or "" for any other value."""
+    library = library_of(value)
+    if library == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
+        return "lazy"
+    return "arrow" if library == "pyarrow" else library or ""
+
+
 def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 

@@ -1,0 +1,186 @@
+"""The Python API. `barca.get` and the rest load this package when they are first used.
+
+    __init__   the functions, and their types
+    asking     sending a request to another process, and waiting for the answer
+    answering  that other process: from a request to a question, and the answer back
+    showing    progress and steps' output
+    loading    from results to values
+    unpickling the project's classes, and a step's exception, in the caller
+
+Most of a cached call in a script is imports, so until there is a table or a pickle to load the
+caller imports only what is built into the interpreter.
+"""
+
+from __future__ import annotations
+
+from barca.api.asking import ask
+from barca.api.updating import update
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Coroutine, Mapping, Sequence
+    from datetime import date, timedelta
+    from os import PathLike
+    from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+    import pandas
+    import polars
+    import pyarrow
+
+    T = TypeVar("T")
+    Document = dict[str, Any]
+    File = str | PathLike[str]
+    Target = str | Callable[..., object]
+    Targets = Target | Sequence[Target]
+    Names = str | Sequence[str]
+    Partition = str | Sequence[str] | Mapping[str, object]
+    Reader = Literal["pandas", "polars", "lazy", "arrow", "duckdb"]
+
+    class Where(TypedDict, total=False):
+        env: str | None
+        server: bool | str | None
+        local: bool
+        quiet: bool
+
+    class Running(Where, total=False):
+        refresh: Targets | None
+        refresh_all: bool
+        cascade: bool
+        batch: str | int | Mapping[str, str | int] | None
+        agent: bool
+
+    class AnyRun(Running, total=False):
+        partition: Partition | None
+        reader: Reader | None
+        dry_run: bool
+        output: Literal["value", "path", "url", "json"]
+        expires: str | float | timedelta | None
+
+else:
+
+    def overload(function):
+        return function
+
+
+@overload
+def get(
+    target_or_file: Callable[..., Coroutine[Any, Any, T]], *files: File, **options: Unpack[Running]
+) -> T: ...
+@overload
+def get(target_or_file: Callable[..., T], *files: File, **options: Unpack[Running]) -> T: ...
+@overload
+def get(
+    target_or_file: Callable[..., T], *files: File, partition: Partition, **options: Unpack[Running]
+) -> dict[str, T]: ...
+@overload
+def get(target_or_file: Targets | File | None = None, *files: File, **options: Unpack[AnyRun]) -> Any: ...
+def get(target_or_file: Targets | File | None = None, *files: File, **options: Any) -> Any:
+    """Bring an asset up to date, running only what is stale, and return its value.
+
+    Given the function, a table comes back as the step returned it. Given a name, it is a pandas
+    frame unless `reader` says otherwise. A partitioned asset gives a dict by key, and a list of
+    targets a dict by name. A step that fails raises `BarcaError`, whose `__cause__` is its exception.
+
+    The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
+    dry_run, output, expires, agent, env, server and local. `quiet=True` prints nothing.
+    """
+    return update("get", target_or_file, files, options)
+
+
+@overload
+def run(target: Callable[..., Coroutine[Any, Any, T]], *files: File, **options: Unpack[Running]) -> T: ...
+@overload
+def run(target: Callable[..., T], *files: File, **options: Unpack[Running]) -> T: ...
+@overload
+def run(
+    target: Callable[..., T], *files: File, partition: Partition, **options: Unpack[Running]
+) -> dict[str, T]: ...
+@overload
+def run(target: Targets, *files: File, **options: Unpack[AnyRun]) -> Any: ...
+def run(target: Targets, *files: File, **options: Any) -> Any:
+    """Run a task, on cached assets where it can, and return its value. See `get` for the keywords."""
+    return update("run", target, files, options)
+
+
+def plan(
+    file: File | None = None, *files: File, partition: Partition | None = None, **where: Unpack[Where]
+) -> Document:
+    """The steps that would run with an empty cache, as `barca plan` prints them."""
+    return ask("plan", {"files": files if file is None else (file, *files), "partition": partition}, where)
+
+
+def status(
+    target_or_file: Targets | File | None = None,
+    *files: File,
+    sample: int = 0,
+    state: Names | None = None,
+    problems: bool = False,
+    limit: int | None = None,
+    **where: Unpack[Where],
+) -> Document:
+    """Whether each node is cached and why not, as `barca status --json` prints it."""
+    options = {"sample": sample, "state": state, "problems": problems, "limit": limit}
+    return ask("status", {"targets": target_or_file, "files": files, **options}, where)
+
+
+@overload
+def history(
+    limit: int | None = 10,
+    *,
+    status: Names | None = None,
+    target: str | None = None,
+    triggered_by: Names | None = None,
+    since: str | date | timedelta | None = None,
+    **where: Unpack[Where],
+) -> list[Document]: ...
+@overload
+def history(*, run_id: str, **where: Unpack[Where]) -> Document: ...
+def history(
+    limit: int | None = 10,
+    *,
+    run_id: str | None = None,
+    status: Names | None = None,
+    target: str | None = None,
+    triggered_by: Names | None = None,
+    since: str | date | timedelta | None = None,
+    **where: Unpack[Where],
+) -> Any:
+    """The latest runs, newest first, or with `limit=None` all. With `run_id`, that run and its steps."""
+    filters = {"status": status, "target": target, "triggered_by": triggered_by, "since": since}
+    report = ask("history", {"limit": limit, "run_id": run_id, **filters}, where)
+    return report["runs"] if run_id is None else report
+
+
+def stats(target: Target, file: File | None = None, *files: File, **where: Unpack[Where]) -> Document:
+    """A node's times and memory over its past runs, as `barca stats --json` prints them."""
+    return ask("stats", {"targets": target, "files": files if file is None else (file, *files)}, where)
+
+
+@overload
+def sql(
+    query: str,
+    *files: File,
+    limit: int | None = None,
+    reader: Literal["pandas"] = ...,
+    **where: Unpack[Where],
+) -> pandas.DataFrame: ...
+@overload
+def sql(
+    query: str, *files: File, limit: int | None = None, reader: Literal["polars"], **where: Unpack[Where]
+) -> polars.DataFrame: ...
+@overload
+def sql(
+    query: str, *files: File, limit: int | None = None, reader: Literal["arrow"], **where: Unpack[Where]
+) -> pyarrow.Table: ...
+def sql(
+    query: str, *files: File, limit: int | None = None, reader: str = "pandas", **where: Unpack[Where]
+) -> Any:
+    """Query cached results and history with DuckDB. No step runs, and every row is returned."""
+    from barca.api.querying import rows_of
+
+    return rows_of({"query": query, "files": files, "limit": limit}, reader, where)
+
+
+def signed_url(uri: str, expires: str | float | timedelta = 3600) -> str:
+    """A link with which anyone can download this object of S3, GCS or Azure, for `expires` seconds."""
+    return str(ask("signed_url", {"uri": uri, "expires": expires}, {})["url"])

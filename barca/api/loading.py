@@ -1,0 +1,82 @@
+"""From the results that a report names to their values, verified and read as a step's inputs are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from barca.api.unpickling import Classes
+from barca.errors import BarcaError, InfraError, UsageError
+from barca.planner.records import Artifact
+from barca.store import artifacts, values
+from barca.store.values import arrow, parquet, tables
+
+_EAGER = {"lazy": "polars", "duckdb": "arrow"}
+
+
+class Gone(InfraError):
+    """A result's file is not as it was a moment ago."""
+
+
+def load_files(report: dict[str, Any], reader: str | None) -> None:
+    """Fill in the `values` of each of its results."""
+    classes = Classes(report["modules"])
+    for result in report["results"].values():
+        for key, (fields, returned) in result["files"].items():
+            artifact = Artifact(*fields[:5], None)  # type: ignore[call-arg]
+            with explained(f"the result of {result['node']}"):
+                result["values"][key] = _value(
+                    report, artifact, classes, reader, returned, result["as_returned"]
+                )
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (artifacts.Damaged, FileNotFoundError):
+        raise Gone(f"{what} was changed or removed before it was read", "Ask for it again.") from None
+    except BarcaError:
+        raise
+    except values.ValueFault as fault:
+        cause = str(fault).partition(" Annotate the parameter")[0]
+        raise UsageError(f"cannot load {what}: {cause}", "Choose another `reader=`.") from fault
+    except Exception as error:  # unpickling runs the user's code
+        raise UsageError(
+            f"cannot load {what}: {type(error).__name__}: {error}",
+            "If its class has changed since this process imported it, start the process again.",
+        ) from error
+
+
+def _value(
+    report: dict[str, Any],
+    artifact: Artifact,
+    classes: Classes,
+    reader: str | None,
+    returned: str,
+    as_returned: bool,
+) -> Any:
+    root = report["root"]
+    if as_returned:
+        reader = reader or returned or None
+    if artifact.format != "parquet":
+        data = artifacts.read_bytes(root, artifact)
+        if artifact.format != "pickle":
+            return values.decode(data, artifact.format, reader)
+        value = classes.loads(data)
+        return tables.convert(value, reader) if reader and values.library_of(value) else value
+    if not artifacts.intact(root, artifact):
+        raise artifacts.Damaged(artifact)
+    path = f"{root}/{artifact.path}"
+    if as_returned and not reader:
+        reader = _writer_of(path)
+    if report["downloaded"] and reader in _EAGER:  # the file is about to be removed
+        return tables.convert(values.load(path, "parquet", _EAGER[reader]), reader)
+    return values.load(path, "parquet", reader)
+
+
+def _writer_of(path: str) -> str:
+    """For a record that does not say what its step returned, as those of Barca 0.1.0 do not."""
+    with parquet.open_file(path) as file:
+        if arrow.NOTES in (file.schema_arrow.metadata or {}):
+            return "pandas"
+        return "polars" if file.metadata.created_by.lower().startswith("polars") else "arrow"

@@ -1,0 +1,71 @@
+"""Which project a request is about, and which of its nodes and files.
+
+A function comes as its file and its name. It belongs to the project around that file, wherever the
+caller's directory is.
+"""
+
+import os
+from collections import Counter
+from typing import Any
+
+from barca.config import find_root
+from barca.errors import UsageError
+from barca.planner.declaring.discovery import is_path_argument
+
+
+class Named:
+    def __init__(self, cwd: str, targets: Any, files: list[Any], refresh: Any) -> None:
+        for file in files:
+            if not isinstance(file, str):
+                raise UsageError(
+                    "only files and folders may follow the target", "Give several targets as a list: [a, b]."
+                )
+        if isinstance(targets, str) and is_path_argument(targets, cwd):
+            targets, files = None, [targets, *files]
+        wanted = _each(targets, "target")
+        if targets == []:
+            raise UsageError("the list of targets is empty", "Name at least one, or leave the list out.")
+        paths = list(dict.fromkeys(_real(each[0]) for each in wanted if isinstance(each, tuple)))
+        self.cwd = _directory_for(paths[0], cwd) if paths else cwd
+        self._root = find_root(self.cwd)
+        self.files = files if self.cwd == cwd else [os.path.join(cwd, file) for file in files]
+        self.holding = paths
+        """The functions' own files, which discovery may pass over, as it does a test's."""
+        if paths and not files and _is_project(self._root):
+            self.holding = [self._root, *paths]
+        labels = {self._name(each): each[1] if isinstance(each, tuple) else each for each in wanted}
+        uses = Counter(labels.values())
+        self.targets = {name: label if uses[label] == 1 else name for name, label in labels.items()}
+        """By the name that the planner is given: the one that the caller gets its result under."""
+        self.by_function = {self._name(each) for each in wanted if isinstance(each, tuple)}
+        self.single = not isinstance(targets, list) and len(wanted) <= 1
+        self.refresh = list(map(self._name, _each(refresh, "name in refresh=")))
+
+    def _name(self, node: str | tuple[str, str]) -> str:
+        return node if isinstance(node, str) else f"{os.path.relpath(_real(node[0]), self._root)}:{node[1]}"
+
+
+def _each(given: Any, what: str) -> list[str | tuple[str, str]]:
+    if isinstance(given, str):
+        return [name.strip() for name in given.split(",")]
+    found = [] if given is None else given if isinstance(given, list) else [given]
+    for each in found:
+        if not isinstance(each, str | tuple):
+            raise UsageError(f"{each!r:.80} is no {what}", "Give a function or a name, or a list of them.")
+    return found
+
+
+def _real(path: str) -> str:
+    """The file itself may be a link, which is how the project knows it."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def _is_project(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, "barca.toml"))
+
+
+def _directory_for(path: str, cwd: str) -> str:
+    around, here = find_root(os.path.dirname(path)), find_root(cwd)
+    if _is_project(around):
+        return cwd if around == here else around
+    return cwd if _is_project(here) or (path.startswith(cwd + os.sep) and cwd != os.sep) else around

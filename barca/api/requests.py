@@ -1,0 +1,206 @@
+"""Each function's arguments, and the question they come to. This runs where it is answered."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from barca.api.occasion import Asked
+from barca.errors import StepFailed, UsageError
+from barca.planner.scope import Request, parse_batches
+from barca.planner.selection import Selection, parse_selection
+from barca.runtime.answering import Wanted
+from barca.runtime.questions.inspecting import ColdPlan, Status
+from barca.runtime.questions.loading import Query
+from barca.runtime.questions.past import History, RunDetail, Stats
+from barca.runtime.questions.updating import Update
+from barca.runtime.reports.listing import bounded
+from barca.runtime.reports.outputs import outputs_of, pointers_in
+from barca.runtime.reports.wording import Document
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Names = str | list[str] | None
+Partition = str | list[str] | dict[str, Any] | None
+
+
+class Arguments(Struct, kw_only=True):
+    def answer(self, asked: Asked) -> Document:
+        raise NotImplementedError
+
+
+class OfUpdate(Arguments, kw_only=True):
+    refresh_all: bool = False
+    cascade: bool = True
+    partition: Partition = None
+    batch: str | int | dict[str, str | int] | None = None
+    dry_run: bool = False
+    output: Literal["value", "path", "url", "json"] = "value"
+    expires: str | float | None = None
+    downloads: str = ""  # a folder for the results of a server's run
+
+    def answer(self, asked: Asked) -> Document:
+        command, named = asked.function, asked.named
+        if command == "run" and not named.targets:
+            raise UsageError("barca.run() needs a task", "Give its function or its name.")
+        if command == "run" and self.output in ("path", "url"):
+            raise UsageError(f"barca.run() has no output={self.output!r}", 'Use "value" or "json".')
+        if self.expires is not None and self.output != "url":
+            raise UsageError('expires= only goes with output="url"', "Add that, or leave expires= out.")
+        loads = self.output == "value" and not self.dry_run
+        request = Request(
+            command=command,
+            targets=list(named.targets),
+            refresh=named.refresh,
+            cascade=self.cascade,
+            refresh_all=self.refresh_all,
+            selection=_selection(self.partition),
+            batch=self._batches(),
+            dry_run=self.dry_run,
+            loads=loads and not asked.on_server,
+        )
+        wanted = Wanted(links=self.output == "url", expires=_duration(self.expires))
+        try:
+            report = asked.ask(Update(files=asked.files, request=request, wanted=wanted), here=True)
+        except StepFailed as failed:
+            if failed.raised:
+                asked.narrator.emit({"type": "raised", "packed": failed.raised, "modules": asked.modules()})
+            raise
+        if not loads:
+            return {
+                "returned": report if self.dry_run or self.output == "json" else self._places(asked, report)
+            }
+        results = report.get("results") or asked.download(report["run_id"], request, self.downloads)
+        has_pickles = any(
+            fields[1] == "pickle" for each in results.values() for fields, _ in each["files"].values()
+        )
+        return {
+            "results": {
+                named.targets.get(name, ""): result | {"as_returned": name in named.by_function}
+                for name, result in results.items()
+            },
+            "single": named.single,
+            "root": self.downloads or asked.settings.root,
+            "downloaded": asked.on_server,
+            "modules": asked.modules() if has_pickles else {},
+        }
+
+    def _batches(self) -> dict[str, str]:
+        if isinstance(self.batch, dict):
+            return {name: str(size) for name, size in self.batch.items()}
+        return parse_batches([] if self.batch is None else [str(self.batch)])
+
+    def _places(self, asked: Asked, report: Document) -> Any:
+        """Each target's path or link or, if it is partitioned, a dict of them."""
+        root, found = "" if asked.on_server else asked.settings.root, {}
+        for name, output in outputs_of(report).items():
+            if output and "_barca_partitions" in output:
+                raise UsageError(
+                    f"output={self.output!r} cannot list all {output['_barca_partitions']['keys']:,} keys",
+                    "Name those that you want with partition=.",
+                )
+            places = {
+                key: pointer["url"] if self.output == "url" else os.path.join(root, pointer["path"])
+                for key, pointer in pointers_in(output)
+            }
+            found[asked.named.targets.get(name or next(iter(asked.named.targets), ""))] = places.get(
+                "", places
+            )
+        return next(iter(found.values())) if asked.named.single else found
+
+
+class OfPlan(Arguments, kw_only=True):
+    partition: Partition
+
+    def answer(self, asked: Asked) -> Document:
+        return asked.ask(ColdPlan(files=asked.files, selection=_selection(self.partition)), here=True)
+
+
+class OfStatus(Arguments, kw_only=True):
+    sample: Count
+    state: Names
+    problems: bool
+    limit: Count | None
+
+    def answer(self, asked: Asked) -> Document:
+        question = Status(
+            files=asked.files,
+            targets=list(asked.named.targets),
+            sample=self.sample,
+            states=_listed(self.state),
+            problems=self.problems,
+        )
+        return bounded(asked.ask(question), "nodes", self.limit)
+
+
+class OfHistory(Arguments, kw_only=True):
+    limit: Count | None
+    run_id: str | None
+    status: Names
+    target: str | None
+    triggered_by: Names
+    since: str | float | None  # or seconds ago
+
+    def answer(self, asked: Asked) -> Document:
+        if self.run_id is not None:
+            if self.status or self.target or self.triggered_by or self.since:
+                raise UsageError("run_id= cannot go with filters", "Leave them out.")
+            return asked.ask(RunDetail(run_id=self.run_id, limit=None))
+        statuses, triggers = _listed(self.status), _listed(self.triggered_by)
+        since = _duration(self.since)
+        return asked.ask(
+            History(statuses=statuses, target=self.target, triggers=triggers, since=since, limit=self.limit)
+        )
+
+
+class OfStats(Arguments, kw_only=True):
+    def answer(self, asked: Asked) -> Document:
+        if len(asked.named.targets) != 1:
+            raise UsageError("barca.stats() needs one node", "Give its function or its name.")
+        return asked.ask(Stats(files=asked.files, target=next(iter(asked.named.targets))))
+
+
+class OfSql(Arguments, kw_only=True):
+    query: str
+    limit: Count | None
+    into: str
+
+    def answer(self, asked: Asked) -> Document:
+        return Query(files=asked.files, query=self.query, limit=self.limit, into=self.into).answer(
+            asked.occasion
+        )
+
+
+class OfSignedUrl(Arguments, kw_only=True):
+    uri: str
+    expires: str | float
+
+    def answer(self, asked: Asked) -> Document:
+        from barca.store.remote.links import link_to_object
+
+        return {"url": link_to_object(asked.settings, self.uri, _duration(self.expires))}
+
+
+ARGUMENTS: dict[str, type[Arguments]] = {
+    "get": OfUpdate,
+    "run": OfUpdate,
+    "plan": OfPlan,
+    "status": OfStatus,
+    "history": OfHistory,
+    "stats": OfStats,
+    "sql": OfSql,
+    "signed_url": OfSignedUrl,
+}
+
+
+def _listed(names: Names) -> list[str]:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names or []
+
+
+def _selection(partition: Partition) -> Selection:
+    if partition is None:
+        return {}
+    return parse_selection(partition if isinstance(partition, list) else [partition])
+
+
+def _duration(given: str | float | None) -> str | None:
+    return given if isinstance(given, str | None) else f"{given:.0f}s"

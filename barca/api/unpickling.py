@@ -1,0 +1,211 @@
+"""The project's classes in the caller's process: in a pickled result, and in a step's exception.
+
+A worker may know a file by another name than the caller does, as with a script, which is `__main__`
+here. So a class is looked for by its file. A file that the caller has not imported is imported now,
+and what that does to the directory, the environment and `sys.path` is undone.
+"""
+
+import builtins
+import io
+import marshal
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from barca.errors import BarcaError, UsageError
+from barca.runtime.worker.finding import Finder, Places
+
+_importing = threading.RLock()
+_imported_here: dict[str, tuple[str, int]] = {}
+"""By module name: its file, and that file's change time then."""
+
+
+class RemoteTraceback(Exception):
+    """The traceback from the step's worker, as text."""
+
+
+class Classes:
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._modules: dict[str, str] = {}
+
+    def loads(self, data: bytes) -> Any:
+        return _Unpickler(data, self).load()
+
+    def name_here(self, name: str) -> str:
+        """That of the module which a worker knows as `name`."""
+        if name.partition(".")[0] == "ray":
+            raise pickle.UnpicklingError(f"it needs {name}, and Ray is never imported in the caller")
+        if name not in self._modules:
+            path = self._places.get(name, (None, None))[0]
+            self._modules[name] = self._find(name, path) if path else name
+        return self._modules[name]
+
+    def _find(self, name: str, path: str) -> str:
+        with _importing:
+            self._forget_outdated()
+            for each in (name, "__main__", *sys.modules):
+                if _is_from(sys.modules.get(each), path):
+                    return each
+            before = set(sys.modules)
+            try:
+                with _findable(self._places), _undone():
+                    module = import_module(name)
+            finally:
+                for each in self._places.keys() & (sys.modules.keys() - before):
+                    file = self._places[each][0] or ""
+                    _imported_here[each] = (file, _changed_at(file))
+        if not _is_from(module, path):
+            raise UsageError(
+                f"a class of {path} is needed, and `{name}` is already another module here: {module!r}",
+                "Rename one of the two files, or use a process for each project.",
+            )
+        return name
+
+    def _forget_outdated(self) -> None:
+        """Only what was imported from here: a module that the caller imported is the caller's to reload."""
+        if any(
+            (self._places.get(name, (file,))[0] or "") != file or _changed_at(file) != changed
+            for name, (file, changed) in _imported_here.items()
+        ):
+            for name in _imported_here:
+                sys.modules.pop(name, None)
+            _imported_here.clear()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, classes: Classes) -> None:
+        super().__init__(io.BytesIO(data))
+        self._classes = classes
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(self._classes.name_here(module), name)
+
+
+def exception_of(failed: BarcaError, raised: dict[str, Any]) -> BaseException | None:
+    """What the step raised. None if it raised nothing, as when its worker crashed."""
+    name, _, text = failed.message.partition("' failed: ")[2].partition(": ")
+    if raised:
+        error = _rebuilt(Classes(raised["modules"]), *marshal.loads(raised["packed"]))
+    elif name.isidentifier():  # a timeout, or a server's run, of which there is only the text
+        kind = getattr(builtins, name, None)
+        error = _stand_in(
+            name, text, [kind] if isinstance(kind, type) and issubclass(kind, Exception) else []
+        )
+    else:
+        return None
+    if failed.traceback:
+        error.__cause__ = RemoteTraceback(f"in the worker\n{failed.traceback}")
+    return error
+
+
+def _rebuilt(
+    classes: Classes,
+    name: str,
+    text: str,
+    whole: bytes,
+    kinds: list[bytes],
+    args: bytes,
+    attributes: dict[str, bytes],
+) -> BaseException:
+    def loaded(data: bytes) -> Any:
+        try:
+            return classes.loads(data)
+        except (Exception, SystemExit):  # the user's code runs, and the step's failure must not be lost
+            return _MISSING
+
+    kind, error, arguments = loaded(kinds[0]), loaded(whole), loaded(args)
+    if kind is _MISSING:
+        error = _stand_in(name, text, [each for each in map(loaded, kinds[1:]) if each is not _MISSING])
+    elif type(error) is not kind or (arguments is not _MISSING and _differ(error.args, arguments)):
+        # Pickle calls the class with `args`, which fails or garbles them where it takes other arguments.
+        try:
+            error = kind.__new__(kind)
+            error.args = (text,) if arguments is _MISSING else arguments
+        except Exception:
+            error = _stand_in(name, text, [each for each in map(loaded, kinds) if each is not _MISSING])
+    vars(error).update(
+        {key: value for key, data in attributes.items() if (value := loaded(data)) is not _MISSING}
+    )
+    assert isinstance(error, BaseException)
+    return error
+
+
+_MISSING = object()
+
+
+def _differ(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    def texts(args: tuple[Any, ...]) -> list[str | None]:
+        return [each if isinstance(each, str) else None for each in args]
+
+    return texts(one) != texts(other)
+
+
+def _stand_in(name: str, text: str, bases: list[type[BaseException]]) -> BaseException:
+    """Of the first of `bases` that can be had, under the step's own name and message."""
+    for base in bases:
+        with suppress(Exception):
+            if base.__name__ == name and str(same := base(text)) == text:
+                return same
+        with suppress(Exception):
+            kind: Any = type(name, (base,), {"__str__": lambda _: text, "__module__": "builtins"})
+            error: BaseException = kind.__new__(kind)
+            error.args = (text,)
+            return error
+    return _stand_in(name if name.isidentifier() else "Exception", text, [Exception])
+
+
+def _is_from(module: ModuleType | None, path: str) -> bool:
+    """Without touching any attribute, which would wake a lazy module."""
+    try:
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+        return (
+            bool(file) and os.path.basename(file) == os.path.basename(path) and os.path.samefile(file, path)
+        )
+    except (AttributeError, OSError, TypeError):
+        return False
+
+
+def _changed_at(path: str) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return 0
+
+
+@contextmanager
+def _findable(places: Places) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    class ThisThreads(Finder):
+        def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+            return super().find_spec(name) if threading.get_ident() == thread else None
+
+    # New lists, since another thread may be going through the old one.
+    finder = ThisThreads(places)
+    sys.meta_path = [finder, *sys.meta_path]
+    try:
+        yield
+    finally:
+        sys.meta_path = [each for each in sys.meta_path if each is not finder]
+
+
+@contextmanager
+def _undone() -> Iterator[None]:
+    cwd, path, environ = os.getcwd(), sys.path[:], dict(os.environ)
+    try:
+        yield
+    finally:
+        if os.getcwd() != cwd:
+            os.chdir(cwd)
+        sys.path[:] = path
+        for name in os.environ.keys() - environ.keys():
+            del os.environ[name]
+        os.environ.update(environ.items() - os.environ.items())

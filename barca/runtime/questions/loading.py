@@ -1,0 +1,43 @@
+"""What a Python caller asks for, to end up with values: results to load, and a query's rows."""
+
+from contextlib import chdir
+from functools import partial
+
+from barca.planner.scope import Request
+from barca.runtime.questions import AboutSource, Occasion
+from barca.runtime.reports.results import results_report
+from barca.runtime.reports.wording import Document
+from barca.store import past
+
+
+class ResultsOfRun(AboutSource, frozen=True, kw_only=True):
+    """What a run that has succeeded gave for its targets."""
+
+    run_id: str
+    command: str
+    targets: list[str] = []
+    selection: dict[str, list[str]] = {}
+
+    def answer(self, occasion: Occasion) -> Document:
+        request = Request(command=self.command, targets=self.targets, selection=self.selection, dry_run=True)
+        with occasion.project(self.files) as project:
+            run = past.find_run(project.cache.ledger, self.run_id)
+            return results_report(project, project.plan(request), run.number)
+
+
+class Query(AboutSource, frozen=True, kw_only=True):
+    """The rows are written to the file `into`, in Arrow's format."""
+
+    query: str
+    limit: int | None = None
+    into: str
+
+    def answer(self, occasion: Occasion) -> Document:
+        from barca.runtime.querying import run_query
+        from barca.store.sql.transfer import write_rows
+
+        write = partial(write_rows, path=self.into, limit=self.limit)
+        settings = occasion.settings
+        with occasion.ledger() as ledger, chdir(settings.cwd):
+            written = run_query(settings, self.files, ledger, self.query, write, occasion.observer)
+        return {"has_rows": bool(written)}
