@@ -1,6 +1,7 @@
 """`docs`: the pages of docs/, which a wheel carries as barca/docs/."""
 
 import os
+import re
 
 import click
 
@@ -8,6 +9,7 @@ import barca
 from barca.cli.context import Context, output_options
 from barca.errors import InfraError, UsageError, suggest
 
+_SUMMARISED_SECTIONS = 3
 _ALIASES = {
     **dict.fromkeys(
         ("overview", "assets", "tasks", "discovery", "examples", "examples/deploy-task"), "pipelines"
@@ -75,7 +77,8 @@ def _named(topic: str) -> str:
 def _page(name: str, with_content: bool) -> dict[str, str]:
     with open(f"{_folder()}/{name}.md", encoding="utf-8") as file:
         content = file.read()
-    page = {"name": name, "summary": content.partition("\n")[0].lstrip("# ")}
+    title, sections = content.partition("\n")[0].lstrip("# "), re.findall(r"^## (.+)", content, re.MULTILINE)
+    page = {"name": name, "summary": "; ".join([title, *sections[:_SUMMARISED_SECTIONS]])}
     return page | {"content": content} if with_content else page
 
 

@@ -2,6 +2,8 @@
 
 import json
 
+from harness import until
+
 ORDERS = """
 import pandas as pd
 
@@ -132,3 +134,30 @@ def test_a_check_that_does_not_block_only_reports(project):
         assert steps(done)["vague"]["check"]["error"].startswith("it returned a value of type int.")
     assert list(project.status("--problems")) == ["many", "vague"]
     assert project.json("list")["nodes"][1]["check"] == {"of": "pipeline.py:rows", "blocking": False}
+
+
+def test_a_server_checks_each_tick_and_shows_the_graph(project):
+    project.pipeline(
+        """
+        @sensor(freshness=Schedule("* * * * * *", max_failures=0))
+        def level(): return int((OUT / "level").read_text())
+
+        @check(level)
+        def is_safe(level):
+            trace("checked", level)
+            return level < 10
+
+        @task(inputs={"level": level})
+        def pump(level): trace("pumped", level)
+
+        plant = group("Plant", members=[level, pump], output=pump)
+        """
+    )
+    (project.outside / "level").write_text("20")
+    server = project.serve()
+    until(lambda: len(project.lines("checked")) > 1)
+    assert project.lines("pumped") == []
+    assert "is_safe  check, failed" in project.cli("graph", "--server", server.url).stdout
+    assert server.json("GET", "/groups") == project.json("list", "--groups")
+    (project.outside / "level").write_text("5")
+    until(lambda: project.lines("pumped") == ["5"])

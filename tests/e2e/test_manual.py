@@ -23,7 +23,7 @@ def test_the_manual_is_the_docs_folder(project):
     assert project.cli("docs", "cache").stdout == PAGES["caching"]
     assert project.json("docs", "checks.md#partitions") == {
         "name": "checks",
-        "summary": "Data checks",
+        "summary": "Data checks; When a check fails; When a check runs; Partitions",
         "content": PAGES["checks"],
     }
     assert {page["name"]: page["content"] for page in project.json("docs", "--all")["topics"]} == PAGES
