@@ -21,7 +21,7 @@ _ALIASES = {
     "groups": "graph",
     "logs": "history",
     "scheduling": "schedules",
-    "server-mode": "serve",
+    "server-mode": "team",
     "telemetry": "monitoring",
 }
 """The original Barca's topics, where no page has that name."""
