@@ -13,6 +13,7 @@ from teammates import Team
 from barca.errors import BarcaError, Conflict, InfraError, UsageError
 from barca.planner import evidence
 from barca.planner.records import Reads
+from barca.runtime.questions.inspecting import Status
 from barca.runtime.questions.team import RecordRun
 from barca.runtime.server_client import Unreachable
 from barca.runtime.team import posting
@@ -122,8 +123,8 @@ def test_only_what_changed_travels_or_is_looked_at(team, ann, bob, monkeypatch):
 
 def test_a_large_node_goes_in_parts_and_comes_in_pages(team, ann, bob, monkeypatch):
     everywhere(KEYED, team, ann, bob)
-    for module, name in ((listing, "PAGE"), (outbox, "PART"), (posting, "PART")):
-        monkeypatch.setattr(module, name, 16)
+    monkeypatch.setattr(listing, "PAGE", 16)
+    monkeypatch.setattr(outbox, "PART", 16)
     assert ann.get("total") == bob.get("total")
     assert (len(team.posts), team.listed, bob.ran) == (3 + 1, [0, 16, 16, 9], [])
     assert [run["steps_executed"] for run in team.server.runs()] == [0, 41]
@@ -222,6 +223,17 @@ def test_a_late_post_does_not_overrule_a_refresh_made_meanwhile(team, ann, bob):
     team.accept_posts()
     newer = bob.get("raw")
     assert ann.get("raw") == bob.get("raw") == team.laptop("cy").get("raw") == newer
+
+
+def test_nor_does_it_when_the_server_has_since_gone_back_to_an_older_result(team, ann, bob):
+    team.server.write(CHAIN.replace("return 1", "return 2"))
+    team.server.get("raw")
+    team.refuse_posts()
+    ann.get("raw")
+    team.accept_posts()
+    newer = bob.get("raw")
+    team.server.get("raw")
+    assert ann.get("raw") == team.laptop("cy").get("raw") == newer
 
 
 def test_a_clock_that_is_a_day_ahead_outranks_nothing(team, ann, bob):
@@ -386,6 +398,16 @@ def test_the_server_records_nothing_of_a_post_that_is_malformed_or_not_in_its_st
             team.server.ask(asked)
         assert isinstance(refusal.value, Conflict) == (spoil not in SPOILED)
     assert team.server.runs() == []
+
+
+@pytest.mark.parametrize("shape", [{"type": "table"}, {"type": "list", "rows": 2**70}, {}])
+def test_a_shape_that_status_could_not_show_is_left_out(team, ann, shape):
+    team.refuse_posts()
+    ann.get("raw")
+    asked = msgspec.json.decode(team.posts[0], type=RecordRun)
+    _with_artifact(shape=lambda _: shape)(asked.post)
+    team.server.ask(asked)
+    assert team.server.ask(Status())["nodes"][0]["shape"] == {"type": "json"}
 
 
 def test_a_store_that_is_gone_is_an_error_and_not_a_reason_to_compute(team, ann, bob):

@@ -6,7 +6,6 @@ comes back loses little. Only that request is made in another thread.
 
 import time
 from concurrent.futures import Future
-from contextlib import suppress
 from threading import Thread
 
 from barca.errors import BarcaError, Conflict, some
@@ -21,7 +20,7 @@ from barca.store.team import outbox
 from barca.store.team.outbox import Owed, Sending
 from barca.store.team.receiving import missing_from_store
 from barca.store.team.replica import Replica
-from barca.store.team.wire import PART, Post, Receipt
+from barca.store.team.wire import Post, Receipt
 
 MEANWHILE_SECONDS = 30
 _MOST_FAILURES = 3
@@ -35,6 +34,7 @@ class Poster:
         self.differing: set[str] = set()  # nodes of this run that a teammate has other bytes of
         self._unreachable: Unreachable | None = None  # once it is, the server is not waited for again
         self._sent: set[int] = set()  # records of this run
+        self._meanwhile: Sending | None = None
         self._under_way: tuple[Post, Future[Receipt]] | None = None
         self._due = time.monotonic() + MEANWHILE_SECONDS
 
@@ -55,11 +55,12 @@ class Poster:
         if self._under_way and self._under_way[1].done():
             self._collect()
         run = self._ledger.current_run
-        if self._under_way or not run or time.monotonic() < self._due:
+        if self._under_way or not run:
             return
-        self._due = time.monotonic() + MEANWHILE_SECONDS
-        sending = self._sending(run, outbox.owed(self._ledger)[run.number])
-        if sending.ready:
+        if not (self._meanwhile and self._meanwhile.ready) and time.monotonic() >= self._due:
+            self._meanwhile = self._sending(run, outbox.owed(self._ledger)[run.number])
+            self._due = time.monotonic() + MEANWHILE_SECONDS
+        if (sending := self._meanwhile) and sending.ready:
             post, receipt = self._under_way = sending.next_post(), Future()
 
             def send() -> None:
@@ -80,12 +81,12 @@ class Poster:
                 self._post(run, debt)
 
     def _collect(self) -> None:
-        if self._under_way:
+        if self._under_way and self._meanwhile:
             (post, receipt), self._under_way = self._under_way, None
-            with suppress(BarcaError):
-                self._recorded(post, receipt.result())
-                if len(post.bundle.records) == PART:
-                    self._due = 0
+            try:
+                self._recorded(self._meanwhile, post, receipt.result())
+            except BarcaError:
+                self._meanwhile = None
 
     def _post(self, run: Run, debt: Owed) -> bool:
         """Whether the server has all of it now."""
@@ -132,8 +133,7 @@ class Poster:
             except Conflict:
                 sending.upload_again(missing_from_store(self._settings, post.bundle))
                 raise
-            self._recorded(post, receipt)
-            del sending.ready[:PART]
+            self._recorded(sending, post, receipt)
             if not sending.ready:
                 return receipt
         raise self._unreachable
@@ -150,7 +150,8 @@ class Poster:
             "/ledger/runs", RecordRun(place=Place.of(self._settings), post=post), Receipt
         )
 
-    def _recorded(self, post: Post, receipt: Receipt) -> None:
+    def _recorded(self, sending: Sending, post: Post, receipt: Receipt) -> None:
+        del sending.ready[: len(post.bundle.records)]
         self._sent.update(record.id for record in post.bundle.records)
         self._replica.note_receipt(receipt)
         if self._is_mine(post.run.run_id):

@@ -5,8 +5,10 @@ evidence are files that the planner reads. None of them may lead anywhere else.
 """
 
 import re
+from contextlib import suppress
+from typing import Any
 
-from msgspec import json
+from msgspec import Struct, ValidationError, convert, msgpack
 
 from barca.errors import UsageError
 from barca.planner import evidence
@@ -24,6 +26,21 @@ _MAX_TEXT = 1 << 16
 _MAX_SHAPE = 1 << 20
 _MAX_NUMBER = 1 << 62
 _MAX_SECONDS = 1 << 35
+
+
+class _Column(Struct):
+    name: str
+    type: str
+
+
+class _Shape(Struct):
+    """What `status` counts on."""
+
+    type: str
+    rows: int = 0
+    columns: list[_Column] = []
+    keys: list[Any] = []
+    key_count: int = 0
 
 
 def check(bundle: Bundle, state_folder: str) -> None:
@@ -65,9 +82,18 @@ def _fault_in_artifact(artifact: Artifact, state_folder: str) -> str | None:
         return f"is not the path of an artifact in {start}"
     if not 0 <= artifact.size < _MAX_NUMBER or not 0 <= artifact.stamp < 2 * _MAX_NUMBER:
         return "has a size out of range"
-    return (
-        "has too large a shape" if artifact.shape and len(json.encode(artifact.shape)) > _MAX_SHAPE else None
-    )
+    return None
+
+
+def shape_to_keep(artifact: Artifact) -> dict[str, Any] | None:
+    """A shape only describes, so an odd one is no reason to refuse the result."""
+    if (shape := artifact.shape) is None and artifact.format == "json":
+        return None
+    with suppress(ValidationError, OverflowError, RecursionError):
+        is_whole = convert(shape, _Shape).type != "table" or {"rows", "columns"} <= set(shape or ())
+        if is_whole and len(msgpack.encode(shape)) <= _MAX_SHAPE:
+            return shape
+    return {"type": artifact.format}
 
 
 def _fault_in(record: Record, bundle: Bundle) -> str | None:

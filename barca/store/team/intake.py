@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import takewhile
 
 import lmdb
 from msgspec import msgpack, structs
@@ -11,6 +10,7 @@ from barca.planner.records import RUN_SHIFT, NodeHistory, Record
 from barca.store.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
 from barca.store.remote import catalog
 from barca.store.sheets import reopen_rows
+from barca.store.team.checking import shape_to_keep
 from barca.store.team.wire import Bundle
 
 _encode = msgpack.Encoder().encode
@@ -45,17 +45,24 @@ class Intake:
     def store(self, record: Record, record_id: int) -> bool:
         """False if there is one of that id already."""
         record.id, record.is_foreign = record_id, True
-        if record.artifact.stamp:  # it is that of a file on the other machine
-            record.outcome.artifact = structs.replace(record.artifact, stamp=0)
+        if (artifact := record.artifact).stamp or artifact.shape is not None or artifact.format != "json":
+            # The stamp is that of a file on the other machine.
+            record.outcome.artifact = structs.replace(artifact, stamp=0, shape=shape_to_keep(artifact))
         return self._transaction.put(
             record_id.to_bytes(8), _encode(record), overwrite=False, db=self._records
         )
 
     def place(self, record: Record, outranks: Callable[[Record], bool]) -> None:
-        """Make it the first candidate of its key, but for those at the front that outrank it."""
-        entries = [entry for entry in self._entries(record) if entry[1] != record.id]
-        ahead = len(list(takewhile(lambda entry: outranks(self._record(entry[1])), entries)))
-        entries.insert(min(ahead, MAX_CANDIDATES - 1), (record.run_hash.encode(), record.id))
+        """Make it the first candidate of its key, but for those that outrank it.
+
+        Those count that lead, since the first is the pin, and those with its run hash wherever they are.
+        """
+        entries, run_hash = [e for e in self._entries(record) if e[1] != record.id], record.run_hash.encode()
+        ahead = 0
+        for place, (their_hash, each) in enumerate(entries):
+            if (place == ahead or their_hash == run_hash) and outranks(self._record(each)):
+                ahead = place + 1
+        entries.insert(min(ahead, MAX_CANDIDATES - 1), (run_hash, record.id))
         packed = b"".join([ENTRY.pack(*entry) for entry in entries[:MAX_CANDIDATES]])
         self._transaction.put(_name(record), packed, db=self._index)
         self._placed[record.node].append(record)

@@ -36,7 +36,7 @@ class Rest(Struct, frozen=True, array_like=True):
 
 
 class Want(Struct, frozen=True, array_like=True):
-    node: Name
+    node: Annotated[str, Meta(min_length=1, max_length=4096)]
     definition: Name
     mark: Mark = Mark()
     rest: Rest | None = None
