@@ -20,7 +20,7 @@ class ParallelError:
         return f"ParallelError({self.error!r})"
 
 
-def _call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+def call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
     import traceback
 
     results = []
@@ -32,7 +32,7 @@ def _call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
     return results
 
 
-fan_out = _call_in_turn
+fan_out = call_in_turn
 """How branches are run. A worker replaces it; outside a run (in a unit test) they are plain calls."""
 in_barcas_process = False
 """Whether it is Barca that imports the project in this process, and calls its steps."""

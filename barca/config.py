@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from barca.cluster_settings import FROM_CLUSTER, Cluster, load_cluster
 from barca.errors import UsageError, suggest
 from barca.remote_settings import Access, Remote, load_options, load_remote
 from barca.server_settings import ServerAddress, Serving, server_address
@@ -32,7 +33,8 @@ _KEYS: dict[str, Any] = {
         "storage_options": _TABLES,
     },
     "cache": {"max_size": _SIZE},
-    "execution": {"capacity": _WHOLE, "pool_size": _WHOLE},
+    "execution": {"capacity": _WHOLE, "pool_size": _WHOLE, "ray_address": _TEXT},
+    "cluster": {"exclude": _PATTERNS, "max_project_size": _TEXT, "node_wait": _SECONDS},
     "server": {
         "url": _TEXT,
         "drain_timeout": _SECONDS,
@@ -90,6 +92,7 @@ class Settings(Struct, frozen=True):
     server: ServerAddress | None
     serving: Serving
     is_client: bool  # a server is configured, whether or not this command uses it
+    cluster: Cluster | None
     served: bool = False  # `barca serve` is asking
 
     @property
@@ -156,11 +159,12 @@ def settings_from(
         (execution.get("capacity"), "[execution] capacity"),
         (0, "pool size"),
     )
-    available = cores()
+    available, cluster = cores(), load_cluster(toml, environ)
     pool_size, pool_source = _first(
         (_whole(variables, "BARCA_POOL_SIZE"), "BARCA_POOL_SIZE"),
         (execution.get("pool_size"), "[execution] pool_size"),
-        (capacity, capacity_source) if 0 < capacity < available else (available, "cores"),
+        (capacity if capacity and (cluster or capacity < available) else None, capacity_source),
+        (available, FROM_CLUSTER if cluster else "cores"),
     )
     remote, access = _remote(toml.get("remote", {}), variables, dict(environ), root, env)
     return Settings(
@@ -183,6 +187,7 @@ def settings_from(
         remote=remote,
         access=access,
         telemetry=load_telemetry(environ),
+        cluster=cluster,
         server=server_address(
             toml.get("server", {}),
             variables,

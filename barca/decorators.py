@@ -28,6 +28,9 @@ if TYPE_CHECKING:
         tags: Mapping[str, str] | None
         env: Sequence[str] | None
         weight: int
+        gpus: float
+        memory: str | int
+        resources: Mapping[str, float] | None
 
     class CheckOptions(StepOptions, total=False):
         blocking: bool
@@ -53,7 +56,7 @@ else:
 
 _SENSOR = (
     *("name", "partitions", "serializer", "freshness", "timeout_seconds", "retries", "retry_backoff"),
-    *("description", "tags", "env", "weight"),
+    *("description", "tags", "env", "weight", "gpus", "memory", "resources"),
 )
 _TASK = (*_SENSOR, "inputs", "batch")
 _CHECK = ("blocking", *(name for name in _SENSOR if name not in ("partitions", "serializer", "freshness")))

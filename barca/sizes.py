@@ -36,17 +36,22 @@ def parse_limit(given: object, source: str) -> Limit:
     text = str(given).strip()
     if text.lower() == "off":
         return Limit("off", source)
-    if found := _SIZE.fullmatch(text.lower()):
-        number, unit, prefix, binary = found.groups()
-        if unit == "%":
-            if 0 < float(number) <= 100:
-                return Limit(text, source, percent=float(number))
-        else:
-            whole, _, fraction = number.partition(".")
-            scale = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
-            if size := int(whole + fraction) * scale // 10 ** len(fraction):
-                return Limit(text, source, size)
+    if size := parse_size(text):
+        return Limit(text, source, size)
+    if (found := _SIZE.fullmatch(text)) and found[2] == "%" and 0 < float(found[1]) <= 100:
+        return Limit(text, source, percent=float(found[1]))
     raise UsageError(f"invalid cache size {given!r} ({source})", _FORMS)
+
+
+def parse_size(given: object) -> int:
+    """In bytes, or 0 if it is no size."""
+    found = _SIZE.fullmatch(str(given).strip().lower())
+    if not found or found[2] == "%":
+        return 0
+    number, _, prefix, binary = found.groups()
+    whole, _, fraction = number.partition(".")
+    scale = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+    return int(int(whole + fraction) * scale // 10 ** len(fraction))
 
 
 def human(size: float) -> str:

@@ -58,6 +58,12 @@ class Cluster:
         options = {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "gcs_address": self.address}
         return self._start(hide, options, environ or {})[0]
 
+    def demand(self):
+        """The waiting requests, as the autoscaler is told of them."""
+        head = self.nodes[0]
+        print(file=head.stdin, flush=True)
+        return json.loads(head.stdout.readline())
+
     def kill(self, node):
         """As a power cut would: every process of the node stops before any hears of another's end."""
         pids = [node.pid, *family.descendants(node.pid)]
@@ -103,6 +109,7 @@ def _be_a_node(options):
     import time
 
     from ray._private import node, parameter, services
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
     family.adopt_orphans()
     services.start_api_server = lambda *arguments, **keywords: ("", None)
@@ -122,7 +129,10 @@ def _be_a_node(options):
     while started.node_id not in {each.hex() for each in started.get_gcs_client().get_all_node_info()}:
         time.sleep(0.05)
     print(started.gcs_address, flush=True)
-    sys.stdin.read()  # until the tests' process has ended
+    for _ in sys.stdin:  # until the tests' process has ended
+        waiting = get_cluster_resource_state(started.get_gcs_client()).pending_resource_requests
+        bundles = [dict(each.request.resources_bundle) for each in waiting for _ in range(each.count)]
+        print(json.dumps(bundles), flush=True)
     for pid in family.descendants(os.getpid()):
         family.kill(pid)
 

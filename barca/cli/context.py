@@ -166,6 +166,13 @@ server_options = options(
     ),
     local_option,
 )
+ray_option = click.option(
+    "--ray",
+    metavar="ADDRESS",
+    expose_value=False,
+    callback=lambda context, _, address: address and context.obj.environ.update(BARCA_RAY_ADDRESS=address),
+    help="Run the steps on this Ray cluster: HOST:PORT or auto. With local, on this machine.",
+)
 partition_option = click.option(
     "--partition",
     multiple=True,

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from barca.runtime.running import Workers
 
 
-def serve(listening: int, private: bool, idle_seconds: int) -> None:
-    run_engine(listening, private, idle_seconds, _load_command)
+def serve(listening: int, private: bool, idle_seconds: int, eager: bool) -> None:
+    run_engine(listening, private, idle_seconds, eager, _load_command)
 
 
 def _load_command() -> "Command":

@@ -15,6 +15,7 @@ from barca.cli.context import (
     options,
     output_options,
     partition_option,
+    ray_option,
     server_options,
 )
 from barca.cli.progress import Progress
@@ -50,6 +51,7 @@ _run_options = options(
     click.option("--agent", is_flag=True, help="Print a line per step in place of the progress bar."),
     output_options,
     env_option,
+    ray_option,
     server_options,
     click.pass_obj,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from barca.cli import render
-from barca.cli.context import Context, env_option, format_options, server_options
+from barca.cli.context import Context, env_option, format_options, ray_option, server_options
 from barca.cli.progress import Progress
 from barca.cli.server_log import ServerLog
 from barca.config import cores
@@ -37,6 +37,7 @@ _SECONDS = click.FloatRange(0, 10**9)
     "--drain-timeout", type=_SECONDS, metavar="SECONDS", help="How long runs may go on after SIGTERM. [30]"
 )
 @env_option
+@ray_option
 @click.pass_obj
 def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given: Any) -> int:
     """Serve the project: schedules, a run queue, the team's ledger, a web UI and metrics.

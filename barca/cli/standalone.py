@@ -57,7 +57,7 @@ def _run_here_or_start_engine(argv: list[str]) -> int:
     _report_crashes(argv)
     try:
         return main(argv, cwd, dict(os.environ), None)
-    except NeedsEngine:
+    except NeedsEngine as need:
         from barca.runtime.engine.control import run_on_engine
 
-        return run_on_engine(argv)
+        return run_on_engine(argv, eager=not need.on_cluster)

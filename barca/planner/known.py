@@ -23,7 +23,8 @@ class Need(Enum):
 
     NOTHING = 0
     RANGES = 1  # only lazy inputs read it
-    WHOLE = 2
+    INPUT = 2  # a step reads all of it
+    WHOLE = 3
 
 
 class Known(Protocol):

@@ -11,6 +11,8 @@ from barca.planner.declaring.annotations import Wanted
 from barca.planner.declaring.constants import NodeRef
 
 Upstream = NodeRef | markers.asset_ref
+Needs = tuple[tuple[str, float], ...]
+"""What a step asks for besides CPUs, by Ray's names: `GPU`, `memory` and the cluster's own resources."""
 
 
 class Expression(Struct, frozen=True):
@@ -64,6 +66,7 @@ class Node(Struct, frozen=True, kw_only=True):
     tags: dict[str, str] = {}
     env: list[str] = []
     weight: int = 1
+    needs: Needs = ()
     deterministic: bool = True
     cutoff: bool = False
     sinks: tuple[Sink, ...] = ()

@@ -113,8 +113,8 @@ def _needs(plan: Plan) -> dict[Table, Need]:
     """The inputs of a step that has only just been found lost are left to the next plan."""
     needs = dict.fromkeys(plan.tables.values(), Need.NOTHING)
     for link in (link for table in needs if table.steps for link in table.links if link.edge.loaded):
-        lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.WHOLE
-        needs[link.source] = Need.RANGES if lazy else Need.WHOLE
+        lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.INPUT
+        needs[link.source] = Need.RANGES if lazy else Need.INPUT
     outputs = (plan.tables[node] for node in plan.scope.outputs)
     return needs | {table: Need.WHOLE for table in outputs if table.opened and _is_read(plan, table)}
 

@@ -41,7 +41,16 @@ UNSET = "unset"
 @cache
 def counts(name: str) -> bool:
     """Whether reading this variable makes a result depend on it, when it is not declared."""
-    return not _CREDENTIAL.search(name) and not _MACHINE_FACT.fullmatch(name)
+    return not _CREDENTIAL.search(name) and not is_of_machine(name)
+
+
+def is_of_machine(name: str) -> bool:
+    return bool(_MACHINE_FACT.fullmatch(name))
+
+
+def quoted_words(source: bytes) -> set[str]:
+    """The strings of a source file that could be a variable's name."""
+    return {word.decode() for word in re.findall(rb"""["'](\w+)(?=["'])""", source)}
 
 
 def is_settings_library(module: str) -> bool:

@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 LOGICAL_CPUS = 1024
@@ -104,6 +105,26 @@ def attach(address: str) -> str:
     logging.lastResort.setLevel(logging.WARNING)
     ray.init(address=address, log_to_driver=False, configure_logging=False)
     return str(ray.get_runtime_context().get_job_id())
+
+
+def detach() -> None:
+    import ray
+
+    ray.shutdown()
+
+
+def take_settings(environ: Mapping[str, str]) -> None:
+    """Replace the engine's settings of Ray, its token among them, with those of the caller."""
+    from ray import _raylet
+
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH"):
+        del os.environ[name]
+    # `attach` is given the address, and the caller's home may have the token.
+    os.environ.update({n: v for n, v in environ.items() if n == "HOME" or n.startswith("RAY_")})
+    os.environ.pop("RAY_ADDRESS", None)
+    private: Any = _raylet
+    private.Config.initialize("")
+    private.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def become_worker(argv: list[str]) -> None:

@@ -21,8 +21,8 @@ MARK = b"\0barca:" + os.urandom(4).hex().encode()
 MARK_DIGITS = 14
 
 
-def mark(task: int, position: int) -> bytes:
-    return b"%s%08x%06x" % (MARK, task, position)
+def mark(task: int, position: int, start: bytes = MARK) -> bytes:
+    return b"%s%08x%06x" % (start, task, position)
 
 
 def frame(payload: bytes) -> bytes:
@@ -56,6 +56,7 @@ class Setup(Struct):
     umask: int
     digests: Digests
     store: Settings | None  # only with a remote store
+    mark: bytes = MARK  # the run's, which only a fork of its engine has already
 
 
 class NodeSpec(Struct):
@@ -130,6 +131,7 @@ class Chunk(Struct):
     nodes: dict[int, NodeSpec]
     jobs: list[Job | BranchJob | WriteJob]
     lease: float
+    cargo: dict[str, bytes | range] = {}  # for another node, by path: an input, or its references' positions
 
 
 class Warm(Struct):
@@ -168,4 +170,33 @@ class FanOut(Struct, tag=3, array_like=True):
     calls: list[bytes]
 
 
-Report = Began | Result | FanOut
+class Seen(Struct, tag=4, array_like=True):
+    """A Ray task that a step of this node started is about to read these, and waits for an answer."""
+
+    node: int
+    reads: Reads
+
+
+# From a worker on another node, for the pool alone.
+
+
+class Piece(Struct, tag=5, array_like=True):
+    """Of an artifact. The last has the digest of the whole."""
+
+    path: str
+    data: bytes
+    digest: str
+    offset: int
+
+
+class Ready(Struct, tag=6, array_like=True):
+    """A task is about to start, and waits to hear that the run knows of all before it."""
+
+
+class Ended(Struct, tag=7, array_like=True):
+    task: int
+
+
+Report = Began | Result | FanOut | Seen | Piece | Ready | Ended
+VANISHED = "(in the object store)"
+"""As `Result.damaged`: a large result went with its node before it was written."""

@@ -24,12 +24,18 @@ if TYPE_CHECKING:
 class NeedsEngine(Exception):
     """A step has to run and no engine is up. Nothing but sinks has been written."""
 
+    def __init__(self, on_cluster: bool) -> None:
+        self.on_cluster = on_cluster
+
 
 class Workers(Protocol):
     """Where a run gets its Ray job from."""
 
     def pool(self, wanted: "Warm", pristine: bool, project_modules: set[str]) -> "Pool":
         """With `pristine`, no worker may have imported a package ahead of the project."""
+
+    def release(self) -> None:
+        """The run joins a cluster itself, and wants no job on this machine."""
 
     def exit_status(self, pid: int) -> int | None:
         """A dead worker's exit code, or minus its signal."""
@@ -55,7 +61,7 @@ def execute(
         sinks = Sinks(project, observer)
         plan = sinks.catch_up(plan)
     if plan.ready and workers is None:
-        raise NeedsEngine
+        raise NeedsEngine(on_cluster=bool(project.settings.cluster))
     sync = None
     if project.settings.remote:
         from barca.runtime.syncing import Sync

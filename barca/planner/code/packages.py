@@ -73,6 +73,19 @@ class Packages:
     def has(self, module: str) -> bool:
         return module in self._entries
 
+    def is_distribution(self, name: str) -> bool:
+        return name in self._distributions
+
+    def version_of(self, name: str) -> str:
+        """Of one of the names that `versions` gives."""
+        if name in self._distributions:
+            return self.everything[name]
+        return "unversioned" if self.has(name) else ABSENT
+
+    @cached_property
+    def everything(self) -> dict[str, str]:
+        return {name: _exact_version(*found) for name, found in self._distributions.items()}
+
     def versions(self, module: str) -> dict[str, str]:
         """The distributions that provide a top-level module, and all that they require."""
         if module not in self._versions:

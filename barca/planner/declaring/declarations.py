@@ -20,6 +20,7 @@ from barca.planner.declaring.annotations import wanted
 from barca.planner.declaring.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
 from barca.planner.declaring.groups import Declared, read_group
 from barca.planner.declaring.hidden import refuse_hidden_nodes
+from barca.planner.declaring.needs import NEEDS_OPTIONS, needs_from
 from barca.planner.declaring.unused import unused_parameters
 from barca.planner.keys import checked_keys
 from barca.planner.nodes import Expression, Input, Node, Sink, Upstream
@@ -53,6 +54,7 @@ _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "tags": (lambda v: isinstance(v, dict) and _is_names(list(v)), "a dict with names for keys"),
     "env": (_is_names, "a list of variable names"),
     "weight": (_is_whole, "a whole number of at least 1"),
+    **NEEDS_OPTIONS,
     "deterministic": (lambda v: isinstance(v, bool), "True or False"),
     "cutoff": (lambda v: isinstance(v, bool), "True or False"),
     "blocking": (lambda v: isinstance(v, bool), "True or False"),
@@ -141,6 +143,7 @@ class Declarations:
                 if not is_valid(value):
                     raise error_at(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
                 options[name] = list(value) if name == "env" else value
+        options["needs"] = needs_from(*(options.pop(name, None) for name in NEEDS_OPTIONS))
         options["tags"] = {tag: str(value) for tag, value in options.get("tags", {}).items()}
         if "freshness" in given:
             options |= self._freshness(statement, given["freshness"])

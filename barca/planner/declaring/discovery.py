@@ -60,7 +60,7 @@ def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator
     shaped = settings.exclude or settings.include is not None
     for name, entry in sorted(listed, key=lambda item: item[0]):
         parts = os.path.relpath(entry.path, settings.root).split(os.sep) if shaped else []
-        if any(_matches(_segments(pattern), parts) for pattern in settings.exclude):
+        if is_excluded(settings.exclude, os.sep.join(parts)):
             continue
         is_folder = _is_folder(entry)
         if settings.include is not None:
@@ -78,6 +78,11 @@ def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator
                 yield entry.path
         elif not entry.is_symlink() or _may_follow(settings.root, entry.path, links_followed):
             yield from _walk(settings, entry.path, links_followed)
+
+
+def is_excluded(patterns: list[str], name: str) -> bool:
+    """Whether one of the patterns matches this path, which is relative to the root."""
+    return any(_matches(_segments(pattern), name.split(os.sep)) for pattern in patterns)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -46,7 +46,11 @@ class Clock:
         recall_at = flight.began + flight.lease if len(flight.work) > flight.done + 1 else inf
         limit = inf if flight.large or isinstance(work, Write) else table_of(work).node.timeout_seconds
         if now >= min(recall_at, flight.since + limit):
-            self._pool.drain(flight.worker)  # the run itself may have been held up
+            # The run itself may have been held up, or a report be on its way from another node.
+            if not self._pool.has_heard(
+                flight.worker, recall_at if now >= recall_at else flight.since + limit
+            ):
+                return inf
             if now >= recall_at and not flight.over:
                 # The worker looks at the clock after each report. So of the jobs that have not reported
                 # by now, only the first can have started, and the rest are taken back without a word.

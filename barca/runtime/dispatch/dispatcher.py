@@ -6,13 +6,14 @@ is the one that killed it; the jobs behind that one never started, and are hande
 
 import signal
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from math import inf
 from typing import Any
 
 from barca.config import Settings
 from barca.errors import InfraError
+from barca.planner.evidence import reads_id
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, input_rows, is_run_here
 from barca.planner.records import BREAKPOINT, Failure, Outcome
@@ -24,14 +25,15 @@ from barca.runtime.dispatch.fusion import LEASE_IN_DISPATCHES, Fusion
 from barca.runtime.dispatch.gate import Gate
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.dispatch.output import Printed
-from barca.runtime.dispatch.pool import Pool, Worker
+from barca.runtime.dispatch.pool import Lost, Pool, Worker
 from barca.runtime.events import Observer
-from barca.runtime.messages import Began, BranchJob, Chunk, FanOut, Job, Report, Result, WriteJob
+from barca.runtime.messages import Began, BranchJob, Chunk, FanOut, Job, Report, Result, Seen, WriteJob
 from barca.store.artifacts import key_suffix
 from barca.store.ledger import Ledger
 
 _MAX_WRITER_CRASHES = 3
 _MAX_FALSE_STARTS = 20
+_MAX_LOSSES = 5
 _FEW_JOBS = 8
 
 
@@ -50,9 +52,8 @@ class Dispatcher:
     ) -> None:
         self._plan, self._fusion, self._pool, self._ledger = plan, fusion, pool, ledger
         self._settings, self._observer, self._exit_status = settings, observer, exit_status
-        self._jobs = Jobs(
-            plan, settings.state_folder, may_share=min(settings.capacity, settings.pool_size) > 1
-        )
+        self._room = room = fusion.room
+        self._jobs = Jobs(plan, settings.state_folder, min(room.capacity, room.pool_size) > 1, pool.distant)
         self._flights: dict[int, Flight] = {}
         self._on_worker: dict[Worker, Flight] = {}
         self._names: dict[int, str] = {}  # of ended tasks, for what a step's threads print afterwards
@@ -61,6 +62,7 @@ class Dispatcher:
         self._clock = Clock(pool, observer, settings.progress_seconds, self._hand_back)
         self._cancel_by = inf
         self._false_starts = 0
+        self._losses = Counter[str]()
         self.libraries: set[str] = set()
         self.most_at_once = 0
         self.gate: Gate | None = None
@@ -98,19 +100,26 @@ class Dispatcher:
         if now >= self._cancel_by:
             self._writes.clear()
         for flight in list(self._flights.values()):
-            if now >= self._cancel_by and not flight.worker:
+            if now < self._cancel_by and any(isinstance(work, Write) for work in flight.work):
+                continue
+            if not flight.worker and (self._pool.withdraw(flight.task) or now >= self._cancel_by):
                 self._land(flight)
-            elif now >= self._cancel_by or not any(isinstance(work, Write) for work in flight.work):
+            else:
                 interrupt(flight, self._cancel_by - now)
 
     def reported(self, worker: Worker, report: Report) -> bool:
         if isinstance(report, Began):
             self._began(worker, report.task)
+        elif isinstance(report, Seen):
+            identity = reads_id(report.reads)
+            self._ledger.new_reads[identity] = report.reads
+            self._pool.nested_reads.setdefault(report.node, set()).add(identity)
+            worker.send(None)
         elif not (flight := self._on_worker.get(worker)):
             pass
         elif isinstance(report, FanOut):
             self._fans.open(flight, report.calls)
-        else:
+        elif isinstance(report, Result):
             flight.since = flight.announced = time.monotonic()
             self._keep_evidence(report)
             first = report.outcomes[0] if report.outcomes else None
@@ -129,6 +138,8 @@ class Dispatcher:
             if flight and position < len(flight.work)
             else self._names.get(task)
         )
+        if not task and position:  # from a step's own Ray task, whose worker knows only the node
+            name = list(self._plan.tables)[position - 1]
         if name:
             self._ledger.log.add(name, stream, lines)
             self._observer.printed(name, stream, lines)
@@ -149,7 +160,7 @@ class Dispatcher:
         if error and worker:
             self._crashed(flight, worker, error)
             return
-        self._false_starts += not flight.began
+        self._false_starts += not flight.began and not isinstance(error, Lost)
         if self._false_starts > _MAX_FALSE_STARTS:
             raise InfraError(
                 f"Ray cannot start a worker: {error}", "Run `barca engine stop`, then the command again."
@@ -161,7 +172,10 @@ class Dispatcher:
         if self._writes or any(flight.done < len(flight.work) for flight in self._flights.values()):
             return False
         return self.cancelled or not (
-            self._fans.head or self._fusion.head(idle=True) or self._fusion.next_due
+            self._fans.head
+            or self._fusion.head(idle=True)
+            or self._fusion.next_due
+            or self._fusion.has_parked
         )
 
     def _began(self, worker: Worker, task: int) -> None:
@@ -187,7 +201,7 @@ class Dispatcher:
         settings = self._settings
         while True:
             active = [flight.weight for flight in self._flights.values() if not flight.waiting]
-            slots, room = settings.pool_size - len(active), settings.capacity - sum(active)
+            slots, room = self._room.pool_size - len(active), self._room.capacity - sum(active)
             head: Work | None = self._writes[0] if self._writes else None
             if not head and not self.cancelled:
                 head = self._fans.head or self._fusion.head(idle=not self._flights)
@@ -228,7 +242,9 @@ class Dispatcher:
                 earlier[each[0]] = position
             chunk.jobs.append(job)
         flight = Flight(work, weight, lease, depth)
-        flight.task, flight.value = self._pool.submit(chunk, weight, shared)
+        near = work[0].maker if isinstance(work[0], Write) else None
+        flight.task, flight.value = self._pool.submit(chunk, weight, shared, flight.needs, near)
+        self._room.hold(flight.needs)
         self._flights[flight.task] = flight
 
     def _keep_evidence(self, result: Result) -> None:
@@ -253,8 +269,14 @@ class Dispatcher:
                     f"TimeoutError: {name_of(work)} ran past its timeout_seconds={limit:g}",
                     where and where.rpartition("\n")[0],
                 )
+        if self._pool.nested_reads and (nested := self._pool.nested_reads.get(table_of(work).rank)):
+            for outcome in result.outcomes:
+                outcome.reads = (*(outcome.reads or ("",)), *sorted(nested))
         if isinstance(work, Branch):
             self._fans.ended(work, result)
+        elif isinstance(work, Write) and result.damaged:
+            self._fusion.release(work.step)
+            self._plan.put_off(work.step)
         elif isinstance(work, Write):
             self._write_ended(work, result.outcomes[0])
         elif not result.outcomes:
@@ -303,7 +325,7 @@ class Dispatcher:
         self._job_ended(flight, result)
         if step.state is State.MADE:
             self._jobs.in_store[step.table, step.index] = (flight.value, step)
-            self._writes.append(Write(step))
+            self._writes.append(Write(step, flight.worker))
 
     def _write_ended(self, write: Write, written: Outcome) -> None:
         step, failure = write.step, written.failure
@@ -320,9 +342,12 @@ class Dispatcher:
 
     def _crashed(self, flight: Flight, worker: Worker, error: BaseException | None) -> None:
         worker.kill()  # which does not change the status of one that is ending already
-        if work := flight.current:
+        work = flight.current
+        if work and isinstance(error, Lost) and self._may_repeat(work):
+            self._observer.note(f"{name_of(work)} runs again: {error}")
+        elif work:
             # An error that Ray passes on from the worker has a `cause`: then the worker was still alive.
-            ask = not flight.interrupted and not hasattr(error, "cause")
+            ask = not (flight.interrupted or hasattr(error, "cause") or self._pool.distant)
             ending = _ending(self._exit_status(worker.pid) if ask else None, error)
             failure = Failure(f"worker for {name_of(work)} {ending}", worker_exit=ending)
             count = len(work) if isinstance(work, list) else 1
@@ -330,8 +355,14 @@ class Dispatcher:
             self._job_ended(flight, Result([Outcome(failure=failure, elapsed=elapsed) for _ in range(count)]))
         self._land(flight)
 
+    def _may_repeat(self, work: Work) -> bool:
+        """What was lost with its node, free of its `retries=`. It may be what ends the nodes, though."""
+        self._losses[name := name_of(work)] += 1
+        return table_of(work).node.kind != "task" and self._losses[name] <= _MAX_LOSSES
+
     def _land(self, flight: Flight) -> None:
         flight.over = True
+        self._room.free(flight.needs)
         self._names[flight.task] = name_of(flight.work[max(flight.done - 1, 0)])
         self._names.pop(flight.task - 10_000, None)
         del self._flights[flight.task]

@@ -16,6 +16,7 @@ from barca.planner.tables import State, Step, Table
 from barca.runtime.dispatch.dispatcher import Dispatcher
 from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.pool import Pool
+from barca.runtime.dispatch.room import Room
 from barca.runtime.events import Observer
 from barca.runtime.keeping import export_meanwhile
 from barca.runtime.messages import Setup, Warm
@@ -44,6 +45,7 @@ class Driver:
     ) -> None:
         self._project, self._observer, self._workers, self._run = project, observer, workers, run
         self._sinks, self._sync = sinks, sync
+        self._room = Room(project.settings)
         self._planning = False
         self._interrupts = 0
         self._awaited: set[Table] = set()
@@ -58,7 +60,9 @@ class Driver:
         progress.run = self._run.number
         timing.mark("enter run")
         pristine = any(file.changes_environment for file in files)
-        pool = self._workers.pool(wanted, pristine, set(snapshot.modules))
+        pool = (
+            self._join() if settings.cluster else self._workers.pool(wanted, pristine, set(snapshot.modules))
+        )
         umask = os.umask(0o077)
         os.umask(umask)
         store = settings if settings.remote else None
@@ -89,6 +93,8 @@ class Driver:
             timing.mark("end workers")
         if dispatcher.cancelled:
             self._run.status = "cancelled"
+        if settings.cluster:
+            return plan
         workers = min(settings.pool_size, max(most_at_once, 2))
         ahead, url = (
             [] if pristine else sorted(packages),
@@ -96,6 +102,14 @@ class Driver:
         )
         self._workers.expect(project, Warm(settings.root, workers, settings.environ, ahead, url))
         return plan
+
+    def _join(self) -> Pool:
+        from barca.runtime.network.head.pool import ClusterPool
+
+        self._workers.release()
+        pool = ClusterPool(self._project, self._observer)
+        self._room = pool.nodes.room
+        return pool
 
     def _plan_again(self, plan: Plan, lost_before: int) -> Plan | None:
         """None if every needed artifact is there. Ctrl-C strikes at once, since this may wait for a store."""
@@ -114,7 +128,13 @@ class Driver:
         project, settings, observer = self._project, self._project.settings, self._observer
         ledger = project.cache.ledger
         fusion = Fusion(
-            plan, ledger.locks, settings.capacity, settings.dispatch_seconds, project.ask, self._note_wait
+            plan,
+            ledger.locks,
+            self._room,
+            settings.dispatch_seconds,
+            project.ask,
+            self._note_wait,
+            pool.distant,
         )
         dispatcher = Dispatcher(plan, fusion, pool, ledger, settings, observer, self._workers.exit_status)
         fusion.before_task = partial(self._note_task, plan) if settings.served else None

@@ -28,8 +28,8 @@ class Branch:
 class Write:
     """Persisting a step's large result from the object store."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, step: Step, maker: Worker | None) -> None:
+        self.step, self.maker = step, maker
         self.crashes = 0
 
 
@@ -39,6 +39,7 @@ Work = list[Step] | Branch | Write
 class Flight:
     def __init__(self, work: list[Work], weight: int, lease: float, depth: int) -> None:
         self.work, self.weight, self.lease, self.depth = work, weight, lease, depth
+        self.needs = work[0][0].table.node.needs if isinstance(work[0], list) else ()
         self.task = 0
         self.value: Any = None  # the reference to a large result
         self.worker: Worker | None = None

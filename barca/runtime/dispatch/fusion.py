@@ -13,9 +13,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from barca.planner.nodes import Needs
 from barca.planner.plan import Plan
 from barca.planner.tables import State, Step, Table
 from barca.runtime.dispatch.batching import Ask, group
+from barca.runtime.dispatch.room import Room
 from barca.store.locks import Locks, claims_place
 
 LEASE_IN_DISPATCHES = 50
@@ -33,16 +35,20 @@ class Fusion:
         self,
         plan: Plan,
         locks: Locks,
-        capacity: int,
+        room: Room,
         dispatch_seconds: float,
         ask: Ask,
         on_wait: Callable[[Step], None],
+        distant: bool,
     ) -> None:
-        self._plan, self._locks, self._capacity, self._ask = plan, locks, capacity, ask
+        self._distant = distant
+        self._plan, self._locks, self.room, self._ask = plan, locks, room, ask
         self._lease = LEASE_IN_DISPATCHES * dispatch_seconds
         self._dispatch_seconds = dispatch_seconds
         self._chains: deque[Call] = deque()
         self._queue: deque[Call] = deque()
+        self._parked: dict[Needs, deque[Call]] = {}  # until what they need is free, so that others may pass
+        self._front = self._queue
         self._later: list[tuple[float, int, Call]] = []
         self._ungrouped: dict[Table, list[Step]] = {}
         self._costs: dict[Table, float] = {}
@@ -55,24 +61,34 @@ class Fusion:
     def next_due(self) -> float | None:
         return self._later[0][0] if self._later else None
 
+    @property
+    def has_parked(self) -> bool:
+        return any(self._parked.values())
+
     def weight(self, table: Table) -> int:
-        return min(table.node.weight, self._capacity)
+        return min(table.node.weight, self.room.capacity)
 
     def head(self, idle: bool) -> Call | None:
         """The call that is next in line. `idle` says that nothing is running."""
         self._gather(idle)
-        for queue in (self._chains, self._queue):
-            while queue and not any(step.state is State.DUE for step in queue[0]):
-                queue.popleft()
-            if queue:
-                return queue[0]
+        freed = [queue for needs, queue in self._parked.items() if self.room.fits(needs)]
+        for queue in (*freed, self._chains, self._queue):
+            while queue:
+                needs = queue[0][0].table.node.needs
+                if not any(step.state is State.DUE for step in queue[0]):
+                    queue.popleft()
+                elif needs and not self.room.fits(needs):
+                    self._parked.setdefault(needs, deque()).append(queue.popleft())
+                else:
+                    self._front = queue
+                    return queue[0]
         return None
 
     def take(self, free_slots: int) -> tuple[list[Call], float]:
         """The calls of the next task, now claimed and started, and its lease."""
-        queue = self._chains or self._queue
+        queue = self._front
         first = queue[0][0].table
-        weight, lease = first.node.weight, self._lease
+        lease = self._lease
         # Work worth less than a task of its own is not spread over the free workers.
         share = max(
             -(-len(queue) // free_slots),
@@ -106,7 +122,7 @@ class Fusion:
                     below.state is State.DUE
                     and inputs_here[below] == below.unavailable
                     and fusable
-                    and below.table.node.weight == weight
+                    and _ask_the_same(below.table, first)
                 ):
                     following.append([below])
         return calls, lease
@@ -144,6 +160,7 @@ class Fusion:
                 (self._chains if _follows_its_key(step.table) else self._queue).append([step])
         # A batch is grouped once all its keys are decided and its inputs are written.
         stuck = idle and not (self._chains or self._queue or self._later or self._plan.awaited_sinks)
+        stuck = stuck and not self.has_parked
         for table, steps in list(self._ungrouped.items()):
             if stuck or not any(link.outlet.steps for link in table.links):
                 del self._ungrouped[table]
@@ -157,7 +174,7 @@ class Fusion:
     def _may_join(self, table: Table, first: Table) -> bool:
         """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
         return table is first or (
-            table.node.is_cached and first.node.is_cached and table.node.weight == first.node.weight
+            table.node.is_cached and first.node.is_cached and _ask_the_same(table, first)
         )
 
     def _claimed(self, call: Call) -> Call:
@@ -173,6 +190,10 @@ class Fusion:
                 if plan.reuse(step):
                     self.release(step)
             call = [step for step in call if step.state is State.DUE]
+        if self._distant and call and call[0].table.node.kind == "task" and any(s.unsettled for s in call):
+            # An input that is not written yet may be lost with its node, and the task cannot be repeated.
+            self.hand_back([call], _CLAIM_RETRY_SECONDS)
+            return []
         if self.before_task and call and call[0].table.node.kind == "task":
             self.before_task(call[0].table)
         for step in call:
@@ -189,6 +210,10 @@ class Fusion:
 
     def _cost(self, table: Table) -> float:
         return self._costs.get(table, self._usual_cost) + 1e-6
+
+
+def _ask_the_same(table: Table, other: Table) -> bool:
+    return table.node.weight == other.node.weight and table.node.needs == other.node.needs
 
 
 def _follows_its_key(table: Table) -> bool:

@@ -16,7 +16,9 @@ _SURE_TO_RUN = (State.DUE, State.RUNNING)
 
 
 class Jobs:
-    def __init__(self, plan: Plan, state_folder: str, may_share: bool) -> None:
+    def __init__(self, plan: Plan, state_folder: str, may_share: bool, distant: bool = False) -> None:
+        """What is only in the object store of `distant` workers can be lost, so a task's result never is."""
+        self._distant = distant
         self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
         self._specs: dict[Table, NodeSpec] = {}
         self.in_store: InStore = {}
@@ -56,6 +58,7 @@ class Jobs:
         if table.node.batch is None:
             inputs = [self._input(link, first.index, earlier, shared) for link in table.links]
             share = self._may_share and any(below.state in _SURE_TO_RUN for below in first.dependents)
+            share = share and not (self._distant and table.node.kind == "task")
             return Job(table.rank, [values[first.index]], [first.run_hash], inputs, share)
         keys = [values[step.index] for step in steps]
         inputs = [

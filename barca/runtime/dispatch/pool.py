@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from msgspec import msgpack
 
+from barca.planner.nodes import Needs
 from barca.runtime.cluster import LOGICAL_CPUS
 from barca.runtime.dispatch.output import Lines, Printed
 from barca.runtime.family import kill_group
@@ -21,17 +22,21 @@ from barca.runtime.messages import Report, Setup, frame
 from barca.runtime.worker.channel import FINISH
 from barca.runtime.worker.task import perform
 
+Shape = tuple[int, Needs, str]
+"""What a task asks of Ray: CPUs, other resources, and the node that it would best run on."""
 _decode = msgpack.Decoder(Report).decode
 _GATHER_SECONDS = 0.004
 """After hearing of cheap steps, let their reports pile up: each wake costs more than a step does."""
 _EXIT_HANDLER_SECONDS = 10
 
 
+class Lost(Exception):
+    """A task ended through no fault of its steps: its node went, or it could not be placed."""
+
+
 class Worker:
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        data, descriptors, _, _ = socket.recv_fds(connection, 8, 2)
-        self.pid = int.from_bytes(data)
+    def __init__(self, connection: socket.socket, pid: int, descriptors: Sequence[int]) -> None:
+        self.connection, self.pid = connection, pid
         self.outputs = {
             descriptor: (name, Lines())
             for descriptor, name in zip(descriptors, ("stdout", "stderr"), strict=False)
@@ -64,16 +69,19 @@ class Listener(Protocol):
 
 
 class Pool:
-    def __init__(self, address: str) -> None:
+    distant = False  # whether a worker can vanish with its machine
+
+    def __init__(self, server: socket.socket) -> None:
         self.workers: list[Worker] = []
         self.listener: Listener | None = None
-        self._address = address
+        self._address = server.getsockname()
         self._setup: Setup | None = None
         self._tasks = 0
-        self._functions: dict[int, Any] = {}
+        self._functions: dict[Shape, Any] = {}
         self._ended: deque[tuple[int, BaseException | None]] = deque()
         self._busy = False
-        self._server = socket.create_server(address, family=socket.AF_UNIX, backlog=LOGICAL_CPUS)
+        self.nested_reads: dict[int, set[str]] = {}  # by node, what its steps' own Ray tasks have read
+        self._server = server
         self._woken, self._wake = os.pipe()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
@@ -85,22 +93,39 @@ class Pool:
         for worker in self.workers:
             worker.send(setup)
 
-    def submit(self, work: object, cpus: int, shared: Sequence[Any] = ()) -> tuple[int, Any]:
+    def submit(
+        self,
+        work: object,
+        cpus: int,
+        shared: Sequence[Any] = (),
+        needs: Needs = (),
+        near: Worker | None = None,
+    ) -> tuple[int, Any]:
         """Start a Ray task. Returns its number, and the reference to the large value it may return."""
-        import ray
+        task, _, value = self._start(work, list(shared), (min(cpus, LOGICAL_CPUS), (), ""))
+        return task, value
 
-        if cpus not in self._functions:
-            options: Any = {"num_cpus": min(cpus, LOGICAL_CPUS), "num_returns": 2, "max_retries": 0}
-            self._functions[cpus] = ray.remote(**options)(perform)
+    def withdraw(self, task: int) -> bool:
+        """Give up a task that has not begun, if it may have long to wait. Its end is then not told."""
+        return False
+
+    def has_heard(self, worker: Worker, moment: float) -> bool:
+        """Whether the listener has been told all that the worker sent before this moment, which is past."""
+        self.drain(worker)
+        return True
+
+    def _start(self, work: object, shared: list[Any], shape: Shape) -> tuple[int, Any, Any]:
+        if shape not in self._functions:
+            self._functions[shape] = _remote_function(*shape)
         task = self._tasks = self._tasks + 1
-        done, value = self._functions[cpus].remote(self._address, task, pickle.dumps(work, 5), list(shared))
+        done, value = self._functions[shape].remote(self._address, task, pickle.dumps(work, 5), shared)
 
         def on_end(future: Any) -> None:
             self._ended.append((task, future.exception()))
             self.wake()
 
         done.future().add_done_callback(on_end)
-        return task, value
+        return task, done, value
 
     def wake(self) -> None:
         """End a `poll` early. Safe in any thread or signal handler."""
@@ -124,8 +149,9 @@ class Pool:
                 self._read_output(key.data, key.fd)
             elif key.data in self.workers:
                 self.drain(key.data)
-        while self._ended and self.listener:
-            self.listener.ended(*self._ended.popleft())
+            elif callable(key.data):
+                key.data()
+        self._tell_ended()
 
     def hear_everyone(self) -> None:
         """Including a worker so new that its task ended before its connection was accepted."""
@@ -149,13 +175,7 @@ class Pool:
             alive = False
         for descriptor in list(worker.outputs):
             self._read_output(worker, descriptor, end or not alive)
-        start = 0
-        while (stop := start + 8 + int.from_bytes(unread[start : start + 8])) <= len(unread):
-            if self.listener:
-                self._busy = self.listener.reported(worker, _decode(unread[start + 8 : stop]))
-            start = stop
-        del unread[:start]
-        worker.used |= start > 0
+        self._tell_reports(worker)
         if not alive:
             self._forget(worker)
             if self.listener:
@@ -176,8 +196,31 @@ class Pool:
             self._busy = False
             self.poll(0.1)
 
+    def _tell_reports(self, worker: Worker) -> None:
+        start, unread = 0, worker.unread
+        while (stop := start + 8 + int.from_bytes(unread[start : start + 8])) <= len(unread):
+            self._reported(worker, _decode(unread[start + 8 : stop]))
+            start = stop
+        del unread[:start]
+        worker.used |= start > 0
+
+    def _reported(self, worker: Worker, report: Report) -> None:
+        if self.listener:
+            self._busy = self.listener.reported(worker, report)
+
+    def _tell_ended(self) -> None:
+        while self._ended and self.listener:
+            self.listener.ended(*self._ended.popleft())
+
+    def _tell_printed(self, stream: str, lines: Lines, data: bytes, end: bool) -> None:
+        for printed in lines.feed(data, end):
+            if self.listener:
+                self.listener.printed(stream, printed)
+
     def _accept(self) -> None:
-        worker = Worker(self._server.accept()[0])
+        connection = self._server.accept()[0]
+        pid, descriptors, _, _ = socket.recv_fds(connection, 8, 2)
+        worker = Worker(connection, int.from_bytes(pid), descriptors)
         if not worker.pid:
             return
         self.workers.append(worker)
@@ -197,9 +240,8 @@ class Pool:
                 end = True
         except BlockingIOError:
             data = b""
-        for printed in lines.feed(data, end) if data or end else ():
-            if self.listener:
-                self.listener.printed(name, printed)
+        if data or end:
+            self._tell_printed(name, lines, data, end)
 
     def _forget(self, worker: Worker) -> None:
         self.workers.remove(worker)
@@ -209,3 +251,15 @@ class Pool:
             self._selector.unregister(descriptor)
             os.close(descriptor)
         worker.outputs.clear()
+
+
+def _remote_function(cpus: int, needs: Needs, node: str) -> Any:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    options: Any = {"num_cpus": cpus, "num_returns": 2, "max_retries": 0}
+    if own := dict(needs):
+        options |= {"num_gpus": own.pop("GPU", 0), "memory": own.pop("memory", None), "resources": own}
+    if node:
+        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+    return ray.remote(**options)(perform)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from barca.cluster_settings import FROM_CLUSTER
 from barca.config import Settings
 from barca.errors import UsageError
 from barca.formats import count
@@ -12,6 +13,7 @@ from barca.planner.nodes import Expression, Node
 from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
+from barca.redaction import redact
 from barca.runtime.doctor.examining import Check
 from barca.runtime.events import Observer
 from barca.runtime.project import check_environment
@@ -37,6 +39,9 @@ def capacity(settings: Settings) -> Check:
         f"steps of total weight {settings.capacity} run at once ({settings.capacity_source}), "
         f"in a pool of {settings.pool_size} ({settings.pool_source})"
     )
+    if cluster := settings.cluster:
+        limit = "as many at once as fit" if settings.pool_source == FROM_CLUSTER else detail
+        detail = f"steps run on the Ray cluster at {redact(cluster.address)} ({cluster.source}): {limit}"
     data = {"capacity": settings.capacity, "source": settings.capacity_source}
     return Check(
         "capacity",

@@ -32,15 +32,16 @@ _IDLE_SECONDS = "600"
 _STOP_SECONDS = 30
 
 
-def run_on_engine(argv: list[str]) -> int:
+def run_on_engine(argv: list[str], eager: bool) -> int:
     """Hand a command to the engine, and return its exit code."""
-    return connect(lambda path: client.send(path, argv), outlast=True)
+    return connect(lambda path: client.send(path, argv), outlast=True, eager=eager)
 
 
-def connect(attempt: Callable[[str], T | None], outlast: bool = False) -> T:
+def connect(attempt: Callable[[str], T | None], outlast: bool = False, eager: bool = False) -> T:
     """What `attempt` gives for the socket of an engine, which is started if none takes it.
 
-    With `outlast`, a private engine has ended by the time this returns.
+    With `outlast`, a private engine has ended by the time this returns. An `eager` one starts its Ray
+    without waiting for a run to ask.
     """
     if not (private := is_private_mode()) and (result := attempt(client.engine_socket())) is not None:
         return result
@@ -52,7 +53,7 @@ def connect(attempt: Callable[[str], T | None], outlast: bool = False) -> T:
     said = ""
     for _ in range(_ATTEMPTS):
         awaited = private and outlast
-        process = _start_unless_up(path, private, 1 if private else int(idle), detached=not awaited)
+        process = _start_unless_up(path, private, 1 if private else int(idle), eager, detached=not awaited)
         with process if process and not awaited else nullcontext():
             result = attempt(path)
             if process and (awaited or result is None):
@@ -134,7 +135,7 @@ def checked_folder(create: bool) -> str:
 
 
 def _start_unless_up(
-    path: str, private: bool, idle_seconds: int, detached: bool
+    path: str, private: bool, idle_seconds: int, eager: bool, detached: bool
 ) -> subprocess.Popen[bytes] | None:
     """The socket listens from here on, so commands queue on it while the engine starts.
 
@@ -150,7 +151,9 @@ def _start_unless_up(
         with socket.create_server(path, family=socket.AF_UNIX, backlog=1024) as server:
             # Scrubbed, since every worker of every project starts from it.
             environ = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-            script = f"from {_ENTRY} import serve; serve({server.fileno()}, {private}, {idle_seconds})"
+            script = (
+                f"from {_ENTRY} import serve; serve({server.fileno()}, {private}, {idle_seconds}, {eager})"
+            )
             return subprocess.Popen(
                 [sys.executable, "-P", "-c", _DETACH * detached + script],
                 env=environ | client.start_up_variables(),

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING
 
 from barca.runtime import cluster, family
@@ -20,9 +21,12 @@ _END_SECONDS = 5
 
 
 def run_engine(
-    listening: int, private: bool, idle_seconds: int, load_command: Callable[[], "Command"]
+    listening: int, private: bool, idle_seconds: int, eager: bool, load_command: Callable[[], "Command"]
 ) -> None:
-    """`listening` is the socket that commands arrive on. A `private` engine ends after the first."""
+    """`listening` is the socket that commands arrive on. A `private` engine ends after the first.
+
+    Its Ray starts at once if it is `eager`, or else when a run needs it: one on a cluster never does.
+    """
     commands = socket.socket(fileno=listening)
     instance = Instance(os.path.dirname(commands.getsockname()), os.getpid())
     instance.create()
@@ -32,14 +36,17 @@ def run_engine(
         cluster.import_ray(instance.folder)
         log = os.open(instance.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         ray_ready, ready = os.pipe()
-        engine_alive, _held_until_exit = os.pipe()
+        engine_alive, to_host = os.pipe()
+        start_ray = cache(lambda: os.write(to_host, b"."))
+        if eager:
+            start_ray()
         host = fork(lambda: host_ray(instance, ready, engine_alive, log), keep=(ready, engine_alive, log))
         os.close(ready)
         # Imported while Ray starts.
         from barca.runtime.dispatch import driver  # noqa: F401
         from barca.runtime.engine.server import Server
 
-        server = Server(instance, commands, host, ray_ready, load_command(), private)
+        server = Server(instance, commands, host, start_ray, ray_ready, load_command(), private)
         os.dup2(log, 2)  # until here, an error reaches whoever started the engine
         gc.freeze()  # a collection in a child would otherwise copy every page that it shares
         server.serve(idle_seconds)

@@ -15,10 +15,15 @@ _LAST_WRITES_SECONDS = 0.2
 
 
 def host_ray(instance: Instance, ready: int, engine_alive: int, log: int) -> None:
-    """Closes `ready` once the address is written. `engine_alive` reads as ended when the engine has."""
+    """Starts Ray at the first byte on `engine_alive`, which reads as ended when the engine has.
+
+    Closes `ready` once the address is written.
+    """
+    wanted = threading.Event()
 
     def end_with_engine() -> None:
-        os.read(engine_alive, 1)
+        while os.read(engine_alive, 1):
+            wanted.set()
         for pid in family.descendants(os.getpid()):
             family.kill(pid)
         time.sleep(_LAST_WRITES_SECONDS)
@@ -29,6 +34,7 @@ def host_ray(instance: Instance, ready: int, engine_alive: int, log: int) -> Non
     os.dup2(log, 2)
     threading.Thread(target=end_with_engine, daemon=True).start()
     os.environ[shim.FORK_SOCKET_VARIABLE] = instance.fork_socket
+    wanted.wait()
     try:
         address = cluster.start(instance.folder, shim.__file__)
     except Exception:

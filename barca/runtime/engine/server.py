@@ -62,12 +62,14 @@ class Server:
         instance: Instance,
         commands: socket.socket,
         host: int,
+        start_ray: Callable[[], object],
         ray_ready: int,
         command: Command,
         private: bool,
     ) -> None:
         self._instance, self._commands, self._host = instance, commands, host
         self._ray_ready, self._command, self._private = ray_ready, command, private
+        self._start_ray = start_ray
         self._path = commands.getsockname()
         self._socket_identity = os.stat(self._path).st_ino
         self._watched = [*(path for path in sys.path if path.endswith("-packages")), *_own_files()]
@@ -183,6 +185,9 @@ class Server:
             kind, *details = runner.connection.recv()
         except (EOFError, OSError):
             kind, details = "gone", []
+        if kind == "ray":
+            self._start_ray()
+            return
         if kind == "job":
             runner.job, self._ray = details[0], self._ray or family.children(self._host)
             return

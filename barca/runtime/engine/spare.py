@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -83,6 +84,13 @@ class Spare:
             pool.poll(1)
         return pool
 
+    def release(self) -> None:
+        self.spent = True
+        if self._thread:
+            self._thread.join()
+        if self._pool:
+            cluster.detach()
+
     def exit_status(self, pid: int) -> int | None:
         self.tell_engine("exit", pid)
         while self._engine.poll(_ANSWER_SECONDS):
@@ -107,6 +115,7 @@ class Spare:
         """Ray starts another when a task needs one."""
 
     def _attach(self) -> Pool:
+        self.tell_engine("ray")
         os.read(self._ray_ready, 1)
         try:
             with open(self._instance.address_file) as file:
@@ -120,7 +129,9 @@ class Spare:
             raise InfraError(
                 f"Ray is not available: {error}", "Run the command again, which starts a new engine."
             ) from None
-        self._pool = Pool(self.address)
+        self._pool = Pool(
+            socket.create_server(self.address, family=socket.AF_UNIX, backlog=cluster.LOGICAL_CPUS)
+        )
         self._pool.listener = self
         return self._pool
 

@@ -2,8 +2,10 @@
 
 import os
 
+from barca.cluster_settings import FROM_CLUSTER
 from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
 from barca.formats import count
+from barca.planner.declaring.needs import needs_text
 from barca.planner.lookup import Why
 from barca.planner.nodes import Expression, Mode
 from barca.planner.plan import Plan
@@ -28,7 +30,8 @@ STEP_FIELDS = (
 
 def notes_before(project: Project, plan: Plan) -> list[str]:
     """What the user should hear before anything runs."""
-    scope, nodes, capacity = plan.scope, project.graph.nodes, project.settings.capacity
+    settings = project.settings
+    scope, nodes, capacity = plan.scope, project.graph.nodes, settings.capacity
     if project.gate:
         capacity = min(capacity, project.gate.total)
     notes = [f"warning: {warning['message']}" for warning in wording.warnings(plan)]
@@ -37,7 +40,16 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
         notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
     for table in plan.tables.values():
-        if table.node.weight > capacity:
+        if (
+            table.steps
+            and not settings.cluster
+            and (named := [n for n in table.node.needs if n[0] != "memory"])
+        ):
+            notes.append(
+                f"note: '{table.node.name}' asks for {needs_text(tuple(named))}, which only a cluster "
+                "hands out. Here, steps that ask for the same take turns"
+            )
+        if table.node.weight > capacity and settings.pool_source != FROM_CLUSTER:
             notes.append(
                 f"warning: '{table.node.name}' has weight={table.node.weight}, over the capacity "
                 f"of {capacity}, so it runs alone"

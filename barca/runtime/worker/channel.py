@@ -12,14 +12,15 @@ import sys
 import threading
 import traceback
 import weakref
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from msgspec import msgpack
 
 from barca.runtime import family
-from barca.runtime.messages import FanOut, Report, Result, frame
+from barca.runtime.messages import Report, frame
 from barca.runtime.worker.streams import Streams
 
 FINISH = "finish"
@@ -41,6 +42,13 @@ class _Interruptible:
     def __exit__(self, *_: object) -> None:
         self.active = False
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        was_active, self.active = self.active, False
+        yield
+        if was_active:
+            self.__enter__()
+
     def interrupt(self, *_: object) -> None:
         self.signalled = True
         if self.active:
@@ -49,23 +57,22 @@ class _Interruptible:
 
 
 class Channel:
-    def __init__(self, address: str) -> None:
+    def __init__(self, call: Callable[[Sequence[int]], socket.socket]) -> None:
+        """`call` connects to the run, and hands it the reading ends of stdout and stderr."""
         self.forked = False
         self.project_modules: list[str] = []
         self.interruptible = _Interruptible()
         self.received: SimpleQueue[Any] = SimpleQueue()
         self._asking = threading.Lock()
-        self._socket = socket.socket(socket.AF_UNIX)
+        # The run holds the reading ends, so a step's last words survive its crash.
+        readings, writings = zip(os.pipe(), os.pipe(), strict=True)
+        self._socket = call(readings)
         self._socket.setsockopt(
             socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20
         )  # so that a busy run stalls no step
-        self._socket.connect(address)
         _become_plain_process()
         signal.signal(signal.SIGUSR1, self.interruptible.interrupt)
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
-        # The run holds the reading ends, so a step's last words survive its crash.
-        readings, writings = zip(os.pipe(), os.pipe(), strict=True)
-        socket.send_fds(self._socket, [os.getpid().to_bytes(8)], readings)
         for reading in readings:
             os.close(reading)
         self.streams = Streams(writings)
@@ -78,11 +85,10 @@ class Channel:
     def send(self, report: Report) -> None:
         self._socket.sendall(frame(_encode(report)))
 
-    def ask(self, fan_out: FanOut) -> list[Result]:
+    def ask(self, report: Report) -> Any:
         with self._asking:
-            self.send(fan_out)
-            results: list[Result] = self.received.get()
-            return results
+            self.send(report)
+            return self._answer_to(report)
 
     def end_fork(self, error: BaseException | None) -> NoReturn:
         """A child that a step forked has left the step's function. It ends as it would in a script."""
@@ -91,6 +97,9 @@ class Channel:
             traceback.print_exception(error)
         self.streams.end()
         os._exit(code if isinstance(code, int) else int(code is not None))
+
+    def _answer_to(self, report: Report) -> Any:
+        return self.received.get()
 
     def _listen(self) -> None:
         with suppress(OSError), self._socket.makefile("rb") as incoming:
@@ -113,6 +122,14 @@ class Channel:
         self.streams.end()
         self._socket.shutdown(socket.SHUT_WR)
         os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
+
+
+def call_here(address: str, readings: Sequence[int]) -> socket.socket:
+    """A run on this machine."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    socket.send_fds(connection, [os.getpid().to_bytes(8)], readings)
+    return connection
 
 
 def _become_plain_process() -> None:

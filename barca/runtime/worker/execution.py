@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from barca import branches, sensors
 from barca.errors import BranchResultError
 from barca.markers import Failed
 from barca.planner.records import BREAKPOINT, Failure, Outcome
+from barca.planner.variables import quoted_words
 from barca.runtime.messages import (
     Began,
     BranchJob,
@@ -26,10 +28,10 @@ from barca.runtime.messages import (
     Setup,
     WriteJob,
 )
-from barca.runtime.worker import hooks, importing, raised
+from barca.runtime.worker import hooks, importing, nesting, raised
 from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.hooks.breakpoints import Breakpoint
-from barca.runtime.worker.inputs import Inputs, Made
+from barca.runtime.worker.inputs import Inputs, Made, Vanished, fetch_shared
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
 from barca.runtime.worker.tracebacks import failure_of
@@ -46,9 +48,10 @@ _UNRETURNABLE = "BranchResultError"
 
 
 class Executor:
-    def __init__(self, channel: Channel, setup: Setup) -> None:
-        self._channel, self._root = channel, setup.snapshot.root
-        self._watcher = Watcher(setup)
+    def __init__(self, channel: Channel, setup: Setup, address: str, watcher: Watcher, folder: str) -> None:
+        """Artifacts are under `folder`, which on the run's own machine is the project's root."""
+        self._channel, self._root, self._folder = channel, setup.snapshot.root, folder
+        self._watcher, self._files = watcher, setup.snapshot.files
         self._meter = Meter()
         self._functions: dict[int, Callable[..., Any]] = {}
         self._libraries_sent: set[str] = set()
@@ -62,12 +65,13 @@ class Executor:
         hooks.install(self._watcher)
         branches.fan_out = self._fan_out
         sensors.list_versions = self._list_versions
+        nesting.invite(address)
 
-    def run(self, task: int, chunk: Chunk, shared: Callable[[int], values.Packed]) -> values.Packed | None:
+    def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         """Returns the last job's result if it is large, which ends the chunk there."""
         channel, deadline = self._channel, time.monotonic() + chunk.lease
         made: Made = {}
-        inputs = Inputs(self._root, made, shared, self._lazy)
+        inputs = self._inputs(chunk, made, shared)
         if channel.interrupted:  # it is about to be killed, so the task goes back unstarted
             return None
         channel.send(Began(task))
@@ -78,13 +82,14 @@ class Executor:
                 break
             channel.streams.start(task, position)
             if isinstance(job, WriteJob):
-                result = Result([self._written(Outcome(), job.folder, job.run_hash, shared(0))])
+                result = self._write(job, shared)
             elif isinstance(job, BranchJob):
+                nesting.node = job.node
                 result = self._watched(chunk.nodes[job.node], 1, inputs, self._run_branch, job)
             elif any(type(source) is Earlier and source.position not in made for source in job.inputs):
                 result = Result([])
             else:
-                spec = chunk.nodes[job.node]
+                spec, nesting.node = chunk.nodes[job.node], job.node
                 result = self._watched(
                     spec, len(job.keys), inputs, self._run_job, job, spec, inputs, made, position
                 )
@@ -94,6 +99,22 @@ class Executor:
                 break
         large, self._large = self._large, None
         return large
+
+    def serve_nested(self) -> None:
+        """This worker will run a step's own Ray tasks, and no step."""
+        os.chdir(self._root)
+        branches.fan_out = branches.call_in_turn
+        words = (word for file in self._files.values() for word in quoted_words(file.data))
+        nesting.watch(self._watcher, self._channel, frozenset(words))
+
+    def _inputs(self, chunk: Chunk, made: Made, shared: list[Any]) -> Inputs:
+        return Inputs(self._folder, made, partial(fetch_shared, shared), self._lazy)
+
+    def _write(self, job: WriteJob, shared: list[Any]) -> Result:
+        try:
+            return Result([self._written(Outcome(), job.folder, job.run_hash, fetch_shared(shared, 0))])
+        except Vanished as error:
+            return Result([], damaged=error.path)
 
     def _watched(
         self, spec: NodeSpec, count: int, inputs: Inputs, work: Callable[..., Result], *arguments: Any
@@ -116,7 +137,7 @@ class Executor:
                 result = Result([Outcome(failure=failure_of(error)) for _ in range(count)])
                 result.raised = raised.packed(error)
                 unreadable = (
-                    a.path for a in inputs.tables if not artifacts.intact(self._root, a, thorough=True)
+                    a.path for a in inputs.tables if not artifacts.intact(self._folder, a, thorough=True)
                 )
                 started_task = spec.kind == "task" and not isinstance(error, artifacts.Damaged)
                 result.damaged = (
@@ -158,7 +179,7 @@ class Executor:
                     outcome.failure = Failure(f"BatchKeyFailed: {value.reason}")
                     continue
                 value = stored_value(spec, value, outcome)
-                packed = values.pack(value, spec.serializer)
+                packed = self._packed(value, spec)
                 if packed.format != "json":
                     outcome.reader = values.reader_of(value)
                 if spec.compares_value and not outcome.value:
@@ -180,10 +201,13 @@ class Executor:
                     )
         return Result(outcomes)
 
+    def _packed(self, value: Any, spec: NodeSpec) -> values.Packed:
+        return values.pack(value, spec.serializer)
+
     def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
         try:
             with hooks.paused():
-                outcome.artifact = artifacts.write(self._root, folder, run_hash, packed)
+                outcome.artifact = artifacts.write(self._folder, folder, run_hash, packed)
         except Exception as error:
             cause = getattr(error, "strerror", None) or error
             outcome.failure = Failure(f"cannot write its result to {folder}: {cause}", machine=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Artifact
-from barca.runtime.messages import Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
+from barca.runtime.messages import VANISHED, Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
 from barca.runtime.worker import hooks
 from barca.store import artifacts, values
 
@@ -80,13 +80,13 @@ class Inputs:
             return self._noted(values.load(self._checked(artifact, reader), artifact.format, reader))
         if data is None:
             with hooks.paused():
-                data = artifacts.read_bytes(self._root, artifact)
+                data = artifacts.read_bytes(self._root, self._here(artifact, None))
         value = values.decode(data, artifact.format, reader)
         return value if artifact.format == "json" else self._noted(value)
 
     def _checked(self, artifact: Artifact, reader: str | None) -> str:
         with hooks.paused():
-            if artifacts.intact(self._root, artifact):
+            if artifacts.intact(self._root, artifact := self._here(artifact, reader)):
                 self.tables.append(artifact)
             elif self._lazy and self._lazy.can_read(artifact, reader):
                 spec, cleanup = self._step
@@ -95,10 +95,31 @@ class Inputs:
                 raise artifacts.Damaged(artifact)
         return f"{self._root}/{artifact.path}"
 
+    def _here(self, artifact: Artifact, reader: str | None) -> Artifact:
+        """On the run's own machine, every input is in place."""
+        return artifact
+
     def _noted(self, value: Any) -> Any:
         if library := values.library_of(value):
             self.libraries.add(library)
         return value
+
+
+class Vanished(artifacts.Damaged):
+    def __init__(self) -> None:
+        self.path = VANISHED
+
+
+def fetch_shared(references: list[Any], position: int) -> values.Packed:
+    """Only when a step needs it, since this imports pyarrow, which must see the run's environment."""
+    import ray
+
+    try:
+        with hooks.paused():
+            packed: values.Packed = ray.get(references[position])
+    except (ray.exceptions.ObjectLostError, ray.exceptions.NodeDiedError, ray.exceptions.WorkerCrashedError):
+        raise Vanished from None
+    return packed
 
 
 def _drop_view(name: str) -> None:

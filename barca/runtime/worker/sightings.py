@@ -36,6 +36,9 @@ class Territory:
         name = full.removeprefix(self.root)[:-1] or "."
         return name if IGNORED_FOLDERS.isdisjoint(name.split(os.sep)) else None
 
+    def is_environment(self, path: str) -> bool:
+        return is_installed_path(path) or os.path.join(path, "").startswith(self._environment)
+
     def follow(self, name: str) -> None:
         """Code that resolves a link goes on to read its target, which keeps the link's name."""
         path = os.path.join(self.root, name)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from barca.runtime.messages import mark
+from barca.runtime.messages import MARK, mark
 
 _LINE_BUFFERED = 1
 _libc = ctypes.CDLL(None)
@@ -21,7 +21,11 @@ class _BetweenTasks:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return len(text) if text.startswith((":task_name:", ":job_id:")) else self._stream.write(text)
+        return (
+            len(text)
+            if text.startswith((":task_name:", ":actor_name:", ":job_id:"))
+            else self._stream.write(text)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -29,7 +33,7 @@ class _BetweenTasks:
 
 class Streams:
     def __init__(self, pipes: Sequence[int]) -> None:
-        self._pipes = pipes
+        self._pipes, self.mark = pipes, MARK
         self._inherited = sys.stdout, sys.stderr  # freeing them could close descriptors 1 and 2
         self._open()
         sys.stdout, sys.stderr = self._between_tasks
@@ -38,7 +42,7 @@ class Streams:
 
     def start(self, task: int, position: int) -> None:
         sys.stdout, sys.stderr = self._streams
-        marker = mark(task, position)
+        marker = mark(task, position, self.mark)
         for pipe in self._pipes:
             os.write(pipe, marker)
 

@@ -6,14 +6,15 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 from barca.runtime.messages import Chunk, Setup, Warm
-from barca.runtime.worker import hooks
-from barca.runtime.worker.channel import Channel
+from barca.runtime.worker import hooks, nesting
+from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
+from barca.runtime.worker.watching import Watcher
 from barca.store import values
 
 _SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
@@ -21,8 +22,8 @@ _SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
 
 class _Worker:
     def __init__(self, address: str) -> None:
-        self._channel = Channel(address)
-        self._executor: Executor | None = None
+        self._channel = Channel(partial(call_here, address))
+        self._address = address
         self._environ: dict[str, str] = {}
 
     def warm(self, warm: Warm) -> None:
@@ -41,20 +42,21 @@ class _Worker:
         with suppress(Exception):
             values.warm({package.partition(".")[0] for package in warm.packages})
 
+    @cached_property
+    def executor(self) -> Executor:
+        setup: Setup = self._channel.received.get()
+        self._set_environment(setup.environ)
+        _settle(self._channel, setup)
+        return Executor(self._channel, setup, self._address, Watcher(setup), setup.snapshot.root)
+
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
-        if self._executor is None:
-            setup: Setup = self._channel.received.get()
-            self._set_environment(setup.environ)
-            os.umask(setup.umask)
-            sys.argv = ["barca"]
-            self._channel.project_modules = list(setup.snapshot.modules)
-            self._executor = Executor(self._channel, setup)
+        executor = self.executor
         # Ray's default would hold numpy and pyarrow to one thread, and Ray removes it after each task.
         if _SET_BY_RAY_PER_TASK in self._environ:
             os.environ[_SET_BY_RAY_PER_TASK] = self._environ[_SET_BY_RAY_PER_TASK]
         else:
             os.environ.pop(_SET_BY_RAY_PER_TASK, None)
-        return self._executor.run(task, chunk, partial(_fetch, shared))
+        return executor.run(task, chunk, shared)
 
     def _set_environment(self, environ: dict[str, str]) -> None:
         if environ == self._environ:
@@ -69,24 +71,48 @@ class _Worker:
         sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
 
 
-def _fetch(references: list[Any], position: int) -> values.Packed:
-    """Only when a step needs it, since this imports pyarrow, which must see the run's environment."""
-    import ray
+class _NodeWorker:
+    """On a node of a cluster."""
 
-    with hooks.paused():
-        packed: values.Packed = ray.get(references[position])
-    return packed
+    def __init__(self, address: str) -> None:
+        from barca.runtime.network.node.arrival import Arrival
+        from barca.runtime.network.node.executor import NodeExecutor
+
+        arrival = Arrival(address)
+        setup = arrival.move_in()
+        _settle(arrival.channel, setup)
+        self.executor: Executor = NodeExecutor(arrival, setup, address)
+        self.run = self.executor.run
 
 
-_worker: _Worker | None = None
+def _settle(channel: Channel, setup: Setup) -> None:
+    os.umask(setup.umask)
+    channel.streams.mark = setup.mark
+    sys.argv = ["barca"]
+    channel.project_modules = list(setup.snapshot.modules)
+
+
+_worker: _Worker | _NodeWorker | None = None
+
+
+def _joined(address: str) -> _Worker | _NodeWorker:
+    global _worker
+    _worker = _worker or (_Worker(address) if address.startswith("/") else _NodeWorker(address))
+    return _worker
 
 
 def perform(address: str, task: int, payload: bytes, shared: list[Any]) -> tuple[None, values.Packed | None]:
     """The first return value only tells the run that the task is over. The second may be large."""
-    global _worker
-    _worker = _worker or _Worker(address)
-    work = pickle.loads(payload)
+    worker, work = _joined(address), pickle.loads(payload)
     if isinstance(work, Warm):
-        _worker.warm(work)
+        assert isinstance(worker, _Worker)
+        worker.warm(work)
         return None, None
-    return None, _worker.run(task, work, shared)
+    return None, worker.run(task, work, shared)
+
+
+def join_as_nested() -> None:
+    """Ray calls this as it starts a worker for a step's own task or actor: see `nesting`."""
+    with suppress(OSError):
+        os.setpgid(0, 0)
+    _joined(os.environ[nesting.VARIABLE].partition(" ")[2]).executor.serve_nested()

@@ -10,7 +10,7 @@ import glob
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from barca.planner import evidence, variables
@@ -25,16 +25,16 @@ from barca.runtime.worker.importing import is_users
 from barca.runtime.worker.sightings import Sightings, Territory, files_of
 
 _PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
-_WORKER = os.path.join(os.path.dirname(__file__), "")
+_RUNTIME = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _DATABASES = (".db", ".db3", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
 _RECHECK_SPACING = 10
 """Checking a holder's files again may take one part in this many of a worker's time."""
 
 # Hints: what they amount to depends on the step that inherits them.
-_COPIED: Item = ("copied the environment", "")
-_BY_LIBRARY, _BRANCH = "variable read by a library", "reads of a branch"
+COPIED: Item = ("copied the environment", "")
+BY_LIBRARY, _BRANCH = "variable read by a library", "reads of a branch"
 _BY_NAME: Item = ("a library reached project code by its name", "")
-_HINTS = (_COPIED[0], _BY_NAME[0], _BY_LIBRARY, _BRANCH)
+_HINTS = (COPIED[0], _BY_NAME[0], BY_LIBRARY, _BRANCH)
 
 
 class _Held:
@@ -65,6 +65,7 @@ class Watcher:
         self._own: set[Item] = set()
         self._suspected: dict[Suspect, set[Item]] = {}
         self._made_by_holders: set[str] = set()
+        self.on_read: Callable[[Item], None] | None = None  # takes them in place of the step
         importing.watch(self._imported, self._not_found)
 
     @property
@@ -97,6 +98,15 @@ class Watcher:
         except Exception:
             self.missed()
             return (self._identify(evidence.MISSED),)
+
+    def taken_now(self, item: Item, code: Code) -> dict[Item, str]:
+        """The evidence that one read amounts to, where there is no end of a step to wait for."""
+        items = self._variables({item}, code, ()) if item[0] in _HINTS else [item]
+        return {
+            each: self._fingerprint(each) if each[0] == CODE else self.fingerprints.take(*each)
+            for each in items
+            if not self._sightings.is_output(each)
+        }
 
     def missed(self) -> None:
         """A holder may have kept the read, so nothing that this worker makes from now on can be reused."""
@@ -182,18 +192,18 @@ class Watcher:
         if not self._spec:
             return
         if variables.counts(name):
-            self._note(VARIABLE if _reads_for_the_user() else _BY_LIBRARY, name)
+            self._note(VARIABLE if reads_for_the_user() else BY_LIBRARY, name)
             if (
                 self._dotenv_files
-                and _reads_for_the_user()
+                and reads_for_the_user()
                 and os.environ.get(name) != self._environ.get(name)
             ):
                 for item in list(self._dotenv_files):  # an earlier step may have loaded it
                     self._note(*item)
 
     def environment(self) -> None:
-        if self._spec and _reads_for_the_user():
-            self._note(*_COPIED)
+        if self._spec and reads_for_the_user():
+            self._note(*COPIED)
 
     def unpickled(self, name: str) -> None:
         module, _, member = name.partition(":")
@@ -231,6 +241,9 @@ class Watcher:
         """Returns whether an import made the read."""
         spec, item = self._spec, (kind, name)
         if not spec:
+            return False
+        if self.on_read:
+            self.on_read(item)
             return False
         suspects, importing_now = self._holders.on_stack(spec.code)
         if kind in evidence.ON_DISK:
@@ -323,8 +336,8 @@ class Watcher:
 
     def _variables(self, hints: set[Item], code: Code, reads: Iterable[Item]) -> list[Item]:
         """Of the variables that passed through libraries and copies, those that this step could mean."""
-        found = [(VARIABLE, name) for kind, name in hints if kind == _BY_LIBRARY and name in code.words]
-        if _COPIED in hints:
+        found = [(VARIABLE, name) for kind, name in hints if kind == BY_LIBRARY and name in code.words]
+        if COPIED in hints:
             found.append((evidence.ENVIRONMENT, variables.vocabulary(code.words)))
             for kind, name in reads:
                 if kind == FILE:
@@ -355,12 +368,12 @@ def _imports(source: bytes) -> Iterable[str]:
             yield node.module
 
 
-def _reads_for_the_user() -> bool:
+def reads_for_the_user() -> bool:
     """Whether the environment is being touched by project code, or by a library that does so on request."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         path = frame.f_code.co_filename
-        if not (path in _PASS_THROUGH or path.startswith(_WORKER) or frame.f_code.co_name == "<barca hook>"):
+        if not (path in _PASS_THROUGH or path.startswith(_RUNTIME) or frame.f_code.co_name == "<barca hook>"):
             return is_users(path) or variables.is_settings_library(str(frame.f_globals.get("__name__")))
         frame = frame.f_back
     return False

@@ -17,6 +17,7 @@ from barca.store.remote import catalog, connections, packs
 from barca.store.remote.catalog import Copy
 from barca.store.space import meter
 
+_BY_STORE_FROM = 1 << 20
 _FEW = 8
 """For more small artifacts than this, reading the packs' lists is quicker than asking for each."""
 
@@ -37,6 +38,11 @@ def fetch(
         return absent
     found = Downloads(settings, ledger, packs).fetch(absent)
     return [artifact for artifact in absent if not found[artifact.path]]
+
+
+def goes_by_store(settings: Settings, artifact: Artifact) -> bool:
+    """Whether a cluster's nodes upload and download it themselves. A directory may not be mounted on them."""
+    return bool(settings.remote and "://" in settings.remote.artifacts and artifact.size >= _BY_STORE_FROM)
 
 
 def object_name(settings: Settings, artifact: Artifact) -> str:

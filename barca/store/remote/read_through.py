@@ -18,7 +18,7 @@ from barca.store.ledger import Ledger
 from barca.store.remote import blocks, catalog
 from barca.store.remote.catalog import Copy
 from barca.store.remote.connections import StoreError
-from barca.store.remote.downloads import Downloads
+from barca.store.remote.downloads import Downloads, goes_by_store
 
 
 class ReadThrough:
@@ -39,6 +39,16 @@ class ReadThrough:
     def holds(self, artifact: Artifact) -> bool:
         return self._downloads.known(artifact) is not None
 
+    def leaves_to_nodes(self, artifact: Artifact) -> bool:
+        """Whether a cluster's nodes download it for themselves. Once one has failed to, the head does."""
+        direct = self._settings.cluster and goes_by_store(self._settings, artifact)
+        return bool(direct) and artifact.path not in self.suspects and self.holds(artifact)
+
+    def note_uploaded(self, artifact: Artifact) -> None:
+        """By a node."""
+        catalog.save(self._ledger, self._store, {artifact.path: Copy()})
+        self._downloads = Downloads(self._settings, self._ledger)
+
     def is_here(self, artifact: Artifact) -> bool:
         if artifact.size > blocks.SIZE and (copy := self._downloads.known(artifact)) and copy.stamp:
             artifact = structs.replace(artifact, stamp=copy.stamp)
@@ -50,6 +60,7 @@ class ReadThrough:
         for artifact, need in absent:
             lazily = need is Need.RANGES and blocks.is_read_in_ranges(artifact)
             can_stay = need is Need.NOTHING or (lazily and artifact.path not in self.suspects)
+            can_stay |= need is not Need.WHOLE and self.leaves_to_nodes(artifact)
             if (self.previewing or can_stay) and self.holds(artifact):
                 ready.add(artifact.path)
             else:

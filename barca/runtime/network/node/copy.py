@@ -1,0 +1,95 @@
+"""The copy of the project that a run's workers on one node share, and paths as they are in it.
+
+What was left out has a stand-in, an empty folder or a link to nowhere, so that listings are as on the head.
+"""
+
+import marshal
+import os
+import shutil
+import stat
+from functools import partial
+from types import CodeType
+
+from msgspec import structs
+
+from barca.errors import InfraError
+from barca.planner.code.reach import Code, Place
+from barca.runtime.messages import Snapshot
+from barca.runtime.network.node.folders import locked
+from barca.runtime.network.node.parcels import Parcels, write_pieces
+from barca.runtime.network.terms import Entry, Tree
+
+_NOWHERE = "/nonexistent/left-out-by-barca"
+
+
+class Copy:
+    def __init__(self, run_folder: str, original: str) -> None:
+        self._folder, self.original = run_folder, original
+        self.root = f"{run_folder}/project/{os.path.basename(original) or 'root'}"
+
+    def make(self, tree: Tree, parcels: Parcels) -> None:
+        with locked(f"{self._folder}/lock"):
+            if os.path.exists(self.root):
+                return
+            staging = f"{self._folder}/staging"
+            shutil.rmtree(staging, ignore_errors=True)
+            os.makedirs(f"{staging}/root")
+            for digest, parcel in tree.parcels.items():
+                if not parcels.link(digest, f"{staging}/{digest}", partial(write_pieces, parcel.pieces)):
+                    raise InfraError("the project was damaged on its way to a node", "Run the command again.")
+            for entry in tree.entries:
+                _create(entry, staging)
+            for entry in reversed(tree.entries):
+                os.utime(f"{staging}/root/{entry.name}", ns=(entry.modified,) * 2, follow_symlinks=False)
+            os.makedirs(os.path.dirname(self.root), exist_ok=True)
+            os.rename(f"{staging}/root", self.root)
+            shutil.rmtree(staging)
+
+    def path(self, path: str) -> str:
+        """A path outside the project stays as it is."""
+        inside = f"{path}/".startswith(os.path.join(self.original, ""))
+        return self.root + path.removeprefix(self.original.rstrip("/")) if inside else path
+
+    def snapshot(self, snapshot: Snapshot) -> Snapshot:
+        path = self.path
+        return Snapshot(
+            root=self.root,
+            python_path=list(map(path, snapshot.python_path)),
+            search_path=list(map(path, snapshot.search_path)),
+            modules={
+                name: (file and path(file), folder and path(folder))
+                for name, (file, folder) in snapshot.modules.items()
+            },
+            files={
+                path(name): structs.replace(
+                    file, code=marshal.dumps(_moved(marshal.loads(file.code), path(name)))
+                )
+                for name, file in snapshot.files.items()
+            },
+        )
+
+    def code(self, code: Code) -> Code:
+        def moved(places: frozenset[Place]) -> frozenset[Place]:
+            return frozenset((self.path(file), line) for file, line in places)
+
+        return structs.replace(code, places=moved(code.places), remembering=moved(code.remembering))
+
+
+def _create(entry: Entry, staging: str) -> None:
+    """Never a hard link to a parcel: a step may write to it, and linking looks like a change to a reader."""
+    path = f"{staging}/root/{entry.name}"
+    if stat.S_ISDIR(entry.mode):
+        os.mkdir(path)
+    elif stat.S_ISLNK(entry.mode):
+        os.symlink(entry.link or _NOWHERE, path)
+    else:
+        with open(f"{staging}/{entry.parcel}", "rb") as parcel, open(path, "wb") as file:
+            parcel.seek(entry.offset)
+            for start in range(0, entry.size, 1 << 20):
+                file.write(parcel.read(min(1 << 20, entry.size - start)))
+        os.chmod(path, stat.S_IMODE(entry.mode) | stat.S_IRUSR)
+
+
+def _moved(code: CodeType, path: str) -> CodeType:
+    constants = tuple(_moved(each, path) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=path, co_consts=constants)
