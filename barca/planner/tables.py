@@ -89,6 +89,12 @@ def step_id(node: str, key: str) -> str:
     return f"{node}[{key}]" if key else node
 
 
+def split_step_id(step: str) -> tuple[str, str]:
+    """Into node and key. A file's path may have brackets too."""
+    start = step.find("[", step.find(".py:") + 1)
+    return (step[:start], step[start:]) if start > 0 and step.endswith("]") else (step, "")
+
+
 class Link:
     """An edge between two opened tables: which row of `source` each key reads, and its token."""
 

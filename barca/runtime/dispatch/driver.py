@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from barca.errors import InfraError
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
 from barca.planner.tables import State, Step, Table
+from barca.runtime.beacons import Beacon
 from barca.runtime.dispatch.dispatcher import Dispatcher
 from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.pool import Pool
@@ -49,8 +50,13 @@ class Driver:
         self._planning = False
         self._interrupts = 0
         self._awaited: set[Table] = set()
+        self._beacon = Beacon(project.settings, run)
 
     def drive(self, plan: Plan) -> Plan:
+        with closing(self._beacon):
+            return self._drive(plan)
+
+    def _drive(self, plan: Plan) -> Plan:
         project, settings, progress = self._project, self._project.settings, plan.progress
         files = [project.graph.files[path] for path in {table.node.path for table in plan.tables.values()}]
         packages = {package for file in files for package in file.packages}
@@ -58,6 +64,7 @@ class Driver:
         snapshot = project.snapshot
         project.cache.commit()
         progress.run = self._run.number
+        self._beacon.show(plan, [])
         timing.mark("enter run")
         pristine = any(file.changes_environment for file in files)
         pool = (
@@ -168,6 +175,7 @@ class Driver:
                 if self._sync:
                     self._sync.advance()
                 observer.tick(dispatcher.running)
+                self._beacon.show(plan, dispatcher.running)
                 next_commit = time.monotonic() + COMMIT_SECONDS
         if project.gate:
             project.gate.admits((), None)  # so that no weight is held while uploads finish

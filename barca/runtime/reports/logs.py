@@ -2,7 +2,7 @@
 
 from barca.errors import NotFound, UsageError, some, suggest
 from barca.formats import precise, utc
-from barca.planner.tables import step_id
+from barca.planner.tables import split_step_id, step_id
 from barca.runtime.reports.history import names_node
 from barca.runtime.reports.wording import Document
 from barca.store import past
@@ -56,11 +56,11 @@ def _latest_run(ledger: Ledger, prefer_running: bool) -> Run:
 def _check_step(ledger: Ledger, run: Run, name: str) -> None:
     steps = {step_id(record.node, record.key) for record in past.records_of_run(ledger, run.number)}
     steps.update(b.step for chunk in past.log_chunks(ledger, run.number) for b in chunk if b.step)
-    nodes = sorted({_split(step)[0] for step in steps if _names_step(name, step)})
+    nodes = sorted({split_step_id(step)[0] for step in steps if _names_step(name, step)})
     if len(nodes) > 1:
         raise UsageError(f"'{name}' could be {some(nodes)}", "Give the full id.")
     if not nodes and run.status != "running":
-        executed = sorted({_split(step)[0] for step in steps})
+        executed = sorted({split_step_id(step)[0] for step in steps})
         raise UsageError(
             f"run {run.run_id} did not execute '{name}'. It executed: {some(executed)}",
             "A cached step prints nothing: find the run that computed it with `barca stats NAME`."
@@ -70,11 +70,5 @@ def _check_step(ledger: Ledger, run: Run, name: str) -> None:
 
 def _names_step(name: str, step: str) -> bool:
     """A name without a key stands for all the keys."""
-    (wanted, wanted_key), (node, key) = _split(name), _split(step)
+    (wanted, wanted_key), (node, key) = split_step_id(name), split_step_id(step)
     return wanted_key in ("", key) and names_node(wanted, node)
-
-
-def _split(step: str) -> tuple[str, str]:
-    """Into node and key. A file's path may have brackets too."""
-    start = step.find("[", step.find(".py:") + 1)
-    return (step[:start], step[start:]) if start > 0 and step.endswith("]") else (step, "")
