@@ -155,6 +155,10 @@ class Evidence:
         self._now: dict[Item, str] = {}
         self._changed: dict[Hashable, dict[str, frozenset[Item]]] = {}
 
+    @property
+    def looked_at(self) -> list[Item]:
+        return list(self._now)
+
     def forget(self) -> None:
         """A step has run, and may have written files."""
         self._now.clear()

@@ -24,6 +24,10 @@ _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor|check))\b")
 _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 
 
+class NoNodes(UsageError):
+    """The files declare nothing."""
+
+
 class Fault(Struct):
     """What a tolerant graph left out, and why. A file that cannot be read names no nodes."""
 
@@ -73,7 +77,7 @@ class Graph:
                     read[path] = error
         own = list(self._by_id)
         if not own and not self.faults:
-            raise UsageError(
+            raise NoNodes(
                 f"no @asset, @task or @sensor found in {', '.join(files) or settings.root}",
                 "Run barca inside a project, or name the file: `barca list pipeline.py`.",
             )

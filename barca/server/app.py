@@ -12,7 +12,7 @@ from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.access import Gate, Tokens
 from barca.server.metrics import Metrics
 from barca.server.refusals import Refusal
-from barca.server.routes import artifacts, control, ledger, metrics, questions, runs, schedule
+from barca.server.routes import artifacts, control, ledger, metrics, questions, runs, schedule, ui
 from barca.server.routes.shared import Json, refusal
 from barca.server.service import Service
 
@@ -23,6 +23,7 @@ _ROUTERS = [
     questions.router,
     metrics.router,
     ledger.router,
+    ui.router,
     artifacts.router,
 ]
 _ENVELOPE = {

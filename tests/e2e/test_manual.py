@@ -37,7 +37,7 @@ def test_the_wheel_carries_every_page(tmp_path):
     (built,) = WheelBuilder(str(HOME)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(built) as wheel:
         assert {name: wheel.read(f"barca/docs/{name}.md").decode() for name in PAGES} == PAGES
-        assert "barca/cli/manual.py" in wheel.namelist()
+        assert {"barca/cli/manual.py", "barca/server/ui/graph/layout.js"} <= set(wheel.namelist())
 
 
 def test_bash_completes_targets_without_importing_them(project):

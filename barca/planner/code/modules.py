@@ -65,6 +65,10 @@ class Modules:
         self._chains: dict[tuple[Source | None, int, tuple[str, ...]], list[Module]] = {}
         self._imported: dict[Source, list[Module]] = {}
 
+    @property
+    def paths_read(self) -> list[str]:
+        return list(self._data)
+
     def read(self, path: str) -> bytes:
         if path not in self._data:
             try:

@@ -9,12 +9,12 @@ from barca.runtime.reports.wording import Document
 
 
 def groups_report(graph: Graph) -> Document:
-    return {"groups": _groups_of(graph, graph.nodes)}
+    return {"groups": groups_of(graph, graph.nodes)}
 
 
 def lineage_report(graph: Graph, status: Document) -> Document:
     nodes = [_node(graph, entry) for entry in status["nodes"]]
-    groups = _groups_of(graph, {node["id"] for node in nodes})
+    groups = groups_of(graph, {node["id"] for node in nodes})
     return {"targets": status["targets"], "nodes": nodes, "groups": groups}
 
 
@@ -31,7 +31,7 @@ def _node(graph: Graph, entry: Document) -> Document:
     return node | ({"group": graph.parents[entry["id"]]} if entry["id"] in graph.parents else {})
 
 
-def _groups_of(graph: Graph, nodes: Container[str]) -> list[Document]:
+def groups_of(graph: Graph, nodes: Container[str]) -> list[Document]:
     """Each comes after the groups in it, and keeps only the members that hold some of these nodes."""
     found: dict[str, Document] = {}
     for group in graph.groups.values():

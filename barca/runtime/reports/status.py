@@ -68,10 +68,10 @@ def _node(
         "partitioned": bool(node.dimensions),
         "env": node.env,
         "cache": _cache(plan, table, verdict, last, drift),
-        "last_materialization": last and _materialization(last),
+        "last_materialization": last and materialization_of(last),
         "shape": None
         if node.kind == "check"
-        else served and served.outcome.artifact and _shape(project, served.artifact, sample),
+        else served and served.outcome.artifact and shape_of(project, served.artifact, sample),
     } | checks.judged(plan, table)
     if not node.dimensions and table.opened:
         if served and verdict.action == "cached":
@@ -141,7 +141,7 @@ def _cache(plan: Plan, table: Table, verdict: Verdict, last: Record | None, drif
     return state("stale", "changed", detail)
 
 
-def _materialization(record: Record) -> Document:
+def materialization_of(record: Record) -> Document:
     outcome = record.outcome
     entry: Document = {
         "status": "failed" if outcome.failure else "success",
@@ -166,7 +166,7 @@ def _materialization(record: Record) -> Document:
     return entry
 
 
-def _shape(project: Project, artifact: Artifact, sample: int) -> Document:
+def shape_of(project: Project, artifact: Artifact, sample: int) -> Document:
     from barca.store import values
 
     root = project.settings.root

@@ -1,0 +1,78 @@
+"""What only the web UI asks. None runs a step, writes, or opens a pickle."""
+
+import re
+from contextlib import suppress
+
+from barca.errors import NotFound, UsageError
+from barca.planner.graph import NoNodes
+from barca.planner.plan import Plan
+from barca.planner.scope import Request
+from barca.planner.tables import Table
+from barca.runtime.project import Project
+from barca.runtime.questions import AboutSource, Occasion
+from barca.runtime.questions.past import RunDetail
+from barca.runtime.reports.grid import grid_report
+from barca.runtime.reports.overview import NO_NODES, overview_report
+from barca.runtime.reports.preview import preview_report
+from barca.runtime.reports.timeline import timeline_report
+from barca.runtime.reports.wording import Document
+
+
+class Overview(AboutSource, frozen=True, kw_only=True):
+    def answer(self, occasion: Occasion) -> Document:
+        try:
+            with occasion.project(self.files) as project:
+                return overview_report(project, project.plan(Request(command="status")))
+        except NoNodes:
+            return NO_NODES
+
+
+class Grid(AboutSource, frozen=True, kw_only=True):
+    node: str
+    known_keys: str = ""
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.project(self.files) as project:
+            ledger = project.cache.ledger
+            going = set(filter(ledger.locks.is_held, numbers)) if (numbers := ledger.running()) else set()
+            return grid_report(ledger, *_planned(project, self.node), self.known_keys, going)
+
+
+class Preview(AboutSource, frozen=True, kw_only=True):
+    """`key` is a label, such as `month=3`."""
+
+    node: str
+    key: str = ""
+    rows: int
+
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.project(self.files) as project:
+            plan, table = _planned(project, self.node, self.key)
+            rows = table.rows if table.has_keys else ()
+            row = next((row for row in rows if table.keys.label(row) == self.key), None)
+            if row is None:
+                raise NotFound(
+                    f"{table.node.name} has no key {self.key!r}",
+                    "Give key= as name=value, with commas between dimensions in the order of their names.",
+                )
+            return preview_report(project, plan, table, row, self.rows)
+
+
+class Timeline(RunDetail, frozen=True, kw_only=True):
+    def answer(self, occasion: Occasion) -> Document:
+        with occasion.ledger() as ledger:
+            return timeline_report(ledger, self.run_id)
+
+
+def _planned(project: Project, name: str, key: str = "") -> tuple[Plan, Table]:
+    """With `key`, of that key alone where `--partition` could select it."""
+    node = project.graph.find(name)
+    dimensions = sorted(node.dimensions)
+    parts = re.fullmatch(",".join(f"{re.escape(each)}=([^,]*)" for each in dimensions), key)
+    plan = None
+    if key and parts:
+        selection = {each: [text] for each, text in zip(dimensions, parts.groups(), strict=True)}
+        with suppress(UsageError):
+            plan = project.plan(Request(command="status", targets=[node.id], selection=selection))
+    plan = plan or project.plan(Request(command="status", targets=[node.id]))
+    return plan, plan.tables[node.id]

@@ -1,0 +1,42 @@
+"""Every key of a node with its state, compactly enough for a million of them."""
+
+from itertools import groupby
+
+from barca.planner.keys import text_of
+from barca.planner.plan import Plan
+from barca.planner.records import RUN_SHIFT
+from barca.planner.tables import Table
+from barca.runtime.reports.failures import failed_rows, open_rows, standing_failures
+from barca.runtime.reports.wording import Document
+from barca.store.ledger import Ledger
+
+
+def grid_report(ledger: Ledger, plan: Plan, table: Table, known_keys: str, going: set[int]) -> Document:
+    """`states` is run-length encoded, in the order of the product of `axes`.
+
+    `axes` is left out when their digest is `known_keys`, since the asker has them. `going` are
+    the numbers of the runs that were going before the plan was made.
+    """
+    if not table.has_keys:
+        return {"digest": "", "axes": [], "states": [], "keys_known": False}
+    keys, node = table.keys, table.node
+    states = ["cached"] * len(keys)
+    with_result = "stale" if node.is_cached else "ran"
+    for row in open_rows(table):
+        results = ledger.candidates(node.id, keys.label(row)) if table.results else []
+        if not results:
+            states[row] = "never_run"
+        elif not (node.is_cached and results[0][1] >> RUN_SHIFT in going):  # or it is newer than the plan
+            states[row] = with_result
+    for row in failed_rows(table, standing_failures(ledger, plan)):
+        states[row] = "failed"
+    report = {
+        "digest": keys.digest,
+        "keys_known": True,
+        "states": [[state, len(list(rows))] for state, rows in groupby(states)],
+    }
+    if keys.digest != known_keys:
+        report["axes"] = [
+            {"name": name, "keys": list(map(text_of, axis))} for name, axis in keys.axes.items()
+        ]
+    return report

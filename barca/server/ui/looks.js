@@ -1,0 +1,69 @@
+// How each state looks. Each has words and a shape of its own, so colour is never the only sign.
+
+import { count, duration, elapsed, number, relative } from "./format.js";
+
+const look = (name, label, tone, icon) => [name, { name, label, tone, icon }];
+
+/** In order of how much they need attention. A group looks like the first of its members. */
+export const LOOKS = Object.fromEntries([
+  look("failed", "Failed", "bad", "cross"),
+  look("check_failed", "Check failed", "bad", "cross"),
+  look("running", "Running", "busy", "spinner"),
+  look("waiting", "Waiting", "queued", "clock"),
+  look("blocked", "Blocked", "warn", "ban"),
+  look("stale", "Stale", "warn", "warning"),
+  look("partial", "Partial", "warn", "half"),
+  look("never_run", "Never run", "idle", "dashed"),
+  look("unknown", "Undecided", "idle", "question"),
+  look("unsynced", "Not uploaded", "warn", "upload"),
+  look("cached", "Up to date", "good", "check"),
+  look("always_runs", "Always runs", "plain", "repeat"),
+]);
+
+export const RUN_LOOKS = Object.fromEntries([
+  look("pending", "Queued", "queued", "clock"),
+  look("running", "Running", "busy", "spinner"),
+  look("success", "Succeeded", "good", "check"),
+  look("failed", "Failed", "bad", "cross"),
+  look("error", "Error", "bad", "cross"),
+  look("cancelled", "Cancelled", "idle", "ban"),
+  look("interrupted", "Interrupted", "warn", "warning"),
+]);
+
+export function lookOf(node) {
+  return (node.live && liveLook(node)) || (node.failed ? LOOKS.failed : (LOOKS[node.state] ?? LOOKS.unknown));
+}
+
+/** The state is worked out only now and then during a run, so the run's own word comes first. */
+function liveLook({ live, kind, keys }) {
+  const unfinished = live.done + live.failed < live.total;
+  if (live.running || (unfinished && live.started && !live.blocked)) return LOOKS.running;
+  if (live.failed) return LOOKS.failed;
+  if (unfinished) return live.blocked ? LOOKS.blocked : LOOKS.waiting;
+  if (live.check_failed) return LOOKS.check_failed;
+  if (live.total < keys?.total) return null; // the run is of only some keys
+  return kind === "asset" ? LOOKS.cached : LOOKS.always_runs;
+}
+
+export function worstOf(nodes) {
+  const found = new Set(nodes.map(lookOf));
+  return Object.values(LOOKS).find((each) => found.has(each)) ?? LOOKS.unknown;
+}
+
+/** How many of its keys are done, when there is more than one. */
+export function keysOf(node) {
+  if (node.live?.total > 1) return node.live;
+  return node.keys && node.kind === "asset" ? { done: node.keys.cached, total: node.keys.total } : null;
+}
+
+/** The few words that follow a node's state. */
+export function captionOf(node) {
+  const [{ name }, keys] = [lookOf(node), keysOf(node)];
+  if (name === "failed" && node.partitioned) return count(node.live?.failed || node.failed, "key");
+  if (keys) return keys.done === keys.total ? count(keys.total, "key") : `${number(keys.done)}/${number(keys.total)}`;
+  if (name === "running") return node.live.run.steps[node.id] ? elapsed(node.live.run.steps[node.id]) : "";
+  if (!node.last || node.live) return "";
+  return name === "cached"
+    ? duration(node.last.elapsed_seconds)
+    : ["failed", "always_runs"].includes(name) && relative(node.last.created_at);
+}

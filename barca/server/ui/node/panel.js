@@ -1,0 +1,153 @@
+// The panel of the chosen node: its state and why, what can be done to it, and its tabs.
+
+import { action, run } from "../actions.js";
+import { query } from "../api.js";
+import { h } from "../dom.js";
+import { bytes, capital, duration, number, short } from "../format.js";
+import { groupsOf, readersOf } from "../graph/structure.js";
+import { icon } from "../icons.js";
+import { captionOf, keysOf, LOOKS, lookOf } from "../looks.js";
+import {
+  badge,
+  button,
+  code,
+  facts,
+  failureNotice,
+  iconButton,
+  loaded,
+  notice,
+  progress,
+  runLink,
+  section,
+  time,
+} from "../parts.js";
+import { project } from "../project.js";
+import { use } from "../resources.js";
+import { change, link, route } from "../route.js";
+import { history } from "./history.js";
+import { partitions } from "./partitions.js";
+import { preview } from "./preview.js";
+
+const LISTED = 30;
+const CHECKS = {
+  passed: { ...LOOKS.cached, label: "Passed" },
+  failed: LOOKS.failed,
+  pending: { ...LOOKS.never_run, label: "Not run on this result" },
+};
+
+export function nodePanel(node, close) {
+  const tabs = new Map([
+    ["overview", overview],
+    node.partitioned ? ["partitions", partitions] : ["data", preview],
+    ["history", history],
+  ]);
+  const current = tabs.has(route.parameters.tab) ? route.parameters.tab : "overview";
+  const tab = (name) => {
+    const href = link("assets", { ...route.parameters, tab: name });
+    return h("a", { key: name, href, "aria-current": name === current && "page" }, capital(name));
+  };
+  const narrowed = route.parameters.only === node.id;
+  return h(
+    "aside.panel",
+    { "aria-label": "The chosen node" },
+    h(
+      "header",
+      h(".heading", h("h2", node.name), h("span.tag", node.kind), iconButton("Close (Esc)", "close", close)),
+      h(
+        ".buttons",
+        action(node.kind === "sensor" ? "Poll" : node.kind === "task" ? "Run" : "Update", "play", () => run(node), {
+          class: "primary",
+          title: "Run it, and whatever above it is not up to date",
+        }),
+        node.kind === "asset" &&
+          action("Refresh", "refresh", () => run(node, { refresh: true }), {
+            title: "Compute it again, even if it is cached",
+          }),
+        button("Lineage", "lineage", () => change({ only: narrowed ? null : node.id }), {
+          "aria-pressed": narrowed,
+          title: "Show only what is above and below it",
+        }),
+      ),
+      h("nav", { "aria-label": "About the node" }, [...tabs.keys()].map(tab)),
+    ),
+    h(".body", { key: `${node.id} ${current}` }, tabs.get(current)(node)),
+  );
+}
+
+function overview(node) {
+  return loaded(use(query("node", { id: node.id }), project.state.version), (detail) => [
+    standing(node, detail),
+    detail.description && h("p.description", detail.description),
+    detail.checks.length > 0 && section("Checks", detail.checks.map(check)),
+    section("Details", details(node, detail)),
+    neighbours("Reads", node.inputs),
+    neighbours("Read by", readersOf(node.id)),
+  ]);
+}
+
+function standing(node, { cache, failure, freshness }) {
+  const [look, keys] = [lookOf(node), keysOf(node)];
+  const title = [look.label, (keys || look.name === "running") && captionOf(node)].filter(Boolean).join(" · ");
+  const said = (...content) => notice(look.tone, look.icon, title, content);
+  if (look.name === "running" || look.name === "waiting") {
+    return said(keys && progress(keys.done, keys.total), h("p", "In the run ", runLink(node.live.run.run_id)));
+  }
+  if (look.name === "failed" && failure) return failureNotice(title, failure);
+  if (look.name === "check_failed") return said(h("p", "The result is kept, and what reads it will not run."));
+  if (look.name === "blocked") return said(node.state === "blocked" && h("p", `${capital(node.detail)}.`));
+  const causes = (cache.changed ?? []).map((cause) => h("li", cause));
+  if (causes.length && cache.reason === "changed" && freshness !== "manual")
+    return said(h("p", "Changed since its last result:"), h("ul", causes));
+  return said(look.name === node.state && cache.detail !== "up to date" && h("p", `${capital(cache.detail)}.`));
+}
+
+function check({ id, name, state, blocking, error, failed_keys: keys }) {
+  return h(
+    ".check",
+    { key: id },
+    h(".heading", h("span.name", name), !blocking && h("span.tag", "only reports"), badge(CHECKS[state])),
+    keys && h("p.muted", `On ${keys.join("; ")}`),
+    error && code(error),
+  );
+}
+
+function details(node, { place, last_materialization: last, shape, tags = {}, env, freshness }) {
+  const rows = shape?.rows != null && `${number(shape.rows)} row${shape.rows === 1 ? "" : "s"}`;
+  const result = [rows, bytes(last?.size_bytes), last?.format].filter(Boolean).join(" · ");
+  return facts([
+    ["Defined at", h("span.mono", place)],
+    [
+      "Group",
+      groupsOf(node.id)
+        .map((group) => group.name)
+        .reverse()
+        .join(" / "),
+    ],
+    ["Last run", last && [time(last.created_at), `, in ${duration(last.elapsed_seconds)}`]],
+    ["Result", !node.partitioned && last?.status === "success" && result],
+    ["Schedule", node.schedule && h("a.mono", { href: link("schedules") }, node.schedule)],
+    ["Freshness", freshness === "manual" && "Manual: kept until it is refreshed"],
+    ["Variables", env.join(", ")],
+    [
+      "Tags",
+      Object.entries(tags)
+        .map(([name, value]) => `${name}=${value}`)
+        .join(", "),
+    ],
+  ]);
+}
+
+function neighbours(title, ids) {
+  const entry = (id) => {
+    const look = project.nodes.has(id) ? lookOf(project.nodes.get(id)) : LOOKS.unknown;
+    const href = link("assets", { ...route.parameters, node: id });
+    return h(
+      "a.chip",
+      { key: id, href, class: look.tone, title: look.label },
+      icon(look.icon),
+      h("span.clipped", short(id)),
+    );
+  };
+  const more = ids.length > LISTED && h("span.muted", `and ${number(ids.length - LISTED)} more`);
+  return ids.length > 0 && section(title, h(".chips", ids.slice(0, LISTED).map(entry), more));
+}

@@ -1,0 +1,103 @@
+"""The routes behind the web UI."""
+
+import re
+from pathlib import Path
+
+from harness import until
+
+import barca.server
+from barca.runtime.reports.preview import as_text
+
+PIPELINE = """
+class Loud:
+    def __reduce__(self): return trace, ("unpickled",)
+
+@asset()
+def pickled(): return Loud()
+
+@asset()
+def broken(): raise ValueError("no")
+
+@asset(inputs={"x": broken})
+def below_broken(x): return 1
+
+@asset()
+def few(): return []
+
+@check(few)
+def some(few): return bool(few)
+
+@asset(inputs={"x": few})
+def below_few(x): return 1
+
+@asset(partitions={"k": partitions(["a,b", "a", "b"])})
+def keyed(k): return k
+
+@task()
+def slow(): gate()
+"""
+
+
+def test_the_state_follows_the_sources_the_ledger_and_a_killed_run(project):
+    server = project.serve()
+
+    def state():
+        return server.json("GET", "/state")
+
+    def states():
+        return {node["name"]: "failed" if node["failed"] else node["state"] for node in state()["nodes"]}
+
+    assert (state()["nodes"], state()["error"]) == ([], None)
+    project.pipeline(PIPELINE)
+    until(lambda: states().get("keyed") == "never_run")
+    project.cli("get")
+    expected = {"pickled": "cached", "keyed": "cached", "broken": "failed", "few": "check_failed"}
+    expected |= {"below_broken": "blocked", "below_few": "blocked", "slow": "always_runs"}
+    until(lambda: states() == expected and not state()["live"])
+
+    def holds():
+        etag = server.request("GET", "/state")[1]["ETag"]
+        return server.request("GET", "/state", **{"If-None-Match": f"W/{etag}"})[::2] == (304, b"")
+
+    until(holds)
+    assert server.json("GET", "/node?id=pipeline.py:broken")["failure"]["error"] == "ValueError: no"
+    before = project.lines("unpickled")
+    assert server.json("GET", "/node/sample?id=pickled").keys().isdisjoint({"table", "text"})
+    assert project.lines("unpickled") == before
+    assert server.json("GET", "/node/sample?id=keyed&key=k=a,b")["text"] == '"a,b"'
+    grid = server.json("GET", "/node/partitions?id=keyed")
+    assert (grid["axes"], grid["states"]) == ([{"name": "k", "keys": ["a,b", "a", "b"]}], [["cached", 3]])
+    assert "axes" not in server.json("GET", f"/node/partitions?id=keyed&known={grid['digest']}")
+    for path in ("/node?id=x", "/node/sample?id=keyed&key=k=z", "/node/sample?id=keyed", "/runs/zz/timeline"):
+        assert server.json("GET", path, status=404)["remediation"]
+
+    shell = project.start("run", "slow")
+    until(lambda: [list(run["steps"]) for run in state()["live"]] == [["pipeline.py:slow"]])
+    shell.kill()
+    until(lambda: not state()["live"])
+    assert list((project.root / ".barca/live").iterdir()) == []
+
+    for path in (
+        "/state",
+        "/node?id=few",
+        "/node/sample?id=few",
+        "/node/partitions?id=keyed",
+        "/ui/../state",
+    ):
+        assert server.request("GET", path, token=None)[0] == (404 if "/ui/" in path else 401)
+    status, headers, _ = server.request("GET", "/", token=None)
+    assert status == 200 and "default-src 'none'" in headers["Content-Security-Policy"]
+
+
+def test_the_page_parses_no_markup_and_names_no_other_host():
+    for path in (Path(barca.server.__file__).parent / "ui").rglob("*.*"):
+        text = path.read_text().replace("http://www.w3.org/2000/svg", "")
+        assert not re.search(r"innerHTML|outerHTML|insertAdjacent|document\.write|https?://", text), path
+
+
+def test_a_sample_is_a_table_only_if_it_is_a_list_of_objects():
+    assert as_text([{"a": 2**70, "b": None}, {"c": ["é"], "b": "x" * 999}])["table"] == {
+        "columns": ["a", "b", "c"],
+        "rows": [[str(2**70), None, None], [None, "x" * 300 + "…", '["é"]']],
+    }
+    assert [as_text(each) for each in ([], None, [{}])] == [{"text": t} for t in ("[]", "null", "[\n  {}\n]")]
