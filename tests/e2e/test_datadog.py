@@ -29,6 +29,9 @@ def total(orders): return sum(orders)
 
 @task(inputs={"total": total})
 def publish(total): return "the value stays here"
+
+sales = group("Sales", members=[orders], output=orders)
+finance = group("Finance", members=[sales, total], output=total)
 """
 
 
@@ -105,6 +108,7 @@ def test_a_run_is_one_trace_with_a_span_per_node(traced, agent):
         ]
         assert span is run or span["parent_id"] == run["span_id"]
     assert (orders["resource"], orders["meta"]["barca.outcome"]) == ("orders", "ran")
+    assert orders["meta"]["barca.group"] == "Finance/Sales"
     assert run["duration"] >= orders["duration"] >= 50_000_000
     assert spans["barca.step", "total"]["meta"]["barca.upstream"] == "pipeline.py:orders"
     assert "the value stays here" not in json.dumps(list(spans.values()))
@@ -150,6 +154,13 @@ def test_a_check_that_only_warns_is_an_error_of_its_span_alone(traced, agent):
     traced.pipeline(SALES + "@check(orders, blocking=False)\ndef many(orders): assert len(orders) > 2")
     spans = agent.trace(traced.json("get", "total")["run_id"])
     assert (spans["barca.run", ""]["error"], spans["barca.step", "many"]["error"]) == (0, 1)
+
+
+def test_a_run_of_the_python_api_is_sent(traced, agent):
+    traced.pipeline(SALES)
+    script = "import barca; barca.get('total')"
+    subprocess.run([sys.executable, "-c", script], cwd=traced.root, env=traced.env, check=True)
+    assert agent.trace(last_run(traced))["barca.run", ""]["resource"] == "get total"
 
 
 def test_the_servers_log_names_the_trace_of_its_run(traced, agent):

@@ -114,6 +114,7 @@ class Trace:
             "barca.node_id": node.id,
             "barca.file": node.file,
             "barca.kind": node.kind,
+            "barca.group": self._groups(node.id) or None,
             "barca.freshness": node.freshness,
             "barca.schedule": node.schedule.cron if node.schedule else None,
             "barca.upstream": ",".join(upstream) or None,
@@ -147,6 +148,13 @@ class Trace:
         shown = records[: min(KEYS_PER_NODE, self._keys_left)]
         self._keys_left -= len(shown)
         return [span, *(self._key(record, span, n < _TRACEBACKS_PER_NODE) for n, record in enumerate(shown))]
+
+    def _groups(self, member: str) -> str:
+        """The names of those that it is in, outermost first."""
+        graph = self._project.graph
+        if group := graph.parents.get(member):
+            return "/".join(filter(None, (self._groups(group), graph.groups[group].name)))
+        return ""
 
     def _key(self, record: Record, node: Span, with_traceback: bool) -> Span:
         tags = _outcome(record) | {
