@@ -1,0 +1,15 @@
+# `barca serve` on an autoscaling Ray cluster. docs/kubernetes.md lists the Secrets to create first.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: barca
+resources:
+  - settings.yaml
+  - volume.yaml
+  - raycluster.yaml
+  - service.yaml
+  - networkpolicy.yaml
+  - podmonitor.yaml # needs the Prometheus Operator
+images:
+  - name: barca-project
+    newName: registry.example.com/barca-project
+    newTag: "1"

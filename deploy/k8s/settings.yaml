@@ -1,0 +1,9 @@
+# For the server and for jobs, which must agree on the environment and the store.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: barca-settings
+data:
+  BARCA_ENV: prod
+  BARCA_REMOTE_URI: s3://example-bucket/barca
+  BARCA_CACHE_MAX_SIZE: 70%
