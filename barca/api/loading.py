@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from barca.api.unpickling import Classes
-from barca.errors import BarcaError, InfraError, UsageError
+from barca.errors import InfraError, UsageError
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
 from barca.store.values import arrow, parquet, tables
@@ -21,8 +21,8 @@ def load_files(report: dict[str, Any], reader: str | None) -> None:
     """Fill in the `values` of each of its results."""
     classes = Classes(report["modules"])
     for result in report["results"].values():
-        for key, (fields, returned) in result["files"].items():
-            artifact = Artifact(*fields[:5], None)  # type: ignore[call-arg]
+        for key, ((path, format, size, digest, stamp), returned) in result["files"].items():
+            artifact = Artifact(path, format, size, digest, stamp, None)
             with explained(f"the result of {result['node']}"):
                 result["values"][key] = _value(
                     report, artifact, classes, reader, returned, result["as_returned"]
@@ -35,16 +35,9 @@ def explained(what: str) -> Iterator[None]:
         yield
     except (artifacts.Damaged, FileNotFoundError):
         raise Gone(f"{what} was changed or removed before it was read", "Ask for it again.") from None
-    except BarcaError:
-        raise
     except values.ValueFault as fault:
         cause = str(fault).partition(" Annotate the parameter")[0]
         raise UsageError(f"cannot load {what}: {cause}", "Choose another `reader=`.") from fault
-    except Exception as error:  # unpickling runs the user's code
-        raise UsageError(
-            f"cannot load {what}: {type(error).__name__}: {error}",
-            "If its class has changed since this process imported it, start the process again.",
-        ) from error
 
 
 def _value(
@@ -62,7 +55,7 @@ def _value(
         data = artifacts.read_bytes(root, artifact)
         if artifact.format != "pickle":
             return values.decode(data, artifact.format, reader)
-        value = classes.loads(data)
+        value = classes.value_of(data)
         return tables.convert(value, reader) if reader and values.library_of(value) else value
     if not artifacts.intact(root, artifact):
         raise artifacts.Damaged(artifact)

@@ -2,30 +2,44 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from barca.api.asking import ask
-from barca.api.updating import check_reader
+from barca.errors import UsageError
 
 _LIBRARIES = {"pandas": "pandas", "polars": "polars", "arrow": "pyarrow"}
 
 
 def rows_of(options: dict[str, Any], reader: str, where: Mapping[str, object]) -> Any:
-    check_reader(reader, tuple(_LIBRARIES))
+    if reader not in _LIBRARIES:
+        raise UsageError(
+            f"invalid reader= for barca.sql(): {reader!r}", f"Use any of: {', '.join(_LIBRARIES)}."
+        )
     with TemporaryDirectory(prefix="barca-") as folder:
-        path = os.path.join(folder, "rows.arrow")
-        report = ask("sql", options | {"into": path}, where, lambda: import_module(_LIBRARIES[reader]))
+        path = os.path.join(folder, "rows")
+        written = ask("sql", options | {"into": path}, where, lambda: import_module(_LIBRARIES[reader]))
+        table = _read(path, written)
 
-        import pyarrow as pa
+    from barca.api.loading import explained
+    from barca.store.values.tables import convert
 
-        from barca.api.loading import explained
-        from barca.store.values.tables import convert
-
-        table = pa.table({})
-        if report["has_rows"]:
-            with pa.memory_map(path) as file:  # what is mapped outlives both this and the file's name
-                table = pa.ipc.open_file(file).read_all()
     with explained("the query's result"):
         return convert(table, reader)
+
+
+def _read(path: str, written: dict[str, Any]) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if not written:
+        return pa.table({})
+    with pa.memory_map(path) as file:  # what is mapped outlives both this and the file's name
+        is_parquet = written["format"] == "parquet"
+        columns = (pq.ParquetFile(file).read() if is_parquet else pa.ipc.open_stream(file).read_all()).columns
+    for position in written["wide"]:  # as `sum` gives them. They would arrive as Decimal objects
+        with suppress(pa.ArrowInvalid):
+            columns[position] = columns[position].cast(pa.int64())
+    return pa.table(columns, names=written["columns"])

@@ -1,12 +1,14 @@
 """Each function's arguments, and the question they come to. This runs where it is answered."""
 
 import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from barca.api.occasion import Asked
 from barca.errors import StepFailed, UsageError
+from barca.planner.records import Artifact
 from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import Selection, parse_selection
 from barca.runtime.answering import Wanted
@@ -16,7 +18,9 @@ from barca.runtime.questions.past import History, RunDetail, Stats
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.listing import bounded
 from barca.runtime.reports.outputs import outputs_of, pointers_in
+from barca.runtime.reports.results import SENT_WHOLE
 from barca.runtime.reports.wording import Document
+from barca.store import artifacts
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Names = str | list[str] | None
@@ -36,6 +40,7 @@ class OfUpdate(Arguments, kw_only=True):
     dry_run: bool = False
     output: Literal["value", "path", "url", "json"] = "value"
     expires: str | float | None = None
+    reader: Literal["pandas", "polars", "lazy", "arrow", "duckdb"] | None = None
     downloads: str = ""  # a folder for the results of a server's run
 
     def answer(self, asked: Asked) -> Document:
@@ -73,13 +78,14 @@ class OfUpdate(Arguments, kw_only=True):
         has_pickles = any(
             fields[1] == "pickle" for each in results.values() for fields, _ in each["files"].values()
         )
+        root = self.downloads or asked.settings.root
+        for name, result in results.items():
+            result["as_returned"] = name in named.by_function
+            result["pickles"] = {} if self.reader else _take_small_pickles(root, result["files"])
         return {
-            "results": {
-                named.targets.get(name, ""): result | {"as_returned": name in named.by_function}
-                for name, result in results.items()
-            },
+            "results": {named.targets.get(name, ""): result for name, result in results.items()},
             "single": named.single,
-            "root": self.downloads or asked.settings.root,
+            "root": root,
             "downloaded": asked.on_server,
             "modules": asked.modules() if has_pickles else {},
         }
@@ -190,6 +196,17 @@ ARGUMENTS: dict[str, type[Arguments]] = {
     "sql": OfSql,
     "signed_url": OfSignedUrl,
 }
+
+
+def _take_small_pickles(root: str, files: Document) -> dict[str, bytes]:
+    """Their verified bytes, which spare the caller the imports that reading a file takes. Tables stay."""
+    taken = {}
+    for key, ((path, format, size, digest, stamp), reader) in list(files.items()):
+        if format == "pickle" and size <= SENT_WHOLE and not reader:
+            with suppress(artifacts.Damaged):
+                taken[key] = artifacts.read_bytes(root, Artifact(path, format, size, digest, stamp, None))
+                del files[key]
+    return taken
 
 
 def _listed(names: Names) -> list[str]:

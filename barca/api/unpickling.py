@@ -5,6 +5,8 @@ here. So a class is looked for by its file. A file that the caller has not impor
 and what that does to the directory, the environment and `sys.path` is undone.
 """
 
+from __future__ import annotations
+
 import builtins
 import io
 import marshal
@@ -17,11 +19,15 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 from barca.errors import BarcaError, UsageError
 from barca.runtime.worker.finding import Finder, Places
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MISSING = object()
 _importing = threading.RLock()
 _imported_here: dict[str, tuple[str, int]] = {}
 """By module name: its file, and that file's change time then."""
@@ -38,6 +44,17 @@ class Classes:
 
     def loads(self, data: bytes) -> Any:
         return _Unpickler(data, self).load()
+
+    def value_of(self, data: bytes) -> Any:
+        try:
+            return self.loads(data)
+        except BarcaError:
+            raise
+        except Exception as error:  # unpickling runs the user's code
+            raise UsageError(
+                f"cannot load a pickled result: {type(error).__name__}: {error}",
+                "If its class has changed since this process imported it, start the process again.",
+            ) from error
 
     def name_here(self, name: str) -> str:
         """That of the module which a worker knows as `name`."""
@@ -89,6 +106,13 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(self._classes.name_here(module), name)
 
 
+def load_pickles(report: dict[str, Any]) -> None:
+    """Fill in the `values` of each of its results."""
+    classes = Classes(report["modules"])
+    for result in report["results"].values():
+        result["values"].update({key: classes.value_of(data) for key, data in result["pickles"].items()})
+
+
 def exception_of(failed: BarcaError, raised: dict[str, Any]) -> BaseException | None:
     """What the step raised. None if it raised nothing, as when its worker crashed."""
     name, _, text = failed.message.partition("' failed: ")[2].partition(": ")
@@ -136,9 +160,6 @@ def _rebuilt(
     )
     assert isinstance(error, BaseException)
     return error
-
-
-_MISSING = object()
 
 
 def _differ(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
     Document = dict[str, Any]
 
-READERS = ("pandas", "polars", "lazy", "arrow", "duckdb")
 _REFRESHING = ("refresh", "refresh_all", "cascade")
 _KEYWORDS = (*_REFRESHING, "partition", "batch", "dry_run", "output", "expires", "agent", "reader", *WHERE)
 
@@ -26,37 +25,34 @@ def update(command: str, targets: object, files: tuple[object, ...], keywords: D
     if branches.in_barcas_process and not keywords.get("dry_run"):
         raise _nested(command)
     where = {name: keywords.pop(name) for name in WHERE if name in keywords}
-    reader = keywords.pop("reader", None)
-    check_reader(reader or READERS[0], READERS)
     options = keywords | {"targets": targets, "files": files}
     if keywords.get("dry_run") or keywords.get("output", "value") != "value":
         return ask(command, options, where)["returned"]
     if not where.get("server"):
-        return _values(command, options, where, reader)
+        return _values(command, options, where)
     from tempfile import TemporaryDirectory
 
     with TemporaryDirectory(prefix="barca-") as folder:
-        return _values(command, options | {"downloads": folder}, where, reader)
+        return _values(command, options | {"downloads": folder}, where)
 
 
-def check_reader(reader: str, known: tuple[str, ...]) -> None:
-    if reader not in known:
-        raise UsageError(f"invalid reader={reader!r}", f"Use any of: {', '.join(known)}.")
-
-
-def _values(command: str, options: Document, where: Document, reader: str | None, again: bool = True) -> Any:
+def _values(command: str, options: Document, where: Document, again: bool = True) -> Any:
     report = ask(command, options, where)
     results = report["results"]
+    if any(result["pickles"] for result in results.values()):
+        from barca.api.unpickling import load_pickles
+
+        load_pickles(report)
     if any(result["files"] for result in results.values()):
         from barca.api.loading import Gone, load_files
 
         try:
-            load_files(report, reader)
+            load_files(report, options.get("reader"))
         except Gone:  # another process evicted it just now. A task is never repeated unasked
             if command == "run" or not again:
                 raise
             rest = {name: value for name, value in options.items() if name not in _REFRESHING}
-            return _values(command, rest, where, reader, again=False)
+            return _values(command, rest, where, again=False)
     values = {
         name: each["values"] if each["partitioned"] else each["values"][""] for name, each in results.items()
     }

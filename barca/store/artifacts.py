@@ -9,12 +9,15 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from barca.planner.hashing import bytes_digest, digest, file_digest
 from barca.planner.keys import text_of
-from barca.planner.nodes import Node
 from barca.planner.records import Artifact
 from barca.store.values import EXTENSIONS, Packed
+
+if TYPE_CHECKING:  # it brings in the planner, which a caller that only reads a result does without
+    from barca.planner.nodes import Node
 
 _SMALL = 4096
 """A smaller file is always read to be checked. If it is JSON, it is described only when `status` asks."""
@@ -31,7 +34,7 @@ class Damaged(Exception):
         self.path = artifact.path
 
 
-def node_folder(state_folder: str, node_id: str, nodes: Mapping[str, Node]) -> str:
+def node_folder(state_folder: str, node_id: str, nodes: Mapping[str, "Node"]) -> str:
     """`pipeline.py:sales` is `pipeline.py--sales`. A name that would not survive gets a digest."""
     pieces = re.split("[/:]", node_id)
     name = "--".join(pieces)
@@ -41,10 +44,10 @@ def node_folder(state_folder: str, node_id: str, nodes: Mapping[str, Node]) -> s
     return f"{state_folder}/artifacts/{name}"
 
 
-def _looks_like_a_key(node: Node, nodes: Mapping[str, Node]) -> bool:
+def _looks_like_a_key(node: "Node", nodes: Mapping[str, "Node"]) -> bool:
     """Whether its folder could be that of another node's key, as `sales_k_a` is for `sales` by `k`."""
 
-    def start(each: Node) -> str:
+    def start(each: "Node") -> str:
         return f"{each.id}_{min(each.dimensions).lower()}_" if each.dimensions else each.id
 
     shorter = (nodes.get(node.id[:end]) for end, letter in enumerate(node.id) if letter == "_")

@@ -184,6 +184,11 @@ def test_sql_gives_a_frame_and_leaves_the_callers_duckdb_alone(project, inside, 
     assert duckdb.sql("from mine").fetchall() == [(42,)]
     assert barca.sql("from range(500)", reader="polars").height == 500
     assert barca.sql("select 1 as a, 2 as a from range(9)", limit=2, reader="arrow").shape == (2, 2)
+    usual = "select 2 ** 0.5 as x, 1.5, date '2027-01-02', 'é', 1::hugeint << 70, null::int"
+    for query in (usual, f"{usual}, interval 1 day as i, [1] as l", "select 1 as n where false"):
+        expected = duckdb.sql(query).to_arrow_table()
+        assert barca.sql(query, reader="arrow").equals(expected)
+    assert barca.sql("describe orders")["column_name"].tolist() == ["n"]
     assert barca.sql("select status from barca.runs")["status"].tolist() == ["success"]
     assert barca.sql("set threads = 1").empty
     assert "no view named 'nothing'" in failure("from nothing", call=barca.sql).message
@@ -393,3 +398,37 @@ def test_ctrl_c_in_a_terminal_cancels_the_run(project):
     assert child.read().strip().endswith("cancelled")
     child.close()
     assert project.lines("cleaned") == ["x"]
+
+
+def test_a_type_checker_knows_what_comes_back(tmp_path):
+    (tmp_path / "use.py").write_text(
+        textwrap.dedent("""
+        from typing import Any, assert_type
+        import barca
+
+        @barca.asset()
+        def total() -> int: return 1
+
+        @barca.task
+        async def send() -> str: return ""
+
+        assert_type(barca.get(total, refresh_all=True, env="test"), int)
+        assert_type(barca.get(total, partition={"k": 1}), dict[str, int])
+        assert_type(barca.get(total, dry_run=True), Any)
+        assert_type(barca.get("total"), Any)
+        assert_type(barca.run(send), str)
+        assert_type(barca.history(3), list[dict[str, Any]])
+        barca.get(total, refesh_all=True)  # type: ignore[call-overload]
+        barca.gett  # type: ignore[attr-defined]
+        """)
+    )
+    # With no packages, since following pandas and Ray would take a minute.
+    flags = ["--strict", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", *flags, "use.py"],
+        cwd=tmp_path,
+        env=os.environ | {"MYPYPATH": str(Path(barca.__file__).parent.parent)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout

@@ -26,7 +26,7 @@ class ResultsOfRun(AboutSource, frozen=True, kw_only=True):
 
 
 class Query(AboutSource, frozen=True, kw_only=True):
-    """The rows are written to the file `into`, in Arrow's format."""
+    """The rows, if there are any, are written to the file `into`."""
 
     query: str
     limit: int | None = None
@@ -39,5 +39,4 @@ class Query(AboutSource, frozen=True, kw_only=True):
         write = partial(write_rows, path=self.into, limit=self.limit)
         settings = occasion.settings
         with occasion.ledger() as ledger, chdir(settings.cwd):
-            written = run_query(settings, self.files, ledger, self.query, write, occasion.observer)
-        return {"has_rows": bool(written)}
+            return run_query(settings, self.files, ledger, self.query, write, occasion.observer) or {}

@@ -13,7 +13,7 @@ from barca.runtime.project import Project
 from barca.runtime.reports.wording import Document
 from barca.store import artifacts, values
 
-_SENT_AS_A_VALUE = 1 << 20
+SENT_WHOLE = 1 << 20
 
 
 def results_report(project: Project, plan: Plan, run: int = 0) -> dict[str, Document]:
@@ -34,7 +34,7 @@ def _results(project: Project, table: Table, run: int) -> Document:
         key = table.keys.label(row)
         record = _record(project, table, row, run)
         artifact, found[key] = record.artifact, None
-        if artifact.format == "json" and artifact.size <= _SENT_AS_A_VALUE:
+        if artifact.format == "json" and artifact.size <= SENT_WHOLE:
             with suppress(artifacts.Damaged):
                 found[key] = values.decode(
                     artifacts.read_bytes(project.settings.root, artifact), "json", None

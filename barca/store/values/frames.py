@@ -113,6 +113,7 @@ def _to_arrow(frame: Any) -> Any:
 
 
 def _restore(table: Any) -> Any:
+    import numpy as np
     import pandas as pd
     import pyarrow as pa
 
@@ -123,8 +124,10 @@ def _restore(table: Any) -> Any:
     objects = {position: _objects(table[name]) for name, position in notes["objects"].items()}
     for name in notes["objects"]:
         table = table.set_column(table.column_names.index(name), name, pa.nulls(table.num_rows))
-    # Without the copy, some columns would be read-only views of Arrow's memory.
-    frame = table.to_pandas(split_blocks=True, use_threads=False).copy()
+    frame = table.to_pandas(use_threads=False)
+    # Arrow has copied numpy's types, and text cannot change. Others may be read-only views of its memory.
+    if not all(isinstance(dtype, np.dtype | pd.StringDtype) for dtype in frame.dtypes):
+        frame = frame.copy()
     for position, cells in objects.items():
         frame.isetitem(position, cells.set_axis(frame.index))
     if "range" in notes:
