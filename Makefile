@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/installed
 	cd examples/flights && ../../$(BIN)/barca run summary --pretty && ../../$(BIN)/barca status --pretty
@@ -14,6 +14,13 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict barca
 	$(BIN)/lint-imports
+
+# Barca is measured from a wheel, since an editable install slows every start.
+bench: .venv/installed
+	@test -d .bench || $(BIN)/python -m venv .bench
+	@.bench/bin/pip install --quiet --constraint constraints.txt . >&2
+	@$(BIN)/python benchmarks --barca .bench $(if $(ORIGINAL),--original $(ORIGINAL)) \
+		$(if $(DAGSTER),--dagster $(DAGSTER)) $(if $(HAMILTON),--hamilton $(HAMILTON)) $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,97 +1,65 @@
-#!/usr/bin/env python3
-"""Time Barca beside the floors that Python and Ray set, and measure an idle engine.
+"""Barca beside the floors that Python and Ray set, and what an idle engine costs."""
 
-    floors.py --barca .venv/bin/barca
-
-Ray's floors are taken with its own worker command, in the Python next to that executable.
-"""
-
-import argparse
+import json
 import os
 import statistics
-import subprocess
-import tempfile
 import time
 from pathlib import Path
 
-import engine_processes as engine
-from compare import ENV, call
-from workloads import WORKLOADS
+from pipelines import mean_of_burst
+from projects import Project
+from scratch import DRIVERS, folder
+from tables import figure, print_head, print_row
+from workloads import hello, pandas_edit
 
-BARE_RAY = """
-import os, sys, time
-from barca.runtime import cluster
-cluster.import_ray(sys.argv[1])
-import ray
-cluster.start(sys.argv[1], None)
-in_a_new_worker = ray.remote(max_calls=1)(lambda: None)
-ray.get(in_a_new_worker.remote())
-print(flush=True)
-time.sleep(2)
-start = time.perf_counter()
-ray.get(in_a_new_worker.remote())
-print(time.perf_counter() - start)
-"""
+IDLE_SECONDS = 10
+_FLOOR_OF = {
+    "First run, no engine up": "Ray's start and one task",
+    "Each run of a burst": "A new Ray worker",
+    "Cached `get` straight after an edit": "`python -c pass`",
+    "Cached `get`, no engine up": "`python -c pass`",
+}
 
 
-def bare_ray(python):
-    """Seconds from process start to the end of a first task, and for a task in a new worker."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        start = time.perf_counter()
-        with subprocess.Popen(
-            [python, "-P", "-c", BARE_RAY, folder], env=ENV, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as process:
-            process.stdout.readline()
-            return time.perf_counter() - start, float(process.stdout.readline())
-
-
-def one_round(barca, python, root, load, edits):
-    def get(edit):
-        if edit:
-            load.change(next(edits))
-        return call(barca, root, "get", load.target, "--json")[0]
-
-    ray_start, new_worker = bare_ray(python)
-    times = {"Ray's start and one task": ray_start, "a new Ray worker": new_worker}
-    times["first run, no engine up"] = get(edit=True)
-    time.sleep(1)
-    times["python -c pass"] = call(python, root, "-c", "pass")[0]
-    get(edit=True)
-    times["cached get straight after an edit"] = get(edit=False)
-    times["each of 20 runs back to back"] = statistics.mean(get(edit=True) for _ in range(20))
-    engine.stop(barca)
-    times["cached get, no engine up"] = get(edit=False)
+def _round(bench, project):
+    barca, times = bench.barca, {}
+    bench.engine.stop()
+    with folder(short=True) as cluster:
+        start = time.monotonic()
+        first_task, times["A new Ray worker"] = json.loads(
+            barca.call(cluster, "python", DRIVERS / "start_ray.py", cluster)[1]
+        )
+    times["Ray's start and one task"] = first_task - start
+    times["`python -c pass`"] = barca.call(project.root, "python", "-c", "pass")[0]
+    times["First run, no engine up"] = bench.after_pause(barca, barca.get, project)
+    times["Each run of a burst"] = bench.after_pause(barca, mean_of_burst, barca, project)
+    times["Cached `get` straight after an edit"] = barca.get(project)
+    bench.engine.stop()
+    times["Cached `get`, no engine up"] = barca.get(project)
     return times
 
 
-def idle(barca, root, name, seconds=20):
-    load = WORKLOADS[name](root)
-    call(barca, root, "get", load.target)
-    time.sleep(5)
-    described = engine.describe(barca)
-    before = engine.cpu_seconds(described["processes"])
-    time.sleep(seconds)
-    busy = (engine.cpu_seconds(described["processes"]) - before) / seconds
-    print(f"idle engine after {name:12} {described['memory_bytes'] / 1e6:5.0f} MB PSS, {busy:.1%} of a core")
+def floors(bench):
+    repeats = bench.options.repeats
+    caption = f"Medians of {repeats} on `hello`. Ray's floors are taken with its own worker command."
+    print_head("Floors", caption, "Barca", "Seconds", "Floor", "Seconds", "Ratio")
+    with folder() as base:
+        rounds = [_round(bench, Project(base / str(n), hello(), "barca")) for n in range(repeats)]
+    for case, floor in _FLOOR_OF.items():
+        ours, least = (statistics.median(each[name] for each in rounds) for name in (case, floor))
+        print_row(case, figure(ours), floor, figure(least), figure(ours / least))
+    print_head("An idle engine", f"Over {IDLE_SECONDS} s.", "After", "MB (PSS)", "Share of a core")
+    for workload in (hello, pandas_edit):
+        with folder() as base:
+            bench.barca.get(Project(base / "idle", workload(), "barca"))
+        time.sleep(5)
+        engine = bench.engine.describe()
+        before = _cpu_seconds(engine["processes"])
+        time.sleep(IDLE_SECONDS)
+        busy = (_cpu_seconds(engine["processes"]) - before) / IDLE_SECONDS
+        print_row(f"`{workload.__name__}`", figure(engine["memory_bytes"] / 1e6), f"{busy:.1%}")
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--barca", required=True, type=os.path.abspath)
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    python = str(Path(args.barca).with_name("python"))
-    with tempfile.TemporaryDirectory() as tmp, engine.own_engine(args.barca):
-        root, edits = Path(tmp, "edited"), iter(range(1, 10**6))
-        load = WORKLOADS["hello"](root)
-        rounds = [one_round(args.barca, python, root, load, edits) for _ in range(args.repeats)]
-        for name in rounds[0]:
-            print(f"{name:36} {statistics.median(each[name] for each in rounds):7.3f} s", flush=True)
-        for name in ("hello", "pandas_edit"):
-            idle(args.barca, Path(tmp, name), name)
-
-
-if __name__ == "__main__":
-    main()
+def _cpu_seconds(pids):
+    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
+    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")

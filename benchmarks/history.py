@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """What history costs as it grows: commands after 10 and 100,000 runs, the export, and retention.
 
 The runs are made up and the commands run in this process, so no engine starts. Times are CPU time.
@@ -7,10 +6,12 @@ The runs are made up and the commands run in this process, so no engine starts. 
 import io
 import os
 import statistics
-import tempfile
 import time
 from contextlib import closing, redirect_stdout
 from pathlib import Path
+
+from scratch import folder
+from tables import print_head, print_row
 
 from barca.cli.main import main as barca
 from barca.config import Retention
@@ -56,26 +57,29 @@ def measure(root, runs):
     Path(root, "pipeline.py").write_text(PIPELINE)
     with closing(Ledger(root, ".barca")) as ledger:
         record_runs(ledger, runs)
-        print(f"after {runs:,} runs\n  rebuilding the export  {median_ms([seconds(export, ledger)])}")
+        found = {"Rebuilding the export": median_ms([seconds(export, ledger)])}
     for command in ("history -l 20", "status"):
         with redirect_stdout(io.StringIO()):
             samples = [seconds(barca, command.split(), root, {}, None) for _ in range(21)]
-        print(f"  {command:21}  {median_ms(samples)}")
+        found[f"`{command}`"] = median_ms(samples)
     with closing(Ledger(root, ".barca")) as ledger:
         small = [record_runs(ledger, 1) or seconds(export, ledger) for _ in range(21)]
-        print(f"  exporting a small run  {median_ms(small)}")
+        found["Exporting a small run"] = median_ms(small)
         batches = ([f"k={batch}-{n}" for n in range(1000)] for batch in range(11))
         large = [record_runs(ledger, 1, keys) or seconds(export, ledger) for keys in batches]
-        print(f"  exporting 1,000 steps  {median_ms(large)}")
+        found["Exporting 1,000 steps"] = median_ms(large)
         keep = Retention(10_000, None, 10**8)
-        print(f"  a turn of retention    {median_ms([seconds(prune, ledger, keep, 1) for _ in range(5)])}")
-        sizes = (
-            os.path.getsize(f"{root}/.barca/{name}") / 1e6 for name in ("ledger/data.mdb", "metadata.db")
-        )
-        print("  ledger {:.0f} MB, export {:.0f} MB".format(*sizes))
+        found["A turn of retention"] = median_ms([seconds(prune, ledger, keep, 1) for _ in range(5)])
+    for name, path in {"The ledger": "ledger/data.mdb", "The export": "metadata.db"}.items():
+        found[name] = f"{os.path.getsize(f'{root}/.barca/{path}') / 1e6:.0f} MB"
+    return found
 
 
-if __name__ == "__main__":
-    for size in (10, 100_000):
-        with tempfile.TemporaryDirectory() as folder:
-            measure(folder, size)
+def history(bench):
+    columns = {}
+    for runs in bench.sizes(10, 100_000):
+        with folder() as root:
+            columns[f"After {runs:,} runs"] = measure(str(root), runs)
+    print_head("A long history", "CPU time, without a process's start.", "", *columns)
+    for name in next(iter(columns.values())):
+        print_row(name, *(found[name] for found in columns.values()))

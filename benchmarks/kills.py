@@ -1,7 +1,4 @@
-#!/usr/bin/env python3
 """Kill a run at random moments, and check that no result is wrong and no recorded one is lost.
-
-    kills.py --kills 200 --seed 0
 
 Each round edits the pipeline so that all of it runs, notes what `barca status` calls cached at a
 random moment, and sends SIGKILL to the client, the runner, a worker, the engine or Ray. Then:
@@ -13,7 +10,6 @@ random moment, and sends SIGKILL to the client, the runner, a worker, the engine
 A round whose run was over before the kill is not counted. Linux only: it reads /proc.
 """
 
-import argparse
 import json
 import os
 import random
@@ -21,15 +17,16 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from scratch import folder
+from tables import print_head, print_row
+
 from barca.runtime.family import children, descendants, is_ending
 
-BARCA = str(Path(sys.executable).with_name("barca"))
 # Those that end the engine cost its start each, so they are drawn less often.
 VICTIMS = {"client": 6, "runner": 6, "worker": 6, "engine": 1, "raylet": 1, "gcs_server": 1}
 KEYS, LINKS, LARGE = 40, 5, 5 << 20
@@ -74,19 +71,18 @@ def link{n}(n): return n + work("link{n}", 0.01)
 """
 
 
-class Bench:
-    def __init__(self, base: Path, engines: str) -> None:
+class Target:
+    def __init__(self, base: Path, engine) -> None:
         self.root, self.trace = base / "project", base / "trace"
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith("BARCA_")}
-        self.env |= {"BARCA_ENGINE_DIR": engines, "BARCA_POOL_SIZE": "2"}
+        self.barca, self.env = engine.barca.bin / "barca", engine.barca.env | {"BARCA_POOL_SIZE": "2"}
         self.env["RUN_TOKEN"] = "spared"  # named like a credential, so that its value reruns nothing
-        self.engines = Path(engines)
+        self.engines = engine.path
         self.version = 0
         self.root.mkdir()
 
     def ask(self, *arguments: str) -> dict:
         options = {"cwd": self.root, "env": self.env, "capture_output": True, "text": True, "timeout": 120}
-        done = subprocess.run([BARCA, *arguments, "--json"], **options)
+        done = subprocess.run([self.barca, *arguments, "--json"], **options)
         if done.returncode:
             print(f"barca {' '.join(arguments)}: {done.stderr}", file=sys.stderr)
         return json.loads(done.stdout or "{}")
@@ -132,7 +128,7 @@ class Bench:
         self.edit(self.version + 1)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         env = self.env | {"RUN_TOKEN": "doomed"}
-        with subprocess.Popen([BARCA, "get", "total"], cwd=self.root, env=env, **quiet) as run:
+        with subprocess.Popen([self.barca, "get", "total"], cwd=self.root, env=env, **quiet) as run:
             time.sleep(delay)
             cached, pids = self.cached(), self.find(victim, run.pid)
             found: Counter[str] = Counter()
@@ -170,42 +166,28 @@ def read(path: str | Path) -> str:
     return ""
 
 
-def measure(bench: Bench, kills: int, seed: int) -> dict[str, Counter[str]]:
+def measure(target: Target, count: int, seed: int) -> dict[str, Counter[str]]:
     chance = random.Random(seed)
     figures: dict[str, Counter[str]] = {victim: Counter() for victim in VICTIMS}
     cycle = [victim for victim, weight in VICTIMS.items() for _ in range(weight)]
     chance.shuffle(cycle)
-    bench.start_over()  # starts the engine
-    for number in range(kills):
+    target.start_over()  # starts the engine
+    for number in range(count):
         if number % ROUNDS_PER_PROJECT == 0:
-            seconds = bench.start_over()
+            seconds = target.start_over()
         tally = figures[victim := cycle[number % len(cycle)]]
         before = tally["kills"]
         while tally["kills"] == before:
-            tally.update(bench.kill_once(victim, chance.uniform(0, seconds), chance))
+            tally.update(target.kill_once(victim, chance.uniform(0, seconds), chance))
     return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory(dir="/tmp") as engines:
-        bench = Bench(Path(base).resolve(), engines)
-        try:
-            figures = measure(bench, options.kills, options.seed)
-        finally:
-            bench.ask("engine", "stop")
+def kills(bench) -> None:
+    seed, columns = bench.options.seed, ("kills", "ended early", "recorded", "wrong", "lost", "alive")
+    print_head("Kills", f"SIGKILL at random moments, with seed {seed}.", "Victim", *columns)
+    with folder() as base:
+        figures = measure(Target(base, bench.engine), bench.sizes(200)[0], seed)
     total = figures["all"] = sum(figures.values(), Counter())
-    columns = ("kills", "ended early", "recorded", "wrong", "lost", "alive")
-    print(f"{'victim':<12}" + "".join(f"{column:>13}" for column in columns))
     for victim, tally in figures.items():
-        print(f"{victim:<12}" + "".join(f"{tally[column]:>13}" for column in columns))
-    print(f"seed {options.seed}, {time.monotonic() - start:.0f} s")
-    sys.exit(bool(total["wrong"] or total["lost"] or total["alive"]))
-
-
-if __name__ == "__main__":
-    main()
+        print_row(victim, *(tally[column] for column in columns))
+    bench.failed |= bool(total["wrong"] or total["lost"] or total["alive"])
