@@ -28,7 +28,7 @@ _PAGE_FILES = "/ui/"
 class Tokens:
     """A token that the user chose stays out of the log.
 
-    The link then has its own, which lapses unless used.
+    The link then has its own, which works only from this machine and lapses unless it is used.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -37,10 +37,11 @@ class Tokens:
         self.for_link = secrets.token_urlsafe(32) if given else self._token
         self._link_until = time.monotonic() + LINK_SECONDS
 
-    def admit(self, authorization: str) -> bool:
+    def admit(self, authorization: str, from_here: bool) -> bool:
         scheme, _, sent = authorization.partition(" ")
         offered = sent.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if time.monotonic() < self._link_until and hmac.compare_digest(offered, self.for_link.encode()):
+        link_works = from_here and time.monotonic() < self._link_until
+        if link_works and hmac.compare_digest(offered, self.for_link.encode()):
             self._link_until = float("inf")
             return True
         return hmac.compare_digest(offered, self._token.encode())
@@ -54,7 +55,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
-        admitted = self._tokens.admit(headers.get("authorization", ""))
+        admitted = self._tokens.admit(headers.get("authorization", ""), _is_from_here(scope))
         scope.setdefault("state", {})["admitted"] = admitted
         app = self._app
         if not (admitted or path in _OPEN or path.startswith(_PAGE_FILES)):
@@ -65,6 +66,12 @@ class Gate:
             cause = f"the server's environment is {self._env}, not {headers[ENV_HEADER]}"
             app = refusal(UsageError(cause, f"Pass --env {self._env}, or use that environment's server."))
         await app(scope, receive, send)
+
+
+def _is_from_here(scope: Scope) -> bool:
+    """For a proxy on this machine, uvicorn gives the client that `X-Forwarded-For` names."""
+    client, server = scope["client"], scope["server"]
+    return bool(client and server and client[0] == server[0])
 
 
 def _project_token(path: Path) -> str:

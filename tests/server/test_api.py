@@ -156,7 +156,9 @@ def test_every_route_but_two_needs_the_token(served):
 def test_a_chosen_token_stays_out_of_the_log_and_of_health(served):
     project, server = served
     assert TOKEN not in server.log.read_text()
-    assert server.json("GET", "/queue", token=server.link.partition("#token=")[2])["max_runs"] == 1
+    key = server.link.partition("#token=")[2]
+    assert server.json("GET", "/queue", token=key)["max_runs"] == 1
+    assert server.request("GET", "/queue", token=key, **{"X-Forwarded-For": "192.0.2.1"})[0] == 401
     assert str(project.root) not in str(health := server.json("GET", "/health", token=None))
     assert "env" not in health and server.json("GET", "/health")["env"] == "default"
 
