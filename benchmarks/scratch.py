@@ -20,6 +20,7 @@ _NO_TELEMETRY = {
     "DAGSTER_DISABLE_TELEMETRY": "1",
     "HAMILTON_TELEMETRY_ENABLED": "false",
 }
+ENV = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)} | _NO_TELEMETRY
 
 
 class Failure(Exception):
@@ -47,8 +48,7 @@ class Installation:
 
     def __init__(self, path, limit):
         self.bin, self.limit = Path(path).absolute() / "bin", limit
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)}
-        self.env |= _NO_TELEMETRY | {"PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}"}
+        self.env = ENV | {"PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}"}
 
     def start(self, root, program, *arguments, env=None, **streams):
         command, env = [self.bin / program, *map(str, arguments)], self.env | (env or {})

@@ -24,11 +24,22 @@ import tempfile
 import time
 from pathlib import Path
 
-from remote_store import ENV, PIPELINE
+from scratch import ENV
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from harness import until
 from object_store import free_port, listening, moto_server, new_bucket
+
+PIPELINE = """from barca import asset, collect, partitions
+
+@asset(partitions={{"k": partitions({keys})}})
+def part(k: str) -> dict:
+    return {{"n": int(k)}}
+
+@asset(inputs={{"parts": collect(part)}})
+def total(parts: list) -> int:
+    return sum(part["n"] for part in parts)
+"""
 
 
 def get(exe: str, root: Path, env: dict[str, str], *arguments: str) -> tuple[float, dict[str, object]]:
