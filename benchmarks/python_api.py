@@ -30,6 +30,7 @@ def last(rows): return len(rows) + 0  # edit
 @asset(partitions={"k": partitions(KEYS)})
 def last(k): return int(k) + 0  # edit
 """.replace("KEYS", str(list(map(str, range(1000))))),
+    "pickle": "from barca import asset\n@asset()\ndef last(): return {1, 2 + 0}\n",
     "table": """import numpy as np, pandas as pd
 from barca import asset
 @asset()
@@ -40,8 +41,9 @@ def last():
 }
 QUERIES = {"small": "select sum(n) from rows", "table": "select shop, sum(cents) from last group by shop"}
 CASES = [
-    *(f"{project}:{action}" for project in PROJECTS for action in ("get", "edit")),
-    *("small:script", "table:script", "small:status", "nodes:status", "small:sql", "table:sql", "table:rows"),
+    *(f"{project}:{action}" for project in ("small", "nodes", "keys", "table") for action in ("get", "edit")),
+    *("small:script", "pickle:script", "table:script"),
+    *("small:status", "nodes:status", "small:sql", "table:sql", "table:rows"),
 ]
 _PAUSE_SECONDS = 1.5
 """After a run, as a person would take before the next."""

@@ -34,6 +34,7 @@ NEEDS_ENGINE = "needs_engine"
 WHERE = ("env", "server", "local", "quiet")
 _CHILD = "from barca.api.answering import answer_without_engine; answer_without_engine()"
 _SIGINT = 2
+_TURN_SECONDS = 0.2
 _has_asked = False
 
 
@@ -97,7 +98,7 @@ class _Exchange:
             if kind:
                 self._cancel_and_wait()
             if self._runner:
-                self._received(self._runner, 1)  # until its exit code is sent, hanging up would end it
+                _received(self._runner, 1)  # until its exit code is sent, hanging up would end it
         finally:
             self._replies.close()
             if self._runner:
@@ -130,8 +131,8 @@ class _Exchange:
     def wait(self, meanwhile: Callable[[], object] | None) -> Document:
         if meanwhile:
             meanwhile()
-        while size := int.from_bytes(self._received(self._replies, 8)):
-            if len(data := self._received(self._replies, size)) < size:
+        while size := int.from_bytes(_received(self._replies, 8)):
+            if len(data := _received(self._replies, size)) < size:
                 break
             events: list[Document] = marshal.loads(data)
             last = events.pop() if events[-1]["type"] in ("answer", NEEDS_ENGINE) else None
@@ -159,18 +160,29 @@ class _Exchange:
                 self._child.send_signal(_SIGINT)
             elif self._runner:
                 self._runner.send(b"!", _socket.MSG_NOSIGNAL)
-            while self._replies.recv(READ_BYTES):  # unread, since the interrupt may have cut a reply in two
+            while _received(self._replies, READ_BYTES):  # unread: the interrupt may have cut a reply in two
                 pass
         except OSError:
             pass
 
-    @staticmethod
-    def _received(source: _socket.socket, size: int) -> bytes:
-        """Fewer bytes only if the other end is gone."""
-        data = b""
+
+def _received(source: _socket.socket, size: int) -> bytearray:
+    """Fewer bytes only if the other end is gone.
+
+    It waits in turns: polars has SIGINT restart a plain `recv`, which Ctrl-C would then never end.
+    """
+    source.settimeout(_TURN_SECONDS)
+    data = bytearray()
+    while len(data) < size:
         try:
-            while len(data) < size and (more := source.recv(size - len(data), _socket.MSG_WAITALL)):
-                data += more
+            more = source.recv(min(size - len(data), READ_BYTES))
+        except TimeoutError as error:
+            if error.args != ("timed out",):  # raised by a signal handler of the caller's
+                raise
+            continue
         except ConnectionResetError:
-            pass
-        return data
+            break
+        if not more:
+            break
+        data += more
+    return data

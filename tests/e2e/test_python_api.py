@@ -432,3 +432,27 @@ def test_a_type_checker_knows_what_comes_back(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout
+
+
+def test_ctrl_c_ends_a_query_also_once_polars_has_its_own_handler(project):
+    project.pipeline("@asset()\ndef one(): return 1")
+    project.executed("one")
+    script = """
+        import glob, os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import barca, polars
+
+        def interrupt():
+            while not glob.glob("begun.csv"):
+                time.sleep(0.02)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt, daemon=True).start()
+        endless = "select max(hash(range)) from range(1e12::bigint)"
+        try:
+            barca.sql(f"copy (select 1) to 'begun.csv'; {endless}", reader="polars")
+        except KeyboardInterrupt:
+            print(barca.get("one"))
+    """
+    done = python(project, "-c", textwrap.dedent(script))
+    assert done.stdout == "1\n", done.stderr
