@@ -8,7 +8,7 @@ The server and the store (moto) are on loopback. One client computes a node's ke
 
     empty    with an empty disk, so it looks every key up and fetches the sum
     again    straight afterwards
-    changed  after the first client has refreshed one key and the sum
+    changed  after the first client has refreshed one key
 
 Each must run no step and give the right sum. The server and the clients have an engine each, both up.
 """
@@ -49,11 +49,13 @@ def get(exe: str, root: Path, env: dict[str, str], *arguments: str) -> tuple[flo
     )
     seconds = time.perf_counter() - start
     if done.returncode or "not recorded" in done.stderr:
-        raise SystemExit(f"{exe}: exit {done.returncode}: {done.stderr[-600:]}")
+        raise SystemExit(f"{exe} get {arguments} in {root.name}: {done.stderr[-600:]}")
     return seconds, json.loads(done.stdout)
 
 
-def measure(exe: str, count: int, repeats: int, base: Path, env: dict[str, str]) -> dict[str, list[float]]:
+def measure(
+    exe: str, count: int, args: argparse.Namespace, base: Path, env: dict[str, str]
+) -> dict[str, list[float]]:
     keys = [str(n) for n in range(count)] if count <= 1000 else f"[str(n) for n in range({count})]"
     for name in ("server", "author", "teammate"):
         (base / name).mkdir()
@@ -78,13 +80,12 @@ def measure(exe: str, count: int, repeats: int, base: Path, env: dict[str, str])
 
     try:
         until(lambda: listening(port))
-        times["compute"] = [get(exe, base / "author", env, "total")[0]]
-        for _ in range(repeats):
+        times["compute"] = [get(exe, base / "author", env, "total", *["--server"] * args.on_server)[0]]
+        for _ in range(args.repeats):
             shutil.rmtree(base / "teammate/.barca", ignore_errors=True)
             cached("empty")
             cached("again")
             get(exe, base / "author", env, "part", "--refresh", "part", "--partition", "k=0")
-            get(exe, base / "author", env, "total", "--refresh", "total")
             cached("changed")
     finally:
         server.terminate()
@@ -98,6 +99,8 @@ def main() -> None:
     parser.add_argument("--peer")
     parser.add_argument("--keys", default="1,300,10000")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--directory", action="store_true", help="a directory as the store, not moto")
+    parser.add_argument("--on-server", action="store_true", help="the first results are the server's own")
     args = parser.parse_args()
     exes = {name: os.path.abspath(exe) for name, exe in (("barca", args.barca), ("peer", args.peer)) if exe}
     with moto_server() as store, tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -106,7 +109,8 @@ def main() -> None:
             for count in map(int, args.keys.split(",")):
                 for name, exe in exes.items():
                     base = Path(tempfile.mkdtemp(dir=folder))
-                    times = measure(exe, count, args.repeats, base, shared | new_bucket(store))
+                    place = {"BARCA_REMOTE_URI": f"{base}/store"} if args.directory else new_bucket(store)
+                    times = measure(exe, count, args, base, shared | place)
                     medians = (f"{case} {statistics.median(each):.3f} s" for case, each in times.items())
                     print(f"{count:>7} keys  {name:6}", "  ".join(medians), flush=True)
         finally:
