@@ -29,10 +29,13 @@ class Context:
         self.fields: list[str] = []
         self.server_flag: str | None = None  # "" for a bare --server
         self.local = False
+        self.ray_flag: str | None = None
         self._settings: Settings | None = None
 
     def settings(self, env: str | None) -> Settings:
         if self._settings is None:
+            if self.ray_flag:  # as a variable, it also reaches the runs of a server
+                self.environ["BARCA_RAY_ADDRESS"] = self.ray_flag
             self._settings = load_settings(self.cwd, self.environ, env, self.server_flag, self.local)
             if self._settings.root != self.cwd:
                 self.console.say(f"barca: project root: {self._settings.root}")
@@ -168,9 +171,10 @@ server_options = options(
 )
 ray_option = click.option(
     "--ray",
+    "ray_flag",
     metavar="ADDRESS",
     expose_value=False,
-    callback=lambda context, _, address: address and context.obj.environ.update(BARCA_RAY_ADDRESS=address),
+    callback=_keep,
     help="Run the steps on this Ray cluster: HOST:PORT or auto. With local, on this machine.",
 )
 partition_option = click.option(

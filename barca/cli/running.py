@@ -133,6 +133,10 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
         raise UsageError("`barca run` needs the name of a task", "Run `barca list` to see the tasks.")
     if given.get("expires") is not None and output != "url":
         raise UsageError("--expires only goes with -o url", "Add -o url, or leave --expires out.")
+    if context.ray_flag and context.server_flag is not None:
+        raise UsageError(
+            "--ray cannot go with --server", "Give --ray to `barca serve`, which runs the steps."
+        )
     request = Request(
         command=command,
         targets=targets,

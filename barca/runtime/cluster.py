@@ -94,8 +94,8 @@ def start(folder: str, worker_script: str | None) -> str:
     return str(context.address_info["gcs_address"])
 
 
-def attach(address: str) -> str:
-    """Join the cluster as a new job, and return the job's id."""
+def attach(address: str, variables: dict[str, str] | None = None) -> str:
+    """Join the cluster as a new job, and return the job's id. Its workers start with the `variables`."""
     import ray
 
     # `sys.stdout` and `sys.stderr` are the user's during a command. A run reports a dead worker itself.
@@ -103,7 +103,8 @@ def attach(address: str) -> str:
     private.listen_error_messages = lambda *arguments: None
     logging.lastResort = logging.StreamHandler(sys.__stderr__)  # `ray.init` removes Ray's handlers
     logging.lastResort.setLevel(logging.WARNING)
-    ray.init(address=address, log_to_driver=False, configure_logging=False)
+    runtime_env = {"env_vars": variables} if variables else None
+    ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, configure_logging=False)
     return str(ray.get_runtime_context().get_job_id())
 
 
@@ -122,6 +123,8 @@ def take_settings(environ: Mapping[str, str]) -> None:
     # `attach` is given the address, and the caller's home may have the token.
     os.environ.update({n: v for n, v in environ.items() if n == "HOME" or n.startswith("RAY_")})
     os.environ.pop("RAY_ADDRESS", None)
+    # By default a worker is given back after half a second, and asking for it again leaves it idle.
+    os.environ.setdefault("RAY_worker_lease_timeout_milliseconds", "5000")
     private: Any = _raylet
     private.Config.initialize("")
     private.AuthenticationTokenLoader.instance().reset_cache()

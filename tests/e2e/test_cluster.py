@@ -4,6 +4,8 @@ import shutil
 import signal
 import socket
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -219,6 +221,23 @@ def test_large_results_go_between_nodes_and_the_store_and_not_by_the_head(cluste
     assert (project.root / path).stat().st_size > 5 << 20
 
 
+def test_a_server_and_the_python_api_use_the_cluster_too(cluster_project):
+    project = cluster_project
+    address = project.env.pop("BARCA_RAY_ADDRESS")
+    project.pipeline("""
+        @task(resources={"licence": 1})
+        def where(): trace("node", os.environ.get("NODE_NAME"))
+    """)
+    server = project.serve("--ray", address)
+    server.events(server.submit("run", "where"))
+    server.stop()
+
+    project.write("barca.toml", f'[execution]\nray_address = "{address}"')
+    script = [sys.executable, "-c", "import barca; barca.run('where')"]
+    subprocess.run(script, cwd=project.root, env=project.env, check=True, capture_output=True)
+    assert project.lines("node") == ["two", "two"]
+
+
 NESTED = """
     import ray
     from tools import scale
@@ -226,8 +245,11 @@ NESTED = """
     def scaled(x):
         print("nested", x)
         return x * scale()
+    @ray.remote(runtime_env={"env_vars": {"ITS_OWN": "0"}})
+    class Adder:
+        def add(self, *numbers): return sum(numbers) + int(os.environ["ITS_OWN"])
     @asset()
-    def total(): return sum(ray.get([scaled.remote(x) for x in (1, 2)]))
+    def total(): return ray.get(Adder.remote().add.remote(*[scaled.remote(x) for x in (1, 2)]))
 """
 
 

@@ -20,6 +20,10 @@ def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_p
                 trace("early")
                 return 1
             @asset(inputs={"early": early})
+            def large(early): return os.urandom(early * 5 << 20)
+            @asset(inputs={"large": large})
+            def start(large): return large[:8].hex()
+            @asset(inputs={"early": early})
             def late(early):
                 held("late")
                 return early + 1
@@ -27,16 +31,17 @@ def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_p
             def once(): held("once")
             @task(retries=2)
             def twice(): held("twice")
-            @task(inputs={"late": late})
-            def report(late): trace("report", late)
+            @task(inputs={"start": start, "large": large, "late": late})
+            def report(start, large, late): trace("report", [start == large[:8].hex(), late])
         """)
         try:
-            run = project.start("run", "report,once,twice", "--json")
+            run = project.start("run", "report,once,twice", "--json", BARCA_COMM_COST_SECONDS="0")
             until(lambda: "is waiting for a node with a CPU" in "".join(project.lines("log0")))
             until(lambda: cluster.demand() == [{"CPU": 1}] * 3)
 
             first = cluster.add_node(3)
             until(lambda: all(map(project.lines, ("late", "once", "twice"))))
+            # `late` has taken the last CPU, so that `large` has no writer and is only in the object store.
             cluster.kill(first)
             (project.outside / "go").touch()
             cluster.add_node(2)
@@ -44,6 +49,10 @@ def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_p
         finally:
             project.close()
     starts = {name: len(project.lines(name)) for name in ("early", "late", "once", "twice")}
-    assert (starts, project.lines("report")) == ({"early": 1, "late": 2, "once": 1, "twice": 2}, ["2"])
+    assert (starts, project.lines("report")) == (
+        {"early": 1, "late": 2, "once": 1, "twice": 2},
+        ["[True, 2]"],
+    )
+    assert "Plasma" not in "".join(project.lines("log0"))
     error = next(json.loads(line) for line in project.lines("log0") if line.startswith('{"error"'))
     assert error["node"] == "pipeline.py:once" and "its node left the cluster" in error["error"]

@@ -275,6 +275,7 @@ class Dispatcher:
         if isinstance(work, Branch):
             self._fans.ended(work, result)
         elif isinstance(work, Write) and result.damaged:
+            self._observer.note(f"{work.step.id} runs again: its result was lost before it was written")
             self._fusion.release(work.step)
             self._plan.put_off(work.step)
         elif isinstance(work, Write):

@@ -19,6 +19,8 @@ from barca.runtime.worker.watching import Watcher
 
 VARIABLE = "RAY_BARCA_STARTED_BY"
 """The node's number and the run's address. Ray logs it, and hands it down to further tasks."""
+ITS_OWN = "RAY_BARCA_ITS_OWN"
+"""The names of the variables that the step gave the task, between `=` signs."""
 _JOIN = "barca.runtime.worker.task.join_as_nested"
 node = 0
 """The one whose step this worker is in."""
@@ -34,8 +36,11 @@ def invite(address: str) -> None:
 
     def joining(options: dict[str, Any]) -> dict[str, Any]:
         given = dict(options.get("runtime_env") or {})
+        if given.keys() - {"env_vars", "config"}:  # it has code or packages of its own
+            return given
+        theirs = given.get("env_vars", {})
         ours = {ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR: _JOIN, VARIABLE: f"{node} {address}"}
-        return given | {"env_vars": given.get("env_vars", {}) | ours}
+        return given | {"env_vars": theirs | ours | ({ITS_OWN: "=".join(theirs)} if theirs else {})}
 
     tasks: Any = RemoteFunction
     actors: Any = ActorClass
@@ -51,10 +56,12 @@ def invite(address: str) -> None:
     @functools.wraps(start_actor)
     def actor(self: Any, *arguments: Any, **options: Any) -> Any:
         if options.get("lifetime") != "detached":  # which outlives the run
-            options["runtime_env"] = joining(options)
+            options["runtime_env"] = RuntimeEnv(**joining(options))
         return start_actor(self, *arguments, **options)
 
     tasks._remote, actors._remote = task, actor
+    # They are printed as JSON, for a part of Ray's driver that a run does without.
+    os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
 
 
 def watch(watcher: Watcher, channel: Channel, words: frozenset[str]) -> None:

@@ -115,4 +115,8 @@ def join_as_nested() -> None:
     """Ray calls this as it starts a worker for a step's own task or actor: see `nesting`."""
     with suppress(OSError):
         os.setpgid(0, 0)
-    _joined(os.environ[nesting.VARIABLE].partition(" ")[2]).executor.serve_nested()
+    names = os.environ.get(nesting.ITS_OWN, "").split("=")
+    given = {name: os.environ.pop(name) for name in names if name in os.environ}
+    executor = _joined(os.environ[nesting.VARIABLE].partition(" ")[2]).executor
+    os.environ.update(given)
+    executor.serve_nested()

@@ -13,6 +13,7 @@ from barca.errors import InfraError
 from barca.runtime import cluster as rays
 
 _ANSWER_SECONDS = 5
+_SEED = "PYTHONHASHSEED"
 _ADDRESS_FIX = "Give the HOST:PORT of the head's GCS, usually port 6379. `--ray local` runs on this machine."
 _TOKEN_FIX = (
     "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's token. "
@@ -41,7 +42,9 @@ def join(cluster: Cluster, environ: Mapping[str, str]) -> tuple[Any, str]:
         # Ray's own way looks for the raylet's process, which another container of the pod cannot see.
         private: Any = services
         private.get_node_to_connect_for_driver = lambda *arguments, **keywords: node
-        rays.attach(address)
+        # A process reads its seed as it starts. In a RayJob, the job's own settings may have it already.
+        seed = environ.get(_SEED) if _SEED not in environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "") else None
+        rays.attach(address, {_SEED: seed} if seed else None)
     except InfraError:
         raise
     except Exception as error:

@@ -53,7 +53,7 @@ class RelayedWorker(Worker):
         self.node, self.incoming = node, incoming
         self.streams = {relay.STDOUT: ("stdout", Lines()), relay.STDERR: ("stderr", Lines())}
         self.task = 0  # the one that it has begun and not ended
-        self.ended = False
+        self.ended = self.killed = False
         self.heard_until = 0.0
         self._asked: deque[float] = deque()
         self._frames = bytearray()
@@ -67,6 +67,7 @@ class RelayedWorker(Worker):
         self._order(relay.INTERRUPT)
 
     def kill(self) -> None:
+        self.killed = True
         self._order(relay.KILL)
 
     def ask_to_catch_up(self, moment: float) -> None:

@@ -26,6 +26,7 @@ from barca.runtime.project import Project
 _SURVEY_SECONDS = 0.5
 _PASSWORD_SECONDS = 10
 _LAST_WORDS_SECONDS = 5
+_NODE_LEFT = "its node left the cluster"
 _LOST_WITH_NODE = ("NodeDiedError", "LocalRayletDiedError")
 
 
@@ -58,6 +59,7 @@ class ClusterPool(Pool):
         self._announced: set[Needs] = set()
         self._numbers = count()
         self._next_survey = 0.0
+        self._known = set(self.nodes.alive)
 
     def prepare(self, setup: Setup) -> None:
         self._invitation, self._address = self._invitations.issue(setup, self._server.getsockname())
@@ -117,7 +119,11 @@ class ClusterPool(Pool):
     def _reported(self, worker: Worker, report: Report) -> None:
         assert isinstance(worker, RelayedWorker)
         task = self._in_flight.get(report.task if isinstance(report, Began | Ended) else worker.task)
-        if isinstance(report, Piece):
+        if worker.killed and isinstance(report, Began):
+            worker.task = 0  # the order was on its way, and this task will end as one that never began
+        elif worker.killed and not worker.task:
+            pass
+        elif isinstance(report, Piece):
             worker.incoming.take(report)
         elif isinstance(report, Ready):
             worker.send(None)
@@ -170,7 +176,7 @@ class ClusterPool(Pool):
             return error
         self.nodes.survey()
         if type(error).__name__ in _LOST_WITH_NODE or (worker and worker.node not in self.nodes.alive):
-            return Lost("its node left the cluster")
+            return Lost(_NODE_LEFT)
         if type(error).__name__ == "OutOfMemoryError":
             return RuntimeError("Ray killed it, since its node ran out of memory. memory= reserves some")
         return RuntimeError("it crashed, exited or was killed") if worker else error
@@ -178,24 +184,42 @@ class ClusterPool(Pool):
     def _survey(self) -> None:
         nodes = self.nodes
         nodes.survey()
-        for worker in self.workers[:]:
-            if isinstance(worker, RelayedWorker) and worker.node not in nodes.alive:
-                self._forget(worker)
+        if self._known - nodes.alive.keys():
+            self._give_up_on_lost_nodes()
+        self._known = set(nodes.alive)
         for caller in [each for each in self._callers if time.monotonic() > each.since + _PASSWORD_SECONDS]:
             self._hear_caller(caller, last_chance=True)
         waiting = {n: task for n, task in self._in_flight.items() if not (task.worker or task.ended_at)}
         sizes = {shape: nodes.cpus_for(*shape) for shape in {(t.weight, t.needs) for t in waiting.values()}}
         stuck = [task for task in waiting.values() if not sizes[task.weight, task.needs]]
         for number, task in waiting.items():
-            if 0 < sizes[task.weight, task.needs] < task.cpus and self.listener:
-                self.withdraw(number)
-                self.listener.ended(number, Lost("no node has as many CPUs as it asked for"))
+            if 0 < sizes[task.weight, task.needs] < task.cpus:
+                self._give_up(number, "no node has as many CPUs as it asked for")
         for needs, step in {task.needs: task.step for task in stuck}.items():
             if needs not in self._announced:
                 self._announced.add(needs)
                 self._observer.note(f"'{step}' is waiting for {wanted(needs)}")
             if (refusal := nodes.refusal(step, needs)) and len(stuck) == len(self._in_flight):
                 raise refusal  # only now that everything else has been done
+
+    def _give_up_on_lost_nodes(self) -> None:
+        """Ray takes minutes to fail the tasks of a node that has gone silent.
+
+        Any that has not begun may have been on its way there, so those are submitted again too.
+        """
+        for worker in self.workers[:]:
+            if isinstance(worker, RelayedWorker) and worker.node not in self.nodes.alive:
+                self.drain(worker)
+                if worker in self.workers:
+                    self._forget(worker)
+        for number, task in list(self._in_flight.items()):
+            if not (task.worker and task.worker.node in self.nodes.alive):
+                self._give_up(number, _NODE_LEFT)
+
+    def _give_up(self, number: int, why: str) -> None:
+        if self.listener and number in self._in_flight:
+            self.withdraw(number)
+            self.listener.ended(number, Lost(why))
 
     def _accept(self) -> None:
         caller = Caller(self._server.accept()[0])
@@ -211,6 +235,7 @@ class ClusterPool(Pool):
         if node:
             worker = RelayedWorker(caller.connection, node, Incoming(self._project, next(self._numbers)))
             self.workers.append(worker)
+            self._known.add(node)
             self._selector.register(worker.connection, selectors.EVENT_READ, worker)
         else:
             caller.connection.close()

@@ -2,6 +2,7 @@
 
 import faulthandler
 import hmac
+import logging
 import os
 import pickle
 import socket
@@ -58,8 +59,10 @@ class Arrival:
             ) from None
         with suppress(OSError):
             os.setpgid(0, 0)
+        # Ray prints a page of statistics when an object was lost, which the run deals with.
+        logging.getLogger("ray._raylet").addFilter(lambda record: "Plasma Store Usage" not in str(record.msg))
         self.channel = _NodeChannel(self._call)
-        faulthandler.enable(2)  # Ray does not pass on the signal that ended a worker
+        faulthandler.enable(2, all_threads=False)  # Ray does not pass on the signal that ended a worker
 
     def move_in(self) -> Setup:
         """Put the run's variables on top of the node's own. Returns the setup as it is on this node."""
