@@ -124,3 +124,21 @@ def test_an_arrow_stream_stands_for_its_table(project):
     assert project.value("total") == 1
     project.edit("select 1", "select 2")
     assert project.value("total") == 2
+
+
+def test_a_duckdb_input_is_a_view_for_helpers_unless_the_step_assigns_to_it(project):
+    project.pipeline("""
+        import duckdb
+        from duckdb import DuckDBPyRelation as Relation
+        def rows(): return duckdb.sql("select count(*) from orders").fetchall()[0][0]
+        @asset
+        def orders(): return duckdb.sql("from range(5) as t(n)")
+        @asset(inputs={"orders": orders})
+        def by_helper(orders: Relation): return rows()
+        @asset(inputs={"orders": orders, "_after": by_helper})
+        def narrowed(orders: Relation, _after):
+            orders = orders.filter("n > 2")
+            return duckdb.sql("select count(*) from orders").fetchall()[0][0]
+    """)
+    project.env["BARCA_POOL_SIZE"] = "1"  # the second step would meet a view that the first had left
+    assert values_of(project, ["by_helper", "narrowed"]) == [5, 2]

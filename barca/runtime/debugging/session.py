@@ -101,7 +101,7 @@ def _call(settings: Settings, prepared: Prepared, debugger: _Debugger, cleanup: 
     module = import_module(spec.module)
     function = getattr(module, spec.function)
     inputs = Inputs(settings.root, {}, _nothing_shared, LazyInputs(settings) if settings.remote else None)
-    arguments = inputs.arguments(spec, job, cleanup)
+    arguments = inputs.arguments(function, spec, job, cleanup)
     returned = debugger.call(
         lambda: awaited(function(**arguments)),
         lambda code: code.co_qualname == spec.function and code.co_filename == module.__file__,

@@ -167,7 +167,8 @@ class Executor:
         if job.node not in self._functions:
             self._functions[job.node] = getattr(import_module(spec.module), spec.function)
         with ExitStack() as cleanup:
-            returned = awaited(self._functions[job.node](**inputs.arguments(spec, job, cleanup)))
+            function = self._functions[job.node]
+            returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
             returned = values.drained(returned)
             if self._channel.forked:
                 self._channel.end_fork(None)

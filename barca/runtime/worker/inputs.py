@@ -1,8 +1,13 @@
 """Loading a job's inputs. Each is checked against its record, and each step gets a copy of its own."""
 
 import copy
+import dis
+import inspect
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from barca.planner.nodes import Edge, Mode
@@ -28,7 +33,9 @@ class Inputs:
         self.libraries: set[str] = set()
         self.tables: list[Artifact] = []  # read by a library, which may find them damaged only later
 
-    def arguments(self, spec: NodeSpec, job: Job, cleanup: ExitStack) -> dict[str, Any]:
+    def arguments(
+        self, function: Callable[..., Any], spec: NodeSpec, job: Job, cleanup: ExitStack
+    ) -> dict[str, Any]:
         self.libraries.clear()
         self.tables.clear()
         self._step = spec, cleanup
@@ -43,8 +50,7 @@ class Inputs:
             if edge.parameter:
                 value = arguments[edge.parameter] = self._value(source, edge)
                 if edge.wanted.reader == "duckdb" and values.library_of(value) == "duckdb":
-                    cleanup.callback(_drop_view, edge.parameter)
-                    value.query(edge.parameter, "select 1")  # binds a temporary view of that name
+                    _bind_view(edge.parameter, value, function, cleanup)
         return arguments
 
     def _value(self, source: Input, edge: Edge) -> Any:
@@ -122,8 +128,22 @@ def fetch_shared(references: list[Any], position: int) -> values.Packed:
     return packed
 
 
-def _drop_view(name: str) -> None:
+def _bind_view(name: str, relation: Any, function: Callable[..., Any], cleanup: ExitStack) -> None:
+    """A view would hide `orders = orders.filter(...)` from the step's SQL, so such a step gets none."""
     import duckdb
 
-    quoted = name.replace('"', '""')
-    duckdb.default_connection().execute(f'drop view if exists temp.main."{quoted}"')
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if not code or name not in _assigned(code):
+        duckdb.register(name, relation)
+        cleanup.callback(duckdb.unregister, name)
+
+
+@cache
+def _assigned(code: CodeType) -> set[str]:
+    names: set[str] = set()
+    for step in dis.get_instructions(code):
+        # From Python 3.13 one instruction may do two things, as STORE_FAST_LOAD_FAST does.
+        actions = re.findall("(?:STORE|LOAD)_(?:FAST|DEREF)", step.opname)
+        variables = step.argval if len(actions) > 1 else [step.argval]
+        names |= {name for action, name in zip(actions, variables, strict=False) if "STORE" in action}
+    return names
