@@ -422,3 +422,17 @@ def test_exit_handlers_run_when_the_run_ends(project):
     project.executed("a")
     assert project.lines("exited") == ["x"]
     assert [os.path.exists(scratch) for scratch in project.lines("logged")] == [False]
+
+
+def test_a_failed_run_names_every_node_that_failed(project):
+    project.pipeline("""
+        @asset(partitions={"n": partitions([1, 2, 3])})
+        def left(n): raise ValueError("no left")
+        @asset(partitions={"n": partitions([1, 2, 3])})
+        def right(n): raise ValueError("no right")
+    """)
+    said = project.cli("get", "--pretty").stderr
+    first, other = ("left", "right") if "error: step 'pipeline.py:left" in said else ("right", "left")
+    assert f"[barca] 3 keys of pipeline.py:{first} failed\n" in said
+    assert f"[barca] also failed: pipeline.py:{other}[n=" in said
+    assert f"] and 2 more keys: ValueError: no {other}\n" in said

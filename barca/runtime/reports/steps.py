@@ -130,6 +130,7 @@ def run_report(project: Project, plan: Plan, run: Run, as_values: bool, observer
         return result
 
     failed = list(plan.progress.failed.values())
+    _note_other_failures(failed, observer)
     if len(scope.targets) > 1:
         report["targets"] = {}
         for name, node in scope.targets.items():
@@ -139,6 +140,21 @@ def run_report(project: Project, plan: Plan, run: Run, as_values: bool, observer
     else:
         report |= outcome(scope.outputs[-1] if scope.outputs else None, failed)
     return report | plan_notes(plan) | _uploads(project)
+
+
+def _note_other_failures(failed: list[Record], observer: Observer) -> None:
+    """The run's error is its first failure. Each other node that failed gets a line."""
+    by_node: dict[str, list[Record]] = {}
+    for record in failed:
+        by_node.setdefault(record.node, []).append(record)
+    for position, (first, *others) in enumerate(by_node.values()):
+        assert first.outcome.failure
+        name, cause = step_id(first.node, first.key), first.outcome.failure.error.partition("\n")[0]
+        if position:
+            more = f" and {count(len(others), 'more key')}" if others else ""
+            observer.note(f"also failed: {name}{more}: {cause}")
+        elif others:
+            observer.note(f"{count(len(others) + 1, 'key')} of {first.node} failed")
 
 
 def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
