@@ -43,6 +43,14 @@ def test_pool_size_and_capacity_follow_each_other(tmp_path, toml, environ, pool_
     assert (found.pool_size, found.capacity) == (pool_size, capacity)
 
 
+def test_which_server_wins(tmp_path):
+    assert settings(tmp_path, '[server]\nurl = "http://toml/"').server.url == "http://toml"
+    variables = {"BARCA_SERVER": "http://variable"}
+    assert load_settings(str(tmp_path), variables, server_flag="").server.url == "http://variable"
+    assert load_settings(str(tmp_path), variables, server_flag="http://flag").server.url == "http://flag"
+    assert load_settings(str(tmp_path), variables, local=True).server is None
+
+
 def test_a_file_saved_on_windows_is_read(tmp_path):
     assert settings(tmp_path, '\ufeffdefault_env = "dev"\r\n').env == "dev"
 
@@ -62,6 +70,15 @@ def test_a_file_saved_on_windows_is_read(tmp_path):
         ("", {"BARCA_PROGRESS_SECS": "nan"}, "a number of seconds"),
         ("", {"BARCA_REQUIRE_ENV": "maybe"}, "1 or 0"),
         ("", {"BARCA_STATE": "optimistic"}, "does not support"),
+        ("", {"BARCA_STATE_URI": "/backups"}, "Unset BARCA_STATE_URI"),
+        ("", {"BARCA_PUSH_RETRIES": "3"}, "Unset BARCA_PUSH_RETRIES"),
+        ('[remote]\nstate = "off"', {"BARCA_REMOTE": "off"}, "`remote.state`"),
+        ('[remote]\nstate_uri = "/backups"', {}, "`remote.state_uri`"),
+        ("[remote]\npush_retries = 3", {}, "`remote.push_retries`"),
+        ("", {"BARCA_CAPACITY": "1.5"}, "BARCA_CAPACITY='1.5'"),
+        ("", {"BARCA_SERVER_RECONNECT": "soon"}, "BARCA_SERVER_RECONNECT='soon'"),
+        ("[server]\nmax_runs = 0", {}, "at least 1"),
+        ("[server]\ndrain_timeout = -1", {}, "a number of seconds"),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, toml, environ, said):
