@@ -42,6 +42,15 @@ def version() -> None:
     click.echo(f"barca {__version__}")
 
 
+@barca.command(name="help")
+@click.argument("command", nargs=-1)
+@click.pass_context
+def show_help(context: click.Context, command: tuple[str, ...]) -> None:
+    """Print a command's flags, as --help does."""
+    with barca.make_context("barca", [*command, "--help"], obj=context.obj) as asked:
+        barca.invoke(asked)
+
+
 @barca.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_obj
