@@ -11,15 +11,15 @@ from barca.errors import InfraError, UsageError, suggest
 
 _SUMMARISED_SECTIONS = 3
 _ALIASES = {
-    **dict.fromkeys(
-        ("overview", "assets", "tasks", "discovery", "examples", "examples/deploy-task"), "pipelines"
-    ),
+    **dict.fromkeys(("assets", "tasks", "discovery", "examples/deploy-task"), "pipelines"),
     **dict.fromkeys(("types", "big-inputs", "examples/duckdb"), "values"),
     **dict.fromkeys(("status", "agents", "skill", "contract"), "commands"),
     "cache": "caching",
+    "examples": "getting-started",
     "examples/partitions": "partitions",
     "groups": "graph",
     "logs": "history",
+    "overview": "concepts",
     "scheduling": "schedules",
     "server-mode": "team",
     "telemetry": "monitoring",
