@@ -99,5 +99,20 @@ def test_known_ticks_in_a_named_zone_and_as_the_machines_own(cron, after, expect
         time.tzset()
 
 
+@pytest.mark.parametrize(
+    "cron, spring, autumn",
+    [
+        ("*/15 * * * *", [0.25] * 72, [0.25] * 76),
+        ("0 * * * *", [1] * 18, [1] * 19),
+        ("0 */6 * * *", [5, 6, 6], [7, 6, 6]),
+    ],
+)
+def test_the_hours_between_ticks_on_the_days_of_change(cron, spring, autumn):
+    days = (("2026-03-08T00:00-05:00", 18, spring), ("2026-11-01T00:00-04:00", 19, autumn))
+    for midnight, hours, gaps in days:
+        ticks = fires(cron, at(midnight) - 1, at(midnight) + hours * HOUR, NEW_YORK)
+        assert [(b - a) / HOUR for a, b in pairwise(ticks)] == gaps
+
+
 def test_a_year_of_missed_seconds_is_not_walked():
     assert last_fire("* * * * * *", 0, 365 * DAY + 0.5, UTC) == 365 * DAY
