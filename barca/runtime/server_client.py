@@ -25,7 +25,7 @@ T = TypeVar("T")
 Hear = Callable[[Document], None]
 _TIMEOUT_SECONDS = 120
 """Of silence. An event stream speaks more often than this."""
-_RETRY_SECONDS = 0.25
+RETRY_SECONDS = 0.25
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -104,7 +104,7 @@ class Server:
                 deadline = deadline or time.monotonic() + seconds
                 if time.monotonic() >= deadline:
                     raise
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

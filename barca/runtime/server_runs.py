@@ -2,13 +2,14 @@
 
 import json
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from barca.errors import BarcaError, InfraError, UsageError, rebuilt
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
-from barca.runtime.server_client import Hear, Server, Unreachable, note
+from barca.runtime.server_client import RETRY_SECONDS, Hear, Server, Unreachable, note
 
 
 def run_on_server(
@@ -67,6 +68,7 @@ class _Follower:
 
     def follow(self) -> Document:
         while (outcome := self._read()) is None:
+            time.sleep(RETRY_SECONDS)  # a proxy may break the stream and nothing else
             try:
                 self._server.patiently(lambda: self._server.request("GET", "/queue"), self._hear)
             except Unreachable as error:
@@ -78,6 +80,11 @@ class _Follower:
             failure: BarcaError = rebuilt(envelope)
             failure.report = outcome if "steps" in outcome else None
             raise failure
+        if "steps" not in outcome:
+            raise InfraError(
+                f"run {self.run_id} ended as {outcome['status']}, and the server no longer has its report",
+                f"See `barca history {self.run_id} --server`.",
+            )
         return outcome
 
     def _read(self) -> Document | None:

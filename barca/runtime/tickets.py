@@ -29,7 +29,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
     scheduled_at: str | None = None
     schedule_id: str | None = None
     attempt: int = 1
-    drained: bool = False  # the attempt before this was stopped on purpose
+    drained: bool = False  # the attempt before this was stopped on purpose, and so was any task of it
 
     def stamp(self, run: Run) -> None:
         run.run_id, run.triggered_by = self.run_id, self.triggered_by

@@ -20,7 +20,7 @@ class Asker:
         self._root = settings.root
         self._environ = {name: value for name, value in settings.environ.items() if name != "BARCA_TOKEN"}
         # Named, so that an edit to `default_env` cannot move a live server to another ledger.
-        self.flags: dict[str, object] = {"env_flag": settings.env, "served": True}
+        self._flags: dict[str, object] = {"env_flag": settings.env, "served": True}
         self._turns = asyncio.Semaphore(_QUESTIONS_AT_ONCE)
 
     async def ask(self, question: Question, hear: Hear = lambda _: None) -> Document:
@@ -29,7 +29,7 @@ class Asker:
                 return await follow(call, hear)
 
     async def call(self, question: Question, agent: bool = False, steps: bool = False) -> Call:
-        return await asyncio.to_thread(Call, question, self._root, self._environ, self.flags, agent, steps)
+        return await asyncio.to_thread(Call, question, self._root, self._environ, self._flags, agent, steps)
 
 
 async def follow(call: Call, hear: Hear) -> Document:

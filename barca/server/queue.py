@@ -22,7 +22,7 @@ from barca.runtime.tickets import Ticket
 from barca.server.asking import Asker, follow
 from barca.server.book import Book, Order
 from barca.server.capacity import Capacity
-from barca.server.feeds import Feed, run_finished
+from barca.server.feeds import MAX_BYTES, Feed, run_finished
 from barca.server.refusals import Refusal
 
 MAX_QUEUED = 10_000
@@ -30,6 +30,7 @@ MAX_CRASHES = 3
 """A run that was going when its server or engine died this often may be what kills them."""
 STOP_SECONDS = 8
 """How long a run that was told to stop has, before its process is ended."""
+_RETRY_SECONDS = 1
 _KEPT_FEEDS, _KEPT_FEED_BYTES = 50, 16 << 20
 
 
@@ -48,6 +49,7 @@ class Entry:
         self.stop: Stop | None = Stop.CANCEL if order.cancelled else None
         self.progress: Document | None = None
         self.started_at: float | None = None
+        self.may_hide_a_cut_task = False  # it follows a kill, and has not been seen to get past that
 
 
 Listener = Callable[[Entry, Document], None]
@@ -120,7 +122,10 @@ class Queue:
 
     def cancel(self, entry: Entry) -> None:
         entry.order.cancelled = True
-        self._book.save(entry.order)
+        try:
+            self._book.save(entry.order)
+        except InfraError as error:  # it may be this run that fills the disk
+            self._say(f"warning: {error.message}")
         self.stop(entry, Stop.CANCEL)
         if self.pending.pop(entry.run_id, None):
             self._closing[entry.run_id] = entry
@@ -170,7 +175,7 @@ class Queue:
             if outcome is None:
                 self._put_back(entry)
             else:
-                self._finish(entry, outcome)
+                await self._finish(entry, outcome)
         except BarcaError as error:
             self._say(f"warning: run {entry.run_id} stays queued for the next start: {error.message}")
         finally:
@@ -183,7 +188,8 @@ class Queue:
         while order.crashes < MAX_CRASHES and not entry.stop:
             with suppress(EngineLost):
                 return await self._attempt(entry)
-            order.crashes += 1
+            if not entry.stop:  # or it was this server that ended the runner
+                order.crashes += 1
         if entry.stop:
             raise Cancelled
         raise InfraError(
@@ -195,7 +201,9 @@ class Queue:
         order = entry.order
         ticket = structs.replace(order.ticket, attempt=order.ticket.attempt + 1)
         order.ticket, order.started = structs.replace(ticket, drained=False), True
-        self._book.save(order)
+        entry.may_hide_a_cut_task = ticket.attempt > 1 and not ticket.drained
+        if not await self._insist(lambda: self._book.save(order), lambda: self.draining or bool(entry.stop)):
+            raise Cancelled
         entry.started_at = time.time()
         self._tell(entry, [{"type": "run_started", "run_id": entry.run_id}])
         update = structs.replace(
@@ -249,20 +257,44 @@ class Queue:
 
     def _put_back(self, entry: Entry) -> None:
         order = entry.order
-        order.ticket, order.started = structs.replace(order.ticket, drained=order.started), False
+        if order.started:
+            order.ticket = structs.replace(order.ticket, drained=not entry.may_hide_a_cut_task)
+        order.started = False
         self.pending = {entry.run_id: entry} | self.pending
         self._book.save(order)
         self._tell(entry, [{"type": "run_requeued", "run_id": entry.run_id}])
 
-    def _finish(self, entry: Entry, outcome: Document) -> None:
+    async def _finish(self, entry: Entry, outcome: Document) -> None:
         last = run_finished(entry.run_id, outcome)
         entry.feed.end(last)
         ended = self._ended
         ended[entry.run_id] = entry.feed
-        while len(ended) > _KEPT_FEEDS or sum(feed.weight for feed in ended.values()) > _KEPT_FEED_BYTES:
+        while (
+            len(ended) > _KEPT_FEEDS
+            or sum(feed.weight for feed in ended.values()) > _KEPT_FEED_BYTES
+            or sum(feed.size for feed in ended.values()) > MAX_BYTES
+        ):
             del ended[next(iter(ended))]
         self._notify(entry, last)
-        self._book.close_order(entry.run_id, outcome)
+        if not await self._insist(
+            lambda: self._book.close_order(entry.run_id, outcome), lambda: self.draining
+        ):
+            self._say(f"warning: the end of run {entry.run_id} is not in the queue, so the next start has it")
+
+    async def _insist(self, write: Callable[[], None], give_up: Callable[[], bool]) -> bool:
+        """A full disk holds the queue up. Going on would end runs that the next server then starts."""
+        said = False
+        while True:
+            try:
+                write()
+                return True
+            except InfraError as error:
+                if not said:
+                    self._say(f"warning: the queue waits: {error.message}. {error.remediation}")
+                said = True
+            if give_up():
+                return False
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _tell(self, entry: Entry, events: list[Document]) -> None:
         news = []
@@ -273,7 +305,7 @@ class Queue:
             if event["type"] == "running":
                 if event == entry.progress:
                     continue
-                entry.progress = event
+                entry.progress, entry.may_hide_a_cut_task = event, False
             news.append(event)
             self._notify(entry, event)
         if news:

@@ -46,12 +46,12 @@ class Service:
         self.started_at = time.time()
         folder = f"{settings.root}/{settings.state_folder}"
         self.book = Book(f"{folder}/queue.db", options.read_only)
-        self.asker = Asker(settings)
-        self.ask = self.asker.ask
-        self.queue = Queue(self.book, self.asker, folder, options.max_runs, say)
+        # An asker each, so that slow requests hold up neither a tick nor the end of a run.
+        self.ask = Asker(settings).ask
+        self.queue = Queue(self.book, Asker(settings), folder, options.max_runs, say)
         if total := options.capacity[0]:
             self.queue.capacity = Capacity(total, options.capacity[1])
-        self.scheduler = Scheduler(settings, options, self.asker, self.queue, say)
+        self.scheduler = Scheduler(settings, options, Asker(settings), self.queue, say)
         self.cache: Document = {"size_bytes": None, "limit_bytes": None}
         self._jobs: set[asyncio.Task[None]] = set()
 

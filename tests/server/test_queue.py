@@ -1,0 +1,115 @@
+"""The queue at awkward moments, with the test in the runners' place."""
+
+import asyncio
+import json
+import socket
+
+import pytest
+
+from barca.errors import Cancelled
+from barca.planner.scope import Request
+from barca.runtime.questions.updating import Update
+from barca.server import queue
+from barca.server.book import Book
+
+UPDATE = Update(request=Request(command="run", targets=["publish"]))
+
+
+class Runner:
+    def __init__(self, ticket):
+        self.ticket, self.cancelled = ticket, False
+        self.socket, self.theirs = socket.socketpair()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+        self.theirs.close()
+
+    def cancel(self):
+        self.cancelled = True
+        self.theirs.close()
+
+    hang_up = cancel
+    parse = staticmethod(json.loads)
+
+    def result(self):
+        if self.cancelled:
+            raise Cancelled
+        return {"status": "success"}
+
+
+class Server:
+    def __init__(self, folder):
+        self.book, self.runners, self.said = Book(str(folder / "queue.db"), read_only=False), [], []
+        self.queue = queue.Queue(self.book, self, str(folder), 1, self.said.append)
+        self.queue.resume()
+
+    async def call(self, update, *_):
+        self.runners.append(Runner(update.ticket))
+        return self.runners[-1]
+
+    async def ask(self, close_run):
+        return {"status": close_run.status}
+
+    async def runner(self, number=0):
+        await until(lambda: len(self.runners) > number)
+        return self.runners[number]
+
+    async def drain(self):
+        self.queue.draining = True
+        for entry in self.queue.running.values():
+            self.queue.stop(entry, queue.Stop.DRAIN)
+        await self.queue.settle()
+
+    def fill_the_disk(self, full=True):
+        self.book._database.execute(f"PRAGMA query_only = {full}")
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+@pytest.mark.parametrize("got_going", [False, True])
+def test_a_drain_does_not_excuse_a_task_that_an_earlier_kill_cut_off(tmp_path, got_going):
+    async def story():
+        killed = Server(tmp_path)
+        killed.queue.submit(UPDATE, [])
+        await killed.runner()
+
+        drained = Server(tmp_path)
+        runner, (entry,) = await drained.runner(), drained.queue.running.values()
+        if got_going:
+            runner.theirs.send(b'[{"type": "running"}]')
+            await until(lambda: entry.progress)
+        await drained.drain()
+        await Server(tmp_path).drain()  # before it starts anything
+
+        ticket = (await Server(tmp_path).runner()).ticket
+        assert (ticket.attempt, ticket.drained) == (3, got_going)
+
+    asyncio.run(story())
+
+
+def test_a_full_disk_holds_the_queue_up_and_a_run_can_still_be_cancelled(tmp_path, monkeypatch):
+    monkeypatch.setattr(queue, "_RETRY_SECONDS", 0.001)
+
+    async def story():
+        server = Server(tmp_path)
+        first, second = (server.queue.submit(UPDATE, []) for _ in range(2))
+        runner = await server.runner()
+        server.fill_the_disk()
+        server.queue.cancel(first)
+        await until(lambda: any("the queue waits" in line for line in server.said))
+        assert runner.cancelled and list(server.queue.pending) == [second.run_id]
+
+        server.fill_the_disk(False)
+        (await server.runner(1)).theirs.close()
+        await server.queue.settle()
+        ends = [server.book.outcome(each.run_id)["status"] for each in (first, second)]
+        assert (ends, server.book.orders()) == (["cancelled", "success"], [])
+
+    asyncio.run(story())
