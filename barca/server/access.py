@@ -33,9 +33,14 @@ class Tokens:
 
     def __init__(self, settings: Settings) -> None:
         given = checked_token(settings.environ.get("BARCA_TOKEN", "").strip())
-        self._token = given or _project_token(Path(settings.root, TOKEN_FILE))
+        self._file = None if given else Path(settings.root, TOKEN_FILE)
+        self._token = _project_token(self._file, secrets.token_urlsafe(32)) if self._file else given
         self.for_link = secrets.token_urlsafe(32) if given else self._token
         self._link_until = time.monotonic() + LINK_SECONDS
+
+    def restore(self) -> None:
+        if self._file:
+            _project_token(self._file, self._token)
 
     def admit(self, authorization: str, from_here: bool) -> bool:
         scheme, _, sent = authorization.partition(" ")
@@ -74,10 +79,10 @@ def _is_from_here(scope: Scope) -> bool:
     return bool(client and server and client[0] == server[0])
 
 
-def _project_token(path: Path) -> str:
-    """One that others could read is replaced."""
+def _project_token(path: Path, new: str) -> str:
+    """`new` takes the place of one that is missing, or that others could read."""
     if not (path.is_file() and path.stat().st_mode & 0o077 == 0 and path.read_bytes().strip()):
         path.unlink(missing_ok=True)
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(f"{secrets.token_urlsafe(32)}\n")
+            file.write(f"{new}\n")
     return checked_token(path.read_text(errors="replace").strip())

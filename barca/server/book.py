@@ -6,6 +6,8 @@ It is a SQLite file of the server's own, synced before each change is acknowledg
 import json
 import os
 import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from barca.errors import InfraError
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
 from barca.runtime.tickets import Ticket
+from barca.server.home import inode
 
 FORMAT = 1
 KEPT_OUTCOMES = 1000
@@ -49,29 +52,12 @@ class Order(msgspec.Struct, kw_only=True):
 
 class Book:
     def __init__(self, path: str, read_only: bool) -> None:
-        try:
-            if not read_only:
-                self._database = sqlite3.connect(path)
-            elif os.path.exists(path):
-                self._database = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)
-            else:
-                self._database = sqlite3.connect(":memory:")
-            (found,) = self._database.execute("PRAGMA user_version").fetchone()
-            if found > FORMAT:
-                raise InfraError(f"{path} is format {found}, from a newer Barca", "Upgrade Barca.")
-            if not found:
-                self._database.executescript(_SCHEMA)
-            self._database.execute("PRAGMA synchronous = FULL")
-        except sqlite3.Error as error:
-            raise InfraError(
-                f"cannot open the run queue {path}: {error}",
-                "Make it writable. If it is damaged, move it aside: that loses only queued runs and pauses.",
-            ) from None
-        self._path = path
+        self._path, self._read_only = path, read_only
+        self._open()
 
     def orders(self) -> list[Order]:
         """In the order of their acceptance."""
-        rows = self._database.execute("SELECT body FROM orders ORDER BY place")
+        rows = self._read("SELECT body FROM orders ORDER BY place")
         return [msgspec.json.decode(body, type=Order) for (body,) in rows]
 
     def save(self, order: Order) -> None:
@@ -99,11 +85,11 @@ class Book:
         )
 
     def outcome(self, run_id: str) -> Document | None:
-        row = self._database.execute("SELECT body FROM outcomes WHERE run_id = ?", (run_id,)).fetchone()
+        row = self._read("SELECT body FROM outcomes WHERE run_id = ?", run_id).fetchone()
         return dict(json.loads(row[0])) if row else None
 
     def fact(self, name: str) -> Any:
-        row = self._database.execute("SELECT body FROM facts WHERE name = ?", (name,)).fetchone()
+        row = self._read("SELECT body FROM facts WHERE name = ?", name).fetchone()
         return row and json.loads(row[0])
 
     def remember(self, name: str, value: object) -> None:
@@ -112,12 +98,60 @@ class Book:
     def close(self) -> None:
         self._database.close()
 
-    def _write(self, *statements: tuple[str, tuple[object, ...]]) -> None:
+    def restore(self) -> None:
+        """If its file has been deleted, write it again: the open connection still has it all."""
+        if inode(self._path) == self._inode:
+            return
+        with self._explained():
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            if os.path.exists(self._path):
+                raise InfraError(f"the run queue {self._path} has been replaced", "Restart the server.")
+            with closing(sqlite3.connect(partial := f"{self._path}.new")) as copy:
+                self._database.backup(copy)
+            os.replace(partial, self._path)
+        self.close()
+        self._open()
+
+    def _open(self) -> None:
+        path, existed = self._path, inode(self._path)
         try:
-            with self._database:
-                for statement in statements:
-                    self._database.execute(*statement)
+            if not self._read_only:
+                database = sqlite3.connect(path)
+            elif existed:
+                database = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)
+            else:
+                database = sqlite3.connect(":memory:")
+            (found,) = database.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise InfraError(f"{path} is format {found}, from a newer Barca", "Upgrade Barca.")
+            if not found:
+                database.executescript(_SCHEMA)
+            database.execute("PRAGMA synchronous = FULL")
         except sqlite3.Error as error:
+            raise InfraError(
+                f"cannot open the run queue {path}: {error}",
+                "Make it writable. If it is damaged, move it aside: that loses only queued runs and pauses.",
+            ) from None
+        self._database, self._inode = database, existed if self._read_only else inode(path)
+
+    def _read(self, query: str, *values: object) -> sqlite3.Cursor:
+        if self._read_only and inode(self._path) != self._inode:  # its server has made it since
+            stale = self._database
+            self._open()
+            stale.close()
+        return self._database.execute(query, values)
+
+    def _write(self, *statements: tuple[str, tuple[object, ...]]) -> None:
+        self.restore()
+        with self._explained(), self._database:
+            for statement in statements:
+                self._database.execute(*statement)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
             raise InfraError(
                 f"cannot write to the run queue {self._path}: {error}",
                 "Free some disk space, or make the folder writable.",

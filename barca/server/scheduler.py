@@ -8,7 +8,7 @@ timetable is saved: after a crash between the two, the next server finds it in f
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -54,6 +54,7 @@ class Scheduler:
         self.timetable = Timetable(options.zone, {})
         self.load_errors: list[LoadError] = []
         self._wakened = asyncio.Event()
+        self._held = ExitStack()
         self._outdated = False
         self._said: dict[str, Skip] = {}
         queue.listeners.append(self._hear)
@@ -68,7 +69,9 @@ class Scheduler:
         self._adopt((await self._survey([], refuse_bad_cron=self.enabled)).jobs)
 
     async def run(self) -> None:
-        with self._file.hold() if self.enabled else nullcontext():
+        with self._held:
+            if self.enabled:
+                self._held.enter_context(self._file.hold())
             look, said = False, ""
             while True:
                 try:
@@ -80,6 +83,13 @@ class Scheduler:
                         self._say(f"warning: the scheduler will try again: {error.message}")
                     look, said = True, error.message
                     await asyncio.sleep(1)
+
+    def restore(self) -> None:
+        """Its files have been deleted."""
+        self._save()
+        self._held.close()
+        if self.enabled:
+            self._held.enter_context(self._file.hold())
 
     def look_again(self) -> None:
         self._wakened.set()

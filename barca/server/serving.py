@@ -17,11 +17,10 @@ from barca.runtime.engine import control
 from barca.runtime.questions.past import History
 from barca.server.access import Tokens
 from barca.server.app import make_app
+from barca.server.home import Home
 from barca.server.queue import Listener, Stop
 from barca.server.service import Options, Service
 from barca.store.database import explained
-from barca.store.ledger import keep_out_of_git
-from barca.store.locks import without_a_server
 
 _CONNECTIONS_SECONDS = 2
 _BACKUP_SECONDS = 20
@@ -37,12 +36,12 @@ class _Http(uvicorn.Server):
 def serve(settings: Settings, options: Options, say: Callable[[str], None], show: Listener) -> int:
     """Returns the exit code."""
     with ExitStack() as stack:
+        home = stack.enter_context(Home(settings))
         with explained(f"{settings.root}/.barca"):
-            if not (options.read_only and settings.environ.get("BARCA_TOKEN")):
-                os.makedirs(home := f"{settings.root}/{settings.state_folder}", exist_ok=True)
-                keep_out_of_git(settings.root)
             if not options.read_only:
-                stack.enter_context(without_a_server(home))
+                home.take()
+            elif not settings.environ.get("BARCA_TOKEN", "").strip():
+                home.make()
             tokens = Tokens(settings)
         listening = stack.enter_context(_listen(options.host, options.port))
         if control.is_private_mode():
@@ -50,10 +49,10 @@ def serve(settings: Settings, options: Options, say: Callable[[str], None], show
         service = Service(settings, options, say)
         stack.enter_context(closing(service.book))
         service.queue.listeners.append(show)
-        return asyncio.run(_serve(service, tokens, listening))
+        return asyncio.run(_serve(service, home, tokens, listening))
 
 
-async def _serve(service: Service, tokens: Tokens, listening: socket.socket) -> int:
+async def _serve(service: Service, home: Home, tokens: Tokens, listening: socket.socket) -> int:
     settings, queue, say = service.settings, service.queue, service.say
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -72,6 +71,10 @@ async def _serve(service: Service, tokens: Tokens, listening: socket.socket) -> 
     )
     await service.ask(History(limit=0))  # a ledger that cannot be used ends it here
     await service.start()
+    if not service.options.read_only:
+        service.in_background(
+            home.keep((service.book.restore, service.scheduler.restore, tokens.restore), say)
+        )
     if waiting := len(queue.pending) + len(queue.running):
         say(f"resuming {count(waiting, 'queued run')}")
     if queue.paused_at:

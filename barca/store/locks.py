@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from barca.errors import InfraError
 from barca.planner.hashing import digest
 
+SERVE_LOCK = "serve.lock"
 _PRESENCE = 0
 """Shared by every command that relies on artifacts staying where they are."""
 _KEY_BITS = 23
@@ -83,7 +84,7 @@ class Locks:
 @contextmanager
 def without_a_server(home: str) -> Iterator[None]:
     """Holds `serve.lock` in an environment's folder: as its server, or to keep one from starting."""
-    with open(f"{home}/serve.lock", "a") as file:
+    with open(f"{home}/{SERVE_LOCK}", "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,5 +1,6 @@
 """What a server accepted outlives it."""
 
+import shutil
 import signal
 import sqlite3
 
@@ -120,6 +121,39 @@ def test_a_pause_and_its_runs_survive_a_kill(project):
     assert [server.outcome(each)["status"] for each in ids] == ["success", "error", "error", "success"]
     assert project.lines("order") == ["b", "b"]
     assert "'a' not found" in project.json("history", ids[1])["run"]["error"]
+
+
+def test_a_server_outlives_the_deletion_of_its_folder(project):
+    project.pipeline("@task(freshness=Schedule('0 0 1 1 *'))\ndef a(): trace('a')")
+    server = project.serve(BARCA_TOKEN="")
+    token = server.link.partition("=")[2]
+    server.json("POST", "/queue/pause", token=token)
+    server.json("POST", "/schedule/a/pause", token=token)
+    ids = [server.json("POST", "/runs", {"command": "run", "targets": ["a"]}, 202, token)["run_id"]]
+    shutil.rmtree((project.root / ".barca").rename(project.outside / "deleted"))
+    ids += [server.json("POST", "/runs", {"command": "run", "targets": ["a"]}, 202, token)["run_id"]]
+    until(lambda: "written again" in server.log.read_text())
+    assert project.json("queue", "--server", server.url, BARCA_TOKEN="")["paused"]
+    assert "`barca serve` is running" in project.cli("serve", "--port", "0").stderr
+    server.stop(signal.SIGKILL)
+
+    server = project.serve()
+    assert server.json("GET", "/schedule")[0]["paused"]
+    server.json("POST", "/queue/resume")
+    assert [server.outcome(each)["status"] for each in ids] == ["success", "success"]
+
+
+def test_a_read_only_book_finds_the_one_that_a_server_makes_later(tmp_path):
+    path = tmp_path / "home/queue.db"
+    path.parent.mkdir()
+    reader = book.Book(str(path), read_only=True)
+    assert reader.fact("n") is None
+    writer = book.Book(str(path), read_only=False)
+    writer.remember("n", 1)
+    assert reader.fact("n") == 1
+    shutil.rmtree(path.parent)
+    writer.remember("m", 2)
+    assert (reader.fact("n"), reader.fact("m")) == (1, 2)
 
 
 def test_a_run_is_stopped_at_its_timeout(project):
