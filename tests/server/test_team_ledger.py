@@ -63,6 +63,8 @@ def test_a_team_shares_results_history_status_and_sql(head, laptop):
 
     assert {(n["cache"]["state"], n["local"]) for n in bob.status("total").values()} == {("cached", False)}
     assert not (bob.root / ".barca").exists()
+    shown = {node["name"]: node["state"] for node in head.server.json("GET", "/state")["nodes"]}
+    assert (shown["total"], shown["square"]) == ("cached", "cached")
     assert bob.json("sql", "select sum(n) n from square")["rows"] == [{"n": 328350}]
     assert bob.json("get", "total", "--dry-run")["summary"]["will_run"] == 0
     assert (bob.executed("total"), bob.value("total")) == (0, 3)
