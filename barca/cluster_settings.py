@@ -12,7 +12,7 @@ from barca.sizes import parse_size
 
 FROM_CLUSTER = "the cluster's CPUs"
 """The source of a capacity that follows the cluster as it grows and shrinks."""
-_ADDRESS = re.compile(r"auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", re.ASCII)
+_ADDRESS = r"auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})"
 
 
 class Cluster(Struct, frozen=True):
@@ -44,7 +44,7 @@ def load_cluster(toml: dict[str, Any], environ: Mapping[str, str]) -> Cluster | 
 
 def check_address(cluster: Cluster) -> None:
     """Only when a step has to run, since Ray's own variable may be set for other programs."""
-    found = _ADDRESS.fullmatch(cluster.address)
+    found = re.fullmatch(_ADDRESS, cluster.address, re.ASCII)
     if not found or int(found[1] or 0) > 65535:
         raise UsageError(
             f"invalid Ray address {redact(cluster.address)!r} ({cluster.source})",

@@ -100,6 +100,11 @@ class Settings(Struct, frozen=True):
         return self.env_source not in (FROM_TOML, BUILT_IN)
 
     @property
+    def follows_cluster(self) -> bool:
+        """Whether the capacity and the pool size are known only once a run has joined its cluster."""
+        return self.pool_source == FROM_CLUSTER
+
+    @property
     def state_folder(self) -> str:
         """Where this environment's ledger and artifacts are, relative to the root."""
         return _state_folder(self.env)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from barca.cluster_settings import FROM_CLUSTER
 from barca.config import Settings
 from barca.errors import UsageError
 from barca.formats import count
@@ -40,7 +39,7 @@ def capacity(settings: Settings) -> Check:
         f"in a pool of {settings.pool_size} ({settings.pool_source})"
     )
     if cluster := settings.cluster:
-        limit = "as many at once as fit" if settings.pool_source == FROM_CLUSTER else detail
+        limit = "as many at once as fit" if settings.follows_cluster else detail
         detail = f"steps run on the Ray cluster at {redact(cluster.address)} ({cluster.source}): {limit}"
     data = {"capacity": settings.capacity, "source": settings.capacity_source}
     return Check(

@@ -51,9 +51,9 @@ def plan_report(settings: Settings, plan: Plan) -> Document:
     return {
         "plan_version": 1,
         "total_steps": sum(map(len, steps)),
-        "pool_size": settings.pool_size,
+        "pool_size": None if settings.follows_cluster else settings.pool_size,
         "pool_source": settings.pool_source,
-        "capacity": settings.capacity,
+        "capacity": None if settings.follows_cluster else settings.capacity,
         "capacity_source": settings.capacity_source,
         "weights": {node: table.node.weight for node, table in plan.tables.items() if table.node.weight > 1},
         "phases": [

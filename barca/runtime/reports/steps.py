@@ -2,7 +2,6 @@
 
 import os
 
-from barca.cluster_settings import FROM_CLUSTER
 from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
 from barca.formats import count
 from barca.planner.declaring.needs import needs_text
@@ -49,7 +48,7 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
                 f"note: '{table.node.name}' asks for {needs_text(tuple(named))}, which only a cluster "
                 "hands out. Here, steps that ask for the same take turns"
             )
-        if table.node.weight > capacity and settings.pool_source != FROM_CLUSTER:
+        if table.node.weight > capacity and not settings.follows_cluster:
             notes.append(
                 f"warning: '{table.node.name}' has weight={table.node.weight}, over the capacity "
                 f"of {capacity}, so it runs alone"
@@ -85,7 +84,7 @@ def dry_run_report(project: Project, plan: Plan) -> Document:
     report: Document = {
         "dry_run": True,
         "command": scope.request.command,
-        "capacity": project.settings.capacity,
+        "capacity": None if project.settings.follows_cluster else project.settings.capacity,
     }
     if len(scope.targets) > 1:
         report["targets"] = {

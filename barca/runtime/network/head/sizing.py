@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from typing import Any
 
-from barca.cluster_settings import FROM_CLUSTER
 from barca.config import Settings
 from barca.errors import InfraError
 from barca.planner.declaring.needs import needs_text
@@ -46,7 +45,7 @@ class Nodes:
             totals.update(resources)
         room, cpus = self.room, int(totals["CPU"])
         room.totals = {name: 2 * amount for name, amount in totals.items()}
-        if self._settings.pool_source == FROM_CLUSTER:
+        if self._settings.follows_cluster:
             room.pool_size = room.capacity = cpus + max(cpus, _LEAST_BACKLOG)
 
     def cpus_for(self, weight: int, needs: Needs) -> int:
