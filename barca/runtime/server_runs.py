@@ -38,6 +38,7 @@ def run_on_server(
         hear(event)
         flush()
 
+    server.request("GET", "/health")  # while Ctrl-C can still end the wait for a server that is silent
     follower = None
     try:
         # Or Ctrl-C could leave a run on the server whose id nobody has.

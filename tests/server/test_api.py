@@ -253,3 +253,12 @@ def test_with_no_token_one_is_made_and_found(project):
     assert server.link == f"{server.url}/#token={file.read_text().strip()}"
     assert project.json("run", "peek", "--server", server.url)["final_output"] is None
     assert server.request("GET", "/queue", token=None, Authorization="Bearer ")[0] == 401
+
+
+def test_ctrl_c_ends_the_wait_for_a_server_that_is_silent(project):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        client = project.start("get", "--server", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with silent.accept()[0]:
+            client.send_signal(signal.SIGINT)
+            assert client.wait(60) == 130
