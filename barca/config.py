@@ -53,8 +53,8 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     _FLAG: lambda value: isinstance(value, bool),
     _TEXT: lambda value: isinstance(value, str),
 }
-_UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES")
-"""Refused rather than ignored: whoever sets one counts on it, for a backup or a limit."""
+_UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES", "BARCA_SLACK_WEBHOOK_URL")
+"""Refused rather than ignored: whoever sets one counts on it, for a backup or an alert."""
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 DEFAULT_ENV = "default"
 FROM_TOML = "default_env in barca.toml"
