@@ -2,7 +2,7 @@
 
 A worker may know a file by another name than the caller does, as with a script, which is `__main__`
 here. So a class is looked for by its file. A file that the caller has not imported is imported now,
-and what that does to the directory, the environment and `sys.path` is undone.
+and what that does to the directory, the environment, `sys.path` and signal handlers is undone.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ import io
 import marshal
 import os
 import pickle
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
 
 from barca.errors import BarcaError, UsageError
 from barca.runtime.worker.finding import Finder, Places
@@ -201,13 +202,23 @@ def _changed_at(path: str) -> int:
         return 0
 
 
+class _FromSource(SourceFileLoader):
+    """A `.pyc` passes for current after an edit of the same length within the same second."""
+
+    def get_code(self, name: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
 @contextmanager
 def _findable(places: Places) -> Iterator[None]:
     thread = threading.get_ident()
 
     class ThisThreads(Finder):
         def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-            return super().find_spec(name) if threading.get_ident() == thread else None
+            spec = super().find_spec(name) if threading.get_ident() == thread else None
+            if spec and isinstance(spec.loader, SourceFileLoader):
+                spec.loader = _FromSource(name, spec.loader.path)
+            return spec
 
     # New lists, since another thread may be going through the old one.
     finder = ThisThreads(places)
@@ -221,9 +232,14 @@ def _findable(places: Places) -> Iterator[None]:
 @contextmanager
 def _undone() -> Iterator[None]:
     cwd, path, environ = os.getcwd(), sys.path[:], dict(os.environ)
+    settable = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.getsignal(number) for number in settable}
     try:
         yield
     finally:
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
         if os.getcwd() != cwd:
             os.chdir(cwd)
         sys.path[:] = path

@@ -326,7 +326,8 @@ def test_a_script_may_hold_its_own_assets_if_it_has_the_guard(project):
 def test_the_caller_is_left_as_it_was_and_a_cached_call_starts_no_engine(lone_project):
     project = lone_project
     project.pipeline("""
-        import sys
+        import signal, sys
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         os.environ["SET_AT_IMPORT"] = "1"
         sys.path.append("/nowhere")
         class Box:
@@ -344,12 +345,14 @@ def test_the_caller_is_left_as_it_was_and_a_cached_call_starts_no_engine(lone_pr
             handlers = [signal.getsignal(number) for number in signal.valid_signals()]
             paths = os.getcwd(), sys.path[:], sys.meta_path[:]
             return paths, dict(os.environ), handlers, os.listdir("/dev/fd")
-        before = state()
+        before, sys.dont_write_bytecode = state(), False
         assert barca.get("box").size == barca.get("one") == 1
+        written = os.stat("pipeline.py").st_mtime
         with open("pipeline.py", "r+") as file:
-            text = file.read().replace("size = 1", "size = 22")
+            text = file.read().replace("size = 1", "size = 2")
             file.seek(0), file.write(text)
-        assert barca.get("box").size == 22
+        os.utime("pipeline.py", (written, written))  # to a .pyc, as if within the same second
+        assert barca.get("box").size == 2
         assert state() == before and "ray" not in sys.modules and "lmdb" not in sys.modules
     """
     done = python(project, "-P", "-c", textwrap.dedent(watched))
