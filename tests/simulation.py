@@ -3,7 +3,7 @@
 It stands in for the driver and the workers. Inputs still travel as they would to a worker.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +17,7 @@ from barca.planner.tables import State
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.project import Project
 from barca.runtime.running import begin_run, end_run
+from barca.runtime.tickets import resume
 from barca.runtime.worker.inputs import Inputs
 from barca.store import artifacts, ledger, values
 
@@ -52,8 +53,8 @@ class World:
     def write(self, source):
         (self.root / "pipeline.py").write_text(f"from barca import *\n{source}")
 
-    def run(self, functions, *targets, command="get", **request):
-        return Run(self, functions, Request(command=command, targets=list(targets), **request))
+    def run(self, functions, *targets, command="get", ticket=None, **request):
+        return Run(self, functions, Request(command=command, targets=list(targets), **request), ticket)
 
     def close(self):
         if self._environment:
@@ -65,10 +66,12 @@ class World:
 
 
 class Run:
-    def __init__(self, world, functions, request):
+    def __init__(self, world, functions, request, ticket):
         self._world, self._functions, self._root = world, functions, str(world.root)
         self.project = Project(world.settings, [], ledger.Ledger(self._root, ".barca"))
-        self.plan = self.project.plan(request)
+        self._ticket = ticket
+        so_far = ticket and resume(self.project.cache.ledger, self.project.graph, ticket)
+        self.plan = self.project.plan(request, progress=so_far)
         self.calls, self.committed = [], []
         self._call_of, self._uncommitted = {}, []
 
@@ -77,6 +80,13 @@ class Run:
             pass
         return self
 
+    def kill_after(self, node, random):
+        """Once a step of `node` has been committed."""
+        with closing(self.turns(random)) as turns:
+            while not self.plan.progress.has_run(f"pipeline.py:{node}"):
+                next(turns)
+            self.project.cache.commit()
+
     def close(self):
         self.project.cache.ledger.close()
 
@@ -84,7 +94,7 @@ class Run:
         """Yields between events. Closing it early is `kill -9`: what was not committed is gone."""
         project = self.project
         try:
-            run = begin_run(project, self.plan, 0)
+            run = begin_run(project, self.plan, 0, self._ticket)
             project.cache.commit()
             self.plan.progress.run = run.number
             while True:

@@ -9,6 +9,7 @@ from barca.planner.keys import Keys, checked_keys, text_of
 from barca.planner.known import Known, Listing
 from barca.planner.lookup import changed_reads
 from barca.planner.nodes import Expression, Mode, Node
+from barca.planner.progress import Progress
 from barca.planner.scope import Scope
 from barca.planner.selection import select, unmatched
 from barca.planner.sheet import Sheet
@@ -16,10 +17,12 @@ from barca.planner.tables import Link, Table
 
 
 class Opener:
-    """`lost` are the run's records whose artifact is gone. A source of keys found to be one is added."""
+    """A source of keys whose artifact is found to be gone is added to the run's `lost`."""
 
-    def __init__(self, scope: Scope, known: Known, tables: dict[str, Table], lost: set[int]) -> None:
-        self._scope, self._known, self._tables, self._lost = scope, known, tables, lost
+    def __init__(self, scope: Scope, known: Known, tables: dict[str, Table], progress: Progress) -> None:
+        self._scope, self._known, self._tables, self._lost = scope, known, tables, progress.lost
+        # A task that an earlier plan or attempt ran stands for this run, though its inputs may be new.
+        self._excepted = {*scope.pinned, *scope.behind, *filter(progress.has_run, scope.following)}
         self._listings: dict[str, Listing] = {}
         self._matched: set[tuple[str, str]] = set()
         self.lost_a_source = False
@@ -55,9 +58,7 @@ class Opener:
         return stale if table.selected is None else sorted(set(stale).intersection(table.selected))
 
     def keeps_sheet(self, table: Table) -> bool:
-        node = table.node
-        excepted = node.id in self._scope.pinned or node.id in self._scope.behind
-        return bool(node.dimensions) and table.reusable and not excepted
+        return bool(table.node.dimensions) and table.reusable and table.node.id not in self._excepted
 
     def unmatched(self) -> list[tuple[str, str]]:
         """The `--partition` values that are no key, as far as the keys are known."""

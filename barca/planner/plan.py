@@ -49,7 +49,7 @@ class Plan:
         self.to_sink: list[tuple[Step, Record]] = []
         self.awaited_sinks = 0  # how many of those two have had no answer
         self.reasons: dict[str, dict[int, Why]] = {}
-        self.opener = Opener(scope, known, self.tables, progress.lost)
+        self.opener = Opener(scope, known, self.tables, progress)
         self._put_off = False
         self._previewing = not scope.request.executes
         self._excused = {*scope.forced, *scope.behind} if scope.behind else set()

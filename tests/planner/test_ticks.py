@@ -8,6 +8,7 @@ from simulation import World
 
 from barca.planner import hashing
 from barca.runtime.reports.steps import _happened
+from barca.runtime.tickets import Ticket
 
 FEED = '@sensor(freshness=Schedule("* * * * *"))\ndef feed(): pass\n'
 
@@ -193,6 +194,15 @@ def costly(k, feed): pass
     assert tick(world, feed=versions | {"b": 2, "z": 1}) == ["cleaned[b]", "cleaned[z]", "push[b]", "push[z]"]
     assert hashed == {"()", "'b'", "'z'"}
     assert tick(world, feed=versions) == ["push[b]"]
+
+
+def test_a_key_that_changes_before_a_tick_is_resumed_is_left_to_the_next(world):
+    world.write(FEED + '@task(partitions={"k": partitions_from(feed)})\ndef push(k, feed): pass')
+    world.run(Returning(feed={"a": 1}), tick="feed", ticket=Ticket(run_id="r")).kill_after("push", Random(0))
+    again = world.run(Returning(feed={"a": 2}), tick="feed", ticket=Ticket(run_id="r", attempt=2))
+    assert [call.node for call in again.finish(Random(0)).calls] == ["feed"]
+    assert tick(world, feed={"a": 2}) == ["push[a]"]
+    assert tick(world, feed={"a": 2}) == []
 
 
 def test_two_ticks_at_once_run_a_task_that_they_share_once(world):
