@@ -68,8 +68,8 @@ def resume(ledger: Ledger, graph: Graph, ticket: Ticket) -> Progress:
         return progress
     progress.run = run.number
     for record in past.records_of_run(ledger, run.number):
-        if record.node in graph.nodes and graph.nodes[record.node].kind != "sensor":  # it is polled afresh
-            progress.note(record)
+        if (made_by := graph.nodes.get(record.node)) and made_by.kind != "sensor":  # it is polled afresh
+            progress.note(record, made_by.blocking)
     for node, steps in () if ticket.drained or run.status == "failed" else run.tasks_begun.items():
         tally = progress.tallies.get(node)
         ended = tally.made + tally.failures if tally else 0

@@ -15,7 +15,7 @@ from barca.planner.tables import Table
 from barca.store import artifacts, values
 from barca.store.ledger import Ledger
 from barca.store.plain import NotPlain, loads_plain
-from barca.store.sheets import load_sheet, save_sheet
+from barca.store.sheets import drop_sheet, load_sheet, save_sheet
 from barca.store.space.usage import Usage
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Cache:
         self.on_add: Callable[[Record], None] | None = None
         self.remote: ReadThrough | None = None
         self._replica: Replica | None = None
+        self._overruled: set[str] = set()  # checks that, since the last commit, failed where they had passed
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.evidence = Evidence(self.fingerprints, ledger.reads)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
@@ -61,6 +62,9 @@ class Cache:
     def add(self, record: Record, parts: dict[str, str]) -> None:
         self.ledger.add(record, parts)
         self.usage.note_added(record)
+        failed_check = record.outcome.failure and parts.get("kind") == "check"
+        if failed_check and record.run_hash in dict(self.ledger.candidates(record.node, record.key)):
+            self._overruled.add(record.node)
         if self.on_add:
             self.on_add(record)
 
@@ -116,6 +120,8 @@ class Cache:
             self.usage.commit(transaction)
             if self._replica:
                 self._replica.enter_run(transaction)
+            while self._overruled:  # the sheet may hold the pass, and this run may never save its own
+                drop_sheet(self.ledger, transaction, self._overruled.pop())
             for table, basis in sheets or ():
                 node, basis = table.node.id, self._basis(basis)
                 save_sheet(self.ledger, transaction, node, basis, table.keys, table.sheet, table.results)

@@ -59,6 +59,14 @@ def reopen_rows(
             ledger.put(transaction, "sheets", prefix, header)
 
 
+def drop_sheet(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None:
+    """Its count of results then matches none, and the next save still knows which pages there are."""
+    prefix = digest(node).encode()
+    if header := _header(transaction, ledger.database("sheets"), prefix):
+        header.results = -1
+        ledger.put(transaction, "sheets", prefix, header)
+
+
 def save_sheet(
     ledger: Ledger,
     transaction: lmdb.Transaction,

@@ -10,6 +10,7 @@ from barca.config import load_settings
 from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.planner.verdicts import verdicts
+from barca.runtime.tickets import Ticket
 
 KEYED = """
 @sensor(freshness=Schedule("0 * * * *"))
@@ -91,6 +92,22 @@ def test_a_failure_overrules_an_earlier_pass_of_the_same_result(world):
     assert failed(run(world, {"a": 1}, limit=0)) == ["k=a"]
     assert ran(run(world, {"a": 1})) == ["smalla"]
     assert ran(run(world, {"a": 1})) == []
+
+
+def test_so_it_does_when_its_run_is_cut_off(world):
+    world.write(KEYED + CHECK.format("the_time_of_day"))
+    run(world, {"a": 1})
+    failing = {"versions": lambda: {"a": 1}, "small": lambda value: None}
+    world.run(failing, refresh=["small"]).kill_after("small", Random(0))
+    assert failed(run(world, {"a": 1}, limit=0)) == ["k=a"]
+
+
+def test_a_warning_from_before_a_restart_does_not_fail_the_resumed_run(world):
+    world.write("@asset\ndef rows(): pass\n@check(rows, blocking=False)\ndef few(n): pass")
+    functions = {"rows": lambda: 20, "few": lambda n: None}
+    world.run(functions, ticket=Ticket(run_id="r")).kill_after("few", Random(0))
+    done = world.run(functions, ticket=Ticket(run_id="r", attempt=2)).finish(Random(0))
+    assert done.project.cache.ledger.current_run.status == "success"
 
 
 def test_going_back_to_data_that_passed_runs_nothing(world):
@@ -200,6 +217,33 @@ def test_a_server_does_not_run_a_node_whose_check_is_broken(tmp_path, files):
     assert list(graph.nodes) == ["pipeline.py:apart"]
     with pytest.raises(UsageError, match="'out' is not loaded: quality.py:4: SyntaxError"):
         graph.find("out")
+
+
+@pytest.mark.parametrize(
+    ("text", "guards"),
+    [
+        ("@check(rows)  # ids are unique\ndef c(n): return n <", True),
+        ("@check(rows)  # once, blocking=False\ndef c(n): return n <", True),
+        ("@check(  # ids, mostly\n    rows,\n)\ndef c(n): return n <", True),
+        ("@check(rows, description='not blocking=False')\ndef c(n): return n <", True),
+        ("@check(rows)\n@unsafe\ndef c(n): return n <", True),
+        ("@check(rows)\ndf c(n): pass", True),
+        ("@check(rows\ndef c(n): pass", True),
+        ("@check(apart, blocking=False)\ndf b(n): pass\n@check(rows)\ndef c(n): pass", True),
+        ("  @check(rows)\n  def c(n): pass", True),
+        ("@check(asset_ref('pipeline.py:rows'))\ndef c(n): return n <", True),
+        ("@check(pipeline.rows)\ndef c(n): return n <", True),
+        ("from barca import check as verify\n@verify(rows)\ndef c(n): return n <", True),
+        ("table = rows\n@check(table)\ndef c(n): return n <", True),
+        ("@check(rows, blocking=False)\ndef c(n): return n <", False),
+        ("# @check(rows)\ndef c(n): return n <", False),
+    ],
+)
+def test_a_broken_check_guards_its_node_however_it_is_written(tmp_path, text, guards):
+    imports = "from barca import *\nfrom pipeline import apart, rows"
+    write(tmp_path, f"{ROWS}@asset\ndef apart(): return 2\n--- quality.py\n{imports}\n{text}\n")
+    graph = Graph(load_settings(str(tmp_path), {}), [], tolerant=True)
+    assert list(graph.nodes) == ["pipeline.py:rows"] * (not guards) + ["pipeline.py:apart"]
 
 
 def test_unsafe_changes_no_hash(tmp_path):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 _MAY_CHECK = re.compile(rb"@(?:\w+\.)*check\b|\bcheck[ \t]+as\b")
-_CHECK = re.compile(r"^@(?:\w+\.)*check\b(.*?)^(?:async +)?def +(\w+)", re.MULTILINE | re.DOTALL)
+_STRING = r"""'[^'\n]*'|"[^"\n]*\""""
 
 
 def may_have_checks(data: bytes) -> bool:
@@ -12,12 +12,18 @@ def may_have_checks(data: bytes) -> bool:
 
 
 def blocking_checks(data: bytes) -> Iterator[tuple[str, set[str]]]:
-    """The function of each, and the names that its node may have."""
-    text = data.decode(errors="replace")
-    for arguments, function in _CHECK.findall(text):
-        if not re.search(r"\bblocking *= *False\b", arguments):
-            names = re.findall(r"\w+", arguments.partition(",")[0])[-1:]
-            yield (
-                function,
-                {*names, *(n for name in names for n in re.findall(rf"(\w+) +as +{name}\b", text))},
-            )
+    """The function of each, if it has one, and the names that its node may have. In doubt, too many."""
+    text = re.sub(rf"({_STRING})|#.*", r"\1", data.decode(errors="replace"))
+    decorators = "|".join(["check", *re.findall(r"\bcheck\s+as\s+(\w+)", text)])
+    for below in re.split(rf"(?m)^[ \t]*@ *(?:\w+\.)*(?:{decorators})\b", text)[1:]:
+        arguments, function, *_ = *re.split(r"(?m)^[ \t]*(?:async +)?def +(\w+)", below, maxsplit=1), ""
+        if not re.search(r"\bblocking *= *False\b", re.sub(_STRING, "", arguments)):
+            first = re.split(r"[,)]", arguments, maxsplit=1)[0]
+            names = {*re.findall(r"\w+\b(?![./])", first)}
+            renamed = {original for name in names for original in _bound_to(name, text)}
+            yield function, names | renamed | {each[1:-1] for each in re.findall(_STRING, first)}
+
+
+def _bound_to(name: str, text: str) -> list[str]:
+    assigned = " ".join(re.findall(rf"(?m)^{name} *=(.*)", text))
+    return re.findall(rf"(\w+) +as +{name}\b", text) + re.findall(r"\w+", assigned)
