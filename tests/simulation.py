@@ -143,13 +143,14 @@ class Run:
         table, shared = step.table, []
         spec, job = jobs.spec(table), jobs.job([step], {}, shared)
         yield True
+        function, inputs = self._functions[spec.function], Inputs(self._root, {}, shared.__getitem__, None)
         try:
-            arguments = Inputs(self._root, {}, shared.__getitem__, None).arguments(spec, job, ExitStack())
+            arguments = inputs.arguments(function, spec, job, ExitStack())
         except artifacts.Damaged as damaged:
             find_lost(plan, input_rows(table, [step.index]), damaged.path)
             plan.put_off(step)
             return
-        value = self._functions[spec.function](**arguments)
+        value = function(**arguments)
         call = self._call_of[step] = Call(spec.function, job.keys[0], arguments, value)
         self.calls.append(call)
         if value is None:
