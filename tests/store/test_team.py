@@ -147,6 +147,18 @@ def test_a_pin_is_the_teams_whatever_the_code_until_someone_refreshes_it(team, a
     assert ann.get("raw") == team.server.get("raw") == moved != pin
 
 
+def test_a_branch_on_which_it_is_not_manual_does_not_move_the_pin(team, ann, bob):
+    everywhere(PINNED, team, ann, bob)
+    pin = bob.get("raw", refresh=["raw"])
+    assert ann.get("raw") == pin
+    ann.write(CHAIN.replace("return 1", "return 2"))
+    hers = ann.get("raw")
+    assert ann.said("keeps its pin") and not owed(ann)
+    assert bob.get("raw") == team.server.get("raw") == pin != hers == ann.get("raw")
+    ann.write(PINNED)
+    assert ann.get("raw") == pin
+
+
 def test_what_a_local_run_makes_stays_private(team, ann, bob):
     everywhere(PINNED, team, ann, bob)
     private = ann.get("total", refresh=["raw"], local=True)

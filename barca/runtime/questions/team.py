@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, json, to_builtins
 
+from barca.errors import UsageError
+from barca.planner.graph import Graph
 from barca.runtime.questions import AboutSource, Occasion, Question
 from barca.runtime.reports.wording import Document
 from barca.runtime.results import LedgerResults
@@ -29,14 +31,22 @@ class LookUp(Question, frozen=True, kw_only=True):
             return {"json": json.encode(listing(ledger, store, self.ledger, self.wants)).decode()}
 
 
-class RecordRun(Question, frozen=True, kw_only=True):
+class RecordRun(AboutSource, frozen=True, kw_only=True):
     place: Place
     post: Post
 
     def answer(self, occasion: Occasion) -> Document:
         shared_store(Place.of(occasion.settings), self.place)
+        pins = self._pins(occasion) if self.post.bundle.records else set()
         with occasion.ledger() as ledger:
-            return _document(receive(occasion.settings, ledger, self.post))
+            return _document(receive(occasion.settings, ledger, self.post, pins))
+
+    def _pins(self, occasion: Occasion) -> set[str]:
+        try:
+            nodes = Graph(occasion.settings, self.files, tolerant=True).nodes
+        except UsageError:  # a server may have no code of its own
+            return set()
+        return {node.id for node in nodes.values() if node.freshness == "manual"}
 
 
 class Contents(Struct):

@@ -154,5 +154,10 @@ class Poster:
         del sending.ready[: len(post.bundle.records)]
         self._sent.update(record.id for record in post.bundle.records)
         self._replica.note_receipt(receipt)
+        if receipt.declined:
+            self._observer.note(
+                f"note: not shared with the team: {some(receipt.declined, 5)}. A node that is Manual in the "
+                "server's code and not in yours keeps its pin"
+            )
         if self._is_mine(post.run.run_id):
             self.differing.update(receipt.differing)

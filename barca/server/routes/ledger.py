@@ -1,6 +1,7 @@
 """The team's ledger, for the machines that run against it."""
 
 from fastapi import APIRouter, Request, Response
+from msgspec import structs
 
 from barca.runtime.questions.team import LookUp, RecordRun
 from barca.server.refusals import Refusal
@@ -25,4 +26,4 @@ async def record(service: Served, request: Request) -> Json:
     service.check_writable()
     if service.queue.draining:
         raise Refusal(503, "the server is stopping", "Send the run again once it is back.")
-    return Json(await service.ask(posted), 201)
+    return Json(await service.ask(structs.replace(posted, files=service.deployed([]))), 201)

@@ -68,7 +68,7 @@ class Sending:
     """One run, sorted into what can go now and what cannot."""
 
     def __init__(self, ledger: Ledger, store: str, run: Run, debt: Owed, sent: set[int]) -> None:
-        self._ledger, self._store, self._run = ledger, store, run
+        self._ledger, self._store, self._run, self._pins = ledger, store, run, debt.pins
         self.ready: list[tuple[Record, str]] = []  # each with its pack
         self.waiting: list[Record] = []  # for their upload
         self.tied: set[str] = set()  # nodes with a result that holds only on this machine
@@ -97,6 +97,7 @@ class Sending:
             sent=time.time(),
             run=convert(fields, PostedRun),
             bundle=bundler.bundle,
+            pins=self._pins,
         )
 
     def upload_again(self, paths: list[str]) -> None:

@@ -31,7 +31,8 @@ _RUNS_SEARCHED = 10_000
 _COUNTER = (1 << RUN_SHIFT) - 1
 
 
-def receive(settings: Settings, ledger: Ledger, post: Post) -> Receipt:
+def receive(settings: Settings, ledger: Ledger, post: Post, pins: set[str]) -> Receipt:
+    """`pins` are Manual in the server's code. A result of code in which one is not would move it unasked."""
     assert settings.remote
     bundle, shift = post.bundle, time.time() - post.sent
     if len(bundle.records) > PART:
@@ -47,11 +48,12 @@ def receive(settings: Settings, ledger: Ledger, post: Post) -> Receipt:
     note_copies(ledger, settings.remote.artifacts, bundle)
     backlog = Backlog(settings, ledger) if bundle.records else None
     differing = set()
+    declined = pins.difference(post.pins).intersection(record.node for record in bundle.records)
     with ledger.writing() as transaction:
         ledger.begin(run := _run_here(post, shift, _recorded(ledger, post.run.run_id)))
         ledger.commit(transaction)
         intake = Intake(ledger, transaction, bundle)
-        for record in bundle.records:
+        for record in (each for each in bundle.records if each.node not in declined):
             record.created = _here(record.created, shift)
             if intake.store(record, run.number << RUN_SHIFT | record.id & _COUNTER):
                 if _differs(record, next(intake.alike(record), None)):
@@ -67,7 +69,13 @@ def receive(settings: Settings, ledger: Ledger, post: Post) -> Receipt:
         catalog.save(ledger, store, {}, catalog.Account(store, through + 1))
     prune(ledger, settings.retention, len(bundle.records))
     ledger.current_run = None  # the backup is left to the server's upkeep, so that no client waits for it
-    return Receipt(ledger=ledger_name(ledger), run_id=run.run_id, grown=grown, differing=sorted(differing))
+    return Receipt(
+        ledger=ledger_name(ledger),
+        run_id=run.run_id,
+        grown=grown,
+        differing=sorted(differing),
+        declined=sorted(declined),
+    )
 
 
 def missing_from_store(settings: Settings, bundle: Bundle) -> list[str]:

@@ -82,6 +82,7 @@ class Post(Struct, kw_only=True):
     sent: Time  # by the clock that the other times are by
     run: PostedRun
     bundle: Bundle
+    pins: list[Name] = []  # the nodes that are Manual in the client's code
 
 
 class Receipt(Struct, kw_only=True):
@@ -89,3 +90,4 @@ class Receipt(Struct, kw_only=True):
     run_id: Name
     grown: dict[str, tuple[int, Mark]] = {}  # by node: its count of results before, and its mark after
     differing: list[str] = []  # nodes that the team had other bytes of, for the same code and inputs
+    declined: list[str] = []  # nodes that are Manual only in the server's code
