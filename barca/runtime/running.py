@@ -40,7 +40,7 @@ class Workers(Protocol):
     def exit_status(self, pid: int) -> int | None:
         """A dead worker's exit code, or minus its signal."""
 
-    def expect(self, project: Project, wanted: "Warm") -> None:
+    def expect(self, project: Project, wanted: "Warm", at_once: int) -> None:
         """What this run turned out to need, for warming the next one's workers."""
 
 

@@ -107,7 +107,9 @@ class Driver:
             [] if pristine else sorted(packages),
             settings.remote.artifacts if settings.remote else "",
         )
-        self._workers.expect(project, Warm(settings.root, workers, settings.environ, ahead, url))
+        self._workers.expect(
+            project, Warm(settings.root, workers, settings.environ, ahead, url), most_at_once
+        )
         return plan
 
     def _join(self) -> Pool:

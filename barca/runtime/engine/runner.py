@@ -40,15 +40,16 @@ class Runner:
         # A command allocates up to millions of objects that all live until it ends.
         gc.disable()
         expected: Expected | None = None
+        in_burst = False
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
             while not self._spare.spent:
-                if expected and not self._engine.poll(_QUIET_SECONDS):
+                if expected and not self._engine.poll(0 if in_burst else _QUIET_SECONDS):
                     expected.read_project()
-                    self._spare.warm(expected.warm)
+                    self._spare.warm(expected.warm, in_burst)
                     expected = None
                 kind, *details = self._engine.recv()
                 if kind == "warm":
-                    expected = details[0]
+                    expected, in_burst = details
                 elif kind == "rehearse":
                     self._rehearse()
                 elif kind == "command":

@@ -27,6 +27,7 @@ from barca.runtime.engine.instance import Instance
 from barca.runtime.engine.runner import Command, Runner
 from barca.runtime.engine.spare import Expected, Spare
 from barca.runtime.family import kill_group
+from barca.runtime.messages import Warm
 
 MAX_RUNS = 5000
 """After this many it makes way for a new engine, which bounds Ray's logs and its table of jobs."""
@@ -50,7 +51,7 @@ class _Child:
     def __init__(self, pid: int, connection: Connection) -> None:
         self.pid, self.connection = pid, connection
         self.busy = False
-        self.warmed = False
+        self.warmed: Warm | None = None
         self.job = ""
         self.exits: dict[int, int] = {}  # how its workers ended, by pid
         self.asked_about = 0
@@ -188,6 +189,9 @@ class Server:
         if kind == "ray":
             self._start_ray()
             return
+        if kind == "hurried":
+            self._warm_alongside(details[0])
+            return
         if kind == "job":
             runner.job, self._ray = details[0], self._ray or family.children(self._host)
             return
@@ -202,6 +206,7 @@ class Server:
             self._runs += 1
         if details:
             self._expected = details[0]
+            self._dismiss_mistaken(details[0].warm)
         if was_busy:
             self._keep_one_spare()
 
@@ -225,11 +230,28 @@ class Server:
         for surplus in idle[2:]:
             self._dismiss(surplus)
         if self._accepting and self._expected:
-            spare = idle[0] if idle else self._fork_informed_runner()
-            if not spare.warmed:
-                spare.warmed = True
-                with suppress(OSError):
-                    spare.connection.send(("warm", self._expected))
+            self._warm(self._expected, in_burst=False)
+
+    def _warm_alongside(self, root: str) -> None:
+        """A run has had to wait for its workers. If it repeats the last one, more are likely to follow."""
+        if self._accepting and self._expected and self._expected.warm.root == root:
+            self._warm(self._expected.for_a_burst(), in_burst=True)
+
+    def _warm(self, expected: Expected, in_burst: bool) -> None:
+        spare = next(iter(self._idle_runners()), None) or self._fork_informed_runner()
+        if not spare.warmed:
+            spare.warmed = expected.warm
+            with suppress(OSError):
+                spare.connection.send(("warm", expected, in_burst))
+
+    def _dismiss_mistaken(self, wanted: Warm) -> None:
+        """Those that were warmed, before this run ended, for another kind of run."""
+        for runner in self._idle_runners():
+            if runner.warmed and (runner.warmed.root, runner.warmed.packages) != (
+                wanted.root,
+                wanted.packages,
+            ):
+                self._dismiss(runner)
 
     def _lacks_standby(self) -> bool:
         """A second runner, with no workers, answers at once when the spare has just been spent."""

@@ -9,6 +9,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from msgspec import structs
+
 from barca.config import Settings
 from barca.errors import InfraError
 from barca.planner.graph import Graph
@@ -21,6 +23,7 @@ from barca.runtime.project import Project
 from barca.runtime.snapshot import snapshot_of
 
 _MAX_WARM_WORKERS = 8
+_BURST_SECONDS = 0.7
 _START_SECONDS = 10
 _ANSWER_SECONDS = 10
 _SHELL_NOISE = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
@@ -34,6 +37,13 @@ class Expected(NamedTuple):
     settings: Settings
     files: list[str]
     warm: Warm
+    at_once: int  # the most workers that it used
+
+    def for_a_burst(self) -> "Expected":
+        """With no worker to spare, since the cores are taken."""
+        return self._replace(
+            warm=structs.replace(self.warm, workers=max(1, min(self.at_once, self.warm.workers)))
+        )
 
     def read_project(self) -> None:
         """So that this process, and its forks, find the unchanged files analysed."""
@@ -51,13 +61,15 @@ class Spare:
         self._thread: threading.Thread | None = None
         self._warm: Warm | None = None
         self._warming: set[int] = set()
+        self._burst_until = 0.0
         self._sending = threading.Lock()
         self.spent = False
         self.expected: tuple[Expected, ...] = ()
         self.address = os.path.join(instance.folder, f"run-{os.getpid()}")
 
-    def warm(self, warm: Warm) -> None:
+    def warm(self, warm: Warm, in_burst: bool) -> None:
         if not self._thread and not self._pool:
+            self._burst_until = time.monotonic() + _BURST_SECONDS * in_burst
             self._warm = warm
             self._thread = threading.Thread(target=self._warm_up, args=(warm,), daemon=True)
             self._thread.start()
@@ -68,6 +80,8 @@ class Spare:
 
     def pool(self, wanted: Warm, pristine: bool, project_modules: set[str]) -> Pool:
         self.spent = True
+        if time.monotonic() < self._burst_until or not self._is_warm():
+            self.tell_engine("hurried", wanted.root)
         if self._thread:
             self._thread.join()
         pool = self._pool or self._attach()
@@ -99,8 +113,8 @@ class Spare:
                 return int(details[1])
         return None
 
-    def expect(self, project: Project, wanted: Warm) -> None:
-        self.expected = (Expected(project.settings, list(project.graph.files), wanted),)
+    def expect(self, project: Project, wanted: Warm, at_once: int) -> None:
+        self.expected = (Expected(project.settings, list(project.graph.files), wanted, at_once),)
 
     def ended(self, task: int, error: BaseException | None) -> None:
         self._warming.discard(task)
@@ -113,6 +127,12 @@ class Spare:
 
     def died(self, worker: Worker) -> None:
         """Ray starts another when a task needs one."""
+
+    def _is_warm(self) -> bool:
+        if not (self._pool and self._thread) or self._thread.is_alive():
+            return False
+        self._pool.poll(0)
+        return not self._warming
 
     def _attach(self) -> Pool:
         self.tell_engine("ray")
