@@ -34,8 +34,14 @@ def _stays_here(argv: list[str]) -> bool:
         or command in ("sql", "debug")  # they use this process's stdin or directory
         or argv[:2] == ["state", "reset"]
         # A server's restart may take this machine's engine with it, and whoever follows a run must last.
-        or (command in ("get", "run", "logs") and any(word.startswith("--server") for word in argv))
+        or (_follows_a_run(command, argv) and any(word.startswith("--server") for word in argv))
     )
+
+
+def _follows_a_run(command: str, argv: list[str]) -> bool:
+    if command == "logs":
+        return "-f" in argv or "--follow" in argv
+    return command in ("get", "run") and "--dry-run" not in argv
 
 
 def _reopen_closed_streams() -> None:
