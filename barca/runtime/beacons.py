@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from barca.config import Settings
+from barca.file_locks import is_locked
 from barca.planner.plan import Plan
 from barca.planner.tables import split_step_id
 from barca.store.runs import Run
@@ -100,18 +101,10 @@ def read_beacons(folder: str) -> dict[str, dict[str, Any] | None]:
         for run_id in os.listdir(folder):
             with suppress(OSError), open(f"{folder}/{run_id}", "rb") as file:
                 data = file.read()
-                if _is_locked(file.fileno()):
+                if is_locked(file.fileno()):
                     found[run_id] = None
                     with suppress(DecodeError, UnicodeDecodeError):
                         found[run_id] = json.decode(data)
                 elif data:  # an empty one is about to be locked
                     os.unlink(file.name)
     return found
-
-
-def _is_locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False

@@ -11,6 +11,7 @@ import msgspec
 
 from barca.config import Settings
 from barca.errors import InfraError
+from barca.file_locks import is_locked
 
 
 class JobState(msgspec.Struct, omit_defaults=True):
@@ -76,7 +77,6 @@ class ScheduleFile:
     def is_held(self) -> bool:
         try:
             with open(self._lock, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+                return is_locked(file.fileno())
+        except OSError:
+            return False

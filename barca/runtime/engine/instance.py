@@ -6,8 +6,9 @@ import re
 import shutil
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+
+from barca.file_locks import locked_folder
 
 MAX_FOLDER_LENGTH = 30
 """Ray adds to it, and the path of a socket may not pass about a hundred bytes."""
@@ -84,15 +85,9 @@ def is_listening(path: str) -> bool:
     return True
 
 
-@contextmanager
-def exclusively(engines: str) -> Iterator[None]:
+def exclusively(engines: str) -> AbstractContextManager[int]:
     """Whoever adds or removes an engine's socket in this folder holds its lock."""
-    descriptor = os.open(engines, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+    return locked_folder(engines)
 
 
 def remove_abandoned(engines: str) -> None:

@@ -18,6 +18,7 @@ from msgspec import DecodeError, Struct, json, structs
 
 from barca import __version__
 from barca.config import Settings
+from barca.file_locks import locked_file
 from barca.planner.hashing import file_digest
 from barca.sizes import human
 from barca.store import remote
@@ -89,7 +90,7 @@ def back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
 
 def _write(settings: Settings, ledger: Ledger, stem: str, note: Note) -> None:
     staged = f"{os.path.dirname(stem)}/backup.partial"
-    with locked(f"{os.path.dirname(stem)}/backup"):
+    with locked_file(f"{os.path.dirname(stem)}/backup.lock"):
         try:
             _copy_export(ledger, staged, note)
             with closing(files.connect(staged)) as copy:

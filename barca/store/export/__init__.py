@@ -5,15 +5,15 @@ from the journal. A file that may hold something which the ledger does not is mo
 one that we did not write, or the export of another ledger.
 """
 
-import fcntl
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 
 import lmdb
 
 from barca.errors import InfraError
+from barca.file_locks import locked_file
 from barca.store import journal
 from barca.store.database import FORMAT, too_new
 from barca.store.export import files, tables
@@ -57,15 +57,9 @@ def refuse_newer(path: str) -> int | None:
     return found
 
 
-@contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[None]:
+def locked(path: str, wait: bool = True) -> AbstractContextManager[int]:
     """Keeps other commands from changing or replacing the export."""
-    descriptor = os.open(path + ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
+    return locked_file(f"{path}.lock", wait)
 
 
 def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: float) -> str | None:

@@ -5,7 +5,6 @@ with what it stores, and a command adds however far its own gauge has moved, so 
 killed run are counted by the next. The sum errs upwards, which at worst brings a measurement on early.
 """
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import DecodeError, Struct, json
 
+from barca.file_locks import locked_file
 from barca.store.ledger import Ledger
 from barca.store.space.usage import OVERHEAD, Usage
 
@@ -92,9 +92,8 @@ def gauge(ledger: Ledger) -> int:
 @contextmanager
 def updating(root: str) -> Iterator[Reading]:
     """A file that is missing or torn reads as never measured."""
-    descriptor = os.open(f"{root}/.barca/gc-state.json", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with locked_file(f"{root}/.barca/gc-state.json", flags=flags) as descriptor:
         before = os.read(descriptor, os.fstat(descriptor).st_size)
         try:
             reading = json.decode(before, type=Reading)
@@ -103,5 +102,3 @@ def updating(root: str) -> Iterator[Reading]:
         yield reading
         if (after := json.encode(reading)) != before:
             os.pwrite(descriptor, after.ljust(len(before)), 0)
-    finally:
-        os.close(descriptor)

@@ -5,7 +5,6 @@ one of them might need is deleted only in short turns under the exclusive lock. 
 been written again, or has become current again, since it was measured is passed over.
 """
 
-import fcntl
 import os
 import shutil
 import time
@@ -16,6 +15,7 @@ from stat import S_ISDIR
 
 from barca.config import Settings, env_of, load_settings
 from barca.errors import InfraError, UsageError
+from barca.file_locks import locked_folder
 from barca.store.database import explained
 from barca.store.ledger import Ledger
 from barca.store.remote.catalog import account_of
@@ -171,9 +171,7 @@ def sweeping(settings: Settings, own: Ledger, wait: bool) -> Iterator[Sweep | No
     with ExitStack() as stack:
         try:
             with suppress(FileNotFoundError):
-                descriptor = os.open(f"{settings.root}/.barca", os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                stack.enter_context(locked_folder(f"{settings.root}/.barca", wait))
             free = True
         except BlockingIOError:
             free = False

@@ -13,9 +13,9 @@ from types import CodeType
 from msgspec import structs
 
 from barca.errors import InfraError
+from barca.file_locks import locked_file
 from barca.planner.code.reach import Code, Place
 from barca.runtime.messages import Snapshot
-from barca.runtime.network.node.folders import locked
 from barca.runtime.network.node.parcels import Parcels, write_pieces
 from barca.runtime.network.terms import Entry, Tree
 
@@ -28,7 +28,7 @@ class Copy:
         self.root = f"{run_folder}/project/{os.path.basename(original) or 'root'}"
 
     def make(self, tree: Tree, parcels: Parcels) -> None:
-        with locked(f"{self._folder}/lock"):
+        with locked_file(f"{self._folder}/lock"):
             if os.path.exists(self.root):
                 return
             staging = f"{self._folder}/staging"

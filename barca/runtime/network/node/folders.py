@@ -7,11 +7,11 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from barca import client
 from barca.errors import InfraError
+from barca.file_locks import locked_file
 
 _RUN = "run-"
 
@@ -25,20 +25,10 @@ def node_folder() -> str:
     return folder
 
 
-@contextmanager
-def locked(path: str) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def lease(folder: str, run: str) -> tuple[str, int]:
     """The run's folder, and a descriptor that keeps it for as long as it is open."""
     path = f"{folder}/{_RUN}{run}"
-    with locked(f"{folder}/lock"):
+    with locked_file(f"{folder}/lock"):
         os.makedirs(path, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -47,7 +37,7 @@ def lease(folder: str, run: str) -> tuple[str, int]:
 
 def sweep(folder: str) -> None:
     """Remove the folders of runs that have no worker here."""
-    with locked(f"{folder}/lock"):
+    with locked_file(f"{folder}/lock"):
         for name in os.listdir(folder):
             if name.startswith(_RUN):
                 descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from barca.file_locks import locked_file
 from barca.planner.hashing import file_digest
-from barca.runtime.network.node.folders import locked
 from barca.runtime.worker import hooks
 from barca.sizes import DEFAULT_LIMIT
 
@@ -47,7 +47,7 @@ class Parcels:
 
         `fetch` writes it to a path, and is called by one worker of the node at a time.
         """
-        with locked(f"{self._folder}/.{digest[:2]}"):
+        with locked_file(f"{self._folder}/.{digest[:2]}"):
             with suppress(FileNotFoundError):
                 os.link(f"{self._folder}/{digest}", path)
                 if self._is_whole(digest, path):
