@@ -109,6 +109,10 @@ class Settings(Struct, frozen=True):
         """Where this environment's ledger and artifacts are, relative to the root."""
         return _state_folder(self.env)
 
+    @property
+    def state_path(self) -> str:
+        return f"{self.root}/{self.state_folder}"
+
     def environments(self) -> list[str]:
         """The environments that have been used in this project."""
         named = os.path.join(self.root, ".barca", "envs")

@@ -96,7 +96,7 @@ def _working(
     settings, progress = context.settings(env), Progress(context.console)
     check_environment(settings, progress)
     try:
-        with explained(f"{settings.root}/{settings.state_folder}/ledger"):
+        with explained(f"{settings.state_path}/ledger"):
             yield settings, progress
     finally:
         disconnect()

@@ -26,7 +26,7 @@ _REST, _LONGEST_REST = 100, 2
 
 
 def folder_of(settings: Settings) -> str:
-    return f"{settings.root}/{settings.state_folder}/live"
+    return f"{settings.state_path}/live"
 
 
 class Beacon:

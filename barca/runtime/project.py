@@ -99,10 +99,17 @@ def check_environment(settings: Settings, observer: Observer) -> None:
 
 
 @contextmanager
+def bare_ledger(settings: Settings) -> Iterator[Ledger]:
+    """The ledger, with neither an export nor a backup at the end."""
+    folder = f"{settings.state_path}/ledger"
+    with explained(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
+        yield ledger
+
+
+@contextmanager
 def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
     check_environment(settings, observer)
-    folder = f"{settings.root}/{settings.state_folder}/ledger"
-    with explained(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
+    with bare_ledger(settings) as ledger:
         try:
             yield ledger
         finally:

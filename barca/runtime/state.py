@@ -81,12 +81,12 @@ def reset(settings: Settings, observer: Observer) -> Document:
         moved, kept = _swap(settings, replacement, f".reset-{files.stamp()}", observer)
     undo = _restore_command(settings, moved[0]) if moved else None
     observer.note(f"history and cache records start over{f'. To undo it: {undo}' if undo else ''}")
-    if os.path.isdir(artifacts := f"{settings.root}/{settings.state_folder}/artifacts"):
+    if os.path.isdir(artifacts := f"{settings.state_path}/artifacts"):
         observer.note(
             f"the files in {_shown(settings, artifacts)} stay until the size limit or `barca gc` evicts them"
         )
     return {
-        "database": _shown(settings, f"{settings.root}/{settings.state_folder}/metadata.db"),
+        "database": _shown(settings, f"{settings.state_path}/metadata.db"),
         "moved_to": moved[0] if moved else None,
         "moved": moved + kept,
         "undo": undo,

@@ -17,7 +17,7 @@ _CHECK_SECONDS = 1
 class Home(ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._root, self._folder = settings.root, f"{settings.root}/{settings.state_folder}"
+        self._root, self._folder = settings.root, settings.state_path
         self._lock = f"{self._folder}/{SERVE_LOCK}"
         self._held: int | None = None
 

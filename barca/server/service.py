@@ -44,7 +44,7 @@ class Service:
     def __init__(self, settings: Settings, options: Options, say: Callable[[str], None]) -> None:
         self.settings, self.options, self.say = settings, options, say
         self.started_at = time.time()
-        folder = f"{settings.root}/{settings.state_folder}"
+        folder = settings.state_path
         self.book = Book(f"{folder}/queue.db", options.read_only)
         # An asker each, so that slow requests hold up neither a tick nor the end of a run.
         self.ask = Asker(settings).ask

@@ -26,7 +26,7 @@ _WAIT_SECONDS = 2
 class Replacement:
     def __init__(self, settings: Settings) -> None:
         self._root, self._state_folder = settings.root, settings.state_folder
-        self._home = f"{self._root}/{self._state_folder}"
+        self._home = settings.state_path
         self._staging = f"{self._state_folder}/staging/{os.getpid()}"  # where it is evicted if this is killed
         self.folder = f"{self._root}/{self._staging}"
         self.copy = f"{self.folder}/metadata.db"

@@ -44,7 +44,7 @@ class JobState(msgspec.Struct, omit_defaults=True):
 
 class ScheduleFile:
     def __init__(self, settings: Settings) -> None:
-        self._folder = f"{settings.root}/{settings.state_folder}"
+        self._folder = settings.state_path
         self.path, self._lock = f"{self._folder}/schedules.json", f"{self._folder}/schedules.lock"
 
     def load(self) -> dict[str, JobState]:

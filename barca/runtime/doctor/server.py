@@ -5,10 +5,10 @@ from barca.config import Settings
 from barca.errors import BarcaError, InfraError, some
 from barca.formats import count
 from barca.runtime.doctor.examining import Check
+from barca.runtime.project import bare_ledger
 from barca.runtime.reports.wording import Document
 from barca.runtime.server_client import Server
 from barca.runtime.team.place import Place, shared_store
-from barca.runtime.team.status import only_reading
 from barca.server_settings import API_VERSION
 from barca.store.team import outbox
 
@@ -39,7 +39,7 @@ def server(settings: Settings) -> list[Check]:
 
 
 def posts(settings: Settings) -> Check:
-    with only_reading(settings) as ledger:
+    with bare_ledger(settings) as ledger:
         owed = [(ledger.run(number), debt) for number, debt in outbox.owed(ledger).items()]
     errors = {run.run_id: debt.error for run, debt in owed if run and run.status != "running"}
     last = next(filter(None, reversed(errors.values())), None)

@@ -2,19 +2,20 @@
 
 import os
 from collections import deque
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from msgspec import structs
 
 from barca.config import Settings
 from barca.errors import BarcaError, InfraError
 from barca.runtime.doctor.examining import Check
+from barca.runtime.project import bare_ledger
 from barca.sizes import human
 from barca.store import remote
 from barca.store.backups.names import store_folder
-from barca.store.database import damaged, explained, refuse_network_filesystem
+from barca.store.database import damaged, refuse_network_filesystem
 from barca.store.export import refuse_newer
-from barca.store.ledger import EXPORTED, Ledger, decode_record, decode_run
+from barca.store.ledger import EXPORTED, decode_record, decode_run
 from barca.store.remote.catalog import unmounted
 from barca.store.space.survey import Survey
 
@@ -43,7 +44,7 @@ def local_cache(settings: Settings) -> Check:
 
 
 def ledger_fix(settings: Settings) -> str:
-    advice = damaged(f"{settings.root}/{settings.state_folder}/ledger", "").remediation
+    advice = damaged(f"{settings.state_path}/ledger", "").remediation
     return f"If a barca command is suspended, resume or end it. If not, the ledger is damaged. {advice}"
 
 
@@ -51,10 +52,7 @@ def ledger(settings: Settings) -> Check:
     """Every entry is read, and every run and result decoded."""
     path = f"{settings.state_folder}/ledger"
     decoders = {"runs": decode_run, "records": decode_record}
-    with (
-        explained(f"{settings.root}/{path}"),
-        closing(Ledger(settings.root, settings.state_folder)) as opened,
-    ):
+    with bare_ledger(settings) as opened:
         if not opened.exists:
             return Check("ledger", True, "none yet; the first run creates it", {"path": path})
         for name in EXPORTED:
@@ -129,8 +127,7 @@ def _unmounted(url: str, settings: Settings) -> BarcaError | None:
     if url.startswith("/") and not os.path.isdir(url):
         with (
             suppress(InfraError),  # the ledger has a check of its own
-            explained(settings.state_folder),
-            closing(Ledger(settings.root, settings.state_folder)) as opened,
+            bare_ledger(settings) as opened,
         ):
             return unmounted(opened, url)
     return None

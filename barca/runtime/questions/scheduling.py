@@ -1,18 +1,14 @@
 """What a server's scheduler asks: what the source schedules now, and how some of those nodes stand."""
 
-from contextlib import closing
-
 from msgspec import Struct, to_builtins
 
 from barca.errors import UsageError
 from barca.planner.declaring.declarations import BadCron
-from barca.runtime.project import Project
+from barca.runtime.project import Project, bare_ledger
 from barca.runtime.questions import AboutSource, Occasion
 from barca.runtime.reports.wording import Document
 from barca.runtime.schedules.health import running, sight
 from barca.runtime.schedules.timetable import Job, Sighting
-from barca.store.database import explained
-from barca.store.ledger import Ledger
 from barca.store.schedules import JobState
 
 
@@ -38,10 +34,7 @@ class Survey(AboutSource, frozen=True, kw_only=True):
     def answer(self, occasion: Occasion) -> Document:
         settings = occasion.settings
         # Not `occasion.ledger()`, which may end with a backup that no tick should wait for.
-        with (
-            explained(f"{settings.root}/{settings.state_folder}/ledger"),
-            closing(Ledger(settings.root, settings.state_folder)) as ledger,
-        ):
+        with bare_ledger(settings) as ledger:
             try:
                 project = Project(settings, self.files, ledger)
             except UsageError as error:  # a named file has gone, or there is no node at all

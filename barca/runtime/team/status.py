@@ -2,19 +2,19 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import structs
 
 from barca.config import Settings
 from barca.errors import NotFound, UsageError
+from barca.runtime.project import bare_ledger
 from barca.runtime.questions import Question
 from barca.runtime.questions.inspecting import Status
 from barca.runtime.questions.past import Logs, RunDetail
 from barca.runtime.reports.status import STATES
 from barca.runtime.reports.wording import Document, check_choices
-from barca.store.database import explained
 from barca.store.ledger import Ledger
 from barca.store.past import find_run
 from barca.store.team import outbox
@@ -26,7 +26,7 @@ def team_status(settings: Settings, question: Status, ask: Callable[[Status], Do
     """The filters apply here, since the states are not final until then."""
     check_choices(question.states, "--state", STATES)
     report = ask(structs.replace(question, states=[], problems=False))
-    with only_reading(settings) as ledger:
+    with bare_ledger(settings) as ledger:
         add_local(ledger, report["nodes"])
     counts = Counter(node["cache"]["state"] for node in report["nodes"])
     return question.filtered(report | {"summary": {state: counts[state] for state in STATES}})
@@ -35,22 +35,13 @@ def team_status(settings: Settings, question: Status, ask: Callable[[Status], Do
 def pointing_here(settings: Settings, question: Question, error: NotFound) -> NotFound:
     """The server knows a client's run by another id, and never has its lines."""
     if isinstance(question, Logs | RunDetail) and question.run_id:
-        with only_reading(settings) as ledger, suppress(UsageError):
+        with bare_ledger(settings) as ledger, suppress(UsageError):
             run_id = find_run(ledger, question.run_id).run_id
             command = "logs" if isinstance(question, Logs) else "history"
             return NotFound(
                 error.message, f"This run is on this machine: `barca {command} {run_id} --local`."
             )
     return error
-
-
-@contextmanager
-def only_reading(settings: Settings) -> Iterator[Ledger]:
-    with (
-        explained(f"{settings.root}/{settings.state_folder}/ledger"),
-        closing(Ledger(settings.root, settings.state_folder)) as ledger,
-    ):
-        yield ledger
 
 
 def add_local(ledger: Ledger, nodes: list[Document]) -> None:

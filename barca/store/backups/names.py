@@ -27,7 +27,7 @@ class Sidecar(Struct):
 
 
 def local_folder(settings: Settings) -> str:
-    return f"{settings.root}/{settings.state_folder}/backups"
+    return f"{settings.state_path}/backups"
 
 
 def store_folder(settings: Settings) -> str | None:
