@@ -23,7 +23,7 @@ from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
 from barca.client import COMPLETING
 from barca.errors import BarcaError, Cancelled, UsageError, unexpected
-from barca.runtime.running import NeedsEngine, Workers
+from barca.runtime.running import NeedsEngine, Workers, disconnect_remote
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -116,8 +116,7 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
     except Exception:
         error = unexpected()
     finally:
-        if remote := sys.modules.get("barca.store.remote"):
-            remote.disconnect()
+        disconnect_remote()
     console.error(error)
     console.flush()
     return error.code

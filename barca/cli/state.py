@@ -90,16 +90,11 @@ def _working(
     context: Context, env: str | None, output: dict[str, Any]
 ) -> Iterator[tuple[Settings, Progress]]:
     """As `open_ledger`, but the ledger may be damaged and is left closed."""
-    from barca.store.remote import disconnect
-
     context.choose_output(**output)
     settings, progress = context.settings(env), Progress(context.console)
     check_environment(settings, progress)
-    try:
-        with explained(f"{settings.state_path}/ledger"):
-            yield settings, progress
-    finally:
-        disconnect()
+    with explained(f"{settings.state_path}/ledger"):
+        yield settings, progress
 
 
 def _show_if_json(context: Context, report: Document) -> None:

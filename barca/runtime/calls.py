@@ -20,7 +20,7 @@ from barca.runtime.line import READ_BYTES, dial
 from barca.runtime.narrating import Narrator
 from barca.runtime.questions import Occasion, Question
 from barca.runtime.reports.wording import Document
-from barca.runtime.running import NeedsEngine, Workers
+from barca.runtime.running import NeedsEngine, Workers, disconnect_remote
 
 MARK = "\0call"
 """The first argument of a command that is a call. No shell can pass it."""
@@ -133,8 +133,7 @@ def reply(work: Callable[["Replies"], Document], encode: Callable[[list[Document
         except Exception:
             error, report = unexpected(), None
         finally:
-            if remote := sys.modules.get("barca.store.remote"):
-                remote.disconnect()
+            disconnect_remote()
         envelope = error and error.envelope()
         replies.add({"type": "answer", "report": report, "error": envelope, "class": type(error).__name__})
         replies.send()

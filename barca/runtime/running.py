@@ -1,6 +1,7 @@
 """A run from start to end: entering it in the ledger, executing its plan, and closing it."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
@@ -136,3 +137,9 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
 
 def total_steps(plan: Plan) -> int:
     return sum(len(table.rows) for table in plan.tables.values())
+
+
+def disconnect_remote() -> None:
+    """As a command ends. One that has not used a remote store does not import its code for this."""
+    if remote := sys.modules.get("barca.store.remote"):
+        remote.disconnect()
