@@ -80,6 +80,10 @@ class Record(Struct, array_like=True, gc=False):
         assert self.outcome.artifact, "a failure has no artifact"
         return self.outcome.artifact
 
+    @property
+    def started(self) -> float:
+        return self.created - self.outcome.elapsed
+
     def token(self, by_value: bool) -> str:
         return (self.outcome.value or self.artifact.digest[:32]) if by_value else self.run_hash + self.result
 

@@ -134,7 +134,7 @@ class Trace:
             tags |= {"barca.outcome": "skipped"}
             tags |= {"barca.outcome": "cached", "barca.cached": "true"} if table.ended else {}
             return [self._span("step", node.name, root, at, at, tags)]
-        start, end = min(map(_start, records)), max(record.created for record in records)
+        start, end = min(record.started for record in records), max(record.created for record in records)
         if not node.dimensions:
             return [self._span("step", node.name, root, start, end, tags | _outcome(records[0]))]
         if made > len(records) - len(failed):  # a tally holds only the first records
@@ -164,7 +164,7 @@ class Trace:
         }
         if not with_traceback:
             tags["error.stack"] = None
-        return self._span("partition", node.resource, node, _start(record), record.created, tags)
+        return self._span("partition", node.resource, node, record.started, record.created, tags)
 
     def _span(
         self, name: str, resource: str, parent: Span | None, start: float, end: float, own: Tags
@@ -184,10 +184,6 @@ class Trace:
             meta={_utf8(tag): _utf8(value) for tag, value in tags.items() if isinstance(value, str)},
             metrics={tag: float(value) for tag, value in tags.items() if isinstance(value, int | float)},
         )
-
-
-def _start(record: Record) -> float:
-    return record.created - record.outcome.elapsed
 
 
 def _outcome(record: Record) -> Tags:

@@ -33,7 +33,7 @@ def timeline_report(ledger: Ledger, run_id: str) -> Document:
 
 def _lane(node: str, records: list[Record], origin: float) -> Document:
     """With too many steps for a bar each, neighbours share one."""
-    records.sort(key=_start)
+    records.sort(key=lambda record: record.started)
     size = -(-len(records) // _MOST_BARS)
     shares = [records[first : first + size] for first in range(0, len(records), size)]
     return {
@@ -43,7 +43,7 @@ def _lane(node: str, records: list[Record], origin: float) -> Document:
         "elapsed_seconds": sum(record.outcome.elapsed for record in records),
         "bars": [
             {
-                "start": max(0, _start(share[0]) - origin),
+                "start": max(0, share[0].started - origin),
                 "end": max(record.created for record in share) - origin,
                 "key": share[0].key,
                 "steps": len(share),
@@ -52,7 +52,3 @@ def _lane(node: str, records: list[Record], origin: float) -> Document:
             for share in shares
         ],
     }
-
-
-def _start(record: Record) -> float:
-    return record.created - record.outcome.elapsed
