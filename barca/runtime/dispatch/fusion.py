@@ -25,6 +25,10 @@ _GUESSED_LEASE = 0.3
 """The share of a lease that a chunk gets while the cost of some of its steps is only a guess."""
 _FILL = 0.6
 """Of a lease. Steps take longer than they measure, since the run shares the cores with them."""
+_LONGEST_LEASE = 10
+"""In usual leases."""
+_STEPS_IN_A_LONG_LEASE = 16
+_TASKS_LEFT_PER_WORKER = 3
 _MAX_JOBS = 2000
 _CLAIM_RETRY_SECONDS = 0.05
 Call = list[Step]
@@ -88,7 +92,7 @@ class Fusion:
         """The calls of the next task, now claimed and started, and its lease."""
         queue = self._front
         first = queue[0][0].table
-        lease = self._lease
+        lease = longest = self._lease_for(len(queue), self._cost(first))
         # Work worth less than a task of its own is not spread over the free workers.
         share = max(
             -(-len(queue) // free_slots),
@@ -111,7 +115,7 @@ class Fusion:
             calls.append(call)
             table = call[0].table
             budget += self._cost(table)
-            if table not in self._costs:
+            if table not in self._costs and longest == self._lease:
                 lease = self._lease * _GUESSED_LEASE
             for below in (
                 call[0].dependents[:_MAX_JOBS] if table.node.batch is None and not table.sunk else ()
@@ -147,6 +151,11 @@ class Fusion:
     def release(self, step: Step) -> None:
         if step.table.reusable:
             self._locks.release(self._claim_place(step))
+
+    def _lease_for(self, waiting: int, cost: float) -> float:
+        """Longer while there is ample work for everyone, or steps of 50 ms would each pay for a task."""
+        ample = waiting * cost / (_TASKS_LEFT_PER_WORKER * self.room.pool_size)
+        return max(self._lease, min(ample, _STEPS_IN_A_LONG_LEASE * cost, _LONGEST_LEASE * self._lease))
 
     def _gather(self, idle: bool) -> None:
         ready, now = self._plan.ready, time.monotonic()
