@@ -18,6 +18,11 @@ def iso(seconds: float) -> str:
     return utc(seconds).replace(" ", "T")
 
 
+def zulu(seconds: float) -> str:
+    """`2026-10-22T08:00:00Z`"""
+    return f"{iso(seconds)}Z"
+
+
 def precise(seconds: float) -> str:
     """`2026-10-22T08:00:00.250Z`"""
     whole, milliseconds = divmod(round(seconds * 1000), 1000)

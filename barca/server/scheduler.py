@@ -17,7 +17,7 @@ from msgspec import structs
 
 from barca.config import Settings
 from barca.errors import BarcaError, NotFound, UsageError, some, unexpected
-from barca.formats import count, iso
+from barca.formats import count, zulu
 from barca.planner.declaring.cron import next_fire
 from barca.planner.scope import Request
 from barca.runtime.questions.scheduling import LoadError, Survey, Surveyed
@@ -137,7 +137,7 @@ class Scheduler:
     def pause(self, job: Job, until: float | None) -> None:
         self.timetable.pause(job.id, until)
         self._save()
-        self._say(f"schedule {job.id} is paused until {f'{iso(until)}Z' if until else 'it is resumed'}")
+        self._say(f"schedule {job.id} is paused until {zulu(until) if until else 'it is resumed'}")
 
     def resume(self, job: Job) -> None:
         self.timetable.resume(job.id, time.time())
@@ -231,7 +231,7 @@ class Scheduler:
             timeout = (job.timeout_seconds, f"Schedule(timeout_seconds=) of {job.name}")
         update, tick = (
             Update(files=self._options.files, request=request),
-            (job.id, f"{iso(instruction.due)}Z"),
+            (job.id, zulu(instruction.due)),
         )
         try:
             self.timetable.started(

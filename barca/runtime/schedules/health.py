@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from itertools import takewhile
 
-from barca.formats import iso
+from barca.formats import zulu
 from barca.planner import hashing
 from barca.planner.declaring.cron import next_fire
 from barca.planner.graph import Graph
@@ -63,7 +63,7 @@ def add_schedules(project: Project, entries: list[Document]) -> None:
 
 
 def _stamp(seconds: float | None) -> str | None:
-    return None if seconds is None else iso(seconds) + "Z"
+    return None if seconds is None else zulu(seconds)
 
 
 def _is_of(job: str, node: Node) -> bool:
