@@ -93,8 +93,7 @@ def check_environment(settings: Settings, observer: Observer) -> None:
             observer.note(
                 f"note: no --env given, so this uses env {settings.env} ({settings.env_source}); "
                 f"this project has {len(used)} environments ({some(used)}). Pass --env "
-                "NAME or set BARCA_ENV; "
-                "require_env = true in barca.toml makes it required"
+                "NAME or set BARCA_ENV; require_env = true in barca.toml makes it required"
             )
 
 

@@ -19,6 +19,8 @@ def run_on_server(
     request = update.request
     if update.wanted.links:
         raise UsageError("-o url cannot go with --server", "Leave one of them out.")
+    if request.dry_run:
+        return server.ask(update, hear)
     body = {
         "command": request.command,
         "targets": request.targets,
@@ -31,8 +33,6 @@ def run_on_server(
         "values": update.wanted.values,
         "agent": agent,
     }
-    if request.dry_run:
-        return server.ask(update, hear)
 
     def hear_at_once(event: Document) -> None:
         hear(event)
