@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from barca import timing
 from barca.errors import some
-from barca.formats import count, iso
+from barca.formats import count, zulu
 from barca.planner.plan import Plan
 from barca.planner.planning import is_listed
 from barca.planner.progress import LISTED_KEYS
@@ -140,7 +140,7 @@ def add_links(project: Project, plan: Plan, pointers: list[Document], seconds: i
             named[record.artifact.path] = record.artifact, f"{table.node.name}_{record.key}".rstrip("_")
 
     def sign(pointer: Document) -> None:
-        expiry = f"{iso(time.time() + seconds)}Z"
+        expiry = zulu(time.time() + seconds)
         pointer["url"] = link(project.settings, *named[pointer["path"]], seconds)
         pointer["url_expires_at"] = expiry
 
