@@ -58,6 +58,14 @@ def test_an_address_that_is_not_a_gcs_is_refused(tmp_path, address):
         check_address(load_settings(str(tmp_path), {"RAY_ADDRESS": address}).cluster)
 
 
+def test_auto_is_looked_up_in_the_callers_temporary_folder(tmp_path):
+    with pytest.raises(InfraError, match=f"left none in {tmp_path}/ray"):
+        joining._started_here({"TMPDIR": str(tmp_path)})
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray" / "ray_current_cluster").write_text("head:6379")
+    assert joining._started_here({"TMPDIR": str(tmp_path)}) == "head:6379"
+
+
 def test_another_version_of_ray_is_named():
     said = json.dumps({"ray_version": "2.9.0", "python_version": "3.9.1"})
     with pytest.raises(

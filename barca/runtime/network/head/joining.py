@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -27,7 +28,7 @@ def join(cluster: Cluster, environ: Mapping[str, str]) -> tuple[Any, str]:
 
     check_address(cluster)
     rays.take_settings(environ)
-    address = _started_here() if cluster.address == "auto" else cluster.address
+    address = _started_here(environ) if cluster.address == "auto" else cluster.address
     name = f"the Ray cluster at {address} ({cluster.source})"
     gcs = _client(address, name)
     try:
@@ -52,12 +53,15 @@ def join(cluster: Cluster, environ: Mapping[str, str]) -> tuple[Any, str]:
     return gcs, node.node_manager_address
 
 
-def _started_here() -> str:
+def _started_here(environ: Mapping[str, str]) -> str:
     """Unlike Ray's `auto`, never a cluster that merely runs here, such as an engine's."""
     from ray._private.utils import read_ray_address
 
-    if not (address := read_ray_address()):
-        raise InfraError("the Ray address is `auto`, and `ray start` was not run here", _ADDRESS_FIX)
+    # Ray's own rule, with the caller's variables in place of this process's.
+    temporary = environ.get("RAY_TMPDIR") or (sys.platform == "linux" and environ.get("TMPDIR")) or "/tmp"
+    folder = os.path.join(temporary, "ray")
+    if not (address := read_ray_address(folder)):
+        raise InfraError(f"the Ray address is `auto`, and `ray start` left none in {folder}", _ADDRESS_FIX)
     return address
 
 
