@@ -8,12 +8,14 @@ Ray's dashboard, which would query cloud metadata addresses.
 import json
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from barca.runtime import family
@@ -28,6 +30,20 @@ _SYSTEM_CONFIG = {
     "enable_metrics_collection": False,
     "prestart_worker_first_driver": False,
 }
+
+
+@cache
+def _unshare():
+    """The command that gives a mount namespace. Without the right to mount, it takes a user namespace."""
+    for command in (["unshare", "--mount"], ["unshare", "--mount", "--map-root-user"]):
+        trial = shlex.join([*command, "mount", "-t", "tmpfs", "none", "/tmp"])
+        status, said = subprocess.getstatusoutput(trial)
+        if not status:
+            return command
+    raise RuntimeError(
+        f"the cluster tests hide the project from nodes in a mount namespace, but `{trial}` said: {said}\n"
+        "Run them on Linux with user namespaces allowed, or as root (in a container, with CAP_SYS_ADMIN)."
+    )
 
 
 class Cluster:
@@ -53,10 +69,13 @@ class Cluster:
 
     def add_node(self, cpus, gpus=0, resources=None, environ=None):
         """Returns its process, once the node has joined."""
-        as_root = [] if os.getuid() == 0 else ["--map-root-user"]
-        hide = ["unshare", "--mount", *as_root, "sh", "-c", _HIDE, "sh", str(self.hidden)]
+        hide = [*_unshare(), "sh", "-c", _HIDE, "sh", str(self.hidden)]
         options = {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "gcs_address": self.address}
         return self._start(hide, options, environ or {})[0]
+
+    def barcas_folder(self, node):
+        """On a worker node, whose user is root."""
+        return Path(f"/proc/{node.pid}/root{self.folder}/tmp/barca-node-0")
 
     def demand(self):
         """The waiting requests, as the autoscaler is told of them."""
@@ -95,6 +114,7 @@ class Cluster:
 @contextmanager
 def running_cluster():
     """A head alone."""
+    _unshare()
     cluster = Cluster(tempfile.mkdtemp(prefix="barca-ray-", dir="/tmp"))
     try:
         cluster.start_head()

@@ -127,6 +127,73 @@ def test_what_stayed_on_the_head_is_an_error_that_says_so(cluster_project, ray_c
     assert not [path for path in logs if b"s3cr3t" in path.read_bytes()]
 
 
+def test_no_way_round_the_copy_gives_a_result_that_the_head_would_not(cluster_project):
+    project = cluster_project
+    project.write("barca.toml", '[cluster]\nexclude = ["raw"]')
+    for name in ("raw/a.csv", "../shared/a.csv", ".git/HEAD", "env/pyvenv.cfg", "data/a.txt"):
+        project.write(name, "1")
+    project.pipeline("""
+        import glob, subprocess
+        @asset()
+        def child(): return subprocess.getoutput("cat raw/a.csv | wc -c")
+        @asset()
+        def child_lists(): return subprocess.getoutput("ls raw")
+        @asset()
+        def climbs(): return glob.glob("../shared/*.csv")
+        @asset()
+        def peeks(): return (Path(__file__).parents[1] / "shared").exists()
+        @asset()
+        def drops(): Path("../out.txt").write_text("x")
+        @asset()
+        def commit():
+            try:
+                return open(".git/HEAD").read()
+            except OSError:
+                return "unknown"
+        @asset()
+        def fine():
+            return [subprocess.getoutput("env true"), os.path.exists("../nothing"), Path.cwd().parent.name]
+    """)
+    errors = errors_of(project, "get")
+    assert errors.keys() == {"child", "child_lists", "climbs", "peeks", "drops", "commit"}
+    assert "raw/a.csv, which was left out" in errors["child"]
+    assert "../shared, which is outside the project" in errors["peeks"]
+    assert project.value("fine") == ["", False, project.root.parent.name]
+
+    project.pipeline("""
+        @sensor()
+        def files(): return open("data/a.txt").read()
+        @asset(resources={"licence": 0.5})
+        def spoils():
+            while not (OUT / "sensed").exists():
+                time.sleep(0.02)
+            Path("data/a.txt").write_text("spoilt")
+            trace("spoilt")
+        @asset(inputs={"files": files}, resources={"licence": 0.5})
+        def reads(files):
+            trace("sensed")
+            while not (OUT / "spoilt").exists():
+                time.sleep(0.02)
+            return open("data/a.txt").read()
+    """)
+    assert "data/a.txt, which another step has changed" in errors_of(project, "get")["reads"]
+
+
+def test_a_node_keeps_neither_a_copy_nor_a_secret_after_a_run(cluster_project, ray_cluster):
+    project = cluster_project
+    folder = ray_cluster.barcas_folder(ray_cluster.nodes[2])
+    folder.mkdir(0o700, exist_ok=True)
+    (folder / "run-killed").mkdir()
+    project.write(".env", "API_TOKEN=hush-hush")
+    project.pipeline("""
+        @asset(resources={"licence": 1})
+        def size(): return len(open(".env").read())
+    """)
+    assert project.value("size") == 19
+    until(lambda: not list(folder.glob("run-*")))
+    assert not [path for path in folder.glob("parcels/*") if b"hush-hush" in path.read_bytes()]
+
+
 def test_a_package_that_a_node_lacks_is_an_error_that_names_it(cluster_project):
     project = cluster_project
     site = project.outside / "site-packages"

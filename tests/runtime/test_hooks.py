@@ -34,7 +34,7 @@ class Recorder:
             if kind == "wrote":
                 existed.setdefault(subject, os.path.exists(subject))
             subject = subject.replace(os.getcwd() + "/", "")
-            if not subject.startswith("/"):
+            if not subject.startswith("/") and kind != "mentioned":
                 reports.append(f"{kind} {subject}".strip())
         return record
 

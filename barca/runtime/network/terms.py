@@ -14,6 +14,7 @@ from barca.runtime.messages import Setup
 INLINE = 100 << 10
 """A file up to this size travels inside its task. A larger one is a parcel."""
 SUNK = "it is a sink, which is written on the head. Take its node as an input"
+EXCLUDED = "[cluster] exclude in barca.toml names it"
 
 
 class Parcel(Struct):
@@ -24,7 +25,7 @@ class Parcel(Struct):
 
 
 class Entry(Struct, array_like=True):
-    """A file of the project, which is a stretch of a parcel. With no parcel, a folder or a link."""
+    """A file of the project, which is a stretch of a parcel. Or a folder, or a link."""
 
     name: str
     mode: int
@@ -33,6 +34,7 @@ class Entry(Struct, array_like=True):
     parcel: str = ""
     offset: int = 0
     link: str = ""
+    secret: bytes | None = None  # the content, where no parcel may keep it beyond the run
 
 
 class Tree(Struct):
@@ -40,6 +42,7 @@ class Tree(Struct):
     parcels: dict[str, Parcel]
     left_out: dict[str, str]  # by name, the reason
     sinks: list[str]  # patterns for what the head writes, which may not exist yet
+    beside: set[str]  # the paths in the folders above the project, less those that lead to it
 
 
 class Invitation(Struct):

@@ -188,6 +188,9 @@ class Watcher:
             if any(isinstance(each, Holder) for each in self._holders.on_stack(spec.code)[0]):
                 self._made_by_holders.add(name)
 
+    def mentioned(self, path: str) -> None:
+        """No evidence, since most such words are no paths."""
+
     def variable(self, name: str) -> None:
         if not self._spec:
             return

@@ -8,6 +8,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from barca.config import Settings
 from barca.errors import UsageError
@@ -18,7 +19,7 @@ from barca.planner.nodes import Node
 from barca.planner.variables import is_dotenv
 from barca.runtime.messages import Snapshot
 from barca.runtime.network.head.parcels import pieces_of
-from barca.runtime.network.terms import INLINE, SUNK, Entry, Parcel, Tree, is_sunk
+from barca.runtime.network.terms import EXCLUDED, INLINE, SUNK, Entry, Parcel, Tree, is_sunk
 from barca.sizes import human
 
 _TOOLS_FOLDERS = {"node_modules", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".ipynb_checkpoints", ".tox"}
@@ -32,7 +33,8 @@ class Survey:
         self._settings, self._cluster, self._sources = settings, settings.cluster, snapshot.files
         self._root = os.path.join(settings.root, "")
         self._reads_dotenv = any(_READS_DOTENV.search(file.data) for file in snapshot.files.values())
-        self.tree = Tree([], {}, {}, [each for node in nodes for each in self._sinks_of(node)])
+        sinks = [each for node in nodes for each in self._sinks_of(node)]
+        self.tree = Tree([], {}, {}, sinks, _beside(settings.root))
         self._size = 0
         self._walk("", (os.path.realpath(settings.root),))
 
@@ -42,6 +44,9 @@ class Survey:
         for entry in (each for each in self.tree.entries if stat.S_ISREG(each.mode)):
             source = self._sources.get(path := self._root + entry.name)
             try:
+                if is_dotenv(entry.name):
+                    entry.secret = b"".join(pieces_of(path))
+                    continue
                 if entry.size > INLINE and not source:
                     parcel = post(self._counted(entry, pieces_of(path)))
                     entry.parcel, parcels[parcel.digest] = parcel.digest, parcel
@@ -111,7 +116,7 @@ class Survey:
         name, path, remote = entry.name, self._root + entry.name, self._settings.remote
         base, is_folder = os.path.basename(name), stat.S_ISDIR(entry.mode)
         if is_excluded(self._cluster.exclude, name):
-            return "[cluster] exclude in barca.toml names it"
+            return EXCLUDED
         if is_sunk(name, self.tree.sinks):
             return SUNK
         if base in IGNORED_FOLDERS or (is_folder and base in _TOOLS_FOLDERS):
@@ -141,3 +146,12 @@ class Survey:
             f'Leave out what no step reads, as with [cluster] exclude = ["{largest}"] in barca.toml. '
             "Or keep it in a bucket, or raise [cluster] max_project_size.",
         )
+
+
+def _beside(path: str) -> set[str]:
+    found = set()
+    while (above := os.path.dirname(path)) != path:
+        with suppress(OSError):
+            found |= {os.path.join(above, name) for name in set(os.listdir(above)) - IGNORED_FOLDERS} - {path}
+        path = above
+    return found

@@ -46,22 +46,22 @@ class Arrival:
         self._node = ray.get_runtime_context().get_node_id()
         self.node_folder = folders.node_folder()
         run_folder, self._lease = folders.lease(self.node_folder, self.invitation.run)
+        folders.sweep(self.node_folder)  # after runs whose relays were killed
         self.scratch = f"{run_folder}/{os.urandom(6).hex()}"
         self.parcels = Parcels(self.node_folder)
         self.copy = Copy(run_folder, self.invitation.setup.snapshot.root)
-        try:
-            os.makedirs(f"{self.scratch}/.barca")
-            self.copy.make(self.invitation.tree, self.parcels)
-        except OSError as error:
-            raise InfraError(
-                f"the node {self.host} cannot copy the project to {self.node_folder}: {error.strerror}",
-                "Give Ray's nodes a writable temporary folder (TMPDIR) with room for it.",
-            ) from None
         with suppress(OSError):
             os.setpgid(0, 0)
         # Ray prints a page of statistics when an object was lost, which the run deals with.
         logging.getLogger("ray._raylet").addFilter(lambda record: "Plasma Store Usage" not in str(record.msg))
-        self.channel = _NodeChannel(self._call)
+        try:
+            self._unpack()
+            self.channel = _NodeChannel(self._call)
+        except BaseException:  # there is no relay to clear up
+            os.close(self._lease)
+            folders.sweep(self.node_folder)
+            raise
+        os.close(self._lease)
         faulthandler.enable(2, all_threads=False)  # Ray does not pass on the signal that ended a worker
 
     def move_in(self) -> Setup:
@@ -83,6 +83,16 @@ class Arrival:
         environ |= {name: setup.environ[name] for name in {_GIVEN_BY_RAY} & setup.environ.keys()}
         store = setup.store and structs.replace(setup.store, root=self.scratch)
         return structs.replace(setup, snapshot=copy.snapshot(setup.snapshot), environ=environ, store=store)
+
+    def _unpack(self) -> None:
+        try:
+            os.makedirs(f"{self.scratch}/.barca")
+            self.copy.make(self.invitation.tree, self.parcels)
+        except OSError as error:
+            raise InfraError(
+                f"the node {self.host} cannot copy the project to {self.node_folder}: {error.strerror}",
+                "Give Ray's nodes a writable temporary folder (TMPDIR) with room for it.",
+            ) from None
 
     def _call(self, readings: Sequence[int]) -> socket.socket:
         invitation = self.invitation
@@ -112,7 +122,6 @@ class Arrival:
                 cwd="/",
                 check=True,
             )
-        os.close(self._lease)
         return ours
 
 

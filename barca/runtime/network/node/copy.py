@@ -1,6 +1,7 @@
 """The copy of the project that a run's workers on one node share, and paths as they are in it.
 
 What was left out has a stand-in, an empty folder or a link to nowhere, so that listings are as on the head.
+The copy is as deep in otherwise empty folders as the project is, so that `..` can be told for what it means.
 """
 
 import marshal
@@ -25,7 +26,8 @@ _NOWHERE = "/nonexistent/left-out-by-barca"
 class Copy:
     def __init__(self, run_folder: str, original: str) -> None:
         self._folder, self.original = run_folder, original
-        self.root = f"{run_folder}/project/{os.path.basename(original) or 'root'}"
+        self._top = f"{run_folder}/project"
+        self.root = self._top + original.rstrip("/")
 
     def make(self, tree: Tree, parcels: Parcels) -> None:
         with locked_file(f"{self._folder}/lock"):
@@ -49,6 +51,12 @@ class Copy:
         """A path outside the project stays as it is."""
         inside = f"{path}/".startswith(os.path.join(self.original, ""))
         return self.root + path.removeprefix(self.original.rstrip("/")) if inside else path
+
+    def above(self, path: str) -> str | None:
+        """For a path that climbs out of the copy, the one that it means on the head."""
+        full = os.path.join(os.path.abspath(path), "")
+        climbs = full.startswith(f"{self._top}/") and not full.startswith(f"{self.root}/")
+        return os.path.normpath(full.removeprefix(self._top)) if climbs else None
 
     def snapshot(self, snapshot: Snapshot) -> Snapshot:
         path = self.path
@@ -82,6 +90,9 @@ def _create(entry: Entry, staging: str) -> None:
         os.mkdir(path)
     elif stat.S_ISLNK(entry.mode):
         os.symlink(entry.link or _NOWHERE, path)
+    elif entry.secret is not None:
+        with open(path, "wb") as file:
+            file.write(entry.secret)
     else:
         with open(f"{staging}/{entry.parcel}", "rb") as parcel, open(path, "wb") as file:
             parcel.seek(entry.offset)

@@ -1,7 +1,7 @@
 """A step on a node fails where it would otherwise see or do something else than on the head.
 
-That is a file that was left out, a variable that stayed behind, a package of another version, a
-write to the project's copy, and a path into the copy in its result.
+That is a file that was left out or is beside the project, a variable that stayed behind, a package of
+another version, a write to the project's copy, and a path into the copy in its result.
 """
 
 import glob
@@ -10,13 +10,14 @@ import pickle
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 from typing import NoReturn
 
 from barca.planner import evidence, variables
 from barca.planner.code.packages import ABSENT, installed
 from barca.runtime.messages import NodeSpec, Setup
 from barca.runtime.network.node.arrival import Arrival
-from barca.runtime.network.terms import SUNK, is_sunk
+from barca.runtime.network.terms import EXCLUDED, SUNK, is_sunk
 from barca.runtime.worker import hooks
 from barca.runtime.worker.watching import BY_LIBRARY, COPIED, Watcher, reads_for_the_user
 from barca.store.values import Packed
@@ -38,9 +39,10 @@ class GuardedWatcher(Watcher):
         self._packages = installed(tuple(setup.snapshot.python_path))
         self._in_a_copy = re.compile(re.escape(os.fsencode(arrival.node_folder + "/run-")))
         self._fault = ""
+        self._sensed: frozenset[str] = frozenset()
 
     def begin(self, spec: NodeSpec) -> None:
-        self._fault = ""
+        self._fault, self._sensed = "", spec.spoken_for
         super().begin(spec)
 
     def other_version(self, wanted: Iterable[tuple[str, str]]) -> str:
@@ -65,10 +67,38 @@ class GuardedWatcher(Watcher):
                     f"it wrote {changed} in the project, of which a node has only a copy. Return the value "
                     "and use @sink, or write to a bucket. For scratch files, use tempfile"
                 )
+            # A sensor's version stands in for these files' evidence, so a change would go unnoticed.
+            if changed := next(filter(self._is_changed, self._sensed.intersection(files)), None):
+                self._refuse(f"it reads {changed}, which another step has changed in the node's copy")
             for name in files if COPIED in self._own else ():
                 self._refuse_withheld(variables.placeholders_in(os.path.join(self._copy.root, name)))
             if packed and any(map(self._in_a_copy.search, _buffers(packed))):
                 self._refuse(f"its result holds a path into a node's copy of the project. {_RELATIVE}")
+
+    def read(self, path: str) -> None:
+        if self._spec and os.path.abspath(path).startswith(f"{self._copy.root}/.git/"):
+            self._refuse_left_out(self._left_out(evidence.FILE, os.path.relpath(path, self._copy.root)))
+        super().read(path)
+
+    def listed(self, path: str) -> None:
+        self._refuse_above(path)
+        super().listed(path)
+
+    def matched(self, pattern: str) -> None:
+        self._refuse_above(pattern)
+        super().matched(pattern)
+
+    def wrote(self, path: str) -> None:
+        self._refuse_above(path)
+        super().wrote(path)
+
+    def mentioned(self, path: str) -> None:
+        """A bare word such as `env` is taken for a folder only if the user left that folder out."""
+        with hooks.paused():
+            if name := self._name(path):
+                is_word = os.path.isdir(path) and "/" not in path
+                found = self._left_out(evidence.FILE, name)
+                self._refuse_left_out(each for each in found if each[1] == EXCLUDED or not is_word)
 
     def variable(self, name: str) -> None:
         # A node may have credentials of its own.
@@ -88,6 +118,7 @@ class GuardedWatcher(Watcher):
         """Of `file_versions`, which no hook sees. A folder stands for all that is in it."""
         with hooks.paused():
             path = os.path.join(self._copy.root, pattern)
+            self._refuse_above(path)
             if "://" not in pattern and (name := self._name(path)):
                 self._refuse_left_out(
                     self._left_out_of_matches(f"{name}/**" if os.path.isdir(path) else name, hidden=False)
@@ -100,7 +131,18 @@ class GuardedWatcher(Watcher):
             # The head's own path may exist here too, with other contents and unwatched.
             if self._copy.path(full) != full and not self._is_the_nodes(full):
                 self._refuse(f"it uses {full}, which is the project's path on the head. {_RELATIVE}")
+            if there := self._copy.above(full):
+                leading = map(str, (there, *PurePath(there).parents))
+                if not self._tree.beside.isdisjoint(leading):
+                    self._refuse_above(full)
         return name
+
+    def _refuse_above(self, path: str) -> None:
+        if self._spec and (there := self._copy.above(path)):
+            self._refuse(
+                f"it uses {os.path.relpath(there, self._copy.original)}, which is outside the project and "
+                "so stayed on the head. Move or link it into the project, or keep it in a bucket"
+            )
 
     def _is_the_nodes(self, path: str) -> bool:
         return self._territory.is_environment(path) or path.startswith(self._arrival.node_folder)

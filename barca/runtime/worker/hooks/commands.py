@@ -57,5 +57,5 @@ def shell(line: str, directory: str = "") -> None:
 def _word(word: str, directory: str) -> None:
     for candidate in word, word.partition("=")[2]:
         name = os.path.join(directory, candidate)
-        if candidate and os.path.isfile(name):
-            report.tell("read", name)
+        if candidate:
+            report.tell("read" if os.path.isfile(name) else "mentioned", name)

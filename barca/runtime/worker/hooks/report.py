@@ -21,6 +21,7 @@ Kind = Literal[
     "matched",
     "opened",
     "wrote",
+    "mentioned",
     "variable",
     "environment",
     "unpickled",
@@ -55,6 +56,9 @@ class Listener(Protocol):
 
     def wrote(self, path: str) -> None:
         """A file, or a dataset's directory, is about to be created, changed or removed."""
+
+    def mentioned(self, path: str) -> None:
+        """A word of a child's command line names no file here. It may not be meant as a path."""
 
     def variable(self, name: str) -> None:
         """One environment variable is read, set or not."""
