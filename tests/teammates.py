@@ -21,7 +21,7 @@ from barca.runtime.questions.inspecting import Status
 from barca.runtime.questions.past import History
 from barca.runtime.questions.team import LookUp, RecordRun
 from barca.runtime.questions.updating import Update
-from barca.runtime.server_client import Server, Unreachable
+from barca.runtime.to_server.client import Server, Unreachable
 from barca.store import artifacts, values
 from barca.store.team.wire import Listing
 

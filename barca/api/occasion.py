@@ -49,7 +49,7 @@ class Asked:
         """A configured server answers unless the question is one for `here`. One asked for always does."""
         if not (self.on_server or (self.settings.server and not here)):
             return question.answer(self.occasion)
-        from barca.runtime.routing import put_to_server
+        from barca.runtime.to_server.routing import put_to_server
 
         return put_to_server(self.settings, question, self.narrator, self.on_server)
 
@@ -62,7 +62,7 @@ class Asked:
 
     def download(self, run_id: str, request: Request, folder: str) -> Document:
         """The results of a server's run, with their files in `folder`. The caller verifies them."""
-        from barca.runtime.server_client import Server, from_the_root
+        from barca.runtime.to_server.client import Server, from_the_root
 
         server = Server(self.settings)
         question = ResultsOfRun(

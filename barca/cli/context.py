@@ -48,7 +48,7 @@ class Context:
         settings, progress = self.settings(env), progress or Progress(self.console)
         if here or not settings.server:
             return question.answer(Occasion(settings, progress, self.workers, self.started))
-        from barca.runtime.routing import put_to_server
+        from barca.runtime.to_server.routing import put_to_server
 
         return put_to_server(settings, question, progress, self.server_flag is not None)
 
@@ -57,7 +57,7 @@ class Context:
         settings = self.settings(None)
         if not settings.server:
             return question.answer(Occasion(settings, Observer()))
-        from barca.runtime.server_client import Server
+        from barca.runtime.to_server.client import Server
 
         server = Server(settings)
         return server.patiently(lambda: server.ask(question, lambda _: None), Progress(self.console).show)

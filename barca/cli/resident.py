@@ -20,8 +20,9 @@ def _load_command() -> "Command":
     from barca.api import answering, asking
     from barca.cli.main import main
     from barca.planner.declaring import cron  # noqa: F401
-    from barca.runtime import calls, sinking, syncing  # noqa: F401
+    from barca.runtime import calls  # noqa: F401
     from barca.runtime.questions import scheduling  # noqa: F401
+    from barca.runtime.storing import sinking, syncing  # noqa: F401
     from barca.runtime.team import sharing, status  # noqa: F401
     from barca.store import export  # noqa: F401
     from barca.store.backups import taking  # noqa: F401

@@ -83,7 +83,7 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
 @click.pass_obj
 def queue(context: Context, /, action: str | None, env: str | None, **output: Any) -> None:
     """Show a server's running and queued runs. While it is paused, no queued run starts."""
-    from barca.runtime.server_client import Server
+    from barca.runtime.to_server.client import Server
 
     context.choose_output(**output)
     if not (settings := context.settings(env)).server:

@@ -39,7 +39,7 @@ def gc(
     Leftovers go first, then superseded results, then copies of what the remote store holds, then the
     results that were least recently read.
     """
-    from barca.runtime.evicting import collect
+    from barca.runtime.storing.evicting import collect
 
     context.choose_output(as_json, pretty)
     settings = context.settings(env)
@@ -51,7 +51,7 @@ def gc(
 
 
 def _as_text(report: Document) -> str:
-    from barca.runtime.evicting import NOUNS
+    from barca.runtime.storing.evicting import NOUNS
 
     limit, after = report["limit_bytes"], report["after_bytes"]
     left = f"{human(after)} of {human(limit)}" if limit else f"{human(after)}, with no limit"

@@ -41,7 +41,7 @@ def sql(
     Each node is a view, with a `partition` column if it has keys. History is in barca.runs,
     barca.materializations and barca.nodes. Try: barca sql "show tables"
     """
-    from barca.runtime.querying import run_query
+    from barca.runtime.sql.querying import run_query
     from barca.store.sql.answers import Answer, answer_of
 
     context.choose_output(**output)

@@ -12,9 +12,9 @@ from barca.cli.context import Context, env_option, format_options, options
 from barca.cli.progress import Progress
 from barca.config import Settings
 from barca.errors import UsageError
-from barca.runtime.keeping import take_backup
 from barca.runtime.project import check_environment, open_ledger
 from barca.runtime.reports.wording import Document
+from barca.runtime.storing.backing_up import take_backup
 from barca.sizes import human
 from barca.store.database import explained
 
@@ -30,7 +30,7 @@ def state() -> None:
 @_state_options
 def backups(context: Context, /, env: str | None, **output: Any) -> None:
     """List the backups here and in the remote store, newest first."""
-    from barca.runtime.state import backups_report
+    from barca.runtime.storing.state import backups_report
 
     with _working(context, env, output) as (settings, progress):
         context.show(backups_report(settings, progress), "backups", _as_text)
@@ -57,7 +57,7 @@ def restore(context: Context, /, choice: str | None, env: str | None, **output: 
 
     The backup is checked first, and what it replaces is kept as metadata.db.pre-restore.
     """
-    from barca.runtime import state
+    from barca.runtime.storing import state
 
     with _working(context, env, output) as (settings, progress):
         _show_if_json(context, state.restore(settings, choice, progress))
@@ -68,7 +68,7 @@ def restore(context: Context, /, choice: str | None, env: str | None, **output: 
 @_state_options
 def reset(context: Context, /, yes: bool, env: str | None, **output: Any) -> None:
     """Start over with no history and no cache records. The old ones are moved aside, not deleted."""
-    from barca.runtime import state
+    from barca.runtime.storing import state
 
     with _working(context, env, output) as (settings, progress):
         if not yes:

@@ -12,7 +12,7 @@ from barca.runtime.reports.results import results_report
 from barca.runtime.reports.steps import dry_run_report, notes_before, run_error, run_report
 from barca.runtime.reports.wording import Document
 from barca.runtime.running import Workers, execute
-from barca.runtime.space import keep_under_limit
+from barca.runtime.storing.space import keep_under_limit
 from barca.runtime.tickets import Ticket, resume
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def answer(
         observer.note(f"warning: --partition {name}={text} names a key that does not exist")
     report = run_report(project, plan, run, wanted.values, observer)
     if wanted.links and run.status != "cancelled":
-        from barca.runtime.syncing import add_links
+        from barca.runtime.storing.syncing import add_links
 
         pointers = [each for output in outputs_of(report).values() for _, each in pointers_in(output)]
         add_links(project, plan, pointers, seconds)

@@ -15,7 +15,7 @@ from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
-from barca.runtime.keeping import back_up_at_end, export_at_end
+from barca.runtime.storing.backing_up import back_up_at_end, export_at_end
 from barca.store.cache import Cache
 from barca.store.database import explained
 from barca.store.ledger import Ledger

@@ -10,9 +10,9 @@ from barca import timing
 from barca.errors import BarcaError
 from barca.planner.plan import Plan
 from barca.planner.tables import step_id
-from barca.runtime import space
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.runtime.storing import space
 from barca.runtime.tickets import Ticket
 from barca.store.retention import prune
 from barca.store.runs import Run
@@ -57,7 +57,7 @@ def execute(
     """Returns the last plan, whose tables hold the results. `meanwhile` is called as uploads advance."""
     sinks = None
     if project.graph.has_sinks:
-        from barca.runtime.sinking import Sinks
+        from barca.runtime.storing.sinking import Sinks
 
         sinks = Sinks(project, observer)
         plan = sinks.catch_up(plan)
@@ -65,7 +65,7 @@ def execute(
         raise NeedsEngine(on_cluster=bool(project.settings.cluster))
     sync = None
     if project.settings.remote:
-        from barca.runtime.syncing import Sync
+        from barca.runtime.storing.syncing import Sync
 
         sync = Sync(project, observer, meanwhile)
     run = begin_run(project, plan, started, ticket)

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from barca.config import Settings
 from barca.errors import UsageError
-from barca.runtime.server_client import checked_token
+from barca.runtime.to_server.client import checked_token
 from barca.server.refusals import Refusal
 from barca.server.routes.shared import refusal
 from barca.server_settings import ENV_HEADER, TOKEN_FILE

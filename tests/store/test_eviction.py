@@ -13,7 +13,7 @@ from barca.errors import InfraError, UsageError
 from barca.planner.hashing import digest
 from barca.planner.records import Outcome, Record
 from barca.runtime.events import Observer
-from barca.runtime.evicting import collect
+from barca.runtime.storing.evicting import collect
 from barca.sizes import human, parse_limit
 from barca.store import artifacts, values
 from barca.store.cache import Cache

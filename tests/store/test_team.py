@@ -15,8 +15,8 @@ from barca.planner import evidence
 from barca.planner.records import Reads
 from barca.runtime.questions.inspecting import Status
 from barca.runtime.questions.team import RecordRun
-from barca.runtime.server_client import Unreachable
 from barca.runtime.team import posting
+from barca.runtime.to_server.client import Unreachable
 from barca.store.ledger import Ledger
 from barca.store.remote import connections, uploads
 from barca.store.team import listing, outbox

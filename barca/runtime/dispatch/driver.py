@@ -19,15 +19,15 @@ from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.pool import Pool
 from barca.runtime.dispatch.room import Room
 from barca.runtime.events import Observer
-from barca.runtime.keeping import export_meanwhile
 from barca.runtime.messages import Setup, Warm
 from barca.runtime.project import Project
 from barca.runtime.running import Workers
+from barca.runtime.storing.backing_up import export_meanwhile
 from barca.store.runs import Run
 
 if TYPE_CHECKING:
-    from barca.runtime.sinking import Sinks
-    from barca.runtime.syncing import Sync
+    from barca.runtime.storing.sinking import Sinks
+    from barca.runtime.storing.syncing import Sync
 
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""

@@ -7,8 +7,8 @@ from barca.formats import count
 from barca.runtime.doctor.examining import Check
 from barca.runtime.project import bare_ledger
 from barca.runtime.reports.wording import Document
-from barca.runtime.server_client import Server
 from barca.runtime.team.place import Place, shared_store
+from barca.runtime.to_server.client import Server
 from barca.server_settings import API_VERSION
 from barca.store.team import outbox
 

@@ -1,7 +1,7 @@
 """What can be asked of a project. The CLI, the Python API and HTTP all build these, and get JSON back.
 
 A question is plain data, so it can be answered here, by an engine's runner (`barca.runtime.calls`)
-or by a server (`barca.runtime.server_client`).
+or by a server (`barca.runtime.to_server.client`).
 """
 
 import time

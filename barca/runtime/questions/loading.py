@@ -33,7 +33,7 @@ class Query(AboutSource, frozen=True, kw_only=True):
     into: str
 
     def answer(self, occasion: Occasion) -> Document:
-        from barca.runtime.querying import run_query
+        from barca.runtime.sql.querying import run_query
         from barca.store.sql.transfer import write_rows
 
         write = partial(write_rows, path=self.into, limit=self.limit)

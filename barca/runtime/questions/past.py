@@ -1,11 +1,11 @@
 """`history`, `logs` and `stats`: what past and current runs did."""
 
-from barca.runtime.keeping import export_at_end
 from barca.runtime.questions import AboutSource, Count, Occasion, Question
 from barca.runtime.reports import history as reports
 from barca.runtime.reports.logs import logs_report
 from barca.runtime.reports.stats import stats_report
 from barca.runtime.reports.wording import Document, check_choices
+from barca.runtime.storing.backing_up import export_at_end
 
 LISTED_STEPS = 1000
 

@@ -5,9 +5,9 @@ import time
 from barca.errors import NotFound
 from barca.planner.known import Need
 from barca.planner.scope import Request, Scope
-from barca.runtime.keeping import back_up_now_if_due
 from barca.runtime.questions import AboutSource, Occasion, Question
 from barca.runtime.reports.wording import Document
+from barca.runtime.storing.backing_up import back_up_now_if_due
 from barca.runtime.tickets import Ticket, earlier_attempt
 from barca.store import artifacts
 from barca.store.runs import Run
@@ -84,7 +84,7 @@ class Upkeep(Question, frozen=True, kw_only=True):
     last: bool = False
 
     def answer(self, occasion: Occasion) -> Document:
-        from barca.runtime.evicting import collect
+        from barca.runtime.storing.evicting import collect
 
         settings = occasion.settings
         with occasion.ledger() as ledger:

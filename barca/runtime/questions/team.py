@@ -8,7 +8,7 @@ from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.runtime.questions import AboutSource, Occasion, Question
 from barca.runtime.reports.wording import Document
-from barca.runtime.results import LedgerResults
+from barca.runtime.sql.results import LedgerResults
 from barca.runtime.team.place import Place, shared_store
 from barca.store.sql.history import HistoryTable, history_rows
 from barca.store.team.listing import listing

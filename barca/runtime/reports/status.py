@@ -27,7 +27,7 @@ def status_report(project: Project, plan: Plan, sample: int) -> Document:
         for node, table in plan.tables.items()
     ]
     if project.settings.remote:
-        from barca.runtime.syncing import mark_unsynced
+        from barca.runtime.storing.syncing import mark_unsynced
 
         mark_unsynced(project, plan, nodes)
     if any(table.node.schedule for table in plan.tables.values()):

@@ -211,7 +211,7 @@ def phases(plan: Plan) -> dict[str, int]:
 def _uploads(project: Project) -> Document:
     if not project.settings.remote:
         return {}
-    from barca.runtime.syncing import pending_report
+    from barca.runtime.storing.syncing import pending_report
 
     return pending_report(project)
 

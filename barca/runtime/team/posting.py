@@ -13,8 +13,8 @@ from barca.formats import count
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.runtime.questions.team import RecordRun
-from barca.runtime.server_client import Server, Unreachable
 from barca.runtime.team.place import Place
+from barca.runtime.to_server.client import Server, Unreachable
 from barca.store.runs import Run
 from barca.store.team import outbox
 from barca.store.team.outbox import Owed, Sending

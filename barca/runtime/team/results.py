@@ -15,10 +15,10 @@ from barca.runtime.questions import AboutSource
 from barca.runtime.questions.inspecting import Status
 from barca.runtime.questions.team import Contents, HistoryRows, ResultOf, Viewable
 from barca.runtime.reports.wording import Document
-from barca.runtime.results import Shown
-from barca.runtime.server_client import Server, from_the_root
+from barca.runtime.sql.results import Shown
 from barca.runtime.team.place import Place, check_environment, shared_store
 from barca.runtime.team.status import add_local
+from barca.runtime.to_server.client import Server, from_the_root
 from barca.store import remote
 from barca.store.ledger import Ledger
 from barca.store.sql.history import HistoryTable, Rows
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class TeamResults:
-    """See `barca.runtime.results.Results`."""
+    """See `barca.runtime.sql.results.Results`."""
 
     def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger, observer: Observer) -> None:
         self.settings, self._files, self._ledger, self._observer = settings, files, ledger, observer

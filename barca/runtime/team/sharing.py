@@ -12,9 +12,9 @@ from barca.planner.variables import declared_values
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.runtime.questions.team import LookUp
-from barca.runtime.server_client import Server
 from barca.runtime.team.place import Place
 from barca.runtime.team.posting import Poster
+from barca.runtime.to_server.client import Server
 from barca.store.team.bundling import ledger_name
 from barca.store.team.checking import check
 from barca.store.team.outbox import Owed

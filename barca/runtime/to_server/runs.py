@@ -9,7 +9,7 @@ from contextlib import suppress
 from barca.errors import BarcaError, InfraError, UsageError, rebuilt
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
-from barca.runtime.server_client import RETRY_SECONDS, Hear, Server, Unreachable, note
+from barca.runtime.to_server.client import RETRY_SECONDS, Hear, Server, Unreachable, note
 
 
 def run_on_server(

@@ -47,7 +47,7 @@ def keep_under_limit(project: Project, plan: Plan, run: Run, observer: Observer)
             reading = meter.read(settings.root, settings.state_folder, ledger)
             if reading.size <= limit and not reading.is_old():
                 return {}
-            from barca.runtime.evicting import evict_after_run
+            from barca.runtime.storing.evicting import evict_after_run
 
             return evict_after_run(project, plan, run, reading, limit, observer)
     except BarcaError as error:

@@ -144,7 +144,7 @@ def ask_server(
     if isinstance(question, AboutSource):
         question = msgspec.structs.replace(question, files=from_the_root(settings, question.files))
     if isinstance(question, Update):
-        from barca.runtime.server_runs import run_on_server
+        from barca.runtime.to_server.runs import run_on_server
 
         return run_on_server(server, question, hear, flush, agent)
     return server.ask(question, hear)

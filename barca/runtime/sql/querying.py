@@ -16,8 +16,8 @@ from barca.config import Settings
 from barca.errors import UsageError, some, suggest
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.runtime.results import LedgerResults, Results
-from barca.runtime.views import TABLES, Views
+from barca.runtime.sql.results import LedgerResults, Results
+from barca.runtime.sql.views import TABLES, Views
 from barca.store.ledger import Ledger
 from barca.store.space.usage import Usage
 from barca.store.sql.session import Session, open_session

@@ -14,7 +14,7 @@ from barca.planner.records import RUN_SHIFT
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.runtime.reports.wording import Document
-from barca.runtime.space import sources_of_keys
+from barca.runtime.storing.space import sources_of_keys
 from barca.sizes import Limit, human
 from barca.store.ledger import Ledger
 from barca.store.runs import Run

@@ -6,8 +6,8 @@ from barca.runtime.narrating import Narrator
 from barca.runtime.questions import Question
 from barca.runtime.questions.inspecting import Status
 from barca.runtime.reports.wording import Document
-from barca.runtime.server_client import ask_server
 from barca.runtime.team.status import pointing_here, team_status
+from barca.runtime.to_server.client import ask_server
 
 
 def put_to_server(settings: Settings, question: Question, narrator: Narrator, asked_for: bool) -> Document:

@@ -10,7 +10,7 @@ from barca.formats import count
 from barca.planner.nodes import Sink
 from barca.planner.records import Artifact
 from barca.runtime.events import Observer
-from barca.runtime.results import Results, Shown
+from barca.runtime.sql.results import Results, Shown
 from barca.sizes import human
 from barca.store import artifacts
 from barca.store.sql.results import relation_of
