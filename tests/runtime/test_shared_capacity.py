@@ -22,7 +22,7 @@ class Runs:
         if run not in self._gates:
             self._sockets[run], theirs = map(self._stack.enter_context, socket.socketpair())
             self._gates[run], self.flights[run] = Gate(theirs, self.capacity.total), []
-        call = [SimpleNamespace(id=run, table=SimpleNamespace(node=SimpleNamespace(weight=weight)))]
+        call = [SimpleNamespace(id=run, table=SimpleNamespace(node=SimpleNamespace(weight=weight, needs=())))]
         if admitted := self._turn(run, call) or self._turn(run, call):
             self.flights[run].append(Flight([call], weight, 0, 0))
         return admitted
