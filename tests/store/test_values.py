@@ -460,3 +460,19 @@ def test_a_project_imports_only_the_libraries_it_uses(tmp_path):
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_views_and_decimals_are_shared_from_memory_and_stored_exactly(tmp_path):
+    texts = [None, "", "short", "longer than a view's twelve bytes"]
+    columns = {"text": pa.array(texts, pa.string_view()), "data": pa.array(texts, pa.binary_view())}
+    for digits, scale in ((1, 0), (9, 9), (10, 0), (18, 3), (19, 3), (38, 10)):
+        most = f"{'9' * digits}e-{scale}"
+        extremes = [Decimal(0), Decimal(most), Decimal(f"-{most}"), None]
+        columns[f"d{digits}"] = pa.array(extremes, pa.decimal128(digits, scale))
+    table, path = pa.table(columns).slice(1), str(tmp_path / "t.parquet")
+    packed = pack(table, None)
+    packed.write(path)
+    assert packed.portable and load(path, "parquet", "arrow").equals(table)
+    assert load(path, "parquet", "polars").rows() == packed.unpack("polars").rows()
+    assert load(path, "parquet", "duckdb").fetchall() == packed.unpack("duckdb").fetchall()
+    assert load(path, "parquet", "pandas").equals(packed.unpack("pandas"))

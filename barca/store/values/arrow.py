@@ -40,6 +40,11 @@ def are_plain_names(names: list[str]) -> bool:
     return all(names) and len({name.lower() for name in names}) == len(names)
 
 
+def is_plain_column(kind: Any) -> bool:
+    """Views, which polars and Rust's writers give, are plain only outside lists and structs."""
+    return str(kind) in ("string_view", "binary_view") or is_plain(kind)
+
+
 def is_plain(kind: Any) -> bool:
     """Whether every library reads this type from parquet just as it converts it in memory."""
     import pyarrow as pa

@@ -34,7 +34,7 @@ def hold(value: Any) -> tuple[Any, bool] | None:
         survives = type(value).__module__.startswith("polars.") and all(map(_series_survives, unusual))
         value = value.clone()
     else:
-        unusual = [field.name for field in value.schema if not arrow.is_plain(field.type)]
+        unusual = [field.name for field in value.schema if not arrow.is_plain_column(field.type)]
         survives = not unusual or _table_survives(value.select(unusual))
     return (value, not unusual and arrow.are_plain_names(names)) if survives else None
 
@@ -49,11 +49,16 @@ def write(table: Any, target: str | io.BytesIO) -> None:
     import pyarrow.parquet as pq
 
     # Building dictionaries for numbers takes most of the time and saves little after lz4.
-    numbers = {f.name for f in table.schema if pa.types.is_primitive(f.type)}
+    numbers = {f.name for f in table.schema if pa.types.is_primitive(f.type) or pa.types.is_decimal(f.type)}
     texts = [name for name in table.column_names if name not in numbers]
     nested = any(pa.types.is_nested(kind) for kind in table.schema.types)
     pq.write_table(
-        table, target, compression="lz4", row_group_size=_ROW_GROUP, use_dictionary=nested or texts
+        table,
+        target,
+        compression="lz4",
+        row_group_size=_ROW_GROUP,
+        use_dictionary=nested or texts,
+        store_decimal_as_integer=True,
     )
 
 
