@@ -47,6 +47,7 @@ class Plan:
         self.recorded: list[tuple[Step, Record]] = []  # since the run last took them
         self.to_survey: list[Table] = []
         self.to_sink: list[tuple[Step, Record]] = []
+        self.doubted: list[tuple[Table, int]] = []  # the inputs of steps that could not read one
         self.awaited_sinks = 0  # how many of those two have had no answer
         self.reasons: dict[str, dict[int, Why]] = {}
         self.opener = Opener(scope, known, self.tables, progress)

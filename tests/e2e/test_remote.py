@@ -282,3 +282,23 @@ def test_a_lazy_input_fetches_its_column_once_and_is_never_altered(project, s3, 
     data[size * 35 // 100] ^= 1
     request(s3, "PUT", key, bytes(data))
     assert computed(project, "by_polars", "--refresh", "by_polars") == (2, expected["by_polars"])
+
+
+def test_a_step_with_a_sink_below_a_sensor_fetches_an_input_from_the_store(project, tmp_path):
+    """Each new plan decides such a step only once its sink is surveyed, too late to fetch for it."""
+    project.env["BARCA_REMOTE_URI"] = str(tmp_path / "store")
+    project.pipeline("""
+        @sensor()
+        def edition(): return int((OUT / "edition").read_text())
+        @asset()
+        def rate(): return 10
+        @asset(inputs={"edition": edition, "rate": rate})
+        @sink("total.json")
+        def total(edition, rate): return edition * rate
+    """)
+    (project.outside / "edition").write_text("1")
+    assert project.value("total") == 10
+    shutil.rmtree(project.root / ".barca/artifacts/pipeline.py--rate")
+    (project.outside / "edition").write_text("2")
+    done = project.json("get", "total", "-o", "value")
+    assert (done["final_output"], done["steps_executed"]) == (20, 2)

@@ -314,6 +314,7 @@ class Dispatcher:
         if any(not each or plan.known.record(each).artifact.path == damaged for each in of_tasks):
             return False
         find_lost(plan, rows, damaged)
+        plan.doubted += rows
         for step in steps:
             self._fusion.release(step)
             plan.put_off(step)

@@ -124,7 +124,7 @@ class Driver:
         """None if every needed artifact is there. Ctrl-C strikes at once, since this may wait for a store."""
         self._planning = self._sync is not None
         try:
-            if not (find_lost(plan, output_rows(plan)) or plan.outdated):
+            if not (find_lost(plan, [*output_rows(plan), *plan.doubted]) or plan.outdated):
                 return None
             plan = make_plan(plan.scope, self._project.cache, plan.progress)
         finally:
