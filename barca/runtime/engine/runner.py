@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 
 from barca.client import ACCEPTED
 from barca.errors import Cancelled, InfraError
+from barca.runtime.engine import handing
 from barca.runtime.engine.spare import Expected, Spare
 from barca.runtime.running import Workers
 
@@ -53,7 +53,7 @@ class Runner:
                 elif kind == "rehearse":
                     self._rehearse()
                 elif kind == "command":
-                    with socket.socket(fileno=recv_handle(self._engine)) as client:
+                    with handing.take(self._engine) as client:
                         self._answer(client)
                     self._spare.tell_engine("spent" if self._spare.spent else "idle", *self._spare.expected)
                     if not self._spare.spent:
@@ -111,7 +111,7 @@ class Runner:
 
 
 def _has_ended(connection: Connection) -> bool:
-    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as peek:
+    with handing.as_socket(connection) as peek:
         try:
             return not peek.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:

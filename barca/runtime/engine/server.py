@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
 import barca
 from barca.runtime import cluster, family
+from barca.runtime.engine import handing
 from barca.runtime.engine.forking import fork
 from barca.runtime.engine.instance import Instance
 from barca.runtime.engine.runner import Command, Runner
@@ -163,7 +163,7 @@ class Server:
             runner.busy = True
             with suppress(OSError):  # if it has just died, the client sees no acceptance and tries again
                 runner.connection.send(("command",))
-                send_handle(runner.connection, client.fileno(), runner.pid)
+                handing.give(runner.connection, client)
         if self._private:
             self._retire()
 

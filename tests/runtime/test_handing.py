@@ -1,0 +1,15 @@
+import socket
+from multiprocessing.connection import Pipe
+
+from barca.runtime.engine import handing
+
+
+def test_a_client_is_handed_over_past_a_message_that_the_engine_has_yet_to_read():
+    engine, runner = Pipe()
+    near, far = socket.socketpair()
+    runner.send(("job", "01"))
+    with near, far:
+        handing.give(engine, far)
+        with handing.take(runner) as taken:
+            taken.sendall(b"A")
+        assert (near.recv(1), engine.recv()) == (b"A", ("job", "01"))
