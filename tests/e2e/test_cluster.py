@@ -130,7 +130,7 @@ def test_what_stayed_on_the_head_is_an_error_that_says_so(cluster_project, ray_c
 def test_no_way_round_the_copy_gives_a_result_that_the_head_would_not(cluster_project):
     project = cluster_project
     project.write("barca.toml", '[cluster]\nexclude = ["raw"]')
-    for name in ("raw/a.csv", "../shared/a.csv", ".git/HEAD", "env/pyvenv.cfg", "data/a.txt"):
+    for name in ("raw/a.csv", "../beside/a.csv", ".git/HEAD", "env/pyvenv.cfg", "data/a.txt"):
         project.write(name, "1")
     project.pipeline("""
         import glob, subprocess
@@ -139,9 +139,9 @@ def test_no_way_round_the_copy_gives_a_result_that_the_head_would_not(cluster_pr
         @asset()
         def child_lists(): return subprocess.getoutput("ls raw")
         @asset()
-        def climbs(): return glob.glob("../shared/*.csv")
+        def climbs(): return glob.glob("../beside/*.csv")
         @asset()
-        def peeks(): return (Path(__file__).parents[1] / "shared").exists()
+        def peeks(): return (Path(__file__).parents[1] / "beside").exists()
         @asset()
         def drops(): Path("../out.txt").write_text("x")
         @asset()
@@ -157,7 +157,7 @@ def test_no_way_round_the_copy_gives_a_result_that_the_head_would_not(cluster_pr
     errors = errors_of(project, "get")
     assert errors.keys() == {"child", "child_lists", "climbs", "peeks", "drops", "commit"}
     assert "raw/a.csv, which was left out" in errors["child"]
-    assert "../shared, which is outside the project" in errors["peeks"]
+    assert "../beside, which is outside the project" in errors["peeks"]
     assert project.value("fine") == ["", False, project.root.parent.name]
 
     project.pipeline("""
