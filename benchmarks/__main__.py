@@ -17,7 +17,19 @@ from workloads import WORKLOADS
 
 # Each suite is the function of its name in that module.
 USUAL = {"pipelines": "pipelines", "burst": "pipelines", "commands": "commands", "floors": "floors"}
-LONG = {"keys": "keys", "sql": "sql_view", "remote": "remote_store", "history": "history", "kills": "kills"}
+LONG = {
+    "keys": "keys",
+    "sql": "sql_view",
+    "remote": "remote_store",
+    "history": "history",
+    "kills": "kills",
+    "scripts": "scripts",
+    "team": "team",
+    "restarts": "serve",
+    "ticks": "serve",
+    "state": "serve",
+    "cluster": "cluster",
+}
 PEERS = ("original", "dagster", "hamilton")
 
 
@@ -59,7 +71,7 @@ def _options():
     add("--budget", type=float, default=12, help="seconds that a peer may spend on repeating a workload")
     add("--limit", type=float, help="seconds that one call may take: 30, or 600 with a long suite")
     add("--pause", type=float, default=2, help="seconds of quiet after each of Barca's runs")
-    add("--seed", type=int, default=0, help="of the kills")
+    add("--seed", type=int, default=0, help="of the kills and restarts")
     add("--long", action="store_true", help=f"add keyed:200000 and the suites {', '.join(LONG)}")
     options = parser.parse_args()
     options.suites = options.suites or [*USUAL, *(LONG if options.long else ())]
@@ -78,6 +90,7 @@ def _contenders(options):
 
 
 def main():
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # for their S3 store and cluster
     options = _options()
     contenders = _contenders(options)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30

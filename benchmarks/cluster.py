@@ -1,109 +1,83 @@
 """How well a run keeps a cluster busy, and how many steps a second its driver can handle.
 
-    python benchmarks/cluster.py [--keys 2000] [--slots 32]
-
-The cluster is the tests' own, on loopback: a head with no CPUs and two nodes. Its workers share this
-machine's cores with the driver, so the ceiling is worked out from the driver's CPU time per step.
+The cluster is the tests' own, on loopback: a head with no CPUs and two nodes. The nodes run this
+Python, so its Barca is the one measured. Their workers share this machine's cores with the driver,
+so the ceiling is worked out from the driver's CPU time per step.
 """
 
-import argparse
 import json
-import os
 import sys
-import tempfile
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-from harness import Project
+from contenders import Barca
+from projects import pipeline
 from ray_cluster import running_cluster
+from scratch import Failure, cpu_seconds, own_engine
+from tables import figure, print_head, print_row
 
-from barca.runtime import family
+from barca.runtime.family import children
 
+KEYS_PER_SLOT, MOST_SLOTS = 60, 32
 PIPELINE = """
-    @asset(partitions={{"k": partitions(list(range({keys})))}})
-    def work(k):
-        started = time.time()
-        {body}
-        return [os.getpid(), started, time.time()]
+@asset(partitions={{"k": partitions(list(range({keys})))}})
+def work(k):
+    started = time.time()
+    {body}
+    return [os.getpid(), started, time.time()]
 """
 
 
-def run(project, keys, body, **env):
+def _run(engine, cluster, name, keys, body="pass", **env):
     """Each step's worker, start and end, and samples of the time and the driver's CPU seconds."""
-    project.pipeline(PIPELINE.format(keys=keys, body=body))
-    process, samples = project.start("get", "work", **env), []
-    (engine,) = project.json("engine", "status")["engines"]
-    while process.poll() is None:
-        samples.append((time.time(), sum(map(cpu_seconds, family.children(engine["pid"])))))
-        time.sleep(0.05)
-    assert process.returncode == 0, project.lines(f"log{len(project.started) - 1}")[-3:]
-    files = (project.root / ".barca" / "artifacts").glob("*/*.json")
-    return [json.loads(path.read_text()) for path in files], samples
+    root = pipeline(cluster.hidden / name, PIPELINE.format(keys=keys, body=body)).root
+    pid, samples = engine.describe()["pid"], []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(engine.barca.ask, root, "get", "work", env=cluster.env | env)
+        while not running.done():
+            samples.append((time.time(), cpu_seconds(children(pid))))
+            time.sleep(0.05)
+    running.result()
+    return [json.loads(path.read_text()) for path in root.glob(".barca/artifacts/*/*.json")], samples
 
 
-def cpu_seconds(pid):
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return 0
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def once_workers_are_up(steps, count):
+def _once_workers_are_up(steps, count):
     """From the first step of the last worker to the end of the last step."""
     firsts = {pid: started for pid, started, _ in sorted(steps, key=lambda step: -step[1])}
     return sorted(firsts.values())[:count][-1], max(ended for _, _, ended in steps)
 
 
-def slots_used(project, keys, slots):
-    steps, samples = run(project, keys, "time.sleep(0.5)")
-    start, end = once_workers_are_up(steps, slots)
+def _use(slots, steps, samples):
+    start, end = _once_workers_are_up(steps, slots)
     busy = sum(max(0, ended - max(started, start)) for _, started, ended in steps)
-    print(
-        f"{keys:,} keys of 0.5 s on {slots} slots: {busy / (slots * (end - start)):.1%} used over "
-        f"{end - start:.1f} s, after {start - samples[0][0]:.1f} s of starting workers"
-    )
+    return f"{busy / (slots * (end - start)):.1%}", figure(end - start), figure(start - samples[0][0])
 
 
-def ceiling(project, name, keys, **env):
-    steps, samples = run(project, keys, "pass", BARCA_POOL_SIZE="4", **env)
-    start, end = once_workers_are_up(steps, 1)
-    (first, cpu_then), *_, (last, cpu_now) = [each for each in samples if start <= each[0] <= end]
-    count = sum(first < ended <= last for _, _, ended in steps)
-    print(
-        f"{name}: {count / (last - first):,.0f} steps/s here. The driver takes "
-        f"{(cpu_now - cpu_then) / count * 1e3:.2f} ms of CPU a step, "
-        f"so one core handles {count / (cpu_now - cpu_then):,.0f} steps/s"
-    )
+def _ceiling(steps, samples):
+    start, end = _once_workers_are_up(steps, 1)
+    during = [each for each in samples if start <= each[0] <= end]
+    if not during or during[0][1] == during[-1][1]:
+        raise Failure("The run was too short to sample: give it more keys.")
+    (first, cpu_then), (last, cpu_now) = during[0], during[-1]
+    count, cpu = sum(first < ended <= last for _, _, ended in steps), cpu_now - cpu_then
+    return figure(count / (last - first)), figure(cpu / count * 1e3), figure(count / cpu)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keys", type=int, default=2000)
-    parser.add_argument("--slots", type=int, default=32)
-    given = parser.parse_args()
-    with running_cluster() as cluster, tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        for cpus in (given.slots // 2, given.slots - given.slots // 2):
-            cluster.add_node(cpus)
-
-        def project(name):
-            made = Project(Path(folder, name), f"{folder}/e", root=cluster.hidden / name)
-            made.env |= cluster.env
-            del made.env["BARCA_POOL_SIZE"]
-            return made
-
-        first = project("first")
-        try:
-            first.pipeline("@asset()\ndef start(): return 1")
-            first.json("get")  # starts the engine
-            slots_used(project("sleeping"), given.keys, given.slots)
-            ceiling(project("single"), "a Ray task per step", 2 * given.keys, BARCA_COMM_COST_SECONDS="0")
-            ceiling(project("fused"), "cheap steps, fused", 20 * given.keys)
-        finally:
-            first.cli("engine", "stop")
-
-
-if __name__ == "__main__":
-    main()
+def cluster(bench):
+    keys = bench.sizes(2000)[0]
+    slots = max(2, min(MOST_SLOTS, keys // KEYS_PER_SLOT))
+    with running_cluster() as nodes, own_engine(Barca(sys.prefix, bench.options.limit), 0) as engine:
+        for cpus in (slots // 2, slots - slots // 2):
+            nodes.add_node(cpus)
+        first = pipeline(nodes.hidden / "first", "@asset()\ndef start(): return 1")
+        engine.barca.ask(first.root, "get", env=nodes.env)
+        run = partial(_run, engine, nodes)
+        columns = "Keys", "Slots", "In use", "Over, s", "After starting workers for, s"
+        print_head("A cluster's slots", "Each key sleeps for 0.5 s.", *columns)
+        print_row(f"{keys:,}", slots, *_use(slots, *run("sleeping", keys, "time.sleep(0.5)")))
+        columns = "Steps", "Steps/s here", "The driver's CPU a step, ms", "Steps/s of one core"
+        print_head("A cluster's driver", "The steps do nothing.", *columns)
+        single = run("single", 2 * keys, BARCA_POOL_SIZE="4", BARCA_COMM_COST_SECONDS="0")
+        print_row("A Ray task each", *_ceiling(*single))
+        print_row("Fused", *_ceiling(*run("fused", 20 * keys, BARCA_POOL_SIZE="4")))

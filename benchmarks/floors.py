@@ -1,14 +1,12 @@
 """Barca beside the floors that Python and Ray set, and what an idle engine costs."""
 
 import json
-import os
 import statistics
 import time
-from pathlib import Path
 
 from pipelines import mean_of_burst
 from projects import Project
-from scratch import DRIVERS, folder
+from scratch import DRIVERS, cpu_seconds, folder
 from tables import figure, print_head, print_row
 from workloads import hello, pandas_edit
 
@@ -54,12 +52,7 @@ def floors(bench):
             bench.barca.get(Project(base / "idle", workload(), "barca"))
         time.sleep(5)
         engine = bench.engine.describe()
-        before = _cpu_seconds(engine["processes"])
+        before = cpu_seconds(engine["processes"])
         time.sleep(IDLE_SECONDS)
-        busy = (_cpu_seconds(engine["processes"]) - before) / IDLE_SECONDS
+        busy = (cpu_seconds(engine["processes"]) - before) / IDLE_SECONDS
         print_row(f"`{workload.__name__}`", figure(engine["memory_bytes"] / 1e6), f"{busy:.1%}")
-
-
-def _cpu_seconds(pids):
-    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
-    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")

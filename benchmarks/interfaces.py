@@ -3,16 +3,13 @@
 `send(command)` returns the seconds and the answer, or None if this way has no such command.
 """
 
-import http.client
 import json
-import secrets
-import socket
 import subprocess
 import time
-from contextlib import closing, suppress
 
 from contenders import stored_value
 from scratch import DRIVERS, Failure, end
+from servers import Served
 
 
 class Cli:
@@ -67,47 +64,23 @@ class Http(Cli):
 
     def __init__(self, barca, project):
         super().__init__(barca, project)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.env, self.last_run = {"BARCA_TOKEN": secrets.token_hex(16)}, None
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.process = barca.start(project.root, "barca", "serve", "--port", self.port, env=self.env, **quiet)
-        with barca.limited(self.process):
-            while self.process.poll() is None:
-                with suppress(Failure):
-                    self._request("/health")
-                    break
-                time.sleep(0.05)
+        self.server, self.last_run = Served(barca, project.root), None
 
     def close(self):
-        end(self.process)
-
-    def _request(self, path, body=None):
-        headers = {"Authorization": f"Bearer {self.env['BARCA_TOKEN']}", "Content-Type": "application/json"}
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, self.barca.limit)) as connection:
-            try:
-                connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
-                response = connection.getresponse()
-                if response.status >= 300:
-                    raise Failure(f"{path}: {response.status} {response.read(300).decode()}")
-                if path.endswith("/events"):
-                    return next((line[5:] for line in response if b'"run_finished"' in line), b"{}")
-                return response.read()
-            except (OSError, http.client.HTTPException) as error:
-                raise Failure(f"{path}: {error!r}") from error
+        self.server.close()
 
     def send(self, command):
         if not command.http:
             return None
         start = time.perf_counter()
         if isinstance(command.http, str):
-            reply = self._request(command.http.format(run=self.last_run))
+            reply = self.server.request(command.http.format(run=self.last_run))
         else:
-            reply = self._request("/runs", command.http)
+            reply = self.server.request("/runs", command.http)
         if not command.gives_value:
             return time.perf_counter() - start, json.loads(reply)
         self.last_run = json.loads(reply)["run_id"]
-        reply = self._request(f"/runs/{self.last_run}/events")
+        reply = self.server.request(f"/runs/{self.last_run}/events")
         seconds, finished = time.perf_counter() - start, json.loads(reply)
         if not finished.get("ok"):
             raise Failure(f"the run failed: {finished!r:.300}")
@@ -120,7 +93,7 @@ class Server(Http):
     def send(self, command):
         if not command.http or command.cli[0] == "plan":
             return None
-        return self._call(command, "--server", f"http://127.0.0.1:{self.port}", env=self.env)
+        return self._call(command, "--server", self.server.url, env=self.server.token)
 
 
 INTERFACES = {each.__name__.lower(): each for each in (Cli, Api, Http, Server)}

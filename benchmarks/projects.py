@@ -42,3 +42,9 @@ class Project:
     @property
     def expected(self):
         return self.workload.expected(self.edits)
+
+
+def pipeline(root, source):
+    """A project for Barca alone, of one file that has its imports made for it."""
+    files = {"barca.toml": "", "pipeline.py": f"import os, time\nfrom barca import *\n{source}"}
+    return Project(root, Workload("", {"barca": files}, None), "barca")

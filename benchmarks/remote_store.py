@@ -6,18 +6,14 @@ the contender's help: every result must be there with the same bytes, as an obje
 """
 
 import io
-import sys
 import zipfile
 from contextlib import closing
-from pathlib import Path
 
-from dialects import Step
-from projects import Project, from_steps
+from object_store import Proxy, endpoint, keys, moto_server, new_bucket, request
+from projects import Project
 from scratch import Failure, folder
 from tables import Comparison
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from object_store import Proxy, endpoint, keys, moto_server, new_bucket, request  # noqa: E402
+from workloads import summed_keys
 
 DELAY_SECONDS = 0.02
 
@@ -37,11 +33,9 @@ def _arrived(bucket: dict[str, str]) -> dict[str, bytes]:
 
 def _cold_run(contender, count, proxy):
     """Its seconds, and the number of its requests."""
-    part = Step("part", 'return {"n": int(k)}', returns="dict", keys=tuple(map(str, range(count))))
-    total = Step("total", 'return sum(each["n"] for each in part)', (part,))
     bucket = new_bucket(proxy.upstream)
     with folder() as base:
-        project = Project(base / "project", from_steps([part, total], lambda n: sum(range(count))), "barca")
+        project = Project(base / "project", summed_keys(count), "barca")
         proxy.seen.clear()
         seconds, requests = contender.get(project, bucket | endpoint(proxy.port)), len(proxy.seen)
         local = project.root / ".barca/artifacts"

@@ -99,6 +99,16 @@ def end(process):
     process.wait()
 
 
+def cpu_seconds(pids):
+    """Of those that are alive."""
+    ticks = 0
+    for pid in pids:
+        with suppress(OSError):
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            ticks += int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 class Engine:
     """The engine of one installation of Barca, apart from any that its user has. Linux only."""
 

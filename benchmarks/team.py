@@ -1,123 +1,63 @@
-#!/usr/bin/env python3
-"""Time a teammate's cached `get` against a server's ledger, side by side.
+"""A teammate's cached `get` against a server's ledger. The server and the store (moto) are on loopback."""
 
-    team.py --barca .venv/bin/barca --peer PEER_VENV/bin/barca [--keys 1,300,10000]
-
-The server and the store (moto) are on loopback. One client computes a node's keys and their sum. Then
-`barca get total -o value` is timed, from process start to exit, for a teammate:
-
-    empty    with an empty disk, so it looks every key up and fetches the sum
-    again    straight afterwards
-    changed  after the first client has refreshed one key
-
-Each must run no step and give the right sum. The server and the clients have an engine each, both up.
-"""
-
-import argparse
-import json
-import os
 import shutil
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
+from contextlib import closing
 
-from scratch import ENV
+from contenders import Barca, stored_value
+from object_store import moto_server, new_bucket
+from projects import Project
+from scratch import expect, folder, own_engine
+from servers import Served
+from tables import Comparison
+from workloads import summed_keys
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from harness import until
-from object_store import free_port, listening, moto_server, new_bucket
-
-PIPELINE = """from barca import asset, collect, partitions
-
-@asset(partitions={{"k": partitions({keys})}})
-def part(k: str) -> dict:
-    return {{"n": int(k)}}
-
-@asset(inputs={{"parts": collect(part)}})
-def total(parts: list) -> int:
-    return sum(part["n"] for part in parts)
-"""
+CASES = {
+    "empty": "has an empty disk, so it looks every key up and fetches the sum",
+    "again": "comes straight afterwards",
+    "changed": "follows the author's refresh of one key",
+}
 
 
-def get(exe: str, root: Path, env: dict[str, str], *arguments: str) -> tuple[float, dict[str, object]]:
-    start = time.perf_counter()
-    done = subprocess.run(
-        [exe, "get", *arguments, "--json"], cwd=root, env=env, capture_output=True, text=True
-    )
-    seconds = time.perf_counter() - start
-    if done.returncode or "not recorded" in done.stderr:
-        raise SystemExit(f"{exe} get {arguments} in {root.name}: {done.stderr[-600:]}")
-    return seconds, json.loads(done.stdout)
+def _samples(bench, barca, keys, bucket, server_env):
+    """The case and the seconds of each of the teammate's calls, which must run no step."""
+    with folder() as base:
+        served, author, teammate = (
+            Project(base / name, summed_keys(keys), "barca") for name in ("server", "author", "teammate")
+        )
+        with closing(Served(barca, served.root, bucket | server_env)) as server:
+            env = bucket | server.token | {"BARCA_SERVER": server.url}
+
+            def get(project, *arguments):
+                return barca.ask(project.root, "get", *arguments, env=env)
+
+            bench.after_pause(barca, get, author, "total")
+            for case in [*CASES] * bench.options.repeats:
+                if case == "empty":
+                    shutil.rmtree(teammate.root / ".barca", ignore_errors=True)
+                elif case == "changed":
+                    bench.after_pause(barca, get, author, "part", "--refresh", "part", "--partition", "k=0")
+                seconds, report = bench.after_pause(
+                    barca, get, teammate, "total", "-o", "value", runs_steps=False
+                )
+                expect((report["steps_executed"], stored_value(teammate, report)), (0, teammate.expected))
+                yield case, seconds
 
 
-def measure(
-    exe: str, count: int, args: argparse.Namespace, base: Path, env: dict[str, str]
-) -> dict[str, list[float]]:
-    keys = [str(n) for n in range(count)] if count <= 1000 else f"[str(n) for n in range({count})]"
-    for name in ("server", "author", "teammate"):
-        (base / name).mkdir()
-        (base / name / "barca.toml").touch()
-        (base / name / "pipeline.py").write_text(PIPELINE.format(keys=keys))
-    port, times = free_port(), dict[str, list[float]]()
-    server = subprocess.Popen(
-        [exe, "serve", "--host", "127.0.0.1", "--port", str(port)],
-        cwd=base / "server",
-        env=env | {"BARCA_ENGINE_DIR": f"{env['BARCA_ENGINE_DIR']}-server"},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    env = env | {"BARCA_SERVER": f"http://127.0.0.1:{port}"}
-
-    def cached(case: str) -> None:
-        time.sleep(1)
-        seconds, result = get(exe, base / "teammate", env, "total", "-o", "value")
-        if (result["steps_executed"], result["final_output"]) != (0, sum(range(count))):
-            raise SystemExit(f"{exe}: wrong answer: {str(result)[:600]}")
-        times.setdefault(case, []).append(seconds)
-
-    try:
-        until(lambda: listening(port))
-        times["compute"] = [get(exe, base / "author", env, "total", *["--server"] * args.on_server)[0]]
-        for _ in range(args.repeats):
-            shutil.rmtree(base / "teammate/.barca", ignore_errors=True)
-            cached("empty")
-            cached("again")
-            get(exe, base / "author", env, "part", "--refresh", "part", "--partition", "k=0")
-            cached("changed")
-    finally:
-        server.terminate()
-        server.wait()
-    return times
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--barca", required=True)
-    parser.add_argument("--peer")
-    parser.add_argument("--keys", default="1,300,10000")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--directory", action="store_true", help="a directory as the store, not moto")
-    parser.add_argument("--on-server", action="store_true", help="the first results are the server's own")
-    args = parser.parse_args()
-    exes = {name: os.path.abspath(exe) for name, exe in (("barca", args.barca), ("peer", args.peer)) if exe}
-    with moto_server() as store, tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        shared = ENV | {"BARCA_TOKEN": "benchmark", "BARCA_ENGINE_DIR": f"{folder}/e"}
-        try:
-            for count in map(int, args.keys.split(",")):
-                for name, exe in exes.items():
-                    base = Path(tempfile.mkdtemp(dir=folder))
-                    place = {"BARCA_REMOTE_URI": f"{base}/store"} if args.directory else new_bucket(store)
-                    times = measure(exe, count, args, base, shared | place)
-                    medians = (f"{case} {statistics.median(each):.3f} s" for case, each in times.items())
-                    print(f"{count:>7} keys  {name:6}", "  ".join(medians), flush=True)
-        finally:
-            for engine in (f"{folder}/e", f"{folder}/e-server"):
-                stop = [exes["barca"], "engine", "stop"]
-                subprocess.run(stop, env=ENV | {"BARCA_ENGINE_DIR": engine}, capture_output=True)
-
-
-if __name__ == "__main__":
-    main()
+def team(bench):
+    options = bench.options
+    cases = " ".join(f"`{case}` {meaning}." for case, meaning in CASES.items())
+    caption = f"Medians of {options.repeats}. The server has an engine of its own.\n{cases}"
+    with (
+        moto_server() as port,
+        own_engine(Barca(options.barca, options.limit), 0) as engine,
+        Comparison(bench, "A team's ledger", caption, ("Keys", "Case"), bench.barcas) as table,
+    ):
+        server_env = {"BARCA_ENGINE_DIR": str(engine.path)}
+        for keys in bench.sizes(2, 300, 10_000):
+            label = f"{keys:,}"
+            for each in bench.barcas:
+                with table.attempt((label, "`empty`"), each):
+                    for case, seconds in _samples(bench, each, keys, new_bucket(port), server_env):
+                        table.add((label, f"`{case}`"), each, seconds)
+            for case in CASES:
+                table.print((label, f"`{case}`"), options.repeats)
