@@ -10,6 +10,7 @@ from barca.errors import UsageError
 API_VERSION = 1
 TOKEN_FILE = ".barca/token"
 ENV_HEADER = "Barca-Env"
+KEY_HEADER = "Idempotency-Key"
 FLAG = "--server"
 _URL = r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w.~%/+=,:-]*)?"
 

@@ -29,6 +29,12 @@ CREATE TABLE IF NOT EXISTS outcomes (place INTEGER PRIMARY KEY, run_id TEXT UNIQ
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, body TEXT);
 PRAGMA user_version = {FORMAT};
 """
+_KEYS = """
+CREATE TABLE IF NOT EXISTS keys (run_id TEXT PRIMARY KEY, key TEXT UNIQUE);
+CREATE TRIGGER IF NOT EXISTS forget_key AFTER DELETE ON outcomes
+BEGIN DELETE FROM keys WHERE run_id = old.run_id; END;
+"""
+"""The key with which a run was asked for lasts as long as its outcome. A book may predate this table."""
 
 
 class Order(msgspec.Struct, kw_only=True):
@@ -60,14 +66,20 @@ class Book:
         rows = self._read("SELECT body FROM orders ORDER BY place")
         return [msgspec.json.decode(body, type=Order) for (body,) in rows]
 
-    def save(self, order: Order) -> None:
+    def save(self, order: Order, key: str = "") -> None:
+        keys = [("INSERT INTO keys VALUES (?, ?)", (order.run_id, key))] if key else []
         self._write(
+            *keys,
             (
                 "INSERT INTO orders (run_id, body) VALUES (?, ?) "
                 "ON CONFLICT (run_id) DO UPDATE SET body = excluded.body",
                 (order.run_id, msgspec.json.encode(order)),
-            )
+            ),
         )
+
+    def run_with_key(self, key: str) -> str | None:
+        row = self._read("SELECT run_id FROM keys WHERE key = ?", key).fetchone()
+        return str(row[0]) if row else None
 
     def close_order(self, run_id: str, outcome: Document) -> None:
         """`upto` is a running total of bytes, by which the oldest outcomes are dropped."""
@@ -126,6 +138,8 @@ class Book:
                 raise InfraError(f"{path} is format {found}, from a newer Barca", "Upgrade Barca.")
             if not found:
                 database.executescript(_SCHEMA)
+            if not self._read_only:
+                database.executescript(_KEYS)
             database.execute("PRAGMA synchronous = FULL")
         except sqlite3.Error as error:
             raise InfraError(

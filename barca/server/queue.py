@@ -98,6 +98,7 @@ class Queue:
         agent: bool = False,
         timeout: tuple[float, str] = (0, ""),
         tick: tuple[str, str] | None = None,
+        key: str = "",
     ) -> Entry:
         """`timeout` has its seconds and its setting's name, and `tick` the schedule's id and the time."""
         if len(self.pending) >= MAX_QUEUED:
@@ -109,7 +110,7 @@ class Queue:
             )
         order = Order(update=update, ticket=ticket, nodes=nodes, queued_at=time.time(), agent=agent)
         order.timeout, order.timeout_source = timeout
-        self._book.save(order)
+        self._book.save(order, key)
         entry = self.pending[order.run_id] = Entry(order, Feed(self._folder))
         self._advance()
         return entry

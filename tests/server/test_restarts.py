@@ -8,6 +8,9 @@ import pytest
 from harness import alive, until
 
 from barca.errors import InfraError
+from barca.planner.scope import Request
+from barca.runtime.questions.updating import Update
+from barca.runtime.tickets import Ticket
 from barca.server import book
 
 CHAIN = """
@@ -190,6 +193,19 @@ def test_the_book_keeps_only_the_latest_outcomes(tmp_path, monkeypatch):
     for name in "fg":
         kept.close_order(name, {"n": "x" * 200})
     assert [name for name in "abcdefg" if kept.outcome(name)] == ["f", "g"]
+
+
+def test_a_key_lasts_as_long_as_its_outcome_also_in_a_book_from_before_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr(book, "KEPT_OUTCOMES", 2)
+    path = str(tmp_path / "queue.db")
+    sqlite3.connect(path).executescript(book._SCHEMA).connection.close()
+    kept = book.Book(path, read_only=False)
+    for name in "abc":
+        update = Update(request=Request(command="get"))
+        kept.save(book.Order(update=update, ticket=Ticket(run_id=name), nodes=[], queued_at=0), name.upper())
+        kept.close_order(name, {"n": 1})
+    kept.close()
+    assert list(map(book.Book(path, read_only=False).run_with_key, "ABC")) == [None, "b", "c"]
 
 
 def test_a_book_from_a_newer_barca_is_refused(tmp_path):

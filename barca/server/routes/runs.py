@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from hashlib import sha256
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
-from msgspec import Struct
+from msgspec import Struct, json
 
 from barca.errors import BarcaError, Conflict, NotFound, UsageError
 from barca.planner import scope
@@ -59,18 +60,24 @@ class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 @router.post("/runs", status_code=202, openapi_extra=takes(RunRequest))
-async def start(service: Served, request: Request) -> Json:
-    """Queue a run, which is on disk before this answers. A dry run is answered at once, with 200."""
+async def start(service: Served, request: Request, idempotency_key: Annotated[str, Header()] = "") -> Json:
+    """Queue a run, which is on disk before this answers. A dry run is answered at once, with 200.
+
+    The same request with the same `Idempotency-Key` is answered with the same run.
+    """
     body = await body_as(request, RunRequest)
     update = body.update(service)
     if body.dry_run:
         return Json(await service.ask(update))
     service.check_writable()
-    nodes = (await service.ask(CheckRun(files=update.files, request=update.request)))["nodes"]
-    queue = service.queue
-    run_id = queue.submit(update, nodes, agent=body.agent, timeout=service.options.run_timeout).run_id
-    position = len(queue.pending) if run_id in queue.pending else None
-    return Json({"run_id": run_id, "status": "pending" if position else "running", "position": position}, 202)
+    key = idempotency_key and sha256(json.encode((idempotency_key, body))).hexdigest()
+    if not (run_id := service.book.run_with_key(key)):
+        nodes = (await service.ask(CheckRun(files=update.files, request=update.request)))["nodes"]
+        run_id = service.book.run_with_key(key)  # its repeat may have overtaken it
+    if not run_id:
+        timeout = service.options.run_timeout
+        run_id = service.queue.submit(update, nodes, agent=body.agent, timeout=timeout, key=key).run_id
+    return Json(_standing(service, run_id), 202)
 
 
 @router.get("/runs")
@@ -159,6 +166,13 @@ async def output(service: Served, run_id: str) -> Response:
     await service.ask(Fetch(nodes=nodes, path=str(pointer.get("path"))))
     media_type = _MEDIA_TYPES.get(pointer["format"], "application/octet-stream")
     return FileResponse(f"{service.settings.root}/{pointer['path']}", media_type=media_type)
+
+
+def _standing(service: Service, run_id: str) -> Document:
+    if run_id in (pending := service.queue.pending):
+        return {"run_id": run_id, "status": "pending", "position": list(pending).index(run_id) + 1}
+    outcome = service.book.outcome(run_id)
+    return {"run_id": run_id, "status": outcome["status"] if outcome else "running", "position": None}
 
 
 async def _from_history(service: Service, report: Document) -> AsyncIterator[bytes]:
