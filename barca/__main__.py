@@ -17,7 +17,7 @@ def main() -> None:
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
-                code = client.send(client.engine_socket(), argv)
+                code = _follow(argv) if _runs_on_a_server(argv) else client.send(client.engine_socket(), argv)
             if code is None or code < 0:
                 from barca.cli.standalone import run
 
@@ -34,14 +34,33 @@ def _stays_here(argv: list[str]) -> bool:
         or command in ("sql", "debug")  # they use this process's stdin or directory
         or argv[:2] == ["state", "reset"]
         # A server's restart may take this machine's engine with it, and whoever follows a run must last.
-        or (_follows_a_run(command, argv) and any(word.startswith("--server") for word in argv))
+        or (command == "logs" and ("-f" in argv or "--follow" in argv) and _names_a_server(argv))
     )
 
 
-def _follows_a_run(command: str, argv: list[str]) -> bool:
-    if command == "logs":
-        return "-f" in argv or "--follow" in argv
-    return command in ("get", "run") and "--dry-run" not in argv
+def _runs_on_a_server(argv: list[str]) -> bool:
+    return argv[:1] in (["get"], ["run"]) and _names_a_server(argv)
+
+
+def _names_a_server(argv: list[str]) -> bool:
+    return any(word.partition("=")[0] == "--server" for word in argv)
+
+
+def _follow(argv: list[str]) -> int | None:
+    """A runner follows the server's run. If it is lost, this process goes on from its bookmark."""
+    bookmark = f"{client.engines_folder()}/{os.getpid()}.{os.urandom(16).hex()}.bookmark"
+    os.environ[client.BOOKMARK] = bookmark
+    try:
+        code = client.send(client.engine_socket(), argv)
+        if code == client.LOST:
+            from barca.cli.standalone import run
+
+            code = run(argv, None)
+        return code
+    finally:
+        del os.environ[client.BOOKMARK]
+        if os.path.exists(bookmark):
+            os.unlink(bookmark)
 
 
 def _reopen_closed_streams() -> None:

@@ -18,6 +18,8 @@ LOST, CANCELLED = -1, -2
 """In place of an exit code, when the runner ended without giving one."""
 COMPLETING = "_BARCA_COMPLETE"
 """Set by a shell that wants completions. click reads the rest of its request from `os.environ`."""
+BOOKMARK = "_BARCA_BOOKMARK"
+"""Set for a command that only follows a server's run: see `runtime/to_server/bookmark.py`."""
 _START_UP_PREFIXES = ("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_")
 _APPLIED_PER_RUN = (
     "PYTHONPATH",
@@ -85,6 +87,8 @@ def hand_over(path: str, request: tuple[object, ...], streams: tuple[int, int]) 
     try:
         if is_private(os.path.dirname(path)):
             connection.settimeout(None)
+            if BOOKMARK in os.environ:
+                connection.bind("")  # a name tells the engine, which reads no request, that it is a follower
             connection.connect(path)
             data = marshal.dumps(request)  # type: ignore[arg-type]
             descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in streams)

@@ -24,6 +24,7 @@ def _load_command() -> "Command":
     from barca.runtime.questions import scheduling  # noqa: F401
     from barca.runtime.storing import sinking, syncing  # noqa: F401
     from barca.runtime.team import sharing, status  # noqa: F401
+    from barca.runtime.to_server import routing, runs  # noqa: F401
     from barca.store import export  # noqa: F401
     from barca.store.backups import taking  # noqa: F401
     from barca.store.remote import read_through  # noqa: F401

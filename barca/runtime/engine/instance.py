@@ -12,7 +12,7 @@ from barca.file_locks import locked_folder
 
 MAX_FOLDER_LENGTH = 30
 """Ray adds to it, and the path of a socket may not pass about a hundred bytes."""
-_SOCKET = re.compile(r"[0-9a-f]{12,16}\.sock|(\d{1,7})\.private")
+_SOCKET = re.compile(r"[0-9a-f]{12,16}\.sock|(\d{1,7})\.(?:private|[0-9a-f]{32}\.bookmark)")
 
 
 class Instance:
@@ -91,7 +91,7 @@ def exclusively(engines: str) -> AbstractContextManager[int]:
 
 
 def remove_abandoned(engines: str) -> None:
-    """The folders and sockets of engines that were killed."""
+    """The folders and sockets of engines that were killed, and the bookmarks of clients that were."""
     with suppress(OSError), exclusively(engines):
         for instance in instances(engines):
             if instance.is_abandoned():

@@ -51,6 +51,7 @@ class _Child:
     def __init__(self, pid: int, connection: Connection) -> None:
         self.pid, self.connection = pid, connection
         self.busy = False
+        self.follows = False  # its command runs no step, and its client can take over from it
         self.warmed: Warm | None = None
         self.job = ""
         self.exits: dict[int, int] = {}  # how its workers ended, by pid
@@ -154,13 +155,17 @@ class Server:
         return times
 
     def _take_command(self) -> None:
-        with self._commands.accept()[0] as client:
+        client, name = self._commands.accept()
+        with client:
             outdated = self._modification_times() != self._installation or self._runs >= MAX_RUNS
             if outdated or self._has_lost_ray():
                 self._retire()
                 return
-            runner = next(iter(self._idle_runners()), None) or self._fork_runner()
-            runner.busy = True
+            idle, follows = self._idle_runners(), bool(name)
+            if follows and idle and idle[0].warmed:
+                del idle[0]  # the run that it follows may need it
+            runner = idle[0] if idle else self._fork_runner()
+            runner.busy, runner.follows = True, follows
             with suppress(OSError):  # if it has just died, the client sees no acceptance and tries again
                 runner.connection.send(("command",))
                 handing.give(runner.connection, client)
@@ -305,7 +310,7 @@ class Server:
             self._retire()
         for runner in self._runners if numbers & {signal.SIGTERM, signal.SIGINT} else ():
             with suppress(ProcessLookupError):
-                os.kill(runner.pid, signal.SIGINT)
+                os.kill(runner.pid, signal.SIGKILL if runner.follows else signal.SIGINT)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

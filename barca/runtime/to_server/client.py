@@ -14,11 +14,13 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from barca.client import BOOKMARK
 from barca.config import Settings
 from barca.errors import InfraError, NotFound, UsageError, rebuilt
 from barca.runtime.questions import AboutSource, Question
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
+from barca.runtime.to_server.bookmark import Bookmark
 from barca.server_settings import ENV_HEADER, FLAG, TOKEN_FILE
 
 T = TypeVar("T")
@@ -57,19 +59,21 @@ class Server:
 
     @contextmanager
     def open(
-        self, method: str, path: str, body: bytes | None = None, content_type: str = "application/json"
+        self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
     ) -> Iterator[IO[bytes]]:
         """An error that the server answers with is raised as it would be here."""
-        headers = self._headers | {"Content-Type": content_type}
+        headers = self._headers | {"Content-Type": "application/json"} | (headers or {})
         request = urllib.Request(self.url + path, body, headers, method=method)
         with self._explained(), self._opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
             if response.status >= 300:
                 raise self._refusal(response.status, response.read())
             yield response
 
-    def request(self, method: str, path: str, body: object = None) -> Any:
+    def request(
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Any:
         data = None if body is None else json.dumps(msgspec.to_builtins(body)).encode()
-        with self.open(method, path, data) as response:
+        with self.open(method, path, data, headers) as response:
             try:
                 return json.load(response)
             except ValueError:
@@ -146,7 +150,8 @@ def ask_server(
     if isinstance(question, Update):
         from barca.runtime.to_server.runs import run_on_server
 
-        return run_on_server(server, question, hear, flush, agent)
+        bookmark = Bookmark(settings.environ.get(BOOKMARK, ""))
+        return run_on_server(server, question, bookmark, hear, flush, agent)
     return server.ask(question, hear)
 
 

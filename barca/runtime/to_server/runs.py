@@ -9,11 +9,13 @@ from contextlib import suppress
 from barca.errors import BarcaError, InfraError, UsageError, rebuilt
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
+from barca.runtime.to_server.bookmark import Bookmark
 from barca.runtime.to_server.client import RETRY_SECONDS, Hear, Server, Unreachable, note
+from barca.server_settings import KEY_HEADER
 
 
 def run_on_server(
-    server: Server, update: Update, hear: Hear, flush: Callable[[], None], agent: bool
+    server: Server, update: Update, bookmark: Bookmark, hear: Hear, flush: Callable[[], None], agent: bool
 ) -> Document:
     """The first Ctrl-C cancels the run and waits for it to stop. The second only stops waiting."""
     request = update.request
@@ -38,63 +40,85 @@ def run_on_server(
         hear(event)
         flush()
 
-    server.request("GET", "/health")  # while Ctrl-C can still end the wait for a server that is silent
-    follower = None
+    follower = _Follower(server, bookmark, hear_at_once)
     try:
-        # Or Ctrl-C could leave a run on the server whose id nobody has.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-        try:
-            accepted = server.request("POST", "/runs", body)
-            follower = _Follower(server, accepted["run_id"], hear_at_once)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        if accepted["status"] == "pending":
-            hear_at_once(
-                note(f"run {follower.run_id} is number {accepted['position']} in the server's queue")
-            )
+        if not bookmark.run_id:
+            follower.start(body)
         return follower.follow()
     except KeyboardInterrupt:
-        if follower is None:
+        if not bookmark.run_id:
             raise
         with suppress(UsageError):  # it has just ended
-            server.request("DELETE", f"/runs/{follower.run_id}")
+            server.request("DELETE", f"/runs/{bookmark.run_id}")
         return follower.follow()
 
 
 class _Follower:
-    def __init__(self, server: Server, run_id: str, hear: Hear) -> None:
-        self._server, self.run_id, self._hear = server, run_id, hear
-        self._path = f"/runs/{run_id}"
-        self._last = ""
+    def __init__(self, server: Server, bookmark: Bookmark, hear: Hear) -> None:
+        self._server, self._bookmark, self._hear = server, bookmark, hear
+
+    def start(self, body: Document) -> None:
+        """A server that is down is an error at once. One that may have the run is waited for."""
+        if not self._bookmark.is_taken_over:
+            self._server.request("GET", "/health")  # while Ctrl-C can still end the wait for a silent one
+            self._bookmark.save()
+        try:
+            accepted = self._server.patiently(lambda: self._ask_for(body), self._hear)
+        except Unreachable as error:
+            raise InfraError(
+                f"{error.message}, which may have accepted the run",
+                "Once it is back, see `barca queue --server` and `barca history --server`.",
+            ) from None
+        if position := accepted["position"]:
+            self._hear(note(f"run {accepted['run_id']} is number {position} in the server's queue"))
 
     def follow(self) -> Document:
+        run_id = self._bookmark.run_id
+        if self._bookmark.ended:  # so stdout may have the start of its report already
+            raise InfraError(
+                f"the engine was lost as it showed the end of run {run_id}",
+                f"See `barca history {run_id} --server`.",
+            )
         while (outcome := self._read()) is None:
             time.sleep(RETRY_SECONDS)  # a proxy may break the stream and nothing else
             try:
                 self._server.patiently(lambda: self._server.request("GET", "/queue"), self._hear)
             except Unreachable as error:
                 raise InfraError(
-                    f"{error.message}, which has run {self.run_id}",
-                    f"The run is not lost. See how it ends with `barca history {self.run_id} --server`.",
+                    f"{error.message}, which has run {run_id}",
+                    f"The run is not lost. See how it ends with `barca history {run_id} --server`.",
                 ) from None
+        self._bookmark.ended = True
+        self._bookmark.save()
         if envelope := outcome.pop("envelope", None):
             failure: BarcaError = rebuilt(envelope)
             failure.report = outcome if "steps" in outcome else None
             raise failure
         if "steps" not in outcome:
             raise InfraError(
-                f"run {self.run_id} ended as {outcome['status']}, and the server no longer has its report",
-                f"See `barca history {self.run_id} --server`.",
+                f"run {run_id} ended as {outcome['status']}, and the server no longer has its report",
+                f"See `barca history {run_id} --server`.",
             )
         return outcome
 
+    def _ask_for(self, body: Document) -> Document:
+        """Ctrl-C has to wait, or it could leave a run on the server whose id nobody has."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            accepted: Document = self._server.request("POST", "/runs", body, {KEY_HEADER: self._bookmark.key})
+            self._bookmark.run_id = accepted["run_id"]
+            self._bookmark.save()
+            return accepted
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
     def _read(self) -> Document | None:
         """None if the stream broke before the run's outcome."""
+        bookmark, place = self._bookmark, self._bookmark.last_event
         with (
             suppress(Unreachable),
-            self._server.open("GET", f"{self._path}/events?after={self._last}") as stream,
+            self._server.open("GET", f"/runs/{bookmark.run_id}/events?after={place}") as stream,
         ):
-            place = self._last
             for line in stream:
                 if line.startswith(b"id: "):
                     place = line[4:].strip().decode()
@@ -102,6 +126,7 @@ class _Follower:
                     event = json.loads(line[6:])
                     if event["type"] == "run_finished":
                         return dict(event["outcome"])
-                    self._last = place
+                    bookmark.last_event = place
                     self._hear(event | {"lines": [event["line"]]} if event["type"] == "log" else event)
+                    bookmark.save()
         return None
