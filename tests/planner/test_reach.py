@@ -41,6 +41,10 @@ MATTERS = {
     "in a loop": "A = []\nfor n in range(<<1|2>>): A.append(n)" + step("A"),
     "in a comprehension": "A = []\n[A.append(n) for n in range(<<1|2>>)]" + step("A"),
     "popped": "A = [1, 2]\nx = A.pop(<<0|1>>)" + step("A"),
+    "named like another comprehension's variable": "n = <<1|2>>\ndef f():\n    a = [n for n in (1, 2)]\n"
+    "    return [n * each for each in a]" + step("f()"),
+    "a setting whose result is kept": "import decimal\nx = decimal.setcontext(decimal.Context(<<1|2>>))"
+    + step("decimal.Decimal(1) / 3"),
     "walrus": "[y := n for n in range(<<1|2>>)]" + step("y"),
     "global": "def init(n):\n    global N\n    N = n\nx = init(<<1|2>>)" + step("N"),
     "globals()": "def init(n):\n    globals()['N'] = n\nx = init(<<1|2>>)" + step("N"),
@@ -168,6 +172,9 @@ HARMLESS = {
     + "@asset()\n@retry(2)\ndef a(): return <<1|2>>\n@asset()\n@retry(2)\ndef v(): return 1",
     "neighbour named like a field": "class C:\n    total: int\n@asset()\ndef total(): return <<1|2>>"
     + step("C"),
+    "neighbour named like a loop's variable": "def n(): return <<1|2>>"
+    + step("[[n * m for m in (1, 2)] for n in (1, 2)]"),
+    "neighbour named like a column": "def x(): return <<1|2>>" + step("df.query('x > 1'), ols('y ~ log(x)')"),
     "neighbour beside vars()": "def f(): return <<1|2>>" + step("vars(int)"),
     "neighbour that logs": "import logging\nLOG = logging.getLogger(__name__)\n"
     "def f(n): LOG.info(n)\nX = f(<<1|2>>)" + step("LOG.info('a')"),
@@ -202,6 +209,13 @@ def test_a_harmless_edit_keeps_the_hash(tmp_path, case):
     [
         "import duckdb\nrates = [<<1|2>>]" + step("duckdb.sql('select * from rates')"),
         "import duckdb\nx = duckdb_connection().execute('set a = <<1|2>>')" + step("duckdb.sql('select 1')"),
+        "import duckdb\ndef f(): return <<1|2>>\nx = duckdb.create_function('f', f)" + step("duckdb.sql(Q)"),
+        "import limits" + step("df.query('x > @limits.LOW')") + "--- limits.py\nLOW = <<1|2>>\n",
+        "class Limits: LOW = <<1|2>>\nQ = 'x > @Limits.LOW'" + step("df.query(Q)"),
+        "def scale(x): return <<1|2>>" + step("df.eval('@scale(x)')"),
+        "def scale(x): return <<1|2>>" + step("ols('y ~ scale(x)', df)"),
+        "RATE = <<1|2>>" + step("ols('y ~ I(x * RATE)', df)"),
+        "class Item: n: int = <<1|2>>\nItems = list['Item']\nclass Order: items: Items" + step("Order"),
         "from lib import register_accessor\n@register_accessor\nclass A: n = <<1|2>>" + step("1"),
     ],
 )
@@ -221,6 +235,15 @@ def test_what_a_library_looks_up_for_itself_counts(tmp_path, text):
 def test_a_helper_that_may_keep_what_it_read_is_marked(tmp_path, helper, remembers):
     write(tmp_path, helper + step("f()"))
     assert bool(read(tmp_path).find("v").code.remembering) is remembers
+
+
+@pytest.mark.parametrize("line", [0, 2])
+def test_a_comment_that_is_not_utf8_is_no_part_of_the_hash(tmp_path, line):
+    plain = hashed(tmp_path, step("1"), False)
+    lines = (tmp_path / "pipeline.py").read_text().splitlines()
+    lines[line] += "  # café"
+    (tmp_path / "pipeline.py").write_bytes("\r\n".join(lines).encode("cp1252"))
+    assert read(tmp_path).find("v").code.parts == plain
 
 
 def test_the_hash_holds_no_absolute_path(tmp_path):

@@ -19,7 +19,10 @@ from barca.planner.code.source import Function, Ref, Statement, dotted
 
 _STATEFUL = (
     *(("random",), ("numpy", "random"), ("decimal", "getcontext")),
-    *(("duckdb", name) for name in ("sql", "execute", "query", "default_connection")),
+    *(
+        ("duckdb", name)
+        for name in ("sql", "execute", "executemany", "query", "create_function", "default_connection")
+    ),
 )
 _OWN_STATE = ("default_rng", "RandomState", "Generator", "Random")
 _WIDEST = 400

@@ -34,8 +34,14 @@ _MUTATORS = frozenset(
     "setdefault sort update".split()
 )
 _ONLY_REPORT = frozenset(["print", "debug", "info", "warn", "warning", "error", "exception", "critical"])
-_SETTER = re.compile(r"(set|use|seed|manual_seed|register|configure|enable|disable|load_dotenv)(_|err|$)")
+_SETTER = re.compile(
+    r"(set|use|seed|manual_seed|register|configure|enable|disable|load_dotenv)(_|err|locale|context|$)"
+)
 _WORD = re.compile(r"[^\W\d]\w*")
+_DOTTED = r"[^\W\d]\w*(?:\.\w+)*"
+_FORMULA = re.compile(r"[^\n'\"~]*[\w)] *~ *[\w(].*")
+"""Such as `y ~ scale(x)`, whose names a statistics library looks up among its caller's."""
+_GENERICS = frozenset("Union Optional Annotated list List dict Dict tuple Tuple Sequence Mapping".split())
 ANYTHING: Ref = ("",)
 """Stands for an object that is changed but has no plain name, as in `a["x"]["y"] = 1`."""
 
@@ -63,12 +69,14 @@ class Facts:
         self.assigns: set[Ref] = set()  # attributes that it sets, now or later
         self.defines: set[str] = set()  # its functions and methods
         self.words: set[str] = set()  # in its strings, and the fields of its classes
+        self.quoted: set[Ref] = set()  # what its strings name as code: `x > @limits.LOW`, `y ~ scale(x)`
         self.queries = False
         self.remembers = False  # may keep what it computed from one call to the next
         self.patches = False  # may set an attribute of anything that it is given
         self.calls_argument = False
         self.loops_over_names = True  # each comprehension, if any, reads a plain name
         self._loop_variables: set[str] = set()
+        self._loops = 0
         self._made_from = (statement, dropped, harmless)
         self._harmless, self._wrappers, self._has_wrapper = harmless, wrappers, False
         tree = statement.tree
@@ -83,9 +91,9 @@ class Facts:
         self._visible: set[str] | None = None
         if isinstance(tree, Definition):
             self._visible = _global_names(statement.text) | {i.name for i in statement.local_imports}
-        waiting: _Pieces = [(tree, _NOW)]
-        while waiting:
-            waiting += self._visit(*waiting.pop())
+        self._walk(tree)
+        if self._loops > 1:
+            self._add_hidden_globals(tree)
         self.runs_items = any(ref[0] in self._loop_variables for ref in self.runs)  # `[f() for f in ALL]`
         thrown_away = statement.binds == ["_"] and not isinstance(tree, Definition)
         if self.runs and (thrown_away or (isinstance(tree, ast.Expr) and not self.changes)):
@@ -96,11 +104,24 @@ class Facts:
         """Without the wrapper that it returns, which runs only when the decorated function is called."""
         return Facts(*self._made_from, wrappers=False) if self._has_wrapper else None
 
+    def _walk(self, tree: ast.stmt) -> None:
+        waiting: _Pieces = [(tree, _NOW)]
+        while waiting:
+            waiting += self._visit(*waiting.pop())
+
+    def _add_hidden_globals(self, tree: ast.stmt) -> None:
+        """From Python 3.12, a comprehension's variable hides from `symtable` a global that another reads."""
+        if self._visible is None:
+            return
+        if hidden := (_free_in_comprehensions(tree) & self._loop_variables) - self._visible:
+            self._visible |= hidden
+            self._walk(tree)
+
     def _visit(self, node: ast.AST, when: int) -> _Pieces:
         """Notes what `node` says, and returns the pieces of it that are still to be visited."""
         if isinstance(node, ast.Constant):
             if isinstance(node.value, str):
-                self.words.update(_WORD.findall(node.value))
+                self._note_text(node.value)
             return []
         if isinstance(node, ast.Name):
             if not isinstance(node.ctx, ast.Store):
@@ -126,11 +147,22 @@ class Facts:
             self._use((node.target.id,), when)
             self._change(node.target, when)
         elif isinstance(node, ast.comprehension):
+            self._loops += 1
             self.loops_over_names &= bool(dotted(node.iter))
             self._loop_variables.update(n.id for n in ast.walk(node.target) if isinstance(n, ast.Name))
+        elif isinstance(node, ast.Assign) and when == _NOW and _is_type_alias(node.value):
+            self.uses.update(_quoted_types(node.value))
         elif isinstance(node, ast.Global | ast.Nonlocal):
             self.remembers = True
         return [(child, when) for child in ast.iter_child_nodes(node)]
+
+    def _note_text(self, text: str) -> None:
+        self.words.update(_WORD.findall(text))
+        if "@" in text:
+            self.quoted.update(_refs(rf"(?<!\w)@({_DOTTED})", text))
+        if "~" in text and "(" in text and _FORMULA.fullmatch(text):
+            self.queries = True
+            self.quoted.update(_refs(rf"{_DOTTED}(?=\()|\w+(?:\.\w+)+", text))
 
     def _use(self, ref: Ref, when: int) -> None:
         if when != _LATER or self._is_global(ref):
@@ -278,15 +310,37 @@ def _syntax_digest(tree: ast.AST) -> str:
     return digest(*words)
 
 
+def _refs(pattern: str, text: str) -> list[Ref]:
+    return [tuple(name.split(".")) for name in re.findall(pattern, text)]
+
+
+def _is_type_alias(value: ast.expr) -> bool:
+    return isinstance(value, ast.Subscript) and last_name(value.value) in _GENERICS
+
+
 def _quoted_types(annotation: ast.expr) -> Iterable[Ref]:
     """The names in a field's forward references, which a validation library will look up."""
     waiting: list[ast.AST] = [annotation]
     while waiting:
         node = waiting.pop()
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield from (tuple(name.split(".")) for name in re.findall(r"\w+(?:\.\w+)*", node.value))
+            yield from _refs(r"\w+(?:\.\w+)*", node.value)
         elif not isinstance(node, ast.Call) and last_name(getattr(node, "value", node)) != "Literal":
             waiting += ast.iter_child_nodes(node)
+
+
+def _free_in_comprehensions(tree: ast.AST) -> set[str]:
+    """The names that comprehensions read and do not bind."""
+    free: set[str] = set()
+    waiting: list[tuple[ast.AST, set[str]]] = [(tree, set())]
+    while waiting:
+        node, bound = waiting.pop()
+        if loops := getattr(node, "generators", None):
+            bound = bound | {n.id for loop in loops for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
+        elif bound and isinstance(node, ast.Name) and node.id not in bound:
+            free.add(node.id)
+        waiting += [(child, bound) for child in ast.iter_child_nodes(node)]
+    return free
 
 
 def _global_names(text: str) -> set[str]:

@@ -15,7 +15,7 @@ from barca.planner.code.effects import Effects
 from barca.planner.code.links import Links
 from barca.planner.code.modules import Module
 from barca.planner.code.names import Names
-from barca.planner.code.source import Function, Statement
+from barca.planner.code.source import Function, Ref, Statement
 from barca.planner.hashing import bytes_digest, digest
 
 Place = tuple[str, int]
@@ -66,7 +66,9 @@ class Reach:
             size = len(reached)
             facts = {statement: self._names.facts(statement) for statement in reached}
             words = frozenset().union(*[fact.words for fact in facts.values()])
-            if named := [s for each, fact in facts.items() if fact.queries for s in self._named(each, words)]:
+            if querying := [each for each, fact in facts.items() if fact.queries]:
+                quoted = {ref for fact in facts.values() for ref in fact.quoted}
+                named = [s for each in querying for s in self._named(each, words, quoted)]
                 reached = self._closure(named, reached)
         external = {ref for statement in reached for ref in self._links.of(statement).external}
         return Code(
@@ -95,14 +97,17 @@ class Reach:
             patched if facts.shape == "function" else facts.shape not in ("constant", "import")
         )
 
-    def _named(self, statement: Statement, words: frozenset[str]) -> list[Statement]:
-        """The variables of this module that a query could name, as in `select * from rates`."""
-        bindings = statement.source.bindings
-        refs = [(word,) for word in words if word in bindings or "*" in bindings]
-        meanings = [self._names.meaning(statement.source, ref).statements for ref in refs]
-        return [
-            s for found in meanings if any(self._names.facts(s).shape in _DATA for s in found) for s in found
-        ]
+    def _named(self, statement: Statement, words: frozenset[str], quoted: set[Ref]) -> Iterator[Statement]:
+        """What a query could name: a variable, as in `select * from rates`, or anything that is `quoted`."""
+        names, bindings = self._names, statement.source.bindings
+        for word in words if "*" in bindings else bindings.keys() & words:
+            found = names.meaning(statement.source, (word,)).statements
+            if any(names.facts(each).shape in _DATA for each in found):
+                yield from found
+        for ref in quoted:
+            found = names.meaning_in(statement, ref).statements
+            if not all(each.is_import for each in found):
+                yield from found
 
     def _digests(self, step: Statement, reached: Iterable[Statement]) -> dict[str, str]:
         named: dict[str, list[str]] = {}

@@ -63,7 +63,7 @@ class Source:
         self.declared_global: set[str] = set()
         self._attributes: dict[str, list[list[str]]] = {}
         module: ast.Module = self._compile(data, ast.PyCF_ONLY_AST)
-        lines = decode_source(data).split("\n")
+        lines = source_text(data).split("\n")
         for tree in module.body:
             if not _is_main_guard(tree):
                 self._add(tree, lines)
@@ -77,7 +77,7 @@ class Source:
     def attributes_of(self, name: str) -> list[list[str]]:
         """The attribute paths that follow `name` anywhere in the text."""
         if name not in self._attributes:
-            paths = re.findall(rf"\b{re.escape(name)}\.([\w.]+)", decode_source(self.data))
+            paths = re.findall(rf"\b{re.escape(name)}\.([\w.]+)", source_text(self.data))
             self._attributes[name] = [path.split(".") for path in sorted(set(paths))]
         return self._attributes[name]
 
@@ -143,6 +143,14 @@ def parse(path: str, label: str, data: bytes) -> Source:
     if source is None or source.data != data or source.label != label:
         source = _parsed[path] = Source(path, label, data)
     return source
+
+
+def source_text(data: bytes) -> str:
+    """Python compiles a file whose comments are not UTF-8, but will not decode it."""
+    try:
+        return decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):
+        return decode_source(data.decode(errors="replace").encode())
 
 
 def error_at(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageError:
