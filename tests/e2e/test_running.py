@@ -288,6 +288,14 @@ def test_a_traceback_has_the_users_frames_only(project):
     assert "return json.loads(text)" in traceback and "JSONDecodeError" in traceback
 
 
+def test_a_traceback_shows_its_line_in_a_file_with_a_form_feed_and_a_windows_comment(project):
+    source = "from barca import asset  # caf\xe9\n\f\n@asset()\ndef share():\n    return 1 / 0\n"
+    (project.root / "pipeline.py").write_bytes(source.encode("cp1252"))
+    done = project.cli("get", "share", "--pretty")
+    assert done.returncode == 1
+    assert "line 5, in share\n    return 1 / 0\n" in done.stderr
+
+
 def test_a_run_inherits_nothing_from_the_one_before(project):
     pipeline(project, """
         import builtins, random, numpy as np

@@ -5,18 +5,19 @@ compiled from its source, never from a `.pyc` that may be a second out of date, 
 """
 
 import importlib
+import io
 import linecache
 import marshal
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
-from importlib.util import decode_source
 from types import CodeType, FrameType, ModuleType
 
 import barca
 from barca import branches
 from barca.planner.code.packages import count_as_installed, installed, is_installed_path
+from barca.planner.code.source import source_text
 from barca.runtime.messages import Snapshot
 from barca.runtime.worker.finding import Finder
 
@@ -74,7 +75,7 @@ def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
         data = file.data if file else loader.get_data(path)
         on_load(path, data)
         # With no modification time, linecache never goes back to the disk for it.
-        linecache.cache[path] = (len(data), None, decode_source(data).splitlines(keepends=True), path)
+        linecache.cache[path] = (len(data), None, io.StringIO(source_text(data)).readlines(), path)
         code: CodeType = marshal.loads(file.code) if file else compile(data, path, "exec", dont_inherit=True)
         return code
 
