@@ -106,6 +106,10 @@ PYTHON = {
         "import importlib.machinery as m; m.SourceFileLoader('x', 'helper.py').get_data('a.csv')",
         "subprocess.run(['true', '--input=a.csv', 'missing.csv', 'd'])",
         "os.system('cat <a.csv|true')",
+        "os.system('true \"$(cat a.csv)\"')",
+        "os.system('true `cat a.csv`')",
+        "subprocess.run(['true', '-c', \"from 'a.csv' -- > b.csv\"])",
+        "subprocess.run(['true', '--data', '@a.csv'])",
     ],
     "read missing": ["raises(FileNotFoundError, open, 'missing')"],
     "read d/x.csv": [
@@ -169,6 +173,11 @@ PYTHON = {
 }
 
 FRAMES = {
+    "read b.csv, read a.csv": [
+        "pl.read_csv(np.array(['a.csv', 'b.csv']))",
+        "import collections; pl.scan_csv(collections.deque(['a.csv', 'b.csv']))",
+        "con.execute('from read_csv(?)', [np.array(['a.csv', 'b.csv'])])",
+    ],
     "read a.csv": [
         "pl.read_csv('a.csv')",
         "from polars import scan_csv; scan_csv(source=Path('a.csv')).collect()",

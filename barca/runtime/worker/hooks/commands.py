@@ -1,7 +1,7 @@
 """Guess what a child process reads from its command line, which is all that can be seen of it.
 
-A word counts when it names an existing file. In a shell line, globs count too, and the target of a `>` is
-written.
+A word counts when it names an existing file, and so does a path inside a word, as in `"$(cat q.sql)"` or
+a query given with `-c`. In a shell line, globs count too, and the target of a `>` is written.
 """
 
 import glob
@@ -15,6 +15,7 @@ from barca.runtime.worker.hooks import report
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 _COMMAND_FLAG = re.compile(r"-[a-z]*c")
+_PIECE = re.compile(r">\s*[\w./-]+|([\w./-]+)")
 
 
 def arguments(argv: Iterable[Any], cwd: Any = None) -> None:
@@ -55,7 +56,10 @@ def shell(line: str, directory: str = "") -> None:
 
 
 def _word(word: str, directory: str) -> None:
-    for candidate in word, word.partition("=")[2]:
-        name = os.path.join(directory, candidate)
-        if candidate:
-            report.tell("read" if os.path.isfile(name) else "mentioned", name)
+    whole = {word, word.partition("=")[2]}
+    inner = {piece for piece in _PIECE.findall(word) if "." in piece or "/" in piece}
+    for candidate in filter(None, whole | inner):
+        if os.path.isfile(name := os.path.join(directory, candidate)):
+            report.tell("read", name)
+        elif candidate in whole:
+            report.tell("mentioned", name)

@@ -8,8 +8,8 @@ import glob
 import os
 import re
 import threading
-from collections.abc import Iterator
-from typing import Literal, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Literal, Protocol, TypeGuard
 from urllib.parse import unquote
 
 Kind = Literal[
@@ -118,18 +118,25 @@ def path(kind: Kind, argument: object) -> None:
         tell(kind, os.fsdecode(argument))
 
 
+def is_list(argument: object) -> TypeGuard[Sequence[object]]:
+    """Whether native code would take it for a list that may hold strings, as it does a numpy array."""
+    if type(argument).__name__ == "ndarray":
+        return bool(argument.ndim and argument.dtype.kind in "UOT")  # type: ignore[attr-defined]
+    return isinstance(argument, Sequence) and not isinstance(argument, (str, bytes, bytearray, memoryview))
+
+
 def local_paths(argument: object) -> Iterator[str]:
     """The local paths in a library's argument, where `~` and file: URLs count and bytes are data."""
-    if isinstance(argument, (list, tuple)):
-        for item in argument:
-            yield from local_paths(item)
-    elif isinstance(argument, (str, os.PathLike)):
-        text = os.fsdecode(argument)
+    if isinstance(argument, (str, os.PathLike)):
+        text = str.__str__(os.fsdecode(argument))  # of a subclass, such as numpy's, the plain string
         if url := _FILE_URL.match(text):
             # Some libraries decode percent escapes and some do not.
             yield from dict.fromkeys([unquote(text[url.end() :]), text[url.end() :]])
         elif text and not _URL.match(text):
             yield os.path.expanduser(text)
+    elif is_list(argument):
+        for item in argument:
+            yield from local_paths(item)
 
 
 def paths(kind: Kind, argument: object) -> None:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from barca.runtime.worker.hooks.report import is_list
+
 
 class Token(NamedTuple):
     kind: Literal["string", "name", "word", "other"]  # A name is quoted or dotted; a word may be a keyword.
@@ -71,7 +73,7 @@ def literal(value: object) -> list[Token]:
         return [Token("string", "'" + value.replace("'", "''") + "'", value)]
     if isinstance(value, (int, float)):
         return [symbol(str(value))]
-    if isinstance(value, (list, tuple)) and all(isinstance(item, str) for item in value):
+    if is_list(value) and all(isinstance(item, str) for item in value):
         items = [token for item in value for token in (*literal(item), symbol(","))]
         return [symbol("["), *items[:-1], symbol("]")]
     if hasattr(value, "isoformat"):
