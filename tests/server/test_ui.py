@@ -281,6 +281,22 @@ def test_a_group_closes_and_the_graph_pans_and_zooms(page):
     assert card(page, "raw").bounding_box()["width"] == pytest.approx(1.3 * before["width"], abs=1)
 
 
+def test_the_page_follows_a_renamed_group_and_keys_that_went_while_another_tab_was_open(page, project):
+    project.edit("inner = group", "renamed = group")
+    expect(page.locator("[data-id='group:pipeline.py:renamed']")).to_be_visible()
+    panel = choose(page, "sales")
+    visit(page, "Partitions")
+    page.get_by_role("listbox").press("End")
+    expect(panel.locator(".chosen-key")).to_contain_text("day=199,region=us")
+    visit(page, "History")
+    project.edit("range(200)", "range(3)")
+    expect(card(page, "sales")).to_contain_text(re.compile(r"\b6( keys)?$"))
+    visit(page, "Partitions")
+    expect(page.get_by_role("option")).to_have_count(6)
+    expect(panel.locator(".chosen-key")).to_have_count(0)
+    project.edit("range(3)", "range(200)")
+
+
 def test_a_broken_file_and_a_lost_connection_are_shown_until_they_pass(page, project, proxy):
     banners = page.locator(".banners")
     project.write("broken.py", "from barca import asset\ndef (")

@@ -93,7 +93,7 @@ export function notice(tone, iconName, title, ...content) {
   return h(".notice", { class: tone }, icon(iconName), h("div", h("strong", title), content));
 }
 
-export function refusal({ message, remediation }) {
+function refusal({ message, remediation }) {
   return notice("bad", "cross", capital(message), remediation && h("p", remediation));
 }
 

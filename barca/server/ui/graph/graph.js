@@ -33,7 +33,7 @@ export function graphView({ nodes, matches, selected }) {
   const isOpen = (id) => opened.get(id) ?? nodes.length <= OPEN_UP_TO;
   const shape = JSON.stringify([
     nodes.map((node) => [node.id, node.inputs]),
-    groups.map((g) => [g.members, isOpen(g.id)]),
+    groups.map((g) => [g.id, g.members, isOpen(g.id)]),
   ]);
   const layout = laidOut([shape], () => layOut(nodes, groups, isOpen));
   const related = selected && lineageOf(selected);

@@ -32,10 +32,11 @@ export function partitions(node) {
   view = fresh([node.id], () => ({ text: "", state: null, page: 0, chosen: null, shown: null }));
   const load = async (earlier) => {
     const { data } = await request(query("node/partitions", { id: node.id, known: earlier?.digest }));
-    if (earlier && data.digest !== earlier.digest) set({ chosen: null, shown: null });
     return new Keys(data, earlier);
   };
   return loaded(use(`partitions ${node.id}`, project.state.version, load), (keys) => {
+    // A chosen key is a place among the keys, which may also have changed while another tab was open.
+    if (view.digest !== keys.digest) Object.assign(view, { digest: keys.digest, chosen: null, shown: null });
     if (!keys.known) return empty("Its keys are not known yet", "They come from a node that has to run first.");
     if (!keys.length) return empty("It has no keys");
     const found = matching([keys, view.text, view.state], () => keys.matching(view.text, view.state));
