@@ -1,5 +1,6 @@
 """A command with no engine up. It runs here, unless a step has to run: then it goes to a new engine."""
 
+import io
 import os
 import signal
 import sys
@@ -14,6 +15,9 @@ _kept_alive: list[object] = []
 
 def run(argv: list[str], code: int | None) -> int:
     """`code` is what came of sending the command to an engine."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # as a runner writes them, whatever the locale
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         code = _run_here_or_start_engine(argv) if code is None else code
     except BarcaError as error:

@@ -234,6 +234,12 @@ def test_list_and_plan(shop):
     assert (plan["total_steps"], plan["capacity"], plan["capacity_source"]) == (4, 1, "BARCA_CAPACITY")
 
 
+def test_output_is_utf8_in_any_locale_also_with_no_engine(project):
+    project.pipeline("@asset(description='café')\ndef menu(): ...")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert project.json("list", BARCA_ENGINE="off", **ascii_locale)["nodes"][0]["description"] == "café"
+
+
 def test_version(shop):
     assert re.fullmatch(r"barca \d+\.\d+\.\d+\n", shop.cli("version").stdout)
     assert shop.cli("--version").stdout == shop.cli("version").stdout
