@@ -1,34 +1,13 @@
 """Barca: mark functions with `@asset`, `@task` and `@sensor`, and run only what is stale.
 
-The `barca` command imports this package on every call, so it loads nothing that Python has not
-loaded already.
+The `barca` command imports this package on every call, so each name is loaded only when it is
+first used.
 """
-
-from barca.branches import ParallelError, parallel, parallel_map
-from barca.decorators import asset, check, duckdb_connection, sensor, sink, task, unsafe
-from barca.errors import BarcaError, BranchResultError
-from barca.markers import (
-    Always,
-    Failed,
-    Manual,
-    Schedule,
-    asset_ref,
-    batches,
-    batches_by,
-    collect,
-    daily,
-    group,
-    hourly,
-    monthly,
-    partitions,
-    partitions_from,
-    weekly,
-)
-from barca.sensors import file_versions
 
 TYPE_CHECKING = False
 # Not in `__all__`, so that `from barca import *` shadows nobody's own `run` or `sql`.
 _API = ("get", "history", "plan", "run", "signed_url", "sql", "stats", "status")
+_MODULES = ("decorators", "markers", "branches", "errors", "sensors", "api")
 if TYPE_CHECKING:
     from barca.api import get as get
     from barca.api import history as history
@@ -38,16 +17,40 @@ if TYPE_CHECKING:
     from barca.api import sql as sql
     from barca.api import stats as stats
     from barca.api import status as status
+    from barca.branches import ParallelError, parallel, parallel_map
+    from barca.decorators import asset, check, duckdb_connection, sensor, sink, task, unsafe
+    from barca.errors import BarcaError, BranchResultError
+    from barca.markers import (
+        Always,
+        Failed,
+        Manual,
+        Schedule,
+        asset_ref,
+        batches,
+        batches_by,
+        collect,
+        daily,
+        group,
+        hourly,
+        monthly,
+        partitions,
+        partitions_from,
+        weekly,
+    )
+    from barca.sensors import file_versions
 else:
 
     def __getattr__(name):
-        if name not in (*_API, "api"):
+        if name in _MODULES:
+            return __import__(f"barca.{name}", fromlist=["*"])
+        if name not in (*__all__, *_API):
             raise AttributeError(f"module 'barca' has no attribute {name!r}")
-        api = __import__("barca.api", fromlist=["get"])
-        return api if name == "api" else getattr(api, name)
+        homes = map(__getattr__, ["api"] if name in _API else _MODULES)
+        globals()[name] = value = next(vars(home)[name] for home in homes if name in vars(home))
+        return value
 
     def __dir__():
-        return [*globals(), *_API]
+        return list({*globals(), *__all__, *_API})
 
 
 __version__ = "0.1.0"

@@ -4,8 +4,6 @@ Its start-up is most of what a cached command costs, so it imports only what is 
 interpreter.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal

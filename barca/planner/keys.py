@@ -99,6 +99,8 @@ class Keys:
 
     def label(self, index: int) -> str:
         value = self.values[index]
+        if not self.dimensions:
+            return ""
         if type(value) is str and value.isascii():
             return f"{self.dimensions[0]}={value}"
         return ",".join(

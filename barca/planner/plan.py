@@ -170,7 +170,10 @@ class Plan:
         table.reusable |= node_id in self.scope.following
         for edge in () if self.scope.is_whole_pin(node_id) else table.edges:
             source = self.tables[edge.upstream]
-            table.sensors |= source.sensors | {source} if source.node.kind == "sensor" else source.sensors
+            if source.sensors:
+                table.sensors |= source.sensors
+            if source.node.kind == "sensor":
+                table.sensors |= {source}
             whole_value = edge.mode is Mode.WHOLE and source.node.by_value
             waits_for_end = whole_value or edge.mode in (Mode.COLLECT, Mode.SOURCE)
             outlet = table.waits_at(source)
