@@ -11,6 +11,7 @@ import symtable
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from barca.planner.code.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
 from barca.planner.code.source import Definition, Function, Ref, Statement, dotted
@@ -83,14 +84,18 @@ class Facts:
         if isinstance(tree, ast.Import | ast.ImportFrom):
             self.digest, self.shape = digest(statement.text), "import"
             return
+        text = statement.text
         if dropped and isinstance(tree, Function):
+            text = text.split("\n", tree.lineno - statement.line)[
+                -1
+            ]  # which halves the parsing of a small step
             tree = copy.copy(tree)
             tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
         self.digest, self.shape = _syntax_digest(tree), shape_of(tree)
         self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
         self._visible: set[str] | None = None
         if isinstance(tree, Definition):
-            self._visible = _global_names(statement.text) | {i.name for i in statement.local_imports}
+            self._visible = _global_names(text) | {i.name for i in statement.local_imports}
         self._walk(tree)
         if self._loops > 1:
             self._add_hidden_globals(tree)
@@ -294,17 +299,19 @@ def is_setter(name: str) -> bool:
 
 def _syntax_digest(tree: ast.AST) -> str:
     words: list[str] = []
-    waiting: list[object] = [tree]
+    waiting: list[Any] = [tree]
     while waiting:
         item = waiting.pop()
-        if isinstance(item, ast.Constant):  # `repr` refuses a very long integer
-            words.append(f"={item.value:#x}" if type(item.value) is int else f"={item.value!r}")
-        elif isinstance(item, ast.AST):
-            words.append(type(item).__name__)
-            waiting += [getattr(item, field, None) for field in item._fields]
-        elif isinstance(item, list):
+        kind = type(item)
+        if kind is list:
             words.append(f"[{len(item)}")
             waiting += item
+        elif kind is ast.Constant:  # `repr` refuses a very long integer
+            words.append(f"={item.value:#x}" if type(item.value) is int else f"={item.value!r}")
+        elif isinstance(item, ast.AST):
+            words.append(kind.__name__)
+            for field in kind._fields:
+                waiting.append(getattr(item, field, None))
         else:
             words.append(repr(item))
     return digest(*words)

@@ -30,6 +30,7 @@ class Names:
         self.modules = modules
         self._meanings: dict[tuple[Source, Ref], Meaning] = {}
         self._facts: dict[Statement, Facts] = {}
+        self._decorators: dict[Statement, dict[int, str]] = {}
         self._harmless: dict[Source, frozenset[str]] = {}
         self._executing: dict[Module, list[Statement]] = {}
 
@@ -58,6 +59,11 @@ class Names:
 
     def decorators(self, statement: Statement) -> dict[int, str]:
         """Barca's decorators on a function, by position."""
+        if statement not in self._decorators:
+            self._decorators[statement] = self._find_decorators(statement)
+        return self._decorators[statement]
+
+    def _find_decorators(self, statement: Statement) -> dict[int, str]:
         found = {}
         if isinstance(statement.tree, Function):
             for position, decorator in enumerate(statement.tree.decorator_list):

@@ -17,6 +17,8 @@ def unused_parameters(function: Function, candidates: list[str]) -> list[str]:
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Del):
             mentioned.add(node.id)
+            if mentioned.issuperset(candidates):
+                return []
         elif isinstance(node, ast.Attribute) and node.attr in _SEE_LOCALS:
             return []
         elif isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):
