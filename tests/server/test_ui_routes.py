@@ -89,6 +89,39 @@ def test_the_state_follows_the_sources_the_ledger_and_a_killed_run(project):
     assert status == 200 and "default-src 'none'" in headers["Content-Security-Policy"]
 
 
+def test_the_grid_follows_a_first_run_and_a_later_one(project):
+    project.env["BARCA_POOL_SIZE"] = "1"
+    project.pipeline("""
+        @asset(partitions={"k": partitions(["a", "b", "c", "d"])})
+        def keyed(k):
+            if k == "b": raise ValueError("no")
+            if k == "c": gate()
+            return 1
+
+        @asset(inputs={"keyed": keyed}, partitions={"k": partitions_from(keyed)})
+        def same_keys(keyed, k): return k
+
+        @asset(inputs={"keyed": collect(keyed)}, partitions={"k": partitions(["x"])})
+        def all_keys(keyed, k): return k
+    """)
+    server = project.serve()
+
+    def states(node):
+        return server.json("GET", f"/node/partitions?id={node}")["states"]
+
+    run_id = server.submit("get", "keyed")
+    until(lambda: states("keyed") == [["cached", 1], ["failed", 1], ["never_run", 2]])
+    assert (states("same_keys"), states("all_keys")) == ([["never_run", 4]], [["never_run", 1]])
+    (project.outside / "go").touch()
+    server.events(run_id)
+    assert states("keyed") == [["cached", 1], ["failed", 1], ["cached", 2]]
+
+    (project.outside / "go").unlink()
+    project.edit("return 1", "return 2")
+    server.submit("get", "keyed")
+    until(lambda: states("keyed") == [["cached", 1], ["failed", 1], ["stale", 2]])
+
+
 def test_the_page_parses_no_markup_and_names_no_other_host():
     for path in (Path(barca.server.__file__).parent / "ui").rglob("*.*"):
         text = path.read_text().replace("http://www.w3.org/2000/svg", "")

@@ -5,13 +5,15 @@ from contextlib import suppress
 
 from barca.errors import NotFound, UsageError
 from barca.planner.graph import NoNodes
+from barca.planner.nodes import Node
 from barca.planner.plan import Plan
 from barca.planner.scope import Request
+from barca.planner.selection import Selection
 from barca.planner.tables import Table
 from barca.runtime.project import Project
 from barca.runtime.questions import AboutSource, Occasion
 from barca.runtime.questions.past import RunDetail
-from barca.runtime.reports.grid import grid_report
+from barca.runtime.reports.grid import first_states, grid_report, planned_states
 from barca.runtime.reports.overview import NO_NODES, overview_report
 from barca.runtime.reports.preview import preview_report
 from barca.runtime.reports.timeline import timeline_report
@@ -35,7 +37,14 @@ class Grid(AboutSource, frozen=True, kw_only=True):
         with occasion.project(self.files) as project:
             ledger = project.cache.ledger
             going = set(filter(ledger.locks.is_held, numbers)) if (numbers := ledger.running()) else set()
-            return grid_report(ledger, *_planned(project, self.node), self.known_keys, going)
+            node = project.graph.find(self.node)
+            # A run saves its sheets as it ends. Until then, a plan would look at each key's records.
+            if going and node.is_cached and node.dimensions:
+                plan = _narrowed(project, node, {dimension: [] for dimension in node.dimensions})
+                if plan and (states := first_states(ledger, plan, plan.tables[node.id], going)):
+                    return grid_report(plan.tables[node.id], states, self.known_keys)
+            plan, table = _planned(project, self.node)
+            return grid_report(table, planned_states(ledger, plan, table, going), self.known_keys)
 
 
 class Preview(AboutSource, frozen=True, kw_only=True):
@@ -72,7 +81,12 @@ def _planned(project: Project, name: str, key: str = "") -> tuple[Plan, Table]:
     plan = None
     if key and parts:
         selection = {each: [text] for each, text in zip(dimensions, parts.groups(), strict=True)}
-        with suppress(UsageError):
-            plan = project.plan(Request(command="status", targets=[node.id], selection=selection))
+        plan = _narrowed(project, node, selection)
     plan = plan or project.plan(Request(command="status", targets=[node.id]))
     return plan, plan.tables[node.id]
+
+
+def _narrowed(project: Project, node: Node, selection: Selection) -> Plan | None:
+    with suppress(UsageError):
+        return project.plan(Request(command="status", targets=[node.id], selection=selection))
+    return None

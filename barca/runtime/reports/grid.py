@@ -11,14 +11,10 @@ from barca.runtime.reports.wording import Document
 from barca.store.ledger import Ledger
 
 
-def grid_report(ledger: Ledger, plan: Plan, table: Table, known_keys: str, going: set[int]) -> Document:
-    """`states` is run-length encoded, in the order of the product of `axes`.
-
-    `axes` is left out when their digest is `known_keys`, since the asker has them. `going` are
-    the numbers of the runs that were going before the plan was made.
-    """
+def planned_states(ledger: Ledger, plan: Plan, table: Table, going: set[int]) -> list[str]:
+    """`going` are the numbers of the runs that were going before the plan was made."""
     if not table.has_keys:
-        return {"digest": "", "axes": [], "states": [], "keys_known": False}
+        return []
     keys, node = table.keys, table.node
     states = ["cached"] * len(keys)
     with_result = "stale" if node.is_cached else "ran"
@@ -30,6 +26,32 @@ def grid_report(ledger: Ledger, plan: Plan, table: Table, known_keys: str, going
             states[row] = with_result
     for row in failed_rows(table, standing_failures(ledger, plan)):
         states[row] = "failed"
+    return states
+
+
+def first_states(ledger: Ledger, plan: Plan, table: Table, going: set[int]) -> list[str] | None:
+    """The same with no key planned, which is enough if every result is of a run that is `going`."""
+    if not table.has_keys:
+        return None
+    node, labels, states = table.node.id, [], []
+    for label in map(table.keys.label, range(len(table.keys))):
+        results = ledger.candidates(node, label) if table.results else []
+        if results and results[0][1] >> RUN_SHIFT not in going:
+            return None
+        labels.append(label)
+        states.append("cached" if results else "never_run")
+    failed = standing_failures(ledger, plan)[node]
+    return ["failed" if label in failed else state for label, state in zip(labels, states, strict=True)]
+
+
+def grid_report(table: Table, states: list[str], known_keys: str) -> Document:
+    """`states` is run-length encoded, in the order of the product of `axes`.
+
+    `axes` is left out when their digest is `known_keys`, since the asker has them.
+    """
+    if not table.has_keys:
+        return {"digest": "", "axes": [], "states": [], "keys_known": False}
+    keys = table.keys
     report = {
         "digest": keys.digest,
         "keys_known": True,
