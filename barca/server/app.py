@@ -64,6 +64,7 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
         return schema | {"components": schema.get("components", {}) | schemes, "security": [{"token": []}]}
 
     app.openapi = with_token  # type: ignore[method-assign]
+    described()  # which builds every route, or each would be built in its first request
     return app
 
 

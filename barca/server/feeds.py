@@ -15,6 +15,7 @@ MAX_BYTES = 256 << 20
 """Past this a feed takes nothing but its run's outcome."""
 _READ_BYTES = 1 << 18
 _KEEP_ALIVE_SECONDS = 10
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 _FULL = {
     "type": "line",
     "line": f"[barca] this run's events fill {MAX_BYTES >> 20} MiB, so only its outcome follows",
@@ -85,7 +86,7 @@ class Feed:
 
 
 def framed(event: Document) -> bytes:
-    return f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+    return f"data: {_encode(event)}\n\n".encode()
 
 
 def run_finished(run_id: str, outcome: Document) -> Document:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 from urllib import request as urllib
 from urllib.parse import urlsplit
 
@@ -60,7 +60,7 @@ class Server:
     @contextmanager
     def open(
         self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
-    ) -> Iterator[IO[bytes]]:
+    ) -> Iterator[http.client.HTTPResponse]:
         """An error that the server answers with is raised as it would be here."""
         headers = self._headers | {"Content-Type": "application/json"} | (headers or {})
         request = urllib.Request(self.url + path, body, headers, method=method)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from barca.errors import BarcaError, InfraError, UsageError, rebuilt
+from barca.runtime.line import READ_BYTES
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.wording import Document
 from barca.runtime.to_server.bookmark import Bookmark
@@ -36,11 +37,7 @@ def run_on_server(
         "agent": agent,
     }
 
-    def hear_at_once(event: Document) -> None:
-        hear(event)
-        flush()
-
-    follower = _Follower(server, bookmark, hear_at_once)
+    follower = _Follower(server, bookmark, hear, flush)
     try:
         if not bookmark.run_id:
             follower.start(body)
@@ -54,8 +51,8 @@ def run_on_server(
 
 
 class _Follower:
-    def __init__(self, server: Server, bookmark: Bookmark, hear: Hear) -> None:
-        self._server, self._bookmark, self._hear = server, bookmark, hear
+    def __init__(self, server: Server, bookmark: Bookmark, hear: Hear, flush: Callable[[], None]) -> None:
+        self._server, self._bookmark, self._hear, self._flush = server, bookmark, hear, flush
 
     def start(self, body: Document) -> None:
         """A server that is down is an error at once. One that may have the run is waited for."""
@@ -63,14 +60,14 @@ class _Follower:
             self._server.request("GET", "/health")  # while Ctrl-C can still end the wait for a silent one
             self._bookmark.save()
         try:
-            accepted = self._server.patiently(lambda: self._ask_for(body), self._hear)
+            accepted = self._server.patiently(lambda: self._ask_for(body), self._say)
         except Unreachable as error:
             raise InfraError(
                 f"{error.message}, which may have accepted the run",
                 "Once it is back, see `barca queue --server` and `barca history --server`.",
             ) from None
         if position := accepted["position"]:
-            self._hear(note(f"run {accepted['run_id']} is number {position} in the server's queue"))
+            self._say(note(f"run {accepted['run_id']} is number {position} in the server's queue"))
 
     def follow(self) -> Document:
         run_id = self._bookmark.run_id
@@ -82,7 +79,7 @@ class _Follower:
         while (outcome := self._read()) is None:
             time.sleep(RETRY_SECONDS)  # a proxy may break the stream and nothing else
             try:
-                self._server.patiently(lambda: self._server.request("GET", "/queue"), self._hear)
+                self._server.patiently(lambda: self._server.request("GET", "/queue"), self._say)
             except Unreachable as error:
                 raise InfraError(
                     f"{error.message}, which has run {run_id}",
@@ -112,21 +109,31 @@ class _Follower:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
+    def _say(self, event: Document) -> None:
+        self._hear(event)
+        self._flush()
+
     def _read(self) -> Document | None:
-        """None if the stream broke before the run's outcome."""
-        bookmark, place = self._bookmark, self._bookmark.last_event
-        with (
-            suppress(Unreachable),
-            self._server.open("GET", f"/runs/{bookmark.run_id}/events?after={place}") as stream,
-        ):
-            for line in stream:
-                if line.startswith(b"id: "):
-                    place = line[4:].strip().decode()
-                elif line.startswith(b"data: ") and line.endswith(b"\n"):
-                    event = json.loads(line[6:])
-                    if event["type"] == "run_finished":
-                        return dict(event["outcome"])
-                    bookmark.last_event = place
-                    self._hear(event | {"lines": [event["line"]]} if event["type"] == "log" else event)
+        """None if the stream broke before the run's outcome. Events that come together are shown together."""
+        bookmark, outcome, partial = self._bookmark, None, bytearray()
+        path = f"/runs/{bookmark.run_id}/events?after={bookmark.last_event}"
+        with suppress(Unreachable), self._server.open("GET", path) as stream:
+            while not outcome and (data := stream.read1(READ_BYTES)):
+                partial += data
+                if b"\n" in data:
+                    whole, _, partial = partial.rpartition(b"\n\n")
+                    outcome = self._show(whole)
+                    self._flush()
                     bookmark.save()
+        return outcome
+
+    def _show(self, events: bytearray) -> Document | None:
+        for line in events.split(b"\n"):
+            if line.startswith(b"id: "):
+                self._bookmark.last_event = line[4:].decode()
+            elif line.startswith(b"data: "):
+                event = json.loads(line[6:])
+                if event["type"] == "run_finished":
+                    return dict(event["outcome"])
+                self._hear(event | {"lines": [event["line"]]} if event["type"] == "log" else event)
         return None
