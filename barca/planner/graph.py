@@ -23,6 +23,8 @@ _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)bar
 _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor|check))\b")
 _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 
+_linked: dict[str, tuple[list[Declarations], dict[str, Node], dict[str, list[Edge]], dict[str, Wiring]]] = {}
+
 
 class NoNodes(UsageError):
     """The files declare nothing."""
@@ -57,6 +59,7 @@ class Graph:
         self.wirings: dict[str, Wiring] = {}
         self.faults: list[Fault] = []
         self._tolerant = tolerant
+        self._looked_for_a_file = False
         self._left_out: dict[str, UsageError] = {}
         self.checks: dict[str, list[str]] = {}  # by the node that they check
         self.groups: dict[str, Group] = {}  # each after the groups in it
@@ -81,8 +84,7 @@ class Graph:
                 f"no @asset, @task or @sensor found in {', '.join(files) or settings.root}",
                 "Run barca inside a project, or name the file: `barca list pipeline.py`.",
             )
-        for node_id in own:
-            self._add_with_upstream(self._by_id[node_id])
+        self._link_all(own)
         if files:
             self._load_checks(settings)
         self._attach_checks()
@@ -129,6 +131,17 @@ class Graph:
 
     def checked(self, check_id: str) -> Node:
         return self.nodes[self.edges[check_id][0].upstream]
+
+    def _link_all(self, own: list[str]) -> None:
+        """Kept until a file is read again, if it depended on nothing but the files that were found."""
+        found, before = list(self.files.values()), _linked.get(self.modules.root)
+        if before and before[0] == found and not self.faults:
+            self.nodes, self.edges, self.wirings = before[1].copy(), before[2].copy(), before[3].copy()
+            return
+        for node_id in own:
+            self._add_with_upstream(self._by_id[node_id])
+        if not (self.faults or self._looked_for_a_file or len(self.files) > len(found)):
+            _linked[self.modules.root] = found, self.nodes.copy(), self.edges.copy(), self.wirings.copy()
 
     def _leave_out(self, file: str, error: UsageError, node_ids: Iterable[str]) -> None:
         if not self._tolerant:
@@ -254,6 +267,7 @@ class Graph:
         if isinstance(upstream, NodeRef):
             return self._declared(upstream)
         file, _, function = upstream.name.rpartition(":")
+        self._looked_for_a_file |= file.endswith(".py")
         for folder in (self.modules.root, os.path.dirname(reader.path)):
             if file.endswith(".py") and os.path.isfile(path := os.path.normpath(os.path.join(folder, file))):
                 self._load(self.modules.source(path))

@@ -113,3 +113,30 @@ def test_a_target_is_an_id_a_name_or_a_function(tmp_path):
 def test_a_file_with_a_broken_import_line_is_not_passed_over(tmp_path):
     with pytest.raises(UsageError, match="b.py:1: SyntaxError: invalid non-printable character"):
         graph_of(tmp_path, f"--- a.py\n{NODE}--- b.py\n" + NODE.replace(" ", "\N{NO-BREAK SPACE}"))
+
+
+@pytest.mark.parametrize(
+    ("imports", "upstream", "file"),
+    [
+        ("", "asset_ref('raw')", "lib.py"),
+        ("from lib import raw", "raw", "lib.py"),
+        ("from build.lib import raw", "raw", "build/lib.py"),
+        ("", "asset_ref('build/lib.py:raw')", "build/lib.py"),
+    ],
+)
+def test_links_are_kept_only_while_the_files_that_they_lead_to_are_the_same(
+    tmp_path, imports, upstream, file
+):
+    write(tmp_path, f"--- v.py\n{reader(imports, upstream)}--- {file}\n{NODE}")
+    for kind in ("asset", "asset", "sensor", "sensor"):
+        (tmp_path / file).write_text(NODE.replace("asset", kind))
+        graph = read(tmp_path)
+        assert (graph.find("raw").kind, graph.inputs("v.py:v")) == (kind, [f"{file}:raw"])
+
+
+def test_a_reference_finds_a_file_that_has_appeared_outside_discovery(tmp_path):
+    nearby = f"--- jobs/lib.py\n{NODE}--- jobs/v.py\n" + reader("", "asset_ref('lib.py:raw')")
+    write(tmp_path, nearby + "--- barca.toml\n[discovery]\nexclude = ['lib.py']")
+    assert read(tmp_path).inputs("jobs/v.py:v") == ["jobs/lib.py:raw"]
+    (tmp_path / "lib.py").write_text(NODE)
+    assert read(tmp_path).inputs("jobs/v.py:v") == ["lib.py:raw"]
