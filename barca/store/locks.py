@@ -46,8 +46,13 @@ class Locks:
     def take(self, place: int) -> bool:
         return self._try(fcntl.LOCK_EX, place)
 
-    def release(self, place: int) -> None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, place)
+    def release(self, *places: int) -> None:
+        """With one call for each row of neighbours."""
+        given = set(places)
+        firsts = sorted(place for place in given if place - 1 not in given)
+        lasts = sorted(place for place in given if place + 1 not in given)
+        for first, last in zip(firsts, lasts, strict=True):
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, last - first + 1, first)
 
     def release_claims(self) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN, _LEDGER - _CLAIMS_FROM, _CLAIMS_FROM)

@@ -21,7 +21,7 @@ from barca.planner.tables import State, Step
 from barca.runtime.dispatch.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
 from barca.runtime.dispatch.fans import Fans
 from barca.runtime.dispatch.flights import Branch, Flight, Work, Write, log_failure, name_of, table_of
-from barca.runtime.dispatch.fusion import LEASE_IN_DISPATCHES, Fusion
+from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.gate import Gate
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.dispatch.output import Printed
@@ -51,7 +51,7 @@ class Dispatcher:
         exit_status: Callable[[int], int | None],
     ) -> None:
         self._plan, self._fusion, self._pool, self._ledger = plan, fusion, pool, ledger
-        self._settings, self._observer, self._exit_status = settings, observer, exit_status
+        self._observer, self._exit_status = observer, exit_status
         self._room = room = fusion.room
         self._jobs = Jobs(plan, settings.state_folder, min(room.capacity, room.pool_size) > 1, pool.distant)
         self._flights: dict[int, Flight] = {}
@@ -198,7 +198,6 @@ class Dispatcher:
         self._land(flight)
 
     def admit(self) -> None:
-        settings = self._settings
         while True:
             active = [flight.weight for flight in self._flights.values() if not flight.waiting]
             slots, room = self._room.pool_size - len(active), self._room.capacity - sum(active)
@@ -214,7 +213,7 @@ class Dispatcher:
             if isinstance(head, Write):
                 self._launch([self._writes.popleft()], weight, 0, 0)
             elif isinstance(head, Branch):
-                lease = LEASE_IN_DISPATCHES * settings.dispatch_seconds
+                lease = self._fusion.costs.usual_lease
                 self._launch(self._fans.take(free, lease), weight, lease, head.fan.caller.depth + 1)
             else:
                 calls, lease = self._fusion.take(free)
@@ -276,7 +275,7 @@ class Dispatcher:
             self._fans.ended(work, result)
         elif isinstance(work, Write) and result.damaged:
             self._observer.note(f"{work.step.id} runs again: its result was lost before it was written")
-            self._fusion.release(work.step)
+            self._fusion.release([work.step])
             self._plan.put_off(work.step)
         elif isinstance(work, Write):
             self._write_ended(work, result.outcomes[0])
@@ -287,7 +286,7 @@ class Dispatcher:
 
     def _call_ended(self, steps: list[Step], outcomes: list[Outcome]) -> None:
         node, again = steps[0].table.node, []
-        self._fusion.measured(steps[0].table, outcomes[0].elapsed * len(steps))
+        self._fusion.costs.measured(steps[0].table.rank, outcomes[0].elapsed * len(steps))
         for step, outcome in zip(steps, outcomes, strict=True):
             step.attempts += 1
             if outcome.failure and not self.cancelled:
@@ -315,8 +314,8 @@ class Dispatcher:
             return False
         find_lost(plan, rows, damaged)
         plan.doubted += rows
+        self._fusion.release(steps)
         for step in steps:
-            self._fusion.release(step)
             plan.put_off(step)
         return True
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
+_EXPORT_SECONDS = 0.4
 _MAX_PLANS = 20
 
 
@@ -151,6 +152,7 @@ class Driver:
         observer.planned(plan)
         claimed: list[Step] = []
         next_commit, going = time.monotonic() + COMMIT_SECONDS, True
+        next_export = time.monotonic() + _EXPORT_SECONDS
         while going:
             if self._interrupts:
                 dispatcher.cancel(at_once=self._interrupts > 1)
@@ -167,13 +169,13 @@ class Driver:
                 if ledger.has_uncommitted:
                     self._run.steps_executed = plan.progress.executed
                     project.cache.commit()
-                for step in claimed:  # only now can a waiting run see their records
-                    fusion.release(step)
+                fusion.release(claimed)  # only now can a waiting run see their records
                 claimed.clear()
                 if dispatcher.idle:  # a run that only waits holds nothing, so two never wait for each other
                     ledger.locks.release_claims()
-                if ledger.changed:
+                if ledger.changed and time.monotonic() >= next_export:
                     export_meanwhile(ledger, observer)
+                    next_export = time.monotonic() + _EXPORT_SECONDS
                 if self._sync:
                     self._sync.advance()
                 observer.tick(dispatcher.running)

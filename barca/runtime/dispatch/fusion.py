@@ -11,24 +11,20 @@ goes first, so each key's chain finishes without waiting for the other keys.
 import heapq
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from barca.planner.nodes import Needs
 from barca.planner.plan import Plan
 from barca.planner.tables import State, Step, Table
 from barca.runtime.dispatch.batching import Ask, group
+from barca.runtime.dispatch.costs import Costs
 from barca.runtime.dispatch.room import Room
 from barca.store.locks import Locks, claims_place
 
-LEASE_IN_DISPATCHES = 50
 _GUESSED_LEASE = 0.3
 """The share of a lease that a chunk gets while the cost of some of its steps is only a guess."""
 _FILL = 0.6
 """Of a lease. Steps take longer than they measure, since the run shares the cores with them."""
-_LONGEST_LEASE = 10
-"""In usual leases."""
-_STEPS_IN_A_LONG_LEASE = 16
-_TASKS_LEFT_PER_WORKER = 3
 _MAX_JOBS = 2000
 _CLAIM_RETRY_SECONDS = 0.05
 Call = list[Step]
@@ -47,7 +43,7 @@ class Fusion:
     ) -> None:
         self._distant = distant
         self._plan, self._locks, self.room, self._ask = plan, locks, room, ask
-        self._lease = LEASE_IN_DISPATCHES * dispatch_seconds
+        self.costs = Costs(dispatch_seconds)
         self._dispatch_seconds = dispatch_seconds
         self._chains: deque[Call] = deque()
         self._queue: deque[Call] = deque()
@@ -55,8 +51,6 @@ class Fusion:
         self._front = self._queue
         self._later: list[tuple[float, int, Call]] = []
         self._ungrouped: dict[Table, list[Step]] = {}
-        self._costs: dict[Table, float] = {}
-        self._usual_cost = 0.0001
         self._claim_places: dict[Table, int] = {}
         self._on_wait = on_wait
         self.before_task: Callable[[Table], None] | None = None
@@ -79,7 +73,7 @@ class Fusion:
         for queue in (*freed, self._chains, self._queue):
             while queue:
                 needs = queue[0][0].table.node.needs
-                if not any(step.state is State.DUE for step in queue[0]):
+                if not _due(queue[0]):
                     queue.popleft()
                 elif needs and not self.room.fits(needs):
                     self._parked.setdefault(needs, deque()).append(queue.popleft())
@@ -90,13 +84,13 @@ class Fusion:
 
     def take(self, free_slots: int) -> tuple[list[Call], float]:
         """The calls of the next task, now claimed and started, and its lease."""
-        queue = self._front
+        queue, costs = self._front, self.costs
         first = queue[0][0].table
-        lease = longest = self._lease_for(len(queue), self._cost(first))
+        lease = longest = costs.lease(first.rank, len(queue), self.room.pool_size)
         # Work worth less than a task of its own is not spread over the free workers.
         share = max(
             -(-len(queue) // free_slots),
-            int(self._dispatch_seconds / self._cost(first)) if first in self._costs else 1,
+            int(self._dispatch_seconds / costs.of(first.rank)) if costs.is_measured(first.rank) else 1,
         )
         calls: list[Call] = []
         inputs_here: dict[Step, int] = {}
@@ -114,9 +108,9 @@ class Fusion:
                 continue
             calls.append(call)
             table = call[0].table
-            budget += self._cost(table)
-            if table not in self._costs and longest == self._lease:
-                lease = self._lease * _GUESSED_LEASE
+            budget += costs.of(table.rank)
+            if longest == costs.usual_lease and not costs.is_measured(table.rank):
+                lease = longest * _GUESSED_LEASE
             for below in (
                 call[0].dependents[:_MAX_JOBS] if table.node.batch is None and not table.sunk else ()
             ):
@@ -131,15 +125,11 @@ class Fusion:
                     following.append([below])
         return calls, lease
 
-    def measured(self, table: Table, seconds: float) -> None:
-        self._costs[table] = (self._costs.get(table, seconds) + seconds) / 2
-        self._usual_cost = (self._usual_cost + seconds) / 2
-
     def hand_back(self, calls: list[Call], delay: float = 0) -> None:
         """These calls did not start, or are to be tried again after `delay` seconds."""
+        self.release(step for call in calls for step in call)
         for call in reversed(calls):
             for step in call:
-                self.release(step)
                 self._plan.hand_back(step)
             if call[0].unavailable:
                 continue  # it was fused behind another, and is ready again when that one is made
@@ -148,14 +138,8 @@ class Fusion:
             else:
                 (self._chains if _follows_its_key(call[0].table) else self._queue).appendleft(call)
 
-    def release(self, step: Step) -> None:
-        if step.table.reusable:
-            self._locks.release(self._claim_place(step))
-
-    def _lease_for(self, waiting: int, cost: float) -> float:
-        """Longer while there is ample work for everyone, or steps of 50 ms would each pay for a task."""
-        ample = waiting * cost / (_TASKS_LEFT_PER_WORKER * self.room.pool_size)
-        return max(self._lease, min(ample, _STEPS_IN_A_LONG_LEASE * cost, _LONGEST_LEASE * self._lease))
+    def release(self, steps: Iterable[Step]) -> None:
+        self._locks.release(*[self._claim_place(step) for step in steps if step.table.reusable])
 
     def _gather(self, idle: bool) -> None:
         ready, now = self._plan.ready, time.monotonic()
@@ -165,7 +149,7 @@ class Fusion:
             step = ready.popleft()
             if step.table.node.batch is not None:
                 self._ungrouped.setdefault(step.table, []).append(step)
-            else:
+            elif step.state is State.DUE:  # or it has run already, fused behind its input
                 (self._chains if _follows_its_key(step.table) else self._queue).append([step])
         # A batch is grouped once all its keys are decided and its inputs are written.
         stuck = idle and not (self._chains or self._queue or self._later or self._plan.awaited_sinks)
@@ -189,16 +173,16 @@ class Fusion:
     def _claimed(self, call: Call) -> Call:
         """The steps of the call that are this run's to compute. Another run may be on them, or be done."""
         plan = self._plan
-        call = [step for step in call if step.state is State.DUE]
+        call = _due(call)
         if call and call[0].table.reusable:
-            if not all(self._locks.take(self._claim_place(step)) for step in call):
-                self._on_wait(call[0])
-                self.hand_back([call], _CLAIM_RETRY_SECONDS)
-                return []
             for step in call:
-                if plan.reuse(step):
-                    self.release(step)
-            call = [step for step in call if step.state is State.DUE]
+                if not self._locks.take(self._claim_place(step)):
+                    self._on_wait(call[0])
+                    self.hand_back([call], _CLAIM_RETRY_SECONDS)
+                    return []
+            if reused := list(filter(plan.reuse, call)):
+                self.release(reused)
+                call = _due(call)
         if self._distant and call and call[0].table.node.kind == "task" and any(s.unsettled for s in call):
             # An input that is not written yet may be lost with its node, and the task cannot be repeated.
             self.hand_back([call], _CLAIM_RETRY_SECONDS)
@@ -217,8 +201,9 @@ class Fusion:
             )
         return self._claim_places[table] + step.index
 
-    def _cost(self, table: Table) -> float:
-        return self._costs.get(table, self._usual_cost) + 1e-6
+
+def _due(call: Call) -> Call:
+    return [step for step in call if step.state is State.DUE]
 
 
 def _ask_the_same(table: Table, other: Table) -> bool:

@@ -1,5 +1,6 @@
 """Describing steps to a worker: which function, which keys, and where each input is."""
 
+from functools import cached_property
 from typing import Any
 
 from barca.planner.nodes import Mode
@@ -22,10 +23,13 @@ class Jobs:
         self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
         self._specs: dict[Table, NodeSpec] = {}
         self.in_store: InStore = {}
-        graph = plan.scope.graph
+
+    @cached_property
+    def _read_whole(self) -> set[str]:
+        graph = self._plan.scope.graph
         # Not those of checks: adding one must not change the token that other readers get.
         edges = [edge for n, node in graph.nodes.items() if node.kind != "check" for edge in graph.edges[n]]
-        self._read_whole = {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
+        return {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
 
     def spec(self, table: Table) -> NodeSpec:
         if table not in self._specs or any(sensor.steps for sensor in table.sensors):
