@@ -1,5 +1,6 @@
 """A command with no engine up. It runs here, unless a step has to run: then it goes to a new engine."""
 
+import gc
 import io
 import os
 import signal
@@ -10,6 +11,8 @@ from barca.cli.console import Console
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError
 
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+"""Nearly all that imports and planning allocate lives on, so Python's usual 700 only costs time."""
 _kept_alive: list[object] = []
 
 
@@ -51,6 +54,7 @@ def _report_crashes(argv: list[str]) -> None:
 
 
 def _run_here_or_start_engine(argv: list[str]) -> int:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from barca.cli.main import main
     from barca.runtime.running import NeedsEngine
 

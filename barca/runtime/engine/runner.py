@@ -18,7 +18,8 @@ from multiprocessing.connection import Connection
 from barca.client import ACCEPTED
 from barca.errors import Cancelled, InfraError
 from barca.runtime.engine import handing
-from barca.runtime.engine.spare import Expected, Spare
+from barca.runtime.engine.expected import Expected
+from barca.runtime.engine.spare import Spare
 from barca.runtime.running import Workers
 
 Command = Callable[[list[str], str, dict[str, str], Workers | None], int]
@@ -44,8 +45,8 @@ class Runner:
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
             while not self._spare.spent:
                 if expected and not self._engine.poll(0 if in_burst else _QUIET_SECONDS):
-                    expected.read_project()
                     self._spare.warm(expected.warm, in_burst)
+                    expected.read_project()
                     expected = None
                 kind, *details = self._engine.recv()
                 if kind == "warm":

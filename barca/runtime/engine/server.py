@@ -8,6 +8,7 @@ import gc
 import io
 import marshal
 import os
+import select
 import selectors
 import signal
 import socket
@@ -22,10 +23,11 @@ from typing import Any
 import barca
 from barca.runtime import cluster, family
 from barca.runtime.engine import handing
+from barca.runtime.engine.expected import Expected
 from barca.runtime.engine.forking import fork
 from barca.runtime.engine.instance import Instance
 from barca.runtime.engine.runner import Command, Runner
-from barca.runtime.engine.spare import Expected, Spare
+from barca.runtime.engine.spare import Spare
 from barca.runtime.family import kill_group
 from barca.runtime.messages import Warm
 
@@ -104,9 +106,9 @@ class Server:
                 was_busy = self._is_busy()
                 lacks_standby = self._lacks_standby()
                 events = self._selector.select(_LULL_SECONDS if lacks_standby else min(idle_seconds / 4, 30))
-                if lacks_standby and not events:
+                if lacks_standby and not events and self._read_ahead():
                     with suppress(OSError):
-                        self._fork_informed_runner().connection.send(("rehearse",))
+                        self._fork_runner().connection.send(("rehearse",))
                 for key, _ in events:
                     if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
                         key.data()
@@ -243,7 +245,9 @@ class Server:
             self._warm(self._expected.for_a_burst(), in_burst=True)
 
     def _warm(self, expected: Expected, in_burst: bool) -> None:
-        spare = next(iter(self._idle_runners()), None) or self._fork_informed_runner()
+        if not (idle := self._idle_runners()):
+            self._read_ahead()
+        spare = idle[0] if idle else self._fork_runner()
         if not spare.warmed:
             spare.warmed = expected.warm
             with suppress(OSError):
@@ -262,12 +266,20 @@ class Server:
         """A second runner, with no workers, answers at once when the spare has just been spent."""
         return bool(self._accepting and self._expected and len(self._runners) < 2 and not self._is_busy())
 
-    def _fork_informed_runner(self) -> _Child:
-        if self._expected:
+    def _read_ahead(self) -> bool:
+        """Analyse the expected project for all later forks. False if it gave way to a command or a worker."""
+        assert self._expected
+        gc.disable()  # or it would go over the growing trees again and again
+        try:
+            for _ in self._expected.read_in_turns():
+                if select.select([self._commands, self._forks], [], [], 0)[0]:
+                    return False
             self._expected.read_project()
-            gc.collect()
-            gc.freeze()
-        return self._fork_runner()
+        finally:
+            gc.enable()
+        gc.collect()
+        gc.freeze()
+        return True
 
     def _dismiss(self, runner: _Child) -> None:
         """End a runner and its job's workers, with whatever their steps started."""

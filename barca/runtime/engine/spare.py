@@ -7,20 +7,15 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
-from msgspec import structs
-
-from barca.config import Settings
 from barca.errors import InfraError
-from barca.planner.graph import Graph
 from barca.runtime import cluster
 from barca.runtime.dispatch.output import Printed
 from barca.runtime.dispatch.pool import Pool, Worker
+from barca.runtime.engine.expected import Expected
 from barca.runtime.engine.instance import Instance
 from barca.runtime.messages import Report, Warm
 from barca.runtime.project import Project
-from barca.runtime.snapshot import snapshot_of
 
 _MAX_WARM_WORKERS = 8
 _BURST_SECONDS = 0.7
@@ -29,27 +24,6 @@ _ANSWER_SECONDS = 10
 _SHELL_NOISE = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
 _IGNORE_THEIR_FOLDER = {"numpy", "pandas", "polars", "pyarrow", "duckdb"}
 """Packages known to read nothing from the working directory as they are imported."""
-
-
-class Expected(NamedTuple):
-    """What the last run was about, and so what the next is likely to be."""
-
-    settings: Settings
-    files: list[str]
-    warm: Warm
-    at_once: int  # the most workers that it used
-
-    def for_a_burst(self) -> "Expected":
-        """With no worker to spare, since the cores are taken."""
-        return self._replace(
-            warm=structs.replace(self.warm, workers=max(1, min(self.at_once, self.warm.workers)))
-        )
-
-    def read_project(self) -> None:
-        """So that this process, and its forks, find the unchanged files analysed."""
-        with suppress(Exception):  # whoever asks for it next is told what is wrong
-            files = [file for file in self.files if os.path.exists(file)]
-            snapshot_of(Graph(self.settings, files, tolerant=self.settings.served))
 
 
 class Spare:
