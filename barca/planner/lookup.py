@@ -34,8 +34,10 @@ def newest_match(
 ) -> Record | None:
     """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
     for record in map(known.record, ids):
-        inputs = zip(table.links, record.inputs, tokens, strict=False)
-        if not all(same_result(then, now) or link.edge.upstream in excused for link, then, now in inputs):
+        if list(record.inputs) != tokens and not all(
+            same_result(then, now) or link.edge.upstream in excused
+            for link, then, now in zip(table.links, record.inputs, tokens, strict=False)
+        ):
             continue
         reads = record.outcome.reads
         if not (reads and (changed_reads(known, table, reads) or _overwritten(known, record))):

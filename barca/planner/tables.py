@@ -171,7 +171,7 @@ class Table:
 
     @property
     def rows(self) -> list[int] | range:
-        return range(len(self.keys)) if self.selected is None else self.selected
+        return range(len(self.keys.values)) if self.selected is None else self.selected
 
     @property
     def ended(self) -> bool:

@@ -36,7 +36,7 @@ class Damaged(Exception):
 
 def node_folder(state_folder: str, node_id: str, nodes: Mapping[str, "Node"]) -> str:
     """`pipeline.py:sales` is `pipeline.py--sales`. A name that would not survive gets a digest."""
-    pieces = re.split("[/:]", node_id)
+    pieces = node_id.replace("/", ":").split(":")
     name = "--".join(pieces)
     plain = node_id.count(":") == (len(pieces) > 1) and all(map(_PLAIN_NODE.fullmatch, pieces))
     if not plain or len(name) > _MAX_PLAIN or _looks_like_a_key(nodes[node_id], nodes):

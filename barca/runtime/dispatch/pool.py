@@ -42,7 +42,7 @@ class Worker:
             for descriptor, name in zip(descriptors, ("stdout", "stderr"), strict=False)
         }
         self.unread = bytearray()
-        self.used = False
+        self.used = self.is_finishing = False
         for descriptor in descriptors:
             os.set_blocking(descriptor, False)
 
@@ -56,7 +56,7 @@ class Worker:
 
     def kill(self) -> None:
         """With the processes that its steps started."""
-        kill_group(self.pid)
+        kill_group(self.pid, unhurried=self.is_finishing)
 
 
 class Listener(Protocol):
@@ -190,6 +190,7 @@ class Pool:
         """Let the workers that ran user code run its exit handlers. The engine ends them all afterwards."""
         used = [worker for worker in self.workers if worker.used]
         for worker in used:
+            worker.is_finishing = True
             worker.send(FINISH)
         deadline = time.monotonic() + _EXIT_HANDLER_SECONDS
         while any(worker in self.workers for worker in used) and time.monotonic() < deadline:
