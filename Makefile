@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	cd examples/flights && ../../$(BIN)/barca run summary --pretty && ../../$(BIN)/barca status --pretty
 
+# Most end-to-end tests wait on other processes, so three at a time suit two cores.
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
