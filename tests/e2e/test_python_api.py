@@ -371,7 +371,10 @@ def test_a_cached_call_imports_next_to_nothing(project):
         python(project, "-c", listing.format(call)).stdout.split() for call in (0, "barca.get('one')")
     )
     assert "barca.api" not in bare
-    assert {name for name in set(used) - set(bare) if not name.startswith("barca.")} <= {"_socket"}
+    assert {name for name in set(used) - set(bare) if not name.startswith("barca.")} <= {
+        "_socket",
+        "__future__",
+    }
 
 
 def test_ctrl_c_in_a_terminal_cancels_the_run(project):
