@@ -4,13 +4,21 @@ A line `--- lib.py` starts another file, and the text before the first such line
 `<<old|new>>` marks an edit.
 """
 
+import os
 import re
+import subprocess
+import sys
 import textwrap
 
+import barca
 from barca.config import load_settings
 from barca.planner.graph import Graph
 
 _EDIT = re.compile(r"<<(.*?)\|(.*?)>>", re.DOTALL)
+
+
+def step(expression):
+    return f"\n@asset()\ndef v(): return {expression}\n"
 
 
 def write(root, text, edited=False):
@@ -37,3 +45,10 @@ def hashed(root, text, edited, **environ):
     """What is hashed for the node `v`."""
     write(root, text, edited)
     return read(root, **environ).find("v").code.parts
+
+
+def result(root):
+    """What the step really returns."""
+    path = os.pathsep.join([os.path.dirname(barca.__path__[0]), "libs"])
+    command = [sys.executable, "-SBc", "import pipeline; print(pipeline.v())"]
+    return subprocess.check_output(command, cwd=root, env={"PYTHONPATH": path})

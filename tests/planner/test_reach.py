@@ -1,19 +1,11 @@
 """An edit that changes a step's result changes its hash, and one that cannot leaves it alone."""
 
-import os
 import random
-import subprocess
-import sys
 
 import pytest
-from sources import hashed, read, write
+from sources import hashed, read, result, step, write
 
 import barca
-
-
-def step(expression):
-    return f"\n@asset()\ndef v(): return {expression}\n"
-
 
 RETRY = """
 import functools, logging, time
@@ -182,13 +174,6 @@ HARMLESS = {
     + step("f()")
     + "--- pkg/__init__.py\nfrom .f import f\n--- pkg/f.py\ndef f(): ...\ndef g(): return <<1|2>>",
 }
-
-
-def result(root):
-    """What the step really returns."""
-    path = os.pathsep.join([os.path.dirname(barca.__path__[0]), "libs"])
-    command = [sys.executable, "-SBc", "import pipeline; print(pipeline.v())"]
-    return subprocess.check_output(command, cwd=root, env={"PYTHONPATH": path})
 
 
 @pytest.mark.parametrize("case", MATTERS)

@@ -33,6 +33,14 @@ def test_a_long_expression(tmp_path, body):
     assert "helper pipeline.py:N" in graph.find("v").code.parts
 
 
+@pytest.mark.parametrize("unit", ["a", "a.", " ", "@a", "a "])
+def test_a_long_string_that_looks_like_a_formula(tmp_path, unit):
+    """A pattern that starts over at each letter would take hours."""
+    text = f"y{unit * 300_000}y ~ f(x) + {unit * 300_000}"
+    graph = graph_of(tmp_path, f"def f(): ...\n@asset()\ndef v(): return {text!r}")
+    assert "helper pipeline.py:f" in graph.find("v").code.parts
+
+
 def test_an_expression_too_long_for_python_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match="pipeline.py"):
         graph_of(tmp_path, "N = " + " + ".join(["1"] * 200_000))

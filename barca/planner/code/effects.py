@@ -2,7 +2,8 @@
 
 - A change to a plain list, dict or set counts for the steps that reach that container.
 - A call or decorator whose result is bound to a name counts for the steps that reach anything
-  mutable which the call could touch, or that use a library whose hidden state it advances.
+  mutable which the call could touch, or that use a library whose hidden state it may advance.
+- Reading through an iterator counts for the steps that reach the iterator.
 - Every other effect (a library setting, a patched attribute, a bare call) counts for every step.
   So does a call that could run a large part of the project, which keeps this linear.
 """
@@ -11,20 +12,14 @@ import ast
 from collections.abc import Iterable
 from functools import cached_property
 
-from barca.planner.code.facts import ANYTHING, Facts, is_setter
+from barca.planner.code.facts import ANYTHING, Facts
+from barca.planner.code.iterators import may_make_iterator
+from barca.planner.code.libraries import has_hidden_state, is_setter, is_setting, is_unknown
 from barca.planner.code.links import Links, TooWide
 from barca.planner.code.names import Meaning
 from barca.planner.code.shapes import assigned_value, is_stateless_library_name, last_name
-from barca.planner.code.source import Function, Ref, Statement, dotted
+from barca.planner.code.source import Definition, Function, Ref, Statement, dotted
 
-_STATEFUL = (
-    *(("random",), ("numpy", "random"), ("decimal", "getcontext")),
-    *(
-        ("duckdb", name)
-        for name in ("sql", "execute", "executemany", "query", "create_function", "default_connection")
-    ),
-)
-_OWN_STATE = ("default_rng", "RandomState", "Generator", "Random")
 _WIDEST = 400
 """Statements that one call at import is followed through."""
 
@@ -33,7 +28,9 @@ class Effects:
     def __init__(self, links: Links) -> None:
         self._links, self._names = links, links.names
         self._changers: dict[Statement, list[Statement]] = {}
-        self._library_changers: dict[str, list[Statement]] = {}
+        self._companions: dict[Statement, list[Statement]] = {}  # count with it, and leave its value alone
+        self._last_changers: dict[str, Statement] = {}  # by library. Each has the one before as a companion
+        self._makes_iterator: dict[Statement, bool] = {}
         self.everywhere: list[Statement] = []
         self.active: set[Statement] = set()  # the statements that change something
         self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
@@ -47,15 +44,17 @@ class Effects:
                     wide.append(statement)
         self.everywhere += wide
         self.active.update(wide)
+        self._note_star_imports()
         for each in links.closure(wide):
             self.reassigned.update(self.bound_to(each, self._names.facts(each).assigns))
 
     def changers(self, statement: Statement) -> list[Statement]:
         """The statements that could alter what this one binds, or a library that it uses."""
-        found = self._changers.get(statement, [])
-        if self._library_changers:
-            for library in {ref[0] for ref in self._links.of(statement).external}:
-                found = found + self._library_changers.get(library, [])
+        found = self._changers.get(statement, []) + self._companions.get(statement, [])
+        if self._last_changers:
+            found += filter(
+                None, (self._last_changers.get(ref[0]) for ref in self._links.of(statement).external)
+            )
         return found
 
     def is_changed(self, statement: Statement) -> bool:
@@ -84,15 +83,23 @@ class Effects:
 
     def _note(self, statement: Statement) -> None:
         names, facts = self._names, self._names.facts(statement)
+        for iterator in self._iterators_behind(self.bound_to(statement, facts.consumes)):
+            if iterator is not statement:
+                self._companions.setdefault(iterator, []).append(statement)
+                self.active.add(statement)
+        if not (facts.acts or statement.imports):
+            return
         passed = [names.meaning_in(statement, ref) for ref in facts.passes]
         self.wrapped.update(each for meaning in passed for each in meaning.statements)
         executed, libraries = self._executed(statement, facts)
+        called = self._library_calls(statement, facts)
         changed = [names.meaning_in(statement, ref) for ref in facts.changes]
         patches = facts.patches or any(each.patches for each in executed.values())
         for each, its_facts in ((statement, facts), *executed.items()):
             self.reassigned.update(self.bound_to(each, its_facts.assigns))
         if (
             ANYTHING in facts.changes
+            or any(map(is_setting, called))
             or not all(map(self._is_container, changed))
             or any(meaning.modules or (patches and meaning.external) for meaning in passed)
             or any(
@@ -111,16 +118,67 @@ class Effects:
         targets += [s for meaning in passed for s in meaning.statements if names.facts(s).shape == "class"]
         targets += [each for meaning in changed for each in meaning.statements]
         if targets and facts.decorators:  # whoever calls it through a registry makes its changes
-            called = self._closure([statement])
-            later = [s for each in called for s in self.bound_to(each, names.facts(each).changes_later)]
+            inside = self._closure([statement])
+            later = [s for each in inside for s in self.bound_to(each, names.facts(each).changes_later)]
             targets += filter(self.is_mutable, self._closure(later))
         for target in dict.fromkeys(targets):
             if target is not statement:
                 self._changers.setdefault(target, []).append(statement)
                 self.active.add(statement)
-        for library in {name[0] for name in libraries if _has_hidden_state(name)}:
-            self._library_changers.setdefault(library, []).append(statement)
+        # The calls in a definition describe it, as a model's fields and a decorator's options do.
+        unknown = () if isinstance(statement.tree, Definition) else filter(is_unknown, called)
+        for library in {name[0] for name in (*filter(has_hidden_state, libraries), *unknown)}:
+            if earlier := self._last_changers.get(library):
+                self._companions.setdefault(statement, []).append(earlier)
+            self._last_changers[library] = statement
             self.active.add(statement)
+
+    def _note_star_imports(self) -> None:
+        """A package's `__all__` decides which of its modules `import *` runs."""
+        names, modules = self._names, self._names.modules
+        packages = {
+            package
+            for source in (each.source for each in self._links.loaded if each.source)
+            for statement in source.bindings.get("*", ())
+            for imported in statement.imports
+            for package in modules.chain(source, imported)[-1:]
+            if package.folder and names.export_list(package)
+        }
+        for package in packages:
+            children = modules.children(package)
+            further = {each for child in children for each in modules.loaded_with(child)}
+            for module in further.difference(modules.loaded_with(package)).union(children):
+                for statement in self.active.intersection(names.executing(module)):
+                    self._companions.setdefault(statement, []).extend(names.export_list(package))
+
+    def _library_calls(self, statement: Statement, facts: Facts) -> list[Ref]:
+        """Those that it makes at import, itself or through the project's code."""
+        names, now = self._names, facts.calls & facts.runs
+        calls = {each: names.facts(each).calls for each in self._closure(self.bound_to(statement, now))}
+        calls[statement] = now
+        return [
+            name for each in calls for ref in calls[each] for name in names.meaning_in(each, ref).external
+        ]
+
+    def _iterators_behind(self, waiting: list[Statement]) -> list[Statement]:
+        """Among these statements and the values that they are made of."""
+        seen: dict[Statement, None] = {}
+        while waiting:
+            if (statement := waiting.pop()) not in seen:
+                seen[statement] = None
+                if not isinstance(statement.tree, Definition):
+                    waiting += self._links.of(statement).statements
+        return [each for each in seen if self._may_make_iterator(each)]
+
+    def _may_make_iterator(self, statement: Statement) -> bool:
+        if statement not in self._makes_iterator:
+            own = {  # the project's `load` may be a generator, though a library's is none
+                ref[-1]
+                for ref in self._names.facts(statement).calls
+                if any(isinstance(each.tree, Definition) for each in self.bound_to(statement, [ref]))
+            }
+            self._makes_iterator[statement] = may_make_iterator(statement, own)
+        return self._makes_iterator[statement]
 
     def _executed(self, statement: Statement, facts: Facts) -> tuple[dict[Statement, Facts], list[Ref]]:
         """The project's code and the library names that may run when this statement does."""
@@ -177,7 +235,3 @@ class Effects:
             ):
                 return True
         return any(self._names.modules.chain(statement.source, each) for each in statement.local_imports)
-
-
-def _has_hidden_state(name: Ref) -> bool:
-    return any(name[: len(start)] == start for start in _STATEFUL) and name[-1] not in _OWN_STATE

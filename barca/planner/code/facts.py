@@ -7,12 +7,13 @@ missed one is a stale result. Nothing here recurses, since a method chain or a s
 import ast
 import copy
 import re
-import symtable
-import warnings
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from barca.planner.code import quoting
+from barca.planner.code.iterators import READERS, read_through
+from barca.planner.code.libraries import is_setter
+from barca.planner.code.scopes import free_in_comprehensions, global_names, mangled
 from barca.planner.code.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
 from barca.planner.code.source import Definition, Function, Ref, Statement, dotted
 from barca.planner.hashing import digest
@@ -35,20 +36,16 @@ _MUTATORS = frozenset(
     "setdefault sort update".split()
 )
 _ONLY_REPORT = frozenset(["print", "debug", "info", "warn", "warning", "error", "exception", "critical"])
-_SETTER = re.compile(
-    r"(set|use|seed|manual_seed|register|configure|enable|disable|load_dotenv)(_|err|locale|context|$)"
-)
 _WORD = re.compile(r"[^\W\d]\w*")
-_DOTTED = r"[^\W\d]\w*(?:\.\w+)*"
-_FORMULA = re.compile(r"[^\n'\"~]*[\w)] *~ *[\w(].*")
-"""Such as `y ~ scale(x)`, whose names a statistics library looks up among its caller's."""
-_GENERICS = frozenset("Union Optional Annotated list List dict Dict tuple Tuple Sequence Mapping".split())
 ANYTHING: Ref = ("",)
 """Stands for an object that is changed but has no plain name, as in `a["x"]["y"] = 1`."""
 
 # When a piece of a statement is evaluated: at import, at import inside a call, or in a function's body.
 _NOW, _IN_CALL, _LATER = range(3)
 _Pieces = list[tuple[ast.AST, int]]
+# Built once, since every node is tested against them.
+_PARTS, _SCOPES = ast.Attribute | ast.Subscript, Definition | ast.Lambda
+_ASSIGNMENTS, _OUTER_NAMES = ast.Assign | ast.AnnAssign, ast.Global | ast.Nonlocal
 
 
 class Facts:
@@ -61,6 +58,11 @@ class Facts:
         self, statement: Statement, dropped: tuple[int, ...], harmless: frozenset[str], wrappers: bool = True
     ) -> None:
         self.uses: set[Ref] = set()
+        self.calls: set[Ref] = set()  # of those, the ones that it calls, now or later
+        self.holds: set[Ref] = set()  # and the ones that it does anything else with
+        self.consumes: set[Ref] = set()  # read through while the module is imported
+        self.hints: set[Ref] = set()  # quoted in its functions' annotations
+        self.annotated: set[str] = set()  # its functions and classes that have annotations
         self.runs: set[Ref] = set()  # called, or passed to a call, while the module is imported
         self.passes: set[Ref] = set()  # of those, the ones passed
         self.trusts: set[Ref] = set()  # methods called at import whose names, like `get`, sound harmless
@@ -78,6 +80,7 @@ class Facts:
         self.loops_over_names = True  # each comprehension, if any, reads a plain name
         self._loop_variables: set[str] = set()
         self._loops = 0
+        self._classes: list[str] = []
         self._made_from = (statement, dropped, harmless)
         self._harmless, self._wrappers, self._has_wrapper = harmless, wrappers, False
         tree = statement.tree
@@ -95,14 +98,21 @@ class Facts:
         self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
         self._visible: set[str] | None = None
         if isinstance(tree, Definition):
-            self._visible = _global_names(text) | {i.name for i in statement.local_imports}
+            self._visible = global_names(text) | {i.name for i in statement.local_imports}
         self._walk(tree)
         if self._loops > 1:
             self._add_hidden_globals(tree)
+        if self._classes and "__" in text:
+            self._add_mangled_names()
         self.runs_items = any(ref[0] in self._loop_variables for ref in self.runs)  # `[f() for f in ALL]`
         thrown_away = statement.binds == ["_"] and not isinstance(tree, Definition)
         if self.runs and (thrown_away or (isinstance(tree, ast.Expr) and not self.changes)):
             self.changes.add(ANYTHING)
+
+    @property
+    def acts(self) -> bool:
+        """Whether it calls or changes anything while the module is imported."""
+        return bool(self.runs or self.changes or self.decorators or self.trusts)
 
     @cached_property
     def as_decorator(self) -> "Facts | None":
@@ -118,9 +128,14 @@ class Facts:
         """From Python 3.12, a comprehension's variable hides from `symtable` a global that another reads."""
         if self._visible is None:
             return
-        if hidden := (_free_in_comprehensions(tree) & self._loop_variables) - self._visible:
+        if hidden := (free_in_comprehensions(tree) & self._loop_variables) - self._visible:
             self._visible |= hidden
             self._walk(tree)
+
+    def _add_mangled_names(self) -> None:
+        used = (self.uses, self.calls, self.holds, self.consumes, self.hints, self.runs, self.passes)
+        for refs in (*used, self.trusts, self.decorators, self.changes, self.changes_later, self.assigns):
+            refs |= {tuple(mangled(name, owner) for name in ref) for ref in refs for owner in self._classes}
 
     def _visit(self, node: ast.AST, when: int) -> _Pieces:
         """Notes what `node` says, and returns the pieces of it that are still to be visited."""
@@ -132,7 +147,7 @@ class Facts:
             if not isinstance(node.ctx, ast.Store):
                 self._use((node.id,), when)
             return []
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        if isinstance(node, _PARTS) and not isinstance(node.ctx, ast.Load):
             self._change(node.value, when)
             if isinstance(node, ast.Attribute) and dotted(node.value) != ("self",):
                 self.patches = True
@@ -140,13 +155,13 @@ class Facts:
         if isinstance(node, ast.Attribute) and (ref := dotted(node)):
             self._use(ref, when)
             return []
-        if isinstance(node, Definition | ast.Lambda):
+        if isinstance(node, _SCOPES):
             return self._visit_definition(node, when)
+        if when == _NOW and type(node) in READERS:
+            self.consumes.update(read_through(node))
         if isinstance(node, ast.Call):
-            if dotted(node.func) == ("vars",) and node.args:  # with none, it would see the whole module
-                return [(argument, when) for argument in node.args]
-            when = _IN_CALL if self._note_call(node, when) else when
-        elif isinstance(node, ast.Expr):
+            return self._visit_call(node, when)
+        if isinstance(node, ast.Expr):
             self._note_dropped_value(node.value, when)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             self._use((node.target.id,), when)
@@ -155,35 +170,53 @@ class Facts:
             self._loops += 1
             self.loops_over_names &= bool(dotted(node.iter))
             self._loop_variables.update(n.id for n in ast.walk(node.target) if isinstance(n, ast.Name))
-        elif isinstance(node, ast.Assign) and when == _NOW and _is_type_alias(node.value):
-            self.uses.update(_quoted_types(node.value))
-        elif isinstance(node, ast.Global | ast.Nonlocal):
+        elif when == _NOW and isinstance(node, _ASSIGNMENTS):
+            if node.value and quoting.is_type_alias(node):
+                self.uses.update(quoting.in_annotation(node.value))
+        elif isinstance(node, _OUTER_NAMES):
             self.remembers = True
         return [(child, when) for child in ast.iter_child_nodes(node)]
 
     def _note_text(self, text: str) -> None:
         self.words.update(_WORD.findall(text))
         if "@" in text:
-            self.quoted.update(_refs(rf"(?<!\w)@({_DOTTED})", text))
-        if "~" in text and "(" in text and _FORMULA.fullmatch(text):
+            self.quoted.update(quoting.in_query(text))
+        if "~" in text and quoting.is_formula(text):
             self.queries = True
-            self.quoted.update(_refs(rf"{_DOTTED}(?=\()|\w+(?:\.\w+)+", text))
+            self.quoted.update(quoting.in_formula(text))
 
-    def _use(self, ref: Ref, when: int) -> None:
+    def _use(self, ref: Ref, when: int, called: bool = False) -> None:
         if when != _LATER or self._is_global(ref):
             self.uses.add(("globals",) if ref == ("locals",) and when != _LATER else ref)
+            if called:
+                self.calls.add(ref)
+            if not called or "__annotations__" in ref:
+                self.holds.add(ref)
             if when == _IN_CALL:
                 self.runs.add(ref)
+
+    def _visit_call(self, call: ast.Call, when: int) -> _Pieces:
+        ref = dotted(call.func)
+        if ref == ("vars",) and call.args:  # with none, it would see the whole module
+            return [(argument, when) for argument in call.args]
+        when = _IN_CALL if self._note_call(call, ref, when) else when
+        pieces: _Pieces = [(argument, when) for argument in (*call.args, *call.keywords)]
+        if not ref:
+            return [*pieces, (call.func, when)]
+        self._use(ref, when, called=True)
+        return pieces
 
     def _visit_definition(self, node: Definition | ast.Lambda, when: int) -> _Pieces:
         pieces: _Pieces = [(parameter, when) for parameter in getattr(node, "type_params", ())]
         for decorator in getattr(node, "decorator_list", ()):
             pieces += self._visit_decorator(decorator, when)
         if isinstance(node, ast.ClassDef):
+            self._classes.append(node.name)
             for member in node.body:
                 if isinstance(member, ast.AnnAssign) and isinstance(member.target, ast.Name):
                     self.words.add(member.target.id)
-                    self.uses.update(_quoted_types(member.annotation))
+                    self.uses.update(quoting.in_annotation(member.annotation))
+                    self.annotated.add(node.name)
             pieces += [(base, max(when, _IN_CALL)) for base in (*node.bases, *node.keywords)]
             return pieces + [(member, when) for member in node.body]
         pieces.append((node.args, when))
@@ -192,6 +225,7 @@ class Facts:
         if isinstance(node, ast.Lambda):
             return [*pieces, (node.body, when)]
         self.defines.add(node.name)
+        self._note_annotations(node)
         if node.returns:
             pieces.append((node.returns, when))
         if when == _LATER and self._is_wrapper(node):
@@ -203,6 +237,15 @@ class Facts:
             isinstance(inner, ast.Subscript) and isinstance(inner.ctx, ast.Store) for inner in ast.walk(node)
         )
         return pieces + [(child, _LATER) for child in node.body]
+
+    def _note_annotations(self, function: Function) -> None:
+        given = function.args
+        parameters = (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)
+        for annotation in (function.returns, *[each.annotation for each in parameters if each]):
+            if annotation:
+                self.annotated.add(function.name)
+                if not isinstance(annotation, ast.Name):
+                    self.hints.update(quoting.in_annotation(annotation))
 
     def _visit_decorator(self, decorator: ast.expr, when: int) -> _Pieces:
         call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
@@ -220,9 +263,9 @@ class Facts:
         called = self._made_from[0].text.count(function.name + "(") > 1
         return bool(wraps or function.args.vararg) and not called
 
-    def _note_call(self, call: ast.Call, when: int) -> bool:
+    def _note_call(self, call: ast.Call, ref: Ref | None, when: int) -> bool:
         """Returns whether the call runs at import and could change what it is given."""
-        name, ref = last_name(call.func), dotted(call.func)
+        name = last_name(call.func)
         self.queries |= name in QUERY_CALLS
         self.patches |= name in ("setattr", "delattr")
         if isinstance(call.func, ast.Attribute) and name in _MUTATORS:
@@ -278,7 +321,9 @@ class Facts:
         self.remembers |= ref[0] == "cls"
 
     def _is_global(self, ref: Ref) -> bool:
-        return self._visible is None or ref[0] in self._visible
+        if self._visible is None or ref[0] in self._visible:
+            return True
+        return ref[0][:2] == "__" and any(mangled(ref[0], owner) in self._visible for owner in self._classes)
 
 
 _known: dict[tuple[str, int, tuple[int, ...], frozenset[str]], Facts] = {}
@@ -291,10 +336,6 @@ def facts_of(statement: Statement, dropped: tuple[int, ...], harmless: frozenset
     if facts is None:
         facts = _known[key] = Facts(statement, dropped, harmless)
     return facts
-
-
-def is_setter(name: str) -> bool:
-    return name != "set" and bool(_SETTER.match(name))
 
 
 def _syntax_digest(tree: ast.AST) -> str:
@@ -315,54 +356,3 @@ def _syntax_digest(tree: ast.AST) -> str:
         else:
             words.append(repr(item))
     return digest(*words)
-
-
-def _refs(pattern: str, text: str) -> list[Ref]:
-    return [tuple(name.split(".")) for name in re.findall(pattern, text)]
-
-
-def _is_type_alias(value: ast.expr) -> bool:
-    return isinstance(value, ast.Subscript) and last_name(value.value) in _GENERICS
-
-
-def _quoted_types(annotation: ast.expr) -> Iterable[Ref]:
-    """The names in a field's forward references, which a validation library will look up."""
-    waiting: list[ast.AST] = [annotation]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield from _refs(r"\w+(?:\.\w+)*", node.value)
-        elif not isinstance(node, ast.Call) and last_name(getattr(node, "value", node)) != "Literal":
-            waiting += ast.iter_child_nodes(node)
-
-
-def _free_in_comprehensions(tree: ast.AST) -> set[str]:
-    """The names that comprehensions read and do not bind."""
-    free: set[str] = set()
-    waiting: list[tuple[ast.AST, set[str]]] = [(tree, set())]
-    while waiting:
-        node, bound = waiting.pop()
-        if loops := getattr(node, "generators", None):
-            bound = bound | {n.id for loop in loops for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
-        elif bound and isinstance(node, ast.Name) and node.id not in bound:
-            free.add(node.id)
-        waiting += [(child, bound) for child in ast.iter_child_nodes(node)]
-    return free
-
-
-def _global_names(text: str) -> set[str]:
-    """The names that the bodies in a definition look up outside themselves."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tables = symtable.symtable(text, "<definition>", "exec").get_children()
-    except (SyntaxError, RecursionError):
-        return set(_WORD.findall(text))  # compiling the file will say what is wrong with it
-    names: set[str] = set()
-    while tables:
-        table = tables.pop()
-        if isinstance(table, symtable.Function):
-            names.update(table.get_globals())
-        else:
-            names.update(symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced())
-        tables += table.get_children()
-    return names

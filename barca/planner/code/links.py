@@ -19,6 +19,7 @@ class Links:
 
     def __init__(self, names: Names, loaded: list[Module]) -> None:
         self.names, self.loaded = names, loaded
+        self._annotations: dict[Statement, Meaning] = {}
         self._links: dict[Statement, Meaning] = {}
 
     def of(self, statement: Statement) -> Meaning:
@@ -27,14 +28,34 @@ class Links:
             links = self._links[statement] = self.through(statement, self.names.facts(statement).uses)
         return links
 
+    def annotations(self, statement: Statement) -> Meaning:
+        """What gives a meaning to the annotations that it could show to a library.
+
+        Those of a plain function stay unseen for as long as it is only ever called.
+        """
+        if statement in self._annotations:
+            return self._annotations[statement]
+        names, links, facts = self.names, self.of(statement), self.names.facts(statement)
+        found = self._annotations[statement] = Meaning([], [], [], [])
+        shown = [each for ref in facts.holds for each in names.meaning_in(statement, ref).statements]
+        if facts.shape != "function" or facts.annotated - {statement.label}:
+            shown.append(statement)
+        for each in shown + links.statements if links.modules else shown:
+            if (its := names.facts(each)).annotated:
+                quoted = self.through(each, its.hints)
+                found.statements.extend((*each.source.postponing, *quoted.statements, *quoted.export_lists))
+                found.external.extend(quoted.external)
+        return found
+
     def through(self, statement: Statement, refs: Iterable[Ref]) -> Meaning:
         """What some of a statement's names lead to."""
-        links = Meaning([], [], [])
+        links = Meaning([], [], [], [])
         for ref in refs:
             found = self.names.meaning_in(statement, ref)
             links.statements.extend(found.statements)
             links.modules.extend(found.modules)
             links.external.extend(found.external)
+            links.export_lists.extend(found.export_lists)
         if ("barca", "duckdb_connection") in links.external:
             links.external.append(("duckdb", "default_connection"))
         if any(ref[:2] in _SEE_THE_MODULE for ref in links.external):

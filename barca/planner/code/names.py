@@ -19,6 +19,7 @@ class Meaning(NamedTuple):
     statements: list[Statement]  # that bind it, the imports on the way included
     modules: list[Module]  # when it is a first-party module itself
     external: list[Ref]  # its full names in Python or an installed package
+    export_lists: list[Statement]  # each `__all__` that has a say in it
 
     @property
     def size(self) -> int:
@@ -31,13 +32,14 @@ class Names:
         self._meanings: dict[tuple[Source, Ref], Meaning] = {}
         self._facts: dict[Statement, Facts] = {}
         self._decorators: dict[Statement, dict[int, str]] = {}
+        self._has_strings: dict[Module, bool] = {}
         self._harmless: dict[Source, frozenset[str]] = {}
         self._executing: dict[Module, list[Statement]] = {}
 
     def meaning(self, source: Source, ref: Ref) -> Meaning:
         meaning = self._meanings.get((source, ref))
         if meaning is None:
-            meaning = self._meanings[source, ref] = Meaning([], [], [])
+            meaning = self._meanings[source, ref] = Meaning([], [], [], [])
             self._in_source(source, ref, meaning, set())
             if not any(meaning) and hasattr(builtins, ref[0]):
                 meaning.external.append(("builtins", *ref))
@@ -48,10 +50,16 @@ class Names:
         meaning = self.meaning(statement.source, ref)
         local = [imported for imported in statement.local_imports if imported.name == ref[0]]
         if local:
-            meaning = Meaning(meaning.statements[:], meaning.modules[:], meaning.external[:])
+            meaning = Meaning._make(each[:] for each in meaning)
             for imported in local:
                 self._through(statement.source, imported, ref[1:], meaning, set())
         return meaning
+
+    def export_list(self, module: Module) -> list[Statement]:
+        source = module.source
+        return (
+            self.meaning(source, ("__all__",)).statements if source and "__all__" in source.bindings else []
+        )
 
     def barca_name(self, meaning: Meaning) -> str | None:
         """`asset` for something that is `barca.asset`, under whatever alias."""
@@ -89,9 +97,17 @@ class Names:
             self._executing[module] = [
                 statement
                 for statement, facts in zip(statements, map(self.facts, statements), strict=True)
-                if facts.runs or facts.changes or facts.decorators or facts.trusts or statement.imports
+                if facts.acts or facts.consumes or statement.imports
             ]
         return self._executing[module]
+
+    def has_string_annotations(self, module: Module) -> bool:
+        if module not in self._has_strings:
+            source = module.source
+            self._has_strings[module] = source is not None and (
+                bool(source.postponing) or any(self.facts(each).hints for each in source.statements)
+            )
+        return self._has_strings[module]
 
     def _harmless_in(self, source: Source) -> frozenset[str]:
         """The pure built-ins that the file does not shadow, and its names for Barca's helpers."""
@@ -130,9 +146,10 @@ class Names:
         into: Meaning,
         seen: set[tuple[Source, Ref]],
     ) -> None:
+        chain: list[Module] = []
         if imported.module == ("barca",):
             exports = ref[0] in barca.__all__ and not bound
-        elif self.modules.chain(statement.source, imported):
+        elif chain := self.modules.chain(statement.source, imported):
             exports = True
         else:
             exports = not bound and not hasattr(builtins, ref[0])
@@ -141,6 +158,8 @@ class Names:
             self._through(statement.source, imported, ref, into, seen)
         if into.size > before:
             into.statements.append(statement)
+            if chain and _all_decides(chain[-1].source, ref[0]):
+                into.export_lists.extend(self.export_list(chain[-1]))
 
     def _through(
         self, source: Source, imported: Import, rest: Ref, into: Meaning, seen: set[tuple[Source, Ref]]
@@ -174,6 +193,13 @@ class Names:
             and (ref[0] == "__dict__" or "__getattr__" in source.bindings)
         ):
             into.modules.append(module)
+
+
+def _all_decides(source: Source | None, name: str) -> bool:
+    """Whether `import *` may treat the name otherwise than it would with no `__all__`."""
+    if not source or "__all__" not in source.bindings or name == "__all__":
+        return False
+    return source.exported is None or (name in source.exported) == name.startswith("_")
 
 
 def _hides_its_module(package: Source, name: str) -> bool:

@@ -42,6 +42,7 @@ class Reach:
         self._names, self._module = names, module
         self._links = Links(names, loaded)
         self._effects = Effects(self._links)
+        self._has_strings = any(map(names.has_string_annotations, loaded))
         self._shared = self._closure(self._effects.everywhere, {})
 
     def may_change(self, statement: Statement) -> bool:
@@ -71,6 +72,8 @@ class Reach:
                 named = [s for each in querying for s in self._named(each, words, quoted)]
                 reached = self._closure(named, reached)
         external = {ref for statement in reached for ref in self._links.of(statement).external}
+        if self._has_strings:
+            external.update(ref for each in reached for ref in self._links.annotations(each).external)
         return Code(
             parts=self._digests(step, reached) | self._order(reached) | self._versions(external),
             places=frozenset([(s.source.path, s.line) for s in reached]),
@@ -80,7 +83,12 @@ class Reach:
         )
 
     def _closure(self, starts: Iterable[Statement], known: dict[Statement, None]) -> dict[Statement, None]:
-        return self._links.closure(starts, known, self._effects.changers)
+        return self._links.closure(starts, known, self._implied_by)
+
+    def _implied_by(self, statement: Statement) -> list[Statement]:
+        """What counts with a statement although none of its names leads there."""
+        implied = self._effects.changers(statement) + self._links.of(statement).export_lists
+        return implied + self._links.annotations(statement).statements if self._has_strings else implied
 
     def _remembers(self, statement: Statement) -> bool:
         facts, effects = self._names.facts(statement), self._effects

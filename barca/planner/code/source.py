@@ -13,12 +13,14 @@ from importlib.util import decode_source
 from typing import Any, NamedTuple
 
 from barca.errors import UsageError
+from barca.planner.code.scopes import mangled
 from barca.planner.hashing import bytes_digest
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 Ref = tuple[str, ...]
 """A dotted name as written: `lib.scale` is `("lib", "scale")`."""
+_POSTPONED = ("__future__", "annotations")
 
 
 class Import(NamedTuple):
@@ -82,6 +84,20 @@ class Source:
         return self._attributes[name]
 
     @cached_property
+    def postponing(self) -> list[Statement]:
+        """The import, if any, that turns the file's annotations into strings."""
+        return [s for s in self.statements if s.imports and s.imports[0].target == _POSTPONED]
+
+    @cached_property
+    def exported(self) -> frozenset[object] | None:
+        """`__all__`, if it is a list of literals that the file does nothing else with."""
+        value = getattr(self.bindings["__all__"][0].tree, "value", None)
+        if self.data.count(b"__all__") > 1 or not isinstance(value, ast.List | ast.Tuple):
+            return None
+        names = frozenset(item.value if isinstance(item, ast.Constant) else None for item in value.elts)
+        return None if None in names else names
+
+    @cached_property
     def code(self) -> bytes:
         """The marshalled module, which saves each worker from compiling it."""
         return marshal.dumps(self._compile(self.data, 0))
@@ -119,10 +135,14 @@ class Source:
                 statement.binds += _bound(node)
         statement.binds += [imported.name for imported in statement.imports]
         if "import" in text or "global" in text:
+            classes = []
             for node in ast.walk(tree):
-                if isinstance(node, ast.Global):
-                    statement.binds += node.names
-                    self.declared_global.update(node.names)
+                if isinstance(node, ast.ClassDef):
+                    classes.append(node.name)
+                elif isinstance(node, ast.Global):
+                    names = node.names + [mangled(name, owner) for name in node.names for owner in classes]
+                    statement.binds += names
+                    self.declared_global.update(names)
                 elif isinstance(node, ast.Import | ast.ImportFrom):
                     statement.local_imports += [i for i in _imports(node) if i not in statement.imports]
         if not self.statements and isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
