@@ -1,12 +1,13 @@
 """What a name in a file stands for, followed through imports to the statements that bind it."""
 
 import builtins
+from functools import cached_property
 from typing import NamedTuple
 
 import barca
 from barca.planner.code.facts import PURE_BUILTINS, Facts, facts_of
 from barca.planner.code.modules import Module, Modules
-from barca.planner.code.source import Function, Import, Ref, Source, Statement, dotted
+from barca.planner.code.source import Import, Ref, Source, Statement
 
 NODE_KINDS = ("asset", "task", "sensor", "check")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
@@ -26,15 +27,40 @@ class Meaning(NamedTuple):
         return len(self.statements) + len(self.modules) + len(self.external)
 
 
+class _Studied:
+    """What is known of a file's statements. It holds for as long as its decorators mean the same."""
+
+    def __init__(self, source: Source, decorators: dict[Ref, str | None]) -> None:
+        self.source, self.meanings = source, decorators
+        self.decorators = {each: _barcas_decorators(each, decorators) for each in source.statements}
+        self._harmless = _harmless_in(source)
+        self._facts: dict[Statement, Facts] = {}
+
+    def facts(self, statement: Statement) -> Facts:
+        facts = self._facts.get(statement)
+        if facts is None:
+            dropped = tuple(self.decorators[statement])
+            facts = self._facts[statement] = facts_of(statement, dropped, self._harmless)
+        return facts
+
+    @cached_property
+    def executing(self) -> list[Statement]:
+        found = ((each, self.facts(each)) for each in self.source.statements if not each.is_import)
+        return [each for each, facts in found if facts.acts or facts.consumes or each.imports]
+
+    @cached_property
+    def has_string_annotations(self) -> bool:
+        return bool(self.source.postponing) or any(self.facts(each).hints for each in self.source.statements)
+
+
+_studied_before: dict[str, _Studied] = {}
+
+
 class Names:
     def __init__(self, modules: Modules) -> None:
         self.modules = modules
         self._meanings: dict[tuple[Source, Ref], Meaning] = {}
-        self._facts: dict[Statement, Facts] = {}
-        self._decorators: dict[Statement, dict[int, str]] = {}
-        self._has_strings: dict[Module, bool] = {}
-        self._harmless: dict[Source, frozenset[str]] = {}
-        self._executing: dict[Module, list[Statement]] = {}
+        self._studied: dict[Source, _Studied] = {}
 
     def meaning(self, source: Source, ref: Ref) -> Meaning:
         meaning = self._meanings.get((source, ref))
@@ -67,57 +93,27 @@ class Names:
 
     def decorators(self, statement: Statement) -> dict[int, str]:
         """Barca's decorators on a function, by position."""
-        if statement not in self._decorators:
-            self._decorators[statement] = self._find_decorators(statement)
-        return self._decorators[statement]
-
-    def _find_decorators(self, statement: Statement) -> dict[int, str]:
-        found = {}
-        if isinstance(statement.tree, Function):
-            for position, decorator in enumerate(statement.tree.decorator_list):
-                ref = dotted(getattr(decorator, "func", decorator))
-                name = self.barca_name(self.meaning(statement.source, ref)) if ref else None
-                if name in _BARCA_DECORATORS:
-                    found[position] = name
-            if set(found.values()) == {"unsafe"} and statement.tree.decorator_list[1:]:
-                return {}  # a helper, whose other decorators must not be taken for a step's
-        return found
+        return self._study(statement.source).decorators[statement]
 
     def facts(self, statement: Statement) -> Facts:
-        facts = self._facts.get(statement)
-        if facts is None:
-            dropped, harmless = tuple(self.decorators(statement)), self._harmless_in(statement.source)
-            facts = self._facts[statement] = facts_of(statement, dropped, harmless)
-        return facts
+        return self._study(statement.source).facts(statement)
 
     def executing(self, module: Module) -> list[Statement]:
         """The statements that do more, at import, than bind a name."""
-        if module not in self._executing:
-            statements = [s for s in module.source.statements if not s.is_import] if module.source else []
-            self._executing[module] = [
-                statement
-                for statement, facts in zip(statements, map(self.facts, statements), strict=True)
-                if facts.acts or facts.consumes or statement.imports
-            ]
-        return self._executing[module]
+        return self._study(module.source).executing if module.source else []
 
     def has_string_annotations(self, module: Module) -> bool:
-        if module not in self._has_strings:
-            source = module.source
-            self._has_strings[module] = source is not None and (
-                bool(source.postponing) or any(self.facts(each).hints for each in source.statements)
-            )
-        return self._has_strings[module]
+        return module.source is not None and self._study(module.source).has_string_annotations
 
-    def _harmless_in(self, source: Source) -> frozenset[str]:
-        """The pure built-ins that the file does not shadow, and its names for Barca's helpers."""
-        if source not in self._harmless:
-            ours = {i.name for i in source.imports if not i.level and i.module[0] == "barca"}
-            if "*" in ours:
-                ours.update(name for name in barca.__all__ if name not in source.bindings)
-            ours -= {*source.ambiguous, "parallel", "parallel_map"}
-            self._harmless[source] = (PURE_BUILTINS | {"print"}).difference(source.bindings) | ours
-        return self._harmless[source]
+    def _study(self, source: Source) -> _Studied:
+        studied = self._studied.get(source)
+        if studied is None:
+            meanings = {ref: self.barca_name(self.meaning(source, ref)) for ref in source.decorators}
+            studied = _studied_before.get(source.path)
+            if not (studied and studied.source is source and studied.meanings == meanings):
+                studied = _studied_before[source.path] = _Studied(source, meanings)
+            self._studied[source] = studied
+        return studied
 
     def _in_source(self, source: Source, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
         if (source, ref) in seen:
@@ -193,6 +189,22 @@ class Names:
             and (ref[0] == "__dict__" or "__getattr__" in source.bindings)
         ):
             into.modules.append(module)
+
+
+def _barcas_decorators(statement: Statement, meanings: dict[Ref, str | None]) -> dict[int, str]:
+    names = [meanings[ref] if ref else None for ref in statement.decorators]
+    found = {position: name for position, name in enumerate(names) if name and name in _BARCA_DECORATORS}
+    is_helper = set(found.values()) == {"unsafe"} and names[1:]  # whose other decorators are not a step's
+    return {} if is_helper else found
+
+
+def _harmless_in(source: Source) -> frozenset[str]:
+    """The pure built-ins that the file does not shadow, and its names for Barca's helpers."""
+    ours = {i.name for i in source.imports if not i.level and i.module[0] == "barca"}
+    if "*" in ours:
+        ours.update(name for name in barca.__all__ if name not in source.bindings)
+    ours -= {*source.ambiguous, "parallel", "parallel_map"}
+    return (PURE_BUILTINS | {"print"}).difference(source.bindings) | ours
 
 
 def _all_decides(source: Source | None, name: str) -> bool:

@@ -47,6 +47,12 @@ class Statement:
         return isinstance(self.tree, ast.Import | ast.ImportFrom)
 
     @property
+    def decorators(self) -> list[Ref | None]:
+        """For a function, the name of each that has one."""
+        decorators = self.tree.decorator_list if isinstance(self.tree, Function) else ()
+        return [dotted(getattr(each, "func", each)) for each in decorators]
+
+    @property
     def label(self) -> str:
         return self.binds[0] if self.binds else ""
 
@@ -82,6 +88,10 @@ class Source:
             paths = re.findall(rf"\b{re.escape(name)}\.([\w.]+)", source_text(self.data))
             self._attributes[name] = [path.split(".") for path in sorted(set(paths))]
         return self._attributes[name]
+
+    @cached_property
+    def decorators(self) -> set[Ref]:
+        return {ref for statement in self.statements for ref in statement.decorators if ref}
 
     @cached_property
     def postponing(self) -> list[Statement]:
