@@ -1,8 +1,8 @@
 """What a run and its workers say to each other.
 
-Work goes out as the argument of a Ray task. Everything else goes over a socket per worker: a
-result is on its way before the next step starts, so the run always knows which step a worker is
-in, even when that step crashes or never lets go of the interpreter.
+Work goes out as the argument of a Ray task, or to one that is `Waiting` for it. Everything else goes
+over a socket per worker: a result is on its way before the next step starts, so the run always knows
+which step a worker is in, even when that step crashes or never lets go of the interpreter.
 """
 
 import os
@@ -177,6 +177,12 @@ class Seen(Struct, tag=4, array_like=True):
     reads: Reads
 
 
+class Waiting(Struct, tag=8, array_like=True):
+    """The task that warmed this worker stays on, for a `Chunk` on the socket or None to end it."""
+
+    task: int
+
+
 # From a worker on another node, for the pool alone.
 
 
@@ -197,6 +203,6 @@ class Ended(Struct, tag=7, array_like=True):
     task: int
 
 
-Report = Began | Result | FanOut | Seen | Piece | Ready | Ended
+Report = Began | Result | FanOut | Seen | Waiting | Piece | Ready | Ended
 VANISHED = "(in the object store)"
 """As `Result.damaged`: a large result went with its node before it was written."""

@@ -9,6 +9,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent import futures
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -18,7 +19,7 @@ from barca.planner.nodes import Needs
 from barca.runtime.cluster import LOGICAL_CPUS
 from barca.runtime.dispatch.output import Lines, Printed
 from barca.runtime.family import kill_group
-from barca.runtime.messages import Report, Setup, frame
+from barca.runtime.messages import Report, Setup, Waiting, frame
 from barca.runtime.worker.channel import FINISH
 from barca.runtime.worker.task import perform
 
@@ -79,6 +80,8 @@ class Pool:
         self._tasks = 0
         self._functions: dict[Shape, Any] = {}
         self._ended: deque[tuple[int, BaseException | None]] = deque()
+        self._going: dict[int, tuple[Any, Any]] = {}  # each task's two references, until its end is told
+        self._waiting: dict[int, Worker] = {}  # by the task that warmed it
         self._busy = False
         self.nested_reads: dict[int, set[str]] = {}  # by node, what its steps' own Ray tasks have read
         self._server = server
@@ -102,7 +105,17 @@ class Pool:
         near: Worker | None = None,
     ) -> tuple[int, Any]:
         """Start a Ray task. Returns its number, and the reference to the large value it may return."""
-        task, _, value = self._start(work, list(shared), (min(cpus, LOGICAL_CPUS), (), ""))
+        # An idle worker goes first, since it has imported the project.
+        if self._waiting and len(self.workers) <= len(self._going):
+            task, worker = self._waiting.popitem()
+            done, value = self._going[task]
+            if cpus == 1 and not shared:
+                worker.send(work)
+                return task, value
+            worker.send(None)
+            futures.wait([done.future()])  # or Ray would start another worker
+        task, done, value = self._start(work, list(shared), (min(cpus, LOGICAL_CPUS), (), ""))
+        self._going[task] = done, value
         return task, value
 
     def withdraw(self, task: int) -> bool:
@@ -200,10 +213,14 @@ class Pool:
     def _tell_reports(self, worker: Worker) -> None:
         start, unread = 0, worker.unread
         while (stop := start + 8 + int.from_bytes(unread[start : start + 8])) <= len(unread):
-            self._reported(worker, _decode(unread[start + 8 : stop]))
+            report = _decode(unread[start + 8 : stop])
+            if type(report) is Waiting:
+                self._waiting[report.task] = worker
+            else:
+                worker.used = True
+            self._reported(worker, report)
             start = stop
         del unread[:start]
-        worker.used |= start > 0
 
     def _reported(self, worker: Worker, report: Report) -> None:
         if self.listener:
@@ -211,7 +228,10 @@ class Pool:
 
     def _tell_ended(self) -> None:
         while self._ended and self.listener:
-            self.listener.ended(*self._ended.popleft())
+            task, error = self._ended.popleft()
+            del self._going[task]
+            self._waiting.pop(task, None)
+            self.listener.ended(task, error)
 
     def _tell_printed(self, stream: str, lines: Lines, data: bytes, end: bool) -> None:
         for printed in lines.feed(data, end):
@@ -246,6 +266,7 @@ class Pool:
 
     def _forget(self, worker: Worker) -> None:
         self.workers.remove(worker)
+        self._waiting = {task: each for task, each in self._waiting.items() if each is not worker}
         self._selector.unregister(worker.connection)
         worker.connection.close()
         for descriptor in worker.outputs:

@@ -14,7 +14,7 @@ from barca.runtime.dispatch.output import Printed
 from barca.runtime.dispatch.pool import Pool, Worker
 from barca.runtime.engine.expected import Expected
 from barca.runtime.engine.instance import Instance
-from barca.runtime.messages import Report, Warm
+from barca.runtime.messages import Report, Waiting, Warm
 from barca.runtime.project import Project
 
 _MAX_WARM_WORKERS = 8
@@ -94,6 +94,8 @@ class Spare:
         self._warming.discard(task)
 
     def reported(self, worker: Worker, report: Report) -> bool:
+        if isinstance(report, Waiting):
+            self._warming.discard(report.task)
         return False
 
     def printed(self, stream: str, printed: Printed) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
-from barca.runtime.messages import Chunk, Setup, Warm
+from barca.runtime.messages import Chunk, Setup, Waiting, Warm
 from barca.runtime.worker import hooks, nesting
 from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
@@ -26,12 +26,20 @@ class _Worker:
         self._address = address
         self._environ: dict[str, str] = {}
 
-    def warm(self, warm: Warm) -> None:
-        """Import packages ahead of a run, under the environment that it is expected to have."""
+    def await_run(self, task: int, warm: Warm) -> Chunk | None:
+        """The run's first work for this worker, which is spared the 3 ms of starting a Ray task."""
         # Held until every warming task has a worker of its own. One that came too late gets the run's setup.
         if isinstance(message := self._channel.received.get(), Setup):
             self._channel.received.put(message)
-            return
+            return None
+        self._warm(warm)
+        self._channel.send(Waiting(task))
+        _ = self.executor  # the setup comes first
+        chunk: Chunk | None = self._channel.received.get()
+        return chunk
+
+    def _warm(self, warm: Warm) -> None:
+        """Import packages ahead of a run, under the environment that it is expected to have."""
         self._set_environment(warm.environ)
         hooks.install(None)
         with suppress(OSError):
@@ -106,9 +114,8 @@ def perform(address: str, task: int, payload: bytes, shared: list[Any]) -> tuple
     worker, work = _joined(address), pickle.loads(payload)
     if isinstance(work, Warm):
         assert isinstance(worker, _Worker)
-        worker.warm(work)
-        return None, None
-    return None, worker.run(task, work, shared)
+        work = worker.await_run(task, work)
+    return None, worker.run(task, work, shared) if work else None
 
 
 def join_as_nested() -> None:
