@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -70,14 +71,19 @@ def test_a_request_that_is_repeated_with_its_key_is_one_run(served):
     assert len(project.lines("pings")) == 3
 
 
-def test_a_lost_reply_leaves_no_run_behind(served):
-    project, server = served
+@contextmanager
+def losing_a_reply(server, seems_older=False):
+    """The URL of a proxy, and the id of the run whose acceptance it lost."""
     lost = []
 
     class Proxy(BaseHTTPRequestHandler):
         def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if seems_older:
+                del self.headers["Idempotency-Key"]
             status, _, reply = server.request(self.command, self.path, body, **self.headers)
+            if seems_older:
+                reply = reply.replace(b"idempotency_keys", b"other")
             if self.command == "POST" and not lost:
                 lost.append(json.loads(reply)["run_id"])
             else:
@@ -87,9 +93,26 @@ def test_a_lost_reply_leaves_no_run_behind(served):
 
     with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        report = project.json("run", "ping", "--server", f"http://127.0.0.1:{proxy.server_port}")
+        yield f"http://127.0.0.1:{proxy.server_port}", lost
         proxy.shutdown()
+
+
+def test_a_lost_reply_leaves_no_run_behind(served):
+    project, server = served
+    with losing_a_reply(server) as (url, lost):
+        report = project.json("run", "ping", "--server", url)
     assert ([report["run_id"]], project.lines("pings")) == (lost, ["x"])
+
+
+def test_a_server_that_ignores_the_key_is_not_asked_twice(served, tmp_path):
+    project, server = served
+    with losing_a_reply(server, seems_older=True) as (url, lost):
+        for _ in "first", "taking over":
+            env = {"BARCA_ENGINE": "off", "_BARCA_BOOKMARK": str(tmp_path / "bookmark")}
+            assert (
+                "may have accepted the run" in project.error("run", "ping", "--server", url, **env)["error"]
+            )
+    assert (server.outcome(lost[0])["status"], project.lines("pings")) == ("success", ["x"])
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

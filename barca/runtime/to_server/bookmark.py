@@ -20,18 +20,18 @@ class Bookmark:
         self.key = os.path.basename(path) or os.urandom(16).hex()
         """The run is asked for with this, so that asking again starts no second one."""
         self.run_id, self.last_event, self.ended = "", "", False
+        self.key_is_heeded = False  # an older server ignores it
         self.is_taken_over = False
         with suppress(OSError, ValueError), open(path) as file:
-            self.run_id, self.last_event, self.ended = json.load(file)
+            self.run_id, self.last_event, self.ended, self.key_is_heeded = json.load(file)
             self.is_taken_over = True
 
     def save(self) -> None:
         """Without it, whoever takes over still finds the run by its key, and shows it from the start."""
+        text = json.dumps([self.run_id, self.last_event, self.ended, self.key_is_heeded])
         with suppress(OSError):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.write(
-                    descriptor, json.dumps([self.run_id, self.last_event, self.ended]).ljust(_SIZE).encode()
-                )
+                os.write(descriptor, text.ljust(_SIZE).encode())
             finally:
                 os.close(descriptor)

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from barca.errors import BarcaError, InfraError, UsageError, rebuilt
 from barca.runtime.line import READ_BYTES
@@ -56,11 +57,18 @@ class _Follower:
 
     def start(self, body: Document) -> None:
         """A server that is down is an error at once. One that may have the run is waited for."""
-        if not self._bookmark.is_taken_over:
-            self._server.request("GET", "/health")  # while Ctrl-C can still end the wait for a silent one
-            self._bookmark.save()
+        bookmark, ask = self._bookmark, partial(self._ask_for, body)
+        if not bookmark.is_taken_over:
+            health = self._server.request("GET", "/health")  # while Ctrl-C can still end the wait for it
+            bookmark.key_is_heeded = isinstance(health, dict) and "idempotency_keys" in health
+            bookmark.save()
+        elif not bookmark.key_is_heeded:
+            raise InfraError(
+                f"the engine was lost as it asked {self._server.url}, which may have accepted the run",
+                "See `barca queue --server` and `barca history --server`.",
+            )
         try:
-            accepted = self._server.patiently(lambda: self._ask_for(body), self._say)
+            accepted = self._server.patiently(ask, self._say) if bookmark.key_is_heeded else ask()
         except Unreachable as error:
             raise InfraError(
                 f"{error.message}, which may have accepted the run",
@@ -115,13 +123,13 @@ class _Follower:
 
     def _read(self) -> Document | None:
         """None if the stream broke before the run's outcome. Events that come together are shown together."""
-        bookmark, outcome, partial = self._bookmark, None, bytearray()
+        bookmark, outcome, unread = self._bookmark, None, bytearray()
         path = f"/runs/{bookmark.run_id}/events?after={bookmark.last_event}"
         with suppress(Unreachable), self._server.open("GET", path) as stream:
             while not outcome and (data := stream.read1(READ_BYTES)):
-                partial += data
+                unread += data
                 if b"\n" in data:
-                    whole, _, partial = partial.rpartition(b"\n\n")
+                    whole, _, unread = unread.rpartition(b"\n\n")
                     outcome = self._show(whole)
                     self._flush()
                     bookmark.save()
