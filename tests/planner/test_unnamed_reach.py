@@ -105,6 +105,9 @@ HARMLESS = {
     "a private attribute": "_A__x = <<1|2>>\nclass A:\n    def f(self): return self.__x" + step("A"),
     "a list read through": "A = list(map(str, [1]))\nB = sorted(A)[<<0|-1>>]" + step("A"),
     "settings read through": "import json\nA = json.load(open('a'))\nB = [<<1|2>> for _ in A]" + step("A"),
+    "dates read through": "import pandas as pd\nA = pd.date_range('2020', '2021')\nB = [<<1|2>> for _ in A]"
+    + step("A"),
+    "an object compared": "import pandas as pd\nA = pd.to_datetime('2020')\nB = max(A, <<1|2>>)" + step("A"),
     "an object measured": "def f(): ...\nA = f()\nB = len(A) + <<1|2>>" + step("A"),
     "a value of a known library": "import polars as pl\nA = pl.col('<<a|b>>')" + step("pl.col('c')"),
     "a library that the step does not use": "import shop\nA = shop.Session(<<1|2>>)" + step("1"),

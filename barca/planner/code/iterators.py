@@ -13,6 +13,7 @@ _MAKE_NONE = (
     | frozenset(
         "abs round range format get items keys values lower upper strip replace split splitlines "
         "read read_text readlines load loads safe_load listdir fetchall tolist to_list array DataFrame "
+        "Series Timestamp Timedelta date_range period_range arange linspace read_parquet col lit "
         "defaultdict OrderedDict partitions collect asset_ref".split()
     )
 )
@@ -25,7 +26,8 @@ def read_through(node: ast.AST) -> list[Ref]:
     if isinstance(node, ast.For | ast.comprehension):
         parts = [node.iter]
     elif isinstance(node, ast.Call) and last_name(node.func) in _READ_THROUGH:
-        parts = node.args
+        compares = last_name(node.func) in ("max", "min") and len(node.args) > 1
+        parts = [] if compares else node.args
     elif isinstance(node, ast.Compare) and any(isinstance(op, ast.In | ast.NotIn) for op in node.ops):
         parts = node.comparators
     elif isinstance(node, ast.Starred) or (
