@@ -54,7 +54,8 @@ def _report_crashes(argv: list[str]) -> None:
 
 
 def _run_here_or_start_engine(argv: list[str]) -> int:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if argv[:1] not in (["serve"], ["debug"]):  # which last, or run steps
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from barca.cli.main import main
     from barca.runtime.running import NeedsEngine
 

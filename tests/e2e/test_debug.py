@@ -187,3 +187,11 @@ def test_a_breakpoint_fails_a_run_at_once_and_stops_the_debugger(project, stop):
     assert "(Pdb) 42" in done.stdout and "it returned 1" in done.stderr
     if stop == "breakpoint()":
         assert project.value("curious", PYTHONBREAKPOINT="0") == {"k=a b": 1}
+
+
+def test_a_step_has_its_garbage_collected_as_in_a_run(project):
+    project.pipeline("import gc\n@asset()\ndef a(): trace('thresholds', gc.get_threshold())")
+    project.executed("a")
+    subprocess.run([BARCA, "debug", "a"], input=b"c\n", cwd=project.root, env=project.env, timeout=60)
+    in_a_run, here = project.lines("thresholds")
+    assert here == in_a_run
