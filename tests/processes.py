@@ -13,6 +13,10 @@ def process_named(pids, name):
     return pid
 
 
+def in_a_task(pids):
+    return [pid for pid in pids if _read(f"/proc/{pid}/comm").startswith("ray::perform")]
+
+
 def runner_of(project):
     """The process that has the project's ledger open."""
     ledger = str(project.root / ".barca/ledger/data.mdb")

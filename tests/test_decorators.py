@@ -50,3 +50,15 @@ def test_a_type_checker_sees_signatures_and_options(tmp_path):
         command, cwd=tmp_path, env={"MYPYPATH": HOME}, capture_output=True, text=True
     ).stdout
     assert [line.split(":")[1] for line in said.splitlines() if ": error:" in line] == ["8", "9", "10"], said
+
+
+def test_every_name_is_there_after_a_bare_import():
+    script = """import barca
+assert barca.errors.BarcaError is barca.BarcaError
+from barca import *
+assert all(globals()[name].__name__ == name for name in ("asset", "group", "parallel", "file_versions"))
+assert set(barca.__all__) <= globals().keys() & set(dir(barca))
+assert "run" not in globals() and barca.run is barca.api.run
+assert not hasattr(barca, "assets")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

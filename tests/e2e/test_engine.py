@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 from harness import alive, until
-from processes import process_named, processes_of
+from processes import in_a_task, process_named, processes_of
 
-from barca.runtime.family import descendants
+from barca.runtime.family import descendants, kill
 
 ONE_TASK = "@task()\ndef parent(): return os.getppid()"
 
@@ -92,6 +92,29 @@ def test_an_engine_is_replaced_when_packages_change_or_ray_dies(lone_project, tm
         assert engine() != second
     finally:
         barca("engine", "stop")
+
+
+@pytest.mark.parametrize(("weight", "killed"), [(1, False), (2, False), (1, True), (2, True)])
+def test_workers_that_wait_for_a_run_do_its_task_once_or_are_replaced(project, weight, killed):
+    project.pipeline(f"""
+        import ray
+        @task(weight={weight})
+        def once():
+            trace("workers", os.getpid())
+            return [os.getppid(), ray.get_runtime_context().get_assigned_resources()["CPU"]]
+    """)
+    waiting = []
+
+    def two_wait(engine):
+        waiting[:] = in_a_task(set(descendants(engine)) - {*map(int, project.lines("workers"))})
+        return len(waiting) >= 2
+
+    engine, _ = project.json("run", "once", "-o", "value", BARCA_CAPACITY="2")["final_output"]
+    until(lambda: two_wait(engine))
+    for pid in waiting if killed else ():
+        kill(pid)
+    assert project.json("run", "once", "-o", "value", BARCA_CAPACITY="2")["final_output"] == [engine, weight]
+    assert len(project.lines("workers")) == 2
 
 
 def test_an_engines_files_are_private_and_do_not_pile_up(project):
