@@ -7,7 +7,7 @@ up changes little, and a slow stretch of keys is noticed within a step or two.
 _LEASE_IN_DISPATCHES = 50
 _LONGEST_LEASE = 10
 """In usual leases."""
-_TASKS_LEFT_PER_WORKER = 3
+_TASKS_LEFT_PER_WORKER = 1.5
 _FIRST_GUESS = 0.0001
 _BETWEEN_STEPS = 0.00002
 """What a worker spends on a step outside the time that it reports."""

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
-_EXPORT_SECONDS = 0.4
+_EXPORT_SECONDS = 0.15
+"""A larger batch would outlast the workers' tasks, and leave them idle."""
 _MAX_PLANS = 20
 
 

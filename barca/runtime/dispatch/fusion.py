@@ -26,6 +26,8 @@ _GUESSED_LEASE = 0.3
 _FILL = 0.6
 """Of a lease. Steps take longer than they measure, since the run shares the cores with them."""
 _MAX_JOBS = 2000
+_SLACK = 0.1
+"""By how much a task may be overfilled to finish a chain, whose last steps would need a task of their own."""
 _CLAIM_RETRY_SECONDS = 0.05
 Call = list[Step]
 
@@ -96,7 +98,9 @@ class Fusion:
         inputs_here: dict[Step, int] = {}
         budget = 0.0
         following: list[Call] = []
-        while not calls or (budget < lease * _FILL and len(calls) < _MAX_JOBS):
+        while not calls or max(budget / (lease * _FILL), len(calls) / _MAX_JOBS) < 1 + _SLACK * bool(
+            following
+        ):
             if following:
                 call = following.pop()
             elif queue and share and self._may_join(queue[0][0].table, first):

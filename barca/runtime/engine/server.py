@@ -107,8 +107,10 @@ class Server:
                 lacks_standby = self._lacks_standby()
                 events = self._selector.select(_LULL_SECONDS if lacks_standby else min(idle_seconds / 4, 30))
                 if lacks_standby and not events and self._read_ahead():
-                    with suppress(OSError):
-                        self._fork_runner().connection.send(("rehearse",))
+                    self._fork_runner()
+                    for runner in self._runners:  # a spare that was forked in a hurry has not rehearsed
+                        with suppress(OSError):
+                            runner.connection.send(("rehearse",))
                 for key, _ in events:
                     if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
                         key.data()

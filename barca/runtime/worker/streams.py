@@ -49,9 +49,9 @@ class Streams:
     def end(self) -> None:
         """A step may have replaced, closed or detached the streams. The next gets sound ones."""
         try:
-            for stream in (sys.stdout, sys.stderr, *self._streams):
-                stream.flush()
             intact = sys.stdout is self._streams[0] and sys.stderr is self._streams[1]
+            for stream in self._streams if intact else (sys.stdout, sys.stderr, *self._streams):
+                stream.flush()
         except Exception:
             intact = False
         if not intact:
