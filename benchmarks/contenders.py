@@ -1,6 +1,7 @@
 """How each contender brings a project's target up to date. docs/benchmarks.md gives the reasons."""
 
 import json
+from contextlib import suppress
 
 from scratch import DRIVERS, Installation, expect, folder
 
@@ -20,9 +21,12 @@ class Contender(Installation):
         return self.call(self.bin, "python", "-c", code)[1].strip()
 
     def run_script(self, project, *arguments, env=None):
-        """Its seconds, and the JSON on its last line."""
+        """Its seconds, and its last line of JSON. Dagster may pass on what a step printed after that."""
         seconds, out = self.call(project.root, "python", *arguments, env=env)
-        return seconds, json.loads(out.rstrip().rpartition("\n")[2])
+        for line in reversed(out.splitlines()):
+            with suppress(json.JSONDecodeError):
+                return seconds, json.loads(line)
+        return seconds, None
 
 
 class Barca(Contender):

@@ -14,7 +14,9 @@ IDLE_SECONDS = 10
 _FLOOR_OF = {
     "First run, no engine up": "Ray's start and one task",
     "Each run of a burst": "A new Ray worker",
+    "Cached `get`": "`python -c pass`",
     "Cached `get` straight after an edit": "`python -c pass`",
+    "Cached `get` straight after a burst": "`python -c pass`",
     "Cached `get`, no engine up": "`python -c pass`",
 }
 
@@ -31,6 +33,10 @@ def _round(bench, project):
     times["`python -c pass`"] = barca.call(project.root, "python", "-c", "pass")[0]
     times["First run, no engine up"] = bench.after_pause(barca, barca.get, project)
     times["Each run of a burst"] = bench.after_pause(barca, mean_of_burst, barca, project)
+    times["Cached `get` straight after a burst"] = barca.get(project)
+    times["Cached `get`"] = bench.after_pause(barca, barca.get, project)
+    project.edit()
+    bench.after_pause(barca, barca.get, project)
     times["Cached `get` straight after an edit"] = barca.get(project)
     bench.engine.stop()
     times["Cached `get`, no engine up"] = barca.get(project)
