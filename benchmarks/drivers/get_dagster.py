@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -30,4 +31,5 @@ with dg.DagsterInstance.get() as instance:
     quiet = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
     for selection, partition in runs + [(whole, None)] * bool(whole):
         dg.materialize(assets, quiet, instance, selection=selection, partition_key=partition)
-    print(json.dumps(definitions.load_asset_value(target, instance=instance)))
+    # In one write and on a line of its own, since another process may still be passing on the steps' output.
+    os.write(1, f"\n{json.dumps(definitions.load_asset_value(target, instance=instance))}\n".encode())
