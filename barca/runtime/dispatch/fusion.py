@@ -26,8 +26,8 @@ _GUESSED_LEASE = 0.3
 _FILL = 0.6
 """Of a lease. Steps take longer than they measure, since the run shares the cores with them."""
 _MAX_JOBS = 2000
-_SLACK = 0.1
-"""By how much a task may be overfilled to finish a chain, whose last steps would need a task of their own."""
+_SLACK = 1.1
+"""A task may be overfilled to finish a chain, whose last steps would otherwise need a task of their own."""
 _CLAIM_RETRY_SECONDS = 0.05
 Call = list[Step]
 
@@ -98,9 +98,10 @@ class Fusion:
         inputs_here: dict[Step, int] = {}
         budget = 0.0
         following: list[Call] = []
-        while not calls or max(budget / (lease * _FILL), len(calls) / _MAX_JOBS) < 1 + _SLACK * bool(
-            following
-        ):
+        while True:
+            slack = _SLACK if following else 1
+            if calls and (budget >= lease * _FILL * slack or len(calls) >= _MAX_JOBS * slack):
+                break
             if following:
                 call = following.pop()
             elif queue and share and self._may_join(queue[0][0].table, first):
