@@ -52,3 +52,12 @@ def result(root):
     path = os.pathsep.join([os.path.dirname(barca.__path__[0]), "libs"])
     command = [sys.executable, "-SBc", "import pipeline; print(pipeline.v())"]
     return subprocess.check_output(command, cwd=root, env={"PYTHONPATH": path})
+
+
+def compiles(data):
+    """Python 3.14 refuses a comment that is not UTF-8, which earlier versions pass over."""
+    try:
+        compile(data, "pipeline.py", "exec")
+    except SyntaxError:
+        return False
+    return True

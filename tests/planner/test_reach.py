@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from sources import hashed, read, result, step, write
+from sources import compiles, hashed, read, result, step, write
 
 import barca
 
@@ -227,8 +227,12 @@ def test_a_comment_that_is_not_utf8_is_no_part_of_the_hash(tmp_path, line):
     plain = hashed(tmp_path, step("1"), False)
     lines = (tmp_path / "pipeline.py").read_text().splitlines()
     lines[line] += "  # café"
-    (tmp_path / "pipeline.py").write_bytes("\r\n".join(lines).encode("cp1252"))
-    assert read(tmp_path).find("v").code.parts == plain
+    (tmp_path / "pipeline.py").write_bytes(data := "\r\n".join(lines).encode("cp1252"))
+    if compiles(data):
+        assert read(tmp_path).find("v").code.parts == plain
+    else:
+        with pytest.raises(barca.BarcaError, match=f"pipeline.py:{line + 1}: SyntaxError: Non-UTF-8"):
+            read(tmp_path)
 
 
 def test_the_hash_holds_no_absolute_path(tmp_path):

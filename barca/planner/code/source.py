@@ -176,7 +176,7 @@ def parse(path: str, label: str, data: bytes) -> Source:
 
 
 def source_text(data: bytes) -> str:
-    """Python compiles a file whose comments are not UTF-8, but will not decode it."""
+    """Before 3.14, Python compiles a file whose comments are not UTF-8, but will not decode it."""
     try:
         return decode_source(data)
     except (SyntaxError, UnicodeDecodeError):
