@@ -11,6 +11,8 @@ import time
 from http.client import HTTPConnection
 from pathlib import Path
 
+from ports import free_port
+
 TOKEN = "a-token-for-the-tests"
 BARCA = str(Path(sys.executable).with_name("barca"))
 PRELUDE = """import os, time
@@ -95,11 +97,11 @@ class Project:
         self.started.append(process)
         return process
 
-    def serve(self, *flags, port=0, **env):
+    def serve(self, *flags, port=None, **env):
         """`barca serve` on a free port, once it answers. Later commands have its token."""
         self.env.setdefault("BARCA_TOKEN", TOKEN)
         log = self.outside / f"log{len(self.started)}"
-        process = self.start("serve", "--port", str(port), *flags, **env)
+        process = self.start("serve", "--port", str(free_port() if port is None else port), *flags, **env)
         until(lambda: "serving on" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         return Server(process, log)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import socketserver
 import subprocess
 import sys
@@ -16,18 +15,9 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from harness import until
+from ports import free_port, listening
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager

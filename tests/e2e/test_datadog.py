@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from harness import until
-from object_store import DIRECT, free_port, listening
+from object_store import DIRECT
+from ports import free_port, listening
 
 from barca.errors import UsageError
 from barca.runtime.datadog import agent as intake

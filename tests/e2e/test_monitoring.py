@@ -9,7 +9,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from harness import until
-from object_store import DIRECT, free_port
+from object_store import DIRECT
+from ports import free_port
 from prometheus_client.parser import text_string_to_metric_families
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus"

@@ -8,7 +8,8 @@ from contextlib import closing
 
 import pytest
 from harness import until
-from object_store import DIRECT, Proxy, endpoint, free_port, keys, request
+from object_store import DIRECT, Proxy, endpoint, keys, request
+from ports import free_port
 
 CHAIN = """
 @asset()

@@ -6,7 +6,8 @@ import signal
 
 import pytest
 from harness import TOKEN, Project, until
-from object_store import free_port, keys, new_bucket
+from object_store import keys, new_bucket
+from ports import free_port
 
 PIPELINE = """
 import polars as pl

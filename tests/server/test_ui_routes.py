@@ -39,7 +39,7 @@ def slow(): gate()
 
 
 def test_the_state_follows_the_sources_the_ledger_and_a_killed_run(project):
-    server = project.serve()
+    server = project.serve(port=0)
 
     def state():
         return server.json("GET", "/state")
