@@ -89,9 +89,8 @@ class Facts:
             return
         text = statement.text
         if dropped and isinstance(tree, Function):
-            text = text.split("\n", tree.lineno - statement.line)[
-                -1
-            ]  # which halves the parsing of a small step
+            # Without its decorators, which halves the parsing of a small step.
+            text = text.split("\n", tree.lineno - statement.line)[-1]
             tree = copy.copy(tree)
             tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
         self.digest, self.shape = _syntax_digest(tree), shape_of(tree)
