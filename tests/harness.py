@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from http.client import HTTPConnection
@@ -33,8 +35,9 @@ class Project:
     """A project folder, and a folder `outside` it (`OUT` in pipelines) that Barca does not watch."""
 
     def __init__(self, base, engines, root=None):
-        self.root, self.outside = root or base / "project", base / "outside"
-        self.outside.mkdir(parents=True)
+        self.root = root or base / "project"
+        (cache := Path.home() / ".cache").mkdir(exist_ok=True)
+        self.outside = Path(tempfile.mkdtemp(prefix="barca-test-", dir=cache))
         self.write("barca.toml", "")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("BARCA_", "PYTEST_", "RAY_"))}
         self.env |= {"BARCA_ENGINE_DIR": engines, "BARCA_POOL_SIZE": "2", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -115,6 +118,7 @@ class Project:
         for process in self.started:
             process.kill()
             process.wait()
+        shutil.rmtree(self.outside, ignore_errors=True)
 
 
 class Server:

@@ -11,14 +11,14 @@ from barca.config import load_settings
 from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.planner.scope import Request
+from barca.planner.snapshot import module_places
 from barca.runtime.calls import Replies
 from barca.runtime.narrating import Narrator
 from barca.runtime.questions import Occasion, Question
 from barca.runtime.questions.loading import ResultsOfRun
 from barca.runtime.reports.wording import Document
 from barca.runtime.running import Workers
-from barca.runtime.snapshot import module_places
-from barca.runtime.worker.finding import Places
+from barca.tracking.finding import Places
 
 
 class Where(Struct, kw_only=True):

@@ -15,6 +15,7 @@ from barca.planner.code.reach import Code
 from barca.planner.evidence import Digests
 from barca.planner.nodes import Edge
 from barca.planner.records import Artifact, Outcome, Reads
+from barca.planner.snapshot import Snapshot
 
 MARK = b"\0barca:" + os.urandom(4).hex().encode()
 """Starts a job's output in a worker's stdout and stderr, followed by `mark`'s numbers."""
@@ -30,24 +31,6 @@ def frame(payload: bytes) -> bytes:
 
 
 # From the run to a worker.
-
-
-class SourceFile(Struct):
-    data: bytes
-    code: bytes
-    statements: list[tuple[int, list[str]]]  # the first line of each, and the names it binds
-    has_nodes: bool
-    key_lines: frozenset[int]  # where a node's decorator computes its keys
-
-
-class Snapshot(Struct):
-    """The project as it was hashed."""
-
-    root: str
-    python_path: list[str]
-    search_path: list[str]
-    modules: dict[str, tuple[str | None, str | None]]  # name -> its file, and a package's folder
-    files: dict[str, SourceFile]
 
 
 class Setup(Struct):

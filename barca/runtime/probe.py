@@ -15,7 +15,7 @@ from typing import Any
 
 from barca import markers
 from barca.periods import MAX_KEYS
-from barca.runtime.messages import Snapshot
+from barca.planner.snapshot import Snapshot
 from barca.store.plain import NotPlain, loads_plain
 
 
@@ -44,8 +44,8 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
 
 
 def answer() -> None:
-    from barca.runtime.worker import importing
     from barca.runtime.worker.tracebacks import failure_of
+    from barca.tracking import importing
 
     snapshot, question, arguments = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "wb") as replies:

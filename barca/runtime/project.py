@@ -21,8 +21,8 @@ from barca.store.database import explained
 from barca.store.ledger import Ledger
 
 if TYPE_CHECKING:
+    from barca.planner.snapshot import Snapshot
     from barca.runtime.dispatch.gate import Gate
-    from barca.runtime.messages import Snapshot
 
 
 class Project:
@@ -55,7 +55,7 @@ class Project:
 
     @cached_property
     def snapshot(self) -> "Snapshot":
-        from barca.runtime.snapshot import snapshot_of
+        from barca.planner.snapshot import snapshot_of
 
         return snapshot_of(self.graph)
 

@@ -13,6 +13,7 @@ from barca.cluster_settings import check_address
 from barca.config import load_settings
 from barca.errors import InfraError, UsageError
 from barca.planner.graph import Graph
+from barca.planner.snapshot import snapshot_of
 from barca.runtime.dispatch.room import Room
 from barca.runtime.messages import Piece
 from barca.runtime.network.head import joining, sizing
@@ -23,7 +24,6 @@ from barca.runtime.network.head.variables import travelling
 from barca.runtime.network.node import parcels
 from barca.runtime.network.node.copy import Copy
 from barca.runtime.network.terms import Parcel
-from barca.runtime.snapshot import snapshot_of
 
 ON_CLUSTER = {"BARCA_RAY_ADDRESS": "127.0.0.1:6379"}
 

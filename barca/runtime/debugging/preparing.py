@@ -13,10 +13,11 @@ from barca.planner.plan import Plan
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Request
 from barca.planner.selection import Selection, select, unmatched
+from barca.planner.snapshot import Snapshot
 from barca.planner.tables import Step, Table, step_id
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.events import Observer
-from barca.runtime.messages import Job, NodeSpec, Snapshot
+from barca.runtime.messages import Job, NodeSpec
 from barca.runtime.project import Project
 from barca.runtime.reports.commands import command_to_debug, command_to_make
 from barca.store import past

@@ -16,13 +16,13 @@ from barca.errors import InfraError, StepFailed
 from barca.markers import Failed
 from barca.planner.records import Outcome
 from barca.runtime.debugging.preparing import Prepared
-from barca.runtime.worker import importing
 from barca.runtime.worker.execution import awaited
 from barca.runtime.worker.inputs import Inputs
 from barca.runtime.worker.lazy import LazyInputs
 from barca.runtime.worker.results import per_key, stored_value
 from barca.runtime.worker.tracebacks import Unreadable, failure_of
 from barca.store import artifacts, values
+from barca.tracking import importing
 
 
 class _Quit(BaseException):

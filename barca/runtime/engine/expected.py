@@ -12,8 +12,8 @@ from barca.planner.code.modules import Modules
 from barca.planner.code.names import Names
 from barca.planner.declaring.declarations import declarations_of
 from barca.planner.graph import Graph
+from barca.planner.snapshot import snapshot_of
 from barca.runtime.messages import Warm
-from barca.runtime.snapshot import snapshot_of
 
 
 class Expected(NamedTuple):

@@ -28,15 +28,16 @@ from barca.runtime.messages import (
     Setup,
     WriteJob,
 )
-from barca.runtime.worker import hooks, importing, nesting, raised
+from barca.runtime.worker import nesting, raised
 from barca.runtime.worker.channel import Channel
-from barca.runtime.worker.hooks.breakpoints import Breakpoint
 from barca.runtime.worker.inputs import Inputs, Made, Vanished, fetch_shared
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
 from barca.runtime.worker.tracebacks import failure_of
-from barca.runtime.worker.watching import Watcher
 from barca.store import artifacts, values
+from barca.tracking import hooks, importing
+from barca.tracking.hooks.breakpoints import Breakpoint
+from barca.tracking.watcher import Watcher
 
 if TYPE_CHECKING:
     from barca.runtime.worker.lazy import LazyInputs

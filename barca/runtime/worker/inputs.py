@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Artifact
 from barca.runtime.messages import VANISHED, Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
-from barca.runtime.worker import hooks
 from barca.store import artifacts, values
+from barca.tracking import hooks
 
 if TYPE_CHECKING:
     from barca.runtime.worker.lazy import LazyInputs

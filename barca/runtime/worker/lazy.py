@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from barca.config import Settings
 from barca.planner.declaring.annotations import LAZY_READERS
 from barca.planner.records import Artifact
-from barca.runtime.worker import hooks
 from barca.runtime.worker.tracebacks import Unreadable
 from barca.store import artifacts
 from barca.store.remote import blocks, connections
 from barca.store.remote.ranges import Ranges
 from barca.store.values import distant
+from barca.tracking import hooks
 
 
 class LazyInputs:

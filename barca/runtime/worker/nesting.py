@@ -13,9 +13,9 @@ from barca.planner import evidence
 from barca.planner.code.reach import Code
 from barca.planner.records import Reads
 from barca.runtime.messages import NodeSpec, Seen
-from barca.runtime.worker import hooks
 from barca.runtime.worker.channel import Channel
-from barca.runtime.worker.watching import Watcher
+from barca.tracking import hooks
+from barca.tracking.watcher import Watcher
 
 VARIABLE = "RAY_BARCA_STARTED_BY"
 """The node's number and the run's address. Ray logs it, and hands it down to further tasks."""

@@ -11,11 +11,12 @@ from importlib import import_module
 from typing import Any
 
 from barca.runtime.messages import Chunk, Setup, Waiting, Warm
-from barca.runtime.worker import hooks, nesting
+from barca.runtime.worker import nesting
 from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
-from barca.runtime.worker.watching import Watcher
 from barca.store import values
+from barca.tracking import hooks
+from barca.tracking.watcher import Watcher
 
 _SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
 
@@ -55,7 +56,8 @@ class _Worker:
         setup: Setup = self._channel.received.get()
         self._set_environment(setup.environ)
         _settle(self._channel, setup)
-        return Executor(self._channel, setup, self._address, Watcher(setup), setup.snapshot.root)
+        watcher = Watcher(setup.snapshot, setup.environ, setup.digests)
+        return Executor(self._channel, setup, self._address, watcher, setup.snapshot.root)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         executor = self.executor

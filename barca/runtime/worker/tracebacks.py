@@ -4,8 +4,8 @@ import traceback
 
 from barca.errors import InfraError
 from barca.planner.records import Failure
-from barca.runtime.worker.importing import is_users
 from barca.store.values import ValueFault
+from barca.tracking.importing import is_users
 
 _MAX_TEXT = 20_000
 

@@ -16,8 +16,8 @@ from barca.planner.declaring.discovery import is_excluded
 from barca.planner.declaring.sinks import locate
 from barca.planner.evidence import IGNORED_FOLDERS
 from barca.planner.nodes import Node
+from barca.planner.snapshot import Snapshot
 from barca.planner.variables import is_dotenv
-from barca.runtime.messages import Snapshot
 from barca.runtime.network.head.parcels import pieces_of
 from barca.runtime.network.terms import EXCLUDED, INLINE, SUNK, Entry, Parcel, Tree, is_sunk
 from barca.sizes import human

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from barca.config import Settings
 from barca.planner import variables
 from barca.planner.nodes import Node
+from barca.planner.snapshot import Snapshot
 from barca.remote_settings import PROTOCOLS
-from barca.runtime.messages import Snapshot
 
 _ALWAYS = ("TZ", "PYTHONPATH")
 _OF_STORES = {"s3": "AWS_", "gcs": "GOOGLE_|GCSFS_|STORAGE_EMULATOR_", "abfs": "AZURE_"}

@@ -23,8 +23,8 @@ from barca.runtime.network.node import folders
 from barca.runtime.network.node.copy import Copy
 from barca.runtime.network.node.parcels import Parcels, get
 from barca.runtime.network.terms import Invitation, edition
-from barca.runtime.worker import hooks
 from barca.runtime.worker.channel import Channel
+from barca.tracking import hooks
 
 _CALL_SECONDS = 60
 _WAIT_SECONDS = 0.05

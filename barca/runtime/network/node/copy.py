@@ -16,7 +16,7 @@ from msgspec import structs
 from barca.errors import InfraError
 from barca.file_locks import locked_file
 from barca.planner.code.reach import Code, Place
-from barca.runtime.messages import Snapshot
+from barca.planner.snapshot import Snapshot
 from barca.runtime.network.node.parcels import Parcels, write_pieces
 from barca.runtime.network.terms import Entry, Tree
 

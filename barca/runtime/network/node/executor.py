@@ -17,10 +17,10 @@ from barca.runtime.network.node.arrival import Arrival
 from barca.runtime.network.node.guard import GuardedWatcher
 from barca.runtime.network.node.parcels import write_pieces
 from barca.runtime.network.terms import INLINE
-from barca.runtime.worker import hooks
 from barca.runtime.worker.execution import Executor
 from barca.runtime.worker.inputs import Inputs, Made, fetch_shared
 from barca.store import artifacts, values
+from barca.tracking import hooks
 
 if TYPE_CHECKING:
     from barca.runtime.worker.lazy import LazyInputs

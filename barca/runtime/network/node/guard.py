@@ -15,12 +15,12 @@ from typing import NoReturn
 
 from barca.planner import evidence, variables
 from barca.planner.code.packages import ABSENT, installed
-from barca.runtime.messages import NodeSpec, Setup
+from barca.runtime.messages import Setup
 from barca.runtime.network.node.arrival import Arrival
 from barca.runtime.network.terms import EXCLUDED, SUNK, is_sunk
-from barca.runtime.worker import hooks
-from barca.runtime.worker.watching import BY_LIBRARY, COPIED, Watcher, reads_for_the_user
 from barca.store.values import Packed
+from barca.tracking import hooks
+from barca.tracking.watcher import BY_LIBRARY, COPIED, Watched, Watcher, reads_for_the_user
 
 _RELATIVE = "Use a path relative to the project's root"
 
@@ -31,7 +31,7 @@ class NotOnCluster(BaseException):
 
 class GuardedWatcher(Watcher):
     def __init__(self, setup: Setup, arrival: Arrival) -> None:
-        super().__init__(setup)
+        super().__init__(setup.snapshot, setup.environ, setup.digests)
         self._arrival, self._copy, self._tree = arrival, arrival.copy, arrival.invitation.tree
         self._entries = {entry.name: entry for entry in self._tree.entries}
         self._sink_folders = {os.path.dirname(pattern) for pattern in self._tree.sinks} - {""}
@@ -41,7 +41,7 @@ class GuardedWatcher(Watcher):
         self._fault = ""
         self._sensed: frozenset[str] = frozenset()
 
-    def begin(self, spec: NodeSpec) -> None:
+    def begin(self, spec: Watched) -> None:
         self._fault, self._sensed = "", spec.spoken_for
         super().begin(spec)
 
@@ -153,7 +153,7 @@ class GuardedWatcher(Watcher):
                 self._examine(kind, name, self._spec)
         return super()._note(kind, name)
 
-    def _examine(self, kind: str, name: str, spec: NodeSpec) -> None:
+    def _examine(self, kind: str, name: str, spec: Watched) -> None:
         if kind in evidence.ON_DISK:
             self._refuse_left_out(self._left_out(kind, name))
         elif kind == evidence.PACKAGE:

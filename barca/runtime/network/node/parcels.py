@@ -12,8 +12,8 @@ from typing import Any
 
 from barca.file_locks import locked_file
 from barca.planner.hashing import file_digest
-from barca.runtime.worker import hooks
 from barca.sizes import DEFAULT_LIMIT
+from barca.tracking import hooks
 
 
 def get(reference: Any) -> Any:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from barca.runtime.worker.hooks.report import is_list
+from barca.tracking.hooks.report import is_list
 
 
 class Token(NamedTuple):

@@ -16,8 +16,8 @@ from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, 
 from typing import Any, NamedTuple
 
 from barca.planner.code.reach import Code, Place
-from barca.runtime.messages import Snapshot
-from barca.runtime.worker.hooks import report
+from barca.planner.snapshot import Snapshot
+from barca.tracking.hooks import report
 
 _HOLD_NOTHING = (str, bytes, int, float, PurePath, ModuleType, type(None))
 _STEP_RUNNER = ("barca.runtime.worker.execution", "_watched")

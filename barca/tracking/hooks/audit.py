@@ -10,10 +10,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from barca.runtime.worker.hooks import commands, databases, report
-from barca.runtime.worker.hooks.patching import FRAME_NAME, Hook
-from barca.runtime.worker.hooks.report import Kind, thread
-from barca.runtime.worker.importing import is_users
+from barca.tracking.hooks import commands, databases, report
+from barca.tracking.hooks.patching import FRAME_NAME, Hook
+from barca.tracking.hooks.report import Kind, thread
+from barca.tracking.importing import is_users
 
 _IMPORTERS = {
     "importlib._bootstrap",

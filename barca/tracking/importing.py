@@ -18,8 +18,8 @@ import barca
 from barca import branches
 from barca.planner.code.packages import count_as_installed, installed, is_installed_path
 from barca.planner.code.source import source_text
-from barca.runtime.messages import Snapshot
-from barca.runtime.worker.finding import Finder
+from barca.planner.snapshot import Snapshot
+from barca.tracking.finding import Finder
 
 _BARCA = os.path.dirname(barca.__file__) + os.sep
 _VENDORED_BY_RAY = os.path.join("ray", "thirdparty_files")

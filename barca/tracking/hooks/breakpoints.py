@@ -1,7 +1,7 @@
 """A worker has no terminal, so a step that opens pdb is stopped before it can wait for one."""
 
 from barca.planner.records import BREAKPOINT
-from barca.runtime.worker.hooks.patching import Hook
+from barca.tracking.hooks.patching import Hook
 
 
 class Breakpoint(BaseException):

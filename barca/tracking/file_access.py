@@ -9,8 +9,8 @@ import sys
 
 from barca.planner.code.packages import is_installed_path
 from barca.planner.evidence import FILE, FOLDER, GLOB, IGNORED_FOLDERS, JOURNALS, UNKNOWN, Fingerprints, Item
-from barca.runtime.messages import Snapshot
-from barca.runtime.worker.hooks import report
+from barca.planner.snapshot import Snapshot
+from barca.tracking.hooks import report
 
 
 class Territory:

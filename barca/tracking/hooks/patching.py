@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from barca.runtime.worker.hooks import report
+from barca.tracking.hooks import report
 
 Spy = Callable[..., object]
 

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from barca.runtime.worker.hooks import report
+from barca.tracking.hooks import report
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 _COMMAND_FLAG = re.compile(r"-[a-z]*c")

@@ -8,7 +8,7 @@ the access, and nothing here may change what the observed code returns or raises
 import sys
 from functools import cache
 
-from barca.runtime.worker.hooks import (
+from barca.tracking.hooks import (
     arrow,
     audit,
     breakpoints,
@@ -18,7 +18,7 @@ from barca.runtime.worker.hooks import (
     patching,
     report,
 )
-from barca.runtime.worker.hooks.report import Listener, paused
+from barca.tracking.hooks.report import Listener, paused
 
 __all__ = ["Listener", "install", "paused", "report"]
 

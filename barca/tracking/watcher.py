@@ -12,20 +12,21 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Protocol
 
 from barca.planner import evidence, variables
 from barca.planner.code.reach import Code
-from barca.planner.evidence import CODE, FILE, GLOB, PACKAGE, UNKNOWN, VARIABLE, Fingerprints, Item
+from barca.planner.evidence import CODE, FILE, GLOB, PACKAGE, UNKNOWN, VARIABLE, Digests, Fingerprints, Item
 from barca.planner.hashing import bytes_digest
 from barca.planner.records import Reads
-from barca.runtime.messages import NodeSpec, Setup
-from barca.runtime.worker import hooks, importing
-from barca.runtime.worker.holders import UNPLANNED, Holder, Holders, Suspect
-from barca.runtime.worker.importing import is_users
-from barca.runtime.worker.sightings import Sightings, Territory, files_of
+from barca.planner.snapshot import Snapshot
+from barca.tracking import hooks, importing
+from barca.tracking.cached_reads import UNPLANNED, Holder, Holders, Suspect
+from barca.tracking.file_access import Sightings, Territory, files_of
+from barca.tracking.importing import is_users
 
 _PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
-_RUNTIME = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_BARCA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _DATABASES = (".db", ".db3", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
 _RECHECK_SPACING = 10
 """Checking a holder's files again may take one part in this many of a worker's time."""
@@ -35,6 +36,14 @@ COPIED: Item = ("copied the environment", "")
 BY_LIBRARY, _BRANCH = "variable read by a library", "reads of a branch"
 _BY_NAME: Item = ("a library reached project code by its name", "")
 _HINTS = (COPIED[0], _BY_NAME[0], BY_LIBRARY, _BRANCH)
+
+
+class Watched(Protocol):
+    """What the watcher needs to know of a step's node."""
+
+    kind: str
+    code: Code
+    spoken_for: frozenset[str]
 
 
 class _Held:
@@ -50,17 +59,17 @@ class _Held:
 class Watcher:
     """A `hooks.Listener`, for one step at a time."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._snapshot, self._environ = setup.snapshot, setup.environ
-        self._territory, self._holders = Territory(setup.snapshot), Holders(setup.snapshot)
-        self.fingerprints = Fingerprints(setup.snapshot.root, setup.environ, setup.digests.get)
+    def __init__(self, snapshot: Snapshot, environ: dict[str, str], digests: Digests) -> None:
+        self._snapshot, self._environ = snapshot, environ
+        self._territory, self._holders = Territory(snapshot), Holders(snapshot)
+        self.fingerprints = Fingerprints(snapshot.root, environ, digests.get)
         self.unsent: dict[str, Reads] = {}
         self._sent: set[str] = set()
         self._held: dict[Holder, _Held] = {}
         self._loaded: dict[str, str] = {}  # the digest of each first-party file as it was imported
         self._dotenv_files: set[Item] = set()
         self._unplanned_serves_all = self._missed = False
-        self._spec: NodeSpec | None = None
+        self._spec: Watched | None = None
         self._sightings = Sightings(self.fingerprints)
         self._own: set[Item] = set()
         self._suspected: dict[Suspect, set[Item]] = {}
@@ -77,7 +86,7 @@ class Watcher:
         """Of the step that is running."""
         return self._spec.kind if self._spec else None
 
-    def begin(self, spec: NodeSpec) -> None:
+    def begin(self, spec: Watched) -> None:
         self._sightings = Sightings(self.fingerprints)
         self._own, self._suspected, self._made_by_holders = set(), {}, set()
         hooks.report.activity.clear()
@@ -376,7 +385,7 @@ def reads_for_the_user() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         path = frame.f_code.co_filename
-        if not (path in _PASS_THROUGH or path.startswith(_RUNTIME) or frame.f_code.co_name == "<barca hook>"):
+        if not (path in _PASS_THROUGH or path.startswith(_BARCA) or frame.f_code.co_name == "<barca hook>"):
             return is_users(path) or variables.is_settings_library(str(frame.f_globals.get("__name__")))
         frame = frame.f_back
     return False

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from barca.runtime.worker.hooks import report
-from barca.runtime.worker.hooks.patching import Hook
+from barca.tracking.hooks import report
+from barca.tracking.hooks.patching import Hook
 
 
 class _Listing(threading.local):

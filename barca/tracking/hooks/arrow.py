@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from barca.runtime.worker.hooks import report
-from barca.runtime.worker.hooks.patching import Hook, Spy, argument
+from barca.tracking.hooks import report
+from barca.tracking.hooks.patching import Hook, Spy, argument
 
 
 def _local(filesystem: Any, path: object) -> Iterator[str]:

@@ -2,10 +2,29 @@
 
 import ast
 
+from msgspec import Struct
+
 from barca.planner.code.source import Source
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression
-from barca.runtime.messages import Snapshot, SourceFile
+
+
+class SourceFile(Struct):
+    data: bytes
+    code: bytes
+    statements: list[tuple[int, list[str]]]  # the first line of each, and the names it binds
+    has_nodes: bool
+    key_lines: frozenset[int]  # where a node's decorator computes its keys
+
+
+class Snapshot(Struct):
+    """The project as it was hashed."""
+
+    root: str
+    python_path: list[str]
+    search_path: list[str]
+    modules: dict[str, tuple[str | None, str | None]]  # name -> its file, and a package's folder
+    files: dict[str, SourceFile]
 
 
 def snapshot_of(graph: Graph) -> Snapshot:

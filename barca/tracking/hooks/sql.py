@@ -10,8 +10,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from barca.runtime.worker.hooks import report
-from barca.runtime.worker.hooks.sql_tokens import CLOSE, OPEN, Token, keyword, split, statements, symbol
+from barca.tracking.hooks import report
+from barca.tracking.hooks.sql_tokens import CLOSE, OPEN, Token, keyword, split, statements, symbol
 
 _BEFORE_TABLE = {
     "from",

@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 from weakref import WeakKeyDictionary, proxy
 
-from barca.runtime.worker.hooks import report, sql
-from barca.runtime.worker.hooks.patching import Hook, argument
-from barca.runtime.worker.hooks.sql_tokens import Token, keyword, literal, statements
+from barca.tracking.hooks import report, sql
+from barca.tracking.hooks.patching import Hook, argument
+from barca.tracking.hooks.sql_tokens import Token, keyword, literal, statements
 
 _mentions_attach = re.compile("attach", re.IGNORECASE).search
 _may_write = re.compile(

@@ -20,7 +20,7 @@ DRIVER = """
 import glob, inspect, io, json, linecache, os, pickle, pkgutil, shutil, subprocess, sys, tempfile, threading
 import traceback, warnings
 from pathlib import Path
-from barca.runtime.worker.hooks import install, paused
+from barca.tracking.hooks import install, paused
 
 reports, existed = [], {}
 
@@ -471,7 +471,7 @@ def test_user_code_behaves_as_it_would_unobserved(results, snippet):
 def test_installing_imports_no_library():
     code = """
 import sys
-from barca.runtime.worker.hooks import install
+from barca.tracking.hooks import install
 install(object())
 print(*{"duckdb", "numpy", "pandas", "polars", "pyarrow", "sqlite3"} & set(sys.modules))
 """

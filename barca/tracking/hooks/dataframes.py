@@ -6,8 +6,8 @@ of pandas need no entry: they go through Python's `open` or through pyarrow.
 
 from typing import Any
 
-from barca.runtime.worker.hooks import report, sql
-from barca.runtime.worker.hooks.patching import Hook, argument
+from barca.tracking.hooks import report, sql
+from barca.tracking.hooks.patching import Hook, argument
 
 
 def _sink(target: Any) -> None:
