@@ -31,16 +31,20 @@ if TYPE_CHECKING:
         gpus: float
         memory: str | int
         resources: Mapping[str, float] | None
+        isolated: bool
 
     class CheckOptions(StepOptions, total=False):
         blocking: bool
 
-    class SensorOptions(StepOptions, total=False):
+    class NodeOptions(StepOptions, total=False):
         partitions: Mapping[str, markers.partitions | markers.partitions_from | markers.Periods] | None
         serializer: Serializer | None
         freshness: type[markers.Always | markers.Manual] | markers.Always | markers.Manual | markers.Schedule
 
-    class TaskOptions(SensorOptions, total=False):
+    class SensorOptions(NodeOptions, total=False):
+        covers: Sequence[str] | None
+
+    class TaskOptions(NodeOptions, total=False):
         inputs: Mapping[str, Callable[..., object] | markers.collect | markers.asset_ref] | None
         batch: int | Literal["all"] | markers.batches | markers.batches_by | None
 
@@ -54,13 +58,18 @@ else:
         return function
 
 
-_SENSOR = (
+_NODE = (
     *("name", "partitions", "serializer", "freshness", "timeout_seconds", "retries", "retry_backoff"),
-    *("description", "tags", "env", "weight", "gpus", "memory", "resources"),
+    *("description", "tags", "env", "weight", "gpus", "memory", "resources", "isolated"),
 )
-_TASK = (*_SENSOR, "inputs", "batch")
-_CHECK = ("blocking", *(name for name in _SENSOR if name not in ("partitions", "serializer", "freshness")))
-OPTIONS = {"sensor": _SENSOR, "task": _TASK, "asset": (*_TASK, "deterministic", "cutoff"), "check": _CHECK}
+_TASK = (*_NODE, "inputs", "batch")
+_CHECK = ("blocking", *(name for name in _NODE if name not in ("partitions", "serializer", "freshness")))
+OPTIONS = {
+    "sensor": (*_NODE, "covers"),
+    "task": _TASK,
+    "asset": (*_TASK, "deterministic", "cutoff"),
+    "check": _CHECK,
+}
 """The keyword arguments of each decorator."""
 
 

@@ -69,6 +69,8 @@ class Node(Struct, frozen=True, kw_only=True):
     needs: Needs = ()
     deterministic: bool = True
     cutoff: bool = False
+    isolated: bool = False  # whether each of its steps gets a process of its own
+    covers: list[str] | None = None  # the files whose changes a sensor's value stands for, if it names them
     sinks: tuple[Sink, ...] = ()
     blocking: bool = True  # whether its failure fails the run, which only a check can turn off
 

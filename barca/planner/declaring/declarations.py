@@ -57,6 +57,8 @@ _PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     **NEEDS_OPTIONS,
     "deterministic": (lambda v: isinstance(v, bool), "True or False"),
     "cutoff": (lambda v: isinstance(v, bool), "True or False"),
+    "isolated": (lambda v: isinstance(v, bool), "True or False"),
+    "covers": (_is_names, "a list of paths or glob patterns"),
     "blocking": (lambda v: isinstance(v, bool), "True or False"),
 }
 
@@ -142,7 +144,7 @@ class Declarations:
             if name in given and (value := self._value(statement, name, given[name])) is not None:
                 if not is_valid(value):
                     raise error_at(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
-                options[name] = list(value) if name == "env" else value
+                options[name] = list(value) if name in ("env", "covers") else value
         options["needs"] = needs_from(*(options.pop(name, None) for name in NEEDS_OPTIONS))
         options["tags"] = {tag: str(value) for tag, value in options.get("tags", {}).items()}
         if "freshness" in given:
