@@ -55,6 +55,7 @@ class NodeSpec(Struct):
     code: Code
     spoken_for: frozenset[str]
     untaken: tuple[str, ...] = ()  # the dimensions for which a check has no parameter
+    isolated: bool = False
 
 
 class Earlier(Struct):
@@ -166,6 +167,10 @@ class Waiting(Struct, tag=8, array_like=True):
     task: int
 
 
+class Retiring(Struct, tag=9, array_like=True):
+    """The worker starts no further job, and ends once its exit handlers have run."""
+
+
 # From a worker on another node, for the pool alone.
 
 
@@ -186,6 +191,6 @@ class Ended(Struct, tag=7, array_like=True):
     task: int
 
 
-Report = Began | Result | FanOut | Seen | Waiting | Piece | Ready | Ended
+Report = Began | Result | FanOut | Seen | Waiting | Retiring | Piece | Ready | Ended
 VANISHED = "(in the object store)"
 """As `Result.damaged`: a large result went with its node before it was written."""

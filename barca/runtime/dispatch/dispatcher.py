@@ -1,7 +1,8 @@
 """Carrying a plan out: admitting work against the capacity, and acting on what workers report.
 
 Barca owns retries, so Ray never repeats a task. When a worker dies, the job after its last report
-is the one that killed it; the jobs behind that one never started, and are handed back.
+is the one that killed it; the jobs behind that one never started, and are handed back. So are
+those of a worker that retires, which it does between two jobs when the next needs a fresh process.
 """
 
 import signal
@@ -25,9 +26,20 @@ from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.gate import Gate
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.dispatch.output import Printed
-from barca.runtime.dispatch.pool import Lost, Pool, Worker
+from barca.runtime.dispatch.pool import EXIT_HANDLER_SECONDS, Lost, Pool, Worker
 from barca.runtime.events import Observer
-from barca.runtime.messages import Began, BranchJob, Chunk, FanOut, Job, Report, Result, Seen, WriteJob
+from barca.runtime.messages import (
+    Began,
+    BranchJob,
+    Chunk,
+    FanOut,
+    Job,
+    Report,
+    Result,
+    Retiring,
+    Seen,
+    WriteJob,
+)
 from barca.store.artifacts import key_suffix
 from barca.store.ledger import Ledger
 
@@ -119,6 +131,10 @@ class Dispatcher:
             pass
         elif isinstance(report, FanOut):
             self._fans.open(flight, report.calls)
+        elif isinstance(report, Retiring):
+            # The jobs are handed back when it has ended, and so has let go of its files and locks.
+            flight.retiring = True
+            flight.kill_at = min(flight.kill_at, time.monotonic() + EXIT_HANDLER_SECONDS)
         elif isinstance(report, Result):
             flight.since = flight.announced = time.monotonic()
             self._keep_evidence(report)

@@ -51,6 +51,7 @@ class Flight:
         self.timed_out: Work | None = None
         self.waiting = False  # for its branches, which hold its weight meanwhile
         self.large: Result | None = None  # held until the value is in the object store
+        self.retiring = False  # its worker is ending, and starts none of the jobs that are left
         self.over = False
 
     @property
@@ -59,7 +60,8 @@ class Flight:
 
     @property
     def current(self) -> Work | None:
-        return self.work[self.done] if self.worker and self.done < len(self.work) else None
+        is_running = self.worker and not self.retiring and self.done < len(self.work)
+        return self.work[self.done] if is_running else None
 
 
 def table_of(work: Work) -> Table:

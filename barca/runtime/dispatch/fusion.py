@@ -104,7 +104,7 @@ class Fusion:
                 break
             if following:
                 call = following.pop()
-            elif queue and share and self._may_join(queue[0][0].table, first):
+            elif queue and share and (not calls or self._may_join(queue[0][0].table, first)):
                 call, share = queue.popleft(), share - 1
             else:
                 break
@@ -125,7 +125,7 @@ class Fusion:
                     below.state is State.DUE
                     and inputs_here[below] == below.unavailable
                     and fusable
-                    and _ask_the_same(below.table, first)
+                    and _may_share_worker(below.table, first)
                 ):
                     following.append([below])
         return calls, lease
@@ -171,9 +171,8 @@ class Fusion:
 
     def _may_join(self, table: Table, first: Table) -> bool:
         """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
-        return table is first or (
-            table.node.is_cached and first.node.is_cached and _ask_the_same(table, first)
-        )
+        both_cached = table.node.is_cached and first.node.is_cached
+        return (table is first or both_cached) and _may_share_worker(table, first)
 
     def _claimed(self, call: Call) -> Call:
         """The steps of the call that are this run's to compute. Another run may be on them, or be done."""
@@ -211,8 +210,9 @@ def _due(call: Call) -> Call:
     return [step for step in call if step.state is State.DUE]
 
 
-def _ask_the_same(table: Table, other: Table) -> bool:
-    return table.node.weight == other.node.weight and table.node.needs == other.node.needs
+def _may_share_worker(table: Table, other: Table) -> bool:
+    one, two = table.node, other.node
+    return one.weight == two.weight and one.needs == two.needs and not (one.isolated or two.isolated)
 
 
 def _follows_its_key(table: Table) -> bool:

@@ -52,6 +52,7 @@ class Jobs:
                     for name in node.dimensions
                     if name not in node.parameters and not node.takes_any_keyword
                 ),
+                isolated=node.isolated,
             )
         return self._specs[table]
 
@@ -63,6 +64,7 @@ class Jobs:
             inputs = [self._input(link, first.index, earlier, shared) for link in table.links]
             share = self._may_share and any(below.state in _SURE_TO_RUN for below in first.dependents)
             share = share and not (self._distant and table.node.kind == "task")
+            share = share and not table.node.isolated  # its worker ends without returning from the Ray task
             return Job(table.rank, [values[first.index]], [first.run_hash], inputs, share)
         keys = [values[step.index] for step in steps]
         inputs = [

@@ -28,7 +28,7 @@ Shape = tuple[int, Needs, str]
 _decode = msgpack.Decoder(Report).decode
 _GATHER_SECONDS = 0.004
 """After hearing of cheap steps, let their reports pile up: each wake costs more than a step does."""
-_EXIT_HANDLER_SECONDS = 10
+EXIT_HANDLER_SECONDS = 10
 
 
 class Lost(Exception):
@@ -205,7 +205,7 @@ class Pool:
         for worker in used:
             worker.is_finishing = True
             worker.send(FINISH)
-        deadline = time.monotonic() + _EXIT_HANDLER_SECONDS
+        deadline = time.monotonic() + EXIT_HANDLER_SECONDS
         while any(worker in self.workers for worker in used) and time.monotonic() < deadline:
             self._busy = False
             self.poll(0.1)

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from msgspec import msgpack
 
 from barca.runtime import family
-from barca.runtime.messages import Report, frame
+from barca.runtime.messages import Report, Retiring, frame
 from barca.runtime.worker.streams import Streams
 
 FINISH = "finish"
@@ -63,7 +63,7 @@ class Channel:
         self.project_modules: list[str] = []
         self.interruptible = _Interruptible()
         self.received: SimpleQueue[Any] = SimpleQueue()
-        self._asking = threading.Lock()
+        self._asking, self._exiting = threading.Lock(), threading.Lock()
         # The run holds the reading ends, so a step's last words survive its crash.
         readings, writings = zip(os.pipe(), os.pipe(), strict=True)
         self._socket = call(readings)
@@ -98,6 +98,18 @@ class Channel:
         self.streams.end()
         os._exit(code if isinstance(code, int) else int(code is not None))
 
+    def retire(self) -> NoReturn:
+        """End this worker between two jobs. The run gives those that it has not started to another.
+
+        Its Ray task never returns, so Ray cannot send another task to a process that is ending.
+        """
+        with self._exiting:
+            with suppress(OSError):  # the run is over already
+                self.send(Retiring())
+            self._run_exit_handlers()
+            family.kill_family(os.getpid())
+            os._exit(0)
+
     def _answer_to(self, report: Report) -> Any:
         return self.received.get()
 
@@ -112,6 +124,12 @@ class Channel:
         family.kill_family(os.getpid())
 
     def _finish(self) -> None:
+        with self._exiting:
+            self._run_exit_handlers()
+        self._socket.shutdown(socket.SHUT_WR)
+        os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
+
+    def _run_exit_handlers(self) -> None:
         """What the user's code would get from a normal exit: its exit handlers, and its files flushed."""
         atexit._run_exitfuncs()
         for module in filter(None, map(sys.modules.get, self.project_modules)):
@@ -120,8 +138,6 @@ class Channel:
                     with suppress(OSError, ValueError):
                         value.flush()
         self.streams.end()
-        self._socket.shutdown(socket.SHUT_WR)
-        os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
 
 
 def call_here(address: str, readings: Sequence[int]) -> socket.socket:

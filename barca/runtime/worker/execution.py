@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from barca import branches, sensors
 from barca.errors import BranchResultError
@@ -57,6 +57,7 @@ class Executor:
         self._functions: dict[int, Callable[..., Any]] = {}
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
+        self._is_fresh = True  # it has run none of the project's code
         self._lazy: LazyInputs | None = None
         if setup.store:
             from barca.runtime.worker import lazy
@@ -81,6 +82,11 @@ class Executor:
             # The run relies on this check following the last report: see `Clock.check`.
             if position and (channel.interrupted or time.monotonic() > deadline):
                 break
+            isolated = False
+            if not isinstance(job, WriteJob):
+                if not self._is_fresh and self._needs_fresh_worker(chunk.nodes[job.node]):
+                    self._retire()
+                self._is_fresh, isolated = False, chunk.nodes[job.node].isolated
             channel.streams.start(task, position)
             if isinstance(job, WriteJob):
                 result = self._write(job, shared)
@@ -96,6 +102,8 @@ class Executor:
                 )
             channel.streams.end()
             channel.send(result)
+            if isolated:
+                self._retire()
             if self._large:
                 break
         large, self._large = self._large, None
@@ -107,6 +115,13 @@ class Executor:
         branches.fan_out = branches.call_in_turn
         words = (word for file in self._files.values() for word in quoted_words(file.data))
         nesting.watch(self._watcher, self._channel, frozenset(words))
+
+    def _needs_fresh_worker(self, spec: NodeSpec) -> bool:
+        """Whether this worker, which has run other jobs, must leave a job of this node to another."""
+        return spec.isolated
+
+    def _retire(self) -> NoReturn:
+        self._channel.retire()
 
     def _inputs(self, chunk: Chunk, made: Made, shared: list[Any]) -> Inputs:
         return Inputs(self._folder, made, partial(fetch_shared, shared), self._lazy)

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import structs
 
@@ -46,8 +46,15 @@ class NodeExecutor(Executor):
             return super().run(task, chunk, shared)
         finally:
             self._channel.send(Ended(task))
-            for folder in ("artifacts", "envs"):
-                shutil.rmtree(f"{self._arrival.scratch}/.barca/{folder}", ignore_errors=True)
+            self._remove_artifacts()
+
+    def _retire(self) -> NoReturn:
+        self._remove_artifacts()
+        super()._retire()
+
+    def _remove_artifacts(self) -> None:
+        for folder in ("artifacts", "envs"):
+            shutil.rmtree(f"{self._arrival.scratch}/.barca/{folder}", ignore_errors=True)
 
     def _inputs(self, chunk: Chunk, made: Made, shared: list[Any]) -> Inputs:
         self._reading = _NodeInputs(self._arrival, made, shared, self._lazy, chunk.cargo, self._store)
