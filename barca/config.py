@@ -59,6 +59,11 @@ _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "
 DEFAULT_ENV = "default"
 FROM_TOML = "default_env in barca.toml"
 BUILT_IN = "built-in default"
+ENV_VARIABLES = ("BARCA_ENV", "BARCA_ENV_UNNAMED")
+"""What a step is given: the run's environment, and the same again if it is only the project's default.
+
+A `barca` command inside a step then uses the environment that the user named, or else its own default.
+"""
 
 
 class Retention(Struct, frozen=True):
@@ -151,9 +156,10 @@ def settings_from(
                 f"{name} is set, and this version of Barca does not support it", f"Unset {name}."
             )
 
+    named, unnamed = map(variables.get, ENV_VARIABLES)
     env, env_source = _first(
         (env_flag, "--env"),
-        (variables.get("BARCA_ENV"), "BARCA_ENV"),
+        (None if named == unnamed else named, "BARCA_ENV"),
         (toml.get("default_env"), FROM_TOML),
         (DEFAULT_ENV, BUILT_IN),
     )
@@ -161,6 +167,8 @@ def settings_from(
         raise UsageError(
             f"invalid environment name {env!r} ({env_source})", "Use letters, digits, `.`, `_` and `-`."
         )
+    environ = {name: value for name, value in environ.items() if name not in ENV_VARIABLES}
+    environ |= dict.fromkeys(ENV_VARIABLES if env_source in (FROM_TOML, BUILT_IN) else ["BARCA_ENV"], env)
 
     execution, discovery = toml.get("execution", {}), toml.get("discovery", {})
     capacity, capacity_source = _first(
@@ -175,7 +183,7 @@ def settings_from(
         (capacity if capacity and (cluster or capacity < available) else None, capacity_source),
         (available, FROM_CLUSTER if cluster else "cores"),
     )
-    remote, access = _remote(toml.get("remote", {}), variables, dict(environ), root, env)
+    remote, access = _remote(toml.get("remote", {}), variables, environ, root, env)
     return Settings(
         cwd=cwd,
         root=root,

@@ -107,6 +107,7 @@ def test_only_declared_and_named_variables_and_the_stores_travel(tmp_path):
         @asset(env=["DECLARED"])
         def v(): return "url"
     """
+    sent |= {"BARCA_ENV", "BARCA_ENV_UNNAMED"}
     assert travelling(*read(tmp_path, text, **environ)).keys() == sent
     copying = text.replace('"url"', 'dict(os.environ)["app"]')
     assert travelling(*read(tmp_path, copying, **environ)).keys() == sent | {"APP_URL"}

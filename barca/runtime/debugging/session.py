@@ -11,7 +11,7 @@ from importlib import import_module
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NoReturn
 
-from barca.config import Settings
+from barca.config import ENV_VARIABLES, Settings
 from barca.errors import InfraError, StepFailed
 from barca.markers import Failed
 from barca.planner.records import Outcome
@@ -75,6 +75,7 @@ class _Debugger(pdb.Pdb):
 def debug(settings: Settings, prepared: Prepared, say: Callable[[str], None]) -> None:
     """It takes over this process, which can do nothing else afterwards. Raises `StepFailed`."""
     os.chdir(settings.root)
+    os.environ.update({name: settings.environ.get(name, "") for name in ENV_VARIABLES})
     sys.argv = ["barca"]
     debugger = _Debugger()
     pdb.set_trace = debugger.pause

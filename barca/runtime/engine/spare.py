@@ -158,5 +158,6 @@ def _suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:
         same_place
         and not shadowed
         and not wanted.environ.get("PYTHONPATH")
+        and "BARCA_ENV" not in differing
         and all(name in _SHELL_NOISE or name.startswith("BARCA_") for name in differing)
     )

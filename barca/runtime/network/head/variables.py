@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection
 
-from barca.config import Settings
+from barca.config import ENV_VARIABLES, Settings
 from barca.planner import variables
 from barca.planner.nodes import Node
 from barca.planner.snapshot import Snapshot
 from barca.remote_settings import PROTOCOLS
 
-_ALWAYS = ("TZ", "PYTHONPATH")
+_ALWAYS = ("TZ", "PYTHONPATH", *ENV_VARIABLES)
 _OF_STORES = {"s3": "AWS_", "gcs": "GOOGLE_|GCSFS_|STORAGE_EMULATOR_", "abfs": "AZURE_"}
 _OF_THE_HEAD = re.compile(r"_FILE$|_PROFILE$|_BUNDLE$|APPLICATION_CREDENTIALS|^AWS_(CONTAINER|ROLE)_")
 """Settings of a store that name a file or an identity of this machine. A node has its own."""
