@@ -87,9 +87,15 @@ def test_a_version_depends_on_its_value_alone(values):
 
 @pytest.mark.parametrize("size", [3, 300])
 @pytest.mark.parametrize("key", [int, str, float])
-def test_the_order_of_a_dict_does_not_count(size, key):
+@pytest.mark.parametrize(
+    "make",
+    [dict, lambda items: collections.defaultdict(int, items), lambda items: [Point(dict(items))]],
+    ids=["dict", "subclass", "nested"],
+)
+def test_the_order_of_a_dict_counts(size, key, make):
     items = [(key(i), i) for i in range(size)]
-    assert canonical(dict(items)) == canonical(dict(reversed(items)))
+    one, same, other = versions([make(items), make(items), make(items[::-1])])
+    assert one == same != other
 
 
 @pytest.mark.parametrize("cells", COLUMNS, ids=repr)
@@ -127,4 +133,4 @@ def test_the_spelling_is_pinned(seed):
     output = subprocess.check_output(
         [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}
     )
-    assert output == b"{'a':(1,2.0),'b':set('x','y','z')}\n"
+    assert output == b"{'b':set('x','y','z'),'a':(1,2.0)}\n"

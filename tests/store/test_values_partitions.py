@@ -163,3 +163,34 @@ def test_a_key_is_recognised_in_the_type_that_a_library_gave_it(key, cell, other
     assert len(part) == 2
     with pytest.raises(ValueFault, match="not a key of this batch"):
         split(pd.DataFrame({"k": [other]}), ["k"], [(key,)])
+
+
+@pytest.mark.parametrize("serializer", [None, "pickle"])
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2026", periods=4, unit="s", tz="Asia/Tokyo"),
+        pd.period_range("2026-01", periods=4, freq="M"),
+        pd.interval_range(0, 4),
+        pd.Index(list("abca")),
+        pd.Index([7, 3, 0, 1]),
+        pd.RangeIndex(2020, 2024),
+        pd.MultiIndex.from_product([pd.period_range("2026", periods=2, freq="Y"), ["x", "y"]]),
+    ],
+    ids=lambda index: f"{type(index).__name__}-{index.dtype}",
+)
+def test_a_pandas_reader_keeps_an_unnamed_index(parts, index, serializer):
+    whole = pd.DataFrame({"n": range(4)}, index)
+    stored = parts(whole.iloc[:2], pd.DataFrame({"n": []}), whole.iloc[2:], serializer=serializer)
+    found = combine(stored, {"k": ["a", "b", "c"]}, "pandas")
+    pd.testing.assert_frame_equal(found, whole.assign(k=list("aacc")), check_freq=False)
+
+
+@pytest.mark.parametrize("serializer", [None, "pickle"])
+def test_row_numbers_run_on_and_a_named_level_is_a_column(parts, serializer):
+    numbered = pd.DataFrame({"n": [1, 2]})
+    stored = parts(numbered, numbered.set_axis([0, 1]), numbered.set_index("n"), serializer=serializer)
+    assert combine(stored, {}, "pandas").index.identical(pd.RangeIndex(6))
+    mixed = numbered.set_axis(pd.MultiIndex.from_arrays([["x", "y"], [5, 9]], names=["shop", None]))
+    found = combine(parts(mixed, serializer=serializer), {}, "pandas")
+    assert found.to_dict("index") == {5: {"shop": "x", "n": 1}, 9: {"shop": "y", "n": 2}}

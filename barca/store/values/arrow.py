@@ -30,6 +30,24 @@ def visible(table: Any) -> Any:
     return table.select(shown(table.column_names)).replace_schema_metadata(None)
 
 
+def lacks_pandas_types(schema: Any) -> bool:
+    """Whether a column has one of pandas' extension types, and Arrow did not recognise it."""
+    names = ((field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema)
+    return any(name.startswith(b"pandas.") for name in names)
+
+
+def periods_as_text(table: Any) -> Any:
+    """Replace each column of pandas periods, which Arrow holds as ordinals, by text such as `2026-01`."""
+    import pyarrow as pa
+
+    for position, field in enumerate(table.schema):
+        if getattr(field.type, "extension_name", "") == "pandas.period":
+            periods = field.type.to_pandas_dtype().__from_arrow__(table.column(position))
+            text = pa.array(periods.strftime(None), pa.string(), from_pandas=True)
+            table = table.set_column(position, field.name, text)
+    return table
+
+
 def type_name(kind: Any) -> str:
     """Arrow's name for a type, less what only describes its layout in memory."""
     return _LAYOUT.sub("", str(kind))

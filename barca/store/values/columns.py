@@ -8,7 +8,7 @@ import sys
 from hashlib import sha256
 from typing import Any
 
-from barca.store.values import arrow
+from barca.store.values import arrow, frames
 from barca.store.values.libraries import execute
 
 
@@ -55,7 +55,8 @@ def _pandas(value: Any) -> tuple[Any, ...] | None:
         return "pandas series", value.name, value.index, _pandas_cells(value), value.attrs
     if isinstance(value, pd.Index):
         levels = [_pandas_cells(value.get_level_values(level)) for level in range(value.nlevels)]
-        return "pandas index", list(value.names), levels, getattr(value, "freqstr", None)
+        freq = getattr(value, "freqstr", None)
+        return "pandas index", list(value.names), levels, freq, *frames.unsorted_levels(value)
     return None
 
 

@@ -7,8 +7,9 @@ A column gets a type only if printing it gives the file's text back: `007` stays
 from collections.abc import Callable
 from typing import Any
 
-from barca.store.values import tables
+from barca.store.values import arrow, tables
 from barca.store.values.fault import ValueFault
+from barca.store.values.libraries import library_of
 
 # The unit of a timestamp, by the number of digits after its seconds.
 _UNITS = {3: "ms", 6: "us", 9: "ns"}
@@ -17,6 +18,8 @@ _UNITS = {3: "ms", 6: "us", 9: "ns"}
 def encode(table: Any) -> bytes:
     import polars as pl
 
+    if library_of(table) != "polars":
+        table = arrow.periods_as_text(tables.to_arrow(table))
     frame = tables.convert(table, "polars")
     if not frame.width:
         raise ValueFault('a table without columns has no CSV form. Remove serializer="csv".')

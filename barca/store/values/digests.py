@@ -1,15 +1,14 @@
 """A value's identity by meaning, the same in every process.
 
 Each value is spelled as text that can be parsed in only one way, so different values never meet.
-Types count; the order of a set or a dict, and whether equal parts are shared, do not. An object
-is spelled as what pickle would rebuild it from. Changing a spelling invalidates cached results.
+Types and the order of a dict count; the order of a set, and whether equal parts are shared, do not.
+An object is spelled as what pickle would rebuild it from. Changing a spelling invalidates cached results.
 """
 
 import copyreg
 import enum
 import sys
 import types
-from collections import OrderedDict
 from hashlib import sha256
 from typing import Any
 
@@ -26,7 +25,7 @@ _SHORT = 64
 _BULK = 64
 _HUGE = 10**_SHORT
 
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_encode = msgspec.json.Encoder().encode
 
 
 def canonical(value: object) -> tuple[bytes, bool]:
@@ -43,9 +42,7 @@ def versions(values: list[Any]) -> list[str]:
         return [_version(value, speller) for value in values]
     try:
         # JSON prints integers as `repr` does, in half the time.
-        texts = (
-            _encode_sorted(values)[1:-1].decode().split(",") if kinds == {int} else list(map(repr, values))
-        )
+        texts = _encode(values)[1:-1].decode().split(",") if kinds == {int} else list(map(repr, values))
     except ValueError:  # An integer too long to print.
         return [_version(value, speller) for value in values]
     if max(map(len, texts), default=0) <= _SHORT:
@@ -84,7 +81,7 @@ class _Speller:
     def _compound(self, value: Any, kind: type) -> str:
         spell = self.spell
         if kind is dict:
-            body = _bulk(value) or ",".join(sorted([f"{spell(k)}:{spell(v)}" for k, v in value.items()]))
+            body = _bulk(value) or ",".join([f"{spell(k)}:{spell(v)}" for k, v in value.items()])
             return f"{{{body}}}"
         if kind is list or kind is tuple:
             body = _bulk(value) or ",".join(map(spell, value))
@@ -119,10 +116,9 @@ def _bulk(container: Any) -> str | None:
     if is_dict and (key_kinds := set(map(type, container))) != {str}:
         if key_kinds != {int}:
             return None
-        keys = sorted(container)
-        container = [keys, list(map(container.__getitem__, keys))]
+        container = [list(container), list(items)]
     try:
-        return "#" + sha256(_encode_sorted(container)).hexdigest()
+        return "#" + sha256(_encode(container)).hexdigest()
     except ValueError:  # Lone surrogates and huge integers.
         return None
 
@@ -142,5 +138,4 @@ def _state(value: Any) -> tuple[Any, ...]:
     if isinstance(reduced, str):
         return getattr(value, "__module__", None), reduced
     make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
-    ordered = list if isinstance(value, OrderedDict) else dict
-    return make, arguments, state, list(items or ()), ordered(entries or ())
+    return make, arguments, state, list(items or ()), dict(entries or ())

@@ -85,6 +85,8 @@ def _simplify(value: Any) -> Any:
         return value.value
     if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
         return None
+    if pandas and isinstance(value, pandas.Period):
+        return str(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal):
@@ -149,7 +151,8 @@ def _polars_cells(column: Any) -> list[Any]:
 
 
 def _arrow_rows(table: Any) -> list[dict[Any, Any]]:
-    return _records(table.column_names, [column.to_pylist() for column in table.columns])
+    columns = arrow.periods_as_text(table).columns
+    return _records(table.column_names, [column.to_pylist() for column in columns])
 
 
 def _records(names: list[Any], columns: list[list[Any]]) -> list[dict[Any, Any]]:

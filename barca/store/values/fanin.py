@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from barca.store.values import arrow, parquet, tables
+from barca.store.values import arrow, frames, parquet, tables
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import quoted
 from barca.store.values.parts import FIX, Part, cast, column_types, open_part
@@ -35,7 +35,13 @@ def combine(parts: list[tuple[str, str]], keys: dict[str, list[Any]], reader: st
     union = _Union(opened, keys)
     if reader == "duckdb":
         return tables.relation(union.schema, union.batches)
-    return _stream_polars(union) if reader == "lazy" else tables.convert(union.table(), reader)
+    if reader == "lazy":
+        return _stream_polars(union)
+    table = tables.convert(union.table(), reader)
+    if reader in ("pandas", None):
+        indexes = [part.hidden_index() for part in opened]
+        table.index = frames.joined_index(indexes, [part.rows for part in opened])
+    return table
 
 
 def _one_type(values: list[Any]) -> list[Any]:

@@ -12,6 +12,9 @@ from typing import Any
 from barca.store.values import arrow, documents
 from barca.store.values.fault import ValueFault
 
+_MAX_UNSORTED = 100_000
+"""The order of a longer level is too large for a parquet footer, so its frame is pickled."""
+
 
 def exact_table(frame: Any) -> Any | None:
     """An Arrow table from which `to_pandas` rebuilds the frame exactly, if there is one."""
@@ -72,6 +75,38 @@ def to_pandas(table: Any) -> Any:
     return frame
 
 
+def stored_index(file: Any) -> Any | None:
+    """The part of a stored frame's index that is not among its visible columns, if there is one."""
+    import pandas as pd
+
+    schema = file.schema_arrow
+    if arrow.NOTES not in (schema.metadata or {}):
+        return None
+    if hidden := [name for name in schema.names if name.startswith(arrow.HIDDEN)]:
+        seconds = json.loads(schema.metadata[arrow.NOTES])["seconds"]
+        return _in_seconds(file.read(hidden), seconds).to_pandas(use_threads=False).index
+    level = schema.pandas_metadata["index_columns"][0]
+    return pd.RangeIndex(level["start"], level["stop"], level["step"]) if isinstance(level, dict) else None
+
+
+def hidden_index(frame: Any) -> Any | None:
+    """The levels of a frame's index that `lossless_table` leaves out, if there are any."""
+    index = frame.index
+    shown = [i for i, name in enumerate(index.names) if name is not None and name not in frame.columns]
+    return index.droplevel(shown) if len(shown) < index.nlevels else None
+
+
+def joined_index(indexes: list[Any | None], lengths: list[int]) -> Any:
+    """The index for frames put end to end. If each only numbers its own rows, so does the result."""
+    import pandas as pd
+
+    pairs = [(index, pd.RangeIndex(length)) for index, length in zip(indexes, lengths, strict=True) if length]
+    if all(i is None or (i.name is None and i.dtype.kind == "i" and i.equals(rows)) for i, rows in pairs):
+        return pd.RangeIndex(sum(lengths))
+    first, *others = (rows if index is None else index for index, rows in pairs)
+    return first.append(others)
+
+
 def _to_arrow(frame: Any) -> Any:
     import pandas as pd
     import pyarrow as pa
@@ -84,6 +119,10 @@ def _to_arrow(frame: Any) -> Any:
         notes["column_range"] = [labels.start, labels.stop, labels.step]
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
         notes["freq"] = index.freqstr
+    for axis in ("index", "columns"):
+        orders = unsorted_levels(getattr(frame, axis))
+        if orders and all(len(rows) <= _MAX_UNSORTED for _, rows in orders):
+            notes.setdefault("level_orders", {})[axis] = orders
     with warnings.catch_warnings():
         # What pyarrow warns of is found by comparing, and then the frame is not stored this way.
         warnings.simplefilter("ignore")
@@ -118,9 +157,7 @@ def _restore(table: Any) -> Any:
     import pyarrow as pa
 
     notes = json.loads(table.schema.metadata[arrow.NOTES])
-    for name in notes["seconds"]:
-        column = table[name].cast(pa.timestamp("s", table[name].type.tz))
-        table = table.set_column(table.column_names.index(name), name, column)
+    table = _in_seconds(table, notes["seconds"])
     objects = {position: _objects(table[name]) for name, position in notes["objects"].items()}
     for name in notes["objects"]:
         table = table.set_column(table.column_names.index(name), name, pa.nulls(table.num_rows))
@@ -136,7 +173,48 @@ def _restore(table: Any) -> Any:
         frame.columns = pd.RangeIndex(*notes["column_range"], name=frame.columns.name)
     if "freq" in notes:
         frame.index = type(frame.index)(frame.index, freq=notes["freq"])
+    for axis, orders in notes.get("level_orders", {}).items():
+        setattr(frame, axis, _reorder_levels(getattr(frame, axis), orders))
     return frame
+
+
+def unsorted_levels(index: Any) -> list[tuple[int, list[int]]]:
+    """For each unsorted level of a MultiIndex, the first row with each of its values, in the level's order.
+
+    Arrow gives levels back sorted, and `unstack` puts its columns in their order.
+    """
+    import numpy as np
+
+    found = []
+    for position, level in enumerate(getattr(index, "levels", ())):
+        if not level.is_monotonic_increasing:
+            codes, rows = np.unique(index.codes[position], return_index=True)
+            if not level.take(codes[codes >= 0]).is_monotonic_increasing:
+                found.append((position, rows[codes >= 0].tolist()))
+    return found
+
+
+def _reorder_levels(index: Any, orders: list[tuple[int, list[int]]]) -> Any:
+    import numpy as np
+    import pandas as pd
+
+    levels, codes = list(index.levels), list(index.codes)
+    for position, rows in orders:
+        old = codes[position][rows]
+        new = np.full(len(levels[position]) + 1, -1)  # the last is for code -1, a missing value
+        new[old] = np.arange(len(old))
+        levels[position], codes[position] = levels[position].take(old), new[codes[position]]
+    return pd.MultiIndex(levels, codes, names=index.names)
+
+
+def _in_seconds(table: Any, names: list[str]) -> Any:
+    import pyarrow as pa
+
+    for position, field in enumerate(table.schema):
+        if field.name in names:
+            column = table.column(position).cast(pa.timestamp("s", field.type.tz))
+            table = table.set_column(position, field.name, column)
+    return table
 
 
 def _objects(column: Any) -> Any:
@@ -162,6 +240,8 @@ def _same_frame(one: Any, other: Any) -> bool:
 
 def _same_index(one: Any, other: Any) -> bool:
     if type(one) is not type(other) or repr(one.names) != repr(other.names):
+        return False
+    if unsorted_levels(one) != unsorted_levels(other):
         return False
     return getattr(one, "freq", None) == getattr(other, "freq", None) and all(
         _same_cells(one.get_level_values(level), other.get_level_values(level))

@@ -75,10 +75,19 @@ def read(path: str, reader: str | None) -> Any:
 
 
 def open_file(path: str) -> Any:
+    """Open a parquet file, whose types do not depend on what this process has imported so far."""
     import pyarrow.parquet as pq
 
     path = os.path.abspath(path)
-    return pq.ParquetFile(distant.File(distant.files[path]) if path in distant.files else path)
+    source = distant.File(distant.files[path]) if path in distant.files else path
+    file = pq.ParquetFile(source)
+    if not arrow.lacks_pandas_types(file.schema_arrow):
+        return file
+    # Arrow reads periods as integers, and intervals as structs, until this import registers their types.
+    import pandas.core.arrays.arrow.extension_types  # noqa: F401
+
+    file.close()
+    return pq.ParquetFile(source)
 
 
 def scan_duckdb(paths: list[str]) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from barca.store.values import arrow, packing, parquet, tables
+from barca.store.values import arrow, frames, packing, parquet, tables
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import library_of
 
@@ -24,6 +24,15 @@ class Part:
     rows: int
     table: Any = None
     """The rows, for a format that has to be read whole to learn its columns."""
+    index: Any = None
+    """Of a pickled pandas frame, the index that `table` lacks."""
+
+    def hidden_index(self) -> Any | None:
+        """The levels of its pandas index that are not among its columns, if there are any."""
+        if self.table is not None:
+            return self.index
+        with parquet.open_file(self.path) as file:
+            return frames.stored_index(file)
 
     def batches(self) -> Iterator[Any]:
         if self.table is not None:
@@ -45,7 +54,8 @@ def open_part(path: str, format: str) -> Part:
         table = _from_records(records)
     else:
         raise ValueFault(f"a partition holds a {type(value).__name__}, not a table or JSON records. {FIX}")
-    return Part(path, table.schema, table.num_rows, table)
+    index = frames.hidden_index(value) if library_of(value) == "pandas" else None
+    return Part(path, table.schema, table.num_rows, table, index)
 
 
 def column_types(parts: list[Part]) -> dict[str, Any]:
