@@ -3,14 +3,17 @@
 A bucket's own checksum or tag is taken where there is one. Anything else is read and digested, since
 sizes and times can stay the same through an edit, and differ between two checkouts.
 
-No keys would remove a dataset's files from its sinks, so a place that is missing is an error.
+A key that is left out has its files removed from sinks. So a listing is whole or an error, and a place
+that is missing is an error too.
 """
 
-import glob
+import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from barca.config import load_settings
@@ -50,12 +53,13 @@ def versions_of(pattern: str, project: str, fingerprints: Fingerprints | None) -
 
 def _local(pattern: str, fingerprints: Fingerprints) -> dict[str, str]:
     if os.path.isdir(pattern):
-        folder, pattern = pattern, os.path.join(glob.escape(pattern), "**")
+        folder, parts = pattern, ["**"]
     else:
-        folder = _fixed_folder(pattern) or "."
-    os.scandir(folder).close()  # `glob` would pass over one that is missing or forbidden
+        folder = _fixed_folder(pattern)
+        parts = pattern.removeprefix(folder).split("/")
+    os.scandir(folder or ".").close()
     found, here = {}, os.getcwd()
-    for path in sorted(glob.iglob(pattern, recursive=True)):
+    for path in sorted(set(_matching_files(folder, parts))):
         version = fingerprints.take(FILE, os.path.join(here, path))
         if version == "unreadable":
             raise OSError(f"file_versions() cannot read {path}. Make it readable, or narrow the pattern.")
@@ -64,9 +68,29 @@ def _local(pattern: str, fingerprints: Fingerprints) -> dict[str, str]:
     return found
 
 
+def _matching_files(path: str, parts: list[str]) -> Iterator[str]:
+    """The files that `glob.iglob` finds below `path`, except that what cannot be listed is an error."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not parts:
+            if stat.S_ISREG(os.stat(path).st_mode):
+                yield path
+            return
+        part, *rest = parts
+        names = [part]
+        if _WILDCARD.search(part):
+            matches = fnmatch.filter(os.listdir(path or "."), part)
+            names = [name for name in matches if part[0] == "." or name[0] != "."]
+        if part == "**":
+            yield from _matching_files(path, rest or ["*"])
+        for name in names:
+            yield from _matching_files(os.path.join(path, name), parts if part == "**" else rest)
+
+
 def _in_bucket(url: str, access: Access) -> dict[str, str]:
     fs, _ = connections.filesystem(url, access)
-    found = _remote(url, fs, lambda each: connections.call(each, access, "glob", detail=True))
+    found = _remote(
+        url, fs, lambda each, method, **options: connections.call(each, access, method, **options)
+    )
     if not found:
         connections.check(_fixed_folder(url) if url.count("/") > 2 else url, access)
     return found
@@ -80,20 +104,29 @@ def _elsewhere(url: str, access: Access) -> dict[str, str]:
     protocols = [link.partition("://")[0] for link in url.split("::")]
     options = {name: access.options.get(PROTOCOLS.get(name, name), {}) | fresh for name in protocols}
     fs, _ = url_to_fs(url, **(options if "::" in url else options[protocols[0]]))
+    connections.raise_listing_errors(fs, missing_ok=False)
     first, chained, rest = url.partition("::")
-    found = _remote(first, fs, lambda each: fs.glob(fs._strip_protocol(each), detail=True))
+    found = _remote(
+        first, fs, lambda each, method, **options: getattr(fs, method)(fs._strip_protocol(each), **options)
+    )
     return {path + chained + rest: version for path, version in found.items()}
 
 
-def _remote(url: str, fs: Any, match: Callable[[str], Listed]) -> dict[str, str]:
-    listed = match(url + "**" if url.endswith("/") else url)
-    if (
-        not _WILDCARD.search(url)
-        and not url.endswith("/")
-        and listed
-        and not any(map(_is_file, listed.values()))
-    ):
-        return _remote(url + "/", fs, match)
+def _remote(url: str, fs: Any, call: Callable[..., Any]) -> dict[str, str]:
+    """`call(url, method, **options)` runs a method of the filesystem."""
+    listed: Listed
+    if url.endswith("/") or _WILDCARD.search(url):
+        listed = call(url + "**" if url.endswith("/") else url, "glob", detail=True)
+    else:
+        try:  # `glob` would ask `exists`, which takes any error for a no
+            listed = {fs._strip_protocol(url): (details := call(url, "info"))}
+        except FileNotFoundError as error:
+            cause = error.__cause__  # the HTTP filesystem raises this for every failure
+            if cause and not isinstance(cause, FileNotFoundError) and getattr(cause, "status", 0) != 404:
+                raise OSError(f"file_versions() cannot read {redact(url)}: {redact(str(cause))}") from None
+            return {}
+        if not _is_file(details):
+            return _remote(url + "/", fs, call)
     # The library's paths lack the scheme, and may lack the host.
     folder = _fixed_folder(url)
     start = len(fs._strip_protocol(folder + "x")) - 1

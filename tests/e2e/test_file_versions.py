@@ -1,16 +1,20 @@
 """`file_versions`: a partition per file, run again when that file changes."""
 
+import errno
+import glob
 import json
 import os
 import shutil
 import zipfile
+from contextlib import closing, suppress
 
 import fsspec
 import pytest
 from harness import Project
-from object_store import request
+from object_store import Proxy, endpoint, request
 
 from barca import file_versions
+from barca.store import remote
 
 DROP = """
 import fsspec
@@ -116,3 +120,82 @@ def test_any_filesystem_gives_paths_that_open_and_versions_that_follow_content(t
         assert [file_versions(pattern) for pattern in paths] == [{path: digest} for path in paths.values()]
     with pytest.raises(ValueError, match="password of memory://<redacted>@host"):
         file_versions("memory://me:secret@host/*.csv")
+
+
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.csv", ".b.csv", "x/c.csv", "x/d.txt", "x/y/c.csv", "x/.z/e.csv", "w.csv/f.csv"):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text(name)
+    os.symlink("x", "in/link")
+    os.symlink("nowhere", "in/dangling.csv")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    "* */ ** **/ **/*.csv **/c.csv */c.csv */*/* .* x/.*/* [aw]*  **/y/** **/**/c.csv a.csv no.csv".split(),
+)
+def test_a_local_pattern_means_what_it_means_to_glob(tree, pattern):
+    expected = set(filter(os.path.isfile, glob.glob(f"in/{pattern}", recursive=True)))
+    assert list(file_versions(f"in/{pattern}")) == sorted(expected)
+
+
+@pytest.mark.parametrize("pattern", ["in", "in/**/*.csv", "in/*/*/c.csv", "in/*/y/*.csv"])
+def test_a_local_folder_that_cannot_be_read_is_an_error(tree, monkeypatch, pattern):
+    """Permissions would not stop root, so the system calls are made to fail."""
+
+    def refusing(function):
+        def call(path, **options):
+            if "in/x/y" in str(path):
+                raise PermissionError(errno.EACCES, "Permission denied", path)
+            return function(path, **options)
+
+        return call
+
+    for name in ("listdir", "scandir", "stat"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    with pytest.raises(PermissionError, match="in/x/y"):
+        file_versions(pattern)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["drop", "drop/", "drop/*/*.csv", "dr*/*/*.csv", "drop/**/*.csv", "drop/y/b.csv"]
+)
+def test_a_listing_of_a_bucket_is_whole_or_an_error(tmp_path, monkeypatch, moto, s3, pattern):
+    """Each request in turn is refused for good, and then throttled once."""
+    for key in ("x/a.csv", "y/b.csv"):
+        request(s3, "PUT", f"drop/{key}", b"1")
+    monkeypatch.chdir(tmp_path)
+    url = f"{s3['BARCA_REMOTE_URI']}/{pattern}"
+    with closing(Proxy(moto)) as proxy:
+        for name, value in (s3 | endpoint(proxy.port)).items():
+            monkeypatch.setenv(name, value)
+        try:
+            whole = file_versions(url)
+            assert len(whole) == (1 if pattern.endswith("b.csv") else 2)
+            for path in {seen.path for seen in proxy.seen}:
+                proxy.fault = lambda _, asked, path=path: 403 if asked == path else None
+                with suppress(OSError):
+                    assert file_versions(url) == whole
+                once = [503]
+                proxy.fault = lambda _, asked, p=path, once=once: once.pop() if asked == p and once else None
+                assert file_versions(url) == whole
+        finally:
+            remote.disconnect()
+
+
+def test_a_listing_of_another_filesystem_is_whole_or_an_error(tmp_path, monkeypatch):
+    memory = fsspec.filesystem("memory")
+    memory.pipe({f"{tmp_path.name}/{name}": b"1" for name in ("x/a.csv", "y/b.csv")})
+    listing = type(memory).ls
+
+    def ls(self, path, **options):
+        if path.endswith("/y"):
+            raise ConnectionResetError
+        return listing(self, path, **options)
+
+    monkeypatch.setattr(type(memory), "ls", ls)
+    monkeypatch.setattr(type(memory), "find", fsspec.AbstractFileSystem.find)  # as sftp, ftp and smb have it
+    with pytest.raises(ConnectionResetError):
+        file_versions(f"memory://{tmp_path.name}/*/*.csv")

@@ -1,6 +1,7 @@
 """Settings, requests and downloads of the remote store, without a run."""
 
 import os
+import re
 import sys
 import threading
 from contextlib import closing
@@ -145,6 +146,22 @@ def test_a_download_outlasts_a_cut_and_a_server_error(tmp_path, s3, proxy):
     proxy.fault = lambda method, path: faults.pop() if faults else None
     remote.get(f"{s3['BARCA_REMOTE_URI']}/there", str(tmp_path / "there"), settings)
     assert (tmp_path / "there").read_bytes() == data
+
+
+def test_a_throttled_part_is_sent_again_alone(tmp_path, s3, proxy):
+    settings, source = settings_of(tmp_path, **s3 | endpoint(proxy.port)), tmp_path / "large"
+    source.write_bytes(bytes(11 << 20))
+    tried = []
+    proxy.fault = lambda method, path: (
+        tried.append(path) or (503 if parts(tried).count("2") in (1, 2) else None)
+    )
+
+    def parts(paths):
+        return re.findall(r"partNumber=(\d+)", " ".join(paths))
+
+    fs, path = remote.filesystem(f"{s3['BARCA_REMOTE_URI']}/large", settings)
+    fs.put_file(str(source), path, chunksize=5 << 20, max_concurrency=1)
+    assert (parts(tried), keys(s3)) == (list("12223"), {"large": 11 << 20})
 
 
 def test_only_so_many_uploads_fly_at_once_and_a_silent_store_is_waited_for_once(tmp_path, s3, proxy):

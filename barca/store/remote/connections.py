@@ -1,9 +1,9 @@
 """Requests to a bucket or a directory.
 
-A request is tried up to four times while its failure looks transient, but never again once the
-timeout has passed, and an attempt that takes that long is abandoned. The storage libraries' own
-retries are turned off, since they know no deadline. A missing object is a `FileNotFoundError`,
-and any other failure a `StoreError`.
+The storage library retries each HTTP request, so one throttled part does not restart a multipart
+upload. An operation that still fails in a way that looks transient is tried up to four times, but
+never again once the timeout has passed, and an attempt that takes that long is abandoned. A listing
+is whole or an error. A missing object is a `FileNotFoundError`, and any other failure a `StoreError`.
 """
 
 import errno
@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from barca.config import Settings
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 _BACKOFF = (0.5, 1, 2)
+_S3_RETRIES = {"mode": "standard", "total_max_attempts": 5}
 _EXTRAS = {"gcs": "gcs", "abfs": "azure"}
 _LIBRARIES = {"gcs": "gcsfs", "azure": "adlfs"}
 """Named in place of the extra, since `barca` on PyPI is another project."""
@@ -53,7 +55,7 @@ class StoreError(InfraError):
 def filesystem(url: str, given: Settings | Access) -> tuple[Any, str]:
     """An fsspec filesystem that lasts until `disconnect`, and the path in it.
 
-    Its own methods neither retry nor time out: `call` does both.
+    Its own methods have no deadline, which `call` adds.
     """
     fs = _connection(url, given).fs
     return fs, fs._strip_protocol(url)
@@ -103,6 +105,17 @@ def check(url: str, given: Settings | Access) -> None:
             connection.request(url, "ls", bucket)
     except FileNotFoundError:
         raise StoreError(f"cannot use {redact(url)}: the bucket `{bucket}` does not exist") from None
+
+
+def raise_listing_errors(fs: Any, missing_ok: bool) -> None:
+    """Make `find` and `glob` of this filesystem raise where fsspec takes an error for an empty folder."""
+
+    def on_error(error: OSError) -> None:
+        if not (missing_ok and isinstance(error, FileNotFoundError)):
+            raise error
+
+    walk = "_walk" if fs.async_impl else "walk"
+    setattr(fs, walk, partial(getattr(fs, walk), on_error=on_error))
 
 
 def import_library(url: str) -> None:
@@ -309,16 +322,17 @@ def _open(url: str, options: dict[str, Any], access: Access) -> Any:
     # A remembered listing would hide what another machine wrote.
     options = kind._get_kwargs_from_urls(url) | options | {"use_listings_cache": False}
     if protocol == "s3":
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": max(10, access.concurrency)}
+        config = {"retries": _S3_RETRIES.copy(), "max_pool_connections": max(10, access.concurrency)}
         config["signature_version"] = "s3v4"
         options.setdefault("max_concurrency", 4)  # parts of one file, each held in memory
         options["config_kwargs"] = config | options.get("config_kwargs", {})
     with _environment(access.environ):
         fs = kind(skip_instance_cache=True, **options)
         if protocol == "s3":
-            fs.retries = 1
+            fs.retries = 1  # s3fs would repeat each of botocore's series of attempts
             # Signing something makes it fetch its credentials now, also those of a role or a login.
             fs.url(f"{url}/-", timeout=access.timeout)
+    raise_listing_errors(fs, missing_ok=True)
     return fs
 
 
