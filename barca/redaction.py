@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 
+REDACTED = "<redacted>"
+URL_USER = r"://(?:[^\s/:@]*:(?!\d+/)[^\s\"']{0,4096}|(?:(?<=https://)|(?<=http://))[\w-]{16,})@"
+"""A user with a password, or a token in a user's place. In `abfss://container@account` there is neither."""
 _SECRETS = (
-    # A user name alone is left: in `abfss://container@account...` it is the container.
-    (r"(?i)\b([a-z][a-z0-9+.-]*://)[^\s/:@]*:(?!\d+/)[^\s\"']*@", r"\1<redacted>@"),
+    (URL_USER, "://<redacted>@"),
     (r"(?i)\b([a-z][a-z0-9+.-]*://[^\s?\"']*)\?[^\s\"']+", r"\1?<redacted>"),
     (r"(?i)\b(AccountKey|SharedAccessSignature|sig|Signature|Credential)=[^\s;&,\"']+", r"\1=<redacted>"),
 )
@@ -14,7 +16,7 @@ _SECRETS = (
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Removes the passwords and queries of URLs, signatures, and the given `secrets`."""
     for secret in secrets:
-        text = text.replace(secret, "<redacted>")
+        text = text.replace(secret, REDACTED)
     for pattern, replacement in _SECRETS:
         text = re.sub(pattern, replacement, text)
     return text

@@ -17,6 +17,8 @@ def _load_command() -> "Command":
     """Everything that a command may import later is imported now, once for all runners."""
     import tomllib  # noqa: F401
 
+    import dotenv  # noqa: F401
+
     from barca.api import answering, asking
     from barca.cli.main import main
     from barca.planner.declaring import cron  # noqa: F401

@@ -1,11 +1,14 @@
 """Which environment variables count towards a result, and which may be shown."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
 from functools import cache
 
+from barca.errors import UsageError
 from barca.planner.hashing import digest
+from barca.redaction import REDACTED
 
 _CREDENTIAL = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS|APIKEY|(^|_)(PASS|PWD|PAT)"
@@ -18,6 +21,8 @@ _MAYBE_SECRET = re.compile(
     re.IGNORECASE,
 )
 """Wide, and tried on both name and value, since hiding too much costs nothing."""
+_PLAIN_WORD = r"[A-Z]?[a-z]{1,19}|[A-Z]{1,20}|[0-9]{1,8}|[A-Za-z0-9]{0,6}"
+_WEB_PATH = r"(?i)(http|ws)s?://[^/]*/."
 _MACHINE_FACT = re.compile(
     r"HOME|PATH|USER|USERNAME|LOGNAME|SHELL|SHLVL|OLDPWD|TMPDIR|TMP|HOSTNAME|TERM|COLORTERM|LS_COLORS|WINDOWID"
     r"|DISPLAY|_|VIRTUAL_ENV|PYTHONPATH|TMUX(_PANE)?|TERM_(PROGRAM|SESSION)\w*"
@@ -41,7 +46,11 @@ UNSET = "unset"
 @cache
 def counts(name: str) -> bool:
     """Whether reading this variable makes a result depend on it, when it is not declared."""
-    return not _CREDENTIAL.search(name) and not is_of_machine(name)
+    return not is_credential(name) and not is_of_machine(name)
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name))
 
 
 def is_of_machine(name: str) -> bool:
@@ -64,7 +73,12 @@ def fingerprint(name: str, value: str | None) -> str:
 
 
 def shown(name: str, value: str | None) -> str | None:
-    return "<redacted>" if value and (_MAYBE_SECRET.search(name) or _MAYBE_SECRET.search(value)) else value
+    """The value if it is only ordinary words and numbers, and nothing about it suggests a secret."""
+    if not value:
+        return value
+    is_suspect = _MAYBE_SECRET.search(name) or _MAYBE_SECRET.search(value) or re.search(_WEB_PATH, value)
+    is_plain = all(re.fullmatch(_PLAIN_WORD, word) for word in re.split(r"[-_./:, ]", value))
+    return value if is_plain and not is_suspect else REDACTED
 
 
 @cache
@@ -104,24 +118,37 @@ def is_dotenv(path: str) -> bool:
 
 
 def dotenv_fingerprint(text: str, environ: Mapping[str, str]) -> str:
-    """Of a `.env` file and the variables that it expands, less its credentials, comments and blank lines."""
-    lines = []
-    for line in text.splitlines():
-        name, _, value = line.strip().removeprefix("export ").partition("=")
-        if _CREDENTIAL.search(name.strip()) and not name.startswith("#"):
-            lines.append(name)
-        elif name and not name.startswith("#"):
-            expanded = filter(counts, re.findall(r"\$\{?(\w+)", value))
-            lines += [name, fingerprint(name, value), *(fingerprint(n, environ.get(n)) for n in expanded)]
-    return digest("dotenv/1", *lines)
+    """A digest of a `.env` file and the variables that it expands, less its credentials and comments."""
+    from dotenv.parser import parse_stream
+
+    parts = []
+    for name, value, (written, _), is_unparsed in parse_stream(io.StringIO(text)):
+        if name and is_credential(name):
+            parts.append(name)
+        elif name or is_unparsed:
+            # A shell may parse what dotenv cannot, and quotes decide what it expands.
+            value = written.strip() if is_unparsed or "$" in (value or "") else value
+            expanded = filter(counts, re.findall(r"\$\{?(\w+)", value or ""))
+            parts += [name or "", fingerprint(name or "", value)]
+            parts += (fingerprint(each, environ.get(each)) for each in expanded)
+    return digest("dotenv/2", *parts)
+
+
+def read_dotenv(path: str) -> dict[str, str | None]:
+    """The variables of a `.env` file as they are written, even if it is not all UTF-8."""
+    from dotenv.parser import parse_stream
+
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        return {binding.key: binding.value for binding in parse_stream(file) if binding.key}
 
 
 def declared_values(names: list[str], root: str, environ: Mapping[str, str]) -> dict[str, str | None]:
     """The values of `env=` variables: from the environment, or else from the project's `.env`."""
     values = {name: environ.get(name) for name in sorted(names)}
     if None in values.values() and os.path.isfile(path := os.path.join(root, ".env")):
-        from dotenv import dotenv_values
-
-        saved = dotenv_values(path, interpolate=False, encoding="utf-8-sig")
+        try:
+            saved = read_dotenv(path)
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}", "Make it readable.") from None
         values = {name: saved.get(name) if value is None else value for name, value in values.items()}
     return values

@@ -17,6 +17,7 @@ from barca import markers
 from barca.periods import MAX_KEYS
 from barca.planner.snapshot import Snapshot
 from barca.store.plain import NotPlain, loads_plain
+from barca.store.redactor import Redactor
 
 
 class Unanswered(Exception):
@@ -31,15 +32,16 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
         cwd=snapshot.root,
         env=environ,
     )
+    redact = Redactor(snapshot, environ)
     if done.returncode or not done.stdout:
-        said = done.stderr.decode(errors="replace").strip()[-2000:]
+        said = redact(done.stderr.decode(errors="replace")).strip()[-2000:]
         raise Unanswered(f"its process ended with status {done.returncode}\n{said}".strip())
     try:
         succeeded, reply = loads_plain(done.stdout)
     except NotPlain as error:
         raise Unanswered(f"it gave a {error}; convert that to a string, a number or a date") from None
     if not succeeded:
-        raise Unanswered(reply)
+        raise Unanswered(redact(reply))
     return reply
 
 

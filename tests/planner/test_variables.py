@@ -45,6 +45,10 @@ def test_all_of_a_value_counts_but_its_password(one, other, same):
         ("URL", "me:abc@tcp(db)/a"),
         ("URL", "https://host/blob?sig=abc"),
         ("HEADER", "Bearer abc"),
+        ("ALERTS", "https://chat.example/my-topic"),
+        ("STRIPE", "sk_live_51Habc9XyZ"),
+        ("LOGIN", "hunter2"),
+        ("ACCOUNT", "1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed"),
         ("ACCOUNT", '{"private_key": "abc"}'),
     ],
 )
@@ -52,8 +56,12 @@ def test_what_could_be_a_secret_is_not_shown(name, value):
     assert variables.shown(name, value) == "<redacted>"
 
 
-def test_a_plain_value_is_shown():
-    assert [variables.shown("REGION", "eu"), variables.shown("API_KEY", None)] == ["eu", None]
+@pytest.mark.parametrize(
+    "value",
+    [None, "", "eu-west-1", "0.25", "2026-01-02T10:00", "s3://lake/raw", "https://api.example/", "New York"],
+)
+def test_a_plain_value_is_shown(value):
+    assert variables.shown("SETTING", value) == value
 
 
 def test_a_settings_field_names_its_prefixed_and_nested_variables():
@@ -67,11 +75,16 @@ def test_a_dotenv_file_counts_by_its_settings_and_what_they_expand():
         return variables.dotenv_fingerprint(text, environ)
 
     assert of("A=1\nAPI_KEY=old") == of("# note\n\nexport A=1\nAPI_KEY=new")
-    assert of("A=1") != of("A=2")
+    assert of("A=1") == of("A='1' # note") != of("A=2")
+    assert of('A="x\n# one\ny"') != of('A="x\n# two\ny"')
+    assert of('A="x\nDB_PASS=1\n\n"') != of('A="x\nDB_PASS=2\n\n"') != of('A="x\nDB_PASS=2\n"')
+    assert of('PRIVATE_KEY="x\nold"') == of('PRIVATE_KEY="x\nnew"')
+    assert of("A='$B'") != of('A="$B"')
+    assert of("declare -x A=1") != of("declare -x A=2")
     assert of("A=${B}", B="1") != of("A=${B}", B="2")
 
 
 def test_a_declared_variable_comes_from_the_shell_before_the_dotenv_file(tmp_path):
-    (tmp_path / ".env").write_text("A=file\nB=file")
+    (tmp_path / ".env").write_bytes(b"A=file\nCITY=Z\xfcrich\nB=file")
     values = variables.declared_values(["A", "B", "C"], str(tmp_path), {"A": "shell"})
     assert values == {"A": "shell", "B": "file", "C": None}

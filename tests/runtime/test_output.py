@@ -34,3 +34,17 @@ def test_an_endless_line_is_passed_on_in_pieces():
     lines = Lines()
     passed = sum(len(texts[0]) for _ in range(48) for _, _, texts in lines.feed(b"x" * 65536))
     assert passed >= 2 << 20
+
+
+def test_a_secret_is_redacted_wherever_the_stream_is_cut():
+    def redact(text):
+        return text.replace("hunter2", "*")
+
+    def passed_on(*chunks):
+        lines = Lines()
+        printed = [each for chunk in chunks for each in lines.feed(chunk, False, redact)]
+        return "".join(line for _, _, texts in printed + lines.feed(b"", True, redact) for line in texts)
+
+    assert passed_on(b"a hun", b"ter2 b\nhunt", b"er2") == "a * b*"
+    endless = b"hunter2" * 500_000
+    assert passed_on(*(endless[at : at + 65536] for at in range(0, len(endless), 65536))) == "*" * 500_000

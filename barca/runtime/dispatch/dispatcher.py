@@ -42,6 +42,7 @@ from barca.runtime.messages import (
 )
 from barca.store.artifacts import key_suffix
 from barca.store.ledger import Ledger
+from barca.store.redactor import Redactor
 
 _MAX_WRITER_CRASHES = 3
 _MAX_FALSE_STARTS = 20
@@ -61,9 +62,10 @@ class Dispatcher:
         settings: Settings,
         observer: Observer,
         exit_status: Callable[[int], int | None],
+        redact: Redactor,
     ) -> None:
         self._plan, self._fusion, self._pool, self._ledger = plan, fusion, pool, ledger
-        self._observer, self._exit_status = observer, exit_status
+        self._observer, self._exit_status, self._redact = observer, exit_status, redact
         self._room = room = fusion.room
         self._jobs = Jobs(plan, settings.state_folder, min(room.capacity, room.pool_size) > 1, pool.distant)
         self._flights: dict[int, Flight] = {}
@@ -78,7 +80,7 @@ class Dispatcher:
         self.libraries: set[str] = set()
         self.most_at_once = 0
         self.gate: Gate | None = None
-        pool.listener = self
+        pool.listener, pool.redact = self, redact
 
     @property
     def running(self) -> list[str]:
@@ -273,6 +275,9 @@ class Dispatcher:
     def _job_ended(self, flight: Flight, result: Result) -> None:
         work = flight.work[flight.done]
         flight.done += 1
+        for outcome in result.outcomes:
+            if outcome.failure:
+                outcome.failure = self._redact.failure(outcome.failure)
         if result.raised and not self._plan.progress.failed:
             self._plan.progress.raised[result.outcomes[0].failure] = result.raised
         if flight.timed_out is work:

@@ -23,6 +23,7 @@ from barca.runtime.messages import Setup, Warm
 from barca.runtime.project import Project
 from barca.runtime.running import Workers
 from barca.runtime.storing.backing_up import export_meanwhile
+from barca.store.redactor import Redactor
 from barca.store.runs import Run
 
 if TYPE_CHECKING:
@@ -147,7 +148,10 @@ class Driver:
             self._note_wait,
             pool.distant,
         )
-        dispatcher = Dispatcher(plan, fusion, pool, ledger, settings, observer, self._workers.exit_status)
+        redact = Redactor(project.snapshot, settings.environ, settings.access.options)
+        dispatcher = Dispatcher(
+            plan, fusion, pool, ledger, settings, observer, self._workers.exit_status, redact
+        )
         fusion.before_task = partial(self._note_task, plan) if settings.served else None
         dispatcher.gate = project.gate
         observer.planned(plan)

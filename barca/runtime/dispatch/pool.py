@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from typing import Any, Protocol
@@ -75,6 +75,7 @@ class Pool:
     def __init__(self, server: socket.socket) -> None:
         self.workers: list[Worker] = []
         self.listener: Listener | None = None
+        self.redact: Callable[[str], str] = str  # takes the secrets out of what workers print
         self._address = server.getsockname()
         self._setup: Setup | None = None
         self._tasks = 0
@@ -234,7 +235,7 @@ class Pool:
             self.listener.ended(task, error)
 
     def _tell_printed(self, stream: str, lines: Lines, data: bytes, end: bool) -> None:
-        for printed in lines.feed(data, end):
+        for printed in lines.feed(data, end, self.redact):
             if self.listener:
                 self.listener.printed(stream, printed)
 

@@ -1,5 +1,6 @@
 """An exception as the user should see it: their own frames, and none of Barca's or a library's."""
 
+import re
 import traceback
 
 from barca.errors import InfraError
@@ -29,7 +30,12 @@ def failure_of(error: BaseException) -> Failure:
         else f"{type(error).__name__}: {summary}".removesuffix(": ")
     )
     frames = "".join(summary.format()).rstrip() if summary.stack or isinstance(error, SyntaxError) else None
-    return Failure(_printable(text[:_MAX_TEXT]), frames and _printable(frames[-_MAX_TEXT:]))
+    # Texts are cut between words, since half of a secret would not be recognised and redacted.
+    if len(text) > _MAX_TEXT:
+        text = re.sub(r"\s\S{1,4096}$", "", text[:_MAX_TEXT])
+    if frames and len(frames) > _MAX_TEXT:
+        frames = re.sub(r"^\S{1,4096}\s", "", frames[-_MAX_TEXT:])
+    return Failure(_printable(text), frames and _printable(frames))
 
 
 def _printable(text: str) -> str:

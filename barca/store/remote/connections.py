@@ -20,6 +20,7 @@ from barca.config import Settings
 from barca.errors import InfraError, UsageError
 from barca.redaction import redact
 from barca.remote_settings import PROTOCOLS, Access
+from barca.store.redactor import secrets_in
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -32,7 +33,6 @@ _S3_RETRIES = {"mode": "standard", "total_max_attempts": 5}
 _EXTRAS = {"gcs": "gcs", "abfs": "azure"}
 _LIBRARIES = {"gcs": "gcsfs", "azure": "adlfs"}
 """Named in place of the extra, since `barca` on PyPI is another project."""
-_SECRET_NAME = "(?i)secret|token|password|_key$|^key$|connection_string"
 _TRANSIENT_NAME = "Connect|Timeout|Payload|IncompleteRead|HTTPClient|ResponseParser|ServiceRe|Disconnected"
 _FIX = (
     "Check the URI, that the bucket exists (Barca never creates it), the endpoint and the credentials. "
@@ -168,7 +168,7 @@ class _Connection:
         self._abandoned = threading.Event()
         self._under_way: set[Future[Any]] = set()
         options = _options(url, access)
-        self._secrets = [*_secrets(options), *_secrets(access.environ)]
+        self._secrets = [*secrets_in(options), *secrets_in(access.environ)]
         self._loop = None if protocol_of(url) == "file" else _start_loop()
         try:
             self.fs = _open(url, options | ({"loop": self._loop} if self._loop else {}), access)
@@ -350,14 +350,6 @@ def _environment(environ: dict[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
-
-
-def _secrets(settings: dict[str, Any]) -> Iterator[str]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) >= 8 and re.search(_SECRET_NAME, name):
-            yield value
 
 
 def _transient(error: BaseException) -> bool:
