@@ -16,6 +16,7 @@ from barca.telemetry_settings import Datadog, load_telemetry
 
 _WHOLE = "a whole number of at least 1"
 _PATTERNS = "a list of glob patterns"
+_PACKAGES = 'a list of package names, such as ["tqdm"]'
 _SECONDS = "a number of seconds"
 _FLAG = "true or false"
 _TEXT = "a string"
@@ -32,7 +33,7 @@ _KEYS: dict[str, Any] = {
         "transfer_timeout": _WHOLE,
         "storage_options": _TABLES,
     },
-    "cache": {"max_size": _SIZE},
+    "cache": {"max_size": _SIZE, "ignore_packages": _PACKAGES},
     "execution": {"capacity": _WHOLE, "pool_size": _WHOLE, "ray_address": _TEXT},
     "cluster": {"exclude": _PATTERNS, "max_project_size": _TEXT, "node_wait": _SECONDS},
     "server": {
@@ -47,6 +48,10 @@ _KEYS: dict[str, Any] = {
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     _WHOLE: lambda value: type(value) is int and value >= 1,
     _PATTERNS: lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
+    _PACKAGES: lambda value: (
+        isinstance(value, list)
+        and all(isinstance(item, str) and re.fullmatch(r"\w[\w.-]*", item) for item in value)
+    ),
     _TABLES: lambda value: isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()),
     _SIZE: lambda value: type(value) in (str, int),
     _SECONDS: lambda value: type(value) in (int, float) and 0 <= value < 10**9,
@@ -88,6 +93,7 @@ class Settings(Struct, frozen=True):
     capacity: int
     capacity_source: str
     max_size: Limit
+    ignored_packages: frozenset[str]
     progress_seconds: float
     dispatch_seconds: float
     retention: Retention
@@ -198,6 +204,9 @@ def settings_from(
         capacity=capacity or pool_size,
         capacity_source=capacity_source,
         max_size=_max_size(variables, toml.get("cache", {})),
+        ignored_packages=frozenset(
+            map(normal_package_name, toml.get("cache", {}).get("ignore_packages", ()))
+        ),
         progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
         dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
         retention=_retention(variables, toml.get("history", {})),
@@ -230,6 +239,10 @@ def _remote(
         _whole(variables, "BARCA_TRANSFER_CONCURRENCY") or table.get("transfer_concurrency", 4),
         _whole(variables, "BARCA_TRANSFER_TIMEOUT") or table.get("transfer_timeout", 600),
     )
+
+
+def normal_package_name(name: str) -> str:
+    return name.lower().replace("_", "-").replace(".", "-")
 
 
 def cores() -> int:

@@ -24,7 +24,7 @@ from barca.formats import count
 from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import parse_selection
 from barca.runtime.accepting import accept as accept_results
-from barca.runtime.answering import Wanted, with_the_team
+from barca.runtime.answering import Wanted
 from barca.runtime.questions.updating import Update
 from barca.runtime.reports.outputs import outputs_of, pointers_in
 from barca.runtime.reports.steps import STEP_FIELDS
@@ -87,7 +87,7 @@ def run(context: Context, /, **given: Any) -> int:
 
 
 @click.command()
-@click.argument("arguments", nargs=-1, required=True, metavar="TARGET[,TARGET] [FILE|FOLDER/]...")
+@click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]...")
 @format_options
 @env_option
 @local_option
@@ -95,30 +95,24 @@ def run(context: Context, /, **given: Any) -> int:
 def accept(
     context: Context, arguments: tuple[str, ...], as_json: bool, pretty: bool, env: str | None
 ) -> None:
-    """Keep the results of a target and all above it, after an edit that you know changes nothing."""
+    """Keep results after an edit that you know changes nothing: a target's and those upstream, or all.
+
+    Results downstream of them stay valid too, unless something of their own has changed.
+    """
     context.choose_output(as_json, pretty)
     targets, files = context.targets_and_files(arguments)
-    if not targets:
-        raise UsageError("`barca accept` needs a target", "Name the asset whose results you want to keep.")
-    request = Request(command="accept", targets=targets)
-    with context.project(env, files) as project, with_the_team(project, request, Progress(context.console)):
-        plan = project.plan(request)
-        done = accept_results(project, plan, context.started)
-    accepted = [{"id": node, "steps": tally.made} for node, tally in plan.progress.tallies.items()]
-    stale = [node for node, table in plan.tables.items() if not table.ended and table.node.kind == "asset"]
+    with context.project(env, files) as project:
+        report = accept_results(project, targets, Progress(context.console), context.started)
 
     def as_text(_: Document) -> str:
-        lines = [
-            f"accepted {each['id']} ({count(plan.progress.tallies[str(each['id'])].made, 'result')})"
-            for each in accepted
-        ]
+        lines = [f"accepted {each['id']} ({count(each['steps'], 'result')})" for each in report["accepted"]]
+        lines += [f"still to run: {node}: {reason}" for node, reason in report["reasons"].items()]
         lines += [
-            f"still to run: {node}, which has new inputs, a failed check above it, or no result to keep"
-            for node in stale
+            f"pinned and still stale: {node}: {reason}" for node, reason in report["stale_pins"].items()
         ]
         return "\n".join(lines) or "Nothing to accept: everything is up to date."
 
-    context.show({"run_id": done.run_id, "accepted": accepted, "stale": stale}, "accepted", as_text)
+    context.show(report, "accepted", as_text)
 
 
 def _get_or_run(context: Context, command: str, *, output: str | None, agent: bool, **given: Any) -> int:

@@ -53,7 +53,7 @@ class Gate(Table):
         if self._previewing and any(row in check.failures for check in self.checks):
             step.state = State.BLOCKED
         if made := self.checked.steps.get(row):
-            step.run_hash = made.run_hash
+            step.run_hash, step.by_value = made.run_hash, made.by_value
 
     def _open_after(self, table: Table) -> None:
         table.awaiting_open.append(self)

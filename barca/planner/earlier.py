@@ -8,7 +8,7 @@ from barca.planner.nodes import Node
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Scope
-from barca.planner.tables import Step
+from barca.planner.tables import Step, Table
 
 
 def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) -> Record | None:
@@ -58,6 +58,26 @@ def last_success_if_current(step: Step, tokens: list[str], known: Known) -> Reco
         ):
             return last
     return None
+
+
+def token_of_equal_previous(table: Table, record: Record, known: Known) -> str:
+    """The token of the key's last result, if it had this record's value.
+
+    A result from before `cutoff=True` was added has no digest of its value, so its bytes decide,
+    unless they are a pickle that may name the project's code.
+    """
+    for _, record_id in known.candidates(record.node, record.key)[:1]:
+        previous = known.record(record_id)
+        then, now = previous.outcome, record.outcome
+        if then.value and now.value:
+            same = then.value == now.value
+        else:
+            same = (previous.artifact.digest, then.reader) == (record.artifact.digest, now.reader) and not (
+                record.artifact.format == "pickle" and table.may_hold_code
+            )
+        if same and (token := previous.token(False)) != now.value:
+            return token
+    return ""
 
 
 def compare_with_previous(node: Node, record: Record, known: Known) -> None:

@@ -52,7 +52,7 @@ class Graph:
         tolerant: bool = False,
     ) -> None:
         """`read` is given each file's count of nodes, or its error, which is then not raised."""
-        self.modules = Modules(settings.root, settings.cwd, settings.environ)
+        self.modules = Modules(settings.root, settings.cwd, settings.environ, settings.ignored_packages)
         self.files: dict[str, Declarations] = {}
         self.nodes: dict[str, Node] = {}
         self.edges: dict[str, list[Edge]] = {}

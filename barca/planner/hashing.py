@@ -2,14 +2,19 @@
 
 A *token* is what a step depends on of one input. Its first 32 characters go into the consumer's
 run hash, and its last 32 are the consumer's evidence. An ordinary result's token is its run hash
-followed by its result id; that of a value compared by meaning is the value's digest alone.
+followed by its result id; that of a value compared by meaning is the value's digest alone. A record
+keeps its token whether or not its node has `cutoff=True` now, so adding or removing that changes none.
 """
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
 WIDTH = 32
+ALIAS = "alias of "
+"""Starts a part of a definition that gives a file the name under which it is hashed, wherever it is."""
+_IN_A_FILE = re.compile(r"(helper |module-level code in )(.+\.py)(:\w+|)")
 
 
 def digest(*parts: str) -> str:
@@ -32,7 +37,24 @@ def file_digest(path: str) -> str:
 
 
 def definition_hash(parts: Mapping[str, str]) -> str:
+    if aliases := file_aliases(parts):
+        parts = with_files_renamed(parts, aliases)
     return digest("definition/1", *(f"{label}={parts[label]}" for label in sorted(parts)))
+
+
+def file_aliases(parts: Mapping[str, str]) -> dict[str, str]:
+    return {label.removeprefix(ALIAS): alias for label, alias in parts.items() if label.startswith(ALIAS)}
+
+
+def with_files_renamed(parts: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
+    """The parts, less the aliases, with each file that is in `names` called by its name there."""
+    renamed = {}
+    for label, value in parts.items():
+        if found := _IN_A_FILE.fullmatch(label):
+            renamed[found[1] + names.get(found[2], found[2]) + found[3]] = value
+        elif not label.startswith(ALIAS):
+            renamed[label] = value
+    return renamed
 
 
 def run_hash(definition: str, key: str, tokens: Iterable[str]) -> str:

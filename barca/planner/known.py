@@ -29,6 +29,7 @@ class Need(Enum):
 
 class Known(Protocol):
     evidence: Evidence
+    ignored_packages: frozenset[str]
 
     def history(self, node: str) -> NodeHistory: ...
 

@@ -7,8 +7,9 @@ this step would get, and whose files and variables are as it found them.
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from barca.config import normal_package_name
 from barca.planner import evidence
-from barca.planner.code.reach import ORDER
+from barca.planner.causes import changed_parts
 from barca.planner.hashing import same_result
 from barca.planner.known import Known
 from barca.planner.records import Record
@@ -26,7 +27,14 @@ class Why(NamedTuple):
 
 
 def changed_reads(known: Known, table: Table, ids: Iterable[str]) -> frozenset[evidence.Item]:
-    return known.evidence.changed(ids, {sensor.node.id: sensor.sensed for sensor in table.sensors})
+    changed = known.evidence.changed(ids, {sensor.node.id: sensor.sensed for sensor in table.sensors})
+    if not known.ignored_packages or len(changed) >= evidence.MAX_CHANGES:  # the rest was not looked at
+        return changed
+    return frozenset(
+        (kind, name)
+        for kind, name in changed
+        if kind != evidence.PACKAGE or normal_package_name(name.split()[0]) not in known.ignored_packages
+    )
 
 
 def newest_match(
@@ -57,17 +65,9 @@ def _overwritten(known: Known, record: Record) -> bool:
 
 def differences(known: Known, table: Table, record: Record, index: int) -> tuple[str, ...]:
     """What has changed for row `index` since `record` was made, in the words shown to the user."""
-    changed = []
+    changed: list[str] = []
     if record.definition != table.definition:
-        then, now = known.definition(record.definition), table.parts
-        for part in sorted(
-            then.keys() | now.keys(), key=lambda part: (part != "code", part.startswith("package "), part)
-        ):
-            if then.get(part) != now.get(part):
-                versioned = part.startswith(("package ", "python")) and part in then and part in now
-                changed.append(f"{part} {then[part]} -> {now[part]}" if versioned else part)
-        if len(changed) > 1 and ORDER in changed:
-            changed.remove(ORDER)
+        changed += changed_parts(known.definition(record.definition), table.parts)
     changed += sorted(
         f"{_SHOWN_AS.get(kind, kind)} {name}"
         for kind, name in changed_reads(known, table, record.outcome.reads)

@@ -22,7 +22,12 @@ from msgspec import structs
 from barca.errors import UsageError
 from barca.planner import hashing
 from barca.planner.checks import Gate, gate_of, since_failure
-from barca.planner.earlier import compare_with_previous, last_success_if_current, standing_record
+from barca.planner.earlier import (
+    compare_with_previous,
+    last_success_if_current,
+    standing_record,
+    token_of_equal_previous,
+)
 from barca.planner.evidence import FILE, FOLDER, GLOB
 from barca.planner.known import Known
 from barca.planner.lookup import Why, differences, newest_match
@@ -273,7 +278,7 @@ class Plan:
         tokens = step.tokens()
         if "" in tokens:
             return
-        step.run_hash = hashing.run_hash(table.definition, repr(table.keys.values[step.index]), tokens)
+        step.set_run_hash(tokens)
         if not node.is_cached:
             if not table.reusable:
                 self._explain(step, Why(node.kind))
@@ -287,6 +292,10 @@ class Plan:
                 self._settle(step, self.known.record(ids[0]))
                 return
             ids = [record_id for record_id in ids if record_id >> RUN_SHIFT == self.progress.run]
+        if ids and (step.unsettled or table.sunk is not None):  # its readers are decided before it settles
+            step.by_value |= any(
+                not self.known.record(each).token(False).startswith(step.run_hash) for each in ids
+            )
         if ids and step.unsettled:
             return
         excused = self._excused if node.id in self.scope.behind else ()
@@ -350,7 +359,10 @@ class Plan:
             adopted.result if adopted else hashing.result_id(step.run_hash, tokens, outcome.reads, content)
         )
         record = step.new_record(tokens, result, outcome)
-        record.accepted = bool(adopted)
+        if adopted:
+            record.accepted, record.inherited_token = True, adopted.inherited_token
+        elif node.cutoff and table.results:
+            record.inherited_token = token_of_equal_previous(table, record, self.known)
         if node.kind == "sensor" or node.id in self.scope.forced or self.progress.lost:
             compare_with_previous(node, record, self.known)
         self._enter(step, record)
@@ -373,7 +385,7 @@ class Plan:
             return
         stamp, table.record = (table.stamp(step.index), None) if node.dimensions else (BLANK, record)
         watched = "" if node.kind == "task" else " ".join(reads)
-        table.sheet.put(step.index, stamp, record.token(node.by_value), record.id, watched)
+        table.sheet.put(step.index, stamp, record.token(node.kind == "sensor"), record.id, watched)
         if node.kind == "sensor" and reads and reads[0]:
             table.sensed.update(
                 name for kind, name, _ in self.known.reads(reads[0]).items if kind in (FILE, FOLDER, GLOB)

@@ -74,6 +74,7 @@ class Record(Struct, array_like=True, gc=False):
     accepted: bool = False
     bytes_changed: bool = False
     is_foreign: bool = False  # another machine of the team made it
+    inherited_token: str = ""  # for a cutoff asset: that of the result before it, whose value was the same
 
     @property
     def artifact(self) -> Artifact:
@@ -85,7 +86,12 @@ class Record(Struct, array_like=True, gc=False):
         return self.created - self.outcome.elapsed
 
     def token(self, by_value: bool) -> str:
-        return (self.outcome.value or self.artifact.digest[:32]) if by_value else self.run_hash + self.result
+        """What its readers depend on. With `by_value`, its bytes stand in for a value with no digest."""
+        return (
+            self.inherited_token
+            or self.outcome.value
+            or (self.artifact.digest[:32] if by_value else self.run_hash + self.result)
+        )
 
 
 class NodeHistory(Struct, array_like=True):

@@ -67,6 +67,8 @@ class Scope:
             self.outputs = [*(n for n in roots[1:] if n not in read), self.tick.id]
             tasks = {n for n in self.order if nodes[n].kind == "task"}
             self.following = tasks - self.pinned - set(graph.cone([self.tick.id], stops))
+        elif request.command == "accept":
+            self.following = {n for n in self.order if nodes[n].kind == "task"} - self.pinned
         self.batch = self._batch_overrides()
 
     def is_whole_pin(self, node_id: str) -> bool:
@@ -76,6 +78,8 @@ class Scope:
     def _may_pin(self, node: Node, roots: list[str]) -> bool:
         if self.tick and keeps_to_its_own_ticks(node, self.tick):
             return True
+        if self.request.command == "accept" and node.kind == "task":
+            return node.freshness != "always"
         if node.freshness != "manual" or node.kind == "sensor" or node.id in self._named:
             return False
         return node.id not in roots if node.kind == "task" else not self.request.refresh_all
@@ -166,7 +170,7 @@ def _as_tick(request: Request, node: Node) -> Request:
 
 def _target(graph: Graph, command: str, name: str) -> Node:
     node = graph.find(name)
-    if command in ("get", "accept") and node.kind == "task":
+    if command == "get" and node.kind == "task":
         raise UsageError(f"'{name}' is a task, which is never cached", f"Use `barca run {name}`.")
     if command == "run" and node.kind != "task":
         raise UsageError(f"'{name}' is not a task", f"Use `barca get {name}`.")

@@ -30,6 +30,7 @@ class State(Enum):
 class Step:
     __slots__ = (
         "attempts",
+        "by_value",
         "dependents",
         "index",
         "outcome",
@@ -44,6 +45,7 @@ class Step:
         self.table, self.index = table, index
         self.state = State.PENDING
         self.run_hash = ""
+        self.by_value = table.node.by_value  # its token cannot be told from its run hash
         self.unsettled = 0  # inputs without a record
         self.unavailable = 0  # inputs without a value
         self.dependents: list[Step] = []
@@ -65,9 +67,13 @@ class Step:
             token = link.token(self.index)
             if token is None:
                 above = link.step(self.index)
-                token = above.run_hash if above and not link.source.node.by_value else ""
+                token = above.run_hash if above and not above.by_value else ""
             tokens.append(token)
         return tokens
+
+    def set_run_hash(self, tokens: list[str]) -> None:
+        table = self.table
+        self.run_hash = hashing.run_hash(table.definition, repr(table.keys.values[self.index]), tokens)
 
     def stop(self, state: State) -> None:
         """It has failed or is blocked, which blocks all that waits for it."""
@@ -158,6 +164,7 @@ class Table:
         self.results = 0  # how many the ledger should hold, if no other run adds any
         self.sensors: frozenset[Table] = frozenset()  # above it
         self.sensed: set[str] = set()  # for a sensor: what it read, and so speaks for
+        self.may_hold_code = wiring.may_hold_code
         self.parts, self.definition = wiring.parts, wiring.definition
         if env:
             self.parts = self.parts | {
@@ -195,7 +202,7 @@ class Table:
         shared = [link.token(0) for link in self.links if not link.per_key]
         if None in shared:
             return None
-        return hashing.digest("basis/1", self.definition, str(self.node.by_value), *filter(None, shared))
+        return hashing.digest("basis/2", self.definition, *filter(None, shared))
 
     def stamps(self) -> list[Any]:
         """Each key's own inputs in one text, or None while one of them is unsettled."""

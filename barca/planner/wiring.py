@@ -7,8 +7,11 @@ from msgspec import structs
 
 from barca.errors import UsageError, some, suggest
 from barca.planner import hashing
+from barca.planner.causes import TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
 
+_TRACKING_VERSION = "2"
+"""Raised when Barca watches more closely, so that results recorded with less evidence are no hits."""
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -25,7 +28,9 @@ class Wiring:
         self.key_sources = {dimension: source.id for dimension, source in sources.items()}
         self.edges = _edges(node, inputs, sources)
         _check_parameters(node, self.edges)
+        self.may_hold_code = True  # its value may be, or hold, a function or a class of the project
         self.parts = node.code.parts | {
+            TRACKING: _TRACKING_VERSION,
             "python": _PYTHON,
             "kind": node.kind,
             "decorator argument serializer": node.serializer or "",

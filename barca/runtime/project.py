@@ -31,7 +31,7 @@ class Project:
         timing.mark("open")
         self.graph = Graph(settings, files, tolerant=settings.served)
         timing.mark("read source")
-        self.cache = Cache(ledger, settings.environ, self._evaluate_keys)
+        self.cache = Cache(ledger, settings.environ, self._evaluate_keys, settings.ignored_packages)
         if settings.remote:
             from barca.store.remote.read_through import ReadThrough
 

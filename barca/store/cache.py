@@ -34,8 +34,9 @@ class Cache:
         ledger: Ledger,
         environ: Mapping[str, str],
         evaluate_keys: Callable[[Node, Expression], list[Any]],
+        ignored_packages: frozenset[str] = frozenset(),
     ) -> None:
-        self.ledger = ledger
+        self.ledger, self.ignored_packages = ledger, ignored_packages
         self.on_add: Callable[[Record], None] | None = None
         self.remote: ReadThrough | None = None
         self._replica: Replica | None = None

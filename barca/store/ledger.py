@@ -5,6 +5,7 @@
     index        node and key          -> its recent successes: run hash and record id, newest first
                  (and under another name, a check's recent failures)
     nodes        node                  -> NodeHistory
+    identities   node                  -> what tells it again under another name (see renaming.py)
     definitions  definition hash       -> the digests of its parts, to say what changed
     reads        reads id              -> Reads
     digests      file name             -> its signature and digest
@@ -42,7 +43,7 @@ MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
 _DATABASES = (
     *("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets"),
-    *("logs", "uploads", "sinks", "usage", "team", "journal"),
+    *("logs", "uploads", "sinks", "usage", "team", "identities", "journal"),
 )
 EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
 ENTRY = struct.Struct(">32sQ")
@@ -62,6 +63,7 @@ class Ledger:
         self.folder = os.path.join(root, state_folder, "ledger") if state_folder else ""
         self.new_reads: dict[str, Reads] = {}
         self.new_digests: Digests = {}
+        self.new_identities: dict[bytes, bytes] = {}
         self.log = Log()
         self.identity = b""
         self.is_new = False  # this command created it
@@ -233,6 +235,8 @@ class Ledger:
         for database, held in (("definitions", self._definitions), ("reads", self.new_reads)):
             for key, value in held.items():
                 transaction.put(key.encode(), _encode(value), overwrite=False, db=databases[database])
+        for name, identity in self.new_identities.items():
+            transaction.put(name, identity, db=databases["identities"])
         for file, (signature, digest) in self.new_digests.items():
             self.put(transaction, "digests", name_key(file), (file, signature, digest))
         if self.current_run:
@@ -247,6 +251,7 @@ class Ledger:
             self._definitions,
             self.new_reads,
             self.new_digests,
+            self.new_identities,
         ):
             each.clear()
 

@@ -10,7 +10,6 @@ It holds a project, its store and its sink, after `barca get rate --refresh rate
 import json
 import shutil
 import sqlite3
-import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -18,12 +17,12 @@ from pathlib import Path
 import pytest
 
 RUNS = ["2b2bde41f6b5", "83bec14b3f88", "fe9d373a7d06", "2ba4e50a9cb8"]
-ASSETS_TO_RUN = 0 if sys.version_info < (3, 14) else 4
-"""Python's minor version is part of every hash."""
+ASSETS_TO_RUN = 4
+"""Its results were watched less closely, so all but the pin are computed once more."""
 
 
 @pytest.mark.parametrize("restored", [None, [], ["--from", "../export.db"]], ids=["kept", "backup", "export"])
-def test_its_results_are_cached_and_new_runs_join_its_history(project, restored):
+def test_its_pin_is_served_and_new_runs_join_its_history(project, restored):
     base, state = project.root.parent, project.root / ".barca"
     with tarfile.open(Path(__file__).with_name("made_by_0.1.0.tar.xz")) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)

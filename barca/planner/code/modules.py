@@ -50,8 +50,10 @@ class Module:
 
 
 class Modules:
-    def __init__(self, root: str, cwd: str, environ: Mapping[str, str]) -> None:
-        self.root, self.environ = root, environ
+    def __init__(
+        self, root: str, cwd: str, environ: Mapping[str, str], ignored_packages: frozenset[str] = frozenset()
+    ) -> None:
+        self.root, self.environ, self.ignored_packages = root, environ, ignored_packages
         entries = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         self.python_path = [os.path.normpath(os.path.join(cwd, entry)) for entry in entries]
         self.packages = installed(tuple(self.python_path))

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
+from barca.config import normal_package_name
 from barca.planner.hashing import digest
 
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
@@ -39,7 +40,7 @@ class Packages:
     def __init__(self, folders: tuple[str, ...]) -> None:
         self._entries: set[str] = set()
         self._distributions: dict[str, tuple[str, str]] = {}
-        self._versions: dict[str, dict[str, str]] = {}
+        self._versions: dict[tuple[str, frozenset[str]], dict[str, str]] = {}
         self.targeted: set[str] = set()  # what `pip install --target` put among other code, less suffixes
         for folder in folders:
             if not folder.endswith("-packages"):
@@ -51,14 +52,16 @@ class Packages:
                     self._entries.add(entry.partition(".")[0])
                 if suffix in (".dist-info", ".egg-info"):
                     name, _, version = stem.partition("-")
-                    self._distributions.setdefault(_normal(name), (version, os.path.join(folder, entry)))
+                    self._distributions.setdefault(
+                        normal_package_name(name), (version, os.path.join(folder, entry))
+                    )
 
     def _add_target(self, folder: str) -> None:
         """Only what a RECORD lists is installed here: the rest of the folder may be the user's own."""
         found: dict[str, list[str]] = {}
         for entry in sorted(os.listdir(folder)):
             if entry.endswith(".dist-info") and (record := _read(f"{folder}/{entry}", "RECORD")):
-                found.setdefault(_normal(entry.partition("-")[0]), []).append(entry)
+                found.setdefault(normal_package_name(entry.partition("-")[0]), []).append(entry)
                 for name in set(_TOP_LEVEL_CODE.findall(record)):
                     self._entries.add(name)
                     self.targeted.add(os.path.join(folder, name))
@@ -86,23 +89,25 @@ class Packages:
     def everything(self) -> dict[str, str]:
         return {name: _exact_version(*found) for name, found in self._distributions.items()}
 
-    def versions(self, module: str) -> dict[str, str]:
-        """The distributions that provide a top-level module, and all that they require."""
-        if module not in self._versions:
+    def versions(self, module: str, ignored: frozenset[str] = frozenset()) -> dict[str, str]:
+        """The distributions that provide a top-level module and all they require, less the `ignored`."""
+        if (module, ignored) not in self._versions:
             found: dict[str, str] = {}
             waiting = self._providers(module)
+            if not waiting and normal_package_name(module) not in ignored:
+                found[module] = "unversioned" if self.has(module) else ABSENT
             while waiting:
                 name = waiting.pop()
-                if name in self._distributions and name not in found:
+                if name in self._distributions and name not in found and name not in ignored:
                     version, folder = self._distributions[name]
                     found[name] = _exact_version(version, folder)
-                    waiting += map(_normal, _REQUIREMENT.findall(_read(folder, "METADATA")))
-            self._versions[module] = found or {module: "unversioned" if self.has(module) else ABSENT}
-        return self._versions[module]
+                    waiting += map(normal_package_name, _REQUIREMENT.findall(_read(folder, "METADATA")))
+            self._versions[module, ignored] = found
+        return self._versions[module, ignored]
 
     def _providers(self, module: str) -> list[str]:
-        if _normal(module) in self._distributions:
-            return [_normal(module)]
+        if normal_package_name(module) in self._distributions:
+            return [normal_package_name(module)]
         if not self.has(module):
             return []
         starts = (f"\n{module}/", f"\n{module}.")
@@ -141,10 +146,6 @@ def _exact_version(version: str, folder: str) -> str:
         return version
     files = [line for line in _read(folder, "RECORD").splitlines() if not _OF_THIS_INSTALL.search(line)]
     return f"{version}@{digest(*sorted(files))[:8]}"
-
-
-def _normal(name: str) -> str:
-    return name.lower().replace("_", "-").replace(".", "-")
 
 
 def _read(folder: str, name: str) -> str:

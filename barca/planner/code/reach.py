@@ -11,6 +11,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from barca.planner.causes import ORDER
 from barca.planner.code.effects import Effects
 from barca.planner.code.links import Links
 from barca.planner.code.modules import Module
@@ -20,7 +21,6 @@ from barca.planner.hashing import bytes_digest, digest
 
 Place = tuple[str, int]
 """A top-level statement: its file and first line."""
-ORDER = "statement order"
 _LOAD_CODE = {("builtins", name) for name in ("__import__", "exec")} | {("sys", "modules"), ("sys", "path")}
 _LOAD_CODE |= {("importlib", name) for name in ("import_module", "util", "machinery", "reload")}
 _LOADERS = ("runpy", "pkgutil", "site")
@@ -188,5 +188,6 @@ class Reach:
 
     def _versions(self, external: set[tuple[str, ...]]) -> dict[str, str]:
         third_party = {ref[0] for ref in external} - sys.stdlib_module_names - {"barca"}
-        versions = (self._names.modules.packages.versions(name) for name in third_party)
+        modules = self._names.modules
+        versions = (modules.packages.versions(name, modules.ignored_packages) for name in third_party)
         return {f"package {name}": version for each in versions for name, version in each.items()}

@@ -336,7 +336,12 @@ def declarations_of(names: Names, source: Source) -> Declarations:
     """
     module = names.modules.of_file(source)
     loaded = names.modules.loaded_with(module)
-    key = (names.modules.packages, [each.content for each in loaded], time.time() // 900)
+    key = (
+        names.modules.packages,
+        names.modules.ignored_packages,
+        [each.content for each in loaded],
+        time.time() // 900,
+    )
     before = _read_before.get(source.path)
     if before is None or before[0] != key:
         before = _read_before[source.path] = (key, Declarations(names, module, source, loaded))

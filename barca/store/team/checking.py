@@ -104,7 +104,7 @@ def _fault_in(record: Record, bundle: Bundle) -> str | None:
         return "has no valid node and key"
     if not (_HASH(record.run_hash) and _HASH(record.result) and (not outcome.value or _HASH(outcome.value))):
         return "has a hash that is not one"
-    if not all(_DIGEST(token) or _HASH(token) for token in record.inputs):
+    if not all(_DIGEST(token) or _HASH(token) for token in (*record.inputs, record.token(False))):
         return "has an input that is no hash"
     if record.definition not in bundle.definitions or any(r and r not in bundle.reads for r in outcome.reads):
         return "comes without its definition or its reads"
