@@ -41,12 +41,10 @@ class InfraError(BarcaError):
 class EngineLost(InfraError):
     """The process that was answering ended without an answer."""
 
-    def __init__(self, cause: str = "") -> None:
+    def __init__(self) -> None:
         super().__init__(
-            cause
-            or "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
-            "Run the command again: finished steps are cached. If it ends here every time, the ledger may "
-            "be damaged: `barca state restore --from .barca/metadata.db` rebuilds it.",
+            "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
+            "Run the command again: finished steps are cached. If it keeps happening, run `barca doctor`.",
         )
 
 

@@ -74,7 +74,11 @@ class OfUpdate(Arguments, kw_only=True):
             return {
                 "returned": report if self.dry_run or self.output == "json" else self._places(asked, report)
             }
-        results = report.get("results") or asked.download(report["run_id"], request, self.downloads)
+        results = (
+            asked.download(report["run_id"], request, self.downloads)
+            if asked.on_server
+            else report["results"]
+        )
         has_pickles = any(
             fields[1] == "pickle" for each in results.values() for fields, _ in each["files"].values()
         )

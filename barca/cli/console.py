@@ -1,10 +1,11 @@
 """A command's two streams: results go to stdout, and everything else to stderr."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import TextIO
 
-from barca.errors import BarcaError, InfraError, StepFailed
+from barca.errors import BarcaError, InfraError
 
 _ERASE_LINE = "\r\x1b[K"
 
@@ -44,8 +45,8 @@ class Console:
         if self.json:
             self.say(json.dumps(error.envelope(), separators=(",", ":")))
         else:
-            traceback = error.traceback if isinstance(error, StepFailed) else None
-            self.say("\n".join(filter(None, (f"error: {error.message}", traceback, error.remediation))))
+            frames, notes = _around_message(error.traceback or "", error.message)
+            self.say("\n".join(filter(None, (frames, f"error: {error.message}", notes, error.remediation))))
 
     def flush(self) -> None:
         if self._held or self._bar or self._bar_shown:
@@ -61,3 +62,12 @@ class Console:
             # Neither a reader that has left nor a lost note is a reason to stop a run.
             if stream is self._out and not isinstance(error, BrokenPipeError):
                 raise InfraError(f"cannot write to stdout: {error.strerror}", "Send it elsewhere.") from None
+
+
+def _around_message(traceback: str, message: str) -> tuple[str, str]:
+    """Split a traceback at its `Type: text`, which `message` ends with, into the frames and any notes."""
+    for line in reversed(list(re.finditer(r"(?m)^(?:[\w.<>]+\.)?(\w+)(?=: |$)", traceback))):
+        _, found, text = message.partition(f": {line[1]}")
+        if found and traceback.startswith(text, line.end()):
+            return traceback[: line.start()].rstrip("\n"), traceback[line.end() + len(text) :].lstrip("\n")
+    return traceback, ""

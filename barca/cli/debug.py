@@ -21,6 +21,8 @@ def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ..
 
     It stops at the step's first line, and again at the exception if the step raises.
     """
+    import faulthandler
+
     from barca.cli.standalone import CRASHES
     from barca.runtime.debugging import preparing, session
 
@@ -39,6 +41,7 @@ def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ..
         prepared = preparing.prepare(project, targets[0], parse_selection(partition), progress)
     for number in (*CRASHES, signal.SIGTERM):  # from here on a crash is the step's, not Barca's
         signal.signal(number, signal.SIG_DFL)
+    faulthandler.enable()
     try:
         session.debug(project.settings, prepared, say)
     finally:

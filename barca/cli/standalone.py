@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from types import FrameType
 
 from barca import client
 from barca.cli.console import Console
@@ -46,11 +47,27 @@ def _report_crashes(argv: list[str]) -> None:
 
     @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
     def crashed(number: int) -> None:
-        os._exit(_report(argv, EngineLost(f"Barca crashed with {signal.Signals(number).name}")))
+        os._exit(_report(argv, _crash(signal.Signals(number).name, sys._getframe().f_back)))
 
     for number in CRASHES:
         ctypes.CDLL(None).signal(number, crashed)
     _kept_alive.append(crashed)
+
+
+def _crash(signal_name: str, frame: FrameType | None) -> InfraError:
+    """The error for a crash in native code that `frame` called, or in a library's own thread."""
+    from barca.store.database import reads_the_ledger
+
+    if frame and reads_the_ledger(frame):
+        return InfraError(
+            f"Barca crashed with {signal_name} as it read the ledger, which may be damaged",
+            "Run `barca doctor`, which checks it and says how to rebuild it.",
+        )
+    caller = f" called from {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return InfraError(
+        f"the command crashed with {signal_name} in native code{caller}",
+        "Check that library's version and its input, and that the machine has memory left.",
+    )
 
 
 def _run_here_or_start_engine(argv: list[str]) -> int:

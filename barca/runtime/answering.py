@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
-from barca.errors import BarcaError
+from barca.errors import BarcaError, InfraError
 from barca.planner.scope import Request
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, announce_environment
@@ -61,6 +61,11 @@ def answer(
             return dry_run_report(project, plan), None
         meanwhile = poster.post_meanwhile if poster else None
         plan, run = execute(project, plan, observer, workers, started, ticket, meanwhile)
+    if project.cache.ledger.locks.is_gone():
+        raise InfraError(
+            f"{project.settings.state_folder} was deleted during the run, and its results with it",
+            "Run the command again to compute them. Any task that ran has had its effect.",
+        )
     for node in poster.differing if poster else ():
         if project.graph.nodes[node].deterministic and project.graph.nodes[node].freshness != "manual":
             plan.progress.tallies[node].bytes_changed = True

@@ -4,8 +4,10 @@ import errno
 import os
 import shlex
 import struct
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 import lmdb
@@ -21,6 +23,15 @@ _NETWORK_FILESYSTEMS = frozenset(
     "nfs nfs4 cifs smb3 smbfs afs ceph lustre gpfs glusterfs fuse.glusterfs fuse.sshfs fuse.s3fs "
     "fuse.gcsfuse fuse.rclone fuse.ceph fuse.juicefs".split()
 )
+_DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.InvalidError,
+    lmdb.PageNotFoundError,
+    lmdb.VersionMismatchError,
+    lmdb.IncompatibleError,
+)
+_LEDGER_CODE = ("barca.store.", "barca.runtime.doctor.storage")
+_USER_DATA_CODE = ("barca.store.values", "barca.store.sql", "barca.store.sinks.rendering")
 
 
 def refuse_network_filesystem(folder: str) -> None:
@@ -79,41 +90,58 @@ def too_new(path: str, found: int) -> InfraError:
 
 @contextmanager
 def explained(folder: str) -> Iterator[None]:
-    """Turns a failure of the disk or of LMDB into an error that names its cause."""
+    """Turns a failure of the disk or of LMDB into an error that names its cause. Others pass through."""
     from msgspec import DecodeError
 
     try:
         yield
-    except (
-        lmdb.CorruptedError,
-        lmdb.InvalidError,
-        lmdb.PageNotFoundError,
-        lmdb.VersionMismatchError,
-        lmdb.IncompatibleError,
-        DecodeError,
-    ) as error:
-        raise damaged(folder, error) from None
-    except Exception as error:
-        if cause := _disk_fault(folder, error):
+    except OSError as error:
+        place = f"cannot use {error.filename}: " if error.filename else ""
+        raise InfraError(f"{place}{error.strerror or error}", _fix_for(error.errno)) from None
+    except lmdb.Error as error:
+        number = _errno_of(folder, error)
+        if number == errno.EAGAIN:  # a reader locks the byte at its process id
             raise InfraError(
-                f"cannot use {getattr(error, 'filename', None) or folder}: {cause}",
-                "Free some disk space, or make the folder writable, and run the command again.",
+                f"cannot use {folder}: a process with the same id, in another container, has it open",
+                "Use a .barca from one container at a time. To share one, use `barca serve` and --server.",
             ) from None
-        # What is read from a garbled page can go wrong in any way.
-        if isinstance(error, lmdb.Error | struct.error | UnicodeDecodeError):
+        if isinstance(error, lmdb.ReadersFullError):
+            raise InfraError(f"too many commands have {folder} open", "Wait for some to end.") from None
+        if number:
+            raise InfraError(f"cannot use {folder}: {os.strerror(number)}", _fix_for(number)) from None
+        raise damaged(folder, error) from None
+    except (DecodeError, struct.error, UnicodeDecodeError) as error:
+        # What is read from a garbled page can go wrong in any of these ways, but so can a user's file.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if reads_the_ledger(frame):
             raise damaged(folder, error) from None
         raise
 
 
-def _disk_fault(folder: str, error: Exception) -> str | None:
-    if isinstance(error, OSError):
-        return error.strerror or str(error)
-    if not isinstance(error, lmdb.Error):
+def reads_the_ledger(frame: FrameType) -> bool:
+    """Whether this frame runs code that handles the ledger's bytes, and no value or file of the user's."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(_LEDGER_CODE) and not module.startswith(_USER_DATA_CODE)
+
+
+def _errno_of(folder: str, error: lmdb.Error) -> int | None:
+    """The system's error behind one of LMDB's, which keeps only its text."""
+    if isinstance(error, _DAMAGE):
         return None
     # LMDB reports a write that was cut short as an input/output error.
     if os.path.isdir(folder) and not os.statvfs(folder).f_bavail:
-        return os.strerror(errno.ENOSPC)
-    return next((text for text in map(os.strerror, errno.errorcode) if str(error).endswith(text)), None)
+        return errno.ENOSPC
+    return next((number for number in errno.errorcode if str(error).endswith(os.strerror(number))), None)
+
+
+def _fix_for(number: int | None) -> str:
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some disk space, and run the command again."
+    if number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return "Make it readable and writable for this user, and run the command again."
+    if number in (errno.EMFILE, errno.EFBIG, errno.ENOMEM):
+        return "Raise the limit that was reached (see `ulimit -a`), and run the command again."
+    return "Run the command again once that is fixed. `barca doctor` checks this machine."
 
 
 def _reserve_lock_file(path: str) -> None:

@@ -24,7 +24,7 @@ _LEDGER = 1 << 62
 class Locks:
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._entered = False
+        self._path, self._entered = path, False
 
     def enter(self) -> None:
         """Keep eviction off current results until this is closed. Waits for a turn of it to end."""
@@ -74,6 +74,13 @@ class Locks:
         alone = self.take_ledger()
         self.share_ledger()
         return alone
+
+    def is_gone(self) -> bool:
+        """Whether the ledger's folder has been deleted or moved since this was opened."""
+        try:
+            return not os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return True
 
     def close(self) -> None:
         os.close(self._descriptor)

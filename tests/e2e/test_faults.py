@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shlex
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -295,8 +296,13 @@ def test_a_damaged_ledger_gives_a_way_back(project, engine):
     for harmed in harmed_ledgers(ledger.read_bytes()):
         ledger.write_bytes(harmed)
         error = project.error("get", "a", BARCA_ENGINE=engine)
-        assert error["code"] == 3 and "damaged" in error["error"] + error["remediation"]
-    project.json(*shlex.split(error["remediation"].split("`")[1])[1:], BARCA_ENGINE=engine)
+        assert error["code"] == 3
+        advice = error["remediation"]
+        if "`barca doctor`" in advice:  # it crashed LMDB
+            checks = json.loads(project.cli("doctor", "--json").stdout)["checks"]
+            advice = next(check["detail"] for check in checks if check["name"] == "ledger")
+        assert "damaged" in error["error"] + advice
+    project.json(*shlex.split(advice.split("`")[1])[1:], BARCA_ENGINE=engine)
     assert project.value("a", BARCA_ENGINE=engine) == 1 and project.lines("made") == ["x"]
 
 
@@ -309,7 +315,19 @@ def test_a_crash_with_no_engine_is_reported(project):
     until((project.outside / "waiting").exists)
     run.send_signal(signal.SIGBUS)
     assert run.wait(60) == 3
-    assert "crashed with SIGBUS" in project.lines("log0")[-1]
+    said = project.lines("log0")[-1]
+    assert "crashed with SIGBUS in native code called from" in said and "ledger" not in said
+
+
+def test_deleting_the_state_folder_during_a_run_is_an_error(project):
+    project.pipeline("@asset()\ndef a(): return gate() or 1")
+    run = project.start("get", "a")
+    until((project.outside / "waiting").exists)
+    shutil.rmtree((project.root / ".barca").rename(project.outside / "deleted"))
+    (project.outside / "go").touch()
+    assert run.wait(60) == 3
+    assert ".barca was deleted during the run" in project.lines("log0")[-1]
+    assert project.value("a") == 1
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,18 @@ def test_a_list_of_keys_in_the_store_serves_a_preview_and_a_run(project, folder)
     assert project.executed("sales") == 0
 
 
+def test_a_cached_get_does_not_wait_for_the_upload_of_another_asset(project, s3, proxy):
+    project.pipeline(CHAIN)
+    project.env |= s3 | endpoint(proxy.port)
+    project.executed("numbers")
+    project.executed("total", BARCA_REMOTE="off")
+    proxy.fault = lambda method, path: "stall"
+    result = project.json("get", "numbers")
+    assert (result["steps_executed"], result["uploads"]["nodes"]) == (0, ["pipeline.py:total"])
+    proxy.fault = lambda method, path: None
+    assert "uploads" not in project.json("get", "numbers")
+
+
 def test_failed_uploads_are_a_warning_and_resume_with_the_next_command(project, s3, proxy):
     project.pipeline(CHAIN)
     proxy.fault = lambda method, path: "stall" if method == "PUT" and "--total" in path else None

@@ -142,3 +142,27 @@ def test_a_duckdb_input_is_a_view_for_helpers_unless_the_step_assigns_to_it(proj
     """)
     project.env["BARCA_POOL_SIZE"] = "1"  # the second step would meet a view that the first had left
     assert values_of(project, ["by_helper", "narrowed"]) == [5, 2]
+
+
+def test_status_samples_the_result_that_is_served_after_a_revert(project):
+    project.pipeline("""
+        @asset(partitions={"k": partitions(["a", "b"])})
+        def rows(k): return [Path("n.txt").read_text()]
+    """)
+    for text in ("good", "junk", "good"):
+        project.write("n.txt", text)
+        project.executed("rows")
+        assert project.status("--sample", "1")["rows"]["shape"]["sample"] == [text]
+
+
+def test_the_order_of_a_dict_reaches_readers_below_a_sensor_and_a_version(project):
+    project.pipeline("""
+        @sensor
+        def ranking(): return dict.fromkeys(os.environ["ORDER"], dict.fromkeys(os.environ["ORDER"]))
+        @asset(partitions={"k": partitions_from(ranking)}, inputs={"version": ranking})
+        def inner(k, version): return "".join(version)
+        @asset(inputs={"r": ranking, "parts": collect(inner)})
+        def first(r, parts): return ["".join(r), *parts]
+    """)
+    assert project.value("first", ORDER="ab") == ["ab"] * 3
+    assert project.value("first", ORDER="ba") == ["ba"] * 3

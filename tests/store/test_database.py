@@ -1,5 +1,7 @@
 import os
-import struct
+import subprocess
+import sys
+from contextlib import closing
 
 import lmdb
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from barca.errors import InfraError
 from barca.store import database
 from barca.store.database import explained, filesystem_of, open_environment
+from barca.store.ledger import Ledger
 
 
 def test_a_folders_filesystem_is_found_by_its_device(tmp_path):
@@ -47,9 +50,41 @@ def test_the_lock_file_has_no_holes(tmp_path):
         (PermissionError(13, "Permission denied", "/a/file"), "cannot use /a/file: Permission denied"),
         (lmdb.Error("mdb_txn_commit: File too large"), "cannot use .*: File too large"),
         (lmdb.BadTxnError("MDB_BAD_TXN"), "is damaged"),
-        (struct.error("too short"), "is damaged"),
+        (OSError(28, "No space left on device"), "^No space left on device\nFree some disk space"),
+        (OSError(24, "Too many open files", "/a/file"), "ulimit"),
+        (ConnectionResetError(104, "Connection reset by peer"), "^Connection reset by peer\nRun the command"),
     ],
 )
 def test_a_failure_is_put_down_to_its_cause(tmp_path, error, said):
     with pytest.raises(InfraError, match=said), explained(str(tmp_path)):
         raise error
+
+
+def test_only_the_ledgers_own_bytes_are_blamed_on_it(tmp_path):
+    with pytest.raises(UnicodeDecodeError), explained(str(tmp_path)):
+        b"Z\xfcrich".decode()
+    with closing(Ledger(str(tmp_path), ".barca")) as ledger:
+        with ledger.writing() as transaction:
+            transaction.put(b"a\0", b"\xfc" * 40, db=ledger.database("index"))
+            transaction.put(b"a", b"\xc1", db=ledger.database("nodes"))
+        for read in (lambda: ledger.candidates("a", ""), lambda: ledger.history("a")):
+            with pytest.raises(InfraError, match="is damaged"), explained(ledger.folder):
+                read()
+
+
+def test_a_process_with_the_same_id_in_another_container_is_named(tmp_path):
+    """LMDB locks the byte at a reader's process id, as the other process does here."""
+    open_environment(str(tmp_path), 1).close()
+    hold = (
+        f"import fcntl; fcntl.lockf(f := open('lock.mdb', 'r+'), fcntl.LOCK_EX, 1, {os.getpid()}); input('.')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold], cwd=tmp_path, **pipes) as other:
+        other.stdout.read(1)
+        with (
+            pytest.raises(InfraError, match="another container"),
+            explained(str(tmp_path)),
+            closing(open_environment(str(tmp_path), 1)) as environment,
+        ):
+            environment.begin()
+        other.communicate(b"\n")

@@ -20,6 +20,7 @@ from barca.runtime.project import Project
 _MAX_WARM_WORKERS = 8
 _BURST_SECONDS = 0.7
 _START_SECONDS = 10
+_WARM_SECONDS = 20
 _ANSWER_SECONDS = 10
 _SHELL_NOISE = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
 _IGNORE_THEIR_FOLDER = {"numpy", "pandas", "polars", "pyarrow", "duckdb"}
@@ -68,8 +69,12 @@ class Spare:
             if pristine or unwanted or not _suits(self._warm, wanted, project_modules):
                 self._warming.clear()
                 pool.discard_workers()
-        while self._warming:
+        deadline = time.monotonic() + _WARM_SECONDS
+        while self._warming and time.monotonic() < deadline:
             pool.poll(1)
+        if self._warming:  # an import that hangs is left to a step, which has a timeout and shows its output
+            self._warming.clear()
+            pool.discard_workers()
         return pool
 
     def release(self) -> None:

@@ -60,6 +60,8 @@ def _node(
     if history.last and not (last and last.id == history.last):
         last = known.record(history.last)
     served = table.record or last
+    if node.dimensions and table.opened and (newest := max(table.sheet.ids, default=0)):
+        served = known.record(newest)  # after a revert, the last result is no longer served
     entry: Document = {
         "id": node.id,
         "name": node.name,

@@ -24,6 +24,7 @@ from barca.store.remote.uploads import Backlog, Upload, Uploader
 from barca.store.runs import Run
 
 _REPORT_SECONDS = 10
+_BACKLOG_SECONDS, _BACKLOG_BYTES_PER_SECOND = 5, 20 << 20
 
 
 class Sync:
@@ -63,8 +64,15 @@ class Sync:
         uploader, note, started = self._uploader, self._observer.note, time.monotonic()
         self._project.cache.ledger.locks.release_claims()  # no other run should wait for the store
         try:
-            due = started + _REPORT_SECONDS
+            due, sent, last_sent = started + _REPORT_SECONDS, uploader.count, started
             while run.status != "cancelled" and uploader.advance() and uploader.advance(0.1):
+                if uploader.count > sent:
+                    sent, last_sent = uploader.count, time.monotonic()
+                if self._has_waited_enough(run, time.monotonic() - last_sent):
+                    uploader.error = connections.StoreError(
+                        "the store did not take them in time, and `barca get` with no target waits longer"
+                    )
+                    break
                 if time.monotonic() >= due:
                     note(f"still waiting for artifact uploads to {self._store} ({due - started:.0f}s)")
                     due += _REPORT_SECONDS
@@ -89,6 +97,19 @@ class Sync:
                 f"warning: {count(len(uploader.pending), 'result')} not uploaded to {self._store} "
                 f"({some(steps, 5)}){why}. They are kept on this machine, and the next run uploads them"
             )
+
+    def _has_waited_enough(self, run: Run, seconds: float) -> bool:
+        """Whether to leave the pending uploads for later, after so long with none finishing.
+
+        A run waits in full for its own results and its targets', but not for what others left pending.
+        """
+        if seconds < _BACKLOG_SECONDS or run.job == "all":
+            return False
+        uploads = self._uploader.pending.values()
+        if any(each.run == run.number or f",{each.node}," in f",{run.job}," for each in uploads):
+            return False
+        largest = max((each.artifact.size for each in uploads), default=0)
+        return seconds > _BACKLOG_SECONDS + largest / _BACKLOG_BYTES_PER_SECOND
 
 
 def pending_report(project: Project) -> Document:

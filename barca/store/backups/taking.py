@@ -30,7 +30,7 @@ from barca.store.remote.catalog import account_of, unmounted
 from barca.store.remote.connections import each
 
 _SLOW_SECONDS = 1
-_HURRIED_SECONDS = 2
+_HURRIED_SECONDS, _CACHED_RUN_SECONDS = 2, 10
 """The timeout after Ctrl-C, or when the store may have just used up its whole timeout."""
 
 
@@ -131,9 +131,12 @@ def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: floa
     assert store and settings.remote
     if error := unmounted(ledger, settings.remote.artifacts):
         raise error
-    if (run := ledger.current_run) and (run.status in ("error", "cancelled") or account_of(ledger).error):
+    run = ledger.current_run
+    is_hurried = run and (run.status in ("error", "cancelled") or account_of(ledger).error)
+    if is_hurried or (run and not run.steps_executed):  # a hung store must not hold up a cached `get`
         remote.disconnect()
-        access = structs.replace(access, timeout=min(access.timeout, _HURRIED_SECONDS))
+        limit = _HURRIED_SECONDS if is_hurried else _CACHED_RUN_SECONDS
+        access = structs.replace(access, timeout=min(access.timeout, limit))
     remote.filesystem(store, access)
     started, found = time.monotonic(), list[str]()
 
