@@ -122,6 +122,7 @@ def test_only_named_views_are_opened_and_each_error_has_its_fix(project):
         ("from twin", 'could be "other.py:twin", "pipeline.py:twin"', "Give the full id"),
         ("from rusn", "no view named 'rusn'", "Did you mean `runs`?"),
         ("from runs", "missing or damaged", "barca get runs"),
+        ("select 'Z\udcfcrich'", "not valid UTF-8", "Convert it"),
         ("selec 1", "syntax error", "Views: blob"),
     ]:
         error = project.error("sql", query, "--env", "default")

@@ -109,6 +109,17 @@ def test_a_backup_that_the_store_refuses_is_sent_by_the_next_run(project, store)
     assert (names(store), names(project.root / ".barca/backups", ".unsent")) == ([name], [])
 
 
+def test_restore_does_not_choose_from_part_of_the_backups(project, store):
+    run(project)
+    (name,) = names(store)
+    shutil.rmtree(project.outside / "store")
+    (project.outside / "store").touch()
+    assert project.error("state", "restore")["code"] == 3
+    assert project.error("state", "restore", "--from", "1")["code"] == 3
+    assert project.json("state", "restore", "--from", name)["rows"] == 2
+    assert project.json("state", "restore", BARCA_REMOTE="off")["rows"] == 2
+
+
 def test_runs_on_a_wiped_machine_do_not_push_out_its_last_backup(project, store):
     run(project, records=40)
     (precious,) = names(store)

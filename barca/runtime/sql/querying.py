@@ -70,6 +70,8 @@ class _Query:
         self._unopened = dict.fromkeys(views.names)
 
     def run(self, query: str) -> duckdb.DuckDBPyRelation | None:
+        if re.search("[\ud800-\udfff]", query):
+            raise UsageError("the query is not valid UTF-8", "Convert it, or set your terminal to UTF-8.")
         statements = self._connection.extract_statements(query)
         if not statements:
             raise UsageError("the query is empty", 'Start with `barca sql "show tables"`.')

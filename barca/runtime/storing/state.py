@@ -109,10 +109,9 @@ def _choose(settings: Settings, choice: str | None, observer: Observer) -> tuple
     if choice and not choice.isdecimal() and os.path.isfile(path := os.path.join(settings.cwd, choice)):
         return os.path.basename(path), {"file": Copy(path, 0, names.Sidecar())}, see_list
     backups, failure = find_backups(settings)
-    if failure and not backups:
+    # The newest backup, and what a number stands for, are known only from a whole listing.
+    if failure and (choice or "").removesuffix(".db") not in backups:
         raise failure
-    if failure:
-        observer.note(f"warning: only the local backups are considered: {failure.message}")
     order = list(backups)
     if choice is not None:
         by_index = {str(index): name for index, name in enumerate(order, start=1)}
