@@ -30,12 +30,6 @@ def visible(table: Any) -> Any:
     return table.select(shown(table.column_names)).replace_schema_metadata(None)
 
 
-def lacks_pandas_types(schema: Any) -> bool:
-    """Whether a column has one of pandas' extension types, and Arrow did not recognise it."""
-    names = ((field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema)
-    return any(name.startswith(b"pandas.") for name in names)
-
-
 def periods_as_text(table: Any) -> Any:
     """Replace each column of pandas periods, which Arrow holds as ordinals, by text such as `2026-01`."""
     import pyarrow as pa

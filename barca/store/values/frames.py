@@ -75,18 +75,22 @@ def to_pandas(table: Any) -> Any:
     return frame
 
 
-def stored_index(file: Any) -> Any | None:
-    """The part of a stored frame's index that is not among its visible columns, if there is one."""
+def stored_index(hidden: Any) -> Any:
+    """The index that a stored frame's hidden columns hold."""
+    seconds = json.loads(hidden.schema.metadata[arrow.NOTES])["seconds"]
+    return _in_seconds(hidden, seconds).to_pandas(use_threads=False).index
+
+
+def stored_range(metadata: dict[bytes, bytes] | None) -> Any | None:
+    """The unnamed range index of a stored frame, which takes no column, unless it is 0, 1, 2 and so on."""
     import pandas as pd
 
-    schema = file.schema_arrow
-    if arrow.NOTES not in (schema.metadata or {}):
+    if not metadata or arrow.NOTES not in metadata:
         return None
-    if hidden := [name for name in schema.names if name.startswith(arrow.HIDDEN)]:
-        seconds = json.loads(schema.metadata[arrow.NOTES])["seconds"]
-        return _in_seconds(file.read(hidden), seconds).to_pandas(use_threads=False).index
-    level = schema.pandas_metadata["index_columns"][0]
-    return pd.RangeIndex(level["start"], level["stop"], level["step"]) if isinstance(level, dict) else None
+    level = json.loads(metadata[b"pandas"])["index_columns"][0]
+    if isinstance(level, dict) and (level["start"], level["step"]) != (0, 1):
+        return pd.RangeIndex(level["start"], level["stop"], level["step"])
+    return None
 
 
 def hidden_index(frame: Any) -> Any | None:
@@ -100,10 +104,11 @@ def joined_index(indexes: list[Any | None], lengths: list[int]) -> Any:
     """The index for frames put end to end. If each only numbers its own rows, so does the result."""
     import pandas as pd
 
-    pairs = [(index, pd.RangeIndex(length)) for index, length in zip(indexes, lengths, strict=True) if length]
-    if all(i is None or (i.name is None and i.dtype.kind == "i" and i.equals(rows)) for i, rows in pairs):
+    pairs = [(index, length) for index, length in zip(indexes, lengths, strict=True) if length]
+    given = ((index, pd.RangeIndex(length)) for index, length in pairs if index is not None)
+    if all(index.name is None and index.dtype.kind == "i" and index.equals(rows) for index, rows in given):
         return pd.RangeIndex(sum(lengths))
-    first, *others = (rows if index is None else index for index, rows in pairs)
+    first, *others = (pd.RangeIndex(length) if index is None else index for index, length in pairs)
     return first.append(others)
 
 

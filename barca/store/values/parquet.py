@@ -8,6 +8,7 @@ pattern, and a folder called `k=v` adds no column.
 import glob
 import io
 import os
+from base64 import b64decode
 from typing import Any
 
 from barca.store.values import arrow, distant, frames, tables
@@ -81,7 +82,8 @@ def open_file(path: str) -> Any:
     path = os.path.abspath(path)
     source = distant.File(distant.files[path]) if path in distant.files else path
     file = pq.ParquetFile(source)
-    if not arrow.lacks_pandas_types(file.schema_arrow):
+    stored_schema = b64decode((file.metadata.metadata or {}).get(b"ARROW:schema", b""))
+    if b"pandas.period" not in stored_schema and b"pandas.interval" not in stored_schema:
         return file
     # Arrow reads periods as integers, and intervals as structs, until this import registers their types.
     import pandas.core.arrays.arrow.extension_types  # noqa: F401

@@ -26,13 +26,17 @@ class Part:
     """The rows, for a format that has to be read whole to learn its columns."""
     index: Any = None
     """Of a pickled pandas frame, the index that `table` lacks."""
+    metadata: dict[bytes, bytes] | None = None
+    """Of a parquet part, that which `schema` lacks."""
 
     def hidden_index(self) -> Any | None:
         """The levels of its pandas index that are not among its columns, if there are any."""
         if self.table is not None:
             return self.index
-        with parquet.open_file(self.path) as file:
-            return frames.stored_index(file)
+        if hidden := [name for name in self.schema.names if name.startswith(arrow.HIDDEN)]:
+            with parquet.open_file(self.path) as file:
+                return frames.stored_index(file.read(hidden))
+        return frames.stored_range(self.metadata)
 
     def batches(self) -> Iterator[Any]:
         if self.table is not None:
@@ -45,7 +49,8 @@ class Part:
 def open_part(path: str, format: str) -> Part:
     if format == "parquet":
         with parquet.open_file(path) as file:
-            return Part(path, file.schema_arrow.remove_metadata(), file.metadata.num_rows)
+            schema = file.schema_arrow
+            return Part(path, schema.remove_metadata(), file.metadata.num_rows, metadata=schema.metadata)
     value = packing.load(path, format, "arrow" if format == "csv" else None)
     records = [value] if type(value) is dict else value
     if library_of(value):
