@@ -169,7 +169,7 @@ def settings_from(
         (toml.get("default_env"), FROM_TOML),
         (DEFAULT_ENV, BUILT_IN),
     )
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,100}", env) or not env.strip("."):
+    if not is_env_name(env):
         raise UsageError(
             f"invalid environment name {env!r} ({env_source})", "Use letters, digits, `.`, `_` and `-`."
         )
@@ -255,6 +255,10 @@ def _retention(variables: dict[str, str], table: dict[str, int]) -> Retention:
         for key in ("keep_runs", "keep_days", "keep_log_mb")
     )
     return Retention(runs or 10_000, days, (log_mb or 100) * 10**6)
+
+
+def is_env_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z0-9._-]{1,100}", name) and name.strip("."))
 
 
 def _state_folder(env: str) -> str:

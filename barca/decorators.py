@@ -117,11 +117,17 @@ def sink(
     path: str | PathLike[str],
     /,
     *,
-    serializer: Serializer | None = None,
+    serializer: Serializer | Literal["raw"] | None = None,
     partition_by: Sequence[str] | None = None,
     rows_per_file: int | None = None,
+    envs: Sequence[str] | None = None,
+    prune: bool = False,
 ) -> Callable[[F], F]:
-    """Keep the node's current result at `path`: a file, or a Hive dataset if the path ends in `/`."""
+    """Keep the node's current result at `path`: a file, or a Hive dataset if the path ends in `/`.
+
+    A sink belongs to the environment that wrote it. `{env}` in the path gives each its own, and `envs`
+    names those that write it. With `prune`, a run may remove most or all of its keys.
+    """
     return _unchanged
 
 

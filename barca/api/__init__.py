@@ -47,6 +47,8 @@ if TYPE_CHECKING:
         refresh_all: bool
         cascade: bool
         batch: str | int | Mapping[str, str | int] | None
+        prune: bool
+        take_over: bool
         agent: bool
 
     class AnyRun(Running, total=False):
@@ -82,7 +84,7 @@ def get(target_or_file: Targets | File | None = None, *files: File, **options: A
     targets a dict by name. A step that fails raises `BarcaError`, whose `__cause__` is its exception.
 
     The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
-    dry_run, output, expires, agent, env, server and local. `quiet=True` prints nothing.
+    dry_run, prune, take_over, output, expires, agent, env, server and local. `quiet=True` prints nothing.
     """
     return update("get", target_or_file, files, options)
 

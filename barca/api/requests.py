@@ -38,6 +38,8 @@ class OfUpdate(Arguments, kw_only=True):
     partition: Partition = None
     batch: str | int | dict[str, str | int] | None = None
     dry_run: bool = False
+    prune: bool = False
+    take_over: bool = False
     output: Literal["value", "path", "url", "json"] = "value"
     expires: str | float | None = None
     reader: Literal["pandas", "polars", "lazy", "arrow", "duckdb"] | None = None
@@ -61,6 +63,8 @@ class OfUpdate(Arguments, kw_only=True):
             selection=_selection(self.partition),
             batch=self._batches(),
             dry_run=self.dry_run,
+            prune=self.prune,
+            take_over=self.take_over,
             loads=loads and not asked.on_server,
         )
         wanted = Wanted(links=self.output == "url", expires=_duration(self.expires))

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
     Document = dict[str, Any]
 
 _REFRESHING = ("refresh", "refresh_all", "cascade")
-_KEYWORDS = (*_REFRESHING, "partition", "batch", "dry_run", "output", "expires", "agent", "reader", *WHERE)
+_KEYWORDS = (
+    *_REFRESHING,
+    *("partition", "batch", "dry_run", "prune", "take_over", "output", "expires", "agent", "reader"),
+    *WHERE,
+)
 
 
 def update(command: str, targets: object, files: tuple[object, ...], keywords: Document) -> Any:

@@ -127,7 +127,16 @@ def dry_run(report: Document) -> str:
         rows.append((step["id"], "will run" if step["action"] == "run" else step["action"], why))
     summary = report["summary"]
     totals = f"{summary['will_run']} will run, {summary['cached']} cached, {summary['unknown']} unknown"
-    return f"Dry run: nothing is executed or written.\n\n{table(('STEP', 'STATUS', 'WHY'), rows)}\n\n{totals}"
+    removals = [_removal(sink) for step in report["steps"] for sink in step.get("sinks", ())]
+    parts = ("Dry run: nothing is executed or written.", table(("STEP", "STATUS", "WHY"), rows), *removals)
+    return "\n\n".join((*parts, totals))
+
+
+def _removal(sink: Document) -> str:
+    number = sink["refused"] or sink["removed"]
+    keys = f"{count(number, 'key')} ({', '.join(sink['names'][:3])}{', ...' * (number > 3)})"
+    what = f"will fail, since removing {keys} takes --prune" if sink["refused"] else f"will lose {keys}"
+    return harmless(f"The sink {sink['path']} {what}.")
 
 
 def run(report: Document, command: str, targets: list[str], root: str | None) -> str:

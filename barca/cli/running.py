@@ -44,6 +44,8 @@ _run_options = options(
     click.option(
         "--dry-run", is_flag=True, help="Say what would run and why. Nothing is executed or written."
     ),
+    click.option("--prune", is_flag=True, help="Let a sink lose most or all of its keys."),
+    click.option("--take-over", is_flag=True, help="Make this run's sinks this environment's."),
     partition_option,
     click.option(
         "--batch", multiple=True, metavar="[NODE=]none|all|N", help="Keys per call, in place of batch=."
@@ -140,6 +142,8 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
         selection=parse_selection(given["partition"]),
         batch=parse_batches(given["batch"]),
         dry_run=given["dry_run"],
+        prune=given["prune"],
+        take_over=given["take_over"],
     )
     progress = Progress(console, agent)
     wanted = Wanted(output == "value", output == "url", given.get("expires"))

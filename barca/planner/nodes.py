@@ -28,11 +28,16 @@ class Input(Struct, frozen=True):
 
 
 class Sink(Struct, frozen=True):
-    path: str  # as it is written
+    path: str  # as it is written, or from `sinks_in` with `{env}` filled in
     place: str
-    format: str | None  # None when it follows the result
+    format: str | None  # None when it follows the result, and "raw" for bytes or text as they are
     partition_by: tuple[str, ...] = ()
     rows_per_file: int | None = None
+    envs: tuple[str, ...] = ()  # the environments that write it, if not all
+    prune: bool = False  # whether any number of its keys may go in one run
+
+    def is_written_in(self, env: str) -> bool:
+        return not self.envs or env in self.envs
 
     @property
     def is_dataset(self) -> bool:
@@ -77,6 +82,9 @@ class Node(Struct, frozen=True, kw_only=True):
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}"
+
+    def has_sinks_in(self, env: str) -> bool:
+        return any(sink.is_written_in(env) for sink in self.sinks)
 
     @property
     def is_cached(self) -> bool:

@@ -137,8 +137,12 @@ class Plan:
         self._record(step, adopted=record)
         self._advance()
 
-    def surveyed(self, table: Table, sunk: list[int]) -> None:
+    def surveyed(self, table: Table, sunk: list[int], failure: Failure | None) -> None:
+        """With a failure the table never opens, so nothing below it runs."""
         self.awaited_sinks -= 1
+        if failure:
+            self.fail(table, "", failure)
+            return
         table.sunk = sunk
         self._openable.append(table)
         self._advance()
@@ -210,7 +214,10 @@ class Plan:
             gate.take_keys()
         elif not self.opener.find_keys(table):
             return
-        if table.node.sinks and table.outlet is table and table.sunk is None and not self._previewing:
+        has_sinks = table.node.sinks and table.node.has_sinks_in(
+            self.scope.graph.modules.environ["BARCA_ENV"]
+        )
+        if has_sinks and table.outlet is table and table.sunk is None and not self._previewing:
             self.to_survey.append(table)
             self.awaited_sinks += 1
             return
@@ -265,7 +272,11 @@ class Plan:
         """Wrong keys or a lost pin end a command. In a tick they stop only what depends on them."""
         if not self.scope.tick:
             raise error
-        outcome = Outcome(failure=Failure(str(error)))
+        self.fail(table, key, Failure(str(error)))
+
+    def fail(self, table: Table, key: str, failure: Failure) -> None:
+        """Fail the run for a reason that is not a step's own."""
+        outcome = Outcome(failure=failure)
         self.progress.note_fault(
             Record(0, table.node.id, key, table.definition, "", (), "", outcome, time.time())
         )

@@ -22,6 +22,8 @@ class Request(Struct, frozen=True, kw_only=True):
     dry_run: bool = False
     tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
     loads: bool = False  # the caller reads every key of the outputs, however many
+    prune: bool = False  # a sink may lose most or all of its keys
+    take_over: bool = False  # the sinks of other environments become this one's
 
     @property
     def executes(self) -> bool:

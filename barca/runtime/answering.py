@@ -55,12 +55,18 @@ def answer(
     so_far = resume(project.cache.ledger, project.graph, ticket) if ticket else None
     with with_the_team(project, request, observer) as poster:
         plan = project.plan(request, progress=so_far)
+        sinks = None
+        if project.graph.has_sinks:
+            from barca.runtime.storing.sinking import Sinks
+
+            sinks = Sinks(project, plan, observer, started)
         for note in notes_before(project, plan):
             observer.note(note)
         if request.dry_run:
-            return dry_run_report(project, plan), None
+            report = dry_run_report(project, plan)
+            return sinks.preview(plan, report) if sinks else report, None
         meanwhile = poster.post_meanwhile if poster else None
-        plan, run = execute(project, plan, observer, workers, started, ticket, meanwhile)
+        plan, run = execute(project, plan, observer, workers, started, ticket, meanwhile, sinks)
     if project.cache.ledger.locks.is_gone():
         raise InfraError(
             f"{project.settings.state_folder} was deleted during the run, and its results with it",
@@ -72,6 +78,8 @@ def answer(
     for name, text in plan.opener.unmatched():
         observer.note(f"warning: --partition {name}={text} names a key that does not exist")
     report = run_report(project, plan, run, wanted.values, observer)
+    if sinks:
+        sinks.add_removals(report)
     if wanted.links and run.status != "cancelled":
         from barca.runtime.storing.syncing import add_links
 

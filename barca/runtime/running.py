@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec import structs
+
 from barca import timing
 from barca.errors import BarcaError
 from barca.planner.plan import Plan
@@ -20,6 +22,7 @@ from barca.store.runs import Run
 if TYPE_CHECKING:
     from barca.runtime.dispatch.pool import Pool
     from barca.runtime.messages import Warm
+    from barca.runtime.storing.sinking import Sinks
 
 
 class NeedsEngine(Exception):
@@ -53,15 +56,13 @@ def execute(
     started: float,
     ticket: Ticket | None = None,
     meanwhile: Callable[[], None] | None = None,
+    sinks: "Sinks | None" = None,
 ) -> tuple[Plan, Run]:
     """Returns the last plan, whose tables hold the results. `meanwhile` is called as uploads advance."""
-    sinks = None
-    if project.graph.has_sinks:
-        from barca.runtime.storing.sinking import Sinks
-
-        sinks = Sinks(project, observer)
+    # The command starts again once an engine is up, and its report must have all that it did to sinks.
+    if sinks and (workers or not _has_steps_to_run(project, plan)):
         plan = sinks.catch_up(plan)
-    if plan.ready and workers is None:
+    if (plan.ready or plan.awaited_sinks) and workers is None:
         raise NeedsEngine(on_cluster=bool(project.settings.cluster))
     sync = None
     if project.settings.remote:
@@ -74,6 +75,8 @@ def execute(
             from barca.runtime.dispatch.driver import Driver
 
             plan = Driver(project, observer, workers, run, sinks, sync).drive(plan)
+        if sinks and run.status != "cancelled":
+            sinks.finish(plan)
     except (BarcaError, KeyboardInterrupt) as error:
         run.status = "error" if isinstance(error, BarcaError) else "cancelled"
         run.error = getattr(error, "message", None)
@@ -87,6 +90,11 @@ def execute(
         sync.finish(run)
     _send_trace(project, plan, run, observer)
     return plan, run
+
+
+def _has_steps_to_run(project: Project, plan: Plan) -> bool:
+    """Looks also below the nodes whose sinks have yet to be surveyed."""
+    return bool(plan.ready or project.plan(structs.replace(plan.scope.request, dry_run=True)).ready)
 
 
 def _send_trace(project: Project, plan: Plan, run: Run, observer: Observer) -> None:

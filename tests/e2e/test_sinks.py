@@ -146,7 +146,7 @@ def test_only_changed_keys_are_written_and_only_our_files_go(project):
 
     def tick(**versions):
         (project.outside / "feed").write_text(json.dumps(versions))
-        return project.executed("v") - 1
+        return project.executed("v", "--prune") - 1
 
     assert tick(A=1, b=1, c=1, d=1, e=1) == 5
     untouched = (out / "v_k_b.json").stat()

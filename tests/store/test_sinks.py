@@ -2,9 +2,15 @@
 
 import errno
 import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+from harness import until
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ledgers import add, begin, opened
@@ -13,10 +19,14 @@ from barca.config import load_settings
 from barca.errors import UsageError
 from barca.planner.declaring.sinks import folded
 from barca.planner.graph import Graph
+from barca.planner.hashing import bytes_digest
 from barca.planner.keys import UNPARTITIONED, Keys
-from barca.store.sinks.mirror import Mirror
+from barca.store.remote import connections
+from barca.store.sinks import buckets
+from barca.store.sinks.buckets import Bucket
+from barca.store.sinks.mirror import Mirror, Removal, Writer
 from barca.store.sinks.naming import file_names, folder_names
-from barca.store.sinks.places import Folder
+from barca.store.sinks.places import LOCK, Folder
 
 KEYED = 'partitions={"k": partitions(["a"])}'
 TEXTS = st.lists(st.text("aAbB_%41/.= éÉe\u0301ßs\u212ak", max_size=4), min_size=1, max_size=6, unique=True)
@@ -63,6 +73,11 @@ def test_a_path_may_be_a_constant_expression(tmp_path, written, path):
         ('"set/", partition_by=["k"]', "is a dimension"),
         ('"set/", rows_per_file=0', "at least 1"),
         ('"set/", serializer="pickle"', "cannot be made of pickles"),
+        ('"set/", serializer="raw"', "cannot be made of raw bytes"),
+        ('"a", envs="prod"', "a list of the names"),
+        ('"a", envs=[]', "a list of the names"),
+        ('"a", envs=["prod,dev"]', "a list of the names"),
+        ('"a", prune="yes"', "True or False"),
         ('".barca/a.json"', "is in .barca/"),
     ],
 )
@@ -147,21 +162,86 @@ def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
     assert folder.signatures(["v.json"]) == [written.signature]
 
 
+def mirror_of(ledger, node, location, place_at=Folder):
+    """For a run that starts now."""
+    staging = tempfile.mkdtemp(dir=ledger.root)
+    writer = Writer("default", time.time(), staging, lambda: time.sleep(0.002), place_at)
+    return Mirror(ledger, node, "", node.sinks[0], location, writer), staging
+
+
+def write(mirror, staging, record, parts):
+    staged = [(f"{name}part-0.csv", f"{staging}/{n}", bytes_digest(b"rows")) for n, name in enumerate(parts)]
+    for _, path, _ in staged:
+        Path(path).write_text("rows")
+    mirror.write(0, record, staged)
+
+
 def test_the_files_of_a_command_that_was_killed_before_it_recorded_them_are_still_ours(tmp_path):
-    node = graph(tmp_path, ('"set/", rows_per_file=1', "")).nodes["p.py:n0"]
+    node = graph(tmp_path, ('"set/"', KEYED)).nodes["p.py:n0"]
     with opened(tmp_path) as ledger:
         begin(ledger)
-
-        def write(parts):
-            mirror = Mirror(ledger, node, node.sinks[0], f"{tmp_path}/set", Folder)
-            mirror.survey(UNPARTITIONED, f"{tmp_path}/marker", prune=True)
-            staged = [(f"part-{n}.parquet", f"{tmp_path}/staged{n}", "digest") for n in range(parts)]
-            for number in range(parts):
-                (tmp_path / f"staged{number}").write_text("rows")
-            mirror.write(0, add(ledger, node.id, version=str(parts)), staged)
-            return mirror
-
-        write(3)
-        write(1).save()
-    assert sorted(os.listdir(tmp_path / "set")) == ["_barca_sink.json", "part-0.parquet"]
+        killed, staging = mirror_of(ledger, node, f"{tmp_path}/set")
+        killed.survey(Keys({"k": ["a"]}), prune=True, guarded=False)
+        write(killed, staging, add(ledger, node.id), ["d=1/", "d=2/"])
+        mirror_of(ledger, node, f"{tmp_path}/set")[0].survey(Keys({"k": []}), prune=True, guarded=False)
+    assert os.listdir(tmp_path / "set") == ["_barca_sink.json"]
     assert not list(tmp_path.glob(".barca/ledger/sink.*"))
+
+
+@pytest.mark.parametrize(
+    ("gone", "of", "most"),
+    [(0, 0, False), (1, 1, True), (1, 2, False), (2, 2, True), (2, 3, True), (2, 4, False), (3, 5, True)],
+)
+def test_what_counts_as_most_of_a_sinks_keys(gone, of, most):
+    assert Removal(["k"] * gone, of).is_most is most
+
+
+@pytest.fixture
+def bucket(s3, tmp_path):
+    """A location in a bucket, and how to reach it."""
+    access = load_settings(str(tmp_path), s3).access
+    yield s3["BARCA_REMOTE_URI"] + "/set", lambda url: Bucket(url, access)
+    connections.disconnect()
+
+
+@pytest.mark.parametrize("kind", ["folder", "bucket"])
+def test_machines_that_write_one_dataset_at_once_leave_the_latest_result(tmp_path, request, kind):
+    location, place_at = request.getfixturevalue(kind) if kind == "bucket" else (f"{tmp_path}/set", Folder)
+    node = graph(tmp_path, ('"set/"', "")).nodes["p.py:n0"]
+    with ExitStack() as stack:
+        ledgers = [stack.enter_context(opened(tmp_path / name)) for name in "abcd"]
+        for ledger in ledgers:
+            begin(ledger)
+
+        def run(number, mirror, staging):
+            mirror.survey(UNPARTITIONED, prune=True, guarded=True)
+            record = add(ledgers[number % 4], node.id, version=str(number))
+            with mirror.turn(), mirror.changing():
+                if not mirror.keep(0, record):
+                    write(mirror, staging, record, [f"v={number}/d={day}/" for day in range(3)])
+
+        for first in (0, 4, 8):
+            runs = [(first + n, *mirror_of(each, node, location, place_at)) for n, each in enumerate(ledgers)]
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda each: run(*each), runs[::-1] if first == 4 else runs))
+            parts = {f"v={first + 3}/d={day}/part-0.csv" for day in range(3)}
+            assert place_at(location).dataset_files().keys() == {"_barca_sink.json", *parts}
+
+
+def test_a_buckets_lock_is_renewed_and_a_dead_writers_expires(bucket, monkeypatch):
+    monkeypatch.setattr(buckets, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(buckets, "EXPIRY_SECONDS", 1.5)
+    location, place_at = bucket
+    place, order = place_at(location), []
+
+    def second():
+        with place.locked("second", lambda: time.sleep(0.01)):
+            order.append("second")
+
+    place._put(f"{LOCK}/dead", b"")
+    with ThreadPoolExecutor() as pool, place.locked("first", lambda: time.sleep(0.01)):
+        waiting = pool.submit(second)
+        time.sleep(2)
+        order.append("first")
+    assert (waiting.result(), order) == (None, ["first", "second"])
+    until(lambda: not place.dataset_files())

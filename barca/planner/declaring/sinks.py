@@ -5,13 +5,24 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+from msgspec import structs
+
+from barca.config import is_env_name
 from barca.errors import UsageError, suggest
 from barca.planner.nodes import Node, Sink
 
-_OPTIONS = ("serializer", "partition_by", "rows_per_file")
-_BY_EXTENSION = {".json": "json", ".pkl": "pickle", ".pickle": "pickle", ".parquet": "parquet", ".csv": "csv"}
+_OPTIONS = ("serializer", "partition_by", "rows_per_file", "envs", "prune")
+_EXTENSIONS = {
+    "json": (".json",),
+    "pickle": (".pkl", ".pickle"),
+    "parquet": (".parquet", ".parq", ".pq"),
+    "csv": (".csv",),
+    "raw": (),
+}
+_BY_EXTENSION = {extension: format for format, each in _EXTENSIONS.items() for extension in each}
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
@@ -36,27 +47,44 @@ def read_sink(place: str, decorator: ast.expr, value_of: Callable[[str, ast.expr
         given[keyword.arg] = value_of(keyword.arg, keyword.value)
     path = value_of("path", decorator.args[0])
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
-    serializer, columns, rows = (given.get(name) for name in _OPTIONS)
+    serializer, columns, rows, envs, prune = (given.get(name) for name in _OPTIONS)
     if not isinstance(path, str) or not path.isprintable() or not path.strip("./"):
         raise refuse(f"the path of @sink is {path!r}", 'Name a file, or a folder of its own: "out/orders/".')
-    if serializer not in (None, *_BY_EXTENSION.values()):
-        raise refuse(f"serializer= is {serializer!r}", "Make it one of 'json', 'pickle', 'parquet', 'csv'.")
+    if serializer not in (None, *_EXTENSIONS):
+        raise refuse(f"serializer= is {serializer!r}", f"Make it one of {', '.join(map(repr, _EXTENSIONS))}.")
+    listed = isinstance(envs, list | tuple) and envs
+    if envs is not None and not (listed and all(isinstance(env, str) and is_env_name(env) for env in envs)):
+        raise refuse(f"envs= is {envs!r}", 'Make it a list of the names of environments: ["prod"].')
+    if prune is not None and type(prune) is not bool:
+        raise refuse(f"prune= is {prune!r}", "Make it True or False.")
+    declared = partial(Sink, path, place, envs=tuple(envs or ()), prune=bool(prune))
     if not path.endswith("/"):
         if columns is not None or rows is not None:
             raise refuse(
                 f"partition_by= and rows_per_file= are for a dataset, and {path} is a file",
                 'End the path with `/`. A Path drops it, so write f"{folder}/".',
             )
-        return Sink(path, place, serializer or _BY_EXTENSION.get(os.path.splitext(path)[1].lower()))
-    if serializer == "pickle":
-        raise refuse("a dataset cannot be made of pickles", "Use parquet, csv or json, or name a file.")
+        extension = os.path.splitext(path)[1].lower()
+        return declared(serializer or (_BY_EXTENSION.get(extension, "raw") if extension else None))
+    if serializer in ("pickle", "raw"):
+        parts = "pickles" if serializer == "pickle" else "raw bytes"
+        raise refuse(f"a dataset cannot be made of {parts}", "Use parquet, csv or json, or name a file.")
     columns = () if columns is None else columns
     named = isinstance(columns, list | tuple) and all(isinstance(name, str) and name for name in columns)
     if not named or len(set(columns)) < len(columns):
         raise refuse(f"partition_by= is {columns!r}", "Make it a list of column names, each given once.")
     if rows is not None and (type(rows) is not int or rows < 1):
         raise refuse(f"rows_per_file= is {rows!r}", "Make it a whole number of at least 1.")
-    return Sink(path, place, serializer, tuple(columns), rows)
+    return declared(serializer, tuple(columns), rows)
+
+
+def sinks_in(env: str, node: Node) -> list[Sink]:
+    """The sinks that a node has in this environment, with its name in place of `{env}`."""
+    return [
+        structs.replace(sink, path=sink.path.replace("{env}", env))
+        for sink in node.sinks
+        if sink.is_written_in(env)
+    ]
 
 
 def is_url(location: str) -> bool:
@@ -84,7 +112,7 @@ def sink_faults(
     claims: list[tuple[str, str, Node, Sink]] = []
     state = folded(os.path.realpath(f"{root}/.barca")) + "/"
     for node in nodes:
-        for sink in node.sinks:
+        for sink in sinks_in(environ["BARCA_ENV"], node):
             try:
                 claims.append((*_claim(node, sink, locate(sink, root, environ), state), node, sink))
             except UsageError as error:

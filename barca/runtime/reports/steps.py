@@ -23,7 +23,7 @@ from barca.store.runs import Run
 STEP_FIELDS = (
     *("id", "kind", "action", "status", "reason", "detail", "changed", "run_hash", "artifact", "warning"),
     *("bytes_changed", "elapsed_seconds", "attempts", "partitions", "env", "weight", "batch"),
-    *("check", "checks"),
+    *("check", "checks", "sinks"),
 )
 
 

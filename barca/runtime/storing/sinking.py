@@ -2,38 +2,48 @@
 
 Sinks are written from artifacts, by the run itself, so no step and no Ray is needed. While steps
 run, the writing is done in a thread, a batch at a time, and only the run's own thread touches the
-plan and the ledger.
+plan. A batch holds one sink's lock at a time, and never waits for a step.
 """
 
 import os
 import shutil
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+
+from msgspec import structs
 
 from barca import timing
-from barca.errors import BarcaError
+from barca.errors import BarcaError, Cancelled, some
 from barca.formats import count
-from barca.planner.declaring.sinks import is_url, locate
+from barca.planner.declaring.sinks import is_url, locate, sinks_in
+from barca.planner.graph import Graph
+from barca.planner.nodes import Expression
 from barca.planner.plan import Plan
 from barca.planner.planning import is_sound, make_plan
-from barca.planner.records import SINK_ERROR, Failure, Record
+from barca.planner.records import SINK_ERROR, Failure, Outcome, Record
 from barca.planner.tables import Step, Table
 from barca.redaction import redact
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
+from barca.runtime.reports.wording import Document
+from barca.runtime.storing.sink_owners import check_owners
 from barca.store import remote
 from barca.store.artifacts import Damaged
 from barca.store.plain import NotPlain
 from barca.store.remote import connections
 from barca.store.sinks.buckets import Bucket
-from barca.store.sinks.mirror import Mirror
+from barca.store.sinks.mirror import Mirror, Writer
 from barca.store.sinks.places import Folder, Place
 from barca.store.sinks.rendering import Order, Staged, describe, render
 from barca.store.values import ValueFault
 
 _MANY_FILES = 1000
 _WAIT_SECONDS = 0.05
+_LISTED = 20
 
 
 class _Copy:
@@ -46,28 +56,74 @@ class _Copy:
 
 
 class Sinks:
-    def __init__(self, project: Project, observer: Observer) -> None:
-        self._project, self._observer, self._root = project, observer, project.settings.root
+    """The sinks of one run. Creating it raises if one of them is another environment's."""
+
+    def __init__(self, project: Project, plan: Plan, observer: Observer, started: float) -> None:
+        settings, self._request = project.settings, plan.scope.request
+        self._project, self._observer, self._root = project, observer, settings.root
         self._staging = f"{self._root}/.barca/staging/{os.getpid()}/sinks"
-        self._mirrors: dict[str, list[Mirror]] = {}
+        self._started = started
         self._tables: list[Table] = []
         self._copies: dict[Table, list[_Copy]] = {}
-        self._ending: set[Table] = set()  # whose last keys are in this batch
-        self._notes: list[str] = []
+        self._notes: deque[str] = deque()
         self._thread: threading.Thread | None = None
         self._done = threading.Event()
         self._crash: BaseException | None = None
         self._cancelled = False
+        self._waited: dict[str, float] = {}  # for other writers, by the sink's path
+        self._mirrors: dict[str, list[Mirror]] = {}
+        for node in (n for n, table in plan.tables.items() if table.node.has_sinks_in(settings.env)):
+            wiring = project.graph.wirings[node]
+            self._mirrors[node] = [
+                Mirror(
+                    project.cache.ledger,
+                    wiring.node,
+                    wiring.definition,
+                    sink,
+                    locate(sink, self._root, settings.environ),
+                    Writer(
+                        settings.env, started, self._staging, partial(self._pause, sink.path), self._place_at
+                    ),
+                )
+                for sink in sinks_in(settings.env, wiring.node)
+            ]
+        taken = check_owners(project, self._all_mirrors(), self._request.take_over)
+        for mirror, owners in taken.items():
+            verb = "would take" if self._request.dry_run else "takes"
+            self._say(mirror, f"env {settings.env} {verb} it over from {' and '.join(owners)}")
+
+    def preview(self, plan: Plan, report: Document) -> Document:
+        """Add to a dry run's report the keys that sinks would lose, where the keys are known."""
+        for mirror in self._all_mirrors():
+            table = plan.tables[mirror.node.id]
+            if table.has_keys and table.selected is None and not mirror.fault:
+                try:
+                    removal = mirror.removal(table.keys)
+                except Exception as error:
+                    mirror.fault = describe(error)
+                else:
+                    refused = removal.is_most and self._is_guarded(mirror)
+                    (mirror.refused if refused else mirror.removed).extend(removal.stems)
+            if mirror.fault:
+                self._say(mirror, redact(mirror.fault), "warning: ")
+        self.add_removals(report)
+        return report
+
+    def add_removals(self, report: Document) -> None:
+        """Give each step of a report the `sinks` from which keys went, or were not allowed to."""
+        for step in report["steps"]:
+            for mirror in self._mirrors.get(step["id"], ()):
+                if stems := mirror.refused or mirror.removed:
+                    numbers = {"removed": len(mirror.removed), "refused": len(mirror.refused)}
+                    entry = {"path": redact(mirror.sink.path), **numbers, "names": stems[:_LISTED]}
+                    step.setdefault("sinks", []).append(entry)
 
     def catch_up(self, plan: Plan) -> Plan:
         """Do all that can be done before any step runs. A lost artifact takes a new plan."""
         while plan.awaited_sinks:
             while plan.awaited_sinks:
                 self._take(plan)
-                try:
-                    self._work()
-                finally:
-                    self._save()
+                self._work()
                 self._answer(plan)
             if not is_sound(plan):
                 plan = make_plan(plan.scope, plan.known, plan.progress)
@@ -80,13 +136,15 @@ class Sinks:
         if self._thread:
             if self._cancelled:
                 connections.abandon()
-            if not self._done.wait(_WAIT_SECONDS if idle else 0):
+            done = self._done.wait(_WAIT_SECONDS if idle else 0)
+            while self._notes:
+                self._observer.note(self._notes.popleft())
+            if not done:
                 return interrupts < 2
             self._thread.join()
             self._thread = None
             if self._crash:
                 raise self._crash
-            self._save()
             if not self._cancelled:
                 self._answer(plan)
         if self._cancelled:
@@ -98,41 +156,99 @@ class Sinks:
             self._thread.start()
         return True
 
+    def finish(self, plan: Plan) -> None:
+        """After the last step: settle matters with runs that overlap this one, and say what was done."""
+        ledger = self._project.cache.ledger
+        others = filter(None, map(ledger.run, ledger.running()))
+        outlasted = any(run.status == "running" and run.started < self._started for run in others)
+        for node, mirrors in self._mirrors.items():
+            table = plan.tables[node].outlet
+            for mirror in mirrors if table.opened else ():
+                if not mirror.fault and (outlasted or mirror.has_changed()):
+                    self._assert_results(plan, table, mirror)
+        for mirror in self._all_mirrors():
+            self._tell_changes(mirror)
+
+    def _assert_results(self, plan: Plan, table: Table, mirror: Mirror) -> None:
+        """Keep earlier runs off what this one found current, and undo what they wrote there meanwhile."""
+        assert table.sunk is not None
+        rows, copies = [row for row in table.rows if row not in table.steps], []
+        with self._staged():
+            try:
+                mirror.confirm(None if len(rows) == len(table.keys) else rows)
+            except Exception as error:
+                mirror.fault = describe(error)
+            if disturbed := mirror.disturbed:
+                self._survey(table, mirror)
+            if disturbed and not mirror.fault:
+                behind = (row for row in rows if mirror.held[row] != table.sunk[row])
+                copies = [_Copy(Step(table, row), plan.known.record(table.sunk[row])) for row in behind]
+                self._write(table, mirror, copies)
+        for copy in (copy for copy in copies if copy.errors):
+            plan.progress.note_fault(
+                structs.replace(copy.record, outcome=Outcome(failure=_failure(copy.errors)))
+            )
+        if mirror.fault and not copies:
+            plan.fail(table, "", _failure({mirror: mirror.fault}))
+
+    def _tell_changes(self, mirror: Mirror) -> None:
+        if mirror.removed:
+            keys = count(len(mirror.removed), "key")
+            self._say(mirror, f"removed {keys} that {mirror.node.name} no longer has")
+        if mirror.replaced:
+            files = f"{count(len(mirror.replaced), 'file')} that Barca did not write, or has no record of"
+            self._say(mirror, f"replaced {files}: {some(sorted(mirror.replaced), 3)}")
+        if mirror.mended:
+            files = f"{count(len(mirror.mended), 'file')} that did not belong to the current result"
+            self._say(mirror, f"deleted {files}: {some(sorted(mirror.mended), 3)}")
+        if mirror.left:
+            keys = f" for {count(len(mirror.left), 'key')}" if mirror.node.dimensions else ""
+            self._say(mirror, f"kept the result of a run that started later{keys}")
+
+    def _all_mirrors(self) -> list[Mirror]:
+        return [mirror for mirrors in self._mirrors.values() for mirror in mirrors]
+
+    def _is_guarded(self, mirror: Mirror) -> bool:
+        allowed = self._request.prune or mirror.sink.prune
+        return not allowed and _has_keys_from_data(self._project.graph, mirror.node.id)
+
+    def _say(self, mirror: Mirror, text: str, start: str = "") -> None:
+        self._note(f"{start}sink {redact(mirror.sink.path)}: {text}")
+
+    def _note(self, text: str) -> None:
+        (self._notes.append if self._thread else self._observer.note)(text)
+
+    def _pause(self, path: str) -> None:
+        if self._cancelled:
+            raise Cancelled()
+        before = self._waited.get(path, 0)
+        self._waited[path] = before + _WAIT_SECONDS
+        if before < 1 <= self._waited[path]:
+            self._note(f"waiting for the sink {redact(path)}, which another run is writing")
+        time.sleep(_WAIT_SECONDS)
+
     def _take(self, plan: Plan) -> None:
         self._tables, plan.to_survey = plan.to_survey, []
         self._copies = {}
         for step, record in plan.to_sink:
             self._copies.setdefault(step.table, []).append(_Copy(step, record))
         plan.to_sink.clear()
-        self._ending = {table for table, copies in self._copies.items() if len(copies) == len(table.steps)}
-        ledger, environ = self._project.cache.ledger, self._project.settings.environ
-        for node in (table.node for table in self._tables):
-            self._mirrors[node.id] = [
-                Mirror(ledger, node, sink, locate(sink, self._root, environ), self._place_at)
-                for sink in node.sinks
-            ]
-
-    def _save(self) -> None:
-        for table in (*self._tables, *self._copies):
-            for mirror in self._mirrors[table.node.id]:
-                mirror.save()
 
     def _answer(self, plan: Plan) -> None:
-        for note in self._notes:
-            self._observer.note(note)
-        self._notes.clear()
         plan.known.evidence.forget()  # a step below may read a sink's file
         for table in self._tables:
-            first, *others = [mirror.held for mirror in self._mirrors[table.node.id]]
+            mirrors = self._mirrors[table.node.id]
+            faults = {mirror: mirror.fault for mirror in mirrors if mirror.fault}
+            first, *others = [[0] * len(table.keys)] if faults else [mirror.held for mirror in mirrors]
             for held in others:
                 first = [one if one == other else 0 for one, other in zip(first, held, strict=True)]
-            plan.surveyed(table, first[:])
+            # With keys, each of them fails in its turn, once the other sinks have it.
+            plan.surveyed(table, first[:], _failure(faults) if faults and not table.rows else None)
         for copy in (copy for copies in self._copies.values() for copy in copies):
             if copy.lost:
                 plan.lost_before_sunk(copy.step, copy.record)
             else:
-                causes = "; ".join(f"sink {each.sink.path}: {cause}" for each, cause in copy.errors.items())
-                plan.sunk(copy.step, copy.record, Failure(SINK_ERROR + redact(causes)) if causes else None)
+                plan.sunk(copy.step, copy.record, _failure(copy.errors) if copy.errors else None)
 
     def _work_apart(self, wake: Callable[[], None]) -> None:
         try:
@@ -145,43 +261,61 @@ class Sinks:
 
     def _work(self) -> None:
         stages = self._copies or any(sink.is_dataset for table in self._tables for sink in table.node.sinks)
-        if stages:
-            os.makedirs(self._staging, exist_ok=True)
-        try:
+        with self._staged() if stages else nullcontext():
             for table in self._tables:
                 for mirror in self._mirrors[table.node.id]:
                     self._survey(table, mirror)
             for table, copies in self._copies.items():
                 for mirror in self._mirrors[table.node.id]:
                     self._write(table, mirror, copies)
+
+    @contextmanager
+    def _staged(self) -> Iterator[None]:
+        os.makedirs(self._staging, exist_ok=True)
+        try:
+            yield
         finally:
-            if stages:
-                shutil.rmtree(self._staging, ignore_errors=True)
-                with suppress(OSError):
-                    os.rmdir(os.path.dirname(self._staging))
+            shutil.rmtree(self._staging, ignore_errors=True)
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(self._staging))
 
     def _survey(self, table: Table, mirror: Mirror) -> None:
-        staging, path = f"{self._staging}/marker", redact(mirror.sink.path)
         try:
-            removed = mirror.survey(table.keys, staging, prune=table.selected is None)
-            mirror.update_marker(staging)
+            if not mirror.fault:
+                mirror.survey(table.keys, prune=table.selected is None, guarded=self._is_guarded(mirror))
         except Exception as error:  # each filesystem has its own family of errors
-            mirror.fault, mirror.held = describe(error), [0] * len(table.keys)
-            if not table.rows:
-                self._notes.append(f"warning: sink {path}: {mirror.fault}")
-            return
-        if removed:
-            keys = count(removed, "key")
-            self._notes.append(f"sink {path}: removed {keys} that {table.node.name} no longer has")
+            mirror.fault = describe(error)
 
     def _write(self, table: Table, mirror: Mirror, copies: list[_Copy]) -> None:
-        project, settings = self._project, self._project.settings
+        """Give the sink these results, in its turn. What goes wrong is put down to the copies."""
+        behind = copies
+        try:
+            if not mirror.fault:
+                with mirror.turn():
+                    if behind := self._behind(mirror, copies):
+                        with mirror.changing():
+                            # Another machine may have written while this one waited.
+                            behind = self._behind(mirror, behind) if mirror.disturbed else behind
+                            self._replace(table, mirror, behind)
+                return
+        except Exception as error:
+            mirror.fault = describe(error)
+        for copy in behind or copies:
+            copy.errors.setdefault(mirror, mirror.fault)
+
+    def _behind(self, mirror: Mirror, copies: list[_Copy]) -> list[_Copy]:
         behind: list[_Copy] = []
-        pickles: dict[_Copy, Order] = {}
 
         def compare(copy: _Copy) -> None:
             if not mirror.keep(copy.step.index, copy.record):
                 behind.append(copy)
+
+        self._each(mirror, compare, copies)
+        return behind
+
+    def _replace(self, table: Table, mirror: Mirror, behind: list[_Copy]) -> None:
+        project, settings = self._project, self._project.settings
+        pickles: dict[_Copy, Order] = {}
 
         def fetch(_: _Copy) -> None:
             remote.fetch(settings, [copy.record.artifact for copy in behind], project.cache.ledger)
@@ -194,15 +328,12 @@ class Sinks:
             except NotPlain:
                 pickles[copy] = order
 
-        self._each(mirror, compare, copies)
         if behind and settings.remote:
             self._each(mirror, fetch, behind[:1])
         self._each(mirror, write, behind)
         if pickles and not self._cancelled:
             rendered = dict(zip(pickles, self._render_apart(list(pickles.values())), strict=True))
             self._each(mirror, lambda copy: self._publish(mirror, copy, rendered[copy]), list(pickles))
-        if table in self._ending:
-            self._each(mirror, lambda _: mirror.update_marker(f"{self._staging}/marker"), copies[-1:])
 
     def _each(self, mirror: Mirror, work: Callable[[_Copy], None], copies: list[_Copy]) -> None:
         """What goes wrong is put down to its copy. A store that has failed once is not waited for again."""
@@ -215,7 +346,7 @@ class Sinks:
                     work(copy)
             except Damaged:
                 copy.lost = copy.step.table.node.kind != "task"  # which must not be repeated
-                copy.errors[mirror] = "the task's result is missing or damaged"
+                copy.errors[mirror] = f"the {mirror.node.kind}'s result is missing or damaged"
             except BarcaError as error:
                 copy.errors[mirror] = mirror.fault = describe(error)
             except Exception as error:
@@ -240,10 +371,26 @@ class Sinks:
             raise ValueFault(staged)
         mirror.write(copy.step.index, copy.record, staged)
         if len(staged) > _MANY_FILES:
-            self._notes.append(
-                f"warning: sink {redact(mirror.sink.path)}: {copy.step.id} made {len(staged):,} files, "
-                "which are slow to read. Use coarser partition_by= columns, or a larger rows_per_file="
-            )
+            advice = "Use coarser partition_by= columns, or a larger rows_per_file="
+            made = f"{copy.step.id} made {len(staged):,} files, which are slow to read"
+            self._say(mirror, f"{made}. {advice}", "warning: ")
 
     def _place_at(self, location: str) -> Place:
         return Bucket(location, self._project.settings.access) if is_url(location) else Folder(location)
+
+
+def _failure(causes: dict[Mirror, str]) -> Failure:
+    paths: dict[str, list[str]] = {}
+    for mirror, cause in causes.items():
+        paths.setdefault(cause, []).append(mirror.sink.path)
+    text = "; ".join(f"sink {' and '.join(each)}: {cause}" for cause, each in paths.items())
+    return Failure(SINK_ERROR + redact(text))
+
+
+def _has_keys_from_data(graph: Graph, node: str) -> bool:
+    """Whether a result or an expression gives any of a node's keys, which can then go without an edit."""
+    wiring = graph.wirings[node]
+    return any(isinstance(spec, Expression) for spec in wiring.node.dimensions.values()) or any(
+        not graph.nodes[source].dimensions or _has_keys_from_data(graph, source)
+        for source in wiring.key_sources.values()
+    )

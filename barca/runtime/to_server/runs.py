@@ -34,6 +34,8 @@ def run_on_server(
         "cascade": request.cascade,
         "partition": request.selection,
         "batch": request.batch,
+        "prune": request.prune,
+        "take_over": request.take_over,
         "values": update.wanted.values,
         "agent": agent,
     }

@@ -39,6 +39,8 @@ class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     partition: str | dict[str, str | int | list[str | int]] | None = None
     batch: str | dict[str, str] | None = None
     dry_run: bool = False
+    prune: bool = False
+    take_over: bool = False
     values: bool = False
     agent: bool = False
 
@@ -55,6 +57,8 @@ class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
             selection=parse_selection((partition,)),
             batch=scope.parse_batches([batch]) if isinstance(batch, str) else batch,
             dry_run=self.dry_run,
+            prune=self.prune,
+            take_over=self.take_over,
         )
         return Update(files=service.deployed(self.files), request=request, wanted=Wanted(self.values))
 

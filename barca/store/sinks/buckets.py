@@ -1,18 +1,26 @@
-"""A sink's folder in an object store. Each object is replaced whole; a key's several files, one by one."""
+"""A sink's folder in an object store. Each object is replaced whole; a key's several files, one by one.
+
+To lock the folder, a writer puts an object of its own under `LOCK` and lists them: it has the lock if
+there is no other. That needs no conditional write, which not every store has. The holder rewrites its
+object now and then, and one that has stayed the same for a while is a dead writer's.
+"""
 
 import os
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from barca.remote_settings import Access
 from barca.store.remote import connections
-from barca.store.sinks.places import Written, without
+from barca.store.sinks.places import LOCK, Pause, Written, without
 from barca.store.sinks.rendering import Staged
 
 T = TypeVar("T")
 _FEW = 8
 """For more objects than this, a listing is quicker than asking about each."""
+RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 30.0
 _VERSIONS = ("ETag", "etag", "md5Hash", "LastModified", "last_modified", "mtime", "created")
 
 
@@ -39,11 +47,58 @@ class Bucket:
         ours = [file.name for file, now in zip(files, found, strict=True) if now == file.signature]
         self._each(self._delete, ours)
 
+    def is_unchanged(self, file: Written) -> bool:
+        return self._signature(file.name) == file.signature
+
+    def dataset_files(self) -> dict[str, str]:
+        return self._listing("", deep=True)
+
+    @contextmanager
+    def locked(self, holder: str, pause: Pause) -> Iterator[None]:
+        own, ended = f"{LOCK}/{holder}", threading.Event()
+        self._take_lock(own, pause)
+        keeper = threading.Thread(target=self._keep_lock, args=(own, ended), daemon=True)
+        keeper.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            keeper.join(RENEW_SECONDS)  # a store that hangs is not waited for again
+
     def read(self, name: str) -> bytes:
         return bytes(self._call(name, "cat_file"))
 
     def has_files(self) -> bool:
         return any(not name.startswith(".") and "/." not in name for name in self._listing("", deep=True))
+
+    def _take_lock(self, own: str, pause: Pause) -> None:
+        first_seen: dict[tuple[str, str], float] = {}
+
+        def is_contested() -> bool:
+            locks, now = self._listing(LOCK, deep=False).items(), time.monotonic()
+            others = {lock: now - first_seen.setdefault(lock, now) for lock in locks if lock[0] != own}
+            for name in (name for (name, _), age in others.items() if age > EXPIRY_SECONDS):
+                self._delete(name)
+            return any(age <= EXPIRY_SECONDS for age in others.values())
+
+        while True:
+            self._put(own, os.urandom(16))
+            if not is_contested():
+                return
+            self._delete(own)
+            while True:
+                for _ in range(1 + os.urandom(1)[0] // 16):  # so that two writers do not collide again
+                    pause()
+                if not is_contested():
+                    break
+
+    def _keep_lock(self, own: str, ended: threading.Event) -> None:
+        """Renew the lock until the work has ended, and then release it. If that fails, it expires."""
+        while not ended.wait(RENEW_SECONDS):
+            with suppress(connections.StoreError):
+                self._put(own, os.urandom(16))
+        with suppress(connections.StoreError):
+            self._delete(own)
 
     def _signature(self, name: str) -> str:
         try:
@@ -66,13 +121,15 @@ class Bucket:
         elif items:
             request(items[0])
 
-    def _put(self, name: str, path: str) -> None:
+    def _put(self, name: str, source: str | bytes) -> None:
+        """Upload these bytes, or this staged file, which is then deleted."""
         try:
-            connections.put(path, f"{self._url}/{name}", self._access)
+            connections.put(source, f"{self._url}/{name}", self._access)
         except FileNotFoundError:
             connections.check(self._url, self._access)  # which names the missing bucket
             raise
-        os.unlink(path)
+        if isinstance(source, str):
+            os.unlink(source)
 
     def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -5,18 +5,23 @@ is exchanged as one folder where the system can do that.
 """
 
 import errno
+import fcntl
 import os
 import shutil
 import stat
 import time
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, Protocol
 
 from barca.planner.declaring.discovery import DATASET_MARKER
 from barca.planner.hashing import file_digest
 from barca.store.sinks.rendering import Staged
 
+LOCK = ".barca_sink.lock"
+"""In a dataset's folder while it is being changed. Readers skip a name that starts with a dot."""
+Pause = Callable[[], None]
+"""Waits a moment for another writer, and raises if the run has been cancelled."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -36,6 +41,15 @@ class Place(Protocol):
     def remove(self, files: Collection[Written]) -> None:
         """Those of them that are still as they were written."""
 
+    def is_unchanged(self, file: Written) -> bool:
+        """Whether the file is still as it was written."""
+
+    def dataset_files(self) -> dict[str, str]:
+        """The signatures, by name, of at least the files that lie in this folder or in Hive levels."""
+
+    def locked(self, holder: str, pause: Pause) -> AbstractContextManager[None]:
+        """Keep out every other writer of this folder, on whatever machine."""
+
     def read(self, name: str) -> bytes: ...
 
     def has_files(self) -> bool:
@@ -45,6 +59,23 @@ class Place(Protocol):
 def without(files: Collection[Written], names: list[str]) -> list[Written]:
     kept = set(names)
     return [file for file in files if file.name not in kept]
+
+
+@contextmanager
+def locked_path(path: str, pause: Pause) -> Iterator[None]:
+    """Lock the file at this path, which is created if need be. Its holder may delete it."""
+    while True:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                taken = os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+            except (BlockingIOError, FileNotFoundError):
+                taken = False
+            if taken:
+                yield
+                return
+        pause()
 
 
 class Folder:
@@ -76,7 +107,7 @@ class Folder:
 
     def remove(self, files: Collection[Written]) -> None:
         for file in files:
-            if self._is_ours(file):
+            if self.is_unchanged(file):
                 _unlink(self._path, file.name)
 
     def read(self, name: str) -> bytes:
@@ -86,7 +117,27 @@ class Folder:
     def has_files(self) -> bool:
         return any(not name.startswith(".") and "/." not in name for name in _files_in(self._path))
 
-    def _is_ours(self, file: Written) -> bool:
+    def dataset_files(self) -> dict[str, str]:
+        names, folders = [], [""]
+        for folder in folders:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for name in os.listdir(f"{self._path}/{folder}"):
+                    if "=" in name:
+                        folders.append(f"{folder}{name}/")
+                    else:
+                        names.append(folder + name)
+        return dict(zip(names, self.signatures(names), strict=True))
+
+    @contextmanager
+    def locked(self, holder: str, pause: Pause) -> Iterator[None]:
+        with locked_path(path := f"{self._path}/{LOCK}", pause):
+            try:
+                yield
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+
+    def is_unchanged(self, file: Written) -> bool:
         """A copy of the project, or `touch`, changes the signature and not the content."""
         path = f"{self._path}/{file.name}"
         if os.path.islink(path) or not os.path.isfile(path):
@@ -96,7 +147,7 @@ class Folder:
     def _exchange(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
         """Nothing, if the key's folder cannot be replaced as a whole."""
         folder = os.path.realpath(f"{self._path}/{stem}")
-        ours = {DATASET_MARKER, *(file.name for file in old)}
+        ours = {DATASET_MARKER, LOCK, *(file.name for file in old)}
         if not staged or not ours.issuperset(stem + name for name in _files_in(folder)):
             return []
         new = staged[0][1] + ".folder"
@@ -107,6 +158,7 @@ class Folder:
                 os.link(path, f"{new}/{ending}")
             if not stem:
                 shutil.copy2(f"{folder}/{DATASET_MARKER}", new)
+                os.link(f"{folder}/{LOCK}", f"{new}/{LOCK}")  # the same file, so it stays locked
             if os.path.exists(folder):
                 shutil.copymode(folder, new)
                 _swap(new, folder)
@@ -186,7 +238,12 @@ def _unlink(root: str, name: str) -> None:
 
 def _files_in(folder: str) -> Iterator[str]:
     """A link to a folder counts as a file."""
-    for parent, folders, files in os.walk(folder):
+
+    def unreadable(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError) and os.path.basename(error.filename) != "lost+found":
+            raise error
+
+    for parent, folders, files in os.walk(folder, onerror=unreadable):
         start = f"{parent}/"[len(folder) + 1 :]
         yield from (start + name for name in files)
         yield from (start + name for name in folders if os.path.islink(f"{parent}/{name}"))

@@ -41,11 +41,14 @@ def render(root: str, order: Order, trusted: bool = False) -> list[Staged]:
     """Raises `Damaged`, and unless the process is `trusted` with the project's code, `NotPlain`."""
     sink, artifact, staging = order.sink, order.artifact, order.staging
     path = f"{root}/{artifact.path}"
-    copies = not sink.is_dataset and sink.format in (None, artifact.format)
+    raw = not sink.is_dataset and (sink.format == "raw" or (not sink.format and _is_raw(root, artifact)))
+    copies = not (sink.is_dataset or raw) and sink.format in (None, artifact.format)
     if copies and artifact.format != "parquet" and artifact.size <= _READ_WHOLE:
         return [("", staging, _write_bytes(staging, artifacts.read_bytes(root, artifact)))]
     if not artifacts.intact(root, artifact):
         raise artifacts.Damaged(artifact)
+    if raw and artifact.format in ("parquet", "csv"):
+        raise _not_raw("table")
     if copies and not (artifact.format == "parquet" and arrow.HIDDEN.encode() in _footer(path)):
         shutil.copyfile(path, staging)
         return [("", staging, artifact.digest)]
@@ -56,11 +59,22 @@ def render(root: str, order: Order, trusted: bool = False) -> list[Staged]:
         value = values.load(path, artifact.format, None if artifact.format == "pickle" else reader)
     if sink.is_dataset:
         return _dataset(order, value)
+    if raw:
+        if not isinstance(value, str | bytes | bytearray):
+            raise _not_raw(type(value).__name__)
+        return [
+            ("", staging, _write_bytes(staging, value.encode() if isinstance(value, str) else bytes(value)))
+        ]
     format = sink.format or artifact.format
     if format in ("json", "pickle"):
         return [
             ("", staging, _write_bytes(staging, _json(value) if format == "json" else pickle.dumps(value)))
         ]
+    if isinstance(value, str | bytes | bytearray):
+        raise values.ValueFault(
+            f"a {format} file needs a table, and the result is a {type(value).__name__}. To write it as "
+            'it is, give the @sink serializer="raw"'
+        )
     return [("", staging, _write_table(staging, _table(value, f"a {format} file"), format))]
 
 
@@ -81,6 +95,24 @@ def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error) if isinstance(error, values.ValueFault) else f"{type(error).__name__}: {error}"
+
+
+def _is_raw(root: str, artifact: Artifact) -> bool:
+    """Whether the result is text or bytes, without decoding it."""
+    if artifact.format != "json":
+        return (artifact.shape or {}).get("type") in ("str", "bytes", "bytearray")
+    try:
+        with open(f"{root}/{artifact.path}", "rb") as file:
+            return file.read(1) == b'"'
+    except FileNotFoundError:
+        raise artifacts.Damaged(artifact) from None
+
+
+def _not_raw(kind: str) -> values.ValueFault:
+    return values.ValueFault(
+        f"Barca can write only bytes or text to this file, and the result is a {kind}. Return the file's "
+        "bytes, end the path in .json, .csv, .parquet or .pkl, or name one of those formats in serializer="
+    )
 
 
 def _dataset(order: Order, value: Any) -> list[Staged]:

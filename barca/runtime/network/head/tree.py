@@ -13,7 +13,7 @@ from contextlib import suppress
 from barca.config import Settings
 from barca.errors import UsageError
 from barca.planner.declaring.discovery import is_excluded
-from barca.planner.declaring.sinks import locate
+from barca.planner.declaring.sinks import locate, sinks_in
 from barca.planner.evidence import IGNORED_FOLDERS
 from barca.planner.nodes import Node
 from barca.planner.snapshot import Snapshot
@@ -72,7 +72,8 @@ class Survey:
             yield piece
 
     def _sinks_of(self, node: Node) -> Iterator[str]:
-        for sink in node.sinks:
+        envs = {self._settings.env, *self._settings.environments()} if node.sinks else ()
+        for sink in {sink: None for env in sorted(envs) for sink in sinks_in(env, node)}:
             place = locate(sink, self._settings.root, self._settings.environ)
             if place.startswith(self._root):
                 name = glob.escape(place.removeprefix(self._root))
