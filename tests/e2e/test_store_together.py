@@ -75,7 +75,7 @@ def test_environments_share_nothing_in_the_store_or_through_a_restore(project, s
     project.pipeline(PINNED)
     pins = {}
     for env in ("default", "artifacts"):
-        project.json("get", BARCA_ENV=env)
+        project.json("get", "--take-over", BARCA_ENV=env)
         pins[env] = project.value("pin", BARCA_ENV=env)
     refusal = project.error("state", "restore", "--from", ".barca/metadata.db", BARCA_ENV="artifacts")
     assert "is the history of env default, not of artifacts" in refusal["error"]
