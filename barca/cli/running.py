@@ -169,7 +169,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
     if isinstance(error, StepFailed):
         skipped = sum(step.get("reason") == "upstream_failed" for step in report["steps"])
         progress.note(
-            f"run failed: {error.message.splitlines()[0]}; {skipped} downstream steps skipped (exit 1)"
+            f"run failed: step '{error.node}' failed; {count(skipped, 'downstream step')} skipped (exit 1)"
         )
     return error.code if error else 0
 
