@@ -67,3 +67,10 @@ def test_a_long_message_is_not_cut_inside_a_secret(project):
     )
     error = json.dumps(project.error("get", **VARIABLES))
     assert "tok-93" not in error and "07a55" not in error
+
+
+def test_what_a_step_prints_on_a_cluster_is_redacted(cluster_project):
+    cluster_project.pipeline(LEAKY)
+    cluster_project.write(".env", "DB_PASSWORD=from-dotenv")
+    done = cluster_project.cli("get", **VARIABLES)
+    assert "using <redacted>" in done.stderr and leaked(cluster_project, done.stdout, done.stderr) == []
