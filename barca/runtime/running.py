@@ -75,8 +75,8 @@ def execute(
             from barca.runtime.dispatch.driver import Driver
 
             plan = Driver(project, observer, workers, run, sinks, sync).drive(plan)
-        if sinks and run.status != "cancelled":
-            sinks.finish(plan)
+        if sinks:
+            sinks.finish(plan, cancelled=run.status == "cancelled")
     except (BarcaError, KeyboardInterrupt) as error:
         run.status = "error" if isinstance(error, BarcaError) else "cancelled"
         run.error = getattr(error, "message", None)

@@ -184,7 +184,7 @@ def test_the_run_that_started_later_wins(project, lake, later):
     (project.outside / "go").touch()
     assert earlier.wait(60) == 0
     assert lake.both() == sorted(later.values())
-    assert "kept the result of a run that started later" in (project.outside / "log0").read_text()
+    assert "kept the newer result of another run" in (project.outside / "log0").read_text()
 
 
 def test_a_later_run_undoes_what_an_earlier_one_wrote_meanwhile(project, lake):
@@ -197,6 +197,50 @@ def test_a_later_run_undoes_what_an_earlier_one_wrote_meanwhile(project, lake):
     assert earlier.wait(60) == 0
     (project.outside / "end").touch()
     assert (later.wait(60), lake.both()) == (0, ["first"])
+
+
+@pytest.mark.parametrize("outlasts", [False, True])
+def test_a_refresh_wins_over_a_later_run_that_is_served_the_old_result(project, outlasts):
+    project.pipeline("""
+        @asset(deterministic=False)
+        @sink("v.json")
+        def v():
+            if again := (OUT / "ran").exists():
+                gate()
+            trace("ran")
+            return "new" if again else "old"
+
+        @task(inputs={"_v": v})
+        def wait(_v):
+            trace("wait")
+            while not (OUT / "end").exists():
+                time.sleep(0.02)
+    """)
+    project.executed()
+    refresh = project.start("get", "--refresh", "v")
+    until((project.outside / "waiting").exists)
+    later = project.start("run", "wait") if outlasts else project.start("get")
+    until(lambda: project.lines("wait") or later.poll() is not None)
+    (project.outside / "go").touch()
+    assert refresh.wait(60) == 0
+    (project.outside / "end").touch()
+    assert (later.wait(60), (project.root / "v.json").read_text()) == (0, '"new"')
+
+
+def test_a_refused_removal_fails_a_checked_node_that_has_no_keys_left(project):
+    project.pipeline("""
+        def keys(): return os.environ["KEYS"].split()
+
+        @asset(partitions={"k": partitions(keys())})
+        @sink("v.json")
+        def v(k): return k
+
+        @check(v)
+        def fine(v): assert v
+    """)
+    project.executed(KEYS="a")
+    error = project.error("get", "v", KEYS="")
+    assert (error["code"], error["node"]) == (1, "pipeline.py:v") and (project.root / "v_k_a.json").exists()
 
 
 def test_a_run_mends_a_mixed_dataset(project, lake):

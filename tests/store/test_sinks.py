@@ -165,7 +165,7 @@ def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
 def mirror_of(ledger, node, location, place_at=Folder):
     """For a run that starts now."""
     staging = tempfile.mkdtemp(dir=ledger.root)
-    writer = Writer("default", time.time(), staging, lambda: time.sleep(0.002), place_at)
+    writer = Writer("default", time.time(), False, staging, lambda: time.sleep(0.002), place_at)
     return Mirror(ledger, node, "", node.sinks[0], location, writer), staging
 
 

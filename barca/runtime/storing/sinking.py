@@ -72,21 +72,14 @@ class Sinks:
         self._cancelled = False
         self._waited: dict[str, float] = {}  # for other writers, by the sink's path
         self._mirrors: dict[str, list[Mirror]] = {}
-        for node in (n for n, table in plan.tables.items() if table.node.has_sinks_in(settings.env)):
-            wiring = project.graph.wirings[node]
-            self._mirrors[node] = [
-                Mirror(
-                    project.cache.ledger,
-                    wiring.node,
-                    wiring.definition,
-                    sink,
-                    locate(sink, self._root, settings.environ),
-                    Writer(
-                        settings.env, started, self._staging, partial(self._pause, sink.path), self._place_at
-                    ),
-                )
-                for sink in sinks_in(settings.env, wiring.node)
-            ]
+        refreshes = bool(plan.scope.forced)
+        for node in (table.node for table in plan.tables.values() if table.node.sinks):
+            definition = project.graph.wirings[node.id].definition
+            for sink in sinks_in(settings.env, node):
+                pause, location = partial(self._pause, sink.path), locate(sink, self._root, settings.environ)
+                writer = Writer(settings.env, started, refreshes, self._staging, pause, self._place_at)
+                mirror = Mirror(project.cache.ledger, node, definition, sink, location, writer)
+                self._mirrors.setdefault(node.id, []).append(mirror)
         taken = check_owners(project, self._all_mirrors(), self._request.take_over)
         for mirror, owners in taken.items():
             verb = "would take" if self._request.dry_run else "takes"
@@ -156,14 +149,14 @@ class Sinks:
             self._thread.start()
         return True
 
-    def finish(self, plan: Plan) -> None:
+    def finish(self, plan: Plan, cancelled: bool) -> None:
         """After the last step: settle matters with runs that overlap this one, and say what was done."""
         ledger = self._project.cache.ledger
         others = filter(None, map(ledger.run, ledger.running()))
         outlasted = any(run.status == "running" and run.started < self._started for run in others)
         for node, mirrors in self._mirrors.items():
             table = plan.tables[node].outlet
-            for mirror in mirrors if table.opened else ():
+            for mirror in mirrors if table.opened and not cancelled else ():
                 if not mirror.fault and (outlasted or mirror.has_changed()):
                     self._assert_results(plan, table, mirror)
         for mirror in self._all_mirrors():
@@ -203,7 +196,7 @@ class Sinks:
             self._say(mirror, f"deleted {files}: {some(sorted(mirror.mended), 3)}")
         if mirror.left:
             keys = f" for {count(len(mirror.left), 'key')}" if mirror.node.dimensions else ""
-            self._say(mirror, f"kept the result of a run that started later{keys}")
+            self._say(mirror, f"kept the newer result of another run{keys}")
 
     def _all_mirrors(self) -> list[Mirror]:
         return [mirror for mirrors in self._mirrors.values() for mirror in mirrors]

@@ -22,6 +22,8 @@ class Entry(Struct, array_like=True, gc=False):
     recipe: str
     files: list[Written]
     as_of: float = 0  # the start of the latest run that wrote it or found it current
+    definition: str = ""  # of the record
+    refreshed: float = 0  # when the result was computed, if a refresh asked for it
 
 
 class Header(Struct, array_like=True):

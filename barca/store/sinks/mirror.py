@@ -6,6 +6,7 @@ entries in a marker file, with its environment, for another machine or a new led
 Looking takes no lock. Whoever changes anything holds the sink's lock in `.barca/`, and for a dataset
 also one in its folder, and first reads what others have written meanwhile. Of two runs that
 overlap, the one that started later has the newer code and data, so the other leaves its keys alone.
+The exception is a refresh, whose result is newer than the cached one that a later run is served.
 """
 
 import os
@@ -25,7 +26,7 @@ from barca.planner.declaring.discovery import DATASET_MARKER
 from barca.planner.hashing import bytes_digest
 from barca.planner.keys import Keys
 from barca.planner.nodes import Node, Sink
-from barca.planner.records import Record
+from barca.planner.records import RUN_SHIFT, Record
 from barca.store.artifacts import write_bytes
 from barca.store.ledger import Ledger
 from barca.store.sinks import entries, naming
@@ -45,6 +46,7 @@ class Writer(NamedTuple):
 
     env: str
     started: float
+    refreshes: bool
     staging: str  # a folder of its own
     pause: Pause
     place_at: Callable[[str], Place]
@@ -85,7 +87,7 @@ class Mirror:
         self.refused: list[str] = []  # and of those that it may not
         self.replaced: list[str] = []  # files that it wrote over, which were not as Barca left them
         self.mended: list[str] = []  # files of no entry that it found in a key's folder, and deleted
-        self.left: set[str] = set()  # stems for which a later run has another result
+        self.left: set[str] = set()  # stems for which another run has a newer result
         self._recipe = repr(
             (sink.format or (None if sink.is_dataset else "any"), sink.partition_by, sink.rows_per_file)
         )
@@ -158,10 +160,10 @@ class Mirror:
                 self._write_marker()
 
     def keep(self, row: int, record: Record) -> bool:
-        """Whether the files in place will do: they have the very same bytes, or are a later run's."""
+        """Whether the files in place will do: they have the very same bytes, or a newer result."""
         entry = self._entries.get(stem := self.stems[row])
         same = entry and (entry.source, entry.recipe) == (record.artifact.digest, self._recipe)
-        if self._is_superseded(stem):
+        if self._holds_newer(stem, record):
             if not same:
                 self.left.add(stem)
             return True
@@ -170,8 +172,7 @@ class Mirror:
         if not self.held[row] == entry.record == record.id:
             if self._altered(entry.files):
                 return False
-            entry.record, entry.as_of = record.id, self._writer.started
-            self._changed.add(stem)
+            self._enter(stem, record, entry.files)
         return True
 
     def write(self, row: int, record: Record, staged: list[Staged]) -> None:
@@ -187,8 +188,7 @@ class Mirror:
             if not any(self.place.is_unchanged(file) for file in (*before, *meant) if file.name == name)
         ]
         files = self.place.publish(stem, staged, [*before, *(Written(name, "?", "") for name in strays)])
-        started = self._writer.started
-        self._entries[stem] = Entry(stem, record.id, record.artifact.digest, self._recipe, files, started)
+        self._enter(stem, record, files)
         self._strays.pop(stem, None)
         self.replaced += foreign
         self.mended += set(strays).difference(file.name for file in files)
@@ -220,6 +220,26 @@ class Mirror:
     def _is_superseded(self, stem: str) -> bool:
         entry = self._entries.get(stem)
         return self._is_later(self._header.as_of) or bool(entry and self._is_later(entry.as_of))
+
+    def _holds_newer(self, stem: str, record: Record) -> bool:
+        entry = self._entries.get(stem)
+        if entry and entry.record and entry.definition in ("", record.definition):
+            ours, theirs = record.id >> RUN_SHIFT, entry.record >> RUN_SHIFT
+            if ours > theirs and self._refreshed(record):
+                return False
+            if ours < theirs and self._is_later(entry.refreshed):
+                return True
+        return self._is_superseded(stem)
+
+    def _refreshed(self, record: Record) -> float:
+        return record.created if self._writer.refreshes and self._is_later(record.created) else 0
+
+    def _enter(self, stem: str, record: Record, files: list[Written]) -> None:
+        content = stem, record.id, record.artifact.digest, self._recipe, files
+        self._entries[stem] = Entry(
+            *content, self._writer.started, record.definition, self._refreshed(record)
+        )
+        self._changed.add(stem)
 
     def _gone(self) -> list[str]:
         return sorted(stem for stem in self._entries.keys() - self.stems if not self._is_superseded(stem))
