@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from barca.planner.hashing import file_aliases, with_files_renamed
+from barca.planner.hashing import definition_hash, file_aliases, with_files_renamed
 
 TRACKING = "Barca's version"
 ORDER, IMPORTS, DOCSTRINGS = "statement order", "imports", "docstrings"
@@ -13,6 +13,7 @@ _SIDE_EFFECTS = (ORDER, IMPORTS, DOCSTRINGS, MODULE_NAMES, STEP_NAME)
 
 def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """A helper or a package that the step merely starts or stops using is named only if nothing else is."""
+    rerouted = file_aliases(then) != file_aliases(now) and definition_hash(then) != definition_hash(now)
     then, now = with_files_renamed(then, _moved_files(then, now)), with_files_renamed(now, {})
     parts = sorted(
         (part for part in then.keys() | now.keys() if then.get(part) != now.get(part)),
@@ -22,7 +23,7 @@ def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     if TRACKING in parts:  # the digests of code cannot be compared between versions
         parts = [TRACKING, *(part for part in parts if part in both and _is_version(part))]
     elif not any(part in both or part.startswith("module-level") for part in parts if _is_code(part)):
-        parts = [part for part in parts if part not in (ORDER, IMPORTS)] or parts
+        parts = [part for part in parts if part not in (ORDER, IMPORTS)] or parts or [IMPORTS] * rerouted
     else:
         parts = [
             part

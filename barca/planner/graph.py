@@ -308,7 +308,9 @@ class Graph:
             node_id = next(reversed(path))
             edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
             if edge is None:
-                self.nodes[node_id] = self.wirings[node_id].node
+                wiring = self.wirings[node_id]
+                wiring.inherit([self.wirings[each.upstream] for each in wiring.edges])
+                self.nodes[node_id] = wiring.node
                 path.popitem()
             elif edge.upstream in path:
                 cycle = [*list(path)[list(path).index(edge.upstream) :], edge.upstream]

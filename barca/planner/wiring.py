@@ -1,14 +1,16 @@
 """A node joined to its upstreams: how it reads each one, and the definition that this completes."""
 
 import sys
+from functools import cached_property
 from operator import is_, itemgetter
 
-from msgspec import structs
+from msgspec import msgpack, structs
 
 from barca.errors import UsageError, some, suggest
 from barca.planner import hashing
-from barca.planner.causes import TRACKING
+from barca.planner.causes import DOCSTRINGS, MODULE_NAMES, STEP_NAME, TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
+from barca.planner.renames import Identity
 
 _TRACKING_VERSION = "2"
 """Raised when Barca watches more closely, so that results recorded with less evidence are no hits."""
@@ -28,7 +30,8 @@ class Wiring:
         self.key_sources = {dimension: source.id for dimension, source in sources.items()}
         self.edges = _edges(node, inputs, sources)
         _check_parameters(node, self.edges)
-        self.may_hold_code = True  # its value may be, or hold, a function or a class of the project
+        self.may_hold_code = False  # its value may be, or hold, a function or a class of the project
+        self._docstrings, self._reads_docstrings = "", False
         self.parts = node.code.parts | {
             TRACKING: _TRACKING_VERSION,
             "python": _PYTHON,
@@ -40,6 +43,43 @@ class Wiring:
             ),
         }
         self.definition = hashing.definition_hash(self.parts)
+
+    def inherit(self, upstreams: list["Wiring"]) -> None:
+        """Take in what inputs may bring: the project's objects, and one that reads their docstrings."""
+        code = self.node.code
+        self.may_hold_code = code.makes_objects or any(each.may_hold_code for each in upstreams)
+        self._reads_docstrings = code.reads_docstrings or any(each._reads_docstrings for each in upstreams)
+        docstrings = [code.docstrings, *[each._docstrings for each in upstreams]]
+        self._docstrings = hashing.digest(*docstrings) if any(docstrings) else ""
+        counted = self._docstrings if self._reads_docstrings else ""
+        if counted != self.parts.get(DOCSTRINGS, ""):
+            self.parts = {
+                part: value
+                for part, value in (self.parts | {DOCSTRINGS: counted}).items()
+                if value or part != DOCSTRINGS
+            }
+            self.definition = hashing.definition_hash(self.parts)
+
+    @cached_property
+    def identity(self) -> Identity:
+        node = self.node
+        code = {
+            part: value
+            for part, value in node.code.parts.items()
+            if part not in (MODULE_NAMES, STEP_NAME) and not part.startswith("package ")
+        }
+        inputs = tuple(edge.upstream for edge in self.edges)
+        return Identity(
+            node.kind,
+            node.file,
+            node.function,
+            hashing.digest(hashing.definition_hash(code), *sorted(node.dimensions)),
+            inputs,
+        )
+
+    @cached_property
+    def packed_identity(self) -> bytes:
+        return msgpack.encode(self.identity)
 
 
 def upstreams_of(node: Node) -> list[Upstream]:

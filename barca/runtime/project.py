@@ -15,6 +15,7 @@ from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
+from barca.runtime.renames import Renames
 from barca.runtime.storing.backing_up import back_up_at_end, export_at_end
 from barca.store.cache import Cache
 from barca.store.database import explained
@@ -38,6 +39,8 @@ class Project:
             self.cache.remote = ReadThrough(settings, ledger)
         self.gate: Gate | None = None  # in a run of a server that has a capacity
         self._keys: dict[tuple[str, str], list[Any]] = {}
+        self.renames = Renames(settings, self.graph, not files, ledger)
+        self.renames.follow()
 
     def plan(self, request: Request, pins: bool = True, progress: Progress | None = None) -> Plan:
         store = self.cache.remote
@@ -45,6 +48,8 @@ class Project:
         if store:
             store.previewing = not request.executes
         scope = Scope(self.graph, request, self.cache.has_result, pins)
+        if request.executes or request.command == "accept":
+            self.renames.note_run(scope.order)
         try:
             plan = make_plan(scope, self.cache, progress or Progress())
         finally:

@@ -67,6 +67,13 @@ def drop_sheet(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None
         ledger.put(transaction, "sheets", prefix, header)
 
 
+def move_sheet(ledger: Ledger, transaction: lmdb.Transaction, old: str, new: str) -> None:
+    start, database = digest(old).encode(), ledger.database("sheets")
+    for key, data in list(ledger.between("sheets", start, start + b"\xff")):
+        transaction.put(digest(new).encode() + key[len(start) :], data, db=database)
+        transaction.delete(key, db=database)
+
+
 def save_sheet(
     ledger: Ledger,
     transaction: lmdb.Transaction,

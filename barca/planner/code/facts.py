@@ -31,6 +31,12 @@ QUERY_CALLS = frozenset(
     "sql execute executemany query from_query eval table view read_sql read_sql_query SQLContext".split()
 )
 """Calls that look variables up by the names in a string."""
+_SQL_CALLS = QUERY_CALLS - {"table", "view", "read_sql", "read_sql_query", "SQLContext"}
+CALL_THEIR_ARGUMENT = frozenset(
+    "agg aggregate apply applymap assign map map_batches map_elements map_groups max min parallel_map "
+    "pipe reduce sort sort_values sorted starmap sub submit transform".split()
+)
+"""Calls that run a function which they are given, and do not return it."""
 _MUTATORS = frozenset(
     "add append appendleft clear discard extend insert pop popitem remove reverse "
     "setdefault sort update".split()
@@ -45,6 +51,8 @@ _NOW, _IN_CALL, _LATER = range(3)
 _Pieces = list[tuple[ast.AST, int]]
 # Built once, since every node is tested against them.
 _PARTS, _SCOPES = ast.Attribute | ast.Subscript, Definition | ast.Lambda
+_DEFINITIONS = frozenset((ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
+_SAME_PATH = ("Path", "resolve", "absolute", "abspath", "realpath")
 _ASSIGNMENTS, _OUTER_NAMES = ast.Assign | ast.AnnAssign, ast.Global | ast.Nonlocal
 
 
@@ -52,14 +60,22 @@ class Facts:
     """`dropped` are the positions of Barca's own decorators, whose arguments count on their own terms.
 
     `harmless` are the names in this file that can be called without changing anything.
+    Docstrings are left out unless it is `documented`.
     """
 
     def __init__(
-        self, statement: Statement, dropped: tuple[int, ...], harmless: frozenset[str], wrappers: bool = True
+        self,
+        statement: Statement,
+        dropped: tuple[int, ...],
+        harmless: frozenset[str],
+        wrappers: bool = True,
+        documented: bool = False,
     ) -> None:
         self.uses: set[Ref] = set()
         self.calls: set[Ref] = set()  # of those, the ones that it calls, now or later
         self.holds: set[Ref] = set()  # and the ones that it does anything else with
+        self.keeps: set[Ref] = set()  # of those, the ones not merely handed to a call that runs them
+        self.attributes: set[str] = set()  # that it looks up on what has no plain name
         self.consumes: set[Ref] = set()  # read through while the module is imported
         self.hints: set[Ref] = set()  # quoted in its functions' annotations
         self.annotated: set[str] = set()  # its functions and classes that have annotations
@@ -74,6 +90,14 @@ class Facts:
         self.words: set[str] = set()  # in its strings, and the fields of its classes
         self.quoted: set[Ref] = set()  # what its strings name as code: `x > @limits.LOW`, `y ~ scale(x)`
         self.queries = False
+        self.computed_queries: list[
+            Ref | None
+        ] = []  # the text of each that is no literal, by its name if any
+        self.docstrings: list[Definition] = []  # the definitions that have one
+        self.location_uses = 0  # how often it reads `__name__` or `__file__`, other than to name a logger
+        self.folder_uses = 0  # of those, how often it takes only the folder of `__file__`
+        self._documented = documented
+        self._only_run: set[ast.AST] = set()
         self.remembers = False  # may keep what it computed from one call to the next
         self.patches = False  # may set an attribute of anything that it is given
         self.calls_argument = False
@@ -85,7 +109,8 @@ class Facts:
         self._harmless, self._wrappers, self._has_wrapper = harmless, wrappers, False
         tree = statement.tree
         if isinstance(tree, ast.Import | ast.ImportFrom):
-            self.digest, self.shape = digest(statement.text), "import"
+            self.digest = self.nameless_digest = digest(statement.text)
+            self.shape = "import"
             return
         text = statement.text
         if dropped and isinstance(tree, Function):
@@ -93,7 +118,10 @@ class Facts:
             text = text.split("\n", tree.lineno - statement.line)[-1]
             tree = copy.copy(tree)
             tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
-        self.digest, self.shape = _syntax_digest(tree), shape_of(tree)
+        self.digest = self.nameless_digest = _syntax_digest(tree, documented)
+        if isinstance(tree, Function):
+            self.digest = digest(tree.name, self.digest)
+        self.shape = shape_of(tree)
         self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
         self._visible: set[str] | None = None
         if isinstance(tree, Definition):
@@ -118,6 +146,21 @@ class Facts:
         """Without the wrapper that it returns, which runs only when the decorated function is called."""
         return Facts(*self._made_from, wrappers=False) if self._has_wrapper else None
 
+    @cached_property
+    def documented(self) -> "Facts":
+        """The same with its docstrings, for code that reads them."""
+        return Facts(*self._made_from, documented=True) if self.docstrings else self
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Every name and attribute in it, and the special ones that its strings mention."""
+        special = (word for word in self.words if word.startswith("__"))
+        return self.attributes.union(*self.uses, special)
+
+    @property
+    def defines_a_class(self) -> bool:
+        return bool(self._classes)
+
     def _walk(self, tree: ast.stmt) -> None:
         waiting: _Pieces = [(tree, _NOW)]
         while waiting:
@@ -132,7 +175,16 @@ class Facts:
             self._walk(tree)
 
     def _add_mangled_names(self) -> None:
-        used = (self.uses, self.calls, self.holds, self.consumes, self.hints, self.runs, self.passes)
+        used = (
+            self.uses,
+            self.calls,
+            self.holds,
+            self.keeps,
+            self.consumes,
+            self.hints,
+            self.runs,
+            self.passes,
+        )
         for refs in (*used, self.trusts, self.decorators, self.changes, self.changes_later, self.assigns):
             refs |= {tuple(mangled(name, owner) for name in ref) for ref in refs for owner in self._classes}
 
@@ -144,16 +196,19 @@ class Facts:
             return []
         if isinstance(node, ast.Name):
             if not isinstance(node.ctx, ast.Store):
-                self._use((node.id,), when)
+                self._use((node.id,), when, kept=node not in self._only_run)
             return []
         if isinstance(node, _PARTS) and not isinstance(node.ctx, ast.Load):
             self._change(node.value, when)
             if isinstance(node, ast.Attribute) and dotted(node.value) != ("self",):
                 self.patches = True
                 self.assigns.update(filter(None, [dotted(node)]))
-        if isinstance(node, ast.Attribute) and (ref := dotted(node)):
-            self._use(ref, when)
-            return []
+        if isinstance(node, ast.Attribute):
+            if ref := dotted(node):
+                self._use(ref, when, kept=node not in self._only_run)
+                return []
+            self.attributes.add(node.attr)
+            self.folder_uses += node.attr in ("parent", "parents") and _is_own_path(node.value)
         if isinstance(node, _SCOPES):
             return self._visit_definition(node, when)
         if when == _NOW and type(node) in READERS:
@@ -184,26 +239,50 @@ class Facts:
             self.queries = True
             self.quoted.update(quoting.in_formula(text))
 
-    def _use(self, ref: Ref, when: int, called: bool = False) -> None:
-        if when != _LATER or self._is_global(ref):
+    def _use(self, ref: Ref, when: int, called: bool = False, kept: bool = False) -> None:
+        self.location_uses += ref[0] in ("__name__", "__file__")
+        if when == _LATER and not self._is_global(ref):
+            self.attributes.update(ref[1:])
+        else:
             self.uses.add(("globals",) if ref == ("locals",) and when != _LATER else ref)
             if called:
                 self.calls.add(ref)
             if not called or "__annotations__" in ref:
                 self.holds.add(ref)
+            if kept:
+                self.keeps.add(ref)
             if when == _IN_CALL:
                 self.runs.add(ref)
 
     def _visit_call(self, call: ast.Call, when: int) -> _Pieces:
         ref = dotted(call.func)
         if ref == ("vars",) and call.args:  # with none, it would see the whole module
+            self.attributes.add("__dict__")
             return [(argument, when) for argument in call.args]
+        self._note_arguments(call)
         when = _IN_CALL if self._note_call(call, ref, when) else when
         pieces: _Pieces = [(argument, when) for argument in (*call.args, *call.keywords)]
         if not ref:
             return [*pieces, (call.func, when)]
         self._use(ref, when, called=True)
         return pieces
+
+    def _note_arguments(self, call: ast.Call) -> None:
+        name, first = last_name(call.func), call.args[0] if call.args else None
+        if name in CALL_THEIR_ARGUMENT:
+            self._only_run.update(call.args, (each.value for each in call.keywords))
+        elif name in _SQL_CALLS and not isinstance(first, ast.Constant):
+            self.computed_queries.append(dotted(first) if first else None)
+        elif first and name in ("getLogger", "get_logger"):
+            self.location_uses -= dotted(first) == ("__name__",)
+        elif first and name == "dirname":
+            self.folder_uses += _is_own_path(first)
+
+    def _body(self, node: Definition) -> list[ast.stmt]:
+        if not _has_docstring(node):
+            return node.body
+        self.docstrings.append(node)
+        return node.body if self._documented else node.body[1:]
 
     def _visit_definition(self, node: Definition | ast.Lambda, when: int) -> _Pieces:
         pieces: _Pieces = [(parameter, when) for parameter in getattr(node, "type_params", ())]
@@ -217,7 +296,7 @@ class Facts:
                     self.uses.update(quoting.in_annotation(member.annotation))
                     self.annotated.add(node.name)
             pieces += [(base, max(when, _IN_CALL)) for base in (*node.bases, *node.keywords)]
-            return pieces + [(member, when) for member in node.body]
+            return pieces + [(member, when) for member in self._body(node)]
         pieces.append((node.args, when))
         defaults = (*node.args.defaults, *node.args.kw_defaults)
         self.remembers |= any(isinstance(default, CONTAINERS) for default in defaults)
@@ -235,7 +314,7 @@ class Facts:
         self.remembers |= when == _LATER and any(
             isinstance(inner, ast.Subscript) and isinstance(inner.ctx, ast.Store) for inner in ast.walk(node)
         )
-        return pieces + [(child, _LATER) for child in node.body]
+        return pieces + [(child, _LATER) for child in self._body(node)]
 
     def _note_annotations(self, function: Function) -> None:
         given = function.args
@@ -337,7 +416,20 @@ def facts_of(statement: Statement, dropped: tuple[int, ...], harmless: frozenset
     return facts
 
 
-def _syntax_digest(tree: ast.AST) -> str:
+def _is_own_path(node: ast.expr) -> bool:
+    """Whether it is `__file__`, as it is or made absolute."""
+    while isinstance(node, ast.Call) and last_name(node.func) in _SAME_PATH and len(node.args) < 2:
+        node = node.args[0] if node.args else getattr(node.func, "value", node.func)
+    return dotted(node) == ("__file__",)
+
+
+def _has_docstring(node: Definition) -> bool:
+    first = node.body[0]
+    return isinstance(first, ast.Expr) and isinstance(getattr(first.value, "value", None), str)
+
+
+def _syntax_digest(tree: ast.AST, documented: bool) -> str:
+    """A top-level function's own name is left out."""
     words: list[str] = []
     waiting: list[Any] = [tree]
     while waiting:
@@ -348,6 +440,14 @@ def _syntax_digest(tree: ast.AST) -> str:
             waiting += item
         elif kind is ast.Constant:  # `repr` refuses a very long integer
             words.append(f"={item.value:#x}" if type(item.value) is int else f"={item.value!r}")
+        elif kind in _DEFINITIONS:
+            fields = {field: getattr(item, field, None) for field in kind._fields}
+            if item is tree and kind is not ast.ClassDef:
+                del fields["name"]
+            if not documented and _has_docstring(item):
+                fields["body"] = item.body[1:]
+            words.append(kind.__name__)
+            waiting += fields.values()
         elif isinstance(item, ast.AST):
             words.append(kind.__name__)
             for field in kind._fields:

@@ -16,6 +16,13 @@ _SETTER = re.compile(
     r"(set|use|seed|manual_seed|register|configure|enable|disable|load_dotenv)(_|err|locale|context|$)"
     r"|(__enter__|enter_context)$"
 )
+_RETURNS_A_TABLE = re.compile(
+    r"set_(index|axis|names|levels|codes|categories|flags|sorted|column|crs|geometry|coords)$"
+)
+"""Methods of tables that only sound like setters. They return a changed copy."""
+_PATCHER = re.compile(
+    r"(monkey_?|un)?patch_|monkey_?patch|(install|activate|instrument)(_|$)|threadpool_limits"
+)
 _KNOWN_SETTING = re.compile(
     r"polars\.(Config|StringCache)|pandas\.reset_option|duckdb\.(install|load)_extension|yaml\.add_"
     r"|os\.(f?chdir|putenv|unsetenv|umask)|(sys|socket|calendar|resource)\.set|time\.tzset"
@@ -35,12 +42,12 @@ _OWN_STATE = ("default_rng", "RandomState", "Generator", "Random")
 
 def is_setter(name: str) -> bool:
     """Going by the name of a function or a method alone."""
-    return name != "set" and bool(_SETTER.match(name))
+    return name != "set" and bool(_SETTER.match(name)) and not _RETURNS_A_TABLE.match(name)
 
 
 def is_setting(name: Ref) -> bool:
     """Whether even a step that never names the library could notice the call."""
-    return bool(_KNOWN_SETTING.match(".".join(name)))
+    return bool(_KNOWN_SETTING.match(".".join(name)) or (is_unknown(name) and _PATCHER.match(name[-1])))
 
 
 def has_hidden_state(name: Ref) -> bool:

@@ -79,10 +79,14 @@ class Packages:
     def is_distribution(self, name: str) -> bool:
         return name in self._distributions
 
+    def metadata_folder(self, name: str) -> str | None:
+        """The `.dist-info` folder of a distribution, if it is installed."""
+        return self._distributions[name][1] if name in self._distributions else None
+
     def version_of(self, name: str) -> str:
         """Of one of the names that `versions` gives."""
         if name in self._distributions:
-            return self.everything[name]
+            return _exact_version(*self._distributions[name])
         return "unversioned" if self.has(name) else ABSENT
 
     @cached_property

@@ -11,9 +11,14 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from barca.planner.causes import ORDER
+from barca.planner.causes import MODULE_NAMES, ORDER, STEP_NAME
 from barca.planner.code.effects import Effects
+from barca.planner.code.facts import Facts
+from barca.planner.code.files import Files
+from barca.planner.code.introspection import Introspection, loads_code
+from barca.planner.code.library_effects import LibraryEffects
 from barca.planner.code.links import Links
+from barca.planner.code.logging_setup import observes_logging, only_sets_up_logging
 from barca.planner.code.modules import Module
 from barca.planner.code.names import Names
 from barca.planner.code.source import Function, Ref, Statement
@@ -21,9 +26,6 @@ from barca.planner.hashing import bytes_digest, digest
 
 Place = tuple[str, int]
 """A top-level statement: its file and first line."""
-_LOAD_CODE = {("builtins", name) for name in ("__import__", "exec")} | {("sys", "modules"), ("sys", "path")}
-_LOAD_CODE |= {("importlib", name) for name in ("import_module", "util", "machinery", "reload")}
-_LOADERS = ("runpy", "pkgutil", "site")
 _DATA = ("container", "constant", "value", "other")
 
 
@@ -33,6 +35,9 @@ class Code(Struct, frozen=True):
     remembering: frozenset[Place]  # a read made under one of these may be served from memory later
     words: frozenset[str]
     loads_code: bool  # may import what cannot be seen from here
+    docstrings: str = ""  # a digest of those that other code could get at, if there are any
+    reads_docstrings: bool = False
+    makes_objects: bool = False  # its value may hold a class or a function of the project
 
 
 class Reach:
@@ -43,7 +48,11 @@ class Reach:
         self._links = Links(names, loaded)
         self._effects = Effects(self._links)
         self._has_strings = any(map(names.has_string_annotations, loaded))
-        self._shared = self._closure(self._effects.everywhere, {})
+        self._introspection = Introspection(self._links)
+        self._libraries = LibraryEffects(self._links, self._effects)
+        everywhere = self._effects.everywhere
+        self._logging = dict.fromkeys(each for each in everywhere if only_sets_up_logging(self._links, each))
+        self._shared = self._closure([each for each in everywhere if each not in self._logging], {})
 
     def may_change(self, statement: Statement) -> bool:
         """Whether something that runs at import could alter the object that `statement` binds."""
@@ -63,24 +72,57 @@ class Reach:
 
     def of(self, step: Statement) -> Code:
         reached, size = self._closure([step], self._shared), 0
-        while size < len(reached):  # a variable that a query names may hold another query
+        while size < len(reached):  # what is found late, as a variable that a query names, may lead on
             size = len(reached)
+            external = self._external(reached)
+            seen = self._introspection.of(step, reached, external)
             facts = {statement: self._names.facts(statement) for statement in reached}
+            if seen.reads_docstrings:
+                facts |= {each: facts[each].documented for each in seen.docstrings}
             words = frozenset().union(*[fact.words for fact in facts.values()])
-            if querying := [each for each, fact in facts.items() if fact.queries]:
-                quoted = {ref for fact in facts.values() for ref in fact.quoted}
-                named = [s for each in querying for s in self._named(each, words, quoted)]
-                reached = self._closure(named, reached)
-        external = {ref for statement in reached for ref in self._links.of(statement).external}
-        if self._has_strings:
-            external.update(ref for each in reached for ref in self._links.annotations(each).external)
+            reached = self._closure(self._unnamed(facts, words, external), reached)
+        files = Files(self._names.modules, step, reached)
+        parts = self._digests(step, reached, files) | self._order(step, reached, files) | files.parts
+        if seen.step_name:
+            parts[STEP_NAME] = step.label
+        if seen.places:
+            parts[MODULE_NAMES] = digest(*sorted(f"{files.alias(f)} {place}" for f, place in seen.places))
+        docstrings = [
+            files.alias(each.source) + self._names.facts(each).documented.digest for each in seen.docstrings
+        ]
         return Code(
-            parts=self._digests(step, reached) | self._order(reached) | self._versions(external),
+            parts=parts | self._versions({ref[0] for ref in external} | self._side_effect_packages(reached)),
             places=frozenset([(s.source.path, s.line) for s in reached]),
             remembering=frozenset([(s.source.path, s.line) for s in reached if self._remembers(s)]),
             words=words,
-            loads_code=any(ref[:2] in _LOAD_CODE or ref[0] in _LOADERS for ref in external),
+            loads_code=any(map(loads_code, external)),
+            docstrings=digest(*sorted(docstrings)) if docstrings else "",
+            reads_docstrings=seen.reads_docstrings,
+            makes_objects=seen.makes_objects,
         )
+
+    def _external(self, reached: Iterable[Statement]) -> set[Ref]:
+        external = {ref for statement in reached for ref in self._links.of(statement).external}
+        if self._has_strings:
+            external.update(ref for each in reached for ref in self._links.annotations(each).external)
+        return external
+
+    def _unnamed(
+        self, facts: dict[Statement, Facts], words: frozenset[str], external: set[Ref]
+    ) -> list[Statement]:
+        """What a library could find, or be affected by, although none of the step's names leads there."""
+        found = self._libraries.affecting(external)
+        if self._logging and observes_logging(self._links, facts, external):
+            found += self._logging
+        if querying := [each for each, fact in facts.items() if fact.queries]:
+            quoted = {ref for fact in facts.values() for ref in fact.quoted}
+            found += [s for each in querying for s in self._named(each, words, quoted)]
+            found += [s for each in querying for s in self._libraries.tables_for(each)]
+        return found
+
+    def _side_effect_packages(self, reached: Iterable[Statement]) -> set[str]:
+        local = (each for statement in reached for each in self._libraries.imported_inside(statement))
+        return self._libraries.imported_for_effect.union(local)
 
     def _closure(self, starts: Iterable[Statement], known: dict[Statement, None]) -> dict[Statement, None]:
         return self._links.closure(starts, known, self._implied_by)
@@ -117,22 +159,25 @@ class Reach:
             if not all(each.is_import for each in found):
                 yield from found
 
-    def _digests(self, step: Statement, reached: Iterable[Statement]) -> dict[str, str]:
+    def _digests(self, step: Statement, reached: Iterable[Statement], files: Files) -> dict[str, str]:
         named: dict[str, list[str]] = {}
         for statement in reached:
             facts, file = self._names.facts(statement), statement.source.label
             name = f"helper {file}:{statement.label}" if statement.label else f"module-level code in {file}"
             digests = named.setdefault("code" if statement is step else name, [])
-            if (
-                facts.shape != "import" or facts.digest not in digests
-            ):  # `import a.b` and `import a.c` bind one `a`
-                digests.append(facts.digest)
+            own = self._digest(step, statement, files)
+            if facts.shape != "import" or own not in digests:  # `import a.b` and `import a.c` bind one `a`
+                digests.append(own)
             for module in self._links.of(statement).modules:
                 if module.path and not module.source:
                     named[f"helper {module.name}"] = [bytes_digest(self._names.modules.read(module.path))]
         return {name: digest(*sorted(each)) if each[1:] else each[0] for name, each in sorted(named.items())}
 
-    def _order(self, reached: Iterable[Statement]) -> dict[str, str]:
+    def _digest(self, step: Statement, statement: Statement, files: Files) -> str:
+        facts = self._names.facts(statement)
+        return facts.nameless_digest if statement is step else files.imports.get(statement, facts.digest)
+
+    def _order(self, step: Statement, reached: Iterable[Statement], files: Files) -> dict[str, str]:
         """Order counts only against a statement that changes or rebinds something: the rest is layout."""
         turning_points = {s for s in reached if s in self._effects.active or s.rebinds}
         if not turning_points:
@@ -140,17 +185,18 @@ class Reach:
         ranks = self._ranks
         ordered = sorted(
             (s for s in reached if s in turning_points or self._looks_at_import(s)),
-            key=lambda s: (ranks.get(s, len(ranks)), s.source.label, s.position),
+            key=lambda s: (ranks.get(s, len(ranks)), files.alias(s.source), s.position),
         )
         order: list[str] = []
         between: set[str] = set()
         for statement in ordered:
+            own = files.alias(statement.source) + self._digest(step, statement, files)
             if statement in turning_points:
                 certain = "!" if statement in ranks else "?"
-                order += [*sorted(between), certain + self._names.facts(statement).digest]
+                order += [*sorted(between), certain + own]
                 between.clear()
             else:
-                between.add(self._names.facts(statement).digest)
+                between.add(own)
         return {ORDER: digest(*order)}
 
     def _looks_at_import(self, statement: Statement) -> bool:
@@ -186,8 +232,8 @@ class Reach:
                 yield from self._names.modules.loaded_by(statement.source, imported)
             yield statement
 
-    def _versions(self, external: set[tuple[str, ...]]) -> dict[str, str]:
-        third_party = {ref[0] for ref in external} - sys.stdlib_module_names - {"barca"}
+    def _versions(self, imported: set[str]) -> dict[str, str]:
+        third_party = imported - sys.stdlib_module_names - {"barca"}
         modules = self._names.modules
         versions = (modules.packages.versions(name, modules.ignored_packages) for name in third_party)
         return {f"package {name}": version for each in versions for name, version in each.items()}

@@ -13,6 +13,7 @@ from barca.runtime.team.place import Place, shared_store
 from barca.store.sql.history import HistoryTable, history_rows
 from barca.store.team.listing import listing
 from barca.store.team.receiving import receive
+from barca.store.team.translation import Declared, Translation
 from barca.store.team.wire import Name, Post, Want
 
 HISTORY_ROWS = 100_000
@@ -24,22 +25,28 @@ class LookUp(Question, frozen=True, kw_only=True):
     place: Place
     ledger: Name = ""  # the server's, as the client last knew it
     wants: Annotated[list[Want], Meta(max_length=100_000)]
+    nodes: Declared = {}
 
     def answer(self, occasion: Occasion) -> Document:
         store = shared_store(Place.of(occasion.settings), self.place)
         with occasion.ledger() as ledger:
-            return {"json": json.encode(listing(ledger, store, self.ledger, self.wants)).decode()}
+            names = Translation(ledger, self.nodes)
+            found = listing(ledger, store, self.ledger, names.wants(self.wants))
+            return {"json": json.encode(names.listing(found)).decode()}
 
 
 class RecordRun(AboutSource, frozen=True, kw_only=True):
     place: Place
     post: Post
+    nodes: Declared = {}
 
     def answer(self, occasion: Occasion) -> Document:
         shared_store(Place.of(occasion.settings), self.place)
         pins = self._pins(occasion) if self.post.bundle.records else set()
         with occasion.ledger() as ledger:
-            return _document(receive(occasion.settings, ledger, self.post, pins))
+            names = Translation(ledger, self.nodes)
+            receipt = receive(occasion.settings, ledger, names.post(self.post), names.pins(pins))
+            return _document(names.receipt(receipt))
 
     def _pins(self, occasion: Occasion) -> set[str]:
         try:

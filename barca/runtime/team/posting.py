@@ -146,9 +146,9 @@ class Poster:
         return Sending(self._ledger, self._settings.remote.artifacts, run, debt, self._sent)
 
     def _exchange(self, post: Post) -> Receipt:
-        return self._server.exchange(
-            "/ledger/runs", RecordRun(place=Place.of(self._settings), post=post), Receipt
-        )
+        nodes = self._project.renames.declared if post.bundle.records else {}
+        asked = RecordRun(place=Place.of(self._settings), post=post, nodes=nodes)
+        return self._server.exchange("/ledger/runs", asked, Receipt)
 
     def _recorded(self, sending: Sending, post: Post, receipt: Receipt) -> None:
         del sending.ready[: len(post.bundle.records)]

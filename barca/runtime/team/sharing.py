@@ -75,7 +75,9 @@ def _look_up(project: Project, server: Server, replica: Replica) -> bool:
     """False in the server's own folder, where the ledger is the team's already."""
     settings, wants = project.settings, replica.wants()
     while True:
-        asked = LookUp(place=Place.of(settings), ledger=replica.state.ledger, wants=wants)
+        asked = LookUp(
+            place=Place.of(settings), ledger=replica.state.ledger, wants=wants, nodes=project.renames.declared
+        )
         listing = server.exchange("/ledger/lookup", asked, Listing)
         if listing.ledger and listing.ledger == ledger_name(project.cache.ledger):
             return False

@@ -26,10 +26,13 @@ def identify(ledger: Ledger, files: dict[str, Item], surveyed: float, store: str
     confirmed_there = account_of(ledger).store == store
     in_use = usage.nodes_in_use()  # first: a run that ends now is then seen in the records
     decode, node_read = msgpack.Decoder(Record).decode, cache(lambda node: usage.last_read(node, ""))
+    shared = set()  # by two nodes: one was renamed, and the other took its name and gave the same bytes
     for _, data in ledger.scan("records"):
         record = decode(data)
         artifact = record.outcome.artifact
         if artifact and (item := files.get(artifact.path)):
+            if item.records and item.node != record.node:
+                shared.add(item.path)
             item.node, item.key, item.artifact = record.node, record.key, artifact
             item.used = max(item.used, record.created) if item.records else record.created
             item.records.append(record.id)
@@ -39,7 +42,7 @@ def identify(ledger: Ledger, files: dict[str, Item], surveyed: float, store: str
             item.kept = item.used >= recent
             continue
         held = confirmed_there and holds(ledger, item.artifact)
-        item.kept = item.node in in_use or bool(store and not held)
+        item.kept = item.node in in_use or item.path in shared or bool(store and not held)
         if is_current(ledger, item):
             item.kind = Kind.STORE_HELD if held else Kind.CURRENT
             item.used = max(item.used, node_read(item.node), usage.last_read(item.node, item.key))

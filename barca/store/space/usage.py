@@ -54,6 +54,12 @@ class Usage:
         self._held.update({_EVICTED + record.to_bytes(8): b"1" for record in records})
         self._held.update({_THINNED + name_key(node): b"1" for node in thinned})
 
+    def note_renamed(self, old: str, new: str, keys: Iterable[str]) -> None:
+        endings = [(_MANUAL, ""), (_THINNED, ""), *((_READ, f"\0{key}") for key in {"", *keys})]
+        for kind, ending in endings:
+            if value := self._ledger.get("usage", name := kind + name_key(old + ending)):
+                self._held |= {name: None, kind + name_key(new + ending): value}
+
     def prune(self) -> None:
         """Forget the runs that were killed, and the records that the ledger has dropped."""
         for key, _ in self._entries(_EVICTED):

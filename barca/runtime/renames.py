@@ -1,0 +1,77 @@
+"""Following nodes that were renamed or moved, before any command looks at their results.
+
+A preview does so too, so that it agrees with the run. Renaming a node back follows in the same way.
+"""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+
+from barca.config import Settings
+from barca.errors import UsageError
+from barca.planner.graph import Graph
+from barca.planner.renames import Identity
+from barca.store.identities import Identities
+from barca.store.ledger import Ledger
+from barca.store.space.usage import Usage
+
+
+class Renames:
+    def __init__(self, settings: Settings, graph: Graph, is_whole: bool, ledger: Ledger) -> None:
+        """`is_whole` says that the graph is of the whole project, and not of some files."""
+        self._settings, self._graph, self._is_whole, self._ledger = settings, graph, is_whole, ledger
+        self._identities = Identities(ledger)
+        self._postponed: dict[str, str] = {}
+
+    @cached_property
+    def declared(self) -> dict[str, Identity]:
+        """Every node of the project, whichever files the command is about."""
+        return _identities_of(self._graphs(()))
+
+    def follow(self) -> None:
+        """While a run in progress uses one of the old names, this is left to a later command."""
+        identities, nodes = self._identities, self._graph.nodes
+        if identities.stored.keys() <= nodes.keys() or not identities.without_history(nodes):
+            return
+        if not (likely := identities.renames(_identities_of([self._graph]))):
+            return
+        # A node that this graph lacks may be alive in a file that was not asked for, or cannot be read.
+        graphs = self._graphs(identities.files(likely.values()))
+        unreadable = {fault.file for graph in graphs for fault in graph.faults}
+        found, in_use = (
+            identities.renames(_identities_of(graphs), unreadable),
+            Usage(self._ledger).nodes_in_use(),
+        )
+        if not in_use.isdisjoint(found.values()):
+            self._postponed = found
+        elif found:
+            from barca.store.renaming import rename
+
+            rename(self._ledger, found)
+            self._identities = Identities(self._ledger)
+
+    def note_run(self, planned: list[str]) -> None:
+        """Have the run store how its nodes, and those of earlier runs, are declared now."""
+        for node in filter(self._postponed.get, planned) if self._postponed else ():
+            raise UsageError(
+                f"'{self._postponed[node]}' is now '{node}', and a run in progress still uses the old names",
+                "Wait for that run to end, so that its results can follow.",
+            )
+        identities, graph = self._identities, self._graph
+        for node in {*planned, *(identities.stored.keys() & graph.nodes.keys())}:
+            identities.keep(node, graph.wirings[node].packed_identity)
+
+    def _graphs(self, files: Iterable[str]) -> list[Graph]:
+        """Of the whole project, and of those of `files` that exist."""
+        paths = {os.path.join(self._settings.root, file) for file in files}.difference(self._graph.files)
+        wanted = [[path] for path in filter(os.path.isfile, paths)] + ([] if self._is_whole else [[]])
+        graphs = [self._graph]
+        for each in wanted:
+            with suppress(UsageError):  # they declare no nodes
+                graphs.append(Graph(self._settings, each, tolerant=True))
+        return graphs
+
+
+def _identities_of(graphs: list[Graph]) -> dict[str, Identity]:
+    return {node: graph.wirings[node].identity for graph in graphs for node in graph.nodes}
