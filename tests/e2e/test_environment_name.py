@@ -54,3 +54,13 @@ def test_a_command_inside_a_step_follows_an_environment_that_was_named(project):
     """)
     assert "/envs/theirs/" in project.json("run", "nested")["final_output"]
     assert "/envs/prod/" in project.json("run", "nested", "--env", "prod")["final_output"]
+
+
+def test_a_clusters_nodes_have_it(cluster_project):
+    cluster_project.pipeline("""
+        @asset()
+        @sink("out/{env}/v.json")
+        def v(): return os.environ["_".join(["BARCA", "ENV"])]
+    """)
+    assert [cluster_project.value("v", "--env", env) for env in ("dev", "prod")] == ["dev", "prod"]
+    assert (cluster_project.root / "out/prod/v.json").read_text() == '"prod"'

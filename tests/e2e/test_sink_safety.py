@@ -114,7 +114,7 @@ def test_ledgers_name_the_owner_where_nothing_else_does(project):
     project.executed("--env", "dev", "--take-over")
     shutil.rmtree(project.root / ".barca/sinks")
     for env in ("dev", "prod"):
-        assert project.error("get", "--env", env)["code"] == 2
+        assert "was written by envs dev, prod" in project.error("get", "--env", env)["error"]
     project.edit('"v.json"', '"v.json", envs=["prod"]')
     project.edit("@asset()", '@asset()\n@sink("{env}/v.json")')
     assert project.executed("--env", "prod") == project.executed("--env", "dev") == 0
@@ -185,6 +185,15 @@ def test_the_run_that_started_later_wins(project, lake, later):
     assert earlier.wait(60) == 0
     assert lake.both() == sorted(later.values())
     assert "kept the newer result of another run" in (project.outside / "log0").read_text()
+
+
+def test_an_earlier_run_on_another_machine_leaves_a_dataset_alone(project, lake):
+    shutil.copytree(project.root, other := project.outside / "other")
+    earlier = project.start("get", **feed(a="slow", b="slow"))
+    until((project.outside / "waiting").exists)
+    assert project.cli("get", cwd=other, **feed(a="new", c="new too")).returncode == 0
+    (project.outside / "go").touch()
+    assert (earlier.wait(60), lake.held("set")) == (0, ["new", "new too"])
 
 
 def test_a_later_run_undoes_what_an_earlier_one_wrote_meanwhile(project, lake):

@@ -159,9 +159,7 @@ class Declarations:
             a for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default
         ]
         by_keyword = (*arguments.args, *arguments.kwonlyargs)
-        name, code = options.pop("name", None), self._reach.of(statement)
-        if "BARCA_ENV" in code.words:  # so that no result from before this variable was tracked is reused
-            options["env"] = list(dict.fromkeys([*options.get("env", ()), "BARCA_ENV"]))
+        name = options.pop("name", None)
         return Node(
             id=name or f"{source.label}:{function.name}",
             name=name or function.name,
@@ -181,7 +179,7 @@ class Declarations:
             inputs=[self._checked(statement, decorator)] if kind == "check" else inputs,
             dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
-            code=code,
+            code=self._reach.of(statement),
             sinks=self._sinks(statement, function),
             **options,
         )

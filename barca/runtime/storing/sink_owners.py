@@ -37,9 +37,9 @@ def check_owners(project: Project, mirrors: Iterable[Mirror], take_over: bool) -
                 if not mirror.sink.is_dataset:  # whose marker lists its files
                     others = (env for env in owners if env != settings.env)
                     theirs = [entry for env in others for entry in written.get(env, {}).values()]
-            if others_too := [env for env in owners if env != settings.env]:
-                foreign[mirror] = others_too
-            if take_over and (others_too or mirror.other_asset):
+            if set(owners) - {settings.env}:
+                foreign[mirror] = owners
+            if take_over and (mirror in foreign or mirror.other_asset):
                 mirror.take_over(theirs)
     if foreign and not take_over:
         raise _refusal(settings.env, foreign)
@@ -64,9 +64,13 @@ def _refusal(env: str, foreign: dict[Mirror, list[str]]) -> UsageError:
     (first, owners), *others = foreign.items()
     paths = [redact(mirror.sink.path) for mirror, _ in others]
     more = f". Nor may it write {some(paths)}" if others else ""
+    whose = (
+        f"belongs to env {owners[0]}" if len(owners) == 1 else f"was written by envs {some(sorted(owners))}"
+    )
     return UsageError(
-        f"{first.sink.place}: the sink {redact(first.sink.path)} of {first.node.name} belongs to "
-        f"env {' and '.join(owners)}, so env {env} may not write it{more}",
+        f"{first.sink.place}: the sink {redact(first.sink.path)} of {first.node.name} {whose}, "
+        f"so env {env} may not write it{more}",
         "Put {env} in the path, so that each environment has its own. Or let only one write it: "
-        f'@sink(..., envs=["{owners[0]}"]). Or hand it over to {env}: run this once with --take-over.',
+        f'@sink(..., envs=["{env if env in owners else owners[0]}"]). '
+        f"Or hand it over to {env}: run this once with --take-over.",
     )

@@ -83,7 +83,8 @@ class Sinks:
         taken = check_owners(project, self._all_mirrors(), self._request.take_over)
         for mirror, owners in taken.items():
             verb = "would take" if self._request.dry_run else "takes"
-            self._say(mirror, f"env {settings.env} {verb} it over from {' and '.join(owners)}")
+            others = some([env for env in owners if env != settings.env])
+            self._say(mirror, f"env {settings.env} {verb} it over from {others}")
 
     def preview(self, plan: Plan, report: Document) -> Document:
         """Add to a dry run's report the keys that sinks would lose, where the keys are known."""
@@ -157,7 +158,7 @@ class Sinks:
         for node, mirrors in self._mirrors.items():
             table = plan.tables[node].outlet
             for mirror in mirrors if table.opened and not cancelled else ():
-                if not mirror.fault and (outlasted or mirror.has_changed()):
+                if not mirror.fault and (outlasted or mirror.wrote_marker or mirror.has_changed()):
                     self._assert_results(plan, table, mirror)
         for mirror in self._all_mirrors():
             self._tell_changes(mirror)

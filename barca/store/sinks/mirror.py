@@ -69,6 +69,7 @@ class _Marker(Struct):
     entries: list[Entry] = []
     env: str = ""  # empty until a key has been written
     definition: str = ""  # by which a renamed asset is recognised
+    as_of: float = 0  # see `Header`
 
 
 class Mirror:
@@ -83,6 +84,7 @@ class Mirror:
         self.held: list[int] = []  # for each row, the record whose files are in place
         self.fault = ""  # why nothing more can be written in this run
         self.disturbed = False  # another run has changed it since the survey
+        self.wrote_marker = False
         self.removed: list[str] = []  # the stems of the keys that this run removed
         self.refused: list[str] = []  # and of those that it may not
         self.replaced: list[str] = []  # files that it wrote over, which were not as Barca left them
@@ -198,9 +200,13 @@ class Mirror:
         return self.disturbed or entries.load_header(self._ledger, self.id).version != self._header.version
 
     def confirm(self, rows: Iterable[int] | None) -> None:
-        """Keep runs that started earlier off these rows, or with None off the whole sink."""
+        """Keep runs that started earlier off these rows, or with None off the whole sink.
+
+        Other machines learn of it only if this run has changed the dataset, so one that has not is cheap.
+        """
         started = self._writer.started
-        with self.turn():
+        with self.turn(), self.changing() if self.wrote_marker else nullcontext():
+            self._header.behind |= self.wrote_marker
             if rows is None and not self._is_later(self._header.as_of):
                 self._header.as_of = started
             for stem in map(self.stems.__getitem__, rows or ()):
@@ -360,10 +366,13 @@ class Mirror:
 
     def _write_marker(self) -> None:
         header, staged = self._header, f"{self._writer.staging}/marker"
-        marker = _Marker(self.node.id, list(self._entries.values()), header.env, self._definition)
+        marker = _Marker(
+            self.node.id, list(self._entries.values()), header.env, self._definition, header.as_of
+        )
         write_bytes(staged, data := msgspec.json.encode(marker))
         (header.marker,) = self.place.publish(DATASET_MARKER, [("", staged, bytes_digest(data))], ())
         header.asset, header.behind = self.node.id, False
+        self.wrote_marker = True
 
     def _read_marker(self) -> None:
         header, known = self._header, self._header.marker
@@ -387,6 +396,7 @@ class Mirror:
                 ours = marker.asset in (self.node.id, header.asset) or marker.definition == self._definition
                 self.other_asset = "" if ours else marker.asset
                 header.asset, header.env = marker.asset, marker.env
+                header.as_of = max(header.as_of, marker.as_of)
                 self._adopt(marker.entries)
         header.marker = Written(DATASET_MARKER, signature, bytes_digest(data))
 
