@@ -94,3 +94,82 @@ def test_there_is_nothing_to_adopt_without_a_result(project):
     project.edit("return 1", "return 2")
     assert accepted(project, "v") == {}
     assert project.value("v") == 2
+
+
+def test_results_downstream_are_kept_unless_they_have_changes_of_their_own(project):
+    computed(project)
+    project.edit(".strip()", ".rstrip()")
+    assert accepted(project, "part") == {"part": 2, "report": 1}
+    assert project.value("report") == "a! b!"
+    project.edit(".rstrip()", ".strip().strip()")
+    reasons = project.json("accept", "part", GLUE="-")["reasons"]
+    assert reasons == {
+        "pipeline.py:report": "it has changes of its own (env GLUE), which `barca accept report` accepts"
+    }
+    assert project.lines("ran") == []
+
+
+def test_with_no_target_it_keeps_all_it_can_and_says_why_not_the_rest(project):
+    computed(project)
+    project.edit(".strip()", ".rstrip()")
+    project.edit("@sensor()", "@asset()\ndef new(): return 1\n@sensor()")
+    (project.outside / "b").write_text("B")
+    project.executed("versions")
+    assert project.cli("accept", "--pretty").stdout.splitlines() == [
+        "accepted pipeline.py:part (1 result)",
+        "still to run: pipeline.py:new: it has no result to keep",
+        "still to run: pipeline.py:part: the sensor 'versions' has a new value (key k=b)",
+        "still to run: pipeline.py:report: its input 'part' has to run first",
+    ]
+
+
+def test_a_pin_is_accepted_only_by_name_or_with_everything(project):
+    project.pipeline("""
+        @asset()
+        def raw(): return 1
+        @asset(freshness=Manual, inputs={"n": raw})
+        def pin(n): return time.time()
+        @asset(inputs={"t": pin})
+        def v(t): return t
+    """)
+    project.executed()
+    pinned = project.value("v")
+    project.edit("time.time()", "time.time() + 0")
+    assert accepted(project, "v") == {}
+    assert accepted(project, "pin") == {"pin": 1, "v": 1}
+    assert set(project.states().values()) == {"cached"}
+    project.edit("return 1", "return 2")
+    project.executed("raw")
+    assert project.json("accept")["stale_pins"] == {"pipeline.py:pin": "its input 'raw' has a new result"}
+    assert (project.executed("v"), project.value("v")) == (0, pinned)
+
+
+def test_a_missing_result_in_between_does_not_cost_those_made_from_it(project):
+    computed(project)
+    next((project.root / ".barca/artifacts/pipeline.py--part_k_a").iterdir()).unlink()
+    project.edit(".strip()", ".rstrip()")
+    assert project.json("accept")["stale"] == []
+    assert project.value("report") == "a! b!"
+    assert project.lines("ran") == []
+
+
+def test_an_ignored_package_reruns_nothing_however_it_is_imported(project):
+    project.write("barca.toml", "[cache]\nignore_packages = ['Bar']")
+    for name in ("bar", "shop"):
+        project.write(f"site-packages/{name}.py", "")
+        project.write(f"site-packages/{name}-1.0.dist-info/METADATA", "")
+    project.env["PYTHONPATH"] = "site-packages"
+    project.pipeline("""
+        import importlib
+        @asset()
+        def named():
+            import bar
+        @asset()
+        def computed(): return [importlib.import_module(name).__name__ for name in ("bar", "shop")]
+    """)
+    project.executed()
+    folder = project.root / "site-packages"
+    (folder / "bar-1.0.dist-info").rename(folder / "bar-2.0.dist-info")
+    assert project.executed() == 0
+    (folder / "shop-1.0.dist-info").rename(folder / "shop-2.0.dist-info")
+    assert project.status()["computed"]["cache"]["changed"] == ["package shop 1.0 -> 2.0"]
