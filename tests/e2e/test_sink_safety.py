@@ -260,14 +260,26 @@ def test_a_run_mends_a_mixed_dataset(project, lake):
     assert "deleted 2 files that did not belong" in done.stderr and lake.held("set") == [1, 2, 7, 9]
 
 
+def test_renaming_a_node_leaves_its_files_as_they_are(project, lake):
+    project.executed(**feed(a=1, b=2, c=3))
+    project.edit("def v(", "def w(")
+    project.edit("collect(v)", "collect(w)")
+    done = project.cli("get", **feed(a=1, b=2))
+    assert (done.returncode, lake.both()) == (0, [1, 2]) and "did not write" not in done.stderr
+
+
 def test_a_dataset_survives_a_rename_and_is_no_other_assets(project):
     project.pipeline('@asset()\n@sink("set/")\ndef old(): return 1')
     project.executed()
     project.edit("def old(): return 1", "def new(): return 2")
     project.executed()
     shutil.rmtree(project.root / ".barca")
-    project.edit("def new(): return 2", "def other(): return 3")
-    assert "it is the dataset of pipeline.py:new" in project.error("get")["error"]
+    project.edit("def new(", "def newer(")
+    (project.root / "pipeline.py").rename(project.root / "moved.py")
+    project.executed()
+    shutil.rmtree(project.root / ".barca")
+    project.edit("def newer(): return 2", "def other(): return 3", "moved.py")
+    assert "it is the dataset of moved.py:newer" in project.error("get")["error"]
     assert (project.root / "set/part-0.jsonl").read_text() == "2\n"
     project.executed("--take-over")
     assert (project.root / "set/part-0.jsonl").read_text() == "3\n"

@@ -74,11 +74,11 @@ class Sinks:
         self._mirrors: dict[str, list[Mirror]] = {}
         refreshes = bool(plan.scope.forced)
         for node in (table.node for table in plan.tables.values() if table.node.sinks):
-            definition = project.graph.wirings[node.id].definition
+            code = project.graph.wirings[node.id].identity.code
             for sink in sinks_in(settings.env, node):
                 pause, location = partial(self._pause, sink.path), locate(sink, self._root, settings.environ)
                 writer = Writer(settings.env, started, refreshes, self._staging, pause, self._place_at)
-                mirror = Mirror(project.cache.ledger, node, definition, sink, location, writer)
+                mirror = Mirror(project.cache.ledger, node, code, sink, location, writer)
                 self._mirrors.setdefault(node.id, []).append(mirror)
         taken = check_owners(project, self._all_mirrors(), self._request.take_over)
         for mirror, owners in taken.items():

@@ -68,16 +68,16 @@ class _Marker(Struct):
     asset: str
     entries: list[Entry] = []
     env: str = ""  # empty until a key has been written
-    definition: str = ""  # by which a renamed asset is recognised
+    code: str = ""  # a digest of it, by which the asset is recognised under another name
     as_of: float = 0  # see `Header`
 
 
 class Mirror:
     def __init__(
-        self, ledger: Ledger, node: Node, definition: str, sink: Sink, location: str, writer: Writer
+        self, ledger: Ledger, node: Node, code: str, sink: Sink, location: str, writer: Writer
     ) -> None:
         self.sink, self.node, self.id = sink, node, entries.sink_id(node, sink)
-        self._ledger, self._definition, self._writer = ledger, definition, writer
+        self._ledger, self._code, self._writer = ledger, code, writer
         folder, self._name = (location, "") if sink.is_dataset else os.path.split(location)
         self.place = writer.place_at(folder)
         self.stems: list[str] = []
@@ -366,9 +366,7 @@ class Mirror:
 
     def _write_marker(self) -> None:
         header, staged = self._header, f"{self._writer.staging}/marker"
-        marker = _Marker(
-            self.node.id, list(self._entries.values()), header.env, self._definition, header.as_of
-        )
+        marker = _Marker(self.node.id, list(self._entries.values()), header.env, self._code, header.as_of)
         write_bytes(staged, data := msgspec.json.encode(marker))
         (header.marker,) = self.place.publish(DATASET_MARKER, [("", staged, bytes_digest(data))], ())
         header.asset, header.behind = self.node.id, False
@@ -393,7 +391,7 @@ class Mirror:
                     ) from None
                 header.behind = True
             else:
-                ours = marker.asset in (self.node.id, header.asset) or marker.definition == self._definition
+                ours = marker.asset in (self.node.id, header.asset) or marker.code == self._code
                 self.other_asset = "" if ours else marker.asset
                 header.asset, header.env = marker.asset, marker.env
                 header.as_of = max(header.as_of, marker.as_of)
