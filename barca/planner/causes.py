@@ -7,7 +7,8 @@ from barca.planner.hashing import definition_hash, file_aliases, with_files_rena
 TRACKING = "Barca's version"
 ORDER, IMPORTS, DOCSTRINGS = "statement order", "imports", "docstrings"
 MODULE_NAMES, STEP_NAME = "the name of a file", "the step's name"
-_SIDE_EFFECTS = (ORDER, IMPORTS, DOCSTRINGS, MODULE_NAMES, STEP_NAME)
+PARAMETERS = "parameters"
+_SIDE_EFFECTS = (PARAMETERS, ORDER, IMPORTS, DOCSTRINGS, MODULE_NAMES, STEP_NAME)
 """Parts that also change when an edit makes the step reach other code."""
 
 
@@ -23,7 +24,11 @@ def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     if TRACKING in parts:  # the digests of code cannot be compared between versions
         parts = [TRACKING, *(part for part in parts if part in both and _is_version(part))]
     elif not any(part in both or part.startswith("module-level") for part in parts if _is_code(part)):
-        parts = [part for part in parts if part not in (ORDER, IMPORTS)] or parts or [IMPORTS] * rerouted
+        parts = (
+            [part for part in parts if part not in (PARAMETERS, ORDER, IMPORTS)]
+            or parts
+            or [IMPORTS] * rerouted
+        )
     else:
         parts = [
             part

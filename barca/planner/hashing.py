@@ -39,7 +39,7 @@ def file_digest(path: str) -> str:
 def definition_hash(parts: Mapping[str, str]) -> str:
     if aliases := file_aliases(parts):
         parts = with_files_renamed(parts, aliases)
-    return digest("definition/1", *(f"{label}={parts[label]}" for label in sorted(parts)))
+    return digest("definition/1", *[f"{label}={parts[label]}" for label in sorted(parts)])
 
 
 def file_aliases(parts: Mapping[str, str]) -> dict[str, str]:

@@ -2,13 +2,13 @@
 
 import sys
 from functools import cached_property
-from operator import is_, itemgetter
+from operator import is_
 
 from msgspec import msgpack, structs
 
 from barca.errors import UsageError, some, suggest
 from barca.planner import hashing
-from barca.planner.causes import DOCSTRINGS, MODULE_NAMES, STEP_NAME, TRACKING
+from barca.planner.causes import DOCSTRINGS, PARAMETERS, TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
 from barca.planner.renames import Identity
 
@@ -39,8 +39,9 @@ class Wiring:
             "decorator argument serializer": node.serializer or "",
             "decorator argument partitions": ",".join(sorted(node.dimensions)),
             "decorator argument inputs": hashing.digest(
-                *[f"{e.parameter}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in self.edges]
+                *[f"{e.loaded}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in self.edges]
             ),
+            PARAMETERS: _filled_parameters(node, self.edges),
         }
         self.definition = hashing.definition_hash(self.parts)
 
@@ -60,26 +61,27 @@ class Wiring:
             }
             self.definition = hashing.definition_hash(self.parts)
 
-    @cached_property
+    @property
     def identity(self) -> Identity:
         node = self.node
-        code = {
-            part: value
-            for part, value in node.code.parts.items()
-            if part not in (MODULE_NAMES, STEP_NAME) and not part.startswith("package ")
-        }
-        inputs = tuple(edge.upstream for edge in self.edges)
+        code = " ".join((node.code.identity, *sorted(node.dimensions)))
         return Identity(
-            node.kind,
-            node.file,
-            node.function,
-            hashing.digest(hashing.definition_hash(code), *sorted(node.dimensions)),
-            inputs,
+            node.kind, node.file, node.function, code, tuple([edge.upstream for edge in self.edges])
         )
 
     @cached_property
     def packed_identity(self) -> bytes:
         return msgpack.encode(self.identity)
+
+
+def _filled_parameters(node: Node, edges: list[Edge]) -> str:
+    """What goes into which parameter. An input's is named by position, unless SQL or `**` sees its name."""
+    positions = {name: str(position) for position, name in enumerate(node.parameters)}
+    inputs = [
+        str(e.parameter if e.wanted.reader == "duckdb" else positions.get(e.parameter or "", e.parameter))
+        for e in edges
+    ]
+    return " ".join(inputs + [f"{name}={positions.get(name)}" for name in sorted(node.dimensions)])
 
 
 def upstreams_of(node: Node) -> list[Upstream]:
@@ -127,7 +129,9 @@ def _completed_check(check: Node, checked: Node) -> Node:
 
 
 def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, Node]) -> list[Edge]:
-    wiring: list[tuple[str | None, Node, bool]] = [*sorted(inputs, key=itemgetter(0))]
+    order = {name: position for position, name in enumerate(node.parameters)}
+    wiring: list[tuple[str | None, Node, bool]] = []
+    wiring += sorted(inputs, key=lambda each: (order.get(each[0], len(order)), each[0]))
     for dimension, source in sources.items():
         if source.dimensions and dimension not in source.dimensions:
             raise UsageError(

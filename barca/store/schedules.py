@@ -34,6 +34,7 @@ class JobState(msgspec.Struct, omit_defaults=True):
     last_skipped: float | None = None
     skip_reason: str | None = None
     skipped_for: str | None = None
+    identity: str = ""  # see `Job`
 
     def is_paused(self, at: float) -> bool:
         return self.paused and (self.paused_until is None or at < self.paused_until)

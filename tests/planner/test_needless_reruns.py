@@ -38,6 +38,15 @@ def moved(text, to="marts/new.py"):
     return f"--- <<old.py|{to}>>\nfrom barca import *\n{text}"
 
 
+def inputs(parameters, expression):
+    """Whatever the two parameters are called, the first gets the asset `one`."""
+    first, second = (each.partition(":")[0] for each in parameters.split(", "))
+    return (
+        "@asset()\ndef one(): ...\n@asset()\ndef two(): ...\n"
+        f"@asset(inputs={{'{first}': one, '{second}': two}})\ndef v({parameters}): return {expression}\n"
+    )
+
+
 HARMLESS = {
     "the step's docstring": f"@asset()\ndef v():\n    {DOC}\n    return 1",
     "a docstring added": '@asset()\ndef v():\n    <<|"""Uses RATE in y ~ f(x)."""\n    >>return 1\nRATE = 1',
@@ -51,6 +60,7 @@ HARMLESS = {
     "a cached helper's docstring": "import functools\n@functools.cache\n" + HELPER + step("f()"),
     "renamed": RENAMED + "return 1",
     "renamed, beside a setting": "import random\nrandom.seed(1)\n" + RENAMED + "return random.random()",
+    "an input renamed, with its parameter": inputs("<<a|z>>, b", "[<<a|z>> + n for n in b], b.a, f(a=1)"),
     "name= added": "@asset(<<|name='other'>>)\ndef v(): return 1",
     "moved": moved("RATE = 2\ndef f(x): return RATE * x" + step("sorted([1], key=f), (lambda: f(1))()")),
     "moved, with a logger": moved(LOG + step("LOG.info('a')")),
@@ -133,6 +143,18 @@ CHANGE_THE_RESULT = {
 }
 
 COUNT = {
+    "parameters swapped": (inputs("<<a|b>>, <<b|a>>", "a - b"), "code"),
+    "a parameter in locals()": (inputs("<<a|z>>, b", "locals()"), "code"),
+    "a parameter that a query could name": (inputs("<<a|z>>, b", "b.query(open('q').read())"), "code"),
+    "a parameter that a string names": (inputs("<<a|z>>, b", "evaluate('a * 2')"), "code"),
+    "a parameter that is hidden or not": (inputs("<<a|z>>, b", "(lambda a: <<a|z>>)(1)"), "code"),
+    "a parameter that is no longer loaded": (inputs("<<a|_a>>, b", "b"), "decorator argument inputs"),
+    "a DuckDB view": ("import duckdb\n" + inputs("<<a|z>>: duckdb.DuckDBPyRelation, b", "b"), "parameters"),
+    "dimensions swapped": (
+        "@asset(partitions={'a': partitions([1]), 'b': partitions([2])})\n"
+        "def v(<<a, b|b, a>>): return <<a|b>>",
+        "parameters",
+    ),
     "help": (HELPER + step("help(f)"), "docstrings"),
     "a model's docstring": (
         f"import pydantic\nclass M(pydantic.BaseModel):\n    {DOC}" + step("M.model_json_schema()"),

@@ -99,3 +99,13 @@ def test_zones_are_local_utc_or_iana_names():
     for name in ("Mars/Olympus", "", "America", "../etc/passwd", "zone.tab"):
         with pytest.raises(UsageError, match="is not a time zone"):
             zone_named(name)
+
+
+def test_a_paused_job_stays_paused_under_another_id_and_another_job_does_not():
+    def job(name, identity):
+        return Job(name, name, "task", "* * * * *", identity=identity)
+
+    timetable = started(10, job=job("old", "code"))
+    timetable.pause("old", None)
+    timetable.load([job("other", "other code"), job("new", "code")], 20)
+    assert {name: state.paused for name, state in timetable.states.items()} == {"new": True, "other": False}

@@ -96,6 +96,7 @@ class Facts:
         self.docstrings: list[Definition] = []  # the definitions that have one
         self.location_uses = 0  # how often it reads `__name__` or `__file__`, other than to name a logger
         self.folder_uses = 0  # of those, how often it takes only the folder of `__file__`
+        self.parameters: list[str] = []  # of a top-level function
         self._documented = documented
         self._only_run: set[ast.AST] = set()
         self.remembers = False  # may keep what it computed from one call to the next
@@ -118,9 +119,11 @@ class Facts:
             text = text.split("\n", tree.lineno - statement.line)[-1]
             tree = copy.copy(tree)
             tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
-        self.digest = self.nameless_digest = _syntax_digest(tree, documented)
+        parameters = [*tree.args.args, *tree.args.kwonlyargs] if isinstance(tree, Function) else []
+        self.digest = self.nameless_digest = _syntax_digest(tree, documented, parameters)
         if isinstance(tree, Function):
-            self.digest = digest(tree.name, self.digest)
+            self.parameters = [each.arg for each in parameters]
+            self.digest = digest(tree.name, self.digest, *self.parameters)
         self.shape = shape_of(tree)
         self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
         self._visible: set[str] | None = None
@@ -156,6 +159,11 @@ class Facts:
         """Every name and attribute in it, and the special ones that its strings mention."""
         special = (word for word in self.words if word.startswith("__"))
         return self.attributes.union(*self.uses, special)
+
+    @property
+    def shows_parameters(self) -> bool:
+        """Whether its function may see its parameters' names, or uses one for something outside it."""
+        return any(ref[0] in ("locals", "dir", *self.parameters) for ref in self.uses)
 
     @property
     def defines_a_class(self) -> bool:
@@ -428,8 +436,9 @@ def _has_docstring(node: Definition) -> bool:
     return isinstance(first, ast.Expr) and isinstance(getattr(first.value, "value", None), str)
 
 
-def _syntax_digest(tree: ast.AST, documented: bool) -> str:
-    """A top-level function's own name is left out."""
+def _syntax_digest(tree: ast.AST, documented: bool, parameters: list[ast.arg]) -> str:
+    """A top-level function's own name is left out, and its `parameters` stand by their positions."""
+    positions = {each.arg: f"#{position}" for position, each in enumerate(parameters)}
     words: list[str] = []
     waiting: list[Any] = [tree]
     while waiting:
@@ -440,6 +449,17 @@ def _syntax_digest(tree: ast.AST, documented: bool) -> str:
             waiting += item
         elif kind is ast.Constant:  # `repr` refuses a very long integer
             words.append(f"={item.value:#x}" if type(item.value) is int else f"={item.value!r}")
+        elif kind is ast.Name and item.id in positions:
+            words += (positions[item.id], type(item.ctx).__name__)
+        elif kind is ast.arg and item in parameters:
+            words.append(positions[item.arg])
+            waiting.append(item.annotation)
+        elif kind is ast.Attribute:
+            words += (f".{item.attr}", type(item.ctx).__name__)
+            waiting.append(item.value)
+        elif kind is ast.keyword:
+            words.append(f"{item.arg}=")
+            waiting.append(item.value)
         elif kind in _DEFINITIONS:
             fields = {field: getattr(item, field, None) for field in kind._fields}
             if item is tree and kind is not ast.ClassDef:
@@ -453,5 +473,5 @@ def _syntax_digest(tree: ast.AST, documented: bool) -> str:
             for field in kind._fields:
                 waiting.append(getattr(item, field, None))
         else:
-            words.append(repr(item))
+            words.append(repr(item) + positions.get(item, ""))  # a name bound inside may hide a parameter
     return digest(*words)

@@ -1,4 +1,6 @@
-"""Whether code can see a docstring, the step's name or the name of a file, which otherwise do not count.
+"""Whether code can see docstrings, or the names of the step, its parameters and its files.
+
+None of these counts otherwise.
 
 A function that is only ever called shows none of them. One that is passed on or decorated, and any
 class, shows its docstring to whatever reads docstrings, and its module's name to `pickle` and `repr`.
@@ -45,6 +47,7 @@ class Seen(NamedTuple):
     docstrings: Collection[Statement] = ()  # the statements whose docstrings other code could get at
     reads_docstrings: bool = False
     step_name: bool = False
+    step_parameters: bool = False  # their names
     places: Collection[tuple[Source, str]] = ()  # files, each with the part of its path that matters
     makes_objects: bool = False
 
@@ -99,6 +102,7 @@ class Introspection:
             [each for each in documented if everything or each in held or self._shows_docstring(each)],
             reads_docstrings,
             names_the_step or step in objects,
+            facts(step).shape != "function" or facts(step).shows_parameters,
             places,
             bool(objects),
         )

@@ -22,7 +22,7 @@ from barca.planner.code.logging_setup import observes_logging, only_sets_up_logg
 from barca.planner.code.modules import Module
 from barca.planner.code.names import Names
 from barca.planner.code.source import Function, Ref, Statement
-from barca.planner.hashing import bytes_digest, digest
+from barca.planner.hashing import bytes_digest, definition_hash, digest
 
 Place = tuple[str, int]
 """A top-level statement: its file and first line."""
@@ -35,9 +35,13 @@ class Code(Struct, frozen=True):
     remembering: frozenset[Place]  # a read made under one of these may be served from memory later
     words: frozenset[str]
     loads_code: bool  # may import what cannot be seen from here
+    identity: str = ""  # a digest of the project's code in it, whatever the step and its files are called
     docstrings: str = ""  # a digest of those that other code could get at, if there are any
     reads_docstrings: bool = False
     makes_objects: bool = False  # its value may hold a class or a function of the project
+
+
+_of_lone_steps: dict[tuple[str, str], tuple[object, Code]] = {}
 
 
 class Reach:
@@ -71,6 +75,33 @@ class Reach:
         )
 
     def of(self, step: Statement) -> Code:
+        """The code of a step that stands alone is kept, so that an edit to its neighbour costs it little."""
+        if not self._stands_alone(step):
+            return self._analyse(step)
+        name = (step.source.path, step.label)
+        key = (self._names.facts(step), step.source.label, step.line, *self._links.of(step).external)
+        before = _of_lone_steps.get(name)
+        if before is None or before[0] != key:
+            before = _of_lone_steps[name] = (key, self._analyse(step))
+        return before[1]
+
+    def _stands_alone(self, step: Statement) -> bool:
+        """Whether it uses only built-ins, and nothing else in its file or its imports counts for it."""
+        facts, links = self._names.facts(step), self._links.of(step)
+        return not (
+            self._shared
+            or links.statements
+            or self._libraries.imported_for_effect
+            or self._implied_by(step)
+            or facts.queries
+            or facts.acts
+            or step.local_imports
+            or step.rebinds
+            or step in self._effects.wrapped
+            or any(ref[0] != "builtins" for ref in links.external)
+        )
+
+    def _analyse(self, step: Statement) -> Code:
         reached, size = self._closure([step], self._shared), 0
         while size < len(reached):  # what is found late, as a variable that a query names, may lead on
             size = len(reached)
@@ -80,9 +111,18 @@ class Reach:
             if seen.reads_docstrings:
                 facts |= {each: facts[each].documented for each in seen.docstrings}
             words = frozenset().union(*[fact.words for fact in facts.values()])
-            reached = self._closure(self._unnamed(facts, words, external), reached)
+            if unnamed := self._unnamed(facts, words, external):
+                reached = self._closure(unnamed, reached)
         files = Files(self._names.modules, step, reached)
         parts = self._digests(step, reached, files) | self._order(step, reached, files) | files.parts
+        identity = definition_hash(parts)
+        if (
+            seen.step_name
+            or seen.step_parameters
+            or any(fact.queries for fact in facts.values())
+            or not words.isdisjoint(facts[step].parameters)
+        ):
+            parts["code"] = digest(parts["code"], *facts[step].parameters)
         if seen.step_name:
             parts[STEP_NAME] = step.label
         if seen.places:
@@ -96,6 +136,7 @@ class Reach:
             remembering=frozenset([(s.source.path, s.line) for s in reached if self._remembers(s)]),
             words=words,
             loads_code=any(map(loads_code, external)),
+            identity=identity,
             docstrings=digest(*sorted(docstrings)) if docstrings else "",
             reads_docstrings=seen.reads_docstrings,
             makes_objects=seen.makes_objects,

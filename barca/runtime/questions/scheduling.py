@@ -55,7 +55,13 @@ class Survey(AboutSource, frozen=True, kw_only=True):
         for node in map(graph.nodes.__getitem__, graph.own):
             if given := node.schedule:
                 job = Job(
-                    node.id, node.name, node.kind, given.cron, given.max_failures, given.timeout_seconds
+                    node.id,
+                    node.name,
+                    node.kind,
+                    given.cron,
+                    given.max_failures,
+                    given.timeout_seconds,
+                    node.code.identity,
                 )
                 surveyed.jobs.append(job)
                 if node.id in self.about:

@@ -26,6 +26,7 @@ class Job(Struct, frozen=True):
     cron: str
     max_failures: int = 5
     timeout_seconds: float | None = None
+    identity: str = ""  # a digest of its code, by which it is recognised under another id
 
 
 class Sighting(Struct, frozen=True):
@@ -62,9 +63,16 @@ class Timetable:
         """These are the jobs now. A new one, or one with a new expression, has missed nothing."""
         self.jobs = {job.id: job for job in jobs}
         for job in self.jobs.values():
-            state = self.states.setdefault(job.id, JobState())
+            state = self.states[job.id] = self.states.get(job.id) or self._state_before_rename(job)
             self._handle_until(job, state.handled if state.cron == job.cron else now)
-            state.cron = job.cron
+            state.cron, state.identity = job.cron, job.identity
+
+    def _state_before_rename(self, job: Job) -> JobState:
+        """That of the one job with its code and expression which has gone, so that a paused job stays paused."""
+        gone = [
+            n for n, state in self.states.items() if n not in self.jobs and (state.identity, state.cron) == (job.identity, job.cron)
+        ]
+        return self.states.pop(gone[0]) if job.identity and len(gone) == 1 else JobState()
 
     def due(self, now: float) -> list[str]:
         for job in self.jobs.values():
