@@ -24,6 +24,8 @@ OUT = Path({outside!r})
 def trace(name, text="x"):
     with (OUT / name).open("a") as file:
         file.write(f"{{text}}\\n")
+def engine_pid():
+    return int(Path(f"/proc/{{os.getppid()}}/stat").read_text().rpartition(")")[2].split()[1])
 def gate():
     (OUT / "waiting").touch()
     while not (OUT / "go").exists():

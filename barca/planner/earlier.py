@@ -1,14 +1,19 @@
 """What a key's earlier result means apart from the cache: a pin, a sensor's last word, a sign of drift."""
 
 from barca.errors import UsageError
-from barca.planner.hashing import same_result
+from barca.planner.changes import MAX_CHANGES
+from barca.planner.hashing import bytes_digest, same_result
 from barca.planner.keys import text_of
 from barca.planner.known import Known
+from barca.planner.lookup import changed_reads
 from barca.planner.nodes import Node
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Scope
 from barca.planner.tables import Step, Table
+
+_NONE = bytes_digest(b"null")
+"""A step that returns None runs for an effect, of which its result says nothing."""
 
 
 def standing_record(step: Step, scope: Scope, known: Known, progress: Progress) -> Record | None:
@@ -77,6 +82,24 @@ def token_of_equal_previous(table: Table, record: Record, known: Known) -> str:
             )
         if same and (token := previous.token(False)) != now.value:
             return token
+    return ""
+
+
+def result_of_repeated_query(table: Table, record: Record, known: Known) -> str:
+    """The id of the key's last result, if this one has the same bytes and only a step's database changed.
+
+    A step that reads a database runs again whenever another step writes to it. If that made its result
+    new, the steps below it would write again, and so on for ever.
+    """
+    for run_hash, record_id in known.candidates(record.node, record.key)[:1]:
+        if run_hash != record.run_hash:
+            break
+        previous, evidence = known.record(record_id), known.evidence
+        is_same = (previous.inputs, previous.artifact.digest) == (record.inputs, record.artifact.digest)
+        if is_same and record.artifact.digest != _NONE and not evidence.has_outputs(record.outcome.reads):
+            changed = changed_reads(known, table, previous.outcome.reads)
+            if 0 < len(changed) < MAX_CHANGES and all(map(evidence.is_written_by_steps, changed)):
+                return previous.result
     return ""
 
 

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
-from barca.planner.evidence import Evidence
+from barca.planner.changes import Evidence
 from barca.planner.keys import Keys
 from barca.planner.nodes import Expression, Node
 from barca.planner.records import Artifact, NodeHistory, Reads, Record

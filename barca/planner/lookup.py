@@ -8,8 +8,10 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from barca.config import normal_package_name
-from barca.planner import evidence
+from barca.planner import evidence, paths
 from barca.planner.causes import changed_parts
+from barca.planner.changes import MAX_CHANGES
+from barca.planner.covering import cover_of
 from barca.planner.hashing import same_result
 from barca.planner.known import Known
 from barca.planner.records import Record
@@ -17,7 +19,9 @@ from barca.planner.tables import Table
 
 _SHOWN_AS = {
     **dict.fromkeys((evidence.PATH, evidence.SIZE, evidence.TIME, evidence.DOTENV, evidence.CODE), "file"),
-    evidence.GLOB: "files",
+    **dict.fromkeys((evidence.GLOB, evidence.NAMES), "files"),
+    evidence.OUTPUT: "written file",
+    evidence.TREE: "a file in the project",
 }
 
 
@@ -27,8 +31,8 @@ class Why(NamedTuple):
 
 
 def changed_reads(known: Known, table: Table, ids: Iterable[str]) -> frozenset[evidence.Item]:
-    changed = known.evidence.changed(ids, {sensor.node.id: sensor.sensed for sensor in table.sensors})
-    if not known.ignored_packages or len(changed) >= evidence.MAX_CHANGES:  # the rest was not looked at
+    changed = known.evidence.changed(ids, cover_of(table, known.evidence.fingerprints))
+    if not known.ignored_packages or len(changed) >= MAX_CHANGES:  # the rest was not looked at
         return changed
     return frozenset(
         (kind, name)
@@ -54,13 +58,9 @@ def newest_match(
 
 
 def _overwritten(known: Known, record: Record) -> bool:
-    """After a revert, the files that the step left in the project are those of its later run."""
-    own = record.outcome.reads[0]
-    return (
-        bool(own)
-        and known.candidates(record.node, record.key)[0][1] != record.id
-        and (*evidence.WROTE, "") in known.reads(own).items
-    )
+    """After a revert, the files that the step left may be those of its later run."""
+    is_latest = known.candidates(record.node, record.key)[0][1] == record.id
+    return not is_latest and known.evidence.rewritten(record.outcome.reads)
 
 
 def differences(known: Known, table: Table, record: Record, index: int) -> tuple[str, ...]:
@@ -69,7 +69,7 @@ def differences(known: Known, table: Table, record: Record, index: int) -> tuple
     if record.definition != table.definition:
         changed += changed_parts(known.definition(record.definition), table.parts)
     changed += sorted(
-        f"{_SHOWN_AS.get(kind, kind)} {name}"
+        f"{_SHOWN_AS.get(kind, kind)} {name.replace(paths.NOT_HIDDEN, '*')}".strip()
         for kind, name in changed_reads(known, table, record.outcome.reads)
     )
     if len(record.inputs) == len(table.links):

@@ -22,13 +22,14 @@ from msgspec import structs
 from barca.errors import UsageError
 from barca.planner import hashing
 from barca.planner.checks import Gate, gate_of, since_failure
+from barca.planner.covering import covered_by_default
 from barca.planner.earlier import (
     compare_with_previous,
     last_success_if_current,
+    result_of_repeated_query,
     standing_record,
     token_of_equal_previous,
 )
-from barca.planner.evidence import FILE, FOLDER, GLOB
 from barca.planner.known import Known
 from barca.planner.lookup import Why, differences, newest_match
 from barca.planner.nodes import Mode
@@ -370,6 +371,8 @@ class Plan:
             adopted.result if adopted else hashing.result_id(step.run_hash, tokens, outcome.reads, content)
         )
         record = step.new_record(tokens, result, outcome)
+        if table.results and outcome.reads and node.kind == "asset" and not adopted:
+            record.result = result_of_repeated_query(table, record, self.known) or result
         if adopted:
             record.accepted, record.inherited_token = True, adopted.inherited_token
         elif node.cutoff and table.results:
@@ -397,9 +400,9 @@ class Plan:
         stamp, table.record = (table.stamp(step.index), None) if node.dimensions else (BLANK, record)
         watched = "" if node.kind == "task" else " ".join(reads)
         table.sheet.put(step.index, stamp, record.token(node.kind == "sensor"), record.id, watched)
-        if node.kind == "sensor" and reads and reads[0]:
-            table.sensed.update(
-                name for kind, name, _ in self.known.reads(reads[0]).items if kind in (FILE, FOLDER, GLOB)
+        if node.kind == "sensor" and reads and not node.dimensions:
+            table.sensed = covered_by_default(
+                i for each in filter(None, reads) for i in self.known.reads(each).items
             )
         del table.steps[step.index]
         if table.failures:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from barca.planner import hashing
+from barca.planner.covering import Cover
 from barca.planner.keys import UNPARTITIONED, Keys
 from barca.planner.known import Listing
 from barca.planner.nodes import Edge, Mode
@@ -163,7 +164,8 @@ class Table:
         self.awaiting_end: list[Table] = []
         self.results = 0  # how many the ledger should hold, if no other run adds any
         self.sensors: frozenset[Table] = frozenset()  # above it
-        self.sensed: set[str] = set()  # for a sensor: what it read, and so speaks for
+        self.sensed: set[str] = set()  # for a sensor: what it covers by default
+        self.cover: Cover | None = None  # what the sensors above it cover, once that is known
         self.may_hold_code = wiring.may_hold_code
         self.parts, self.definition = wiring.parts, wiring.definition
         if env:

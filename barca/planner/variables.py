@@ -39,6 +39,9 @@ _SETTINGS_LIBRARY = re.compile(
     r"|collections|starlette\.config)(\.|$)"
 )
 _PLACEHOLDER = re.compile(r"[$%{][({ ]*(?:env\.)?([A-Z][A-Z0-9_]+)\b")
+_IN_A_PROGRAM = (
+    r"""\$[({]?([A-Za-z_]\w*)|(?i:(?:getenv|env_var|environ(?:\.get)?|printenv|\benv))[ ({\[."':]{1,4}(\w+)"""
+)
 _MAX_WORD, _MAX_TEMPLATE = 60, 256 * 1024
 UNSET = "unset"
 
@@ -87,13 +90,28 @@ def vocabulary(words: frozenset[str]) -> str:
     return ",".join(sorted({word.lower() for word in words if 1 < len(word) <= _MAX_WORD}))
 
 
-def placeholders_in(path: str) -> list[str]:
-    """The variables that a template could take from a copy of the environment, as in `{REGION}`."""
+def named_in(path: str, is_program: bool) -> list[str]:
+    """The variables that a template could take from a copy of the environment, as in `{REGION}`.
+
+    A file that a child process read `is_program`, and may also name them as `env_var('REGION')` does.
+    """
     if not os.path.isfile(path) or os.path.getsize(path) > _MAX_TEMPLATE or not os.access(path, os.R_OK):
         return []
     with open(path, encoding="utf-8", errors="replace") as file:
         text = file.read()
-    return [] if "\0" in text else list(filter(counts, _PLACEHOLDER.findall(text)))
+    if "\0" in text:
+        return []
+    found = _PLACEHOLDER.findall(text)
+    if is_program:
+        found += map("".join, re.findall(_IN_A_PROGRAM, text))
+        found += re.findall(r"""["']([A-Z][A-Z0-9_]+)["']""", text) if re.search("(?i)env", text) else ()
+    return list(filter(counts, found))
+
+
+def time_zone(environ: Mapping[str, str]) -> str:
+    """The name of the local time zone: `TZ`, or else the system's."""
+    system = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
+    return environ.get("TZ", system).removeprefix(":").removeprefix("Etc/") or "UTC"
 
 
 def named_by(words: str, environ: Mapping[str, str]) -> list[str]:

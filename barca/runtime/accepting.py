@@ -165,7 +165,7 @@ class _Adopter:
             chain.append((each, reads := cache.reads(each)))
             each = reads.earlier
         for each, reads in reversed(chain):
-            items = tuple((kind, name, cache.fingerprints.take(kind, name)) for kind, name, _ in reads.items)
+            items = tuple((*item[:2], cache.fingerprints.retake(*item)) for item in reads.items)
             fresh = Reads(items, retaken[reads.earlier])
             retaken[each] = reads_id(fresh)
             cache.ledger.new_reads[retaken[each]] = fresh

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from barca.tracking import monitor
+
 LOGICAL_CPUS = 1024
 """Ample, so that one run never blocks another. Barca admits steps against each run's own capacity."""
 SAFE_ENVIRONMENT = {
@@ -134,6 +136,7 @@ def become_worker(argv: list[str]) -> None:
     """Turn this process into the worker that Ray asked for. Does not return."""
     from ray._private.workers import default_worker
 
+    monitor.split(reaps=False)
     private: Any = default_worker
     _, worker = private.initialize_default_worker([a for a in argv if not a.startswith("--language")])
     worker.main_loop()

@@ -12,8 +12,10 @@ from msgspec import Struct
 
 from barca.config import Settings
 from barca.planner.code.reach import Code
+from barca.planner.covering import Cover
 from barca.planner.evidence import Digests
 from barca.planner.nodes import Edge
+from barca.planner.outputs import Write
 from barca.planner.records import Artifact, Outcome, Reads
 from barca.planner.snapshot import Snapshot
 
@@ -53,7 +55,7 @@ class NodeSpec(Struct):
     batched: bool
     compares_value: bool
     code: Code
-    spoken_for: frozenset[str]
+    cover: Cover
     untaken: tuple[str, ...] = ()  # the dimensions for which a check has no parameter
     isolated: bool = False
 
@@ -146,6 +148,7 @@ class Result(Struct, tag=2, array_like=True, gc=False):
     returned: bytes = b""  # by a branch
     libraries: list[str] = []  # table libraries that it used
     raised: bytes = b""  # the exception, for a Python caller
+    writes: list[Write] = []
 
 
 class FanOut(Struct, tag=3, array_like=True):
@@ -155,10 +158,11 @@ class FanOut(Struct, tag=3, array_like=True):
 
 
 class Seen(Struct, tag=4, array_like=True):
-    """A Ray task that a step of this node started is about to read these, and waits for an answer."""
+    """A Ray task that a step of this node started is about to return, and waits for an answer."""
 
     node: int
-    reads: Reads
+    ids: list[str]  # of what it has read and written
+    evidence: Result
 
 
 class Waiting(Struct, tag=8, array_like=True):

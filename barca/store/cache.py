@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from barca.errors import UsageError
-from barca.planner.evidence import Digests, Evidence, Fingerprints
+from barca.planner.changes import Evidence
+from barca.planner.evidence import Digests, Fingerprints
 from barca.planner.keys import Keys, checked_keys
 from barca.planner.known import Listing, Need
 from barca.planner.nodes import Expression, Node
@@ -42,7 +43,7 @@ class Cache:
         self._replica: Replica | None = None
         self._overruled: set[str] = set()  # checks that, since the last commit, failed where they had passed
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
-        self.evidence = Evidence(self.fingerprints, ledger.reads)
+        self.evidence = Evidence(self.fingerprints, ledger.reads, ledger.written_files)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
         self.reads, self.definition, self.failures = ledger.reads, ledger.definition, ledger.failures
         self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
@@ -116,6 +117,7 @@ class Cache:
 
     def commit(self, sheets: list[tuple[Table, str]] | None = None) -> None:
         self.ledger.new_digests |= self.fingerprints.learned
+        self.ledger.written_files.commit()
         with self.ledger.writing() as transaction:
             self.ledger.commit(transaction)
             self.usage.commit(transaction)

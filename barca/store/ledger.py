@@ -38,6 +38,7 @@ from barca.store.journal import DERIVED, Journalled
 from barca.store.locks import Locks
 from barca.store.logs import Log, chunk_key
 from barca.store.runs import Run
+from barca.store.written_files import WrittenFiles
 
 MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
@@ -65,6 +66,7 @@ class Ledger:
         self.new_digests: Digests = {}
         self.new_identities: dict[bytes, bytes] = {}
         self.log = Log()
+        self.written_files = WrittenFiles(root)
         self.identity = b""
         self.is_new = False  # this command created it
         self.changed = False  # by this command, since the last export
@@ -82,6 +84,7 @@ class Ledger:
             self._open(create=False)
 
     def close(self) -> None:
+        self.written_files.close()
         if self._environment:
             self._environment.close()
         if self._locks:

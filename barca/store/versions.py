@@ -18,7 +18,7 @@ from typing import Any
 
 from barca.config import load_settings
 from barca.errors import BarcaError
-from barca.planner.evidence import FILE, Fingerprints
+from barca.planner.evidence import CODE, Fingerprints
 from barca.redaction import redact
 from barca.remote_settings import PROTOCOLS, Access
 from barca.store.remote import connections
@@ -58,9 +58,9 @@ def _local(pattern: str, fingerprints: Fingerprints) -> dict[str, str]:
         folder = _fixed_folder(pattern)
         parts = pattern.removeprefix(folder).split("/")
     os.scandir(folder or ".").close()
-    found, here = {}, os.getcwd()
-    for path in sorted(set(_matching_files(folder, parts))):
-        version = fingerprints.take(FILE, os.path.join(here, path))
+    found, here, paths = {}, os.getcwd(), sorted(set(_matching_files(folder, parts)))
+    examined = fingerprints.examine([(CODE, os.path.join(here, path)) for path in paths])  # always by content
+    for path, (version, _) in zip(paths, examined, strict=True):
         if version == "unreadable":
             raise OSError(f"file_versions() cannot read {path}. Make it readable, or narrow the pattern.")
         if version not in ("absent", "folder", "special"):

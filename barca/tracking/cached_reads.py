@@ -9,6 +9,7 @@ import functools
 import gc
 import sys
 import threading
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -31,14 +32,15 @@ class Holder(NamedTuple):
     place: Place
     by_call: bool = False  # a function that was running, which holds only if it remembers
 
-    def serves(self, code: Code) -> bool:
-        if self.place not in code.places:
-            return code.loads_code
-        return not self.by_call or self.place in code.remembering
-
 
 UNPLANNED = Holder(("", 0))
 """Stands for all code that the planner did not see being imported."""
+_PROCESS = "a child process"
+
+
+def process_holder(pid: int) -> Holder:
+    """A process that outlives the step keeps what it read, for each later step during which it runs."""
+    return Holder((_PROCESS, pid))
 
 
 class Global(NamedTuple):
@@ -70,9 +72,54 @@ class Holders:
         self._module_names = frozenset(snapshot.modules)
         self._statements: dict[str, tuple[list[int], dict[int, list[str]]]] = {}
         self._library_caches: dict[Place, Any] = {}
-        self._misses: dict[Place, int] = {}
-        self._scanned: dict[str, int] = {}
+        self._misses: dict[Place, tuple[int, int]] = {}
+        self._scanned: dict[str, tuple[int, int]] = {}
+        self._memories: dict[Place, object] = {}
+        self._cpu_times: dict[int, int | None] = {}  # of the processes that hold reads, as the step began
         self.unplanned: set[str] = set()
+
+    def serves(self, holder: Holder, code: Code) -> bool:
+        path, number = holder.place
+        if path == _PROCESS:
+            return number in self._cpu_times and _cpu_time(number) != self._cpu_times[number]
+        if holder.place not in code.places:
+            return code.loads_code
+        return not holder.by_call or holder.place in code.remembering
+
+    def note_processes(self) -> None:
+        """Call this as a step begins, to tell later which of the processes it has used."""
+        if self._cpu_times:
+            times = {pid: _cpu_time(pid) for pid in self._cpu_times}
+            self._cpu_times = {pid: used for pid, used in times.items() if used is not None}
+
+    def filled(self, code: Code) -> Iterator[Holder]:
+        """The helpers of this step that may have remembered something since the last call."""
+        # Another thread may be inside a helper that has yet to store what it has read.
+        in_threads = any(
+            frame.f_code.co_filename in self._files
+            for thread, top in sys._current_frames().items()
+            if thread != threading.get_ident()
+            for frame in _stack(top)
+        )
+        for place in code.remembering:
+            before, now = self._memories.get(place), [self._memory(each) for each in self._bound_by(place)]
+            self._memories[place] = now
+            if now != before or None in now or in_threads:
+                yield Holder(place, by_call=True)
+
+    def _memory(self, value: Any) -> object:
+        """What differs once a helper has remembered more, or None if that cannot be told."""
+        if type(value) is _Cache:
+            _, misses, limit, size = value.cache_info()
+            return misses if size == limit else size
+        if (
+            type(value) is not FunctionType
+            or value.__closure__
+            or value.__code__.co_filename not in self._files
+        ):
+            return None
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        return [self._state(each) for each in (value, *(value.__defaults__ or ()), *named)]
 
     def on_stack(self, code: Code) -> tuple[list[Suspect], bool]:
         """Who may keep a read made now, and whether it is made by an import."""
@@ -103,7 +150,11 @@ class Holders:
         objects: dict[int, list[Suspect]] = {}
         for suspect in suspects:
             if isinstance(suspect, Holder):
-                yield suspect, suspect
+                path, pid = suspect.place
+                if path == _PROCESS and (used := _cpu_time(pid)) is not None:
+                    self._cpu_times.setdefault(pid, used)
+                if path != _PROCESS or pid in self._cpu_times:
+                    yield suspect, suspect
             elif suspect == _IN_A_LIBRARY_CACHE:
                 yield from ((suspect, Holder(place)) for place in self._filled_library_caches())
             elif isinstance(suspect, Owner):
@@ -126,14 +177,15 @@ class Holders:
     def _filled_library_caches(self) -> Iterator[Place]:
         """The caches around a library's function that have missed since the last look."""
         for path in self._files:
-            if (size := len(self._namespace(path))) != self._scanned.get(path, 0):
+            namespace = self._namespace(path)
+            if namespace and (size := (id(namespace), len(namespace))) != self._scanned.get(path):
                 self._scanned[path] = size
                 for line in self._lines(path)[0]:
                     for value in self._bound_by((path, line)):
                         if type(value) is _Cache and value.__module__ not in self._module_names:
                             self._library_caches[path, line] = value
         for place, cache in self._library_caches.items():
-            if (misses := cache.cache_info().misses) != self._misses.get(place, 0):
+            if (misses := (id(cache), cache.cache_info().misses)) != self._misses.get(place, (id(cache), 0)):
                 self._misses[place] = misses
                 yield place
 
@@ -185,6 +237,14 @@ class Holders:
     def _place(self, path: str, line: int) -> Place:
         starts = self._lines(path)[0]
         return path, starts[max(bisect_right(starts, line) - 1, 0)]
+
+
+def _cpu_time(pid: int) -> int | None:
+    """In nanoseconds, from the clock that Linux has for each process. None once it has ended."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)
+    except OSError:
+        return None
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

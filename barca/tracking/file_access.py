@@ -1,112 +1,254 @@
-"""One step's files: how each was when first read, and whether that still stands when the step ends.
+"""One step's files: how each was when first used, and what that amounts to when the step ends.
 
-What the step wrote does not count. What someone else changed meanwhile is `UNKNOWN`, even if it was
-changed back, since a lazy reader may have seen either version.
+A file that the step wrote is its output, and not something that it read. What someone else changed
+meanwhile is `UNKNOWN`, even if it was changed back, since a lazy reader may have seen either version.
 """
 
+import gc
 import os
+import re
 import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
+import barca
+from barca.planner import evidence, outputs, paths
 from barca.planner.code.packages import is_installed_path
-from barca.planner.evidence import FILE, FOLDER, GLOB, IGNORED_FOLDERS, JOURNALS, UNKNOWN, Fingerprints, Item
+from barca.planner.evidence import FILE, OUTPUT, UNKNOWN, Fingerprints, Item, State
+from barca.planner.paths import IGNORED_FOLDERS, JOURNALS
 from barca.planner.snapshot import Snapshot
 from barca.tracking.hooks import report
 
+_CURRENT_COMMIT = re.compile(r"(^|/)\.git/(worktrees/[^/]+/)?(HEAD|packed-refs|refs/(heads|tags)/.+)$")
+_WORKING_FILES = ("-shm", "-journal")
+"""What SQLite keeps beside a database only while it is using it."""
+_LISTINGS = (evidence.FOLDER, evidence.GLOB, evidence.NAMES, evidence.TREE)
+_MAX_NAMES_LOOKED_FOR = 100
+_CLOCK_TICK = 0.02
 
-class Territory:
-    """Where Barca watches: the project, what it links to, and first-party packages elsewhere."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+class WatchedPaths:
+    """Gives each path the name under which it is evidence: relative in the project, and else absolute."""
+
+    def __init__(self, snapshot: Snapshot, environ: Mapping[str, str], own_folders: Iterable[str]) -> None:
         self.root = os.path.join(snapshot.root, "")
         packages = [folder for name, (_, folder) in snapshot.modules.items() if folder and "." not in name]
-        self._roots = (self.root, *(folder + os.sep for folder in packages))
-        self._links = {os.path.realpath(root) + os.sep: root for root in self._roots[1:]}
+        self.first_party = (self.root, *(folder + os.sep for folder in packages))
+        self._environ, self._own_folders = environ, (os.path.dirname(barca.__file__), *own_folders)
+        self._links: dict[str, str] = {}
+        self._unwatched: tuple[str, ...] = ()
         environment = os.path.join(os.path.realpath(sys.prefix), "")
         self._environment = () if self.root.startswith(environment) else (environment,)
 
+    def prefixes(self) -> tuple[list[str], list[str]]:
+        """How watched paths start, and how any others start that are not."""
+        if not self._unwatched:
+            own = (os.path.join(each, "") for each in self._own_folders)
+            self._unwatched = (*paths.unwatched_prefixes(self._environ), *own)
+        return list(self.first_party), list(self._unwatched)
+
     def name(self, path: str) -> str | None:
-        """The name under which a path is evidence, or None for one that is not watched."""
-        if is_installed_path(path) or "\0" in path:
+        """None for a path that is not watched."""
+        if "\0" in path or is_installed_path(path):
             return None
-        full = os.path.join(os.path.abspath(path), "")
-        if not full.startswith(self._roots) or ".." in path.split(os.sep):
-            full = self._resolved(path, full)
-        if not full.startswith(self._roots) or full.startswith(self._environment) or is_installed_path(full):
+        if path[:1] != "/" or "/." in path or "//" in path or path[-1] == "/":
+            before, climbs, after = f"{path}/".rpartition("../")  # what `..` leads to depends on links
+            climbs = climbs if before[-1:] in ("", "/") else ""
+            path = os.path.abspath(f"{os.path.realpath(before + climbs)}/{after}" if climbs else path)
+            if is_installed_path(path):
+                return None
+        if not (full := path + "/").startswith(self.first_party):
+            for target, link in list(self._links.items()):
+                if full.startswith(target):
+                    return self.name(link + full.removeprefix(target))
+            if full.startswith(self._unwatched or tuple(self.prefixes()[1])):
+                return None
+        if full.startswith(self._environment) or path.endswith(_WORKING_FILES):
             return None
-        name = full.removeprefix(self.root)[:-1] or "."
-        return name if IGNORED_FOLDERS.isdisjoint(name.split(os.sep)) else None
+        name = full.removeprefix(self.root)[:-1] or ("." if full == self.root else "/")
+        if not name.isascii():
+            name.encode()  # one that is no text cannot be recorded, which makes the result unreusable
+        return name if IGNORED_FOLDERS.isdisjoint(name.split("/")) or _CURRENT_COMMIT.search(name) else None
 
     def is_environment(self, path: str) -> bool:
         return is_installed_path(path) or os.path.join(path, "").startswith(self._environment)
 
+    def is_above_the_project(self, name: str) -> bool:
+        return name == "." or self.root.startswith(os.path.join(name, ""))
+
     def follow(self, name: str) -> None:
-        """Code that resolves a link goes on to read its target, which keeps the link's name."""
-        path = os.path.join(self.root, name)
-        if os.path.islink(path):
+        """Code that resolves a project's link goes on to read its target, which keeps the link's name."""
+        if name[0] != "/" and os.path.islink(path := self.root + name):
             self._links[os.path.realpath(path) + os.sep] = path + os.sep
 
-    def _resolved(self, path: str, full: str) -> str:
-        real = os.path.join(os.path.realpath(path), "")
-        if real.startswith(self._roots):
-            return real
-        for target, link in list(self._links.items()):
-            if real.startswith(target):
-                return link + real.removeprefix(target)
-        return real if full.startswith(self._roots) and not os.path.exists(full[:-1]) else full
+
+class Opening(NamedTuple):
+    """When a file was first opened for writing, and its signature just before."""
+
+    signature: str
+    time: float
 
 
-class Sightings:
+class StepFiles:
     def __init__(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints
-        self._states: dict[Item, dict[str, str]] = {}
-        self.first: dict[Item, str] = {}
-        self.written: set[str] = set()
+        self._states: dict[Item, State] = {}
+        self.first: dict[Item, str] = {}  # the fingerprints that were taken at once
+        self.written: dict[str, Opening] = {}
+        self.updatable: dict[str, Opening] = {}  # opened in a way that does not say whether it is written
         self.databases: set[str] = set()
+        self.folders: set[str] = set()  # that it made, or made sure of
+        self.filled: set[str] = set()  # written, and maybe folders whose files were not reported
+        self._read: set[str] = set()  # whose content it read, before or after writing them
+        self._extended: set[str] = set()  # written, and still holding something of what they had
+        self.logs: set[str] = set()
 
-    def see(self, item: Item) -> None:
-        if item not in self.first:
-            self._states[item] = self._fingerprints.state(*item)
-            self.first[item] = self._fingerprints.take(*item)
+    def see(
+        self, item: Item, state: State | None = None, take: Callable[[str, str], str | None] | None = None
+    ) -> None:
+        """Note an item's state, which the monitor may have taken already. `take` may fingerprint it now."""
+        if item not in self._states:
+            self._states[item] = self._fingerprints.state(*item) if state is None else state
+            if take and (fingerprint := take(*item)) is not None:
+                self.first[item] = fingerprint
+
+    def see_read(self, name: str) -> None:
+        self._read.add(name)
+        if name not in self.written:
+            self._extended.add(name)
+
+    def see_written(self, name: str, opening: Opening | None, extends: bool) -> None:
+        if name not in self.written:
+            self.written[name] = self.opening(name, opening)
+            if extends:
+                self._extended.add(name)
+
+    def opening(self, name: str, known: Opening | None = None) -> Opening:
+        return self.updatable.get(name) or known or Opening(self._fingerprints.signature(name), time.time())
+
+    def see_updatable(self, name: str, opening: Opening | None = None) -> None:
+        if name not in self.written and name not in self.updatable:
+            self.updatable[name] = opening = self.opening(name, opening)
+            self.see((FILE, name), {name: opening.signature})
+            if opening.signature:
+                self.see_read(name)
 
     def see_database(self, name: str) -> list[Item]:
-        items = files_of(name)
-        for item in items:
-            self.see(item)
         self.databases.add(name)
+        for _, each in (items := files_of(name)):
+            self.see_updatable(each)
         return items
 
-    def settle_databases(self) -> None:
-        """Opening a database does not say whether it will be written. A change and the SQL run do."""
-        if report.QUERIED in report.activity and report.MODIFIED not in report.activity:
+    def settle_updates(self) -> None:
+        """Work out which of the files that were opened for both reading and writing the step has written."""
+        if not self.updatable:
             return
-        for items in map(files_of, list(self.databases)):
-            if any(
-                self._moved(item) and self._fingerprints.take(*item) != self.first[item] for item in items
-            ):
-                self.written.update(name for _, name in items)
+        signature = self._fingerprints.signature
+        journals = [name for name in self.updatable if name.endswith(JOURNALS)]
+        if any(map(signature, journals)):
+            gc.collect()  # a connection that nothing refers to may have yet to close, and to change its file
+        changed = {
+            name
+            for name, opening in self.updatable.items()
+            if signature(name) != opening.signature or not (opening.signature or name.endswith(JOURNALS))
+        }
+        only_queried = report.activity == {report.QUERIED}
+        for name in changed:
+            database = paths.database_of(name)
+            if database not in self.databases:
+                self.written[name] = self.updatable[name]
+                continue
+            files = [each for _, each in files_of(database)]
+            # Whoever opens a database next applies the journal that the last one left.
+            applied = any(self.opening(each).signature and not signature(each) for each in files[1:])
+            if applied or not only_queried or not self.opening(database).signature:
+                self.written.update({each: self.opening(each) for each in files if each not in self.written})
 
     def is_output(self, item: Item) -> bool:
-        return item[0] not in (FOLDER, GLOB) and item[1] in self.written
+        kind, name = item
+        if kind not in _LISTINGS and (
+            name in self.written or (kind == evidence.PATH and name in self.folders)
+        ):
+            return True
+        return bool(self.written) and name[:1] == "/" and self._is_scratch(name)
 
-    def confirmed(self, item: Item) -> str:
-        """The fingerprint to record, for something that is not the step's output."""
-        if item not in self.first:
-            return UNKNOWN
-        moved = self._moved(item)
-        if not moved:
-            return self.first[item]
-        now = self._fingerprints.take(*item)
-        # A child process or a database engine may rewrite a file as it was, and report nothing.
-        rewritten = report.SPAWNED in report.activity or item[1] in self.databases
-        if rewritten and now == self.first[item]:
-            return now
-        # A listing that gained or lost only the step's own output is taken as the step left it.
-        return now if all(map(self._is_written, moved)) else UNKNOWN
+    def confirmed(self, items: list[Item], is_watched_coarsely: bool) -> dict[Item, str]:
+        """The fingerprints to record, for things on disk that are not the step's output."""
+        found, examined = dict.fromkeys(items, UNKNOWN), []
+        for item in items:
+            if item in self.first and self._fingerprints.state(*item) == self._states[item]:
+                found[item] = self.first[item]
+            elif item in self._states:
+                examined.append(item)
+        for item, (now, state) in zip(examined, self._fingerprints.examine(examined), strict=True):
+            if (
+                state == self._states[item]
+                # A process that nothing watched may have written a file again as it was.
+                or (is_watched_coarsely and now == self.first.get(item))
+                # A listing that gained or lost only the step's own output is taken as the step left it.
+                or all(self._is_written(name) for name, _ in state.items() ^ self._states[item].items())
+            ):
+                found[item] = now
+        return found
 
-    def _moved(self, item: Item) -> set[str]:
-        return {name for name, _ in self._states[item].items() ^ self._fingerprints.state(*item).items()}
+    def writes(
+        self, writer: str, is_named: Callable[[str, bool], bool], needs_all: bool, skipped: set[str]
+    ) -> Iterator[tuple[outputs.Write, str]]:
+        """Each file that the step has left, with its role.
+
+        `is_named(text, whole)` says whether the result has this text, or a string that ends in it.
+        """
+        since = min(opening.time for opening in self.written.values()) - _CLOCK_TICK
+        for name in self.filled - skipped:
+            self._add_files_in(name, since)
+        names = [name for name in self.written if name not in skipped]
+        named = _named(names, is_named, self._fingerprints.root)
+        names = [name for name in names if name in named or not self._is_log_or_scratch(name)]
+        examined = self._fingerprints.examine([(OUTPUT, name) for name in names])
+        ended, present = (
+            time.time(),
+            {name for name, (_, state) in zip(names, examined, strict=True) if state[name]},
+        )
+        for name, (left, state) in zip(names, examined, strict=True):
+            before, started = self.written[name]
+            if before or paths.database_of(name) in present or name in present:
+                is_needed = needs_all or name in self._read or paths.database_of(name) in self.databases
+                role = outputs.NAMED if name in named else outputs.NEEDED if is_needed else outputs.INCIDENTAL
+                replaces = bool(before) and (name not in self._extended or not state[name])
+                span = outputs.Span(started, ended, before, state[name], left)
+                yield outputs.Write(name, writer, span, replaces and not name.endswith(JOURNALS)), role
+
+    def _add_files_in(self, name: str, since: float) -> None:
+        """Those that were moved there with their folder, or that a library wrote there itself."""
+        opening, path = self.written[name], self._fingerprints.path(name)
+        for folder, _, files in os.walk(path):
+            for each in files:
+                inside = name + os.path.join(folder, each).removeprefix(path)
+                if inside not in self.written and os.lstat(os.path.join(folder, each)).st_ctime > since:
+                    self.written[inside] = Opening("", opening.time)
+
+    def _is_log_or_scratch(self, name: str) -> bool:
+        return name in self.logs or paths.is_log(name) or (name[:1] == "/" and self._is_scratch(name))
+
+    def _is_scratch(self, name: str) -> bool:
+        """Whether it is in, or is, something that the step made up a name for in the temporary folder."""
+        for folder in {tempfile.gettempdir() + "/", "/tmp/"}:
+            top = folder + name.removeprefix(folder).partition("/")[0]
+            if name.startswith(folder) and top in self.written and not self.written[top].signature:
+                try:
+                    return (
+                        bool(re.search(r"\d{4}", os.path.basename(top))) or not os.lstat(top).st_mode & 0o077
+                    )
+                except OSError:
+                    return True
+        return False
 
     def _is_written(self, name: str) -> bool:
+        name = name.rstrip("/")
+        if name in self.folders or name.endswith(_WORKING_FILES) or name in self.updatable:
+            return name not in self.updatable or name in self.written or name.endswith(JOURNALS)
         while name not in self.written and name != os.path.dirname(name):
             name = os.path.dirname(name)
         return name in self.written
@@ -114,3 +256,14 @@ class Sightings:
 
 def files_of(database: str) -> list[Item]:
     return [(FILE, database + suffix) for suffix in ("", *JOURNALS)]
+
+
+def _named(names: list[str], is_named: Callable[[str, bool], bool], root: str) -> set[str]:
+    """The files of which the result has the name, or that of a folder. A sample decides for a great many."""
+    sample = names[:_MAX_NAMES_LOOKED_FOR]
+    found = {name for name in sample if is_named(os.path.basename(name), False)}
+    folders = {name[:end] for name in sample for end, letter in enumerate(name) if letter == "/" and end}
+    inner = (folder for folder in folders if not f"{root}/".startswith(f"{folder}/"))
+    starts = tuple(f"{folder}/" for folder in inner if is_named(os.path.basename(folder), True))
+    rest = names[_MAX_NAMES_LOOKED_FOR:] if found else ()
+    return {*found, *rest, *(name for name in names if name.startswith(starts))}

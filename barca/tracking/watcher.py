@@ -1,391 +1,256 @@
-"""Turning what the hooks report into a step's evidence.
+"""Turning what was recorded of a step into its evidence.
 
-Inside the project Barca watches: each file, listing, pattern and variable is fingerprinted when it
-is first read (see `sightings`). What a holder read earlier in this worker (see `holders`) counts for
-every step that the holder serves. A holder's reads form a chain, so that each is recorded once.
+Barca watches code, packages, files and environment variables, whoever reads them. A step depends on
+what it read itself, and on what the holders that serve it read earlier in this worker: see `cached_reads`.
 """
 
-import ast
-import glob
 import os
-import sys
-import time
-from collections.abc import Callable, Iterable
-from types import FrameType
-from typing import Protocol
+from collections.abc import Iterable
 
-from barca.planner import evidence, variables
+from barca.planner import evidence, outputs, variables
 from barca.planner.code.reach import Code
-from barca.planner.evidence import CODE, FILE, GLOB, PACKAGE, UNKNOWN, VARIABLE, Digests, Fingerprints, Item
-from barca.planner.hashing import bytes_digest
-from barca.planner.records import Reads
+from barca.planner.evidence import CODE, FILE, PACKAGE, UNKNOWN, VARIABLE, Digests, Item
+from barca.planner.hashing import digest
 from barca.planner.snapshot import Snapshot
-from barca.tracking import hooks, importing
-from barca.tracking.cached_reads import UNPLANNED, Holder, Holders, Suspect
-from barca.tracking.file_access import Sightings, Territory, files_of
-from barca.tracking.importing import is_users
+from barca.store.values import Packed
+from barca.tracking import hooks, kernel
+from barca.tracking.cached_reads import UNPLANNED, Holder
+from barca.tracking.file_access import files_of
+from barca.tracking.hooks import report
+from barca.tracking.inherited_reads import HeldReads, ReadIds
+from barca.tracking.recording import (
+    BRANCH,
+    BY_CHILD,
+    BY_LIBRARY,
+    BY_NAME,
+    COPIED,
+    HINTS,
+    SPAWNED,
+    Recorder,
+    Watched,
+)
+from barca.tracking.unobserved import NodeTraits, PackageChanges
 
-_PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
-_BARCA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_DATABASES = (".db", ".db3", ".ddb", ".duckdb", ".sqlite", ".sqlite3")
-_RECHECK_SPACING = 10
-"""Checking a holder's files again may take one part in this many of a worker's time."""
-
-# Hints: what they amount to depends on the step that inherits them.
-COPIED: Item = ("copied the environment", "")
-BY_LIBRARY, _BRANCH = "variable read by a library", "reads of a branch"
-_BY_NAME: Item = ("a library reached project code by its name", "")
-_HINTS = (COPIED[0], _BY_NAME[0], BY_LIBRARY, _BRANCH)
-
-
-class Watched(Protocol):
-    """What the watcher needs to know of a step's node."""
-
-    kind: str
-    code: Code
-    spoken_for: frozenset[str]
+_TIME_ZONE = (VARIABLE, "TZ")
 
 
-class _Held:
-    def __init__(self) -> None:
-        self.chain = ""  # the id of `reads`
-        self.reads: dict[Item, str] = {}
-        self.hints: set[Item] = set()
-        self.databases: set[str] = set()
-        self.is_connection = False
-        self.recheck_at = 0.0
-
-
-class Watcher:
-    """A `hooks.Listener`, for one step at a time."""
-
-    def __init__(self, snapshot: Snapshot, environ: dict[str, str], digests: Digests) -> None:
-        self._snapshot, self._environ = snapshot, environ
-        self._territory, self._holders = Territory(snapshot), Holders(snapshot)
-        self.fingerprints = Fingerprints(snapshot.root, environ, digests.get)
-        self.unsent: dict[str, Reads] = {}
-        self._sent: set[str] = set()
-        self._held: dict[Holder, _Held] = {}
-        self._loaded: dict[str, str] = {}  # the digest of each first-party file as it was imported
-        self._dotenv_files: set[Item] = set()
-        self._unplanned_serves_all = self._missed = False
-        self._spec: Watched | None = None
-        self._sightings = Sightings(self.fingerprints)
-        self._own: set[Item] = set()
-        self._suspected: dict[Suspect, set[Item]] = {}
-        self._made_by_holders: set[str] = set()
-        self.on_read: Callable[[Item], None] | None = None  # takes them in place of the step
-        importing.watch(self._imported, self._not_found)
-
-    @property
-    def written(self) -> set[str]:
-        return self._sightings.written
+class Watcher(Recorder):
+    def __init__(
+        self, snapshot: Snapshot, environ: dict[str, str], digests: Digests, own_folders: Iterable[str] = ()
+    ) -> None:
+        """`own_folders` are those that Barca or Ray use while a step runs."""
+        super().__init__(snapshot, environ, digests, own_folders)
+        self.ids = ReadIds(self._origin, self._places.first_party)
+        self.writes: list[outputs.Write] = []  # of the last step
+        self._held: dict[Holder, HeldReads] = {}
+        self._traits, self._package_changes = NodeTraits(snapshot), PackageChanges(snapshot)
+        self._results: list[Packed] = []
 
     @property
     def kind(self) -> str | None:
-        """Of the step that is running."""
+        """The kind of the step that is running."""
         return self._spec.kind if self._spec else None
 
-    def begin(self, spec: Watched) -> None:
-        self._sightings = Sightings(self.fingerprints)
-        self._own, self._suspected, self._made_by_holders = set(), {}, set()
-        hooks.report.activity.clear()
-        for held in self._serving(spec.code) if self._held else ():
-            for name in held.databases:  # a kept connection is used without being opened again
-                with hooks.paused():
-                    self._sightings.see_database(name)
-        self._spec = spec
+    @property
+    def has_written(self) -> bool:
+        """Whether the last step may have changed files."""
+        return bool(self._files.written) or self._ran_unwatched or self._is_watched_coarsely
 
-    def end(self) -> tuple[str, ...]:
-        """The ids of the step's reads: its own, then those it inherits."""
-        spec, self._spec = self._spec, None
+    def needs_fresh_worker(self, spec: Watched) -> bool:
+        """A task may need `sudo`, and a cached step cannot inherit what a task read unwatched."""
+        if spec.kind != "task":
+            return self._ran_unwatched
+        return self._kernel.is_on and os.geteuid() != 0 and self._traits.of(spec).may_start_programs
+
+    def begin(self, spec: Watched) -> None:
+        if self._is_used:
+            self._forget_step()
+        self._spec = spec
+        report.activity.clear()
+        traits = self._traits.of(spec)
+        if self._kernel.is_on or self._held or report.unhooked_code or traits.has_unhooked_package:
+            with hooks.paused():
+                self._holders.note_processes()
+                for held in self._serving(spec.code):
+                    for name in held.databases:  # a kept connection is used without being opened again
+                        self._files.see_database(name)
+                        self._is_used = True
+                if self._kernel.is_on:
+                    self._kernel.begin(spec.code)
+                elif traits.has_unhooked_package or self._may_use_unhooked_code(spec):
+                    self.unhooked()
+
+    def imported(self) -> None:
+        """The step's module has been imported, and its function is about to be called."""
+        if self._kernel.is_on:
+            with hooks.paused():
+                self._kernel.imported()
+
+    def returned(self, result: Packed) -> None:
+        self._results.append(result)
+
+    def end(self, keys: object = None) -> tuple[str, ...]:
+        """The ids of the step's reads: its own, then those it inherits. Call it with the hooks paused.
+
+        `keys` tell the step from the node's others.
+        """
+        spec, self.writes = self._spec, []
         assert spec
-        if not (self._own or self._suspected or self._held or self.written or self._missed):
-            return ()
         try:
-            return self._conclude(spec.code)
+            if self._kernel.has_accesses:
+                self._kernel.collect()
+            self._spec = None
+            ids = self._conclude(spec, keys) if self._is_used or self._held else ("",)
+            if implied := self._implied(spec):
+                ids += (self.ids.of(implied),)
+            return ids if any(ids) else ()
         except Exception:
             self.missed()
-            return (self._identify(evidence.MISSED),)
+            return (self.ids.of(evidence.MISSED),)
+        finally:
+            self._spec = None
+            self._kernel.end()
+            self._results.clear()
 
-    def taken_now(self, item: Item, code: Code) -> dict[Item, str]:
-        """The evidence that one read amounts to, where there is no end of a step to wait for."""
-        items = self._variables({item}, code, ()) if item[0] in _HINTS else [item]
-        return {
-            each: self._fingerprint(each) if each[0] == CODE else self.fingerprints.take(*each)
-            for each in items
-            if not self._sightings.is_output(each)
-        }
+    def _origin(self) -> str:
+        return self._here.take(*evidence.ORIGIN)
 
-    def missed(self) -> None:
-        """A holder may have kept the read, so nothing that this worker makes from now on can be reused."""
-        self._missed = True
+    def _may_use_unhooked_code(self, spec: Watched) -> bool:
+        """Where the kernel cannot watch, a step that uses no package is spared another's native library."""
+        uses_packages = self._traits.of(spec).packages or spec.code.loads_code
+        spared = set() if uses_packages or not self._kernel.is_refused else {report.IN_A_PACKAGE}
+        return bool(report.unhooked_code - spared)
 
-    def loaded(self, path: str, data: bytes) -> None:
-        """A first-party file is being imported."""
-        self._loaded[path] = bytes_digest(data)[:32]
-        file, item = self._snapshot.files.get(path), (CODE, path.removeprefix(self._territory.root))
-        if file and file.has_nodes:
-            return
-        items = [item]
-        if not file:
-            self._holders.unplanned.add(path)
-            items += filter(None, map(self._package, _imports(data)))
-            importing_now = False
-            for each in items:
-                importing_now = self._note(*each)
-            # Loaded in a way that the source does not show (a pickle, an entry point): any step may do so.
-            self._unplanned_serves_all |= not (importing_now or self._spec and self._spec.code.loads_code)
-        self._suspected.setdefault(UNPLANNED, set()).update(items)
+    @property
+    def _is_watched_coarsely(self) -> bool:
+        return (evidence.TREE, "") in self._own
 
-    def uses_package(self, module: str) -> None:
-        """The step gets an object of this package without importing it, as with a table input."""
-        if (
-            self._spec
-            and f"package {module}" not in self._spec.code.parts
-            and (item := self._package(module))
-        ):
-            self._own.add(item)
+    def _implied(self, spec: Watched) -> dict[Item, str]:
+        """What counts although nothing was seen to be read."""
+        traits, found = self._traits.of(spec), dict(evidence.MISSED) if self._missed else {}
+        if traits.uses_local_time:
+            found[_TIME_ZONE] = self._here.take(*_TIME_ZONE)
+        if traits.packages:
+            changed = self._package_changes.among(traits.packages, report.SPAWNED in report.activity)
+            found |= dict.fromkeys(((PACKAGE, name) for name in changed), UNKNOWN)
+        if spec.kind == "asset" and any(result.has_path(self._snapshot.root) for result in self._results):
+            found[evidence.ROOT] = self._snapshot.root
+        return found
 
-    def branched(self, ids: Iterable[str]) -> None:
-        for each in filter(None, ids):
-            self._note(_BRANCH, each)
-
-    def read(self, path: str) -> None:
-        if not (name := self._name(path)):
-            return
-        if variables.is_dotenv(name):
-            self._dotenv_files.add((evidence.DOTENV, name))
-            self._note(evidence.DOTENV, name)
-            return
-        for suffix in ("", *evidence.JOURNALS) if name.endswith(_DATABASES) else ("",):
-            self._note(FILE, name + suffix)
-
-    def opened(self, path: str) -> None:
-        if name := self._name(path):
-            for item in self._sightings.see_database(name):
-                self._note(*item)
-
-    def listed(self, path: str) -> None:
-        if name := self._name(path):
-            self._note(evidence.FOLDER, name)
-
-    def probed(self, path: str) -> None:
-        if (name := self._name(path)) and name != ".":
-            self._territory.follow(name)
-            self._note(evidence.PATH, name)
-
-    def sized(self, path: str) -> None:
-        if name := self._name(path):
-            self._note(evidence.SIZE, name)
-
-    def dated(self, path: str) -> None:
-        if name := self._name(path):
-            self._note(evidence.TIME, name)
-
-    def matched(self, pattern: str) -> None:
-        pattern = os.path.normpath(os.path.join(glob.escape(os.getcwd()), pattern))
-        root = self._territory.root
-        if pattern.startswith(glob.escape(root)):
-            pattern = root + pattern.removeprefix(glob.escape(root))
-        if name := self._name(pattern):
-            self._note(GLOB, name)
-
-    def wrote(self, path: str) -> None:
-        if (name := self._name(path)) and (spec := self._spec):
-            self.written.add(name)
-            if any(isinstance(each, Holder) for each in self._holders.on_stack(spec.code)[0]):
-                self._made_by_holders.add(name)
-
-    def mentioned(self, path: str) -> None:
-        """No evidence, since most such words are no paths."""
-
-    def variable(self, name: str) -> None:
-        if not self._spec:
-            return
-        if variables.counts(name):
-            self._note(VARIABLE if reads_for_the_user() else BY_LIBRARY, name)
-            if (
-                self._dotenv_files
-                and reads_for_the_user()
-                and os.environ.get(name) != self._environ.get(name)
-            ):
-                for item in list(self._dotenv_files):  # an earlier step may have loaded it
-                    self._note(*item)
-
-    def environment(self) -> None:
-        if self._spec and reads_for_the_user():
-            self._note(*COPIED)
-
-    def unpickled(self, name: str) -> None:
-        module, _, member = name.partition(":")
-        path = self._snapshot.modules.get(module, (None, None))[0]
-        if not (path and (spec := self._spec)):
-            return
-        label = path.removeprefix(self._territory.root)
-        is_kept = any(isinstance(each, Holder) for each in self._holders.on_stack(spec.code)[0])
-        if is_kept or f"helper {label}:{member}" not in spec.code.parts:
-            self._note(*_BY_NAME)
-            self._imported(module, path)
-
-    def _imported(self, module: str, path: str) -> None:
-        if path in self._loaded:
-            self._note(*_BY_NAME)
-            self._note(CODE, path.removeprefix(self._territory.root))
-        elif item := self._package(module):
-            self._note(*item)
-
-    def _not_found(self, module: str, paths: list[str]) -> None:
-        with hooks.paused():
-            self._imported(module, "")
-            for path in paths:
-                self.probed(path)
-
-    def _package(self, module: str) -> Item | None:
-        top = module.partition(".")[0]
-        known = top in sys.stdlib_module_names or top == "barca" or top in self._snapshot.modules
-        return None if known else (PACKAGE, top)
-
-    def _name(self, path: str) -> str | None:
-        return self._territory.name(path) if self._spec else None
-
-    def _note(self, kind: str, name: str) -> bool:
-        """Returns whether an import made the read."""
-        spec, item = self._spec, (kind, name)
-        if not spec:
-            return False
-        if self.on_read:
-            self.on_read(item)
-            return False
-        suspects, importing_now = self._holders.on_stack(spec.code)
-        if kind in evidence.ON_DISK:
-            spoken_for = kind in evidence.SPOKEN and name in spec.spoken_for
-            # These need no fingerprint, which spares reading a large file twice, unless a holder keeps them.
-            if not (spoken_for or self._sightings.is_output(item)) or any(
-                isinstance(each, Holder) for each in suspects
-            ):
-                self._sightings.see(item)
-        if not importing_now:
-            self._own.add(item)
-        for suspect in suspects:
-            self._suspected.setdefault(suspect, set()).add(item)
-        return importing_now
-
-    def _serving(self, code: Code) -> list[_Held]:
+    def _serving(self, code: Code) -> list[HeldReads]:
         everyone = UNPLANNED if self._unplanned_serves_all else None
-        return [held for holder, held in self._held.items() if holder == everyone or holder.serves(code)]
+        serves = self._holders.serves
+        return [held for holder, held in self._held.items() if holder == everyone or serves(holder, code)]
 
-    def _conclude(self, code: Code) -> tuple[str, ...]:
-        sightings = self._sightings
-        sightings.settle_databases()
+    def _conclude(self, spec: Watched, keys: object) -> tuple[str, ...]:
+        code, files = spec.code, self._files
+        if self._native.in_children or self._is_watched_coarsely:
+            self._end_joblib_workers()
+        if self._native.in_process or self._native.in_children:
+            self._native.simplify([self._own, *self._suspected.values()], files)
+        files.settle_updates()
         own = list(self._own)  # a thread that the step left running may still add to it
-        hints = {item for item in own if item[0] in _HINTS}
-        reads = self._inputs(item for item in own if item not in hints)
+        hints = {item for item in own if item[0] in HINTS}
+        reads = self._inputs(item for item in own if item[0] not in HINTS)
         for suspect, holder in self._holders.confirmed(list(self._suspected), code):
             self._hold(holder, list(self._suspected[suspect]), reads)
-        inherited = set()
-        for held in self._serving(code):
+        inherited, serving = set(), self._serving(code)
+        written = (
+            {
+                item
+                for name in files.written
+                for kind in evidence.ON_DISK
+                if files.is_output(item := (kind, name))
+            }
+            if self._held
+            else set()
+        )
+        if UNPLANNED in self._held and (BY_NAME in hints or any(BY_NAME in held.hints for held in serving)):
+            serving.append(self._held[UNPLANNED])
+        for held in serving:
             hints |= held.hints
-            inherited.add(self._inherit(held))
+            inherited.add(held.inherit(written))
             if held.is_connection:
-                files = (item for name in held.databases for item in files_of(name))
-                inherited.add(self._identify(self._inputs(files)))
-        if _BY_NAME in hints and UNPLANNED in self._held:
-            inherited.add(self._inherit(self._held[UNPLANNED]))
-            hints |= self._held[UNPLANNED].hints
-        inherited.update(name for kind, name in hints if kind == _BRANCH)
-        reads |= {item: self._fingerprint(item) for item in self._variables(hints, code, reads)}
-        if self.written:
-            reads[evidence.WROTE] = ""
-        if self._missed:
-            reads |= evidence.MISSED
-        ids = (self._identify(reads), *sorted(inherited - {""}))
-        return ids if any(ids) else ()
+                inherited.add(self.ids.of(self._inputs(i for name in held.databases for i in files_of(name))))
+                self._written_by_import.difference_update(
+                    i[1] for name in held.databases for i in files_of(name)
+                )
+        inherited.update(name for kind, name in hints if kind == BRANCH)
+        if SPAWNED in hints:
+            inherited.add(self.ids.of(self._variables(self._named_in(code))))
+        reads |= self._variables(self._hinted_variables(hints, code, reads))
+        if files.written and spec.kind == "asset":
+            reads |= self._outputs(digest(spec.module, spec.function, repr(keys))[:12])
+        return (self.ids.of(reads), *sorted(inherited - {""}))
+
+    def _end_joblib_workers(self) -> None:
+        if self._is_watched_coarsely or any(kind == FILE for kind, _ in self._native.in_children):
+            kernel.end_joblib_workers()
+
+    def _outputs(self, writer: str) -> dict[Item, str]:
+        """The step's outputs. A branch or a Ray task has no result here, and counts as returning None."""
+        results, found = self._results, {}
+
+        def is_named(text: str, whole: bool) -> bool:
+            return any(result.has_text(text, whole) for result in results)
+
+        returns_nothing = all(result.data == b"null" for result in results)
+        for write, role in self._files.writes(writer, is_named, returns_nothing, self._written_by_import):
+            self.writes.append(write)
+            found[evidence.OUTPUT, write.name] = str(outputs.Output(role, writer, write.span.left))
+        return found
 
     def _inputs(self, items: Iterable[Item]) -> dict[Item, str]:
-        return {item: self._fingerprint(item) for item in items if not self._sightings.is_output(item)}
-
-    def _fingerprint(self, item: Item) -> str:
-        kind, name = item
-        if kind == CODE:
-            return self._loaded[os.path.join(self._territory.root, name)]
-        return self._sightings.confirmed(item) if kind in evidence.ON_DISK else self.fingerprints.take(*item)
+        """The fingerprints of those items that are not the step's output."""
+        on_disk, found = [], {}
+        for item in items:
+            kind, name = item
+            if kind in evidence.ON_DISK:
+                if not self._files.is_output(item):
+                    on_disk.append(item)
+            elif kind == CODE:
+                found[item] = self._loaded[os.path.join(self._places.root, name)]
+            elif item in evidence.MISSED:
+                found[item] = UNKNOWN
+            else:
+                found[item] = self._here.take(kind, name)
+                if kind == PACKAGE and self._package_changes.among(_distributions_in(found[item]), False):
+                    found[item] = UNKNOWN
+        return found | self._files.confirmed(on_disk, self._is_watched_coarsely)
 
     def _hold(self, holder: Holder, items: list[Item], confirmed: dict[Item, str]) -> None:
-        held, sightings, fresh = self._held.setdefault(holder, _Held()), self._sightings, {}
-        if databases := sightings.databases.intersection(name for _, name in items):
+        files = self._files
+        held = self._held.get(holder) or self._held.setdefault(holder, HeldReads(self.ids, self.fingerprints))
+        if databases := files.databases.intersection(name for _, name in items):
             held.databases |= databases
             held.is_connection = self._holders.is_connection(holder)
         live = {item for name in databases for item in files_of(name)} if held.is_connection else ()
+        held.hints.update(item for item in items if item[0] in HINTS)
+        items = [item for item in items if item[0] not in HINTS and item not in live]
+        fresh = {item: confirmed[item] for item in items if item in confirmed}
+        fresh |= self._inputs(item for item in items if item not in confirmed)
         for item in items:
-            if item[0] in _HINTS:
-                held.hints.add(item)
-            elif item in live:
-                continue
-            elif not sightings.is_output(item):
-                fresh[item] = confirmed.get(item) or self._fingerprint(item)
-            elif item[1] not in self._made_by_holders:
-                fresh[item] = sightings.first.get(item, UNKNOWN)
-        self._extend(held, fresh)
+            if item not in fresh and item[1] in files.written and item[1] not in self._written_by_holders:
+                fresh[item] = files.first.get(item, UNKNOWN)  # the step has written what the holder read
+        held.extend(fresh)
 
-    def _extend(self, held: _Held, reads: dict[Item, str]) -> None:
-        if fresh := {item: value for item, value in reads.items() if held.reads.get(item) != value}:
-            held.reads |= fresh
-            held.chain = self._identify(fresh, held.chain)
+    def _named_in(self, code: Code) -> list[Item]:
+        """What a child may read of the environment that it inherits, going by the strings of the step."""
+        words = (word for word in code.words if word.isupper() or word in self._environ)
+        return [_TIME_ZONE, *((VARIABLE, word) for word in words if variables.counts(word))]
 
-    def _inherit(self, held: _Held) -> str:
-        """A holder may be lazy, as a scan is, so a file that has changed under it is unknown."""
-        if (started := time.perf_counter()) >= held.recheck_at:
-            files = [item for item, then in held.reads.items() if item[0] in (FILE, GLOB) and then != UNKNOWN]
-            self._extend(held, {i: UNKNOWN for i in files if self.fingerprints.take(*i) != held.reads[i]})
-            held.recheck_at = started + _RECHECK_SPACING * (time.perf_counter() - started)
-        outputs = {(kind, name) for name in self.written for kind in evidence.ON_DISK} & held.reads.keys()
-        if any(map(self._sightings.is_output, outputs)):
-            return self._identify(
-                {i: then for i, then in held.reads.items() if not self._sightings.is_output(i)}
-            )
-        return held.chain
+    def _hinted_variables(self, hints: set[Item], code: Code, reads: Iterable[Item]) -> list[Item]:
+        """Of the variables that libraries, copies and children had, those that the step could mean."""
+        names = [name for kind, name in hints if kind == BY_LIBRARY and name in code.words]
+        names += self.fingerprints.variables_in([name for kind, name in hints if kind == BY_CHILD], True)
+        if COPIED not in hints:
+            return [(VARIABLE, name) for name in names]
+        names += self.fingerprints.variables_in([name for kind, name in reads if kind == FILE], False)
+        return [(evidence.ENVIRONMENT, variables.vocabulary(code.words)), *((VARIABLE, n) for n in names)]
 
-    def _variables(self, hints: set[Item], code: Code, reads: Iterable[Item]) -> list[Item]:
-        """Of the variables that passed through libraries and copies, those that this step could mean."""
-        found = [(VARIABLE, name) for kind, name in hints if kind == BY_LIBRARY and name in code.words]
-        if COPIED in hints:
-            found.append((evidence.ENVIRONMENT, variables.vocabulary(code.words)))
-            for kind, name in reads:
-                if kind == FILE:
-                    path = os.path.join(self._territory.root, name)
-                    found += [(VARIABLE, each) for each in variables.placeholders_in(path)]
-        return found
-
-    def _identify(self, items: dict[Item, str], earlier: str = "") -> str:
-        if not items:
-            return ""
-        reads = Reads(tuple(sorted((kind, name, value) for (kind, name), value in items.items())), earlier)
-        identity = evidence.reads_id(reads)
-        if identity not in self._sent:
-            self._sent.add(identity)
-            self.unsent[identity] = reads
-        return identity
+    def _variables(self, items: Iterable[Item]) -> dict[Item, str]:
+        return {item: self._here.take(*item) for item in items}
 
 
-def _imports(source: bytes) -> Iterable[str]:
-    try:
-        nodes = ast.walk(ast.parse(source))
-    except SyntaxError:
-        return  # compiling it is about to say so
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
-
-
-def reads_for_the_user() -> bool:
-    """Whether the environment is being touched by project code, or by a library that does so on request."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        path = frame.f_code.co_filename
-        if not (path in _PASS_THROUGH or path.startswith(_BARCA) or frame.f_code.co_name == "<barca hook>"):
-            return is_users(path) or variables.is_settings_library(str(frame.f_globals.get("__name__")))
-        frame = frame.f_back
-    return False
+def _distributions_in(fingerprint: str) -> list[tuple[str, str]]:
+    return [entry.partition("=")[::2] for entry in fingerprint.split()]

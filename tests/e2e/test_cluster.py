@@ -161,7 +161,7 @@ def test_no_way_round_the_copy_gives_a_result_that_the_head_would_not(cluster_pr
     assert project.value("fine") == ["", False, project.root.parent.name]
 
     project.pipeline("""
-        @sensor()
+        @sensor(covers=["data"])
         def files(): return open("data/a.txt").read()
         @asset(resources={"licence": 0.5})
         def spoils():

@@ -16,11 +16,11 @@ from processes import in_a_task, process_named, processes_of
 
 from barca.runtime.family import descendants, kill
 
-ONE_TASK = "@task()\ndef parent(): return os.getppid()"
+ONE_TASK = "@task()\ndef parent(): return engine_pid()"
 
 
 def engine_that_ran(project, **env):
-    """An engine is the parent of its workers."""
+    """An engine is the parent of its workers' monitors."""
     return project.json("run", "parent", "-o", "value", **env)["final_output"]
 
 
@@ -33,7 +33,7 @@ def test_many_commands_start_one_engine_and_stop_removes_it(lone_project):
     project.pipeline("""
         @task()
         def waits():
-            trace("engines", os.getppid())
+            trace("engines", engine_pid())
             gate()
     """)
     assert project.json("engine", "status") == {"running": False, "engines": []}
@@ -49,7 +49,7 @@ def test_many_commands_start_one_engine_and_stop_removes_it(lone_project):
 
 def test_an_idle_engine_ends_and_a_busy_one_does_not(lone_project):
     project = lone_project
-    project.pipeline("@task()\ndef parent(): return time.sleep(1.5) or os.getppid()")
+    project.pipeline("@task()\ndef parent(): return time.sleep(1.5) or engine_pid()")
     engine = engine_that_ran(project, BARCA_ENGINE_IDLE_SECS="1")
     until(lambda: not alive(engine))
     assert leftovers(project) == []
@@ -60,7 +60,7 @@ def test_a_private_engine_leaves_nothing_behind(lone_project):
     project.pipeline("""
         from barca.runtime.family import descendants
         @task()
-        def family(): return [os.getppid(), *descendants(os.getppid())]
+        def family(): return [engine_pid(), *descendants(engine_pid())]
     """)
     pids = project.json("run", "family", "-o", "value", BARCA_ENGINE="off")["final_output"]
     assert len(pids) > 4 and not any(map(alive, pids))
@@ -101,7 +101,7 @@ def test_workers_that_wait_for_a_run_do_its_task_once_or_are_replaced(project, w
         @task(weight={weight})
         def once():
             trace("workers", os.getpid())
-            return [os.getppid(), ray.get_runtime_context().get_assigned_resources()["CPU"]]
+            return [engine_pid(), ray.get_runtime_context().get_assigned_resources()["CPU"]]
     """)
     waiting = []
 

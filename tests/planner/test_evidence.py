@@ -4,7 +4,9 @@ import time
 import pytest
 
 from barca.planner import evidence
-from barca.planner.evidence import CODE, FILE, FOLDER, UNKNOWN, Evidence, Fingerprints
+from barca.planner.changes import MAX_CHANGES, Evidence
+from barca.planner.covering import Cover
+from barca.planner.evidence import CODE, FILE, FOLDER, UNKNOWN, Fingerprints
 from barca.planner.records import Reads
 
 
@@ -55,11 +57,11 @@ def test_a_missing_folder_is_not_an_empty_one_and_an_empty_journal_is_none(tmp_p
     assert take(FILE, "shop.db-wal") == journal
 
 
-def test_a_sensor_speaks_for_data_and_never_for_code(tmp_path):
+def test_a_sensor_covers_data_and_never_code(tmp_path):
     reads = Reads(((FILE, "a", UNKNOWN), (FILE, "b", UNKNOWN), (CODE, "a", "old")))
-    checker = Evidence(Fingerprints(str(tmp_path), {}, {}.get), {"id": reads}.__getitem__)
-    assert checker.changed(["id"], {"sensor": {"a"}}) == {(FILE, "b"), (CODE, "a")}
-    assert (FILE, "a") in checker.changed(["id"], {})
+    checker = Evidence(Fingerprints(str(tmp_path), {}, {}.get), {"id": reads}.__getitem__, None)
+    assert checker.changed(["id"], Cover(frozenset("a"))) == {(FILE, "b"), (CODE, "a")}
+    assert (FILE, "a") in checker.changed(["id"])
 
 
 def test_a_long_chain_is_walked_once_and_names_a_bounded_number_of_changes(tmp_path):
@@ -69,6 +71,6 @@ def test_a_long_chain_is_walked_once_and_names_a_bounded_number_of_changes(tmp_p
         loaded.append(each)
         return Reads(((FILE, each, "old"),), str(int(each) - 1 or ""))
 
-    checker = Evidence(Fingerprints(str(tmp_path), {}, {}.get), load)
-    sizes = [len(checker.changed([str(n)], {})) for n in range(5000, 0, -1)]
-    assert (len(loaded), max(sizes), min(sizes)) == (5000, evidence.MAX_CHANGES, 1)
+    checker = Evidence(Fingerprints(str(tmp_path), {}, {}.get), load, None)
+    sizes = [len(checker.changed([str(n)])) for n in range(5000, 0, -1)]
+    assert (len(loaded), max(sizes), min(sizes)) == (5000, MAX_CHANGES, 1)

@@ -178,19 +178,20 @@ def test_tasks_and_sensors_stay_on_their_machine(team, ann, bob):
     bob.update("send", command="run")
     assert bob.ran == ["raw", "send"]
     assert [(run["command"], run["target"]) for run in team.server.runs()] == [("run", "send")] * 2
-    assert b'"pipeline.py:raw"' not in b"".join(team.posts)
+    assert '"pipeline.py:raw"' not in json.dumps([json.loads(post)["post"] for post in team.posts])
 
 
-@pytest.mark.parametrize("read", [evidence.WROTE, (evidence.FILE, "/opt/lib/table.csv")])
-def test_a_result_that_holds_on_one_machine_travels_only_as_a_pin(team, ann, bob, read):
-    team.reads["raw"] = [read]
-    team.server.get("raw")
-    for laptop in (ann, bob):
-        laptop.get("raw")
-        assert laptop.ran == ["raw"] and laptop.said("not shared with the team: pipeline.py:raw")
-    assert (ann.get("raw") != bob.get("raw"), ann.ran) == (True, [])
-    everywhere(PINNED, team, ann, bob)
-    assert ann.get("raw", refresh=["raw"]) == bob.get("raw")
+def test_a_file_outside_the_project_counts_only_where_it_exists(team, ann, bob, tmp_path):
+    (scan := tmp_path / "scans" / "a.txt").parent.mkdir()
+    scan.write_text("1")
+    team.reads["raw"] = [(evidence.FILE, str(scan)), evidence.ORIGIN]
+    value = ann.get("raw")
+    assert (bob.get("raw"), bob.ran) == (value, [])
+    shutil.rmtree(scan.parent)
+    assert (bob.get("raw"), bob.ran) == (value, [])
+    scan.parent.mkdir()
+    scan.write_text("2")
+    assert (bob.get("raw") != value, bob.ran) == (True, ["raw"])
 
 
 def test_a_failed_run_shares_the_steps_that_succeeded(team, ann, bob):
@@ -387,7 +388,7 @@ SPOILED = [
     _with_artifact(digest=lambda _: "0" * 64),
     _with_artifact(size=lambda _: 2**64),
     _with_reads("../other/file"),
-    _with_reads("/absolute"),
+    _with_reads("a\0b"),
     lambda post: post.bundle.packs.__setitem__(0, "../state/x.zip"),
     lambda post: post.bundle.packs.clear(),
     lambda post: post.bundle.definitions.clear(),

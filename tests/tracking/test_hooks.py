@@ -23,9 +23,11 @@ from pathlib import Path
 from barca.tracking.hooks import install, paused
 
 reports, existed = [], {}
+SAME = {"read_natively": "read", "filled": "wrote"}
 
 class Recorder:
     def __getattr__(self, kind):
+        kind = SAME.get(kind, kind)
         def record(subject=""):
             assert type(subject) is str
             # Like a real listener, this touches files, and fails on a name with a null byte.
@@ -34,7 +36,7 @@ class Recorder:
             if kind == "wrote":
                 existed.setdefault(subject, os.path.exists(subject))
             subject = subject.replace(os.getcwd() + "/", "")
-            if not subject.startswith("/") and kind != "mentioned":
+            if not subject.startswith("/"):
                 reports.append(f"{kind} {subject}".strip())
         return record
 
@@ -71,10 +73,7 @@ pa.orc.write_table(table, "a.orc")
 frame.write_ipc("a.arrow"), frame.write_ipc_stream("a.arrows"), frame.write_avro("a.avro")
 np.save("a.npy", np.ones(2))
 sqlite3.connect("s.db").execute("create table t(n)").connection.close()
-connect("w.duckdb").execute(
-    "create view stored as from 'd/*.csv'; create view outer_view as from stored;"
-    "create macro loader() as table from 'b.csv'"
-).close()
+connect("w.duckdb").close()
 
 results = {}
 for number, snippet in enumerate(snippets):
@@ -104,22 +103,26 @@ PYTHON = {
         "with paused():\n with paused(): pass\n open('b.csv').close()\nopen('a.csv').close()",
         "linecache.getline('a.csv', 1)",
         "import importlib.machinery as m; m.SourceFileLoader('x', 'helper.py').get_data('a.csv')",
-        "subprocess.run(['true', '--input=a.csv', 'missing.csv', 'd'])",
-        "os.system('cat <a.csv|true')",
-        "os.system('true \"$(cat a.csv)\"')",
-        "os.system('true `cat a.csv`')",
-        "subprocess.run(['true', '-c', \"from 'a.csv' -- > b.csv\"])",
-        "subprocess.run(['true', '--data', '@a.csv'])",
     ],
     "read missing": ["raises(FileNotFoundError, open, 'missing')"],
-    "read d/x.csv": [
-        "os.open('x.csv', os.O_RDONLY, dir_fd=os.open('d', os.O_RDONLY | os.O_DIRECTORY))",
-        "subprocess.run(['true', 'x.csv'], cwd='d')",
-        "os.system('cd d && true x.csv')",
+    "read d/x.csv": ["os.open('x.csv', os.O_RDONLY, dir_fd=os.open('d', os.O_RDONLY | os.O_DIRECTORY))"],
+    "spawned": [
+        "subprocess.run(['true', 'a.csv'])",
+        "os.system('true')",
+        "os.waitpid(os.posix_spawnp('true', ['true'], {}), 0)",
+        "os.waitpid(os.fork() or os._exit(0), 0)",
+        "from multiprocessing import util; os.waitpid(util.spawnv_passfds(b'/bin/true', ['true'], ()), 0)",
     ],
-    "read run.sh, read a.csv": ["subprocess.run(['sh', 'run.sh', Path('a.csv')])"],
-    "matched d/*.csv, wrote b.csv": ["subprocess.run('cat d/*.csv > b.csv', shell=True)"],
-    "listed d": ["os.listdir('d')", "list(Path('d').iterdir())", "glob.glob('d/*.csv')"],
+    "unhooked": [
+        "import ctypes; ctypes.CDLL(None).fopen",
+        "sqlite3.connect(':memory:').execute('attach ? as s', ['s.db'])",
+        "pl.sql(\"select * from read_csv('a.csv')\").collect()",
+        "class Odd:\n def __fspath__(self): raise KeyError\nraises(KeyError, os.stat, Odd())",
+    ],
+    "listed d": ["os.listdir('d')", "list(Path('d').iterdir())"],
+    "globbed d/[!.]*.csv": ["glob.glob('d/*.csv')", "glob.glob('*.csv', root_dir='d')"],
+    "globbed d/*.csv": ["list(Path('d').glob('*.csv'))", "glob.glob('d/**.csv', include_hidden=True)"],
+    "globbed d/**/*.csv": ["list(Path('d').rglob('*.csv'))"],
     "listed .": ["os.listdir()"],
     "listed d, listed d/sub": ["list(os.walk('d'))"],
     "probed a.csv": [
@@ -131,21 +134,22 @@ PYTHON = {
         "raises(FileExistsError, open, 'a.csv', 'x')",
     ],
     "opened a.csv": ["open('a.csv', 'r+').close()", "open('a.csv', 'a+').close()"],
-    "wrote new": [*(f"open('new', '{mode}').close()" for mode in ("w", "w+", "a", "x")), "os.mkdir('new')"],
-    "wrote a.csv": ["os.remove('a.csv')", "os.truncate('a.csv', 0)"],
+    "wrote new": [f"open('new', '{mode}').close()" for mode in ("w", "w+", "x")],
+    "appended a.csv": ["open('a.csv', 'a').close()", "os.truncate('a.csv', 0)"],
+    "logged out": ["import logging; logging.FileHandler('out').close()"],
+    "made_folder d": ["os.makedirs('d', exist_ok=True)"],
+    "wrote a.csv": ["os.remove('a.csv')"],
     "read a.csv, wrote a.csv, wrote new": ["os.replace('a.csv', 'new')"],
     "read a.csv, wrote new": [
         "shutil.copy('a.csv', 'new')",
         "os.link('a.csv', 'new')",
         "os.symlink('a.csv', 'new')",
     ],
-    "opened s.db": [
+    "connected s.db": [
         "sqlite3.connect(Path('s.db'))",
         "sqlite3.connect('file:s.db?cache=private', uri=True)",
-        "sqlite3.connect(':memory:').execute('attach ? as s', ['s.db'])",
-        "sqlite3.connect(':memory:').cursor().executescript(\"select 1; ATTACH DATABASE 's.db' as s\")",
     ],
-    "read s.db": ["sqlite3.connect('file:s%2Edb?mode=ro', uri=True)"],
+    "queried s.db": ["sqlite3.connect('file:s%2Edb?mode=ro', uri=True)"],
     "variable REGION": [
         "os.getenv('REGION')",
         "raises(KeyError, lambda: os.environ['REGION'])",
@@ -164,7 +168,6 @@ PYTHON = {
         "os.environ['X'] = '1'; list(os.environ); os.environ['HOME'], os.environ['X']"
     ],
     "": [
-        "os.makedirs('d', exist_ok=True)",
         "os.close(os.dup(0)); open(0, closefd=False).close(); os.stat(0)",
         "sqlite3.connect('file:x?mode=memory', uri=True)",
         "sys.path.insert(0, ''); import helper; sys.path.pop(0)\n"
@@ -176,7 +179,6 @@ FRAMES = {
     "read b.csv, read a.csv": [
         "pl.read_csv(np.array(['a.csv', 'b.csv']))",
         "import collections; pl.scan_csv(collections.deque(['a.csv', 'b.csv']))",
-        "con.execute('from read_csv(?)', [np.array(['a.csv', 'b.csv'])])",
     ],
     "read a.csv": [
         "pl.read_csv('a.csv')",
@@ -184,8 +186,6 @@ FRAMES = {
         "pl.read_csv('~/a.csv')",
         "pl.scan_csv(Path('a.csv').absolute().as_uri()).collect()",
         "pl.read_lines('a.csv')",
-        "pl.sql(\"select * from read_csv('a.csv')\").collect()",
-        "pl.SQLContext().execute(\"select * from read_csv('a.csv') where 'x.csv' <> '*'\").collect()",
         "pd.read_csv('a.csv')",
         "pd.read_csv('a.csv', engine='pyarrow')",
         "pd.read_fwf('a.csv')",
@@ -276,91 +276,16 @@ FRAMES = {
 }
 
 
-def queries(*texts):
-    return [f"con.execute({text!r}).fetchall()" for text in texts]
-
-
-def later(setup, query):
-    return f"with paused(): con.execute({setup!r}).fetchall()\ncon.sql({query!r}).fetchall()"
-
-
 DUCKDB = {
-    "read a.csv": [
-        *queries(
-            "from 'a.csv'",
-            'from "a.csv"',
-            "FROM a.csv -- from 'b.csv'",
-            "from t: 'a.csv'",
-            "from read_csv($$a.csv$$, nullstr = 'b.csv')",
-            "from range(1), ('a.csv' cross join range(2) r)",
-            "with t as (from 'a.csv') select 'b.csv', '*' from t where 'emea' like '%' order by 1, 2",
-            "select (select max(n) from 'a.csv')",
-            "describe 'a.csv'",
-            "from read_text('a' || '.csv')",
-            "from read_csv(format('{}.csv', lower('A')))",
-            "set variable p = 'a.csv'; from read_csv(getvariable('p'))",
-            "from query('from ''a.csv''')",
-            "from query_table('a.csv')",
-            "create table t(n int); copy t from 'a.csv'",
-            "create macro load(p) as table from read_csv(p); from load('a.csv')",
-            "prepare q as from read_csv($1); execute q('a.csv')",
-        ),
-        "duckdb.sql(\"from 'a.csv'\").fetchall()",
-        "duckdb.execute(query='from read_csv(?)', parameters=['a.csv']).fetchall()",
-        "duckdb.read_csv(Path('a.csv')).fetchall()",
-        "con.cursor().execute('from read_csv($p) where $q <> $p', {'p': 'a.csv', 'q': 'b.csv'})",
-        "con.sql('from read_csv(? || ?)', params=['a', '.csv']).columns",
-        "con.execute(con.extract_statements(\"from 'a.csv'\")[0])",
-        "con.table('a.csv').df()",
-        "con.table_function('read_csv', ['a.csv']).pl()",
-        "con.sql('select 1 n').filter(\"n in (from 'a.csv')\").fetchall()",
-        "con.sql('select 1 n').query('t', \"from t, 'a.csv'\").fetchall()",
-        "with paused(): r = con.read_csv('a.csv')\nr.fetchall()",
-        "with paused(): con.read_csv('a.csv').create_view('v')\ncon.cursor().execute('from main.V')",
-        "con.execute(\"create temp view v as from 'a.csv'\"); reports.clear(); con.execute('from v')",
-        "con.execute(\"create view v as from 'b.csv'; create or replace view v as from 'a.csv'\")\n"
-        "reports.clear(); con.execute('from v')",
-        "con.execute(\"create view v as from 'b.csv'\"); reports.clear()\n"
-        "con.execute(\"drop view v; create view v as from 'a.csv'\").execute('from v')",
-        later("set variable p = (select 'a.csv')", "from read_csv(getvariable('p'))"),
+    "may_match d/*.csv": [
+        "con.execute(\"from 'd/*.csv'\")",
+        "duckdb.sql(\"select count(*) from glob('~/d/*.csv')\")",
+        "con.execute('from read_csv(?)', [['d/*.csv']])",
+        "con.read_csv(Path('d/*.csv'))",
     ],
-    "read plain": queries("from read_csv('plain')", "create table t(n int); copy t from 'plain' (header)"),
-    "read a.csv, read b.csv": [
-        *queries("from read_csv(['a.csv', 'b.csv'])", "from 'a.csv' a join 'b.csv' b using (n)"),
-        *queries('from read_csv(["a.csv", "b.csv"])', "from read_csv(a.csv), 'b.csv'"),
-        "con.execute('from read_csv(?)', [['a.csv', 'b.csv']])",
-        "con.executemany('from read_csv(?)', [['a.csv'], ['b.csv']])",
-    ],
-    "read a.parquet": [
-        "duckdb.read_parquet('a.parquet').fetchall()",
-        *queries("from parquet_schema('a.parquet')"),
-    ],
-    "read a.json": ["con.read_json('a.json').fetchall()"],
-    "matched d/*.csv": [
-        *queries("from 'd/*.csv'", "from glob('~/d/*.csv')"),
-        later("attach 'w.duckdb' as w", "from w.outer_view"),
-    ],
-    "matched d/*.csv, matched d/*/**/*.csv, matched d/**": queries(
-        "create macro load(p) as table from read_csv('d/' || p || '.csv'); from load('sub/y')"
-    ),
-    "matched d/**": queries("from read_csv('d')"),
-    "opened w.duckdb": ["connect(Path('w.duckdb'))", *queries("attach if not exists 'w.duckdb' as w")],
-    "read w.duckdb": ["connect('w.duckdb', read_only=True)", *queries("attach 'w.duckdb' (read_only)")],
-    "opened w.duckdb, read b.csv": ["connect('w.duckdb').sql('from loader()').fetchall()"],
-    "read a.csv, wrote new": [
-        *queries("copy (from 'a.csv') to 'new' (format csv)", "copy 'a.csv' to 'new'"),
-        "con.read_csv('a.csv').write_parquet('new')",
-    ],
-    "wrote new": [*queries("export database 'new'"), "con.execute('copy (select 1) to ?', ['new'])"],
-    "": [
-        *queries(
-            "select '*', 'a.csv', '%', 'd' where 'emea' is distinct from '*.csv' and 'x' glob ('*')",
-            "select trim(both '*' from '*'), extract(year from date '2020-01-01')",
-            "create table t(s text); insert into t values ('a.csv'), ('*'); from main.t",
-            "attach ':memory:' as m",
-        ),
-        "connect(':memory:named')",
-    ],
+    "connected w.duckdb": ["connect(Path('w.duckdb'))"],
+    "queried w.duckdb": ["connect('w.duckdb', read_only=True)"],
+    "": ["connect(':memory:named')"],
 }
 
 UNCHANGED = [
@@ -435,9 +360,10 @@ reports.clear()
 Settings()
 assert "environment" in reports and "variable PATH" not in reports
 """,
-    "list(Path('d').glob('z.csv')); assert {'listed d', 'probed d/z.csv'} & set(reports), reports",
+    "list(Path('d').glob('z.csv')); assert reports == ['globbed d/z.csv'], reports",
 ]
 
+INCIDENTAL = ("probed", "variable", "environment", "made_folder", "unhooked")
 CASES = [
     (s, expected) for rows in (PYTHON, FRAMES, DUCKDB) for expected, group in rows.items() for s in group
 ]
@@ -457,7 +383,7 @@ def results(request, tmp_path_factory):
 def test_an_access_is_reported(results, snippet, expected):
     result = results[snippet]
     assert not result["error"], result["error"]
-    incidental = tuple(kind for kind in ("probed", "variable", "environment") if kind not in expected)
+    incidental = tuple(kind for kind in INCIDENTAL if kind not in expected)
     if "environment" in expected:
         incidental = ()
     assert {r for r in result["reports"] if not r.startswith(incidental)} == set(expected.split(", ")) - {""}
@@ -476,3 +402,22 @@ install(object())
 print(*{"duckdb", "numpy", "pandas", "polars", "pyarrow", "sqlite3"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow.dataset", "pyarrow.orc", "pandas", "sqlite3", "h5py"])
+def test_the_kernel_takes_over_only_for_code_that_no_hook_covers(library):
+    code = f"from barca.tracking import hooks; hooks.install(None); import {library}\n"
+    code += "print(hooks.report.unhooked_code)"
+    found = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+    assert (found != "set()") == (library == "h5py")
+
+
+def test_the_kernel_takes_over_from_a_hook_that_cannot_be_installed():
+    code = """
+import polars
+del polars.DataFrame.write_csv
+from barca.tracking import hooks
+hooks.install(None)
+assert hooks.report.unhooked_code
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

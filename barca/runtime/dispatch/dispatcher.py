@@ -14,7 +14,6 @@ from typing import Any
 
 from barca.config import Settings
 from barca.errors import InfraError
-from barca.planner.evidence import reads_id
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, input_rows, is_run_here
 from barca.planner.records import BREAKPOINT, Failure, Outcome
@@ -125,9 +124,8 @@ class Dispatcher:
         if isinstance(report, Began):
             self._began(worker, report.task)
         elif isinstance(report, Seen):
-            identity = reads_id(report.reads)
-            self._ledger.new_reads[identity] = report.reads
-            self._pool.nested_reads.setdefault(report.node, set()).add(identity)
+            self._keep_evidence(report.evidence)
+            self._pool.nested_reads.setdefault(report.node, set()).update(report.ids)
             worker.send(None)
         elif not (flight := self._on_worker.get(worker)):
             pass
@@ -265,7 +263,8 @@ class Dispatcher:
         self._flights[flight.task] = flight
 
     def _keep_evidence(self, result: Result) -> None:
-        if result.reads or result.digests or result.libraries:
+        if result.reads or result.digests or result.libraries or result.writes:
+            self._ledger.written_files.note(result.writes, result.reads.values())
             self._ledger.new_reads |= result.reads
             self._ledger.new_digests |= result.digests
             self.libraries.update(result.libraries)

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from barca.planner.covering import cover_of
 from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact
@@ -32,7 +33,7 @@ class Jobs:
         return {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
 
     def spec(self, table: Table) -> NodeSpec:
-        if table not in self._specs or any(sensor.steps for sensor in table.sensors):
+        if table not in self._specs:
             node = table.node
             self._specs[table] = NodeSpec(
                 module=node.module,
@@ -46,7 +47,7 @@ class Jobs:
                 # A source of keys is compared key by key, so the whole need not be digested.
                 compares_value=node.by_value and node.id in self._read_whole,
                 code=node.code,
-                spoken_for=frozenset().union(*[sensor.sensed for sensor in table.sensors]),
+                cover=cover_of(table, self._plan.known.evidence.fingerprints),
                 untaken=tuple(
                     name
                     for name in node.dimensions

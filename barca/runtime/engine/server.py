@@ -33,6 +33,7 @@ from barca.runtime.messages import Warm
 
 MAX_RUNS = 5000
 """After this many it makes way for a new engine, which bounds Ray's logs and its table of jobs."""
+_KEPT_EXITS = 500
 _LULL_SECONDS = 0.15
 _TOY_PROJECT = {
     "barca.toml": "",
@@ -56,7 +57,6 @@ class _Child:
         self.follows = False  # its command runs no step, and its client can take over from it
         self.warmed: Warm | None = None
         self.job = ""
-        self.exits: dict[int, int] = {}  # how its workers ended, by pid
         self.asked_about = 0
 
 
@@ -79,7 +79,8 @@ class Server:
         self._watched = [*(path for path in sys.path if path.endswith("-packages")), *_own_files()]
         self._installation = self._modification_times()
         self._runners: list[_Child] = []
-        self._workers: dict[int, tuple[socket.socket, str]] = {}  # by pid: its shim, and its job
+        self._workers: dict[int, tuple[socket.socket, str]] = {}  # by its monitor's pid: its shim, its job
+        self._exits: dict[int, int] = {}  # how the latest processes ended, by pid
         self._ended: set[int] = set()
         self._expected: Expected | None = None
         self._runs = 0
@@ -120,8 +121,10 @@ class Server:
                     self._retire()
         finally:
             self._retire()
-            for pid in (*self._workers, *(runner.pid for runner in self._runners)):
-                kill_group(pid)
+            for pid in self._workers:
+                _kill_worker(pid)
+            for runner in self._runners:
+                kill_group(runner.pid)
 
     def _is_busy(self) -> bool:
         return any(runner.busy for runner in self._runners)
@@ -288,8 +291,9 @@ class Server:
         self._runners.remove(runner)
         self._selector.unregister(runner.connection)
         runner.connection.close()
-        for pid in (runner.pid, *(pid for pid, (_, job) in self._workers.items() if job == runner.job)):
-            kill_group(pid, unhurried=True)
+        kill_group(runner.pid, unhurried=True)
+        for pid in (pid for pid, (_, job) in self._workers.items() if job == runner.job):
+            _kill_worker(pid, unhurried=True)
         with suppress(OSError):
             os.unlink(os.path.join(self._instance.folder, f"run-{runner.pid}"))
 
@@ -313,7 +317,7 @@ class Server:
 
         def on_shim_gone() -> None:
             self._selector.unregister(shim)
-            kill_group(pid)
+            _kill_worker(pid)
 
         self._watch(shim, on_shim_gone)
 
@@ -335,30 +339,40 @@ class Server:
                 if pid == self._host:
                     self._host = 0
                 elif pid in self._workers:
-                    self._worker_ended(pid, os.waitstatus_to_exitcode(status))
+                    self._worker_ended(pid)
+                else:  # a worker is left to the engine as its monitor ends
+                    self._note_exit(pid, os.waitstatus_to_exitcode(status))
         known = {self._host, *self._workers, *(runner.pid for runner in self._runners)}
         for orphan in set(family.children(os.getpid())) - known:  # a step's child that left its group
             family.kill(orphan)
-        if len(self._ended) >= 12:
+        if len(self._ended) >= 20:
             self._instance.remove_logs(self._ended)
             self._ended.clear()
 
-    def _worker_ended(self, pid: int, status: int) -> None:
-        shim, job = self._workers.pop(pid)
+    def _worker_ended(self, monitor: int) -> None:
+        shim, _ = self._workers.pop(monitor)
         with suppress(KeyError):
             self._selector.unregister(shim)
         with suppress(OSError), shim:
             shim.sendall(b".")
+
+    def _note_exit(self, pid: int, status: int) -> None:
+        self._exits[pid] = status
+        if len(self._exits) > _KEPT_EXITS:
+            del self._exits[next(iter(self._exits))]
         for runner in self._runners:
-            if runner.job == job:
-                runner.exits[pid] = status
-                self._tell_exit(runner)
+            self._tell_exit(runner)
 
     def _tell_exit(self, runner: _Child) -> None:
         """Only when asked, since a busy runner does not read. A worker lost with Ray is no step's fault."""
-        if runner.asked_about in runner.exits and not self._has_lost_ray():
+        if runner.asked_about in self._exits and not self._has_lost_ray():
             with suppress(OSError):
-                runner.connection.send(("exit", runner.asked_about, runner.exits.pop(runner.asked_about)))
+                runner.connection.send(("exit", runner.asked_about, self._exits.pop(runner.asked_about)))
+
+
+def _kill_worker(monitor: int, unhurried: bool = False) -> None:
+    for pid in (*family.children(monitor), monitor):
+        kill_group(pid, unhurried)
 
 
 def _own_files() -> list[str]:

@@ -107,11 +107,6 @@ class Poster:
             else:
                 outbox.settle(ledger, transaction, run.number, sending.has_records)
         is_mine = self._is_mine(run.run_id)
-        if sending.tied and is_mine:
-            note(
-                f"note: not shared with the team: {some(sorted(sending.tied), 5)}. A step that writes files "
-                "in the project, or reads a package's files outside it, runs on each machine"
-            )
         if debt.error and ledger.current_run:
             note(
                 f"warning: run {run.run_id} is {'' if is_mine else 'still '}not recorded on the server "

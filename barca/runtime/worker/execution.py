@@ -91,12 +91,13 @@ class Executor:
             if isinstance(job, WriteJob):
                 result = self._write(job, shared)
             elif isinstance(job, BranchJob):
-                nesting.node = job.node
+                nesting.step = job.node, chunk.nodes[job.node].kind
                 result = self._watched(chunk.nodes[job.node], 1, inputs, self._run_branch, job)
             elif any(type(source) is Earlier and source.position not in made for source in job.inputs):
                 result = Result([])
             else:
-                spec, nesting.node = chunk.nodes[job.node], job.node
+                spec = chunk.nodes[job.node]
+                nesting.step = job.node, spec.kind
                 result = self._watched(
                     spec, len(job.keys), inputs, self._run_job, job, spec, inputs, made, position
                 )
@@ -118,7 +119,7 @@ class Executor:
 
     def _needs_fresh_worker(self, spec: NodeSpec) -> bool:
         """Whether this worker, which has run other jobs, must leave a job of this node to another."""
-        return spec.isolated
+        return spec.isolated or self._watcher.needs_fresh_worker(spec)
 
     def _retire(self) -> NoReturn:
         self._channel.retire()
@@ -166,22 +167,20 @@ class Executor:
         with hooks.paused():
             for library in inputs.libraries:
                 watcher.uses_package(library)
-            reads = watcher.end()
+            reads = watcher.end(_identity(arguments[0]))
             self._meter.stop(result.outcomes)
         for outcome in result.outcomes:
             outcome.reads = reads
-        if watcher.unsent or watcher.fingerprints.learned:
-            result.reads, watcher.unsent = watcher.unsent, {}
-            result.digests, watcher.fingerprints.learned = watcher.fingerprints.learned, {}
+        nesting.add_evidence(watcher, result)
         if not inputs.libraries <= self._libraries_sent:
             self._libraries_sent |= inputs.libraries
             result.libraries = sorted(inputs.libraries)
-        result.wrote_files = bool(watcher.written)
         return result
 
     def _run_job(self, job: Job, spec: NodeSpec, inputs: Inputs, made: Made, position: int) -> Result:
         if job.node not in self._functions:
             self._functions[job.node] = getattr(import_module(spec.module), spec.function)
+            self._watcher.imported()
         with ExitStack() as cleanup:
             function = self._functions[job.node]
             returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
@@ -197,6 +196,7 @@ class Executor:
                     continue
                 value = stored_value(spec, value, outcome)
                 packed = self._packed(value, spec)
+                self._watcher.returned(packed)
                 if packed.format != "json":
                     outcome.reader = values.reader_of(value)
                 if spec.compares_value and not outcome.value:
@@ -301,6 +301,11 @@ def awaited(returned: Any) -> Any:
     import asyncio
 
     return asyncio.run(returned)
+
+
+def _identity(job: Job | BranchJob) -> object:
+    """What tells a job from the others of its node."""
+    return job.keys if isinstance(job, Job) else job.call
 
 
 def _is_query(value: object) -> bool:

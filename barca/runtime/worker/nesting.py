@@ -1,29 +1,32 @@
 """Ray tasks and actors that a step starts itself, as Ray Data does.
 
 They get workers of their own, which join the run before their first task: they import the project
-from its snapshot and have the run's variables. What they read is reported at once, and counts for
-every step of their node that ends afterwards.
+from its snapshot and have the run's variables. What they read and write is reported before each task
+returns, and counts for every step of their node that ends afterwards.
 """
 
 import functools
 import os
+import sys
+import threading
+from types import FrameType
 from typing import Any
 
-from barca.planner import evidence
 from barca.planner.code.reach import Code
-from barca.planner.records import Reads
-from barca.runtime.messages import NodeSpec, Seen
+from barca.planner.covering import NOTHING
+from barca.runtime.messages import NodeSpec, Result, Seen
 from barca.runtime.worker.channel import Channel
-from barca.tracking import hooks
+from barca.tracking import hooks, monitor
+from barca.tracking.importing import is_users
 from barca.tracking.watcher import Watcher
 
 VARIABLE = "RAY_BARCA_STARTED_BY"
-"""The node's number and the run's address. Ray logs it, and hands it down to further tasks."""
+"""The node's number and kind, and the run's address. Ray logs it, and hands it down to further tasks."""
 ITS_OWN = "RAY_BARCA_ITS_OWN"
 """The names of the variables that the step gave the task, between `=` signs."""
 _JOIN = "barca.runtime.worker.task.join_as_nested"
-node = 0
-"""The one whose step this worker is in."""
+step = (0, "asset")
+"""The number and the kind of the node whose step this worker is in."""
 
 
 def invite(address: str) -> None:
@@ -39,7 +42,11 @@ def invite(address: str) -> None:
         if given.keys() - {"env_vars", "config"}:  # it has code or packages of its own
             return given
         theirs = given.get("env_vars", {})
-        ours = {ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR: _JOIN, VARIABLE: f"{node} {address}"}
+        ours = {
+            ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR: _JOIN,
+            VARIABLE: f"{step[0]}:{step[1]} {address}",
+        }
+        ours |= monitor.WORKER_VARIABLES
         return given | {"env_vars": theirs | ours | ({ITS_OWN: "=".join(theirs)} if theirs else {})}
 
     tasks: Any = RemoteFunction
@@ -64,19 +71,63 @@ def invite(address: str) -> None:
     os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
 
 
+def add_evidence(watcher: Watcher, result: Result) -> None:
+    """Put into a result what the run has yet to hear of the files that the last step read and wrote."""
+    if watcher.ids.unsent or watcher.fingerprints.learned or watcher.writes:
+        result.reads, watcher.ids.unsent = watcher.ids.unsent, {}
+        result.digests, watcher.fingerprints.learned = watcher.fingerprints.learned, {}
+        result.writes = watcher.writes
+    result.wrote_files = watcher.has_written
+
+
+class _OneAtATime:
+    """A listener that makes an actor's other threads wait while one task is being concluded."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self.lock = watcher, threading.RLock()
+
+    def __getattr__(self, name: str) -> Any:
+        def tell(*subject: str) -> None:
+            with self.lock:
+                getattr(self._watcher, name)(*subject)
+
+        return tell
+
+
 def watch(watcher: Watcher, channel: Channel, words: frozenset[str]) -> None:
-    """In a nested worker, where no step begins or ends. `words` stand for those of the step's code."""
-    rank, told = int(os.environ[VARIABLE].split()[0]), set[evidence.Item]()
+    """In a nested worker, each task is watched as a step is. `words` stand for those of the step's code."""
+    from ray._private.serialization import SerializationContext
+
+    global step
+    rank, kind = os.environ[VARIABLE].split()[0].split(":")
+    step, told, listener = (int(rank), kind), {""}, _OneAtATime(watcher)
     code = Code({}, frozenset(), frozenset(), words, loads_code=True)
+    spec = NodeSpec("", "", kind, "", (), [], None, False, False, code, NOTHING)
+    context: Any = SerializationContext
+    serialize = context.serialize
 
-    def tell(item: evidence.Item) -> None:
-        if item not in told:
-            told.add(item)
-            with hooks.paused():
-                if found := watcher.taken_now(item, code):
-                    channel.ask(Seen(rank, Reads(tuple((*each, value) for each, value in found.items()))))
+    @functools.wraps(serialize)
+    def report_and_serialize(*arguments: Any, **keywords: Any) -> Any:
+        """Ray serialises what a task returns, yields or raises, and this is the only sign of its end."""
+        if not _is_in_users_code(sys._getframe(1)):
+            with listener.lock, hooks.paused():
+                ids, evidence = set(watcher.end(os.urandom(8))) - told, Result([])
+                add_evidence(watcher, evidence)
+                watcher.begin(spec)
+                if ids or evidence.reads:
+                    evidence.digests = {}  # on a node, they go by its inodes
+                    channel.ask(Seen(step[0], sorted(ids), evidence))
+                    told.update(ids)
+        return serialize(*arguments, **keywords)
 
-    watcher.on_read = tell
-    watcher.begin(NodeSpec("", "", "asset", "", (), [], None, False, False, code, frozenset()))
-    channel.streams.start(0, rank + 1)
+    context.serialize = report_and_serialize
+    hooks.install(listener)
+    watcher.begin(spec)
+    channel.streams.start(0, step[0] + 1)
     channel.streams.end()
+
+
+def _is_in_users_code(frame: FrameType | None) -> bool:
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None

@@ -56,7 +56,7 @@ class _Worker:
         setup: Setup = self._channel.received.get()
         self._set_environment(setup.environ)
         _settle(self._channel, setup)
-        watcher = Watcher(setup.snapshot, setup.environ, setup.digests)
+        watcher = Watcher(setup.snapshot, setup.environ, setup.digests, [os.path.dirname(self._address)])
         return Executor(self._channel, setup, self._address, watcher, setup.snapshot.root)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:

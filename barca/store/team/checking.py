@@ -1,7 +1,6 @@
 """Refusing records that are not well-formed. Both sides check what they are given.
 
-An artifact's path becomes a file under `.barca/` and an object in the store, and the names in the
-evidence are files that the planner reads. None of them may lead anywhere else.
+An artifact's path becomes a file under `.barca/` and an object in the store, and may lead nowhere else.
 """
 
 import re
@@ -13,7 +12,7 @@ from msgspec import Struct, ValidationError, convert, msgpack
 from barca.errors import UsageError
 from barca.planner import evidence
 from barca.planner.hashing import definition_hash
-from barca.planner.records import Artifact, Reads, Record
+from barca.planner.records import Artifact, Record
 from barca.store.team.wire import Bundle
 from barca.store.values import EXTENSIONS
 
@@ -21,7 +20,6 @@ _HASH = re.compile(r"[0-9a-f]{32}").fullmatch
 _DIGEST = re.compile(r"[0-9a-f]{64}").fullmatch
 _PACK = re.compile(r"([0-9a-f]{32}\.zip)?").fullmatch
 _OBJECT = re.compile(r"[^./\\\0][^/\\\0]{0,254}/[0-9a-f]{32}").fullmatch
-_NOT_PATHS = (evidence.VARIABLE, evidence.ENVIRONMENT, evidence.PACKAGE)
 _MAX_TEXT = 1 << 16
 _MAX_SHAPE = 1 << 20
 _MAX_NUMBER = 1 << 62
@@ -50,8 +48,8 @@ def check(bundle: Bundle, state_folder: str) -> None:
     for name, reads in bundle.reads.items():
         if evidence.reads_id(reads) != name or (reads.earlier and reads.earlier not in bundle.reads):
             raise _refusal(f"the reads {name[:40]!r} are not whole")
-        if leaves_the_project(reads):
-            raise _refusal(f"the reads {name!r} name a file outside the project")
+        if any("\0" in item[1] or ".." in item[1].split("/") for item in reads.items):
+            raise _refusal(f"the reads {name!r} have a path that is not in its normal form")
     for record in bundle.records:
         if fault := _fault_in(record, bundle):
             raise _refusal(f"a record of {record.node[:200]!r} {fault}")
@@ -64,13 +62,6 @@ def check_artifacts(artifacts: list[Artifact], packs: list[str], state_folder: s
     for artifact in artifacts:
         if fault := _fault_in_artifact(artifact, state_folder):
             raise _refusal(f"{artifact.path[:200]!r} {fault}")
-
-
-def leaves_the_project(reads: Reads) -> bool:
-    return any(
-        kind not in _NOT_PATHS and (name.startswith("/") or "\0" in name or ".." in name.split("/"))
-        for kind, name, _ in reads.items
-    )
 
 
 def _fault_in_artifact(artifact: Artifact, state_folder: str) -> str | None:

@@ -82,10 +82,7 @@ class _Lister:
         for each in ids:
             if mention in (data := self._transaction.get(each.to_bytes(8), b"", db=self._records)):
                 record = decode_record(data)
-                if record.node == want.node and (
-                    want.definition == ANY
-                    or (record.definition == want.definition and self.bundler.travels(record))
-                ):
+                if record.node == want.node and want.definition in (ANY, record.definition):
                     yield record
 
     def _may_yet_arrive(self, record: Record) -> bool:

@@ -71,16 +71,12 @@ class Sending:
         self._ledger, self._store, self._run, self._pins = ledger, store, run, debt.pins
         self.ready: list[tuple[Record, str]] = []  # each with its pack
         self.waiting: list[Record] = []  # for their upload
-        self.tied: set[str] = set()  # nodes with a result that holds only on this machine
         self.has_records = next(past.records_of_run(ledger, run.number), None) is not None
-        bundler, pins = Bundler(ledger), set(debt.pins)
         has_store = catalog.account_of(ledger).store == store
         for record in unsent_records(ledger, run.number, debt):
             if record.id in sent:
                 continue
-            if not (record.node in pins or bundler.travels(record)):
-                self.tied.add(record.node)
-            elif has_store and (copy := catalog.copy_of(ledger, record.artifact)):
+            if has_store and (copy := catalog.copy_of(ledger, record.artifact)):
                 self.ready.append((record, copy.pack))
             elif artifacts.intact(ledger.root, record.artifact):
                 self.waiting.append(record)

@@ -22,7 +22,6 @@ from msgspec import Struct, msgpack
 from barca.planner.records import RUN_SHIFT, Record
 from barca.store.ledger import ENTRY, Ledger, index_of, name_key
 from barca.store.team import outbox
-from barca.store.team.bundling import left_files
 from barca.store.team.intake import Intake, note_copies
 from barca.store.team.outbox import SHARED, Owed
 from barca.store.team.wire import Listing, Mark, Receipt, Want
@@ -100,11 +99,7 @@ class Replica:
         found = self._ledger.candidates(node, key)
         if node not in self._definitions:
             return found
-        shared = [entry for entry in found if self._is_shared(entry[1])]
-        if shared and shared[0] != found[0] and self._definitions[node]:
-            # The files that such a step left in the project are now those of the private run.
-            return [entry for entry in shared if not self._left_files(entry[1])]
-        return shared
+        return [entry for entry in found if self._is_shared(entry[1])]
 
     def has_result(self, node: str) -> bool:
         if node not in self._definitions:
@@ -119,10 +114,6 @@ class Replica:
         if run not in self._shared:
             self._shared[run] = self._ledger.get("team", SHARED + run.to_bytes(8)) is not None
         return self._shared[run]
-
-    def _left_files(self, record_id: int) -> bool:
-        reads = self._ledger.record(record_id).outcome.reads
-        return bool(reads and reads[0] and left_files(self._ledger.reads(reads[0])))
 
     def _follow(self, transaction: lmdb.Transaction, name: str) -> State:
         """The state as it is in this transaction, for the server's ledger of this name."""

@@ -70,6 +70,23 @@ class Packed:
             return shapes.shape_of_table(self._table)
         return shapes.shape_of_json(documents.decode(self.data))
 
+    def has_text(self, text: str, at_the_end: bool = False) -> bool:
+        """Whether a string in the value may contain this text, or end in it if `at_the_end`."""
+        if self.data is None:
+            return tables.has_text(self._table, text)
+        wanted = text.encode("utf-8", "surrogatepass")
+        if not at_the_end or self.format == "csv":
+            return wanted in self.data
+        end = b'"' if self.format == "json" else pickle.MEMOIZE
+        return wanted + end in self.data or wanted + b"/" + end in self.data
+
+    def has_path(self, path: str) -> bool:
+        """Whether the value may hold this path, as text or as a `Path`, which may be pickled part by part."""
+        if self.has_text(path):
+            return True
+        is_pickle = self.format == "pickle" and self.has_text("pathlib")
+        return is_pickle and all(self.has_text(part, True) for part in path.split("/") if part)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.data is not None:
             return Packed, (self.format, self.data, self._shape)

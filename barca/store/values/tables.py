@@ -6,6 +6,7 @@ tables cannot change. A conversion that would lose anything is an error.
 
 import re
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from barca.store.values import arrow, frames
@@ -118,3 +119,44 @@ def _checked(target: str, conversion: Callable[[Any], Any], table: Any) -> Any:
             f"this table does not convert to {target}: {error}. "
             "Annotate the parameter with the library that made it, or cast the column there."
         ) from error
+
+
+def has_text(table: Any, text: str) -> bool:
+    """Whether a string of an Arrow or polars table contains the text, at any depth of a column."""
+    if library_of(table) == "polars":
+        return any(_series_has_text(column, text) for column in table.get_columns())
+    import pyarrow as pa
+
+    wanted = text.encode("utf-8", "surrogatepass")
+    for column in table.columns:
+        for chunk in () if pa.types.is_primitive(column.type) else column.chunks:
+            buffers = (chunk.dictionary if pa.types.is_dictionary(chunk.type) else chunk).buffers()
+            if any(
+                each and _find_in_memory()(each.address, each.size, wanted, len(wanted))
+                for each in buffers[1:]
+            ):
+                return True
+    return False
+
+
+def _series_has_text(series: Any, text: str) -> bool:
+    import polars as pl
+
+    if series.dtype == pl.Struct:
+        return any(_series_has_text(field, text) for field in series.struct.unnest().get_columns())
+    if series.dtype in (pl.List, pl.Array):
+        return _series_has_text(series.explode(), text)
+    if series.dtype in (pl.Categorical, pl.Enum):
+        series = series.unique().cast(pl.String)
+    if series.dtype != pl.String or (series.str.len_bytes().max() or 0) < len(text):
+        return False
+    return bool(series.str.contains(text, literal=True).any())
+
+
+@cache
+def _find_in_memory() -> Any:
+    """The C library's `memmem`, which searches a buffer many times faster than Arrow does its rows."""
+    import ctypes
+
+    kinds = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, *kinds)(("memmem", ctypes.CDLL(None)))

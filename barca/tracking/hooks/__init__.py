@@ -5,6 +5,7 @@ report only a recomputation, so in doubt they report. Each report is made in the
 the access, and nothing here may change what the observed code returns or raises.
 """
 
+import os
 import sys
 from functools import cache
 
@@ -15,6 +16,7 @@ from barca.tracking.hooks import (
     databases,
     dataframes,
     environment,
+    native,
     patching,
     report,
 )
@@ -33,6 +35,12 @@ def install(listener: Listener | None) -> None:
 def _hook_everything() -> None:
     with paused():
         environment.mark_listed_names()
-        watched = (audit, environment, dataframes, arrow, databases, breakpoints)
+        watched = (audit, environment, dataframes, arrow, databases, native, breakpoints)
         patching.watch([hook for module in watched for hook in module.HOOKS])
         sys.addaudithook(audit.on_event)
+        os.register_at_fork(after_in_child=_leave_to_the_kernel)
+
+
+def _leave_to_the_kernel() -> None:
+    """A fork's reports would reach nobody, so the monitor has to keep all of its calls."""
+    report.listener = report.shared = None

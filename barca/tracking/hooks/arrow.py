@@ -149,11 +149,12 @@ HOOKS = [
     Hook("pyarrow.fs", "FileSystem.open_input_file FileSystem.open_input_stream", _method(report.source)),
     Hook(
         "pyarrow.fs",
-        """FileSystem.open_output_stream FileSystem.open_append_stream FileSystem.delete_file
-        FileSystem.delete_dir FileSystem.delete_dir_contents""",
+        """FileSystem.open_output_stream FileSystem.delete_file FileSystem.delete_dir
+        FileSystem.delete_dir_contents""",
         _method(report.target),
     ),
-    Hook("pyarrow.fs", "FileSystem.create_dir", _method(report.new_directory)),
+    Hook("pyarrow.fs", "FileSystem.open_append_stream", _method(lambda name: report.tell("appended", name))),
+    Hook("pyarrow.fs", "FileSystem.create_dir", _method(lambda name: report.tell("made_folder", name))),
     Hook("pyarrow.fs", "FileSystem.get_file_info", _info),
     Hook("pyarrow.fs", "FileSystem.copy_file", _copy),
     Hook("pyarrow.fs", "FileSystem.move", _move),

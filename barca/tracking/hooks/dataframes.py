@@ -1,12 +1,13 @@
-"""The readers and writers of polars and pandas that open files in native code.
+"""The readers and writers of polars, which open files in native code.
 
-A lazy scan is reported when it is made, the only moment at which its path is in sight. numpy and the rest
-of pandas need no entry: they go through Python's `open` or through pyarrow.
+A lazy scan is reported when it is made, the only moment at which its path is in sight. numpy and pandas
+need no entry: they go through Python's `open`, through pyarrow, or through a library of their own.
 """
 
+import re
 from typing import Any
 
-from barca.tracking.hooks import report, sql
+from barca.tracking.hooks import report
 from barca.tracking.hooks.patching import Hook, argument
 
 
@@ -15,12 +16,9 @@ def _sink(target: Any) -> None:
     report.target(partitioned.base_path if partitioned else target)
 
 
-def _query(context: object, query: str, *_: object, params: object = None, **__: object) -> None:
-    sql.Scanner(sql.Catalog()).scan(query, params)
-
-
-def _hdf_store(store: object, path: object, mode: str = "a", *_: object, **__: object) -> None:
-    report.by_mode(path, "r+" if mode == "a" else mode)
+def _query(context: object, query: str, *_: object, **__: object) -> None:
+    if re.search(r"(?i)\bread_\w+\s*\(", query):
+        report.unhooked(report.IN_A_PACKAGE)
 
 
 HOOKS = [
@@ -46,6 +44,5 @@ HOOKS = [
         argument(_sink, 1, "file", "path", "target"),
     ),
     Hook("polars", "SQLContext.execute", _query),
-    Hook("pandas", "read_html read_spss", argument(report.source, 0, "io", "path")),
-    Hook("pandas", "HDFStore.__init__", _hdf_store),
+    Hook("polars.plugins", "register_plugin_function", lambda *_, **__: report.unhooked(report.IN_A_PACKAGE)),
 ]

@@ -35,7 +35,7 @@ def mark_listed_names() -> None:
 
 
 def _variable(environ: object, name: str | bytes) -> None:
-    if _listing.names.get(name) is not name:
+    if isinstance(name, (str, bytes)) and _listing.names.get(name) is not name:
         report.tell("variable", os.fsdecode(name))
 
 

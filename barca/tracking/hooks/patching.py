@@ -1,7 +1,7 @@
 """Put a spy in front of a library's function, now or as soon as its module is imported.
 
-A spy gets the call's arguments, with reporting paused, and then the real function runs untouched. A name
-that a library's version lacks is skipped. No library is ever imported from here.
+A spy gets the call's arguments, with reporting paused, and then the real function runs untouched. If a hook
+cannot be installed or a spy raises, the kernel watch takes over. No library is ever imported from here.
 """
 
 import builtins
@@ -52,18 +52,15 @@ def watch(hooks: Iterable[Hook]) -> None:
 
 
 def _wrap(real: Any, spy: Spy, module: ModuleType) -> Any:
-    thread = report.thread
+    thread, pause, unhooked = report.thread, report.paused(), report.unhooked
 
     def hooked(*args: object, **kwargs: object) -> object:
         if not thread.pauses:
-            try:
-                thread.pauses = 1
-                spy(*args, **kwargs)
-            except Exception:
-                # Arguments that the spy cannot follow are for the real function to refuse.
-                pass
-            finally:
-                thread.pauses = 0
+            with pause:
+                try:
+                    spy(*args, **kwargs)
+                except Exception:  # the real function may still accept these arguments
+                    unhooked()
         try:
             return real(*args, **kwargs)
         except BaseException as error:
@@ -115,16 +112,17 @@ def _patch(module: ModuleType, hooks: list[Hook]) -> None:
     for hook in hooks:
         for dotted in hook.names.split():
             owner, _, name = dotted.rpartition(".")
-            if not owner:
-                _patch_global(module, name, hook.spy, family)
-            elif cls := vars(module).get(owner):
-                _patch_method(module, cls, name, hook.spy)
+            try:
+                if owner:
+                    _patch_method(module, vars(module)[owner], name, hook.spy)
+                else:
+                    _patch_global(module, name, hook.spy, family)
+            except Exception:  # as when this version of the library has another name for it
+                report.unhooked(report.IN_A_PACKAGE)
 
 
 def _patch_global(module: ModuleType, name: str, spy: Spy, family: list[ModuleType]) -> None:
-    real = vars(module).get(name)
-    if real is None:
-        return
+    real = vars(module)[name]
     if isinstance(real, type):
         # Only the public name: extension modules check the layout of the class where it is defined.
         setattr(module, name, _stand_in(real, spy, module))
@@ -149,9 +147,7 @@ def _patch_global(module: ModuleType, name: str, spy: Spy, family: list[ModuleTy
 
 
 def _patch_method(module: ModuleType, cls: type, name: str, spy: Spy) -> None:
-    found = vars(cls).get(name)
-    if found is None:
-        return
+    found = vars(cls)[name]
     decorated = isinstance(found, (classmethod, staticmethod))
     real = found.__func__ if decorated else found
     wrapper = functools.wraps(real)(_wrap(real, spy, module))

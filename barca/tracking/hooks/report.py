@@ -9,19 +9,35 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Literal, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Literal, Protocol, TypeGuard
 from urllib.parse import unquote
+
+from barca.planner.paths import has_wildcard
+
+if TYPE_CHECKING:
+    from barca.tracking.listening import Shared
 
 Kind = Literal[
     "read",
+    "read_natively",
     "listed",
+    "scanned",
+    "globbed",
     "probed",
     "sized",
     "dated",
     "matched",
+    "may_match",
     "opened",
+    "connected",
+    "queried",
     "wrote",
-    "mentioned",
+    "filled",
+    "appended",
+    "logged",
+    "made_folder",
+    "spawned",
+    "unhooked",
     "variable",
     "environment",
     "unpickled",
@@ -29,15 +45,23 @@ Kind = Literal[
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(?=/)")
-is_glob = re.compile(r"[*?[]").search
 
 
 class Listener(Protocol):
     def read(self, path: str) -> None:
-        """A file's content is about to be read. It may not exist."""
+        """A file's content is about to be read through Python's `open`. It may not exist."""
+
+    def read_natively(self, path: str) -> None:
+        """A file's content is about to be read in another way."""
 
     def listed(self, path: str) -> None:
         """A directory's entry names are about to be read."""
+
+    def scanned(self, path: str) -> None:
+        """Project code gets a directory's entries in a form that also gives their sizes and times."""
+
+    def globbed(self, pattern: str) -> None:
+        """The names that match are about to be listed. `**` is recursive."""
 
     def probed(self, path: str) -> None:
         """A path's existence or type is asked."""
@@ -51,14 +75,38 @@ class Listener(Protocol):
     def matched(self, pattern: str) -> None:
         """A native reader is about to read every file that matches, hidden ones too. `**` is recursive."""
 
+    def may_match(self, pattern: str) -> None:
+        """Native code is given a text that it may take for a pattern."""
+
     def opened(self, path: str) -> None:
-        """A database or file is opened in a way that allows both reading and writing."""
+        """A file is opened in a way that allows both reading and writing."""
+
+    def connected(self, path: str) -> None:
+        """A database, which may have journals beside it, is opened for reading and writing."""
+
+    def queried(self, path: str) -> None:
+        """A database is opened for reading only."""
 
     def wrote(self, path: str) -> None:
-        """A file, or a dataset's directory, is about to be created, changed or removed."""
+        """A file is about to be created, replaced or removed."""
 
-    def mentioned(self, path: str) -> None:
-        """A word of a child's command line names no file here. It may not be meant as a path."""
+    def filled(self, path: str) -> None:
+        """A file, or a directory with any files in it, is about to be written or moved to this path."""
+
+    def appended(self, path: str) -> None:
+        """A file is about to be written, and to keep what it has."""
+
+    def logged(self, path: str) -> None:
+        """The `logging` module is about to write to a file."""
+
+    def made_folder(self, path: str) -> None:
+        """A directory is about to be made. It may exist already."""
+
+    def spawned(self) -> None:
+        """A process is about to be started."""
+
+    def unhooked(self) -> None:
+        """Code is about to run in this process whose files no hook reports."""
 
     def variable(self, name: str) -> None:
         """One environment variable is read, set or not."""
@@ -75,10 +123,20 @@ class Listener(Protocol):
 
 class _Thread(threading.local):
     pauses = 0
+    expected = 0  # stands for the path of its next system call, which has been reported
+
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()
 
 
 thread = _Thread()
+os.register_at_fork(after_in_child=lambda: setattr(thread, "id", threading.get_native_id()))
 listener: Listener | None = None
+shared: "Shared | None" = None
+"""Once the kernel watch is on, where a thread tells the monitor which of its calls to pass over."""
+IN_A_PACKAGE, ELSEWHERE = "in a package", "elsewhere"
+unhooked_code: set[str] = set()
+"""Where this process has loaded code whose files no hook reports, even before there was a listener."""
 QUERIED, MODIFIED, SPAWNED = "ran SQL", "ran SQL that may write", "started a process"
 activity: set[str] = set()
 """Which of these has happened since the listener last cleared it. They tell who changed a file."""
@@ -89,9 +147,14 @@ class _Pause:
 
     def __enter__(self) -> None:
         thread.pauses += 1
+        if shared:
+            shared.mark(thread.id, shared.PAUSED)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         thread.pauses -= 1
+        if shared and not thread.pauses:
+            shared.mark(thread.id, thread.expected)
+            thread.expected = 0
 
 
 _PAUSE = _Pause()
@@ -108,6 +171,18 @@ def tell(kind: Kind, *subject: str) -> None:
             getattr(listener, kind)(*subject)
         except Exception:
             listener.missed()
+
+
+def expect(argument: object) -> None:
+    """The next system call of this thread is on this path, and needs no report from the monitor."""
+    if shared and isinstance(argument, (str, bytes, os.PathLike)):
+        thread.expected = shared.path_mark(os.fsencode(argument))
+
+
+def unhooked(where: str = ELSEWHERE) -> None:
+    """The kernel watch has to take over from the hooks, in this step and all later ones."""
+    unhooked_code.add(where)
+    tell("unhooked")
 
 
 def path(kind: Kind, argument: object) -> None:
@@ -154,27 +229,21 @@ def source(argument: object) -> None:
         if os.path.isdir(name):
             tree(name)
         else:
-            tell("read", name)
+            tell("read_natively", name)
 
 
 def pattern(argument: object) -> None:
     """Report the files, directories and globs given to a reader that expands them."""
     for name in local_paths(argument):
-        if is_glob(name):
+        if has_wildcard(name):
             tell("matched", name)
         # With globbing off, or when nothing matches, `k[1].csv` is a plain name.
-        if not is_glob(name) or os.path.exists(name):
+        if not has_wildcard(name) or os.path.exists(name):
             source(name)
 
 
 def target(argument: object) -> None:
-    paths("wrote", argument)
-
-
-def new_directory(name: str) -> None:
-    # `makedirs("data", exist_ok=True)` must not pass for having written what is in `data`.
-    if not os.path.exists(name):
-        tell("wrote", name)
+    paths("filled", argument)
 
 
 def by_mode(argument: object, mode: str) -> None:
@@ -184,4 +253,4 @@ def by_mode(argument: object, mode: str) -> None:
     elif "+" in mode or "w" in mode:
         paths("opened", argument)
     else:
-        paths("wrote" if mode.startswith("a") else "read", argument)
+        paths("appended" if mode.startswith("a") else "read_natively", argument)

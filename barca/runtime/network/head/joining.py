@@ -12,6 +12,7 @@ from typing import Any
 from barca.cluster_settings import Cluster, check_address
 from barca.errors import InfraError
 from barca.runtime import cluster as rays
+from barca.tracking.monitor import WORKER_VARIABLES
 
 _ANSWER_SECONDS = 5
 _SEED = "PYTHONHASHSEED"
@@ -45,7 +46,7 @@ def join(cluster: Cluster, environ: Mapping[str, str]) -> tuple[Any, str]:
         private.get_node_to_connect_for_driver = lambda *arguments, **keywords: node
         # A process reads its seed as it starts. In a RayJob, the job's own settings may have it already.
         seed = environ.get(_SEED) if _SEED not in environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "") else None
-        rays.attach(address, {_SEED: seed} if seed else None)
+        rays.attach(address, WORKER_VARIABLES | ({_SEED: seed} if seed else {}))
     except InfraError:
         raise
     except Exception as error:

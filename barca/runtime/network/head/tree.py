@@ -14,8 +14,8 @@ from barca.config import Settings
 from barca.errors import UsageError
 from barca.planner.declaring.discovery import is_excluded
 from barca.planner.declaring.sinks import locate, sinks_in
-from barca.planner.evidence import IGNORED_FOLDERS
 from barca.planner.nodes import Node
+from barca.planner.paths import IGNORED_FOLDERS
 from barca.planner.snapshot import Snapshot
 from barca.planner.variables import is_dotenv
 from barca.runtime.network.head.parcels import pieces_of

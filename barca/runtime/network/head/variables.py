@@ -24,7 +24,7 @@ def travelling(settings: Settings, snapshot: Snapshot, nodes: Collection[Node]) 
     if any(_TAKES_A_COPY.search(file.data) for file in snapshot.files.values()):
         declared.update(variables.named_by(variables.vocabulary(words), settings.environ))
     of_store = _store_pattern(settings, snapshot)
-    return {
+    return {"TZ": variables.time_zone(settings.environ)} | {
         name: value
         for name, value in settings.environ.items()
         if name in declared

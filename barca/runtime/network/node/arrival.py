@@ -48,6 +48,8 @@ class Arrival:
         run_folder, self._lease = folders.lease(self.node_folder, self.invitation.run)
         folders.sweep(self.node_folder)  # after runs whose relays were killed
         self.scratch = f"{run_folder}/{os.urandom(6).hex()}"
+        private: Any = ray._private.worker
+        self.own_folders = (self.node_folder, private._global_node.get_temp_dir_path())
         self.parcels = Parcels(self.node_folder)
         self.copy = Copy(run_folder, self.invitation.setup.snapshot.root)
         with suppress(OSError):

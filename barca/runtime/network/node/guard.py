@@ -9,18 +9,22 @@ import os
 import pickle
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePath
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from barca.planner import evidence, variables
+from barca.planner import evidence, paths, variables
+from barca.planner.changes import CLUSTER_NODE
 from barca.planner.code.packages import ABSENT, installed
 from barca.runtime.messages import Setup
 from barca.runtime.network.node.arrival import Arrival
-from barca.runtime.network.terms import EXCLUDED, SUNK, is_sunk
+from barca.runtime.network.terms import SUNK, is_sunk
 from barca.store.values import Packed
-from barca.tracking import hooks
-from barca.tracking.watcher import BY_LIBRARY, COPIED, Watched, Watcher, reads_for_the_user
+from barca.tracking import hooks, listening
+from barca.tracking.kernel import Cause
+from barca.tracking.recording import BY_CHILD, BY_LIBRARY, COPIED, Watched, reads_for_the_user
+from barca.tracking.watcher import Watcher
 
 _RELATIVE = "Use a path relative to the project's root"
 
@@ -31,7 +35,7 @@ class NotOnCluster(BaseException):
 
 class GuardedWatcher(Watcher):
     def __init__(self, setup: Setup, arrival: Arrival) -> None:
-        super().__init__(setup.snapshot, setup.environ, setup.digests)
+        super().__init__(setup.snapshot, setup.environ, setup.digests, arrival.own_folders)
         self._arrival, self._copy, self._tree = arrival, arrival.copy, arrival.invitation.tree
         self._entries = {entry.name: entry for entry in self._tree.entries}
         self._sink_folders = {os.path.dirname(pattern) for pattern in self._tree.sinks} - {""}
@@ -39,11 +43,19 @@ class GuardedWatcher(Watcher):
         self._packages = installed(tuple(setup.snapshot.python_path))
         self._in_a_copy = re.compile(re.escape(os.fsencode(arrival.node_folder + "/run-")))
         self._fault = ""
-        self._sensed: frozenset[str] = frozenset()
 
     def begin(self, spec: Watched) -> None:
-        self._fault, self._sensed = "", spec.spoken_for
+        self._fault = ""
         super().begin(spec)
+
+    def end(self, keys: object = None) -> tuple[str, ...]:
+        """The step has failed already if one of its last accesses is refused only now."""
+        with suppress(NotOnCluster, OSError):
+            self._kernel.collect()
+        return super().end(keys)
+
+    def _origin(self) -> str:
+        return "\n".join((CLUSTER_NODE, self._copy.original, self.fingerprints.home))
 
     def other_version(self, wanted: Iterable[tuple[str, str]]) -> str:
         """What is wrong, if a distribution is not at the version that the head hashed."""
@@ -57,28 +69,28 @@ class GuardedWatcher(Watcher):
 
     def check(self, packed: Packed | None) -> None:
         """After the step has returned. It may have caught what was raised."""
-        if self._fault:
-            raise NotOnCluster(self._fault)
-        spawned = hooks.report.SPAWNED in hooks.report.activity
-        files = [name for kind, name in list(self._own) if kind == evidence.FILE]
         with hooks.paused():
-            if changed := next(filter(self._is_changed, [*self.written, *(files if spawned else ())]), None):
+            if self._kernel.has_accesses:
+                self._kernel.collect()
+            if self._fault:
+                raise NotOnCluster(self._fault)
+            files = [name for kind, name in list(self._own) if kind == evidence.FILE and name[0] != "/"]
+            written = [name for name in (*self._files.written, *self._files.updatable) if name[0] != "/"]
+            unwatched = hooks.report.SPAWNED in hooks.report.activity and not self._kernel.is_on
+            if changed := next(filter(self._is_changed, [*written, *(files if unwatched else ())]), None):
                 self._refuse(
                     f"it wrote {changed} in the project, of which a node has only a copy. Return the value "
                     "and use @sink, or write to a bucket. For scratch files, use tempfile"
                 )
             # A sensor's version stands in for these files' evidence, so a change would go unnoticed.
-            if changed := next(filter(self._is_changed, self._sensed.intersection(files)), None):
+            covered = [name for name in files if self._spec and self._spec.cover.has(evidence.FILE, name)]
+            if changed := next(filter(self._is_changed, covered), None):
                 self._refuse(f"it reads {changed}, which another step has changed in the node's copy")
-            for name in files if COPIED in self._own else ():
-                self._refuse_withheld(variables.placeholders_in(os.path.join(self._copy.root, name)))
+            programs = [name for kind, name in list(self._own) if kind == BY_CHILD]
+            self._refuse_withheld(self.fingerprints.variables_in(programs, True))
+            self._refuse_withheld(self.fingerprints.variables_in(files if COPIED in self._own else [], False))
             if packed and any(map(self._in_a_copy.search, _buffers(packed))):
                 self._refuse(f"its result holds a path into a node's copy of the project. {_RELATIVE}")
-
-    def read(self, path: str) -> None:
-        if self._spec and os.path.abspath(path).startswith(f"{self._copy.root}/.git/"):
-            self._refuse_left_out(self._left_out(evidence.FILE, os.path.relpath(path, self._copy.root)))
-        super().read(path)
 
     def listed(self, path: str) -> None:
         self._refuse_above(path)
@@ -88,17 +100,18 @@ class GuardedWatcher(Watcher):
         self._refuse_above(pattern)
         super().matched(pattern)
 
-    def wrote(self, path: str) -> None:
-        self._refuse_above(path)
-        super().wrote(path)
+    def globbed(self, pattern: str) -> None:
+        self._refuse_above(pattern)
+        super().globbed(pattern)
 
-    def mentioned(self, path: str) -> None:
-        """A bare word such as `env` is taken for a folder only if the user left that folder out."""
-        with hooks.paused():
-            if name := self._name(path):
-                is_word = os.path.isdir(path) and "/" not in path
-                found = self._left_out(evidence.FILE, name)
-                self._refuse_left_out(each for each in found if each[1] == EXCLUDED or not is_word)
+    def _wrote(self, path: str, *details: Any, **named: Any) -> str | None:
+        self._refuse_above(path)
+        return super()._wrote(path, *details, **named)
+
+    def _seen_by_kernel(self, access: listening.Access, cause: Cause) -> None:
+        if access[0] == listening.LIST:
+            self._refuse_above(access[1])
+        super()._seen_by_kernel(access, cause)
 
     def variable(self, name: str) -> None:
         # A node may have credentials of its own.
@@ -126,8 +139,10 @@ class GuardedWatcher(Watcher):
 
     def _name(self, path: str) -> str | None:
         name = super()._name(path)
-        if name is None and self._spec and "\0" not in path:
+        if (name is None or name[0] == "/") and self._spec and "\0" not in path:
             full = os.path.abspath(path)
+            if full.startswith(f"{self._copy.root}/.git/"):
+                self._refuse_left_out(self._left_out(evidence.FILE, os.path.relpath(full, self._copy.root)))
             # The head's own path may exist here too, with other contents and unwatched.
             if self._copy.path(full) != full and not self._is_the_nodes(full):
                 self._refuse(f"it uses {full}, which is the project's path on the head. {_RELATIVE}")
@@ -145,13 +160,13 @@ class GuardedWatcher(Watcher):
             )
 
     def _is_the_nodes(self, path: str) -> bool:
-        return self._territory.is_environment(path) or path.startswith(self._arrival.node_folder)
+        return self._places.is_environment(path) or path.startswith(self._arrival.node_folder)
 
-    def _note(self, kind: str, name: str) -> bool:
+    def _note(self, kind: str, name: str, *details: Any, **named: Any) -> bool:
         if self._spec and (kind, name) not in self._own:
             with hooks.paused():
                 self._examine(kind, name, self._spec)
-        return super()._note(kind, name)
+        return super()._note(kind, name, *details, **named)
 
     def _examine(self, kind: str, name: str, spec: Watched) -> None:
         if kind in evidence.ON_DISK:
@@ -166,9 +181,12 @@ class GuardedWatcher(Watcher):
     def _left_out(self, kind: str, name: str) -> Iterable[tuple[str, str]]:
         left_out = self._tree.left_out
         if os.path.isabs(name):
-            yield from [] if kind == evidence.PATH else [(name, "it is outside the project")]
+            is_first_party = kind != evidence.PATH and name.startswith(self._places.first_party)
+            yield from [(name, "it is outside the project")] if is_first_party else []
             return
-        if kind == evidence.GLOB:
+        if kind == evidence.TREE:
+            return
+        if kind in (evidence.GLOB, evidence.NAMES):
             yield from self._left_out_of_matches(name, hidden=True)
             return
         stands_in = kind == evidence.PATH and os.path.isdir(os.path.join(self._copy.root, name))
@@ -187,7 +205,7 @@ class GuardedWatcher(Watcher):
                 "/".join(parts[:end]), root_dir=root, recursive=True, include_hidden=hidden
             ):
                 reason = self._tree.left_out.get(found := found.rstrip("/"))
-                watched = evidence.IGNORED_FOLDERS.isdisjoint(found.split("/"))
+                watched = paths.IGNORED_FOLDERS.isdisjoint(found.split("/"))
                 if reason and watched and (end == len(parts) or os.path.isdir(f"{root}/{found}")):
                     yield found, reason
         for sink in self._tree.sinks:
@@ -205,7 +223,7 @@ class GuardedWatcher(Watcher):
         status = os.lstat(path)
         if entry is None:  # unless it is reached through a link, and is there under another name
             real = os.path.relpath(os.path.realpath(path), self._copy.root)
-            is_journal = not status.st_size and name.endswith(evidence.JOURNALS)
+            is_journal = not status.st_size and name.endswith(paths.JOURNALS)
             return not is_journal and (real == name or self._is_changed(real))
         return status.st_mtime_ns != entry.modified
 

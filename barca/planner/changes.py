@@ -1,0 +1,130 @@
+"""Comparing a record's evidence with the files, variables and packages of now."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from barca.planner import evidence, outputs, paths
+from barca.planner.code import packages
+from barca.planner.covering import NOTHING, Cover
+from barca.planner.evidence import ABSENT, ENVIRONMENT, ORIGIN, PACKAGE, UNKNOWN, Fingerprints, Item
+from barca.planner.records import Reads
+
+MAX_CHANGES = 20
+"""After this many changes in one chain of reads, the rest are not looked at."""
+CLUSTER_NODE = "a node of the cluster"
+"""In place of a machine's name in `ORIGIN`."""
+
+
+class Evidence:
+    """Tells which recorded reads no longer hold. Each distinct item is checked once, until `forget`."""
+
+    def __init__(
+        self, fingerprints: Fingerprints, load: Callable[[str], Reads], files: outputs.WrittenFiles
+    ) -> None:
+        self.fingerprints, self._load, self._files = fingerprints, load, files
+        self._now: dict[Item, str] = {}
+        self._changed: dict[Cover, dict[str, frozenset[Item]]] = {}
+
+    @property
+    def looked_at(self) -> list[Item]:
+        return list(self._now)
+
+    def forget(self) -> None:
+        """A step has run, and may have written files."""
+        self._now.clear()
+        self._changed.clear()
+
+    def changed(self, ids: Iterable[str], cover: Cover = NOTHING) -> frozenset[Item]:
+        checked = self._changed.setdefault(cover, {"": frozenset()})
+        return frozenset().union(*[self._changed_in(each, checked, cover) for each in ids])
+
+    def rewritten(self, ids: Iterable[str]) -> bool:
+        """Whether any file is not exactly as the step left it, even if its write may stand."""
+        return any(self._take(evidence.OUTPUT, name) != output.left for name, output in self._outputs(ids))
+
+    def has_outputs(self, ids: Iterable[str]) -> bool:
+        return any(self._outputs(ids))
+
+    def is_written_by_steps(self, item: Item) -> bool:
+        return item[0] == evidence.FILE and self._files.history(paths.database_of(item[1])) is not None
+
+    def _outputs(self, ids: Iterable[str]) -> Iterator[tuple[str, outputs.Output]]:
+        for each in filter(None, ids):
+            for kind, name, then in self._load(each).items:
+                if kind == evidence.OUTPUT:
+                    yield name, outputs.Output.parse(then)
+
+    def _changed_in(self, newest: str, checked: dict[str, frozenset[Item]], cover: Cover) -> frozenset[Item]:
+        chain, each = [], newest
+        while each not in checked:
+            chain.append((each, reads := self._load(each)))
+            each = reads.earlier
+        for each, reads in reversed(chain):
+            changed, origin = checked[reads.earlier], self._other_origin(reads)
+            for kind, name, then in reads.items:
+                if len(changed) >= MAX_CHANGES:
+                    break
+                is_covered = cover is not NOTHING and cover.has(kind, name)
+                if kind == evidence.OUTPUT:
+                    fresh = [] if self._stands(name, then, is_covered) else [(kind, name)]
+                elif is_covered or kind == ORIGIN[0]:
+                    continue
+                elif origin and name[:1] == "/" and then != UNKNOWN:
+                    fresh = [] if self._holds_from(origin, kind, name, then) else [(kind, name)]
+                else:
+                    fresh = self._differences(kind, name, then)
+                changed = changed.union(fresh) if fresh else changed
+            checked[each] = changed
+        return checked[newest]
+
+    def _take(self, kind: str, name: str) -> str:
+        if (kind, name) not in self._now:
+            self._now[kind, name] = self.fingerprints.take(kind, name)
+        return self._now[kind, name]
+
+    def _stands(self, name: str, then: str, is_covered: bool) -> bool:
+        output, now = outputs.Output.parse(then), self._take(evidence.OUTPUT, name)
+        return now == output.left or outputs.stands(
+            self._files, name, output, self.fingerprints.signature(name), now, is_covered
+        )
+
+    def _other_origin(self, reads: Reads) -> list[str]:
+        """The machine, root and home directory of reads that were made elsewhere."""
+        origin = next((then for kind, _, then in reads.items if kind == ORIGIN[0]), "")
+        return origin.split("\n") if origin.count("\n") == 2 and origin != self._take(*ORIGIN) else []
+
+    def _holds_from(self, origin: list[str], kind: str, name: str, then: str) -> bool:
+        """Whether a path outside the project, which was read elsewhere, is the same here or is not here.
+
+        The step may have reached it from its project or its home directory, so it is also looked for
+        beside those of this machine.
+        """
+        (machine, root, home), here = origin, self.fingerprints
+        names = {name, os.path.normpath(os.path.join(here.root, os.path.relpath(name, root)))}
+        if name.startswith(home + "/"):
+            names.add(here.home + name.removeprefix(home))
+        is_pattern = kind in (evidence.GLOB, evidence.NAMES)
+        if found := [
+            each for each in names if os.path.lexists(paths.fixed_folder(each) if is_pattern else each)
+        ]:
+            return all(self._take(kind, each) == then for each in found)
+        # The step asked whether a file exists, and this machine has its folder: so it has been removed.
+        is_asked = kind in (evidence.PATH, evidence.SIZE, evidence.TIME) or machine == CLUSTER_NODE
+        was_a_file = then != ABSENT and not then.startswith("folder")
+        return not (is_asked and was_a_file and os.path.isdir(os.path.dirname(name)))
+
+    def _differences(self, kind: str, name: str, then: str) -> list[Item]:
+        if then == UNKNOWN:
+            return [(kind, name)]
+        if (now := self._take(kind, name)) == then:
+            return []
+        if kind not in (ENVIRONMENT, PACKAGE):
+            return [(kind, name)]
+        old, new = (dict(entry.partition("=")[::2] for entry in text.split()) for text in (then, now))
+        return [
+            (evidence.VARIABLE, key)
+            if kind == ENVIRONMENT
+            else (PACKAGE, f"{key} {old.get(key, packages.ABSENT)} -> {new.get(key, packages.ABSENT)}")
+            for key in old.keys() | new.keys()
+            if old.get(key) != new.get(key)
+        ]

@@ -1,0 +1,282 @@
+"""The monitor's side of the kernel watch: it answers each waiting system call, and keeps those that count.
+
+An access is kept with the state of its path just before the call, so that the worker can tell later
+whether the file has changed since. Calls that Python's hooks have reported are left out: see `Shared`.
+"""
+
+import fcntl
+import mmap
+import os
+import signal
+import stat
+import struct
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+from zlib import crc32
+
+from barca.planner.evidence import signature
+from barca.tracking import syscalls
+from barca.tracking.syscalls import AT_FDCWD, CALLS, Call
+
+READ, UPDATE, WRITE, APPEND, MKDIR, MOVED_IN = "read", "update", "write", "append", "mkdir", "moved in"
+PROBE, STAT, LIST, IMPORT_LIST, PACKAGE, UNREADABLE = "probe", "stat", "list", "import", "package", "?"
+POOL_IMPORT = "pool import"
+"""A worker process of `multiprocessing` or joblib reads a module, as it does to unpickle a function."""
+IS_FOLDER, IS_SPECIAL = "folder", "special"
+MAIN_THREAD, OTHER_THREAD = 0, 1
+Access = tuple[str, str, Any, int, float]
+"""What was done, to which path, the path's state, who did it (a thread above, or a child's pid) and when."""
+WAKE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+_MARK = struct.Struct("II")
+_SLOTS = 509
+_NOT_A_FILE = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
+
+
+class Shared:
+    """Memory that a worker and its monitor both see, which spares them a message for each call.
+
+    A thread's slot says that it is doing Barca's own work, or names the path that a hook has just
+    reported. Threads that share a slot can only make the monitor keep more than it needs to.
+    """
+
+    PAUSED = 1
+    HAS_ACCESSES, WANTS_SIGNAL = _SLOTS * _MARK.size, _SLOTS * _MARK.size + 1
+
+    def __init__(self) -> None:
+        self.bytes = mmap.mmap(-1, self.WANTS_SIGNAL + 1)
+
+    def mark(self, thread: int, value: int) -> None:
+        _MARK.pack_into(self.bytes, thread % _SLOTS * _MARK.size, thread, value)
+
+    def mark_of(self, thread: int) -> int:
+        owner, value = _MARK.unpack_from(self.bytes, thread % _SLOTS * _MARK.size)
+        return int(value) if owner == thread else 0
+
+    @staticmethod
+    def path_mark(path: bytes) -> int:
+        return crc32(path) | 2
+
+
+class Listener:
+    def __init__(self, worker: int, shared: Shared, watched: list[str], unwatched: list[str]) -> None:
+        """Paths that start with one of `unwatched` are dropped, unless they start with one of `watched`."""
+        self._worker, self._shared = worker, shared
+        self._watched, self._unwatched = (tuple(map(os.fsencode, each)) for each in (watched, unwatched))
+        self._memory = syscalls.Memory()
+        self._lock = threading.Lock()
+        self._accesses: dict[tuple[str, bytes, int], Access] = {}
+        self._processes = {worker: MAIN_THREAD}  # by thread
+        self._listed_by_python: set[bytes] = set()
+        self._imports = _ImportListings(self._watched[0])
+
+    def take(self) -> list[Access]:
+        """The accesses since the last call, in order."""
+        with self._lock:
+            taken, self._accesses = self._accesses, {}
+            self._shared.bytes[Shared.HAS_ACCESSES] = 0
+        return list(taken.values())
+
+    def serve(self, listener: int) -> None:
+        syscalls.wake_on_the_same_core(listener)
+        ioctl, unpack, response = fcntl.ioctl, syscalls.NOTIFICATION.unpack, syscalls.RESPONSE.pack
+        blank, mark_of = bytes(syscalls.NOTIFICATION.size), self._shared.mark_of
+        while True:
+            try:
+                identity, thread, _, number, architecture, _, *arguments = unpack(
+                    ioctl(listener, syscalls.RECEIVE, blank)
+                )
+            except OSError:  # a signal took the caller away
+                continue
+            if (mark := mark_of(thread)) != Shared.PAUSED:
+                try:
+                    if architecture != syscalls.ARCHITECTURE:
+                        raise OSError("a program of another architecture")
+                    self._look_at(CALLS[number], thread, arguments, mark)
+                except Exception:
+                    if _is_waiting(listener, identity):
+                        self._keep(UNREADABLE, b"", thread)
+            try:  # noqa: SIM105, which would cost a twentieth of the call
+                ioctl(listener, syscalls.SEND, response(identity, 0, 0, syscalls.CONTINUE))
+            except OSError:
+                pass
+
+    def _look_at(self, call: Call, thread: int, arguments: list[int], mark: int) -> None:
+        action, folder, position, flags, new_folder, new_path = call
+        if position is not None and not arguments[position]:  # how libraries ask whether a call exists
+            return
+        given = b"" if position is None else self._memory.string(thread, arguments[position])
+        is_reported = mark and given and mark == Shared.path_mark(given)
+        if not (given or action in (LIST, "execute")):
+            return
+        path = given if given[:1] == b"/" else _joined(thread, arguments, folder, given)
+        if action in ("open", "openat2"):
+            how = arguments[flags or 0]
+            how = how if action == "open" else int.from_bytes(self._memory.read(thread, how, 8), "little")
+            action = _action_of_open(how)
+            if how & os.O_DIRECTORY:
+                path = os.path.realpath(path) if is_reported or self._listed_by_python else path
+                (self._listed_by_python.add if is_reported else self._listed_by_python.discard)(path)
+        if is_reported:
+            self._shared.mark(thread, 0)
+        elif new_path is not None:
+            new = self._memory.string(thread, arguments[new_path])
+            self._consider(READ, path, thread)
+            if action == "rename":
+                self._consider(WRITE, path, thread)
+            new = new if new[:1] == b"/" else _joined(thread, arguments, new_folder, new)
+            self._consider(MOVED_IN, new, thread)
+        elif action != LIST or path not in self._listed_by_python:
+            self._consider(READ if action == "execute" else action, path, thread)
+
+    def _consider(self, action: str, path: bytes, thread: int) -> None:
+        if b"/." in path or b"//" in path or path[-1:] == b"/":
+            path = _normal(path)
+        if (start := path.find(b"-packages/")) >= 0:
+            if action == READ and self._process_of(thread) > OTHER_THREAD:
+                end = path.find(b"/", start + 10)
+                self._keep(PACKAGE, path if end < 0 else path[:end], thread)
+        elif path.startswith(self._unwatched) and not path.startswith(self._watched):
+            return
+        elif b"/__pycache__" in path:
+            folder, _, name = path.partition(b"/__pycache__")
+            if action == READ and name.endswith(b".pyc"):  # Python reads this in place of the source
+                self._keep(READ, folder + name.partition(b".")[0] + b".py", thread)
+            elif action == MKDIR:
+                self._imports.cache_made(folder)
+        elif path[:1] == b"/" and b"/.barca/" not in path:
+            if action in (STAT, LIST) and self._process_of(thread) > OTHER_THREAD:
+                action = self._imports.seen(action, path, thread)
+            self._keep(action, path, thread)
+
+    def _keep(self, action: str, path: bytes, thread: int) -> None:
+        process = self._process_of(thread)
+        is_import = action == IMPORT_LIST or (action in (READ, STAT) and path.endswith(b".py"))
+        if is_import and process > OTHER_THREAD and _is_in_a_pool(process):
+            if action != READ:
+                return
+            action = POOL_IMPORT
+        if (key := (action, path, process)) in self._accesses:
+            return
+        state = _entries(path) if action == LIST else "" if action == PACKAGE else _state(path)
+        flags = self._shared.bytes
+        with self._lock:
+            when = time.time()
+            self._accesses[key] = (action, os.fsdecode(path), state, process, when)
+            flags[Shared.HAS_ACCESSES] = 1
+        # It is pending as the call returns, so it interrupts no other call, and its handler sees the stack.
+        if process == MAIN_THREAD and flags[Shared.WANTS_SIGNAL]:
+            flags[Shared.WANTS_SIGNAL] = 0
+            os.kill(self._worker, WAKE_SIGNAL)
+
+    def _process_of(self, thread: int) -> int:
+        if thread not in self._processes:
+            process = thread
+            with suppress(OSError), open(f"/proc/{thread}/status", "rb") as status:
+                process = int(status.read().partition(b"\nTgid:")[2].split()[0])
+            self._processes[thread] = OTHER_THREAD if process == self._worker else process
+        return self._processes[thread]
+
+
+class _ImportListings:
+    """Tells the listings that a child's Python makes to find modules from those that its code asks for.
+
+    The import system takes the status of a folder on `sys.path` three times and then lists it. It lists
+    it again after `__pycache__` has appeared there.
+    """
+
+    def __init__(self, root: bytes) -> None:
+        self._root = root.rstrip(b"/")
+        self._last: dict[int, tuple[bytes, int, str]] = {}  # by thread: a path, its statuses, its listing
+        self._caches_made = Counter[bytes]()
+        self._listed: dict[tuple[int, bytes], int] = {}
+
+    def cache_made(self, folder: bytes) -> None:
+        self._caches_made[folder] += 1
+
+    def seen(self, action: str, path: bytes, thread: int) -> str:
+        last, statuses, listing = self._last.get(thread, (b"", 0, ""))
+        if last != path:
+            statuses, listing = 0, ""
+        if action == STAT:
+            self._last[thread] = (path, statuses + 1, "")
+            return STAT
+        if listing == IMPORT_LIST:  # a listing takes a second call to find its end
+            self._last[thread] = (path, 0, "")
+            return listing
+        caches = self._caches_made[path]
+        if (before := self._listed.get((thread, path))) is None:
+            is_import = statuses >= 3 and (path == self._root or _has_modules(path))
+        else:
+            is_import = statuses >= 1 and before < caches
+        if is_import:
+            self._listed[thread, path] = caches
+        self._last[thread] = (path, 0, listing := IMPORT_LIST if is_import else LIST)
+        return listing
+
+
+def _is_in_a_pool(process: int) -> bool:
+    with open(f"/proc/{process}/cmdline", "rb") as file:
+        command = file.read()
+    return b"from multiprocessing." in command or b"loky.backend." in command
+
+
+def _has_modules(folder: bytes) -> bool:
+    return any(name.endswith(".py") for name in _entries(folder))
+
+
+def _action_of_open(flags: int) -> str:
+    if flags & _NOT_A_FILE:  # which includes `O_TMPFILE`
+        return PROBE
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        return READ
+    if flags & os.O_TRUNC:
+        return WRITE
+    return UPDATE if flags & (os.O_RDWR | os.O_EXCL) else APPEND
+
+
+def _joined(thread: int, arguments: list[int], position: int | None, path: bytes) -> bytes:
+    """A relative path from the thread's directory, or from the descriptor that is this argument."""
+    descriptor = AT_FDCWD if position is None else (arguments[position] & 0xFFFFFFFF ^ 1 << 31) - (1 << 31)
+    try:
+        start = os.readlink(
+            b"/proc/%d/cwd" % thread if descriptor == AT_FDCWD else b"/proc/%d/fd/%d" % (thread, descriptor)
+        )
+    except FileNotFoundError:  # the call is about to fail too
+        return b""
+    return start + b"/" + path if path else start
+
+
+def _normal(path: bytes) -> bytes:
+    """What `..` leads to depends on the links before it."""
+    before, climbs, after = (path + b"/").rpartition(b"/../")
+    path = os.path.normpath(os.path.realpath(before + climbs) + b"/" + after if climbs else path)
+    return path[1:] if path.startswith(b"//") else path
+
+
+def _state(path: bytes) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    if stat.S_ISREG(status.st_mode):
+        return signature(status)
+    return IS_FOLDER if stat.S_ISDIR(status.st_mode) else IS_SPECIAL
+
+
+def _entries(folder: bytes) -> list[str]:
+    try:
+        return os.listdir(os.fsdecode(folder))
+    except OSError:
+        return []
+
+
+def _is_waiting(listener: int, identity: int) -> bool:
+    """A caller that was killed meanwhile has no memory to read, and has made no call."""
+    try:
+        fcntl.ioctl(listener, syscalls.ID_VALID, identity.to_bytes(8, "little"))
+    except OSError:
+        return False
+    return True

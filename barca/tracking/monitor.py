@@ -1,0 +1,165 @@
+"""The monitor: a worker's parent process, which does for it what the worker cannot do itself.
+
+It answers the worker's system calls once the kernel watch is on. A thread could not, since native code
+may open a file while it holds the GIL, and under Yama only an ancestor may read a process's memory.
+It also reads the files that have to be digested: a process that closes a file loses its POSIX locks on
+it, which would let others write to a database that a step has open.
+"""
+
+import marshal
+import os
+import socket
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from barca.planner.evidence import FILE, GLOB, TREE, Digests, Fingerprints, Item, State
+from barca.tracking import syscalls
+from barca.tracking.listening import Access, Listener, Shared
+
+WORKER_VARIABLES = {
+    "BASH_FUNC_exec%%": '() { unset -f exec; if [[ $2 == */default_worker.py ]]; then exec "$1" -c '
+    "'import contextlib, runpy, sys\n"
+    "with contextlib.suppress(ImportError): from barca.tracking.monitor import split; split()\n"
+    'del sys.argv[0]; sys.path[0] = sys.argv[0].rpartition("/")[0]\n'
+    'runpy.run_path(sys.argv[0], run_name="__main__")\' "${@:2}"; else exec "$@"; fi; }'
+}
+"""Gives a monitor to the workers that Ray starts itself, with `bash -c "exec python default_worker.py"`.
+
+This replaces that shell's `exec`. Ray's `py_executable` would not do: only the node knows its interpreter.
+"""
+
+
+class Monitor:
+    """The worker's connection to its monitor."""
+
+    def __init__(self, connection: socket.socket, shared: Shared) -> None:
+        self._connection, self.shared = connection, shared
+        self._lock = threading.Lock()
+        self._is_in_step = True  # False once a request was cut off, and its answer may still come
+
+    def ask(self, *request: object, descriptors: Iterable[int] = ()) -> Any:
+        with self._lock:
+            if not self._is_in_step:
+                raise ConnectionError("an earlier request to the monitor was interrupted")
+            self._is_in_step = False
+            _send(self._connection, request, descriptors)
+            (succeeded, answer), _ = _receive(self._connection)
+            self._is_in_step = True
+        if not succeeded:
+            raise OSError(f"the monitor failed: {answer}")
+        return answer
+
+    def listen(self, watched: list[str], unwatched: list[str]) -> None:
+        """Turn the kernel watch on, for good. Raises OSError if the kernel refuses."""
+        self.ask("prepare", watched, unwatched)
+        listener = syscalls.install_filter()
+        try:
+            self.ask("listen", descriptors=[listener])
+        finally:
+            os.close(listener)
+
+    def accesses(self) -> list[Access]:
+        return self.ask("accesses") if self.shared.bytes[Shared.HAS_ACCESSES] else []
+
+
+current: Monitor | None = None
+"""The monitor of this process, if it was started with one."""
+
+
+class MonitoredFingerprints(Fingerprints):
+    """Fingerprints for which no file is opened in this process."""
+
+    def __init__(self, monitor: Monitor, root: str, environ: Mapping[str, str], digests: Digests) -> None:
+        super().__init__(root, environ, digests.get)
+        self._monitor = monitor
+        self._setup: tuple[object, ...] | None = (root, dict(environ), digests)
+
+    def take(self, kind: str, name: str) -> str:
+        return self.examine([(kind, name)])[0][0] if kind in (FILE, GLOB, TREE) else super().take(kind, name)
+
+    def examine(self, items: list[Item]) -> list[tuple[str, State]]:
+        return self._ask("examine", items) if items else []
+
+    def variables_in(self, names: list[str], is_program: bool) -> list[str]:
+        return self._ask("variables_in", names, is_program) if names else []
+
+    def _ask(self, method: str, *arguments: object) -> list[Any]:
+        if self._setup:
+            self._monitor.ask("fingerprints_for", *self._setup)
+            self._setup = None
+        answer, learned = self._monitor.ask("fingerprints", method, arguments)
+        self.learned |= learned
+        return list(answer)
+
+
+def split(reaps: bool = True) -> None:
+    """Fork, before any thread starts. The child returns as the worker, and the parent is its monitor.
+
+    The monitor ends when the worker does. Unless it `reaps` the worker, its own parent gets the exit status.
+    """
+    global current
+    (ours, theirs), shared = socket.socketpair(), Shared()
+    if worker := os.fork():
+        try:
+            ours.close()
+            threading.Thread(target=_Service(worker, theirs, shared).serve, daemon=True).start()
+            os.waitid(os.P_PID, worker, os.WEXITED | (0 if reaps else os.WNOWAIT))
+        finally:
+            os._exit(0)
+    os.setpgid(0, 0)  # so that a step's signal to its process group spares the monitor
+    theirs.close()
+    current = Monitor(ours, shared)
+
+
+class _Service:
+    """Answers the worker's requests, each of which is a method's name and its arguments."""
+
+    def __init__(self, worker: int, connection: socket.socket, shared: Shared) -> None:
+        self._worker, self._connection, self._shared = worker, connection, shared
+
+    def serve(self) -> None:
+        with suppress(OSError, EOFError):
+            while True:
+                (method, *arguments), descriptors = _receive(self._connection)
+                try:
+                    answer = (True, getattr(self, method)(*arguments, *descriptors))
+                except Exception as error:
+                    answer = (False, repr(error))
+                _send(self._connection, answer)
+
+    def prepare(self, watched: list[str], unwatched: list[str]) -> None:
+        self._listener = Listener(self._worker, self._shared, watched, unwatched)
+
+    def listen(self, descriptor: int) -> None:
+        threading.Thread(target=self._listener.serve, args=(descriptor,), daemon=True).start()
+
+    def accesses(self) -> list[Access]:
+        return self._listener.take()
+
+    def fingerprints_for(self, root: str, environ: dict[str, str], digests: Digests) -> None:
+        self._fingerprints = Fingerprints(root, environ, digests.get)
+
+    def fingerprints(self, method: str, arguments: tuple[object, ...]) -> tuple[object, Digests]:
+        answer = getattr(self._fingerprints, method)(*arguments)
+        learned, self._fingerprints.learned = self._fingerprints.learned, {}
+        return answer, learned
+
+
+def _send(connection: socket.socket, message: Any, descriptors: Iterable[int] = ()) -> None:
+    data = marshal.dumps(message)
+    data = len(data).to_bytes(8) + data
+    sent = socket.send_fds(connection, [data], list(descriptors)) if descriptors else 0
+    if sent < len(data):
+        connection.sendall(data[sent:])
+
+
+def _receive(connection: socket.socket) -> tuple[Any, list[int]]:
+    first, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
+    data = bytearray(first)
+    while len(data) < 8 + int.from_bytes(data[:8]):
+        if not (more := connection.recv(1 << 20)):
+            raise ConnectionError("the other process has ended")
+        data += more
+    return marshal.loads(memoryview(data)[8:]), descriptors
