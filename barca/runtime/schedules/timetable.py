@@ -68,9 +68,11 @@ class Timetable:
             state.cron, state.identity = job.cron, job.identity
 
     def _state_before_rename(self, job: Job) -> JobState:
-        """That of the one job with its code and expression which has gone, so that a paused job stays paused."""
+        """Take the state of the one gone job with its code and expression, so that a pause carries over."""
         gone = [
-            n for n, state in self.states.items() if n not in self.jobs and (state.identity, state.cron) == (job.identity, job.cron)
+            n
+            for n, state in self.states.items()
+            if n not in self.jobs and (state.identity, state.cron) == (job.identity, job.cron)
         ]
         return self.states.pop(gone[0]) if job.identity and len(gone) == 1 else JobState()
 
