@@ -15,7 +15,7 @@ _SIDE_EFFECTS = (PARAMETERS, ORDER, IMPORTS, DOCSTRINGS, MODULE_NAMES, STEP_NAME
 def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """A helper or a package that the step merely starts or stops using is named only if nothing else is."""
     rerouted = file_aliases(then) != file_aliases(now) and definition_hash(then) != definition_hash(now)
-    then, now = with_files_renamed(then, _moved_files(then, now)), with_files_renamed(now, {})
+    then, now = with_files_renamed(then, moved_files(then, now)), with_files_renamed(now, {})
     parts = sorted(
         (part for part in then.keys() | now.keys() if then.get(part) != now.get(part)),
         key=lambda part: (part != "code", part.startswith("package "), part),
@@ -41,7 +41,8 @@ def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _moved_files(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+def moved_files(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """Between two definitions, the new path of each file by its old one."""
     old, new = file_aliases(then), file_aliases(now)
     appeared = {alias: file for file, alias in new.items() if file not in old}
     return {file: appeared[alias] for file, alias in old.items() if file not in new and alias in appeared}

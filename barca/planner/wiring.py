@@ -1,7 +1,6 @@
 """A node joined to its upstreams: how it reads each one, and the definition that this completes."""
 
 import sys
-from functools import cached_property
 from operator import is_
 
 from msgspec import msgpack, structs
@@ -44,6 +43,12 @@ class Wiring:
             PARAMETERS: _filled_parameters(node, self.edges),
         }
         self.definition = hashing.definition_hash(self.parts)
+        code, read = (
+            " ".join((node.code.identity, *sorted(node.dimensions))),
+            [e.upstream for e in self.edges],
+        )
+        self.identity = Identity(node.kind, node.file, node.function, code, tuple(read))
+        self.packed_identity = msgpack.encode(self.identity)
 
     def inherit(self, upstreams: list["Wiring"]) -> None:
         """Take in what inputs may bring: the project's objects, and one that reads their docstrings."""
@@ -60,18 +65,6 @@ class Wiring:
                 if value or part != DOCSTRINGS
             }
             self.definition = hashing.definition_hash(self.parts)
-
-    @property
-    def identity(self) -> Identity:
-        node = self.node
-        code = " ".join((node.code.identity, *sorted(node.dimensions)))
-        return Identity(
-            node.kind, node.file, node.function, code, tuple([edge.upstream for edge in self.edges])
-        )
-
-    @cached_property
-    def packed_identity(self) -> bytes:
-        return msgpack.encode(self.identity)
 
 
 def _filled_parameters(node: Node, edges: list[Edge]) -> str:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from barca.errors import UsageError, some
+from barca.planner.causes import moved_files
 from barca.planner.evidence import reads_id
 from barca.planner.graph import Graph
 from barca.planner.hashing import WIDTH, same_result
@@ -152,6 +153,9 @@ class _Adopter:
             return f"it has changes of its own ({some(own, 3)}), which `barca accept {node.name}` accepts"
         if node.kind == "task":
             return "its last run failed" if cache.record(cache.history(node.id).last).outcome.failure else ""
+        if record.artifact.format == "pickle" and table.may_hold_code:
+            for file in moved_files(cache.definition(record.definition), table.parts):
+                return f"its result is a pickle that may name code in {file}, which has moved"
         if node.id in self._outputs and not (cache.stored(record.artifact) or cache.intact(record.artifact)):
             return (
                 "its result was evicted" if cache.evicted(record.id) else "its result is missing or damaged"

@@ -32,7 +32,7 @@ class Renames:
     def follow(self) -> None:
         """While a run in progress uses one of the old names, this is left to a later command."""
         identities, nodes = self._identities, self._graph.nodes
-        if identities.stored.keys() <= nodes.keys() or not identities.without_history(nodes):
+        if identities.stored.keys() <= nodes.keys():
             return
         if not (likely := identities.renames(_identities_of([self._graph]))):
             return

@@ -23,7 +23,7 @@ class Identities:
     def files(self, nodes: Iterable[str]) -> set[str]:
         return {_decode(self.stored[node]).file for node in nodes}
 
-    def without_history(self, nodes: Iterable[str]) -> list[str]:
+    def _without_history(self, nodes: Iterable[str]) -> list[str]:
         recorded = {key for key, _ in self._ledger.scan("nodes")}
         return [node for node in nodes if name_key(node) not in recorded]
 
@@ -31,4 +31,4 @@ class Identities:
         """The old id by the new. A node of an `unreadable` file may still be there."""
         gone = {node: _decode(self.stored[node]) for node in self.stored.keys() - live.keys()}
         gone = {node: identity for node, identity in gone.items() if identity.file not in unreadable}
-        return find_renames(gone, {node: live[node] for node in self.without_history(live)}) if gone else {}
+        return find_renames(gone, {node: live[node] for node in self._without_history(live)}) if gone else {}

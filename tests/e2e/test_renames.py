@@ -142,5 +142,6 @@ def test_a_moved_step_that_returns_its_own_class_runs_again_so_that_its_pickle_l
     """)
     project.executed("v")
     move(project, "new.py")
+    assert "may name code in pipeline.py" in project.json("accept")["reasons"]["new.py:box"]
     project.edit("b.n", "b.n + 1", "new.py")
     assert project.value("v") == 2
