@@ -32,3 +32,350 @@ def test_an_isolated_step_has_a_process_of_its_own_that_ends_cleanly(where, requ
     assert sorted(project.lines("unflushed")) == ["1", "2", "3"]
     assert all(f"[pipeline.py:alone[k={k}]] goodbye from {k}" in done.stderr for k in (1, 2, 3))
     assert "attempt" not in done.stderr
+
+
+KEYS = '@asset(partitions={"k": partitions([1, 2, 3])})'
+
+LEAKS = {
+    # A name: what runs at import, what each key looks at first, and what it then leaves.
+    "random": ("import random; random.seed(1)", "random.random()", ""),
+    "numpy": ("import numpy as np; np.random.seed(1)", "np.random.rand()", ""),
+    "generator": ("RNG = np.random.default_rng(1)", "RNG.random()", ""),
+    "own_random": ("DICE = {'a': random.Random(1)}", "DICE['a'].random()", ""),
+    "counter": ("import itertools; IDS = itertools.count()", "next(IDS)", ""),
+    "variable": ("", "os.environ.get('LEFT')", "os.environ['LEFT'] = 'x'"),
+    "removed": ("os.environ['GIVEN'] = 'x'", "os.environ.get('GIVEN')", "del os.environ['GIVEN']"),
+    "zone": ("", "time.localtime(0).tm_hour", "os.environ['TZ'] = 'EST+5'; time.tzset()"),
+    "directory": ("", "os.path.basename(os.getcwd())", "os.chdir('/')"),
+    "search_path": ("import sys", "len(sys.path)", "sys.path.insert(0, 'x')"),
+    "new_search_path": ("", "len(sys.path)", "sys.path = ['x', *sys.path]"),
+    "digits": ("import decimal", "str(decimal.Decimal(1) / 3)", "decimal.getcontext().prec = 2"),
+    "language": ("import locale", "locale.setlocale(locale.LC_TIME)", "locale.setlocale(2, 'C.UTF-8')"),
+    "printed": ("", "str(np.array([1 / 3]))", "np.set_printoptions(precision=2)"),
+    "errors": ("", "np.geterr()", "np.seterr(all='raise')"),
+    "pandas": (
+        "import pandas as pd",
+        "pd.get_option('display.precision')",
+        "pd.options.display.precision = 1",
+    ),
+    "polars": (
+        "import polars as pl",
+        "str(pl.Series([1 / 3] * 9))",
+        "pl.Config.set_float_precision(1); pl.Config.set_tbl_rows(2)",
+    ),
+    "figures": ("import matplotlib.pyplot as plt", "len(plt.gca().lines)", "plt.plot([k])"),
+    "style": ("", "plt.rcParams['axes.facecolor']", "plt.style.use('ggplot')"),
+    "tables": (
+        "import duckdb; duckdb.sql('create macro twice(x) as 2 * x')",
+        "duckdb.sql('show tables').fetchall() + duckdb.sql('select twice(1)').fetchall()",
+        "duckdb.execute('create table t as select 1; create view v as from t; create macro m() as 1')",
+    ),
+    "division": ("", "duckdb.sql('select 1 / 2').fetchall()", "duckdb.sql('set integer_division = true')"),
+    "rows": (
+        "CON = duckdb.connect(); CON.execute('create table t (n int)')",
+        "CON.execute('from t').fetchall()",
+        "CON.execute('insert into t values (1)')",
+    ),
+    "nested": ("DEFAULTS = {'a': {'b': [1]}}", "str(DEFAULTS)", "dict(DEFAULTS)['a']['b'].append(k)"),
+    "large": ("LARGE = {i: [i] for i in range(5000)}", "LARGE[7][:]", "row = LARGE[7]; row.append(k)"),
+    "rebound": ("N = 0\ndef bump():\n    global N\n    N += 1", "N", "bump()"),
+    "of_class": ("class Model:\n    rate = 1", "Model.rate", "Model.rate += 1"),
+    "frame": ("FRAME = pd.DataFrame({'a': [1]})", "FRAME.to_dict('list')", "FRAME[f'c{k}'] = k"),
+    "patched": ("import string", "string.digits", "string.digits = 'x'"),
+}
+
+
+def leaking(names):
+    text = "".join(f"{LEAKS[name][0]}\n" for name in LEAKS if name in names)
+    for name in names:
+        _, seen, left = LEAKS[name]
+        text += f"{KEYS}\ndef {name}_(k):\n    seen = {seen}\n    {left}\n    return repr(seen)\n"
+    inputs = ", ".join(f"{name!r}: collect({name}_)" for name in names)
+    return f"{text}@asset(inputs={{{inputs}}})\ndef every(**seen): return seen"
+
+
+@pytest.mark.parametrize("where", ["project", "cluster_project"])
+def test_no_key_sees_what_another_left(where, request):
+    project = request.getfixturevalue(where)
+    project.pipeline(leaking(LEAKS))
+    seen = project.value("every", **ONE_WORKER)
+    assert {name: values for name, values in seen.items() if len(set(values)) != 1} == {}
+    assert (seen["removed"][0], seen["rows"][0], seen["figures"][0]) == ("'x'", "[]", "0")
+
+
+def test_unseeded_generators_run_on_even_after_a_step_that_seeds(project):
+    project.pipeline("""
+        import random, numpy as np
+        OWN, NEW, OLD = random.Random(), np.random.default_rng(), np.random.RandomState()
+        BY_CLOCK = np.random.default_rng(time.time_ns())
+        state = random.getstate(); random.seed(1); random.setstate(state)
+        @asset(partitions={"k": partitions(list(range(6)))})
+        def v(k):
+            drawn = [each.random() for each in (random, np.random, OWN, NEW, OLD, BY_CLOCK)]
+            random.seed(0), np.random.seed(0)
+            return drawn
+    """)
+    assert len({n for drawn in project.value("v", **ONE_WORKER).values() for n in drawn}) == 36
+
+
+MEMOS = """
+import duckdb, functools, numpy as np, pandas as pd, sys
+from dotenv import load_dotenv
+def load(name, value=1):
+    trace("loads", name)
+    return value
+
+@functools.lru_cache(maxsize=4)
+def cached(): return load("cached", {"n": 1})
+MODEL = None
+def by_global():
+    global MODEL
+    if MODEL is None:
+        MODEL = load("by_global")
+    return MODEL
+CACHE = {}
+def by_key(name):
+    if name in CACHE:
+        return CACHE[name]
+    value = CACHE[name] = load(name)
+    return value
+TABLE, ready = {}, False
+def fill(): TABLE.update(n=load("by_flag"))
+def by_flag():
+    global ready
+    if not ready:
+        fill()
+        ready = True
+    return TABLE["n"]
+class Lazy:
+    def __init__(self): self.it, self.calls = None, []
+    def get(self):
+        self.calls.append(1)
+        self.it = self.it or load("by_object")
+        return self.it * len(self.calls)
+    @functools.cached_property
+    def n(self): return load("by_property")
+LAZY = Lazy()
+def remember(function):
+    results = {}
+    def wrapper(*arguments):
+        try:
+            return results[arguments]
+        except KeyError:
+            return results.setdefault(arguments, function(*arguments))
+    return wrapper
+@remember
+def decorated(): return load("decorated")
+@functools.cache
+def frame(): return load("frame", pd.DataFrame({"n": [1]}))
+def filtered():
+    rows = frame()[frame().n > 0]
+    rows["m"] = 1
+    return int(rows.m.sum())
+
+@functools.cache
+def configure(): load("dotenv", load_dotenv(".env"))
+@functools.cache
+def tables(): duckdb.sql(f"create table kept as select {load('tables')} as n")
+def query():
+    duckdb.sql("create table scratch as select 0 as n")
+    tables()
+    return duckdb.sql("select kept.n + scratch.n from kept, scratch").fetchall()[0][0]
+@functools.cache
+def seed(): np.random.seed(load("seed"))
+def plugin():
+    sys.path.insert(0, "plugins")
+    import extra
+    return extra.N
+def imported():
+    import late
+    return int(os.environ["LATE"])
+"""
+MEMOISED = {
+    "cached": "cached()['n']",
+    "by_global": "by_global()",
+    "by_key": "by_key('by_key')",
+    "by_flag": "by_flag()",
+    "by_object": "LAZY.get()",
+    "by_property": "LAZY.n",
+    "decorated": "decorated()",
+    "frame": "filtered()",
+    "dotenv": "configure() or int(os.environ['FROM_FILE'])",
+    "tables": "query()",
+    "seed": "seed() or int(np.random.rand() == np.random.RandomState(1).rand())",
+    "plugin": "plugin()",
+    "late": "imported()",
+}
+
+
+def test_memoised_loads_are_shared_with_whatever_they_set_up(project):
+    project.write(".env", "FROM_FILE=1")
+    project.pipeline("trace('loads', 'plugin'); N = 1", "plugins/extra.txt")
+    (project.root / "plugins/extra.txt").rename(project.root / "plugins/extra.py")
+    project.pipeline("trace('loads', 'late'); os.environ['LATE'] = '1'", "late.py")
+    steps = "".join(f"{KEYS}\ndef {name}_(k): return {call}\n" for name, call in MEMOISED.items())
+    project.pipeline(MEMOS + steps)
+    for name in MEMOISED:
+        assert list(project.value(f"{name}_", **ONE_WORKER).values()) == [1, 1, 1], name
+    assert project.lines("loads") == list(MEMOISED)
+
+
+def test_what_a_memoised_helper_sets_up_is_hidden_from_steps_that_do_not_use_it(project):
+    project.pipeline(f"""
+        import duckdb, functools
+        @functools.cache
+        def connect():
+            trace("loads")
+            os.environ["REGION"] = "eu"
+            duckdb.sql("create table t as select 1")
+        def seen(): return [os.environ.get("REGION"), len(duckdb.sql("show tables").fetchall())]
+        {KEYS}
+        def user(k): return connect() or seen()
+        @asset(inputs={{"user": user}}, partitions={{"k": partitions_from(user)}})
+        def other(k, user): return user + seen()
+    """)
+    assert list(project.value("other", **ONE_WORKER).values()) == [["eu", 1, None, 0]] * 3
+    assert project.lines("loads") == ["x"]
+
+
+def test_what_only_looks_memoised_is_not_shared(project):
+    bodies = {
+        "changed": "settings().append(k); return len(settings())",
+        "changed_global": "lazy().append(k); return len(lazy())",
+        "drawn": "return int(generator().random() == random.Random(1).random())",
+        "unkeyed": "return int(first(k) == k)",
+        "seen": "return int(is_new(k % 1))",
+        "counted": "return count('all')",
+        "switched": "region(k % 2); return int(os.environ['REGION'] == str(k % 2))",
+    }
+    steps = "".join(f"{KEYS}\ndef {name}(k): {body}\n" for name, body in bodies.items())
+    inputs = ", ".join(f"{name!r}: collect({name})" for name in bodies)
+    project.pipeline(f"""
+import functools, random
+@functools.cache
+def settings(): return []
+@functools.cache
+def generator(): return random.Random(1)
+@functools.cache
+def region(name): os.environ["REGION"] = str(name)
+LAZY, FIRST, SEEN, COUNTS = None, None, set(), {{}}
+def lazy():
+    global LAZY
+    if LAZY is None: LAZY = list()
+    return LAZY
+def first(k):
+    global FIRST
+    if FIRST is None: FIRST = int(k)
+    return FIRST
+def is_new(group):
+    if group in SEEN: return False
+    SEEN.add(group)
+    return True
+def count(name):
+    if name not in COUNTS: COUNTS[name] = int()
+    COUNTS[name] += 1
+    return COUNTS[name]
+{steps}
+@asset(inputs={{{inputs}}})
+def every(**seen): return seen
+""")
+    assert project.value("every", **ONE_WORKER) == {name: [1, 1, 1] for name in bodies}
+
+
+@pytest.mark.parametrize("where", ["project", "cluster_project"])
+def test_importing_one_file_does_nothing_to_the_steps_of_another(where, request):
+    """loud[k] -> quiet[k] -> last[k], where only the file of `loud` has effects"""
+    project = request.getfixturevalue(where)
+    project.write("data/keep", "")
+    project.write(
+        "lib.py",
+        """
+        import duckdb, os, random
+        RULES = []
+        def seen():
+            seeded = random.random() == random.Random(1).random()
+            tables = duckdb.sql("show tables").fetchall()
+            return [os.environ.get("MODE"), os.getcwd().endswith("data"), len(RULES), seeded, len(tables)]
+        """,
+    )
+    project.pipeline(
+        f"""
+        import duckdb, lib, random
+        trace("imports", os.getpid())
+        os.environ["MODE"] = "loud"
+        os.chdir("data")
+        lib.RULES.append("loud")
+        random.seed(1)
+        duckdb.sql("create table t as select 1")
+        {KEYS}
+        def loud(k): return [lib.seen()]
+        @asset(inputs={{"seen": asset_ref("quiet.py:quiet")}}, partitions={{"k": partitions([1, 2, 3])}})
+        def last(k, seen): return [*seen, lib.seen()]
+        """,
+        "loud.py",
+    )
+    project.pipeline(
+        """
+        import lib
+        @asset(inputs={"seen": asset_ref("loud.py:loud")}, partitions={"k": partitions([1, 2, 3])})
+        def quiet(k, seen): return [*seen, lib.seen()]
+        """,
+        "quiet.py",
+    )
+    loud, quiet = ["loud", True, 1, True, 1], [None, False, 0, False, 0]
+    assert list(project.value("last", **ONE_WORKER).values()) == [[loud, quiet, loud]] * 3
+    assert len(project.lines("imports")) == len(set(project.lines("imports")))
+
+
+def test_a_library_that_one_file_patches_is_whole_for_another(project):
+    project.pipeline("import string\nstring.digits = 'x'\n@asset()\ndef a(): return string.digits", "a.py")
+    project.pipeline("""
+        import string
+        @asset(inputs={"a": asset_ref("a.py:a")})
+        def b(a): return a + string.digits
+    """)
+    assert project.value("b", **ONE_WORKER) == "x0123456789"
+
+
+def test_a_file_that_cannot_be_imported_twice_gets_a_fresh_worker(project):
+    project.pipeline(f"""
+        import itertools, multiprocessing
+        multiprocessing.set_start_method("spawn")
+        IDS = itertools.count()
+        {KEYS}
+        def v(k): return next(IDS)
+    """)
+    assert list(project.value("v", **ONE_WORKER).values()) == [0, 0, 0]
+
+
+def test_each_key_imports_from_its_own_folder_and_each_branch_starts_afresh(project):
+    for key in 1, 2, 3:
+        project.write(f"plugins/{key}/rules.py", f"N = {key}")
+    project.pipeline(f"""
+        import sys
+        SEEN = []
+        def branch(n):
+            SEEN.append(n)
+            return len(SEEN)
+        {KEYS}
+        def v(k):
+            sys.path.insert(0, f"plugins/{{k}}")
+            import rules
+            return [rules.N, *parallel_map(branch, range(3))]
+    """)
+    assert list(project.value("v", **ONE_WORKER).values()) == [[k, 1, 1, 1] for k in (1, 2, 3)]
+
+
+def test_a_fork_pool_works_after_a_step_that_used_polars(project):
+    project.pipeline("""
+        import multiprocessing, polars as pl
+        def total(n): return pl.DataFrame({"a": range(n)}).group_by(pl.col("a") % 2).len()["len"].sum()
+        @asset()
+        def first(): return total(10_000)
+        @asset(inputs={"n": first}, timeout_seconds=20)
+        def pooled(n):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                return pool.map(total, [n, 5])
+    """)
+    assert project.value("pooled", **ONE_WORKER) == [10_000, 5]
+    assert project.value("pooled", "--refresh", "pooled", **ONE_WORKER) == [10_000, 5]  # on a warmed worker

@@ -32,6 +32,7 @@ class Effects:
         self._last_changers: dict[str, Statement] = {}  # by library. Each has the one before as a companion
         self._makes_iterator: dict[Statement, bool] = {}
         self.everywhere: list[Statement] = []
+        self.outward: list[Statement] = []  # others that change another file's object or a library's state
         self.active: set[Statement] = set()  # the statements that change something
         self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
         self.reassigned: set[Statement] = set()  # from outside their module, as in `lib.RATE = 3`
@@ -125,6 +126,10 @@ class Effects:
             if target is not statement:
                 self._changers.setdefault(target, []).append(statement)
                 self.active.add(statement)
+        if any(each.source is not statement.source for each in targets) or any(
+            has_hidden_state(name) or name[:2] == ("matplotlib", "pyplot") for name in libraries
+        ):
+            self.outward.append(statement)
         # The calls in a definition describe it, as a model's fields and a decorator's options do.
         unknown = () if isinstance(statement.tree, Definition) else filter(is_unknown, called)
         for library in {name[0] for name in (*filter(has_hidden_state, libraries), *unknown)}:

@@ -15,6 +15,7 @@ from barca.planner.causes import MODULE_NAMES, ORDER, STEP_NAME
 from barca.planner.code.effects import Effects
 from barca.planner.code.facts import Facts
 from barca.planner.code.files import Files
+from barca.planner.code.import_effects import ImportEffects, import_effects
 from barca.planner.code.introspection import Introspection, loads_code
 from barca.planner.code.library_effects import LibraryEffects
 from barca.planner.code.links import Links
@@ -39,6 +40,8 @@ class Code(Struct, frozen=True):
     docstrings: str = ""  # a digest of those that other code could get at, if there are any
     reads_docstrings: bool = False
     makes_objects: bool = False  # its value may hold a class or a function of the project
+    import_effects: ImportEffects = ImportEffects()  # of the step's file
+    libraries: frozenset[str] = frozenset()  # that it names, Python's own included
 
 
 _of_lone_steps: dict[tuple[str, str], tuple[object, Code]] = {}
@@ -90,6 +93,7 @@ class Reach:
         facts, links = self._names.facts(step), self._links.of(step)
         return not (
             self._shared
+            or self._effects.outward
             or links.statements
             or self._libraries.imported_for_effect
             or self._implied_by(step)
@@ -140,7 +144,15 @@ class Reach:
             docstrings=digest(*sorted(docstrings)) if docstrings else "",
             reads_docstrings=seen.reads_docstrings,
             makes_objects=seen.makes_objects,
+            import_effects=self._import_effects,
+            libraries=frozenset(ref[0] for ref in external),
         )
+
+    @cached_property
+    def _import_effects(self) -> ImportEffects:
+        effects = self._effects
+        statements = [each for each in (*effects.everywhere, *effects.outward) if each not in self._logging]
+        return import_effects(self._links, effects, statements, lambda: self._ranks)
 
     def _external(self, reached: Iterable[Statement]) -> set[Ref]:
         external = {ref for statement in reached for ref in self._links.of(statement).external}

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -33,6 +32,7 @@ from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.inputs import Inputs, Made, Vanished, fetch_shared
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
+from barca.runtime.worker.state import NeedsFreshWorker, WorkerState
 from barca.runtime.worker.tracebacks import failure_of
 from barca.store import artifacts, values
 from barca.tracking import hooks, importing
@@ -54,7 +54,6 @@ class Executor:
         self._channel, self._root, self._folder = channel, setup.snapshot.root, folder
         self._watcher, self._files = watcher, setup.snapshot.files
         self._meter = Meter()
-        self._functions: dict[int, Callable[..., Any]] = {}
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
         self._is_fresh = True  # it has run none of the project's code
@@ -65,6 +64,7 @@ class Executor:
             self._lazy = lazy.LazyInputs(setup.store)
         importing.install(setup.snapshot, self._watcher.loaded)
         hooks.install(self._watcher)
+        self._state = WorkerState(setup.snapshot, watcher.imported)
         branches.fan_out = self._fan_out
         sensors.list_versions = self._list_versions
         nesting.invite(address)
@@ -78,6 +78,7 @@ class Executor:
             return None
         channel.send(Began(task))
         self._meter.start_chunk()
+        self._state.start_task()
         for position, job in enumerate(chunk.jobs):
             # The run relies on this check following the last report: see `Clock.check`.
             if position and (channel.interrupted or time.monotonic() > deadline):
@@ -86,13 +87,16 @@ class Executor:
             if not isinstance(job, WriteJob):
                 if not self._is_fresh and self._needs_fresh_worker(chunk.nodes[job.node]):
                     self._retire()
+                if not self._state.prepare(chunk.nodes[job.node].code):
+                    self._retire()
                 self._is_fresh, isolated = False, chunk.nodes[job.node].isolated
             channel.streams.start(task, position)
             if isinstance(job, WriteJob):
                 result = self._write(job, shared)
             elif isinstance(job, BranchJob):
-                nesting.step = job.node, chunk.nodes[job.node].kind
-                result = self._watched(chunk.nodes[job.node], 1, inputs, self._run_branch, job)
+                spec = chunk.nodes[job.node]
+                nesting.step = job.node, spec.kind
+                result = self._watched(spec, 1, inputs, self._run_branch, job, spec)
             elif any(type(source) is Earlier and source.position not in made for source in job.inputs):
                 result = Result([])
             else:
@@ -107,6 +111,7 @@ class Executor:
                 self._retire()
             if self._large:
                 break
+        self._state.is_running = False
         large, self._large = self._large, None
         return large
 
@@ -142,10 +147,11 @@ class Executor:
         watcher.begin(spec)
         try:
             with channel.interruptible:
-                _return_to(self._root)
                 result = work(*arguments)
             if channel.interrupted:
                 raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
+        except NeedsFreshWorker:
+            self._retire()
         except BaseException as error:
             if channel.forked:
                 channel.end_fork(error)
@@ -178,11 +184,8 @@ class Executor:
         return result
 
     def _run_job(self, job: Job, spec: NodeSpec, inputs: Inputs, made: Made, position: int) -> Result:
-        if job.node not in self._functions:
-            self._functions[job.node] = getattr(import_module(spec.module), spec.function)
-            self._watcher.imported()
+        function = self._state.function(job.node, spec)
         with ExitStack() as cleanup:
-            function = self._functions[job.node]
             returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
             returned = values.drained(returned)
             if self._channel.forked:
@@ -230,9 +233,10 @@ class Executor:
             outcome.failure = Failure(f"cannot write its result to {folder}: {cause}", machine=True)
         return outcome
 
-    def _run_branch(self, job: BranchJob) -> Result:
+    def _run_branch(self, job: BranchJob, spec: NodeSpec) -> Result:
         from ray import cloudpickle
 
+        self._state.function(job.node, spec)  # a branch starts from the same state as its step
         value = values.drained(awaited(pickle.loads(job.call)()))
         try:
             is_relation = values.library_of(value) == "duckdb"
@@ -283,16 +287,6 @@ class Executor:
                     )
                 )
         return returned
-
-
-def _return_to(root: str) -> None:
-    """An earlier step may have changed directory, or removed the one it changed to."""
-    try:
-        if os.getcwd() == root:
-            return
-    except FileNotFoundError:
-        pass
-    os.chdir(root)
 
 
 def awaited(returned: Any) -> Any:

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from barca.runtime.messages import Chunk, Setup, Waiting, Warm
-from barca.runtime.worker import nesting
+from barca.runtime.worker import nesting, state
 from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
 from barca.store import values
@@ -43,6 +43,7 @@ class _Worker:
         """Import packages ahead of a run, under the environment that it is expected to have."""
         self._set_environment(warm.environ)
         hooks.install(None)
+        state.install_hooks()
         with suppress(OSError):
             os.chdir(warm.root)
         for package in warm.packages:

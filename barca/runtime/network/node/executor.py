@@ -90,8 +90,8 @@ class NodeExecutor(Executor):
         self._guard.check_listing(pattern)
         return super()._list_versions(pattern)
 
-    def _run_branch(self, job: BranchJob) -> Result:
-        result = super()._run_branch(job)
+    def _run_branch(self, job: BranchJob, spec: NodeSpec) -> Result:
+        result = super()._run_branch(job, spec)
         self._guard.check(None)
         return result
 
