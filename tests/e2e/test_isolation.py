@@ -1,5 +1,7 @@
 """A step's result does not depend on which steps shared its worker."""
 
+import time
+
 import pytest
 
 ONE_WORKER = {"BARCA_POOL_SIZE": "1"}
@@ -81,6 +83,42 @@ LEAKS = {
     "rebound": ("N = 0\ndef bump():\n    global N\n    N += 1", "N", "bump()"),
     "of_class": ("class Model:\n    rate = 1", "Model.rate", "Model.rate += 1"),
     "frame": ("FRAME = pd.DataFrame({'a': [1]})", "FRAME.to_dict('list')", "FRAME[f'c{k}'] = k"),
+    "array": ("ARRAY = np.zeros(2)", "ARRAY.sum()", "ARRAY[:1][0] += 1"),
+    "polars_frame": (
+        "COLUMNS = pl.DataFrame({'a': [1]})",
+        "COLUMNS.height",
+        "COLUMNS.extend(COLUMNS.clone())",
+    ),
+    "default": ("def add(items=[]): items.append(1); return len(items)", "add()", ""),
+    "closure": (
+        "def make(n=0):\n    def count():\n        nonlocal n\n        n += 1\n        return n\n"
+        "    return count\ncount = make()",
+        "count()",
+        "",
+    ),
+    "by_a_library": ("import operator; HEAP = [1]", "HEAP[:]", "operator.iadd(HEAP, [k])"),
+    "new_global": ("", "'MADE' in globals()", "globals()['MADE'] = 1"),
+    "per_thread": ("import threading; LOCAL = threading.local()", "vars(LOCAL).copy()", "LOCAL.k = k"),
+    "context": ("import contextvars; KEY = contextvars.ContextVar('key')", "KEY.get(0)", "KEY.set(k)"),
+    "position": ("TEXT = open(os.__file__)", "TEXT.readline()", ""),
+    "sqlite": (
+        "import sqlite3; DB = sqlite3.connect(':memory:')",
+        "DB.execute('select name from sqlite_master').fetchall()",
+        "DB.execute('create table t (n)')",
+    ),
+    "transaction": (
+        "",
+        "duckdb.sql('show tables').fetchall()",
+        "duckdb.begin(); duckdb.sql('create table t(n int)')",
+    ),
+    "cursor": ("", "CON.execute('show tables').fetchall()", "CON.cursor().execute('create table u (n int)')"),
+    "closed": ("", "CON.execute('select 1').fetchall()", "CON.close()"),
+    "registered": (
+        "",
+        "duckdb.sql('show tables').fetchall() + duckdb.sql('from duckdb_variables()').fetchall()",
+        "duckdb.register('r', FRAME); duckdb.create_function('f', lambda n: n, [int], int); "
+        "duckdb.execute('set variable v = 1; attach \\':memory:\\' as other; use other')",
+    ),
     "patched": ("import string", "string.digits", "string.digits = 'x'"),
 }
 
@@ -379,3 +417,44 @@ def test_a_fork_pool_works_after_a_step_that_used_polars(project):
     """)
     assert project.value("pooled", **ONE_WORKER) == [10_000, 5]
     assert project.value("pooled", "--refresh", "pooled", **ONE_WORKER) == [10_000, 5]  # on a warmed worker
+
+
+def test_a_global_that_one_step_fills_is_empty_for_a_step_that_does_not(project):
+    project.write("registry.py", "NAMES = []")
+    project.write("plugin.py", "import registry\nregistry.NAMES.append('plugin')")
+    project.pipeline(f"""
+        import registry
+        SETTINGS = None
+        def configure():
+            global SETTINGS
+            if SETTINGS is None:
+                SETTINGS = dict(depth=trace("loads") or 3)
+        {KEYS}
+        def first(k): return [SETTINGS, registry.NAMES[:]]
+        @asset(inputs={{"first": first}}, partitions={{"k": partitions_from(first)}})
+        def filler(k, first):
+            configure()
+            import plugin
+            return [first, [SETTINGS, registry.NAMES[:]]]
+        @asset(inputs={{"filler": filler}}, partitions={{"k": partitions_from(first)}})
+        def last(k, filler): return [*filler, [SETTINGS, registry.NAMES[:]]]
+    """)
+    empty, full = [None, []], [{"depth": 3}, ["plugin"]]
+    assert list(project.value("last", **ONE_WORKER).values()) == [[empty, full, empty]] * 3
+    assert project.lines("loads") == ["x"]
+
+
+def test_a_large_constant_that_is_only_read_costs_a_key_nothing(project):
+    """Comparing it after each key would take a minute."""
+    project.pipeline("""
+        TABLE = {n: {"n": n} for n in range(300_000)}
+        def scaled(rows, k):
+            row = dict(rows[k])
+            row["n"] *= 2
+            return row
+        @asset(partitions={"k": partitions(list(range(3000)))})
+        def v(k): return scaled(TABLE, k)["n"]
+    """)
+    started = time.monotonic()
+    assert project.executed("v", **ONE_WORKER) == 3000
+    assert time.monotonic() - started < 20

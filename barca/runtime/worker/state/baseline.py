@@ -28,11 +28,11 @@ from barca.planner.code.import_effects import EVERY_LIBRARY
 from barca.planner.code.reach import Code, Place
 from barca.runtime.messages import NodeSpec
 from barca.runtime.worker.state import catalogs, generators, settings
-from barca.runtime.worker.state.accesses import Analysis
+from barca.runtime.worker.state.analysis import Analysis
 from barca.runtime.worker.state.forking import Forking
 from barca.runtime.worker.state.memos import Memo
 from barca.runtime.worker.state.settings import DIRECTORY, SEARCH_PATH, CannotRestore, SearchPath, Setting
-from barca.runtime.worker.state.snapshots import Snapshot
+from barca.runtime.worker.state.snapshots import Filled, Snapshot
 from barca.runtime.worker.state.source import Sources
 from barca.tracking import hooks
 from barca.tracking.hooks import patching
@@ -61,7 +61,7 @@ class _Node:
         self.function, self.unshared = function, unshared
         self.memos: dict[str, list[Memo]] = {}  # the shared ones, by file
         self.snapshots: list[Snapshot] = []  # one more for each module that the present step imports
-        self.saved_for: Analysis | None = None  # the baseline's, when the first of them was taken
+        self.saved_for: object = None  # what the baseline was like when the first of them was taken
         self.is_opaque = False  # what it changes could not be worked out
 
 
@@ -75,6 +75,7 @@ class _Baseline:
         self.advancing: dict[Setting, Any] = {}  # those of the values that any step may have moved on from
         self.seeded: set[Setting] = set()  # those of them that an import set
         self.set_by_memos: dict[tuple[Memo | None, Setting, object], Any] = {}
+        self.filled: Filled = set()
         self.requires: set[Place] = set()
         self.connection: Any = None  # DuckDB's default
         self.by_search_path: dict[tuple[str, ...], ModuleType] = {}  # imported under a step's own `sys.path`
@@ -172,12 +173,17 @@ class WorkerState(settings.Listener):
             function = getattr(import_module(spec.module), spec.function)
             self._on_import()
             node = baseline.nodes[rank] = _Node(function, self._unshared.setdefault(rank, set()))
-        if node.saved_for is not baseline.analysis or (
+        if node.saved_for != (baseline.analysis, len(baseline.filled)) or (
             node is not self._last and not all(each.is_unchanged() for each in node.snapshots)
         ):
-            node.saved_for = baseline.analysis
             node.snapshots.clear()
-            self._take_snapshot(node)
+            foreign = self._take_snapshot(node)
+            node.saved_for = baseline.analysis, len(baseline.filled)
+            if foreign:
+                baseline.requires.update(self._sources.place(each.path, each.first_line) for each in foreign)
+                if not baseline.serves(spec.code):
+                    self._leave(spec.code)
+                    return self.function(rank, spec)
         self._node = self._last = node
         return node.function
 
@@ -261,20 +267,23 @@ class WorkerState(settings.Listener):
                 self._node.unshared.add(memo)
                 self._is_spoiled = True
 
-    def _take_snapshot(self, node: _Node) -> None:
+    def _take_snapshot(self, node: _Node) -> set[Memo]:
+        """Returns the memos of other nodes whose work this one would see."""
         baseline = self._baseline
         try:
             with hooks.paused():
                 found = baseline.analysis.of_step(node.function)
-                snapshot = found and Snapshot(found, node.unshared, baseline.seeded)
+                snapshot = found and Snapshot(found, node.unshared, baseline.seeded, baseline.filled)
         except Exception:  # such as source that is nested too deeply, or an object that cannot be copied
             node.is_opaque = True
-            return
-        if snapshot:
-            node.snapshots += [] if snapshot.is_empty else [snapshot]
-            node.memos = {}
-            for memo in snapshot.memos:
-                node.memos.setdefault(memo.path, []).append(memo)
+            return set()
+        if not snapshot:
+            return set()
+        node.snapshots += [] if snapshot.is_empty else [snapshot]
+        node.memos = {}
+        for memo in snapshot.memos:
+            node.memos.setdefault(memo.path, []).append(memo)
+        return snapshot.foreign
 
     def _undo_step(self) -> None:
         with hooks.paused():
@@ -302,6 +311,14 @@ class WorkerState(settings.Listener):
         package, _, member = name.rpartition(".")
         if sys.modules.pop(name, None) and package in sys.modules:
             vars(sys.modules[package]).pop(member, None)
+
+    def _leave(self, code: Code) -> None:
+        """The baseline has turned out not to serve the step that is about to start."""
+        try:
+            self._undo_step()
+            self._switch(code, self._best(code))
+        except Exception:
+            raise NeedsFreshWorker from None
 
     def _best(self, code: Code) -> _Baseline | None:
         """Of those that serve this code, the one in which most of its memoised helpers have run."""
@@ -379,14 +396,14 @@ class WorkerState(settings.Listener):
         baseline.files += [each for each in vars(module).values() if issubclass(type(each), io.IOBase)]
         if not node:
             return
-        effects = baseline.effects or ()
+        has_effects = path.removeprefix(f"{self._root}/") in (baseline.effects or ())
         changes_objects = not all(each.is_unchanged() for each in node.snapshots)
-        if is_kept and scope and scope.place and was_unchanged and changes_objects:
-            baseline.requires.add(scope.place)
-            node.snapshots.clear()
-        elif is_kept:
-            # Its changes to objects, if it makes any, cannot be told from those that the step had made.
-            self._is_spoiled |= not was_unchanged and path.removeprefix(f"{self._root}/") in effects
+        if is_kept:
+            if changes_objects if was_unchanged else has_effects:
+                self._is_spoiled |= not was_unchanged  # its changes cannot be told from the step's
+                node.snapshots = [] if was_unchanged and scope else node.snapshots
+            if is_kept.place and (has_effects or (was_unchanged and changes_objects)):
+                baseline.requires.add(is_kept.place)
         elif changes_objects or self._changes != changes:
             self._temporary.append(name)
         elif SEARCH_PATH in self._undo:

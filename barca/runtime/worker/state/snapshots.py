@@ -20,7 +20,7 @@ from typing import Any
 from barca.runtime.worker.state import generators, paths
 from barca.runtime.worker.state.accesses import FIT, METHOD, READ, Access, Found
 from barca.runtime.worker.state.memos import Memo
-from barca.runtime.worker.state.paths import ANY, ATTRIBUTE, MISSING, RESULT, Step, resolve
+from barca.runtime.worker.state.paths import ANY, ATTRIBUTE, MISSING, RESULT, Root, Step, resolve
 from barca.runtime.worker.state.settings import CannotRestore, SearchPath, Setting
 
 _SMALL = 64
@@ -30,16 +30,21 @@ _PLAIN = {*_CONTAINERS, defaultdict, OrderedDict, Counter, tuple, frozenset}
 _SCALARS = (str, int, float, bool, type(None))
 _END = (object(),)
 _STREAMS = ("stdin", "stdout", "stderr")
+Filled = set[tuple[Root, Any, Memo]]
+"""An object, a key or attribute of it, and a memo that fills that in."""
 
 
 class Snapshot:
-    def __init__(self, found: Found, unshared: set[Memo], seeded: set[Setting]) -> None:
-        """`unshared` memos count as ordinary code. `seeded` are the generators that an import seeded."""
+    def __init__(self, found: Found, unshared: set[Memo], seeded: set[Setting], filled: Filled) -> None:
+        """`unshared` memos count as ordinary code. `seeded` are the generators that an import seeded.
+
+        `filled` has what the memos of earlier nodes fill in, and gains this node's.
+        """
         self._seeded = seeded
         self._unshared = unshared
         unshared |= found.unkeyed
-        self._kept: dict[int, dict[Any, frozenset[Memo]]] = {}  # by owner and key: what memos fill in
-        self._alive: list[Any] = []  # so that those ids stay theirs
+        self._kept: dict[int, dict[Any, frozenset[Memo]]] = {}  # by owner and key: the memos that fill it in
+        self._owners: dict[int, Any] = {}
         self._in_memos: list[Access] = []  # accesses to a value that a memo may yet fill in
         self._suspects: dict[int, set[Memo]] = {}  # by a container that only seems to be read: memos that do
         self._containers: dict[int, tuple[Any, Any]] = {}
@@ -49,6 +54,10 @@ class Snapshot:
         while self._find_conflicts():
             pass
         self.memos = found.memos - unshared
+        self.foreign = _filled_by_others(found, filled) if filled else set()
+        """The memos of other nodes whose work this one would see."""
+        for identity, keys in self._kept.items():
+            filled.update((Root(self._owners[identity]), key, memo) for key in keys for memo in keys[key])
         ordinary = [access for access in found.accesses if access.memos <= unshared]
         for access in ordinary:
             self._note_memo_values(access)
@@ -108,7 +117,7 @@ class Snapshot:
         if access.kind == READ:
             return [(each, ANY) for each in resolve(access.path, 1) if self._is_seeded(each)]
         found = (each for each in resolve(access.path) if _can_change(access, each))
-        return [_place(access, each) for each in found]
+        return [_place(access.kind, each, access.key) for each in found]
 
     def _is_seeded(self, value: Any) -> bool:
         if type(value) is ModuleType:
@@ -122,7 +131,7 @@ class Snapshot:
             for owner, key in targets if (memos := access.memos - self._unshared) else ():
                 keys = self._kept.setdefault(id(owner), {})
                 keys[key] = keys.get(key, frozenset()) | memos
-                self._alive.append(owner)
+                self._owners[id(owner)] = owner
         conflicting = {
             memo
             for access, targets in self._targets.items()
@@ -142,7 +151,7 @@ class Snapshot:
         memos: set[Memo] = set()
 
         def passing(owner: Any, step: Step) -> None:
-            memos.update(self._fillers(*_place(Access(step[0], access.path, step[1]), owner)))
+            memos.update(self._fillers(*_place(step[0], owner, step[1])))
 
         if self._kept:
             resolve(access.path, _SMALL, passing)
@@ -230,6 +239,23 @@ class Snapshot:
         return waiting
 
 
+def _filled_by_others(found: Found, filled: Filled) -> set[Memo]:
+    places = {(owner, key): memo for owner, key, memo in filled if memo not in found.memos}
+    whole = {owner: memo for (owner, _), memo in places.items()}
+    seen: set[Memo | None] = set()
+
+    def passing(owner: Any, step: Step) -> None:
+        owner, key = _place(step[0], owner, step[1])
+        seen.add(places.get((Root(owner), key)))
+
+    for access in found.accesses if places else ():
+        if access.kind == READ:
+            seen.update(
+                whole.get(Root(each)) for each in resolve(access.path, 1, passing) if type(each) in _PLAIN
+            )
+    return set(filter(None, seen))
+
+
 def _has_no_library_base(cls: type) -> bool:
     """A library may keep attributes that must agree with something outside the object."""
     bases = [each for each in cls.__mro__[:-1] if each.__module__ not in ("abc", "typing")]
@@ -274,16 +300,14 @@ def _can_change(access: Access, owner: Any) -> bool:
     return access.kind == RESULT or is_data or issubclass(kind, _CONTAINERS)
 
 
-def _place(access: Access, owner: Any) -> tuple[Any, Any]:
-    """Where the access stores. An ordinary attribute is an item of its object's dict."""
+def _place(kind: str, owner: Any, key: Any) -> tuple[Any, Any]:
+    """Where a store of this kind goes. An ordinary attribute is an item of its object's dict."""
     if paths.library_kind(owner):
         return owner, ANY
-    if access.kind == ATTRIBUTE and (names := _attributes(owner)) is not None:
-        is_field = access.key is not ANY and isinstance(
-            paths.attribute(type(owner), access.key), paths.FIELDS
-        )
-        return owner if is_field else names, access.key
-    return owner, access.key if access.kind == ATTRIBUTE or isinstance(owner, dict) else ANY
+    if kind == ATTRIBUTE and (names := _attributes(owner)) is not None:
+        is_field = key is not ANY and isinstance(paths.attribute(type(owner), key), paths.FIELDS)
+        return owner if is_field else names, key
+    return owner, key if kind == ATTRIBUTE or isinstance(owner, dict) else ANY
 
 
 def _stored(owner: Any, name: str) -> Any:
