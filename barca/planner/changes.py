@@ -45,6 +45,12 @@ class Evidence:
     def has_outputs(self, ids: Iterable[str]) -> bool:
         return any(self._outputs(ids))
 
+    def reads_what_steps_wrote(self, ids: Iterable[str]) -> bool:
+        items = (item for each in filter(None, ids) for item in self._load(each).items)
+        return any(
+            self.is_written_by_steps((kind, name)) for kind, name, _ in items if paths.is_database(name)
+        )
+
     def is_written_by_steps(self, item: Item) -> bool:
         return item[0] == evidence.FILE and self._files.history(paths.database_of(item[1])) is not None
 

@@ -85,21 +85,26 @@ def token_of_equal_previous(table: Table, record: Record, known: Known) -> str:
     return ""
 
 
-def result_of_repeated_query(table: Table, record: Record, known: Known) -> str:
-    """The id of the key's last result, if this one has the same bytes and only a step's database changed.
+def result_of_equal_rerun(table: Table, record: Record, known: Known) -> str:
+    """The id of the key's last result, if this one has the same bytes and is no news to the steps below.
 
-    A step that reads a database runs again whenever another step writes to it. If that made its result
-    new, the steps below it would write again, and so on for ever.
+    That is so when the step has only put its files back as they were. It is also so when it has read a
+    database again because another step wrote to it: the steps below would write again, and so on for ever.
     """
     for run_hash, record_id in known.candidates(record.node, record.key)[:1]:
         if run_hash != record.run_hash:
             break
         previous, evidence = known.record(record_id), known.evidence
-        is_same = (previous.inputs, previous.artifact.digest) == (record.inputs, record.artifact.digest)
-        if is_same and record.artifact.digest != _NONE and not evidence.has_outputs(record.outcome.reads):
-            changed = changed_reads(known, table, previous.outcome.reads)
-            if 0 < len(changed) < MAX_CHANGES and all(map(evidence.is_written_by_steps, changed)):
-                return previous.result
+        if (previous.inputs, previous.artifact.digest) != (record.inputs, record.artifact.digest):
+            break
+        then, is_equal = previous.outcome.reads, False
+        if evidence.has_outputs(record.outcome.reads):
+            is_equal = evidence.has_outputs(then) and not evidence.rewritten(then)
+            is_equal = is_equal and not changed_reads(known, table, then)
+        elif record.artifact.digest != _NONE and evidence.reads_what_steps_wrote(then):
+            changed = changed_reads(known, table, then)
+            is_equal = 0 < len(changed) < MAX_CHANGES and all(map(evidence.is_written_by_steps, changed))
+        return previous.result if is_equal else ""
     return ""
 
 

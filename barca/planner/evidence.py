@@ -107,7 +107,14 @@ class Fingerprints:
 
     def examine(self, items: list[Item]) -> list[tuple[str, State]]:
         """Each item's fingerprint, and its state after that was taken."""
-        return [(self.take(*item), self.state(*item)) for item in items]
+        return [self._known_file(*item) or (self.take(*item), self.state(*item)) for item in items]
+
+    def _known_file(self, kind: str, name: str) -> tuple[str, State] | None:
+        """One look is enough for a file whose digest has been taken already."""
+        known = self._digests.get(name) if kind == FILE else None
+        if known and int(known[0].partition(":")[0]) < LARGE_FILE and self.signature(name) == known[0]:
+            return known[1], {name: known[0]}
+        return None
 
     def variables_in(self, names: list[str], is_program: bool) -> list[str]:
         """The variables that these files name: as placeholders, or as a program would if `is_program`."""

@@ -20,6 +20,8 @@ _SYSTEM_FOLDERS = (
     "var/cache var/lib/dpkg var/lib/sss var/lock var/log var/run opt/homebrew "
     "Applications Library System private/etc"
 )
+_LIBRARY_CACHES = ("polars-", "hsperfdata_", "joblib_memmapping_", "matplotlib-", "pymp-", "torchinductor_")
+"""How the names start of what libraries keep for themselves in a temporary folder."""
 
 
 def unwatched_prefixes(environ: Mapping[str, str]) -> list[str]:
@@ -28,8 +30,10 @@ def unwatched_prefixes(environ: Mapping[str, str]) -> list[str]:
     folders.update(filter(None, map(environ.get, ("XDG_CACHE_HOME", "XDG_RUNTIME_DIR", "CONDA_PREFIX"))))
     folders -= {"/", "/usr", home := home_of(environ)}
     folders |= set(map(os.path.realpath, folders))
+    temporary = {"/tmp", "/var/tmp", environ.get("TMPDIR") or "/tmp"}
+    caches = {os.path.join(folder, start) for folder in temporary for start in _LIBRARY_CACHES}
     hidden = {os.path.join(each, ".") for each in (home, os.path.realpath(home))}
-    return sorted(hidden | {os.path.join(folder, "") for folder in folders})
+    return sorted(hidden | caches | {os.path.join(folder, "") for folder in folders})
 
 
 def home_of(environ: Mapping[str, str]) -> str:

@@ -26,7 +26,7 @@ from barca.planner.covering import covered_by_default
 from barca.planner.earlier import (
     compare_with_previous,
     last_success_if_current,
-    result_of_repeated_query,
+    result_of_equal_rerun,
     standing_record,
     token_of_equal_previous,
 )
@@ -372,7 +372,7 @@ class Plan:
         )
         record = step.new_record(tokens, result, outcome)
         if table.results and outcome.reads and node.kind == "asset" and not adopted:
-            record.result = result_of_repeated_query(table, record, self.known) or result
+            record.result = result_of_equal_rerun(table, record, self.known) or result
         if adopted:
             record.accepted, record.inherited_token = True, adopted.inherited_token
         elif node.cutoff and table.results:

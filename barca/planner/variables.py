@@ -132,7 +132,7 @@ def named_by(words: str, environ: Mapping[str, str]) -> list[str]:
 
 
 def is_dotenv(path: str) -> bool:
-    return path.endswith(".env") or os.path.basename(path).startswith(".env.")
+    return path.endswith(".env") or path.rpartition("/")[2].startswith(".env.")
 
 
 def dotenv_fingerprint(text: str, environ: Mapping[str, str]) -> str:

@@ -8,6 +8,9 @@ import signal
 import sys
 from contextlib import suppress
 
+from barca.process_tree import children as children
+from barca.process_tree import descendants as descendants
+
 _SET_CHILD_SUBREAPER = 36
 _EXITING = 4
 
@@ -18,22 +21,6 @@ def adopt_orphans() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def children(pid: int) -> list[int]:
-    found: list[int] = []
-    with suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
-                found += map(int, file.read().split())
-    return found
-
-
-def descendants(pid: int) -> list[int]:
-    found = children(pid)
-    for each in found:
-        found += children(each)
-    return found
 
 
 def is_ending(pid: int) -> bool:

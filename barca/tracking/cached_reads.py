@@ -12,12 +12,14 @@ import threading
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from barca.planner.code.reach import Code, Place
 from barca.planner.snapshot import Snapshot
+from barca.process_tree import descendants
 from barca.tracking.hooks import report
 
 _HOLD_NOTHING = (str, bytes, int, float, PurePath, ModuleType, type(None))
@@ -75,7 +77,7 @@ class Holders:
         self._misses: dict[Place, tuple[int, int]] = {}
         self._scanned: dict[str, tuple[int, int]] = {}
         self._memories: dict[Place, object] = {}
-        self._cpu_times: dict[int, int | None] = {}  # of the processes that hold reads, as the step began
+        self._cpu_times: dict[int, list[int] | None] = {}  # of processes that hold reads, as the step began
         self.unplanned: set[str] = set()
 
     def serves(self, holder: Holder, code: Code) -> bool:
@@ -239,12 +241,13 @@ class Holders:
         return path, starts[max(bisect_right(starts, line) - 1, 0)]
 
 
-def _cpu_time(pid: int) -> int | None:
-    """In nanoseconds, from the clock that Linux has for each process. None once it has ended."""
-    try:
-        return time.clock_gettime_ns(~pid << 3 | 2)
-    except OSError:
-        return None
+def _cpu_time(pid: int) -> list[int] | None:
+    """The nanoseconds used by a process and by each of its descendants. None once it has ended."""
+    times = []
+    for each in (pid, *descendants(pid)):
+        with suppress(OSError):
+            times.append(time.clock_gettime_ns(~each << 3 | 2))  # what `clock_getcpuclockid` gives
+    return times or None
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -75,8 +75,13 @@ class WatchedPaths:
     def is_environment(self, path: str) -> bool:
         return is_installed_path(path) or os.path.join(path, "").startswith(self._environment)
 
-    def is_above_the_project(self, name: str) -> bool:
-        return name == "." or self.root.startswith(os.path.join(name, ""))
+    def is_on_the_way(self, name: str) -> bool:
+        """Whether it is a folder that leads to the project or to Python, which every program asks about."""
+        if name[0] != "/":
+            return name == "."
+        below = (self.root, sys.prefix, self._environ.get("PWD", ""), *sys.path, *self._unwatched)
+        start = os.path.join(name, "")
+        return any(f"{each}/".startswith(start) for each in below)
 
     def follow(self, name: str) -> None:
         """Code that resolves a project's link goes on to read its target, which keeps the link's name."""
@@ -172,6 +177,9 @@ class StepFiles:
             name in self.written or (kind == evidence.PATH and name in self.folders)
         ):
             return True
+        if kind in _LISTINGS and (folder := name.removesuffix("/**")) in self.written:
+            # It was listed in order to be moved or removed.
+            return folder in self.filled or not os.path.exists(self._fingerprints.path(folder))
         return bool(self.written) and name[:1] == "/" and self._is_scratch(name)
 
     def confirmed(self, items: list[Item], is_watched_coarsely: bool) -> dict[Item, str]:

@@ -4,22 +4,34 @@ An access is kept with the state of its path just before the call, so that the w
 whether the file has changed since. Calls that Python's hooks have reported are left out: see `Shared`.
 """
 
-import fcntl
 import mmap
 import os
+import re
 import signal
 import stat
 import struct
+import sys
 import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from fcntl import ioctl
 from typing import Any
 from zlib import crc32
 
 from barca.planner.evidence import signature
 from barca.tracking import syscalls
-from barca.tracking.syscalls import AT_FDCWD, CALLS, Call
+from barca.tracking.syscalls import (
+    AT_FDCWD,
+    CALLS,
+    CHANGE_DIRECTORY,
+    CONTINUE,
+    EXECUTE,
+    RECEIVE,
+    SEND,
+    SET_HANDLER,
+    Call,
+)
 
 READ, UPDATE, WRITE, APPEND, MKDIR, MOVED_IN = "read", "update", "write", "append", "mkdir", "moved in"
 PROBE, STAT, LIST, IMPORT_LIST, PACKAGE, UNREADABLE = "probe", "stat", "list", "import", "package", "?"
@@ -31,6 +43,10 @@ Access = tuple[str, str, Any, int, float]
 """What was done, to which path, the path's state, who did it (a thread above, or a child's pid) and when."""
 WAKE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 _MARK = struct.Struct("II")
+_IDS = (b"\nTgid:", b"\nPPid:")
+_ENCODING = sys.getfilesystemencoding()
+_is_unusual = re.compile(rb"/[./_]|/$|-packages/").search
+_is_not_normal = re.compile(rb"/\.\.?(/|$)|//|/$").search
 _SLOTS = 509
 _NOT_A_FILE = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
 
@@ -61,16 +77,21 @@ class Shared:
 
 
 class Listener:
-    def __init__(self, worker: int, shared: Shared, watched: list[str], unwatched: list[str]) -> None:
-        """Paths that start with one of `unwatched` are dropped, unless they start with one of `watched`."""
+    def __init__(
+        self, worker: int, shared: Shared, watched: list[str], unwatched: list[str], search_path: list[str]
+    ) -> None:
+        """Paths that start with one of `unwatched` are dropped, unless they start with one of `watched`.
+
+        `search_path` is the worker's `sys.path`, which `multiprocessing` hands to its processes.
+        """
         self._worker, self._shared = worker, shared
         self._watched, self._unwatched = (tuple(map(os.fsencode, each)) for each in (watched, unwatched))
-        self._memory = syscalls.Memory()
+        self._callers = syscalls.Callers()
         self._lock = threading.Lock()
         self._accesses: dict[tuple[str, bytes, int], Access] = {}
         self._processes = {worker: MAIN_THREAD}  # by thread
         self._listed_by_python: set[bytes] = set()
-        self._imports = _ImportListings(self._watched[0])
+        self._imports = _ImportListings({os.fsencode(os.path.abspath(each)) for each in search_path})
 
     def take(self) -> list[Access]:
         """The accesses since the last call, in order."""
@@ -81,40 +102,53 @@ class Listener:
 
     def serve(self, listener: int) -> None:
         syscalls.wake_on_the_same_core(listener)
-        ioctl, unpack, response = fcntl.ioctl, syscalls.NOTIFICATION.unpack, syscalls.RESPONSE.pack
-        blank, mark_of = bytes(syscalls.NOTIFICATION.size), self._shared.mark_of
+        blank, caller_of, mark_of = (
+            bytes(syscalls.ARGUMENTS.size),
+            syscalls.CALLER.unpack_from,
+            self._shared.mark_of,
+        )
         while True:
             try:
-                identity, thread, _, number, architecture, _, *arguments = unpack(
-                    ioctl(listener, syscalls.RECEIVE, blank)
-                )
+                notification = ioctl(listener, RECEIVE, blank)
             except OSError:  # a signal took the caller away
                 continue
-            if (mark := mark_of(thread)) != Shared.PAUSED:
-                try:
-                    if architecture != syscalls.ARCHITECTURE:
-                        raise OSError("a program of another architecture")
-                    self._look_at(CALLS[number], thread, arguments, mark)
-                except Exception:
-                    if _is_waiting(listener, identity):
-                        self._keep(UNREADABLE, b"", thread)
+            thread, number, architecture = caller_of(notification)
+            try:
+                if architecture != syscalls.ARCHITECTURE:
+                    raise OSError("a program of another architecture")
+                self._look_at(CALLS[number], thread, syscalls.ARGUMENTS.unpack(notification), mark_of(thread))
+            except Exception:
+                if _is_waiting(listener, notification):
+                    self._keep(UNREADABLE, b"", thread)
             try:  # noqa: SIM105, which would cost a twentieth of the call
-                ioctl(listener, syscalls.SEND, response(identity, 0, 0, syscalls.CONTINUE))
+                ioctl(listener, SEND, notification[:8] + CONTINUE)
             except OSError:
                 pass
 
-    def _look_at(self, call: Call, thread: int, arguments: list[int], mark: int) -> None:
+    def _look_at(self, call: Call, thread: int, arguments: tuple[int, ...], mark: int) -> None:
         action, folder, position, flags, new_folder, new_path = call
-        if position is not None and not arguments[position]:  # how libraries ask whether a call exists
+        callers = self._callers
+        if action is SET_HANDLER:
+            callers.make_handler_restart_calls(thread, arguments[1])
             return
-        given = b"" if position is None else self._memory.string(thread, arguments[position])
+        given = b""
+        if mark != Shared.PAUSED and position is not None and arguments[position]:
+            given = callers.string(thread, arguments[position])
+        path = given
+        if given[:1] != b"/" and mark != Shared.PAUSED and (given or action == LIST or action is EXECUTE):
+            path = callers.absolute(thread, AT_FDCWD if folder is None else arguments[folder], given)
+        if action is CHANGE_DIRECTORY:
+            action = PROBE
+            callers.directory_changes()
+        elif action is EXECUTE:
+            action = READ
+            callers.forget(thread)
+        if not path:
+            return
         is_reported = mark and given and mark == Shared.path_mark(given)
-        if not (given or action in (LIST, "execute")):
-            return
-        path = given if given[:1] == b"/" else _joined(thread, arguments, folder, given)
         if action in ("open", "openat2"):
             how = arguments[flags or 0]
-            how = how if action == "open" else int.from_bytes(self._memory.read(thread, how, 8), "little")
+            how = how if action == "open" else callers.number(thread, how)
             action = _action_of_open(how)
             if how & os.O_DIRECTORY:
                 path = os.path.realpath(path) if is_reported or self._listed_by_python else path
@@ -122,49 +156,65 @@ class Listener:
         if is_reported:
             self._shared.mark(thread, 0)
         elif new_path is not None:
-            new = self._memory.string(thread, arguments[new_path])
+            new = callers.string(thread, arguments[new_path])
             self._consider(READ, path, thread)
             if action == "rename":
                 self._consider(WRITE, path, thread)
-            new = new if new[:1] == b"/" else _joined(thread, arguments, new_folder, new)
+            if new[:1] != b"/":
+                new = callers.absolute(thread, AT_FDCWD if new_folder is None else arguments[new_folder], new)
             self._consider(MOVED_IN, new, thread)
         elif action != LIST or path not in self._listed_by_python:
-            self._consider(READ if action == "execute" else action, path, thread)
+            self._consider(action, path, thread)
 
     def _consider(self, action: str, path: bytes, thread: int) -> None:
-        if b"/." in path or b"//" in path or path[-1:] == b"/":
-            path = _normal(path)
-        if (start := path.find(b"-packages/")) >= 0:
-            if action == READ and self._process_of(thread) > OTHER_THREAD:
-                end = path.find(b"/", start + 10)
-                self._keep(PACKAGE, path if end < 0 else path[:end], thread)
-        elif path.startswith(self._unwatched) and not path.startswith(self._watched):
-            return
-        elif b"/__pycache__" in path:
-            folder, _, name = path.partition(b"/__pycache__")
-            if action == READ and name.endswith(b".pyc"):  # Python reads this in place of the source
-                self._keep(READ, folder + name.partition(b".")[0] + b".py", thread)
-            elif action == MKDIR:
+        if path[:1] != b"/" or _is_unusual(path):
+            path = _normal(path) if _is_not_normal(path) else path
+            if (start := path.find(b"-packages/")) >= 0:
+                if action == READ and self._process_of(thread) > OTHER_THREAD:
+                    self._keep(
+                        PACKAGE, path[:end] if (end := path.find(b"/", start + 10)) > 0 else path, thread
+                    )
+                return
+            folder, is_cache, name = path.partition(b"/__pycache__")
+            if is_cache and action == READ and name.endswith(b".pyc"):  # Python reads this for the source
+                path = folder + name.partition(b".")[0] + b".py"
+            elif is_cache and action == MKDIR:
                 self._imports.cache_made(folder)
-        elif path[:1] == b"/" and b"/.barca/" not in path:
-            if action in (STAT, LIST) and self._process_of(thread) > OTHER_THREAD:
-                action = self._imports.seen(action, path, thread)
+                return
+            elif is_cache or b"/.barca/" in path or path[:1] != b"/":
+                return
+        if path.startswith(self._watched) or not path.startswith(self._unwatched):
             self._keep(action, path, thread)
 
     def _keep(self, action: str, path: bytes, thread: int) -> None:
-        process = self._process_of(thread)
-        is_import = action == IMPORT_LIST or (action in (READ, STAT) and path.endswith(b".py"))
-        if is_import and process > OTHER_THREAD and _is_in_a_pool(process):
-            if action != READ:
-                return
-            action = POOL_IMPORT
-        if (key := (action, path, process)) in self._accesses:
+        process = self._processes.get(thread)
+        if (process := self._process_of(thread) if process is None else process) > OTHER_THREAD:
+            if action in (STAT, LIST):
+                action = self._imports.seen(action, path, thread)
+            is_import = action == IMPORT_LIST or (action in (READ, STAT) and path.endswith(b".py"))
+            if is_import and _is_in_a_pool(thread):
+                if action != READ:
+                    return
+                action = POOL_IMPORT
+        accesses = self._accesses
+        if (key := (action, path, process)) in accesses:
+            return
+        # Opening a file tells all that asking about it would, so those calls need not be kept too.
+        asked = accesses.get((STAT, path, process))
+        if action in (STAT, PROBE) and (asked or (READ, path, process) in accesses):
             return
         state = _entries(path) if action == LIST else "" if action == PACKAGE else _state(path)
         flags = self._shared.bytes
         with self._lock:
-            when = time.time()
-            self._accesses[key] = (action, os.fsdecode(path), state, process, when)
+            if action == READ and asked and asked[2] == state:
+                self._accesses.pop((STAT, path, process), None)
+            self._accesses[key] = (
+                action,
+                path.decode(_ENCODING, "surrogateescape"),
+                state,
+                process,
+                time.time(),
+            )
             flags[Shared.HAS_ACCESSES] = 1
         # It is pending as the call returns, so it interrupts no other call, and its handler sees the stack.
         if process == MAIN_THREAD and flags[Shared.WANTS_SIGNAL]:
@@ -172,10 +222,14 @@ class Listener:
             os.kill(self._worker, WAKE_SIGNAL)
 
     def _process_of(self, thread: int) -> int:
+        """Which thread of the worker this is, or else the worker's child that it descends from."""
         if thread not in self._processes:
-            process = thread
-            with suppress(OSError), open(f"/proc/{thread}/status", "rb") as status:
-                process = int(status.read().partition(b"\nTgid:")[2].split()[0])
+            process, parent = thread, 0
+            with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
+                status = file.read()
+                process, parent = (int(status.partition(each)[2].split(None, 1)[0]) for each in _IDS)
+            if parent > 1 and self._worker not in (process, parent):
+                process = self._process_of(parent)
             self._processes[thread] = OTHER_THREAD if process == self._worker else process
         return self._processes[thread]
 
@@ -187,8 +241,8 @@ class _ImportListings:
     it again after `__pycache__` has appeared there.
     """
 
-    def __init__(self, root: bytes) -> None:
-        self._root = root.rstrip(b"/")
+    def __init__(self, search_path: set[bytes]) -> None:
+        self._search_path = search_path
         self._last: dict[int, tuple[bytes, int, str]] = {}  # by thread: a path, its statuses, its listing
         self._caches_made = Counter[bytes]()
         self._listed: dict[tuple[int, bytes], int] = {}
@@ -208,7 +262,7 @@ class _ImportListings:
             return listing
         caches = self._caches_made[path]
         if (before := self._listed.get((thread, path))) is None:
-            is_import = statuses >= 3 and (path == self._root or _has_modules(path))
+            is_import = statuses >= 3 and (path in self._search_path or _has_modules(path))
         else:
             is_import = statuses >= 1 and before < caches
         if is_import:
@@ -217,14 +271,15 @@ class _ImportListings:
         return listing
 
 
-def _is_in_a_pool(process: int) -> bool:
-    with open(f"/proc/{process}/cmdline", "rb") as file:
+def _is_in_a_pool(thread: int) -> bool:
+    with open(f"/proc/{thread}/cmdline", "rb") as file:
         command = file.read()
     return b"from multiprocessing." in command or b"loky.backend." in command
 
 
 def _has_modules(folder: bytes) -> bool:
-    return any(name.endswith(".py") for name in _entries(folder))
+    packages = (os.path.join(os.fsdecode(folder), name, "__init__.py") for name in _entries(folder))
+    return any(each.endswith(".py/__init__.py") or os.path.exists(each) for each in packages)
 
 
 def _action_of_open(flags: int) -> str:
@@ -235,18 +290,6 @@ def _action_of_open(flags: int) -> str:
     if flags & os.O_TRUNC:
         return WRITE
     return UPDATE if flags & (os.O_RDWR | os.O_EXCL) else APPEND
-
-
-def _joined(thread: int, arguments: list[int], position: int | None, path: bytes) -> bytes:
-    """A relative path from the thread's directory, or from the descriptor that is this argument."""
-    descriptor = AT_FDCWD if position is None else (arguments[position] & 0xFFFFFFFF ^ 1 << 31) - (1 << 31)
-    try:
-        start = os.readlink(
-            b"/proc/%d/cwd" % thread if descriptor == AT_FDCWD else b"/proc/%d/fd/%d" % (thread, descriptor)
-        )
-    except FileNotFoundError:  # the call is about to fail too
-        return b""
-    return start + b"/" + path if path else start
 
 
 def _normal(path: bytes) -> bytes:
@@ -273,10 +316,10 @@ def _entries(folder: bytes) -> list[str]:
         return []
 
 
-def _is_waiting(listener: int, identity: int) -> bool:
+def _is_waiting(listener: int, notification: bytes) -> bool:
     """A caller that was killed meanwhile has no memory to read, and has made no call."""
     try:
-        fcntl.ioctl(listener, syscalls.ID_VALID, identity.to_bytes(8, "little"))
+        ioctl(listener, syscalls.ID_VALID, notification[:8])
     except OSError:
         return False
     return True

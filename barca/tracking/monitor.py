@@ -9,15 +9,18 @@ it, which would let others write to a database that a step has open.
 import marshal
 import os
 import socket
+import sys
 import threading
-from collections.abc import Iterable, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from barca.planner.evidence import FILE, GLOB, TREE, Digests, Fingerprints, Item, State
+from barca.planner.evidence import FILE, GLOB, LARGE_FILE, TREE, Digests, Fingerprints, Item, State
 from barca.tracking import syscalls
-from barca.tracking.listening import Access, Listener, Shared
+from barca.tracking.listening import READ, Access, Listener, Shared
 
+_MANY = 500
 WORKER_VARIABLES = {
     "BASH_FUNC_exec%%": '() { unset -f exec; if [[ $2 == */default_worker.py ]]; then exec "$1" -c '
     "'import contextlib, runpy, sys\n"
@@ -53,7 +56,7 @@ class Monitor:
 
     def listen(self, watched: list[str], unwatched: list[str]) -> None:
         """Turn the kernel watch on, for good. Raises OSError if the kernel refuses."""
-        self.ask("prepare", watched, unwatched)
+        self.ask("prepare", watched, unwatched, [each for each in sys.path if type(each) is str])
         listener = syscalls.install_filter()
         try:
             self.ask("listen", descriptors=[listener])
@@ -85,10 +88,14 @@ class MonitoredFingerprints(Fingerprints):
     def variables_in(self, names: list[str], is_program: bool) -> list[str]:
         return self._ask("variables_in", names, is_program) if names else []
 
-    def _ask(self, method: str, *arguments: object) -> list[Any]:
+    def set_up(self) -> None:
+        """The monitor is told of the project only once it is needed."""
         if self._setup:
             self._monitor.ask("fingerprints_for", *self._setup)
             self._setup = None
+
+    def _ask(self, method: str, *arguments: object) -> list[Any]:
+        self.set_up()
         answer, learned = self._monitor.ask("fingerprints", method, arguments)
         self.learned |= learned
         return list(answer)
@@ -104,13 +111,26 @@ def split(reaps: bool = True) -> None:
     if worker := os.fork():
         try:
             ours.close()
-            threading.Thread(target=_Service(worker, theirs, shared).serve, daemon=True).start()
+            _serve_in_a_thread(_Service(worker, theirs, shared).serve)
             os.waitid(os.P_PID, worker, os.WEXITED | (0 if reaps else os.WNOWAIT))
         finally:
             os._exit(0)
     os.setpgid(0, 0)  # so that a step's signal to its process group spares the monitor
     theirs.close()
     current = Monitor(ours, shared)
+
+
+def _serve_in_a_thread(serve: Callable[[], None]) -> None:
+    """If it raises, the monitor ends. The worker's calls then fail, where they would wait for ever."""
+
+    def run() -> None:
+        try:
+            serve()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
 
 
 class _Service:
@@ -128,12 +148,22 @@ class _Service:
                 except Exception as error:
                     answer = (False, repr(error))
                 _send(self._connection, answer)
+                if method == "accesses" and answer[0]:
+                    self._digest_ahead(answer[1])
 
-    def prepare(self, watched: list[str], unwatched: list[str]) -> None:
-        self._listener = Listener(self._worker, self._shared, watched, unwatched)
+    def _digest_ahead(self, accesses: list[Access]) -> None:
+        """While the worker sorts a great many accesses, this process has the time to read their files."""
+        if len(accesses) > _MANY:
+            start = os.path.join(self._fingerprints.root, "")
+            for action, path, state, _, _ in accesses:
+                if action == READ and state[:1].isdigit() and int(state.partition(":")[0]) < LARGE_FILE:
+                    self._fingerprints.take(FILE, path.removeprefix(start))
+
+    def prepare(self, *places: list[str]) -> None:
+        self._listener = Listener(self._worker, self._shared, *places)
 
     def listen(self, descriptor: int) -> None:
-        threading.Thread(target=self._listener.serve, args=(descriptor,), daemon=True).start()
+        _serve_in_a_thread(lambda: self._listener.serve(descriptor))
 
     def accesses(self) -> list[Access]:
         return self._listener.take()

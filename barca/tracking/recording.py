@@ -182,7 +182,7 @@ class Recorder:
                 self._note_path(evidence.TIME if entry.is_file() else evidence.PATH, entry.path)
 
     def probed(self, path: str) -> None:
-        if (name := self._name(path)) and not self._places.is_above_the_project(name):
+        if (name := self._name(path)) and not self._places.is_on_the_way(name):
             self._places.follow(name)
             self._note(evidence.PATH, name)
 
@@ -305,6 +305,8 @@ class Recorder:
                 self._ran_unwatched = True
             elif not self._kernel.turn_on(spec.code):
                 self._note(*_WHOLE_PROJECT, take=self.fingerprints.take)
+            elif isinstance(self.fingerprints, monitor.MonitoredFingerprints):
+                self.fingerprints.set_up()
 
     def _seen_by_kernel(self, access: Access, cause: Cause) -> None:
         action, path, state, process, when = access
@@ -338,7 +340,7 @@ class Recorder:
                     self._note(BY_CHILD, name, cause)
             elif action == listening.STAT and signature:  # which gives the caller the size and the times
                 self._note(evidence.TIME, name, cause, {name: signature})
-            elif not (self._places.is_above_the_project(name) or name.endswith(paths.JOURNALS)):
+            elif not (self._places.is_on_the_way(name) or name.endswith(paths.JOURNALS)):
                 self._places.follow(name)
                 now = self._here.state(evidence.PATH, name)
                 has_changed = bool(state) == (now[name] == evidence.ABSENT)
@@ -357,7 +359,7 @@ class Recorder:
         folder, entry = os.path.split(path)
         if folder not in sys.path:  # another environment, whose entries have the packages' versions
             self._note(evidence.NAMES, glob.escape(folder.removeprefix(self._places.root)) + "/*-info", cause)
-        elif (entry.isidentifier() or entry.endswith((".py", ".so"))) and entry != "__pycache__":
+        elif (entry.isidentifier() or entry.endswith((".py", ".so"))) and entry[0] != "_":
             for item in filter(None, [self._package(entry)]):
                 self._note(*item, cause)
 

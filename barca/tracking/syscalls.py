@@ -8,24 +8,27 @@ import ctypes
 import errno
 import fcntl
 import os
+import signal
 import struct
 import sys
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 RECEIVE, SEND, ID_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
-NOTIFICATION = struct.Struct("QIIiIQ6Q")
-"""An id, the thread, flags, the call's number, its architecture and address, and six arguments."""
-RESPONSE = struct.Struct("QqiI")
-CONTINUE = 1
-AT_FDCWD = -100
+CALLER, ARGUMENTS = struct.Struct("8xI4xiI"), struct.Struct("32x6Q")
+"""After its id a notification has the thread, the call's number and architecture, and the arguments."""
+CONTINUE = struct.pack("qiI", 0, 0, 1)
+"""After a notification's id, the response that lets the call go on."""
+AT_FDCWD = -100 & 0xFFFFFFFF
 _AT_EMPTY_PATH = 0x1000
 _IO_URING_SETUP = 425
 _NO_NEW_PRIVS, _SET_MODE_FILTER, _SYNC_WAKE_UP = 38, 1, 1
 _ALL_THREADS_AND_LISTENER, _WAIT_KILLABLE = 1 | 8 | 16, 32
 _LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_PAGE = 4096
+_SA_RESTART = 0x10000000
+_MAX_PATH, _MAX_OPEN = 4096, 200
 
 
 class Call(NamedTuple):
@@ -39,6 +42,7 @@ class Call(NamedTuple):
     new_path: int | None = None
 
 
+SET_HANDLER, CHANGE_DIRECTORY, EXECUTE = "set the handler of SIGCHLD", "change directory", "execute"
 _MACHINE = os.uname().machine
 _CALLS = (
     # Its number on aarch64 and on x86_64.
@@ -55,11 +59,12 @@ _CALLS = (
     (None, 21, Call("probe", None, 0)),
     (78, 267, Call("probe", 0, 1)),
     (None, 89, Call("probe", None, 0)),
-    (49, 80, Call("probe", None, 0)),
+    (49, 80, Call(CHANGE_DIRECTORY, None, 0)),
+    (50, 81, Call(CHANGE_DIRECTORY, 0, None)),
     (61, 217, Call("list", 0, None)),
     (None, 78, Call("list", 0, None)),
-    (221, 59, Call("execute", None, 0)),
-    (281, 322, Call("execute", 0, 1)),
+    (221, 59, Call(EXECUTE, None, 0)),
+    (281, 322, Call(EXECUTE, 0, 1)),
     (38, 264, Call("rename", 0, 1, new_folder=2, new_path=3)),
     (276, 316, Call("rename", 0, 1, new_folder=2, new_path=3)),
     (None, 82, Call("rename", None, 0, new_path=1)),
@@ -73,6 +78,7 @@ _CALLS = (
     (45, 76, Call("append", None, 0)),
     (34, 258, Call("mkdir", 0, 1)),
     (None, 83, Call("mkdir", None, 0)),
+    (134, 13, Call(SET_HANDLER, None, None)),
 )
 _MACHINES = {"aarch64": (0, 277, 0xC00000B7), "x86_64": (1, 317, 0xC000003E)}
 _COLUMN, _SECCOMP, ARCHITECTURE = _MACHINES.get(_MACHINE, (0, 0, 0))
@@ -117,35 +123,77 @@ def _rules() -> list[tuple[int, int, int, int]]:
         body = [notify]
         if call.action == "stat" and call.flags:  # `fstat` of a file that is open already
             body = [(_LOAD, 0, 0, 16 + 8 * call.flags), (_IF_SET, 0, 1, _AT_EMPTY_PATH), allow, notify]
+        elif call.action == SET_HANDLER:
+            body = [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, signal.SIGCHLD), notify, allow]
         rules += [(_IF_EQUAL, 0, len(body), number), *body]
     return [*rules, allow]
 
 
-class Memory:
-    """Reads the arguments of a waiting call. Under Yama, only an ancestor of its process may."""
+class Callers:
+    """Reads the arguments of waiting calls. Under Yama, only an ancestor of their processes may.
+
+    A thread's memory is kept open and its directory is remembered, but never for so long that another
+    thread could have taken its id.
+    """
 
     def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_PAGE + 1)
-        self._local = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), _PAGE)
-        self._remote = (ctypes.c_size_t * 2)()
-        self._read = ctypes.PyDLL(None).process_vm_readv
-
-    def read(self, thread: int, address: int, size: int) -> bytes:
-        self._remote[0], self._remote[1] = address, size
-        if self._read(thread, self._local, 1, self._remote, 1, 0) != size:
-            raise OSError(errno.EFAULT, "the caller's memory cannot be read")
-        return ctypes.string_at(self._buffer, size)
+        self._memories: dict[int, int] = {}
+        self._directories: dict[int, bytes] = {}
+        self._forget_at = self._settled_at = 0.0
 
     def string(self, thread: int, address: int) -> bytes:
-        """Read a piece at a time, since the page after the end of a path may not exist."""
-        text, remote, buffer = b"", self._remote, self._buffer
-        while len(text) <= _PAGE:
-            remote[0] = start = address + len(text)
-            remote[1] = size = min(256, _PAGE - start % _PAGE)
-            if self._read(thread, self._local, 1, remote, 1, 0) != size:
-                raise OSError(errno.EFAULT, "the caller's memory cannot be read")
-            piece = buffer.value[:size]
-            text += piece
-            if len(piece) < size:
-                break
+        """The kernel stops at the first page that does not exist, so a path may end right before one."""
+        if (now := time.monotonic()) > self._forget_at or len(self._memories) > _MAX_OPEN:
+            self._forget_at = now + 1
+            self._directories.clear()
+            for each in list(self._memories):
+                self.forget(each)
+        memory = self._memories.get(thread) or self._open(thread)
+        text, end, _ = os.pread(memory, 256, address).partition(b"\0")
+        if not end:  # it is long, or its process has become another program
+            self.forget(thread)
+            text, end, _ = os.pread(self._open(thread), _MAX_PATH, address).partition(b"\0")
+        if not end and len(text) < _MAX_PATH:
+            raise OSError(errno.EFAULT, "the caller's memory cannot be read")
         return text
+
+    def number(self, thread: int, address: int) -> int:
+        self.forget(thread)
+        return int.from_bytes(os.pread(self._open(thread), 8, address), sys.byteorder)
+
+    def absolute(self, thread: int, descriptor: int, path: bytes) -> bytes:
+        """A path that is relative to a descriptor or to the thread's directory. Empty if there is neither."""
+        try:
+            if (descriptor := descriptor & 0xFFFFFFFF) != AT_FDCWD:
+                start = os.readlink(b"/proc/%d/fd/%d" % (thread, descriptor))
+            elif not (start := self._directories.get(thread, b"")):
+                start = os.readlink(b"/proc/%d/cwd" % thread)
+                if time.monotonic() > self._settled_at:
+                    self._directories[thread] = start
+        except FileNotFoundError:  # the call is about to fail too
+            return b""
+        return start + b"/" + path if path else start
+
+    def directory_changes(self) -> None:
+        """Some thread is about to change it, and others that share it may call before it has."""
+        self._directories.clear()
+        self._settled_at = time.monotonic() + 0.05
+
+    def forget(self, thread: int) -> None:
+        if memory := self._memories.pop(thread, 0):
+            os.close(memory)
+
+    def make_handler_restart_calls(self, thread: int, action: int) -> None:
+        """Add `SA_RESTART` to the `sigaction` at this address, if there is one.
+
+        A signal makes a waiting call fail with EINTR unless its handler has that flag. A shell expects no
+        such thing of `stat`, and would take a file for missing whenever one of its children ends.
+        """
+        with suppress(OSError):
+            flags = self.number(thread, action + 8) | _SA_RESTART
+            os.pwrite(self._memories[thread], flags.to_bytes(8, sys.byteorder), action + 8)
+        self.forget(thread)
+
+    def _open(self, thread: int) -> int:
+        self._memories[thread] = memory = os.open(f"/proc/{thread}/mem", os.O_RDWR)
+        return memory

@@ -2,12 +2,15 @@
 
 import json
 import os
+import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import duckdb
 import pytest
-from harness import until
+from harness import Project, until
+from staleness import sql, stale, steps
 
 from barca.planner.evidence import signature
 
@@ -17,29 +20,6 @@ def project(project):
     """One worker, so that every step meets whatever an earlier one left in memory."""
     project.env["BARCA_POOL_SIZE"] = "1"
     return project
-
-
-def steps(expressions, prelude=""):
-    """An asset per expression, and `every`, which gathers their values by name."""
-    text = "".join(f"@asset()\ndef {name}(): return {body}\n" for name, body in expressions.items())
-    inputs = ", ".join(f"{name!r}: {name}" for name in expressions)
-    gather = f"def every({', '.join(expressions)}): return dict({', '.join(f'{n}={n}' for n in expressions)})"
-    return f"{prelude}\n{text}@asset(inputs={{{inputs}}})\n{gather}\n"
-
-
-def stale(project, **env):
-    """The causes that `status` gives for each stale asset but `every`."""
-    nodes = project.status(**env)
-    return {
-        name: node["cache"].get("changed")
-        for name, node in nodes.items()
-        if name != "every" and node["cache"]["state"] not in ("cached", "always_runs")
-    }
-
-
-def sql(path, statement):
-    with closing(sqlite3.connect(path)) as connection, connection:
-        connection.executescript(statement)
 
 
 def test_each_way_to_a_file_counts_and_reruns_only_its_reader(project):
@@ -714,3 +694,118 @@ def test_code_that_a_pickle_or_a_library_reaches_by_name_counts(project):
     assert [name for name, state in project.states().items() if state == "cached"] == ["made", "reader"]
     project.edit("RATE = 1", "RATE = 2", "rates.py")
     assert [project.value(name) for name in ("first", "second", "named", "reader")] == [2, 2, 2, 2]
+
+
+def test_files_outside_the_project_count_and_a_large_one_is_never_read(project, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    for path in tmp_path / "n.txt", home / "n.txt", home / ".tool":
+        path.write_text("1")
+    with (tmp_path / "huge.bin").open("wb") as file:
+        file.truncate(1 << 40)
+    reads = {
+        "beside": "Path('../n.txt').read_text()",
+        "home": "Path('~/n.txt').expanduser().read_text()",
+        "missing": "os.path.exists('../later')",
+        "huge": "open('../huge.bin').read(1)",
+        "sizes": "sum(entry.stat().st_size for entry in os.scandir('../home') if entry.name == 'n.txt')",
+    }
+    unwatched = {
+        "tool": "Path('~/.tool').expanduser().read_text()",
+        "system": "len(open('/proc/uptime').read())",
+    }
+    project.env["HOME"] = str(home)
+    project.pipeline(steps(reads | unwatched))
+    project.executed("every")
+    assert stale(project) == {}
+    for path in tmp_path / "n.txt", home / "n.txt", home / ".tool", tmp_path / "later", tmp_path / "huge.bin":
+        with path.open("r+" if path.exists() else "w") as file:
+            file.write("22")
+    assert stale(project).keys() == reads.keys()
+
+
+def test_a_copy_of_the_project_has_its_own_files_beside_it(project, tmp_path):
+    (tmp_path / "n.txt").write_text("1")
+    project.pipeline(steps({"v": "Path('../n.txt').read_text()"}))
+    project.executed("v")
+    copy = Project(tmp_path / "copy", project.env["BARCA_ENGINE_DIR"])
+    shutil.copytree(project.root, copy.root, dirs_exist_ok=True)
+    (tmp_path / "copy/n.txt").write_text("2")
+    assert copy.value("v") == "2"
+    copy.close()
+
+
+@pytest.mark.parametrize(
+    ("covers", "covered"),
+    [("", {"by_key"}), ("covers=[]", set()), ("covers=['data']", {"by_key", "whole", "text"})],
+)
+def test_what_a_sensor_covers(project, covers, covered):
+    for name in "data/t.csv", "data/settings.json":
+        project.write(name, "1")
+    project.pipeline(f"""
+        def read(name): return Path("data", name).read_text()
+        @sensor({covers})
+        def versions(): return read("t.csv") and read("settings.json") and {{"a": 1}}
+        @asset(partitions={{"k": partitions_from(versions)}})
+        def by_key(k): return read("t.csv")
+        @asset(partitions={{"k": partitions_from(versions)}})
+        def text(k): return read("settings.json")
+        @asset(inputs={{"_v": versions}})
+        def whole(_v): return read("t.csv")
+    """)
+    project.executed()
+    for name in "data/t.csv", "data/settings.json":
+        project.write(name, "2")
+    assert {"by_key", "text", "whole"} - stale(project).keys() == covered
+
+
+def test_the_time_zone_counts_for_steps_that_use_local_time(project):
+    local = {
+        "date": "datetime.fromtimestamp(0).hour",
+        "helper": "hour()",
+        "duck": "duckdb.sql('select hour(to_timestamp(0))').fetchall()[0][0]",
+    }
+    others = {"utc": "datetime.fromtimestamp(0, timezone.utc).hour + 9", "column": "len('timestamp')"}
+    prelude = (
+        "import duckdb\nfrom datetime import datetime, timezone\ndef hour(): return time.localtime(0).tm_hour"
+    )
+    project.pipeline(steps(local | others, prelude))
+    project.executed("every", TZ="UTC")
+    assert stale(project, TZ="Asia/Tokyo") == {name: ["env TZ"] for name in local}
+    assert set(project.value("every", TZ="Asia/Tokyo").values()) == {9}
+
+
+@pytest.mark.parametrize(
+    "load", ["import rates", "rates = __import__('importlib').import_module('ra' + 'tes')"]
+)
+def test_a_package_that_is_replaced_during_a_run_is_not_recorded_as_the_old_one(project, load):
+    def install(version):
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / f"rates-{version}.dist-info").mkdir(parents=True)
+        (folder / "rates.py").write_text(f"VERSION = {version}")
+
+    folder = project.outside / "site-packages"
+    project.env |= {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
+    install(1)
+    project.pipeline(f"@asset()\ndef v():\n    gate()\n    {load}\n    return rates.VERSION")
+    run = project.start("get", "v")
+    until((project.outside / "waiting").exists)
+    install(2)
+    (project.outside / "go").touch()
+    assert run.wait(60) == 0
+    install(1)
+    assert project.value("v") == 1
+
+
+def test_the_current_commit_counts_for_a_step_that_asks_git(project):
+    def commit():
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        subprocess.run(
+            ["git", *identity, "commit", "--allow-empty", "-qm", "x"], cwd=project.root, check=True
+        )
+
+    subprocess.run(["git", "init", "-q"], cwd=project.root, check=True)
+    commit()
+    project.pipeline(steps({"v": "subprocess.getoutput('git rev-list --count HEAD')"}, "import subprocess"))
+    assert (project.value("v"), project.executed("v")) == ("1", 0)
+    commit()
+    assert project.value("v") == "2"
