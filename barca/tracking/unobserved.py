@@ -36,15 +36,13 @@ class Traits:
             (part[8:], version) for part, version in code.parts.items() if part[:8] == "package "
         ]
         # Barca has loaded it for itself, so no import tells of its native code.
-        self.has_unhooked_package = "package lmdb" in code.parts
+        self.has_unhooked_package = "lmdb" in code.libraries
         # Python and DuckDB take the time zone from the C library.
-        self.uses_local_time = "package duckdb" in code.parts or self._has(_LOCAL_TIME)
+        self.uses_local_time = "duckdb" in code.libraries or self._has(_LOCAL_TIME)
 
     @cached_property
     def may_start_programs(self) -> bool:
-        packages = installed(tuple(self._snapshot.python_path))
-        harmless = {name for library in _TABLE_LIBRARIES for name in packages.versions(library)}
-        has_others = any(name not in harmless for name, _ in self.packages)
+        has_others = not self._code.libraries <= {*sys.stdlib_module_names, *_TABLE_LIBRARIES, "barca"}
         return has_others or self._code.loads_code or self._has(_STARTS_PROGRAMS)
 
     def _has(self, pattern: re.Pattern[bytes]) -> bool:

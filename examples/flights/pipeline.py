@@ -21,7 +21,7 @@ def data_file(name: str) -> Path:
 
 @sensor()
 def data_files() -> dict[str, list[int]]:
-    """The data is outside the project, so a sensor watches it."""
+    """The data is in an installed package, whose files Barca does not watch, so a sensor does."""
     stats = {name: data_file(name).stat() for name in ("flights.csv.zip", "airlines.csv")}
     return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
 
