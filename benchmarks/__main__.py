@@ -25,6 +25,7 @@ LONG = {
     "kills": "kills",
     "scripts": "scripts",
     "team": "team",
+    "watching": "watching",
     "restarts": "serve",
     "ticks": "serve",
     "state": "serve",
