@@ -119,6 +119,37 @@ LEAKS = {
         "duckdb.register('r', FRAME); duckdb.create_function('f', lambda n: n, [int], int); "
         "duckdb.execute('set variable v = 1; attach \\':memory:\\' as other; use other')",
     ),
+    "view": ("GRID = np.ones((2, 2))", "GRID.sum()", "flat = np.asarray(GRID).reshape(-1); flat += 1"),
+    "axis": ("", "FRAME.index.name", "FRAME.index.name = 'row'"),
+    "chained": ("import collections; CHAIN = collections.ChainMap({})", "len(CHAIN)", "CHAIN[k] = 1"),
+    "parser": ("import configparser; INI = configparser.ConfigParser()", "len(INI)", "INI.add_section('a')"),
+    "queued": ("import queue; QUEUE = queue.Queue()", "QUEUE.qsize()", "QUEUE.put(k)"),
+    "hashed": ("import hashlib; HASH = hashlib.sha256()", "HASH.hexdigest()", "HASH.update(b'a')"),
+    "buffer": ("import io; BUFFER = io.BytesIO(b'ab')", "BUFFER.read()", "BUFFER.write(b'c')"),
+    "csv_rows": ("import csv; ROWS = csv.reader('abc')", "next(ROWS)", ""),
+    "defaults": ("BY = collections.defaultdict(int, dict.fromkeys(range(99)))", "len(BY)", "BY[-k]"),
+    "assigned": (
+        "import pydantic\nclass Options(pydantic.BaseModel):\n    n: int = 0\nOPTIONS = Options()",
+        "OPTIONS.model_dump(exclude_unset=True)",
+        "OPTIONS.n = k",
+    ),
+    "single": (
+        "class Single:\n    it = None\n    def __new__(cls):\n        if cls.it is None:\n"
+        "            cls.it = super().__new__(cls)\n            cls.it.items = []\n        return cls.it",
+        "Single().items[:]",
+        "Single().items.append(k)",
+    ),
+    "semaphore": (
+        "import asyncio; LIMIT = asyncio.Semaphore(1)\nasync def one():\n    async with LIMIT:\n"
+        "        await asyncio.sleep(0)\nasync def both(): return await asyncio.gather(one(), one())",
+        "asyncio.run(both())",
+        "",
+    ),
+    "dict_rows": (
+        "NAMED = sqlite3.connect(':memory:'); NAMED.row_factory = lambda _, row: {'row': row}",
+        "NAMED.execute('select name from sqlite_master').fetchall()",
+        "NAMED.execute('create table t (n)')",
+    ),
     "patched": ("import string", "string.digits", "string.digits = 'x'"),
 }
 
@@ -139,6 +170,21 @@ def test_no_key_sees_what_another_left(where, request):
     seen = project.value("every", **ONE_WORKER)
     assert {name: values for name, values in seen.items() if len(set(values)) != 1} == {}
     assert (seen["removed"][0], seen["rows"][0], seen["figures"][0]) == ("'x'", "[]", "0")
+
+
+def test_an_estimator_is_still_the_one_in_its_pipeline_after_it_is_put_back(project):
+    project.pipeline(f"""
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+        SCALER = StandardScaler()
+        MODEL = make_pipeline(SCALER)
+        {KEYS}
+        def mean(k):
+            was_fitted = hasattr(SCALER, "mean_")
+            MODEL.fit([[0], [2 * k]])
+            return [was_fitted, SCALER.mean_.item()]
+    """)
+    assert list(project.value("mean", **ONE_WORKER).values()) == [[False, 1], [False, 2], [False, 3]]
 
 
 def test_unseeded_generators_run_on_even_after_a_step_that_seeds(project):

@@ -104,8 +104,10 @@ class Analysis:
                 return NOWHERE
             made = to(callee, (RESULT, ANY))
             found.objects.update((callee, path) for path in made)
-            for name, first in ("__new__", to(callee)), ("__init__", made):
-                self.call(found, paths.attribute(callee, name), (Argument(None, first), *arguments))
+            new = paths.attribute(callee, "__new__")  # which may return a single, shared instance
+            new = new.__func__ if type(new) is staticmethod else new
+            made |= self.call(found, new, (Argument(None, to(callee)), *arguments))
+            self.call(found, paths.attribute(callee, "__init__"), (Argument(None, made), *arguments))
             return made
         if paths.is_project_class(kind):
             return self.call(

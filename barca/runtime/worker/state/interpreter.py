@@ -36,10 +36,15 @@ _MUTATORS = frozenset(
     "insert_column intersection_update move_to_end pop popitem popleft put remove replace_column resize "
     "reverse rotate setdefault sort subtract symmetric_difference_update update __setitem__".split()
 )
+_MUTATING_PREFIXES = ("add_", "insert_", "put_", "read_", "remove_", "set_", "update_")
+"""Of a method that changes its object, if its result is not used."""
+_GIVE_A_VIEW = frozenset(
+    "asanyarray asarray ascontiguousarray ravel reshape squeeze swapaxes transpose view".split()
+)
 _FITTERS = frozenset("fit fit_predict fit_transform partial_fit set_params".split())
 _CHANGE_THEIR_ARGUMENT = frozenset(
     "copyto fill_diagonal heapify heappop heappush heappushpop heapreplace insort insort_left insort_right "
-    "putmask setitem shuffle".split()
+    "putmask setitem shuffle SubElement".split()
 )
 _GIVE_AN_ITEM = frozenset("get pop popleft setdefault choice next min max".split())
 _COPY = frozenset(
@@ -387,12 +392,12 @@ class Interpreter:
                 self._write(ITEM, argument.paths | receiver)
         if isinstance(call.func, ast.Attribute):
             stored, owner = ast.Tuple([*call.args, *(each.value for each in call.keywords)]), call.func.value
-            if name in _MUTATORS:
+            if name in _FITTERS:
+                self._write(FIT, receiver, ANY, stored, [owner])
+            elif name in _MUTATORS or (is_dropped and name.startswith(_MUTATING_PREFIXES)):
                 keys = [owner, *call.args[: name == "setdefault"]]
                 self._write(ITEM if is_dropped else METHOD, receiver, ANY, stored, keys)
                 self._stored_in(owner, inside(given) if name in ("update", "extend") else given)
-            elif name in _FITTERS:
-                self._write(FIT, receiver, ANY, stored, [owner])
             if name in ("get", "setdefault") and call.args:
                 return inside(receiver, ITEM, _key(call.args[0])) | given
         elif name in ("setattr", "delattr"):
@@ -405,6 +410,8 @@ class Interpreter:
             return to(self._function.__globals__)
         if name in _CHANGE_THEIR_ARGUMENT:
             self._write(ITEM, first)
+        if name in _GIVE_A_VIEW:
+            return _arrays(receiver | first)
         items = inside(given if given or not receiver else receiver)
         if name in _GIVE_AN_ITEM:
             return items
@@ -413,6 +420,10 @@ class Interpreter:
 
 def _key(key: ast.expr) -> Any:
     return key.value if isinstance(key, ast.Constant) else ANY
+
+
+def _arrays(value: Paths) -> Paths:
+    return frozenset(path for path in value if "array" in map(paths.library_kind, resolve(path, 1)))
 
 
 def _may_be_mutable(path: Path) -> bool:

@@ -25,7 +25,7 @@ Cache = type(functools.cache(len))
 FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(namedtuple("Pair", "a b"))["a"]))
 _LONGEST = 6
 _MOST_WRAPS = 2
-_INDEXERS = ("loc", "iloc", "at", "iat", "flat", "T")
+_INDEXERS = ("loc", "iloc", "at", "iat", "flat", "T", "index", "columns")
 
 
 class Root:

@@ -4,20 +4,17 @@ Contents are compared by identity, all containers in one pass, which runs no use
 25 ns an item. What a shared memo fills in is left alone.
 """
 
-import copy
-import io
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from contextvars import ContextVar
+from collections.abc import Iterable, MutableMapping, MutableSequence, MutableSet
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from operator import is_
-from types import GeneratorType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from barca.runtime.worker.state import generators, paths
+from barca.runtime.worker.state import generators, paths, rewinders
 from barca.runtime.worker.state.accesses import FIT, METHOD, READ, Access, Found
 from barca.runtime.worker.state.memos import Memo
 from barca.runtime.worker.state.paths import ANY, ATTRIBUTE, MISSING, RESULT, Root, Step, resolve
@@ -29,6 +26,7 @@ _CONTAINERS = (dict, list, set, deque, bytearray)
 _PLAIN = {*_CONTAINERS, defaultdict, OrderedDict, Counter, tuple, frozenset}
 _SCALARS = (str, int, float, bool, type(None))
 _END = (object(),)
+_PYDANTIC_FIELDS = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 _STREAMS = ("stdin", "stdout", "stderr")
 Filled = set[tuple[Root, Any, Memo]]
 """An object, a key or attribute of it, and a memo that fills that in."""
@@ -49,7 +47,7 @@ class Snapshot:
         self._suspects: dict[int, set[Memo]] = {}  # by a container that only seems to be read: memos that do
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self._rewinds: dict[int, Callable[[], object]] = {}  # called after every step
+        self._rewinds: dict[int, rewinders.Rewinder] = {}  # called after every step
         self._targets = {access: self._targets_of(access) for access in found.accesses}
         while self._find_conflicts():
             pass
@@ -61,6 +59,8 @@ class Snapshot:
         ordinary = [access for access in found.accesses if access.memos <= unshared]
         for access in ordinary:
             self._note_memo_values(access)
+            if access.kind == ATTRIBUTE and self._targets[access]:
+                self._save_pydantic_fields(access)
             for owner, key in self._targets[access] if access.kind != READ else ():
                 self._save(access.kind, owner, key)
         self._save_what_is_read(found)
@@ -184,9 +184,11 @@ class Snapshot:
         if kind == RESULT:
             self._rewinds[id(owner)] = owner.cache_clear
         elif kind == FIT:
-            self._rewinds[id(owner)] = partial(_refit, owner, copy.deepcopy(vars(owner)))
+            self._rewinds[id(owner)] = rewinders.of_estimator(owner)
         elif library := paths.library_kind(owner):
-            self._rewinds.setdefault(id(owner), _data_rewinder(library, owner))
+            self._rewinds.setdefault(id(owner), rewinders.of_data(library, owner))
+        elif kind != ATTRIBUTE and _is_opaque(owner):
+            self._rewinds[id(owner)] = rewinders.give_up
         elif issubclass(type(owner), dict) and key is not ANY and len(owner) > _SMALL:
             self._slots[id(owner), key] = owner, key, _stored(owner, key)
         elif issubclass(type(owner), _CONTAINERS):
@@ -196,6 +198,13 @@ class Snapshot:
                 self._slots[id(owner), name] = owner, name, _stored(owner, name)
             if key is ANY:
                 self._rewinds[id(owner)] = partial(_remove_new_attributes, owner, set(vars(owner)))
+
+    def _save_pydantic_fields(self, access: Access) -> None:
+        """A model notes which fields were assigned, and keeps extra and private ones beside its dict."""
+        for owner in resolve(access.path):
+            for name in _PYDANTIC_FIELDS if hasattr(type(owner), _PYDANTIC_FIELDS[0]) else ():
+                if type(fields := paths.attribute(owner, name)) in (set, dict):
+                    self._save_container(fields)
 
     def _save_container(self, container: Any) -> None:
         if id(container) not in self._containers and ANY not in self._kept.get(id(container), ()):
@@ -224,7 +233,7 @@ class Snapshot:
             kind = type(value)
             if kind in _SCALARS or id(value) in self._rewinds:
                 continue
-            if rewind := generators.rewinder(value) or _other_rewinder(value):
+            if rewind := generators.rewinder(value) or rewinders.of_used(value):
                 self._rewinds[id(value)] = rewind
             elif kind in _PLAIN or (issubclass(kind, (*_CONTAINERS, tuple)) and paths.is_project_class(kind)):
                 kept = self._kept.get(id(value), ())
@@ -234,6 +243,8 @@ class Snapshot:
                         self._save_container(value)
                     items = dict.items(value) if isinstance(value, dict) else enumerate(value)
                     waiting += [item for key, item in items if key not in kept]
+                elif kind is defaultdict and not kept and id(value) not in self._containers:
+                    self._rewinds[id(value)] = rewinders.of_defaults(value)
             elif kind is SimpleNamespace or _has_no_library_base(kind):
                 waiting.append(_attributes(value))
         return waiting
@@ -296,8 +307,20 @@ def _can_change(access: Access, owner: Any) -> bool:
         return not (owner is sys and access.key in _STREAMS)  # each step is given its own
     if access.kind == FIT:
         return _attributes(owner) is not None and not issubclass(kind, ModuleType)
-    is_data = access.kind != METHOD and bool(paths.library_kind(owner))
-    return access.kind == RESULT or is_data or issubclass(kind, _CONTAINERS)
+    if access.kind == RESULT or issubclass(kind, _CONTAINERS):
+        return True
+    if access.kind == METHOD:
+        return issubclass(kind, MutableMapping | MutableSequence | MutableSet) and _is_opaque(owner)
+    return bool(paths.library_kind(owner)) or _is_opaque(owner)
+
+
+def _is_opaque(owner: Any) -> bool:
+    """Whether it is a container whose contents only its library knows how to put back."""
+    kind = type(owner)
+    if not issubclass(kind, _CONTAINERS):
+        return rewinders.holds_data(owner)
+    # A sorted dict, for one, keeps its keys in an attribute as well.
+    return kind not in _PLAIN and not paths.is_project_class(kind) and bool(_attributes(owner))
 
 
 def _place(kind: str, owner: Any, key: Any) -> tuple[Any, Any]:
@@ -345,55 +368,3 @@ def _refill(container: Any, saved: Any) -> None:
     base: Any = next(each for each in (OrderedDict, *_CONTAINERS) if isinstance(container, each))
     base.clear(container)
     (base.update if base in (OrderedDict, dict, set) else base.extend)(container, saved)
-
-
-def _refit(estimator: Any, saved: dict[str, Any]) -> None:
-    _refill(vars(estimator), copy.deepcopy(saved))
-
-
-def _data_rewinder(library: str, data: Any) -> Callable[[], object]:
-    """Frames share their columns until one is written to, so a copy of one is cheap."""
-    if library == "array":
-        return partial(data.__setitem__, ..., data.copy()) if data.flags.writeable else tuple
-    if library == "polars":
-        clone = data.clone()
-        return lambda: _refill(vars(data), vars(clone.clone()))
-    saved = data.copy(deep=False)
-    return lambda: _refill(vars(data), vars(saved.copy(deep=False)))
-
-
-def _other_rewinder(value: Any) -> Callable[[], object] | None:
-    """For the objects that change as they are used, with no store to show it."""
-    kind = type(value)
-    if kind is ContextVar:
-        return partial(_reset_variable, value, value.get(MISSING))
-    if issubclass(kind, io.IOBase):
-        with suppress(OSError, ValueError):
-            return None if value.writable() else partial(value.seek, value.tell())
-    if kind.__name__ == "Connection" and kind.__module__ == "sqlite3":
-        with suppress(sys.modules["sqlite3"].Error):
-            is_in_memory = not value.execute("pragma database_list").fetchone()[2]
-            return partial(_check_database, value, _version_of(value)) if is_in_memory else None
-    is_iterator = kind is GeneratorType or (
-        kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator)
-    )
-    is_drawn_on = kind.__module__.startswith("matplotlib.") and kind.__name__ in ("Figure", "Axes")
-    return _give_up if is_iterator or is_drawn_on else None
-
-
-def _version_of(connection: Any) -> tuple[int, int]:
-    return connection.total_changes, connection.execute("pragma schema_version").fetchone()[0]
-
-
-def _check_database(connection: Any, version: tuple[int, int]) -> None:
-    if _version_of(connection) != version:
-        raise CannotRestore
-
-
-def _reset_variable(variable: ContextVar[Any], value: Any) -> None:
-    if variable.get(MISSING) is not value:
-        _give_up() if value is MISSING else variable.set(value)
-
-
-def _give_up() -> None:
-    raise CannotRestore
