@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 REDACTED = "<redacted>"
-URL_USER = r"://(?:[^\s/:@]*:(?!\d+/)[^\s\"']{0,4096}|(?:(?<=https://)|(?<=http://))[\w-]{16,})@"
+URL_USER = r"://(?:[^\s/:?]*:(?!\d+[/?])[^\s\"']{0,4096}|(?:(?<=https://)|(?<=http://))[\w-]{16,})@"
 """A user with a password, or a token in a user's place. In `abfss://container@account` there is neither."""
 _SECRETS = (
     (URL_USER, "://<redacted>@"),

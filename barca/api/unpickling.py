@@ -22,6 +22,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
 from barca.errors import BarcaError, UsageError
+from barca.redaction import REDACTED
 from barca.tracking.finding import Finder, Places
 
 TYPE_CHECKING = False
@@ -126,9 +127,22 @@ def exception_of(failed: BarcaError, raised: dict[str, Any]) -> BaseException | 
         )
     else:
         return None
+    if REDACTED in failed.message + (failed.traceback or ""):
+        error = _without_secrets(error, text)
     if failed.traceback:
         error.__cause__ = RemoteTraceback(f"in the worker\n{failed.traceback}")
     return error
+
+
+def _without_secrets(error: BaseException, text: str) -> BaseException:
+    """Left uncaught, it would print its own message, notes and members. `text` is its redacted message."""
+    vars(error).pop("__notes__", None)
+    if REDACTED not in text and not isinstance(error, BaseExceptionGroup):
+        return error
+    kinds = [each for each in type(error).__mro__ if issubclass(each, BaseException)]
+    redacted = _stand_in(type(error).__name__, text, kinds)
+    vars(redacted).update(vars(error))
+    return redacted
 
 
 def _rebuilt(

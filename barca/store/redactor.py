@@ -26,9 +26,20 @@ _BEHIND = [*_ANYWHERE, *(f"[?&]{name}" for name in _IN_QUERY)]
 _ASSIGNED = re.compile(
     rf"=(?<=[dDtTyYeElLnNgG]=)(?i:{'|'.join(f'(?<={name}=)' for name in _BEHIND)})([^\s&;\"']+)"
 )
-_SECRET_IN_NAME = re.compile(
-    r"(?i)(^|_)(TOKEN|SECRETS?|PASSWORD|CREDENTIALS?|AUTH|AUTHORIZATION|COOKIE|WEBHOOK|DSN|BEARER|KEY)(_|$)"
+_QUOTED = re.compile(
+    r"""(?i)((?:password|passwd|secret|secret_(?:access_)?key|api_?key|(?:access|auth|refresh)_token)"""
+    r"""["']? ?[=:] ?(["']))(?:(?!\2)[^\\\n]|\\.)+(?=\2)"""
 )
+"""As in `password='x'`, or in a dict that is printed."""
+_QUOTED_WORDS = ("passw", "secret", "key", "_token")
+_SECRET_IN_NAME = re.compile(
+    r"(?i)(^|_)(TOKEN|SECRETS?|PASS(WORD)?|PWD?|CREDENTIALS?|AUTH|AUTHORIZATION|COOKIE|WEBHOOK|DSN|BEARER|KEY)"
+    r"(_|$)"
+)
+_PASSWORD_IN_NAME = re.compile(
+    r"(?i)(^|_)(PASSWORD|PASSWD|SECRET_KEY|API_KEY|PW)(_(?!.*(NAME|FILE|FIELD|COLUMN|HEADER)$)|$)"
+)
+"""As in DB_PASSWORD_PROD, whose value need not look random."""
 _TOKEN_IN_PATH = re.compile(r"[\w-]{20,}")
 _NOT_SECRET = frozenset(("true", "false", "none", "null"))
 _QUOTED_DOTENV = re.compile(rb"""["']([\w./-]{0,200}\.env[\w.]*)["']""")
@@ -53,6 +64,8 @@ class Redactor:
                 text = text.replace(secret, REDACTED)
         if "@" in text:
             text = _URL_USER.sub(f"://{REDACTED}@", text)
+        if ("'" in text or '"' in text) and any(map(text.lower().__contains__, _QUOTED_WORDS)):
+            text = _QUOTED.sub(rf"\1{REDACTED}", text)
         return _ASSIGNED.sub(f"={REDACTED}", text) if "=" in text else text
 
     def failure(self, failure: Failure) -> Failure:
@@ -82,7 +95,11 @@ def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
 
 def _secrets_of(name: str, value: str) -> Iterator[str]:
     """A name such as SORT_KEY only hints at a secret, so then the value must look like one too."""
-    is_secret = variables.is_credential(name) or (_SECRET_IN_NAME.search(name) and _looks_random(value))
+    is_secret = (
+        variables.is_credential(name)
+        or (_PASSWORD_IN_NAME.search(name) and len(value) >= _SHORTEST_GUESS)
+        or (_SECRET_IN_NAME.search(name) and _looks_random(value))
+    )
     if is_secret and not (os.path.isabs(value) and os.path.exists(value)):
         yield value
         yield from (line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_GUESS)
@@ -107,6 +124,7 @@ def _printed_forms(secret: str) -> set[str]:
     return {
         secret,
         repr(secret)[1:-1],
+        repr(data)[2:-1],
         json.dumps(secret)[1:-1],
         quote(data, ""),
         quote(data),

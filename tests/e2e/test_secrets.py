@@ -1,6 +1,8 @@
 """No secret that a step prints or raises is shown, stored or served."""
 
 import json
+import subprocess
+import sys
 
 LEAKY = """
 import dotenv
@@ -39,6 +41,21 @@ def test_a_run_leaves_no_secret_in_its_output_the_ledger_the_export_or_a_backup(
     assert list((project.outside / "store").rglob("*.db"))
     assert "using <redacted>" in logs and "postgresql://<redacted>@db/shop" in logs
     assert json.loads(done.stdout)["steps"][0]["env"] == {"REGION": "eu-west-1", "SLACK_URL": "<redacted>"}
+
+
+def test_an_uncaught_error_of_the_python_api_shows_no_secret(project):
+    project.pipeline(LEAKY)
+    project.write(".env", "DB_PASSWORD=from-dotenv")
+    script = """import barca
+try:
+    barca.get("leaky")
+except barca.BarcaError as error:
+    print(isinstance(error.__cause__, ConnectionError))
+    raise"""
+    command, variables = [sys.executable, "-c", script], project.env | VARIABLES
+    done = subprocess.run(command, cwd=project.root, env=variables, capture_output=True, text=True)
+    assert done.stdout == "True\n" and "StepFailed" in done.stderr
+    assert leaked(project, done.stderr) == []
 
 
 def test_a_server_neither_stores_nor_serves_a_secret(project):

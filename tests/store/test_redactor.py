@@ -33,6 +33,13 @@ def redactor(root, sources=(), **environ):
         ("ACCOUNT", json.dumps({"private_key": KEY}), KEY, "MIIE"),
         ("BARCA_STORAGE_OPTIONS", '{"s3": {"secret": "minio-pass"}}', "minio-pass", "minio"),
         ("REGION", "eu", "postgresql://etl:hunter2@db/shop", "hunter2"),
+        ("DB_PASSWORD_PROD", "horsestaple", "as horsestaple", "horse"),
+        ("DB_PW", "horsestaple", "as horsestaple", "horse"),
+        ("DB_PASSWORD", "pässword", repr("pässword".encode()), "ssword"),
+        ("REGION", "eu", "mysql://me@corp.example:hunter2@db/shop", "hunter2"),
+        ("REGION", "eu", "host=db password='a hunter2' user=me", "hunter2"),
+        ("REGION", "eu", repr({"user": "me", "password": "it's hunter2"}), "hunter2"),
+        ("REGION", "eu", json.dumps({"access_token": 'a"hunter2'}), "hunter2"),
         ("REGION", "eu", "redis://:hunter2@db", "hunter2"),
         ("REGION", "eu", "https://ghp_0123456789abcdef@git.example/a", "ghp_"),
         ("REGION", "eu", "host=db Password=hunter2 user=me", "hunter2"),
@@ -52,12 +59,14 @@ def test_everything_else_stays(tmp_path):
         "GOOGLE_APPLICATION_CREDENTIALS": __file__,
         "SORT_KEY": "customer_id",
         "GIT_AUTHOR_EMAIL": "me1@example.org",
+        "PASSWORD_COLUMN": "customer_id",
         "USE_TOKEN": "true",
         "DB_PASSWORD": "postgres",
     }
     text = (
         f"{tmp_path} {__file__} customer_id me1@example.org true postgresql://db:5432/a token=the key=a "
-        "https://api.example/v1?page=2 abfss://data@account.example/x http://host:80/me@home loss=0.1"
+        "https://api.example/v1?page=2 abfss://data@account.example/x http://host:80/me@home loss=0.1 "
+        "http://host:80?to=me@home {'password': '', 'sort_key': 'id', 'pad_token': 'end'}"
     )
     assert redactor(tmp_path, **environ)(text) == text
 
