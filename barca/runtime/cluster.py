@@ -7,6 +7,7 @@ process. That takes private parts of Ray, which is why its version is bounded.
 
 import logging
 import os
+import re
 import secrets
 import sys
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ SAFE_ENVIRONMENT = {
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # a run reports a dead worker itself
     "RAY_BACKEND_LOG_LEVEL": "warning",
 }
+_ANSWER_SECONDS = 60
 _SYSTEM_CONFIG = {
     # Start a worker only for a task, and keep it for as long as its job lives.
     "prestart_worker_first_driver": False,
@@ -52,6 +54,9 @@ def import_ray(folder: str) -> None:
 
     # These import pyarrow and pydantic into every worker: slow, and before the run's environment is set.
     ray.util.serialization_addons.apply = lambda context: None
+    # Each worker would compile these for its first task. A fork finds them in `re`'s cache.
+    for name in ray._private.accelerators.get_all_accelerator_resource_names():
+        re.compile(f"^{name}_group_[0-9A-Za-z]+$")
 
 
 def start(folder: str, worker_script: str | None) -> str:
@@ -108,6 +113,21 @@ def attach(address: str, variables: dict[str, str] | None = None) -> str:
     runtime_env = {"env_vars": variables} if variables else None
     ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, configure_logging=False)
     return str(ray.get_runtime_context().get_job_id())
+
+
+def attach_to_own(address: str) -> str:
+    """Join a cluster that `start` made. Ray would search every process for its one node."""
+    from ray._private import services
+
+    private: Any = services
+    search = private.get_node_to_connect_for_driver
+    private.get_node_to_connect_for_driver = lambda gcs, **_: next(
+        iter(gcs.get_all_node_info(timeout=_ANSWER_SECONDS).values())
+    )
+    try:
+        return attach(address)
+    finally:
+        private.get_node_to_connect_for_driver = search
 
 
 def detach() -> None:

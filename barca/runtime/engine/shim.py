@@ -34,6 +34,7 @@ def main() -> None:
         from barca.runtime.family import kill_family
 
         kill_family(pid)
+    os._exit(0)  # Python's own clearing up takes 2 ms
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ class Spare:
                 address = file.read()
             if address.startswith("!"):
                 raise RuntimeError(address[1:])
-            self.tell_engine("job", cluster.attach(address))
+            self.tell_engine("job", cluster.attach_to_own(address))
         except Exception as error:
             if self.spent:
                 os.kill(self._instance.pid, signal.SIGHUP)

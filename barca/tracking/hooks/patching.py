@@ -107,8 +107,7 @@ def _stand_in(real: type, spy: Spy, module: ModuleType) -> type:
 
 
 def _patch(module: ModuleType, hooks: list[Hook]) -> None:
-    package = module.__name__.partition(".")[0]
-    family = [m for name, m in sys.modules.copy().items() if m and name.partition(".")[0] == package]
+    family = functools.cache(lambda: _family_of(module))
     for hook in hooks:
         for dotted in hook.names.split():
             owner, _, name = dotted.rpartition(".")
@@ -116,9 +115,17 @@ def _patch(module: ModuleType, hooks: list[Hook]) -> None:
                 if owner:
                     _patch_method(module, vars(module)[owner], name, hook.spy)
                 else:
-                    _patch_global(module, name, hook.spy, family)
+                    _patch_global(module, name, hook.spy, family())
             except Exception:  # as when this version of the library has another name for it
                 report.unhooked(report.IN_A_PACKAGE)
+
+
+def _family_of(module: ModuleType) -> list[ModuleType]:
+    """The loaded modules of its package. A fork pays for this search with a copy of each module's page."""
+    package = module.__name__.partition(".")[0]
+    if package == module.__name__ and "__path__" not in vars(module):
+        return [module]
+    return [m for name, m in sys.modules.copy().items() if m and name.partition(".")[0] == package]
 
 
 def _patch_global(module: ModuleType, name: str, spy: Spy, family: list[ModuleType]) -> None:
