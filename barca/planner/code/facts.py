@@ -5,7 +5,6 @@ missed one is a stale result. Nothing here recurses, since a method chain or a s
 """
 
 import ast
-import copy
 import re
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from barca.planner.code.iterators import READERS, read_through
 from barca.planner.code.libraries import is_setter
 from barca.planner.code.scopes import free_in_comprehensions, global_names, mangled
 from barca.planner.code.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
-from barca.planner.code.source import Definition, Function, Ref, Statement, dotted
+from barca.planner.code.source import Definition, Function, Ref, Statement, children, dotted
 from barca.planner.hashing import digest
 
 PURE_BUILTINS = frozenset(
@@ -109,7 +108,7 @@ class Facts:
         self._made_from = (statement, dropped, harmless)
         self._harmless, self._wrappers, self._has_wrapper = harmless, wrappers, False
         tree = statement.tree
-        if isinstance(tree, ast.Import | ast.ImportFrom):
+        if statement.is_import:
             self.digest = self.nameless_digest = digest(statement.text)
             self.shape = "import"
             return
@@ -117,7 +116,7 @@ class Facts:
         if dropped and isinstance(tree, Function):
             # Without its decorators, which halves the parsing of a small step.
             text = text.split("\n", tree.lineno - statement.line)[-1]
-            tree = copy.copy(tree)
+            tree = type(tree)(**vars(tree))
             tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
         parameters = [*tree.args.args, *tree.args.kwonlyargs] if isinstance(tree, Function) else []
         self.digest = self.nameless_digest = _syntax_digest(tree, documented, parameters)
@@ -126,9 +125,9 @@ class Facts:
             self.digest = digest(tree.name, self.digest, *self.parameters)
         self.shape = shape_of(tree)
         self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
-        self._visible: set[str] | None = None
-        if isinstance(tree, Definition):
-            self._visible = global_names(text) | {i.name for i in statement.local_imports}
+        self._definition = text if isinstance(tree, Definition) else None
+        may_mean_others = "global" in text or "class" in text or statement.local_imports
+        self._surely_local = () if may_mean_others else self.parameters
         self._walk(tree)
         if self._loops > 1:
             self._add_hidden_globals(tree)
@@ -169,6 +168,11 @@ class Facts:
     def defines_a_class(self) -> bool:
         return bool(self._classes)
 
+    @cached_property
+    def _visible(self) -> set[str]:
+        """What a definition looks up outside itself. Finding out takes a second parse of its text."""
+        return global_names(self._definition or "") | {i.name for i in self._made_from[0].local_imports}
+
     def _walk(self, tree: ast.stmt) -> None:
         waiting: _Pieces = [(tree, _NOW)]
         while waiting:
@@ -176,7 +180,7 @@ class Facts:
 
     def _add_hidden_globals(self, tree: ast.stmt) -> None:
         """From Python 3.12, a comprehension's variable hides from `symtable` a global that another reads."""
-        if self._visible is None:
+        if self._definition is None:
             return
         if hidden := (free_in_comprehensions(tree) & self._loop_variables) - self._visible:
             self._visible |= hidden
@@ -237,7 +241,7 @@ class Facts:
                 self.uses.update(quoting.in_annotation(node.value))
         elif isinstance(node, _OUTER_NAMES):
             self.remembers = True
-        return [(child, when) for child in ast.iter_child_nodes(node)]
+        return [(child, when) for child in children(node)]
 
     def _note_text(self, text: str) -> None:
         self.words.update(_WORD.findall(text))
@@ -407,7 +411,9 @@ class Facts:
         self.remembers |= ref[0] == "cls"
 
     def _is_global(self, ref: Ref) -> bool:
-        if self._visible is None or ref[0] in self._visible:
+        if ref[0] in self._surely_local:
+            return False
+        if self._definition is None or ref[0] in self._visible:
             return True
         return ref[0][:2] == "__" and any(mangled(ref[0], owner) in self._visible for owner in self._classes)
 
@@ -444,13 +450,18 @@ def _syntax_digest(tree: ast.AST, documented: bool, parameters: list[ast.arg]) -
     while waiting:
         item = waiting.pop()
         kind = type(item)
-        if kind is list:
+        if item is None:
+            words.append("None")
+        elif kind is list:
             words.append(f"[{len(item)}")
             waiting += item
         elif kind is ast.Constant:  # `repr` refuses a very long integer
             words.append(f"={item.value:#x}" if type(item.value) is int else f"={item.value!r}")
-        elif kind is ast.Name and item.id in positions:
-            words += (positions[item.id], type(item.ctx).__name__)
+        elif kind is ast.Name:
+            context = type(item.ctx).__name__
+            words += (
+                (positions[item.id], context) if item.id in positions else ("Name", context, repr(item.id))
+            )
         elif kind is ast.arg and item in parameters:
             words.append(positions[item.arg])
             waiting.append(item.annotation)

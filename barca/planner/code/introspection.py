@@ -12,9 +12,10 @@ import os
 import re
 import sys
 from collections.abc import Collection
-from typing import NamedTuple
 
-from barca.planner.code.facts import CALL_THEIR_ARGUMENT, Facts
+from msgspec import Struct
+
+from barca.planner.code.facts import CALL_THEIR_ARGUMENT, PURE_BUILTINS, Facts
 from barca.planner.code.links import Links
 from barca.planner.code.logging_setup import observes_logging
 from barca.planner.code.source import Ref, Source, Statement
@@ -25,6 +26,7 @@ _LOADERS = ("runpy", "pkgutil", "site")
 _READ_NO_DOCSTRINGS = (
     sys.stdlib_module_names - set("cmd doctest inspect pydoc unittest xmlrpc".split())
 ) | set("barca dotenv duckdb numpy pandas polars pyarrow yaml".split())
+_SHOW_NOTHING = {("builtins", name) for name in PURE_BUILTINS}
 _SHOW_DOCSTRINGS = frozenset(("__doc__", "__dict__"))
 _READS_DOCSTRINGS = re.compile(r"builtins\.(help|dir|vars)$")
 _SEES_THE_MODULE = re.compile(r"builtins\.(globals|vars|eval|exec)$|sys\.modules")
@@ -43,7 +45,7 @@ _MAKE_A_CLASS = frozenset(
 _SEARCHES_FROM_ITS_CALLER = re.compile(r"(dotenv|decouple|dynaconf|environs|hydra)\b")
 
 
-class Seen(NamedTuple):
+class Seen(Struct):
     docstrings: Collection[Statement] = ()  # the statements whose docstrings other code could get at
     reads_docstrings: bool = False
     step_name: bool = False
@@ -52,7 +54,7 @@ class Seen(NamedTuple):
     makes_objects: bool = False
 
 
-class _Shown(NamedTuple):
+class _Shown(Struct):
     """What one statement lets code see."""
 
     named: frozenset[Statement]
@@ -95,14 +97,15 @@ class Introspection:
         if external and observes_logging(self._links, reached, external):  # a logger has its module's name
             places.update((s.source, s.source.label) for s in reached if ("__name__",) in facts(s).uses)
         reads_docstrings |= everything or any(ref[0] not in _READ_NO_DOCSTRINGS for ref in external)
-        if facts(step).shape != "function":  # its decorator gets the function
+        is_decorated = facts(step).shape != "function"
+        if is_decorated:  # its decorator gets the function
             names_the_step |= reads_docstrings or any("__name__" in facts(each).names for each in reached)
         documented = (each for each in reached if facts(each).docstrings)
         return Seen(
             [each for each in documented if everything or each in held or self._shows_docstring(each)],
             reads_docstrings,
             names_the_step or step in objects,
-            facts(step).shape != "function" or facts(step).shows_parameters,
+            is_decorated or facts(step).shows_parameters,
             places,
             bool(objects),
         )
@@ -114,7 +117,7 @@ class Introspection:
 
     def _shown_by(self, statement: Statement) -> _Shown:
         facts, links = self._names.facts(statement), self._links.of(statement)
-        external = [".".join(ref) for ref in links.external]
+        external = [".".join(ref) for ref in links.external if ref not in _SHOW_NOTHING]
         sees_a_module = bool(links.modules) or any(map(_SEES_THE_MODULE.match, external))
         loads = any(map(loads_code, links.external))
         place = None

@@ -18,6 +18,7 @@ from barca.planner.hashing import bytes_digest
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
+ImportStatement = ast.Import | ast.ImportFrom
 Ref = tuple[str, ...]
 """A dotted name as written: `lib.scale` is `("lib", "scale")`."""
 _POSTPONED = ("__future__", "annotations")
@@ -33,18 +34,25 @@ class Import(NamedTuple):
 class Statement:
     """A top-level statement. Each name of an import counts as a statement of its own."""
 
-    __slots__ = ("binds", "imports", "line", "local_imports", "position", "source", "text", "tree")
+    __slots__ = (
+        "binds",
+        "imports",
+        "is_import",
+        "line",
+        "local_imports",
+        "position",
+        "source",
+        "text",
+        "tree",
+    )
 
     def __init__(self, source: "Source", tree: ast.stmt, text: str, line: int) -> None:
         self.source, self.tree, self.text, self.line = source, tree, text, line
         self.position = len(source.statements)
+        self.is_import = isinstance(tree, ImportStatement)
         self.binds: list[str] = []
         self.imports: list[Import] = []
         self.local_imports: list[Import] = []  # those inside its functions and classes
-
-    @property
-    def is_import(self) -> bool:
-        return isinstance(self.tree, ast.Import | ast.ImportFrom)
 
     @property
     def decorators(self) -> list[Ref | None]:
@@ -128,7 +136,7 @@ class Source:
             ) from None
 
     def _add(self, tree: ast.stmt, lines: list[str]) -> None:
-        if isinstance(tree, ast.Import | ast.ImportFrom):
+        if isinstance(tree, ImportStatement):
             for imported in _imports(tree):
                 statement = Statement(self, tree, repr(imported._replace(module=())), tree.lineno)
                 statement.binds, statement.imports = [imported.name], [imported]
@@ -139,7 +147,7 @@ class Source:
         text = "\n".join(lines[line - 1 : tree.end_lineno])
         statement = Statement(self, tree, text, line)
         for node in walk_scope(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            if isinstance(node, ImportStatement):
                 statement.imports += _imports(node)
             else:
                 statement.binds += _bound(node)
@@ -153,7 +161,7 @@ class Source:
                     names = node.names + [mangled(name, owner) for name in node.names for owner in classes]
                     statement.binds += names
                     self.declared_global.update(names)
-                elif isinstance(node, ast.Import | ast.ImportFrom):
+                elif isinstance(node, ImportStatement):
                     statement.local_imports += [i for i in _imports(node) if i not in statement.imports]
         if not self.statements and isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
             statement.binds.append("__doc__")
@@ -196,6 +204,19 @@ def dotted(node: ast.AST) -> Ref | None:
     return (node.id, *reversed(attributes)) if isinstance(node, ast.Name) else None
 
 
+def children(node: ast.AST) -> list[ast.AST]:
+    """What `ast.iter_child_nodes` gives, in half the time."""
+    found: list[ast.AST] = []
+    for field in node._fields:
+        value = getattr(node, field, None)
+        if type(value) is list:
+            if value:
+                found += [item for item in value if isinstance(item, ast.AST)]
+        elif isinstance(value, ast.AST):
+            found.append(value)
+    return found
+
+
 def walk_scope(tree: ast.AST) -> Iterator[ast.AST]:
     """`tree` and what is in it, without entering functions, classes or a comprehension's variables."""
     stack = [tree]
@@ -205,7 +226,7 @@ def walk_scope(tree: ast.AST) -> Iterator[ast.AST]:
         if isinstance(node, ast.comprehension):
             stack += [node.iter, *node.ifs]
         elif not isinstance(node, Definition | ast.Lambda):
-            stack.extend(ast.iter_child_nodes(node))
+            stack += children(node)
 
 
 def _bound(node: ast.AST) -> list[str]:
@@ -216,7 +237,7 @@ def _bound(node: ast.AST) -> list[str]:
     return [node.rest] if isinstance(node, ast.MatchMapping) and node.rest else []
 
 
-def _imports(node: ast.Import | ast.ImportFrom) -> list[Import]:
+def _imports(node: ImportStatement) -> list[Import]:
     if isinstance(node, ast.ImportFrom):
         module = tuple(node.module.split(".")) if node.module else ()
         return [

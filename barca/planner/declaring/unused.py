@@ -4,7 +4,7 @@ import ast
 import re
 
 from barca.planner.code.facts import QUERY_CALLS
-from barca.planner.code.source import Function
+from barca.planner.code.source import Function, children
 
 _SEE_LOCALS = frozenset("locals vars eval exec currentframe _getframe f_locals f_back getargvalues".split())
 
@@ -14,7 +14,8 @@ def unused_parameters(function: Function, candidates: list[str]) -> list[str]:
     if not candidates or function.args.kwarg or all(isinstance(s, ast.Pass | ast.Raise) for s in body):
         return []
     mentioned: set[str] = set()
-    for node in (node for statement in body for node in ast.walk(statement)):
+    nodes: list[ast.AST] = [*body]
+    for node in nodes:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Del):
             mentioned.add(node.id)
             if mentioned.issuperset(candidates):
@@ -25,6 +26,7 @@ def unused_parameters(function: Function, candidates: list[str]) -> list[str]:
             mentioned.update(re.findall(r"\w+", str(node.value)))
         elif isinstance(node, ast.Call) and _runs_unseen_query(node):
             return []
+        nodes += children(node)
     return [] if mentioned & _SEE_LOCALS else [name for name in candidates if name not in mentioned]
 
 
