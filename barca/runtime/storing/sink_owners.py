@@ -39,7 +39,7 @@ def check_owners(project: Project, mirrors: Iterable[Mirror], take_over: bool) -
                     theirs = [entry for env in others for entry in written.get(env, {}).values()]
             if set(owners) - {settings.env}:
                 foreign[mirror] = owners
-            if take_over and (mirror in foreign or mirror.other_asset):
+            if take_over and (mirror in foreign or mirror.manifest.other_asset):
                 mirror.take_over(theirs)
     if foreign and not take_over:
         raise _refusal(settings.env, foreign)

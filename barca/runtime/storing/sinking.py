@@ -158,7 +158,7 @@ class Sinks:
         for node, mirrors in self._mirrors.items():
             table = plan.tables[node].outlet
             for mirror in mirrors if table.opened and not cancelled else ():
-                if not mirror.fault and (outlasted or mirror.wrote_marker or mirror.has_changed()):
+                if not mirror.fault and (outlasted or mirror.manifest.wrote_marker or mirror.has_changed()):
                     self._assert_results(plan, table, mirror)
         for mirror in self._all_mirrors():
             self._tell_changes(mirror)
@@ -172,7 +172,7 @@ class Sinks:
                 mirror.confirm(None if len(rows) == len(table.keys) else rows)
             except Exception as error:
                 mirror.fault = describe(error)
-            if disturbed := mirror.disturbed:
+            if disturbed := mirror.manifest.disturbed:
                 self._survey(table, mirror)
             if disturbed and not mirror.fault:
                 behind = (row for row in rows if mirror.held[row] != table.sunk[row])
@@ -289,7 +289,7 @@ class Sinks:
                     if behind := self._behind(mirror, copies):
                         with mirror.changing():
                             # Another machine may have written while this one waited.
-                            behind = self._behind(mirror, behind) if mirror.disturbed else behind
+                            behind = self._behind(mirror, behind) if mirror.manifest.disturbed else behind
                             self._replace(table, mirror, behind)
                 return
         except Exception as error:
