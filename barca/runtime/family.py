@@ -13,6 +13,7 @@ from barca.process_tree import descendants as descendants
 
 _SET_CHILD_SUBREAPER = 36
 _EXITING = 4
+_POOL_HELPERS = (b"resource_tracker", b"multiprocessing.forkserver", b"loky.backend")
 
 
 def adopt_orphans() -> None:
@@ -31,6 +32,15 @@ def is_ending(pid: int) -> bool:
     except OSError:
         return True
     return bool(int(fields[6]) & _EXITING or int(fields[28]) >> (signal.SIGKILL - 1) & 1)
+
+
+def has_programs(pid: int) -> bool:
+    """Whether a child of it is running, the helpers of Python's process pools aside."""
+    for child in children(pid):
+        with suppress(OSError), open(f"/proc/{child}/cmdline", "rb") as file:
+            if (command := file.read()) and not any(each in command for each in _POOL_HELPERS):
+                return True
+    return False
 
 
 def kill(pid: int) -> None:

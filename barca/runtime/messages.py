@@ -171,6 +171,10 @@ class Waiting(Struct, tag=8, array_like=True):
     task: int
 
 
+class Serving(Struct, tag=10, array_like=True):
+    """The worker would retire, but a task left a server running. The answer is whether it may stay, idle."""
+
+
 class Retiring(Struct, tag=9, array_like=True):
     """The worker starts no further job, and ends once its exit handlers have run."""
 
@@ -195,6 +199,6 @@ class Ended(Struct, tag=7, array_like=True):
     task: int
 
 
-Report = Began | Result | FanOut | Seen | Waiting | Retiring | Piece | Ready | Ended
+Report = Began | Result | FanOut | Seen | Waiting | Serving | Retiring | Piece | Ready | Ended
 VANISHED = "(in the object store)"
 """As `Result.damaged`: a large result went with its node before it was written."""

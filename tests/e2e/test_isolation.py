@@ -1,5 +1,6 @@
 """A step's result does not depend on which steps shared its worker."""
 
+import os
 import time
 
 import pytest
@@ -34,6 +35,34 @@ def test_an_isolated_step_has_a_process_of_its_own_that_ends_cleanly(where, requ
     assert sorted(project.lines("unflushed")) == ["1", "2", "3"]
     assert all(f"[pipeline.py:alone[k={k}]] goodbye from {k}" in done.stderr for k in (1, 2, 3))
     assert "attempt" not in done.stderr
+
+
+SERVERS = {
+    "process": "trace('pid', subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)'], "
+    "pass_fds=[server.fileno()], start_new_session=True).pid); server.server_close()",
+    "thread": "trace('pid', os.getpid()); threading.Thread(target=server.serve_forever, daemon=True).start()",
+}
+
+
+@pytest.mark.parametrize("start", SERVERS.values(), ids=SERVERS)
+def test_a_server_that_a_task_starts_lasts_until_the_run_ends(project, start):
+    """serve -> use, which needs another worker"""
+    project.pipeline(f"""
+        import socket, socketserver, subprocess, sys, threading
+        @task()
+        def serve():
+            server = socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler)
+            {start}
+            return server.server_address[1]
+        @task(inputs={{"port": serve}}, isolated=True)
+        def use(port): socket.create_connection(("127.0.0.1", port)).close()
+    """)
+    done = project.cli("run", "use", **ONE_WORKER)
+    assert done.returncode == 0, done.stderr
+    deadline = time.monotonic() + 10
+    while os.path.exists(f"/proc/{project.lines('pid')[0]}"):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 KEYS = '@asset(partitions={"k": partitions([1, 2, 3])})'

@@ -37,6 +37,7 @@ from barca.runtime.messages import (
     Result,
     Retiring,
     Seen,
+    Serving,
     WriteJob,
 )
 from barca.store.artifacts import key_suffix
@@ -44,6 +45,8 @@ from barca.store.ledger import Ledger
 from barca.store.redactor import Redactor
 
 _MAX_WRITER_CRASHES = 3
+_MAX_SERVING = 8
+"""How many workers a run keeps only for the servers that its tasks left running."""
 _MAX_FALSE_STARTS = 20
 _MAX_LOSSES = 5
 _FEW_JOBS = 8
@@ -74,7 +77,7 @@ class Dispatcher:
         self._fans = Fans()
         self._clock = Clock(pool, observer, settings.progress_seconds, self._hand_back)
         self._cancel_by = inf
-        self._false_starts = 0
+        self._false_starts = self._serving = 0
         self._losses = Counter[str]()
         self.libraries: set[str] = set()
         self.most_at_once = 0
@@ -131,6 +134,8 @@ class Dispatcher:
             pass
         elif isinstance(report, FanOut):
             self._fans.open(flight, report.calls)
+        elif isinstance(report, Serving):
+            self._keep_serving(worker, flight)
         elif isinstance(report, Retiring):
             # The jobs are handed back when it has ended, and so has let go of its files and locks.
             flight.retiring = True
@@ -205,6 +210,14 @@ class Dispatcher:
         self._false_starts = 0
         if flight.interrupted:
             worker.interrupt()
+
+    def _keep_serving(self, worker: Worker, flight: Flight) -> None:
+        """Leave the worker idle until the run ends. On a cluster it would hold a node's resources."""
+        stays = not (self._pool.distant or flight.interrupted) and self._serving < _MAX_SERVING
+        worker.send(stays)
+        if stays:
+            self._serving += 1
+            self._land(flight)
 
     def _task_ended(self, flight: Flight) -> None:
         if flight.large:

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from msgspec import msgpack
 
 from barca.runtime import family
-from barca.runtime.messages import Report, Retiring, frame
+from barca.runtime.messages import Report, Retiring, Serving, frame
 from barca.runtime.worker.streams import Streams
 
 FINISH = "finish"
@@ -98,6 +98,11 @@ class Channel:
         self.streams.end()
         os._exit(code if isinstance(code, int) else int(code is not None))
 
+    def stay_for_servers(self) -> None:
+        """Give the jobs that are left to another worker and never return, if a server runs in this one."""
+        if (_has_server_thread() or family.has_programs(os.getpid())) and self.ask(Serving()):
+            threading.Event().wait()
+
     def retire(self) -> NoReturn:
         """End this worker between two jobs. The run gives those that it has not started to another.
 
@@ -146,6 +151,11 @@ def call_here(address: str, readings: Sequence[int]) -> socket.socket:
     connection.connect(address)
     socket.send_fds(connection, [os.getpid().to_bytes(8)], readings)
     return connection
+
+
+def _has_server_thread() -> bool:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(each.f_code.co_name == "serve_forever" for stack in stacks for each, _ in stack)
 
 
 def _become_plain_process() -> None:

@@ -57,6 +57,7 @@ class Executor:
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
         self._is_fresh = True  # it has run none of the project's code
+        self._ran_a_task = False
         self._lazy: LazyInputs | None = None
         if setup.store:
             from barca.runtime.worker import lazy
@@ -85,11 +86,13 @@ class Executor:
                 break
             isolated = False
             if not isinstance(job, WriteJob):
-                if not self._is_fresh and self._needs_fresh_worker(chunk.nodes[job.node]):
-                    self._retire()
-                if not self._state.prepare(chunk.nodes[job.node].code):
-                    self._retire()
-                self._is_fresh, isolated = False, chunk.nodes[job.node].isolated
+                spec = chunk.nodes[job.node]
+                if not self._is_fresh and self._needs_fresh_worker(spec):
+                    self._leave_to_another()
+                if not self._state.prepare(spec.code):
+                    self._leave_to_another()
+                self._is_fresh, isolated = False, spec.isolated
+                self._ran_a_task |= spec.kind == "task"
             channel.streams.start(task, position)
             if isinstance(job, WriteJob):
                 result = self._write(job, shared)
@@ -126,6 +129,13 @@ class Executor:
         """Whether this worker, which has run other jobs, must leave a job of this node to another."""
         return spec.isolated or self._watcher.needs_fresh_worker(spec)
 
+    def _leave_to_another(self) -> NoReturn:
+        """Later steps may need a server or a tunnel that a task has started here."""
+        if self._ran_a_task:
+            with hooks.paused():
+                self._channel.stay_for_servers()
+        self._retire()
+
     def _retire(self) -> NoReturn:
         self._channel.retire()
 
@@ -151,7 +161,7 @@ class Executor:
             if channel.interrupted:
                 raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
         except NeedsFreshWorker:
-            self._retire()
+            self._leave_to_another()
         except BaseException as error:
             if channel.forked:
                 channel.end_fork(error)
