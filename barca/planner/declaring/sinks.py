@@ -131,7 +131,13 @@ def _claim(node: Node, sink: Sink, start: str, state: str) -> tuple[str, str]:
     if node.dimensions and not sink.is_dataset:
         start, extension = os.path.splitext(start)
         start, end = f"{start}_{min(node.dimensions)}_", folded(extension) + "/"
-    start = folded(start if is_url(start) else os.path.realpath(start))
+    try:
+        start = folded(start if is_url(start) else os.path.realpath(start))
+    except ValueError as error:  # a NUL, or a character that the locale lacks
+        raise UsageError(
+            f"{sink.place}: {sink.path!r} cannot be a path here: {error}",
+            "Choose another name, or use a UTF-8 locale.",
+        ) from None
     if (start + "/").startswith(state):
         raise UsageError(f"{sink.place}: the sink {sink.path} is in .barca/", "Choose another folder.")
     return start if end else start + "/", end
