@@ -1,6 +1,7 @@
 """Comparing a record's evidence with the files, variables and packages of now."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 
 from barca.planner import evidence, outputs, paths
@@ -72,7 +73,7 @@ class Evidence:
                     break
                 is_covered = cover is not NOTHING and cover.has(kind, name)
                 if kind == evidence.OUTPUT:
-                    fresh = [] if self._stands(name, then, is_covered) else [(kind, name)]
+                    fresh = [] if self._stands(name, then, is_covered, reads) else [(kind, name)]
                 elif is_covered or kind == ORIGIN[0]:
                     continue
                 elif origin and name[:1] == "/" and then != UNKNOWN:
@@ -88,11 +89,21 @@ class Evidence:
             self._now[kind, name] = self.fingerprints.take(kind, name)
         return self._now[kind, name]
 
-    def _stands(self, name: str, then: str, is_covered: bool) -> bool:
+    def _stands(self, name: str, then: str, is_covered: bool, reads: Reads) -> bool:
         output, now = outputs.Output.parse(then), self._take(evidence.OUTPUT, name)
-        return now == output.left or outputs.stands(
-            self._files, name, output, self.fingerprints.signature(name), now, is_covered
-        )
+        if now == output.left and self._are_journals_as_left(name, reads):
+            return True
+        return outputs.stands(self._files, name, output, self.fingerprints.signature(name), now, is_covered)
+
+    def _are_journals_as_left(self, name: str, reads: Reads) -> bool:
+        """A write may have been only in a journal, and then the database's own file says nothing of it."""
+        for journal in (name + suffix for suffix in paths.JOURNALS):
+            position = bisect_left(reads.items, (evidence.OUTPUT, journal))
+            for kind, found, then in reads.items[position : position + 1]:
+                is_recorded = (kind, found) == (evidence.OUTPUT, journal)
+                if is_recorded and outputs.Output.parse(then).left != self._take(kind, journal):
+                    return False
+        return True
 
     def _other_origin(self, reads: Reads) -> list[str]:
         """The machine, root and home directory of reads that were made elsewhere."""
@@ -116,7 +127,7 @@ class Evidence:
             return all(self._take(kind, each) == then for each in found)
         # The step asked whether a file exists, and this machine has its folder: so it has been removed.
         is_asked = kind in (evidence.PATH, evidence.SIZE, evidence.TIME) or machine == CLUSTER_NODE
-        was_a_file = then != ABSENT and not then.startswith("folder")
+        was_a_file = not then.startswith((ABSENT, "folder"))
         return not (is_asked and was_a_file and os.path.isdir(os.path.dirname(name)))
 
     def _differences(self, kind: str, name: str, then: str) -> list[Item]:

@@ -87,8 +87,7 @@ class Fingerprints:
                 return digest(*[file[start:] for file in found])
             return digest(*[f"{file[start:]}={self._of_path(FILE, file)}" for file in found])
         if kind == FOLDER:
-            entries = self._entries(name)  # no entry is called "/", so a missing folder is not an empty one
-            return digest(*sorted({"/"} if entries is None else set(entries) - paths.IGNORED_FOLDERS))
+            return digest(*self._listing(name))
         if (kind, name) == ORIGIN:
             return "\n".join((os.uname().nodename, self.root, self.home))
         return self.root if (kind, name) == ROOT else self._of_path(kind, name)
@@ -143,7 +142,7 @@ class Fingerprints:
     def _of_path(self, kind: str, name: str) -> str:
         path = self.path(name)
         if not (status := self._status(name)):
-            return ABSENT
+            return f"{ABSENT} at {os.readlink(path)}" if kind == PATH and os.path.islink(path) else ABSENT
         mode, size = status.st_mode, status.st_size
         form = "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "special"
         try:
@@ -181,6 +180,15 @@ class Fingerprints:
             return os.listdir(self.path(name))
         except (OSError, ValueError):
             return None
+
+    def _listing(self, name: str) -> list[str]:
+        """A folder's entries, with a slash after each folder. A missing folder is not an empty one."""
+        try:
+            with os.scandir(self.path(name)) as entries:
+                kept = (each for each in entries if each.name not in paths.IGNORED_FOLDERS)
+                return sorted(each.name + "/" * each.is_dir(follow_symlinks=False) for each in kept)
+        except (OSError, ValueError):
+            return ["/"]
 
     def _matches(self, kind: str, pattern: str) -> list[str]:
         if kind != TREE:

@@ -65,7 +65,7 @@ class WatchedPaths:
                     return self.name(link + full.removeprefix(target))
             if full.startswith(self._unwatched or tuple(self.prefixes()[1])):
                 return None
-        if full.startswith(self._environment) or path.endswith(_WORKING_FILES):
+        if full.startswith(self._environment) or _is_working_file(path):
             return None
         name = full.removeprefix(self.root)[:-1] or ("." if full == self.root else "/")
         if not name.isascii():
@@ -178,8 +178,7 @@ class StepFiles:
         ):
             return True
         if kind in _LISTINGS and (folder := name.removesuffix("/**")) in self.written:
-            # It was listed in order to be moved or removed.
-            return folder in self.filled or not os.path.exists(self._fingerprints.path(folder))
+            return not os.path.exists(self._fingerprints.path(folder))  # listed to be moved or removed
         return bool(self.written) and name[:1] == "/" and self._is_scratch(name)
 
     def confirmed(self, items: list[Item], is_watched_coarsely: bool) -> dict[Item, str]:
@@ -260,6 +259,13 @@ class StepFiles:
         while name not in self.written and name != os.path.dirname(name):
             name = os.path.dirname(name)
         return name in self.written
+
+
+def _is_working_file(path: str) -> bool:
+    if not path.endswith(_WORKING_FILES):
+        return False
+    database = path.rpartition("-")[0]
+    return paths.is_database(database) or os.path.isfile(database)
 
 
 def files_of(database: str) -> list[Item]:

@@ -86,7 +86,7 @@ def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
     vendored = [entry for entry in sys.path if entry.endswith(_VENDORED_BY_RAY)]
     sys.path[:] = [
         *snapshot.python_path,
-        *(e for e in sys.path if e not in vendored),
+        *(e for e in sys.path if e not in (*vendored, "/")),  # the root is the engine's directory
         *snapshot.search_path,
         *vendored,
     ]

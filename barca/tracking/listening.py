@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from fcntl import ioctl
+from itertools import zip_longest
 from typing import Any
 from zlib import crc32
 
@@ -46,6 +47,8 @@ _MARK = struct.Struct("II")
 _IDS = (b"\nTgid:", b"\nPPid:")
 _ENCODING = sys.getfilesystemencoding()
 _is_unusual = re.compile(rb"/[./_]|/$|-packages/").search
+_installed_entry = re.compile(rb".*?/(?:site|dist)-packages/[^/]*", re.DOTALL).match
+_is_standard_zip = re.compile(rb"/python3\d+t?\.zip$").search
 _is_not_normal = re.compile(rb"/\.\.?(/|$)|//|/$").search
 _SLOTS = 509
 _NOT_A_FILE = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
@@ -91,7 +94,8 @@ class Listener:
         self._accesses: dict[tuple[str, bytes, int], Access] = {}
         self._processes = {worker: MAIN_THREAD}  # by thread
         self._listed_by_python: set[bytes] = set()
-        self._imports = _ImportListings({os.fsencode(os.path.abspath(each)) for each in search_path})
+        self._imports = _ImportListings(worker, [os.fsencode(os.path.abspath(each)) for each in search_path])
+        self._just_listed: dict[int, bytes] = {}  # by thread: a folder of its `sys.path`
 
     def take(self) -> list[Access]:
         """The accesses since the last call, in order."""
@@ -143,6 +147,8 @@ class Listener:
         elif action is EXECUTE:
             action = READ
             callers.forget(thread)
+        if thread in self._just_listed and action != LIST:
+            self._drop_if_for_metadata(thread, action, path)
         if not path:
             return
         is_reported = mark and given and mark == Shared.path_mark(given)
@@ -166,14 +172,19 @@ class Listener:
         elif action != LIST or path not in self._listed_by_python:
             self._consider(action, path, thread)
 
+    def _drop_if_for_metadata(self, thread: int, action: str, path: bytes) -> None:
+        """`importlib.metadata` lists each folder of `sys.path`, and at once takes the status of the next."""
+        folder = self._just_listed.pop(thread)
+        if action == STAT and self._imports.is_next(path, folder, thread):
+            with self._lock:
+                self._accesses.pop((LIST, folder, -thread), None)
+
     def _consider(self, action: str, path: bytes, thread: int) -> None:
         if path[:1] != b"/" or _is_unusual(path):
             path = _normal(path) if _is_not_normal(path) else path
-            if (start := path.find(b"-packages/")) >= 0:
+            if b"-packages/" in path and (entry := _installed_entry(path)):
                 if action == READ and self._process_of(thread) > OTHER_THREAD:
-                    self._keep(
-                        PACKAGE, path[:end] if (end := path.find(b"/", start + 10)) > 0 else path, thread
-                    )
+                    self._keep(PACKAGE, entry[0], thread)
                 return
             folder, is_cache, name = path.partition(b"/__pycache__")
             if is_cache and action == READ and name.endswith(b".pyc"):  # Python reads this for the source
@@ -196,9 +207,12 @@ class Listener:
                 if action != READ:
                     return
                 action = POOL_IMPORT
+        may_be_dropped = action == LIST and process > OTHER_THREAD and self._imports.is_searched(path, thread)
         accesses = self._accesses
-        if (key := (action, path, process)) in accesses:
+        if (key := (action, path, -thread if may_be_dropped else process)) in accesses:
             return
+        if may_be_dropped:
+            self._just_listed[thread] = path
         # Opening a file tells all that asking about it would, so those calls need not be kept too.
         asked = accesses.get((STAT, path, process))
         if action in (STAT, PROBE) and (asked or (READ, path, process) in accesses):
@@ -241,14 +255,24 @@ class _ImportListings:
     it again after `__pycache__` has appeared there.
     """
 
-    def __init__(self, search_path: set[bytes]) -> None:
-        self._search_path = search_path
+    def __init__(self, worker: int, search_path: list[bytes]) -> None:
+        self._worker = worker
+        self._search_path = dict(zip_longest(search_path, search_path[1:]))  # each folder, and the next
         self._last: dict[int, tuple[bytes, int, str]] = {}  # by thread: a path, its statuses, its listing
         self._caches_made = Counter[bytes]()
         self._listed: dict[tuple[int, bytes], int] = {}
 
     def cache_made(self, folder: bytes) -> None:
         self._caches_made[folder] += 1
+
+    def is_searched(self, folder: bytes, thread: int) -> bool:
+        return folder in self._search_path or (thread, folder) in self._listed
+
+    def is_next(self, path: bytes, folder: bytes, thread: int) -> bool:
+        """Whether `path` follows `folder` on this child's `sys.path`."""
+        if _is_in_a_pool(thread) or _command(thread) == _command(self._worker):
+            return path == self._search_path.get(folder)
+        return (thread, folder) in self._listed and bool(_is_standard_zip(path))
 
     def seen(self, action: str, path: bytes, thread: int) -> str:
         last, statuses, listing = self._last.get(thread, (b"", 0, ""))
@@ -271,9 +295,13 @@ class _ImportListings:
         return listing
 
 
-def _is_in_a_pool(thread: int) -> bool:
+def _command(thread: int) -> bytes:
     with open(f"/proc/{thread}/cmdline", "rb") as file:
-        command = file.read()
+        return file.read()
+
+
+def _is_in_a_pool(thread: int) -> bool:
+    command = _command(thread)
     return b"from multiprocessing." in command or b"loky.backend." in command
 
 

@@ -249,6 +249,12 @@ class Recorder:
     def filled(self, path: str) -> None:
         self._wrote(path, listening.MOVED_IN)
 
+    def partitioned(self, path: str) -> None:
+        """Other steps may be writing to the same folder, and only the kernel can tell whose each file is."""
+        name, spec = self._wrote(path, listening.MOVED_IN), self._spec
+        if name and spec and spec.kind != "task" and self._turn_on_the_kernel_watch(spec):
+            self._files.filled.discard(name)
+
     def appended(self, path: str) -> None:
         self._wrote(path, listening.APPEND)
 
@@ -303,10 +309,13 @@ class Recorder:
         if (spec := self._spec) and not self._kernel.is_on:
             if spec.kind == "task":  # its result is never reused, and the watch would stop `sudo`
                 self._ran_unwatched = True
-            elif not self._kernel.turn_on(spec.code):
+            elif not self._turn_on_the_kernel_watch(spec):
                 self._note(*_WHOLE_PROJECT, take=self.fingerprints.take)
-            elif isinstance(self.fingerprints, monitor.MonitoredFingerprints):
-                self.fingerprints.set_up()
+
+    def _turn_on_the_kernel_watch(self, spec: Watched) -> bool:
+        if self._kernel.turn_on(spec.code) and isinstance(self.fingerprints, monitor.MonitoredFingerprints):
+            self.fingerprints.set_up()
+        return self._kernel.is_on
 
     def _seen_by_kernel(self, access: Access, cause: Cause) -> None:
         action, path, state, process, when = access
@@ -343,7 +352,7 @@ class Recorder:
             elif not (self._places.is_on_the_way(name) or name.endswith(paths.JOURNALS)):
                 self._places.follow(name)
                 now = self._here.state(evidence.PATH, name)
-                has_changed = bool(state) == (now[name] == evidence.ABSENT)
+                has_changed = bool(state) == now[name].startswith(evidence.ABSENT)
                 self._note(evidence.PATH, name, cause, {name: ""} if has_changed else now)
         finally:
             self._native.reporting = self._native.from_hooks

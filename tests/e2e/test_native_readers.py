@@ -77,6 +77,49 @@ def in_pool(method, name):
     assert set(project.value("every").values()) == {"2"}
 
 
+def test_names_that_resemble_unwatched_ones_and_the_kinds_of_entries_count(project):
+    def write(n):
+        project.write("r-packages/n.txt", str(n))
+        project.write("sales-journal", str(n))
+        (project.root / "dangling").unlink(missing_ok=True)
+        (project.root / "dangling").symlink_to(str(n))
+
+    write(1)
+    project.write("tree/entry", "")
+    reads = {
+        "packages": "sh('cat r-packages/n.txt')",
+        "journal": "Path('sales-journal').read_text()",
+        "link": "os.readlink('dangling')",
+        "childs_link": "sh('readlink dangling')",
+        "walked": "str(len(list(os.walk('tree'))))",
+    }
+    project.pipeline(steps(reads, RUN))
+    assert (set(project.value("every").values()), stale(project)) == ({"1"}, {})
+    write(2)
+    (project.root / "tree/entry").unlink()
+    (project.root / "tree/entry").mkdir()
+    assert set(project.value("every").values()) == {"2"}
+
+
+def test_a_childs_search_for_package_metadata_is_no_listing_of_the_project(project):
+    ask = "len(list(importlib.metadata.distributions()))"
+    project.write("asks.py", f"import importlib.metadata; {ask}")
+    project.write("lists.py", f"import importlib.metadata, os; {ask}; os.listdir(); {ask}")
+    prelude = f"""{RUN}
+import importlib.metadata, multiprocessing
+def asks(): return {ask}
+def lists(): return [os.listdir(), asks()]
+def in_pool(method, function):
+    with multiprocessing.get_context(method).Pool(1) as pool: return pool.apply(function)"""
+    reads = {f"script_{name}": f"python('{name}.py')" for name in ("asks", "lists")}
+    for method in "spawn", "fork":
+        reads |= {f"{method}_{name}": f"in_pool('{method}', {name})" for name in ("asks", "lists")}
+    project.pipeline(steps(reads | {"root": "'/' in sys.path"}, prelude))
+    assert project.value("every")["root"] is False
+    project.write("notes.md", "")
+    assert stale(project) == {name: ["folder ."] for name in reads if name.endswith("lists")}
+
+
 def test_every_form_of_duckdb_sql_counts(project):
     queries = {
         "described": "select count(*) from (describe 'described.csv')",

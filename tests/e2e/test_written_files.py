@@ -124,6 +124,59 @@ def test_writers_of_one_database_settle_and_see_reverts_and_outside_changes(
     assert settled() == 122
 
 
+def test_a_write_that_was_left_in_a_journal_is_missed_when_it_is_undone(project):
+    """Undoing it gives the database's own file the very bytes that it had when the step ended."""
+    project.env["BARCA_POOL_SIZE"] = "1"
+    sql(project.root / "wh.db", "pragma journal_mode = wal; create table t(n)")
+    project.pipeline("""
+        import sqlite3
+        DB = sqlite3.connect("wh.db", isolation_level=None)
+        @asset()
+        def first(): DB.execute("insert into t select 1 where not exists (select * from t where n = 1)")
+        @asset(inputs={"_f": first})
+        def closed(_f): DB.close()
+    """)
+    empty = (project.root / "wh.db").read_bytes()
+    project.executed("closed")
+    assert "first" not in stale(project)
+    (project.root / "wh.db").write_bytes(empty)
+    assert stale(project)["first"] == ["written file wh.db"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "frame.write_parquet('dataset', partition_by='k')",
+        "frame.to_pandas().to_parquet('dataset', partition_cols=['k'], basename_template='{i}.parquet')",
+    ],
+)
+def test_each_key_that_adds_to_a_dataset_answers_for_its_own_files(project, write):
+    project.pipeline(f"""
+        import polars as pl
+        @asset(partitions={{"k": partitions(list("abcdefgh"))}})
+        def part(k):
+            frame = pl.DataFrame({{"k": [k], "n": [1]}})
+            {write}
+    """)
+    assert [project.executed("part") for _ in range(2)] == [8, 0]
+    for key in "ab":
+        shutil.rmtree(project.root / f"dataset/k={key}")
+    assert [project.executed("part") for _ in range(2)] == [2, 0]
+
+
+def test_a_step_that_adds_to_a_dataset_and_reads_it_sees_the_files_of_others(project):
+    project.pipeline("""
+        import polars as pl
+        @asset()
+        def rows():
+            pl.DataFrame({"k": ["a"], "n": [1]}).write_parquet("dataset", partition_by="k")
+            return len(pl.read_parquet("dataset"))
+    """)
+    assert (project.value("rows"), project.executed("rows")) == (1, 0)
+    shutil.copytree(project.root / "dataset/k=a", project.root / "dataset/k=b")
+    assert (project.value("rows"), project.executed("rows")) == (2, 0)
+
+
 def test_a_connection_that_stays_open_settles(project):
     project.env["BARCA_POOL_SIZE"] = "1"
     project.pipeline("""

@@ -23,7 +23,7 @@ from pathlib import Path
 from barca.tracking.hooks import install, paused
 
 reports, existed = [], {}
-SAME = {"read_natively": "read", "filled": "wrote"}
+SAME = {"read_natively": "read", "filled": "wrote", "partitioned": "wrote"}
 
 class Recorder:
     def __getattr__(self, kind):

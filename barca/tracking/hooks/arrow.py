@@ -97,7 +97,7 @@ def _from_paths(
 
 
 def _write_dataset(data: object, base_dir: object, *, filesystem: object = None, **_: object) -> None:
-    report.target(list(_local(filesystem, base_dir)))
+    report.paths("partitioned", list(_local(filesystem, base_dir)))
 
 
 def _open(path: object, mode: str = "r", *_: object, **__: object) -> None:

@@ -12,8 +12,10 @@ from barca.tracking.hooks.patching import Hook, argument
 
 
 def _sink(target: Any) -> None:
-    partitioned = getattr(target, "_pl_partition_by", None)
-    report.target(partitioned.base_path if partitioned else target)
+    if partitioned := getattr(target, "_pl_partition_by", None):
+        report.paths("partitioned", partitioned.base_path)
+    else:
+        report.target(target)
 
 
 def _query(context: object, query: str, *_: object, **__: object) -> None:

@@ -33,6 +33,7 @@ Kind = Literal[
     "queried",
     "wrote",
     "filled",
+    "partitioned",
     "appended",
     "logged",
     "made_folder",
@@ -92,6 +93,9 @@ class Listener(Protocol):
 
     def filled(self, path: str) -> None:
         """A file, or a directory with any files in it, is about to be written or moved to this path."""
+
+    def partitioned(self, path: str) -> None:
+        """A library is about to add files, which it names itself, to a dataset in this directory."""
 
     def appended(self, path: str) -> None:
         """A file is about to be written, and to keep what it has."""
