@@ -25,7 +25,8 @@ Cache = type(functools.cache(len))
 FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(namedtuple("Pair", "a b"))["a"]))
 _LONGEST = 6
 _MOST_WRAPS = 2
-_INDEXERS = ("loc", "iloc", "at", "iat", "flat", "T", "index", "columns")
+_INDEXERS = ("loc", "iloc", "at", "iat", "flat", "T")
+_AXES = ("index", "columns")
 
 
 class Root:
@@ -137,7 +138,7 @@ def _children(owner: Any, kind: str, key: Any) -> Iterable[Any]:
     if kind == RESULT:
         return _cached_values(owner) if cls is Cache else [Instance(owner)] if issubclass(cls, type) else ()
     if kind == ATTRIBUTE:
-        if key in _INDEXERS and library_kind(owner):
+        if (key in _INDEXERS and library_kind(owner)) or (key in _AXES and library_kind(owner) == "pandas"):
             return [owner]
         found = MISSING if key is ANY else attribute(owner, key)
     elif issubclass(cls, dict):
