@@ -171,6 +171,12 @@ class Waiting(Struct, tag=8, array_like=True):
     task: int
 
 
+class Secrets(Struct, tag=11, array_like=True):
+    """The project's code is putting these into a variable, and waits until the run redacts them."""
+
+    values: list[bytes]
+
+
 class Serving(Struct, tag=10, array_like=True):
     """The worker would retire, but a task left a server running. The answer is whether it may stay, idle."""
 
@@ -199,6 +205,6 @@ class Ended(Struct, tag=7, array_like=True):
     task: int
 
 
-Report = Began | Result | FanOut | Seen | Waiting | Serving | Retiring | Piece | Ready | Ended
+Report = Began | Result | FanOut | Seen | Waiting | Secrets | Serving | Retiring | Piece | Ready | Ended
 VANISHED = "(in the object store)"
 """As `Result.damaged`: a large result went with its node before it was written."""

@@ -7,7 +7,7 @@ options, and the passwords and signatures in any URL or connection string.
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -67,6 +67,9 @@ class Redactor:
         if ("'" in text or '"' in text) and any(map(text.lower().__contains__, _QUOTED_WORDS)):
             text = _QUOTED.sub(rf"\1{REDACTED}", text)
         return _ASSIGNED.sub(f"={REDACTED}", text) if "=" in text else text
+
+    def add(self, secrets: Iterable[str]) -> None:
+        self._secrets[:] = sorted({*self._secrets, *secrets}, key=len, reverse=True)
 
     def failure(self, failure: Failure) -> Failure:
         traceback = failure.traceback and self(failure.traceback)

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 LEAKY = """
 import dotenv
 dotenv.load_dotenv()
@@ -41,6 +43,22 @@ def test_a_run_leaves_no_secret_in_its_output_the_ledger_the_export_or_a_backup(
     assert list((project.outside / "store").rglob("*.db"))
     assert "using <redacted>" in logs and "postgresql://<redacted>@db/shop" in logs
     assert json.loads(done.stdout)["steps"][0]["env"] == {"REGION": "eu-west-1", "SLACK_URL": "<redacted>"}
+
+
+@pytest.mark.parametrize("where", ["project", "cluster_project"])
+def test_a_credential_that_the_project_sets_itself_is_redacted(where, request):
+    project = request.getfixturevalue(where)
+    project.pipeline("""
+        os.environ["SHOP_TOKEN"] = "tok-93f1" + "c07a55"
+        @asset()
+        def leaky():
+            os.environ["DB_PASSWORD"] = "hunter2" * 2
+            print("using", os.environ["DB_PASSWORD"])
+            raise ValueError(os.environ["SHOP_TOKEN"])
+    """)
+    done = project.cli("get")
+    assert "using <redacted>" in done.stderr and "ValueError: <redacted>" in done.stderr
+    assert leaked(project, done.stdout, done.stderr) == []
 
 
 def test_an_uncaught_error_of_the_python_api_shows_no_secret(project):

@@ -78,6 +78,7 @@ def test_a_path_may_be_a_constant_expression(tmp_path, written, path):
         ('"a", envs=[]', "a list of the names"),
         ('"a", envs=["prod,dev"]', "a list of the names"),
         ('"a", prune="yes"', "True or False"),
+        ('"a\\ud800.json"', "path"),
         ('".barca/a.json"', "is in .barca/"),
     ],
 )

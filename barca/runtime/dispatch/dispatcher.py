@@ -5,6 +5,7 @@ is the one that killed it; the jobs behind that one never started, and are hande
 those of a worker that retires, which it does between two jobs when the next needs a fresh process.
 """
 
+import os
 import signal
 import time
 from collections import Counter, deque
@@ -36,6 +37,7 @@ from barca.runtime.messages import (
     Report,
     Result,
     Retiring,
+    Secrets,
     Seen,
     Serving,
     WriteJob,
@@ -129,6 +131,9 @@ class Dispatcher:
         elif isinstance(report, Seen):
             self._keep_evidence(report.evidence)
             self._pool.nested_reads.setdefault(report.node, set()).update(report.ids)
+            worker.send(None)
+        elif isinstance(report, Secrets):
+            self._redact.add(map(os.fsdecode, report.values))
             worker.send(None)
         elif not (flight := self._on_worker.get(worker)):
             pass

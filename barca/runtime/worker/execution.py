@@ -24,6 +24,7 @@ from barca.runtime.messages import (
     Job,
     NodeSpec,
     Result,
+    Secrets,
     Setup,
     WriteJob,
 )
@@ -35,7 +36,9 @@ from barca.runtime.worker.results import per_key, stored_value, value_digest
 from barca.runtime.worker.state import NeedsFreshWorker, WorkerState
 from barca.runtime.worker.tracebacks import failure_of
 from barca.store import artifacts, values
+from barca.store.redactor import secrets_in
 from barca.tracking import hooks, importing
+from barca.tracking.hooks import patching
 from barca.tracking.hooks.breakpoints import Breakpoint
 from barca.tracking.watcher import Watcher
 
@@ -66,6 +69,8 @@ class Executor:
         importing.install(setup.snapshot, self._watcher.loaded)
         hooks.install(self._watcher)
         self._state = WorkerState(setup.snapshot, watcher.imported)
+        self._secrets: set[str] = set()  # that the run has been told of
+        patching.watch([patching.Hook("os", "putenv", self._announce_secrets)])
         branches.fan_out = self._fan_out
         sensors.list_versions = self._list_versions
         nesting.invite(address)
@@ -124,6 +129,13 @@ class Executor:
         branches.fan_out = branches.call_in_turn
         words = (word for file in self._files.values() for word in quoted_words(file.data))
         nesting.watch(self._watcher, self._channel, frozenset(words))
+
+    def _announce_secrets(self, name: str | bytes, value: str | bytes) -> None:
+        """A credential that the project sets itself, as from a vault, is redacted like the shell's."""
+        new = set(secrets_in({os.fsdecode(name): os.fsdecode(value)})) - self._secrets
+        if new and self._state.is_running and not self._channel.forked:
+            self._channel.ask(Secrets(list(map(os.fsencode, new))))
+            self._secrets |= new
 
     def _needs_fresh_worker(self, spec: NodeSpec) -> bool:
         """Whether this worker, which has run other jobs, must leave a job of this node to another."""
