@@ -19,6 +19,7 @@ def _load_command() -> "Command":
 
     import dotenv  # noqa: F401
 
+    import barca
     from barca.api import answering, asking
     from barca.cli.main import main
     from barca.planner.declaring import cron  # noqa: F401
@@ -31,6 +32,8 @@ def _load_command() -> "Command":
     from barca.store.backups import taking  # noqa: F401
     from barca.store.remote import read_through  # noqa: F401
 
+    for name in barca.__all__:  # each is looked up when first asked for
+        getattr(barca, name)
     marked: dict[str, Command] = {calls.MARK: calls.answer_call, asking.MARK: answering.answer}
 
     def command(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:

@@ -27,6 +27,7 @@ _WORKING_FILES = ("-shm", "-journal")
 _LISTINGS = (evidence.FOLDER, evidence.GLOB, evidence.NAMES, evidence.TREE)
 _MAX_NAMES_LOOKED_FOR = 100
 _CLOCK_TICK = 0.02
+_ENVIRONMENT = os.path.join(os.path.realpath(sys.prefix), "")
 
 
 class WatchedPaths:
@@ -39,8 +40,7 @@ class WatchedPaths:
         self._environ, self._own_folders = environ, (os.path.dirname(barca.__file__), *own_folders)
         self._links: dict[str, str] = {}
         self._unwatched: tuple[str, ...] = ()
-        environment = os.path.join(os.path.realpath(sys.prefix), "")
-        self._environment = () if self.root.startswith(environment) else (environment,)
+        self._environment = () if self.root.startswith(_ENVIRONMENT) else (_ENVIRONMENT,)
 
     def prefixes(self) -> tuple[list[str], list[str]]:
         """How watched paths start, and how any others start that are not."""

@@ -27,7 +27,7 @@ _RUN_THE_WORKER = {"barca", "ray", "msgspec"}
 
 
 def is_users(path: str) -> bool:
-    return not (is_installed_path(path) or path.startswith((_BARCA, "<"))) and os.path.isabs(path)
+    return path[:1] == "/" and not (is_installed_path(path) or path.startswith(_BARCA))
 
 
 class _LastFinder:

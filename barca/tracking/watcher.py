@@ -133,8 +133,10 @@ class Watcher(Recorder):
         if traits.packages:
             changed = self._package_changes.among(traits.packages, report.SPAWNED in report.activity)
             found |= dict.fromkeys(((PACKAGE, name) for name in changed), UNKNOWN)
-        if spec.kind == "asset" and any(result.has_path(self._snapshot.root) for result in self._results):
-            found[evidence.ROOT] = self._snapshot.root
+        for result in self._results if spec.kind == "asset" else ():
+            if result.has_path(self._snapshot.root):
+                found[evidence.ROOT] = self._snapshot.root
+                break
         return found
 
     def _serving(self, code: Code) -> list[HeldReads]:

@@ -447,7 +447,7 @@ def test_a_project_imports_only_the_libraries_it_uses(tmp_path):
         def loaded(): return {"pandas", "polars", "pyarrow", "duckdb", "numpy"} & set(sys.modules)
         pack({1}, None), canonical({1}), jsonable({1})
         assert not loaded()
-        warm(["polars", "requests"])
+        warm(["polars", "requests"], ".")
         assert loaded() == {"polars"}
         import polars as pl
         table = pl.DataFrame({"k": ["a" * 20, None] * 500, "l": [[1]] * 1000})
@@ -455,7 +455,7 @@ def test_a_project_imports_only_the_libraries_it_uses(tmp_path):
         canonical(table), split(table.head(1), ["k"], [("a" * 20,)]), sample("a.parquet", "parquet", 1)
         combine([("a.parquet", "parquet")], {"day": [1]}, "polars")
         assert "pandas" not in loaded()
-        warm(["pandas", "pyarrow", "duckdb"])
+        warm(["pandas", "pyarrow", "duckdb"], ".")
         assert sys.modules["duckdb"].sql("show tables").fetchall() == []
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

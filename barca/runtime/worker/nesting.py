@@ -29,6 +29,7 @@ step = (0, "asset")
 """The number and the kind of the node whose step this worker is in."""
 
 
+@functools.cache
 def invite(address: str) -> None:
     """From now on, whatever this process starts on Ray joins the run."""
     from ray._private import ray_constants

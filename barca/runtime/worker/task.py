@@ -14,7 +14,7 @@ from barca.runtime.messages import Chunk, Setup, Waiting, Warm
 from barca.runtime.worker import nesting, state
 from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
-from barca.store import values
+from barca.store import artifacts, values
 from barca.tracking import hooks
 from barca.tracking.watcher import Watcher
 
@@ -50,7 +50,8 @@ class _Worker:
             with suppress(Exception):  # the step that needs it will report why it fails
                 import_module(package)
         with suppress(Exception):
-            values.warm({package.partition(".")[0] for package in warm.packages})
+            _warm_storage({package.partition(".")[0] for package in warm.packages})
+        nesting.invite(self._address)
 
     @cached_property
     def executor(self) -> Executor:
@@ -94,6 +95,14 @@ class _NodeWorker:
         _settle(arrival.channel, setup)
         self.executor: Executor = NodeExecutor(arrival, setup, address)
         self.run = self.executor.run
+
+
+def _warm_storage(packages: set[str]) -> None:
+    """Store and load a value of each kind that the run may have, since the first is much the slowest."""
+    with tempfile.TemporaryDirectory() as folder:
+        values.warm(packages, folder)
+        artifact = artifacts.write(folder, "json", "example", values.pack([0], None))
+        values.decode(artifacts.read_bytes(folder, artifact), artifact.format, None)
 
 
 def _settle(channel: Channel, setup: Setup) -> None:

@@ -146,19 +146,16 @@ def load(path: str, format: str, reader: str | None) -> Any:
         return decode(file.read(), format, reader)
 
 
-def warm(packages: Collection[str]) -> None:
+def warm(packages: Collection[str], folder: str) -> None:
     """Pay for the imports and first-use set-up of the table libraries among `packages`."""
-    import tempfile
-
     readers = {"pandas": "pandas", "polars": "polars", "pyarrow": "arrow", "duckdb": "arrow"}
-    with tempfile.TemporaryDirectory() as folder:
-        for package in readers.keys() & packages:
-            path = os.path.join(folder, f"{package}.parquet")
-            packed = _pack_example(package)
-            packed.write(path)
-            packed.shape()
-            packed.unpack(readers[package])
-            load(path, "parquet", readers[package])
+    for package in readers.keys() & packages:
+        path = os.path.join(folder, f"{package}.parquet")
+        packed = _pack_example(package)
+        packed.write(path)
+        packed.shape()
+        packed.unpack(readers[package])
+        load(path, "parquet", readers[package])
 
 
 def _pack_example(package: str) -> Packed:

@@ -34,6 +34,7 @@ from barca.runtime.worker.state.memos import Memo
 from barca.runtime.worker.state.settings import DIRECTORY, SEARCH_PATH, CannotRestore, SearchPath, Setting
 from barca.runtime.worker.state.snapshots import Filled, Snapshot
 from barca.runtime.worker.state.source import Sources
+from barca.runtime.worker.streams import files_in
 from barca.tracking import hooks
 from barca.tracking.hooks import patching
 from barca.tracking.importing import is_users
@@ -82,7 +83,9 @@ class _Baseline:
         self.nodes: dict[int, _Node] = {}
 
     def serves(self, code: Code) -> bool:
-        return self.effects == code.import_effects.files and all(
+        if self.effects != code.import_effects.files:
+            return False
+        return not self.requires or all(
             place in code.places if place[0] in self._planned else code.loads_code for place in self.requires
         )
 
@@ -174,7 +177,7 @@ class WorkerState(settings.Listener):
             self._on_import()
             node = baseline.nodes[rank] = _Node(function, self._unshared.setdefault(rank, set()))
         if node.saved_for != (baseline.analysis, len(baseline.filled)) or (
-            node is not self._last and not all(each.is_unchanged() for each in node.snapshots)
+            node.snapshots and node is not self._last and not all(map(Snapshot.is_unchanged, node.snapshots))
         ):
             node.snapshots.clear()
             foreign = self._take_snapshot(node)
@@ -393,7 +396,7 @@ class WorkerState(settings.Listener):
         baseline = self._baseline
         self._executed.add(path)
         baseline.modules[name], baseline.analysis = module, self._new_analysis()
-        baseline.files += [each for each in vars(module).values() if issubclass(type(each), io.IOBase)]
+        baseline.files += files_in(module)
         if not node:
             return
         has_effects = path.removeprefix(f"{self._root}/") in (baseline.effects or ())
