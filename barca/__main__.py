@@ -4,7 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
-from barca import client
+from barca.daemon import thin_client
 
 
 def main() -> None:
@@ -13,17 +13,21 @@ def main() -> None:
         _reopen_closed_streams()
     argv, code = sys.argv[1:], None
     here = _stays_here(argv)
-    here = here or client.COMPLETING in os.environ
+    here = here or thin_client.COMPLETING in os.environ
     while code is None or code < 0:
         try:
             if code is None and not here and os.environ.get("BARCA_ENGINE", "") in ("", "on"):
-                code = _follow(argv) if _runs_on_a_server(argv) else client.send(client.engine_socket(), argv)
+                code = (
+                    _follow(argv)
+                    if _runs_on_a_server(argv)
+                    else thin_client.send(thin_client.engine_socket(), argv)
+                )
             if code is None or code < 0:
                 from barca.cli.standalone import run
 
                 code = run(argv, code)
         except KeyboardInterrupt:
-            code = client.CANCELLED
+            code = thin_client.CANCELLED
     os._exit(code)
 
 
@@ -48,17 +52,17 @@ def _names_a_server(argv: list[str]) -> bool:
 
 def _follow(argv: list[str]) -> int | None:
     """A runner follows the server's run. If it is lost, this process goes on from its bookmark."""
-    bookmark = f"{client.engines_folder()}/{os.getpid()}.{os.urandom(16).hex()}.bookmark"
-    os.environ[client.BOOKMARK] = bookmark
+    bookmark = f"{thin_client.engines_folder()}/{os.getpid()}.{os.urandom(16).hex()}.bookmark"
+    os.environ[thin_client.BOOKMARK] = bookmark
     try:
-        code = client.send(client.engine_socket(), argv)
-        if code == client.LOST:
+        code = thin_client.send(thin_client.engine_socket(), argv)
+        if code == thin_client.LOST:
             from barca.cli.standalone import run
 
             code = run(argv, None)
         return code
     finally:
-        del os.environ[client.BOOKMARK]
+        del os.environ[thin_client.BOOKMARK]
         if os.path.exists(bookmark):
             os.unlink(bookmark)
 

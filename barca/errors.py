@@ -133,7 +133,7 @@ def suggest(name: str, options: list[str]) -> str:
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
-def some(names: list[str], limit: int = 20) -> str:
+def join_truncated(names: list[str], limit: int = 20) -> str:
     """A list for a message, cut short when it is long."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return (", ".join(names[:limit]) or "none") + more

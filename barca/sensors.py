@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 def _outside_a_run(pattern: str) -> dict[str, str]:
     import os
 
-    from barca.store.versions import versions_of
+    from barca.store.file_versions import versions_of
 
     return versions_of(pattern, os.getcwd(), None)
 

@@ -8,12 +8,12 @@ import sys
 import time
 from pathlib import Path
 
-from commands import STATES
-from contenders import CONTENDERS
-from interfaces import INTERFACES
-from scratch import Failure, own_engine
-from session import Bench
-from workloads import WORKLOADS
+from harness.contenders import CONTENDERS
+from harness.interfaces import INTERFACES
+from harness.scratch import Failure, own_engine
+from harness.session import Bench
+from harness.workloads import WORKLOADS
+from suites.commands import STATES
 
 # Each suite is the function of its name in that module.
 USUAL = {"pipelines": "pipelines", "burst": "pipelines", "commands": "commands", "floors": "floors"}
@@ -103,7 +103,7 @@ def main():
         for name in options.suites:
             start = time.monotonic()
             try:
-                getattr(importlib.import_module((USUAL | LONG)[name]), name)(bench)
+                getattr(importlib.import_module(f"suites.{(USUAL | LONG)[name]}"), name)(bench)
             except Failure as failure:
                 print(f"\n`{name}` stopped: {failure.label}. {failure}")
                 bench.failed = True

@@ -5,9 +5,9 @@ import tempfile
 from contextlib import contextmanager
 
 import pytest
-from harness import BARCA, Project
-from object_store import moto_server, new_bucket
-from ray_cluster import running_cluster
+from support.harness import BARCA, Project
+from support.object_store import moto_server, new_bucket
+from support.ray_cluster import running_cluster
 
 
 @contextmanager

@@ -13,7 +13,7 @@ caller imports only what is built into the interpreter.
 
 from __future__ import annotations
 
-from barca.api.asking import ask
+from barca.api.rpc_client import ask
 from barca.api.updating import update
 
 TYPE_CHECKING = False

@@ -8,9 +8,9 @@ import os
 from collections import Counter
 from typing import Any
 
-from barca.config import find_root
 from barca.errors import UsageError
-from barca.planner.declaring.discovery import is_path_argument
+from barca.planner.declarations.discovery import is_path_argument
+from barca.settings.config import find_root
 
 
 class Named:

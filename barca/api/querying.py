@@ -7,7 +7,7 @@ from importlib import import_module
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from barca.api.asking import ask
+from barca.api.rpc_client import ask
 from barca.errors import UsageError
 
 _LIBRARIES = {"pandas": "pandas", "polars": "polars", "arrow": "pyarrow"}

@@ -6,20 +6,20 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from barca.api.occasion import Asked
+from barca.api.context import ApiContext
+from barca.commands.history import History, RunDetail, Stats
+from barca.commands.reports.listing import bounded
+from barca.commands.reports.outputs import outputs_of, pointers_in
+from barca.commands.reports.results import SENT_WHOLE
+from barca.commands.reports.wording import Document
+from barca.commands.results import Query
+from barca.commands.run import Wanted
+from barca.commands.status import ColdPlan, Status
+from barca.commands.updating import RunCommand
 from barca.errors import StepFailed, UsageError
 from barca.planner.records import Artifact
 from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import Selection, parse_selection
-from barca.runtime.answering import Wanted
-from barca.runtime.questions.inspecting import ColdPlan, Status
-from barca.runtime.questions.loading import Query
-from barca.runtime.questions.past import History, RunDetail, Stats
-from barca.runtime.questions.updating import Update
-from barca.runtime.reports.listing import bounded
-from barca.runtime.reports.outputs import outputs_of, pointers_in
-from barca.runtime.reports.results import SENT_WHOLE
-from barca.runtime.reports.wording import Document
 from barca.store import artifacts
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -28,7 +28,7 @@ Partition = str | list[str] | dict[str, Any] | None
 
 
 class Arguments(Struct, kw_only=True):
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         raise NotImplementedError
 
 
@@ -45,7 +45,7 @@ class OfUpdate(Arguments, kw_only=True):
     reader: Literal["pandas", "polars", "lazy", "arrow", "duckdb"] | None = None
     downloads: str = ""  # a folder for the results of a server's run
 
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         command, named = asked.function, asked.named
         if command == "run" and not named.targets:
             raise UsageError("barca.run() needs a task", "Give its function or its name.")
@@ -69,7 +69,7 @@ class OfUpdate(Arguments, kw_only=True):
         )
         wanted = Wanted(links=self.output == "url", expires=_duration(self.expires))
         try:
-            report = asked.ask(Update(files=asked.files, request=request, wanted=wanted), here=True)
+            report = asked.ask(RunCommand(files=asked.files, request=request, wanted=wanted), here=True)
         except StepFailed as failed:
             if failed.raised:
                 asked.narrator.emit({"type": "raised", "packed": failed.raised, "modules": asked.modules()})
@@ -103,7 +103,7 @@ class OfUpdate(Arguments, kw_only=True):
             return {name: str(size) for name, size in self.batch.items()}
         return parse_batches([] if self.batch is None else [str(self.batch)])
 
-    def _places(self, asked: Asked, report: Document) -> Any:
+    def _places(self, asked: ApiContext, report: Document) -> Any:
         """Each target's path or link or, if it is partitioned, a dict of them."""
         root, found = "" if asked.on_server else asked.settings.root, {}
         for name, output in outputs_of(report).items():
@@ -125,7 +125,7 @@ class OfUpdate(Arguments, kw_only=True):
 class OfPlan(Arguments, kw_only=True):
     partition: Partition
 
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         return asked.ask(ColdPlan(files=asked.files, selection=_selection(self.partition)), here=True)
 
 
@@ -135,7 +135,7 @@ class OfStatus(Arguments, kw_only=True):
     problems: bool
     limit: Count | None
 
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         question = Status(
             files=asked.files,
             targets=list(asked.named.targets),
@@ -154,7 +154,7 @@ class OfHistory(Arguments, kw_only=True):
     triggered_by: Names
     since: str | float | None  # or seconds ago
 
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         if self.run_id is not None:
             if self.status or self.target or self.triggered_by or self.since:
                 raise UsageError("run_id= cannot go with filters", "Leave them out.")
@@ -167,7 +167,7 @@ class OfHistory(Arguments, kw_only=True):
 
 
 class OfStats(Arguments, kw_only=True):
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         if len(asked.named.targets) != 1:
             raise UsageError("barca.stats() needs one node", "Give its function or its name.")
         return asked.ask(Stats(files=asked.files, target=next(iter(asked.named.targets))))
@@ -178,7 +178,7 @@ class OfSql(Arguments, kw_only=True):
     limit: Count | None
     into: str
 
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         return Query(files=asked.files, query=self.query, limit=self.limit, into=self.into).answer(
             asked.occasion
         )
@@ -188,7 +188,7 @@ class OfSignedUrl(Arguments, kw_only=True):
     uri: str
     expires: str | float
 
-    def answer(self, asked: Asked) -> Document:
+    def answer(self, asked: ApiContext) -> Document:
         from barca.store.remote.links import link_to_object
 
         return {"url": link_to_object(asked.settings, self.uri, _duration(self.expires))}

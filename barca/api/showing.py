@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from barca import terminal
+from barca.text import terminal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Display:
         self._bar = ""
 
     def show(self, events: list[dict[str, Any]]) -> None:
-        lines = [terminal.said(event) + "\n" for event in events if event["type"] in ("line", "log")]
+        lines = [terminal.format_event(event) + "\n" for event in events if event["type"] in ("line", "log")]
         bar = self._bar
         for event in events if self._columns else ():
             if event["type"] == "running":

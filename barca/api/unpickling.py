@@ -22,7 +22,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
 from barca.errors import BarcaError, UsageError
-from barca.redaction import REDACTED
+from barca.text.redaction import REDACTED
 from barca.tracking.finding import Finder, Places
 
 TYPE_CHECKING = False

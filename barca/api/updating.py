@@ -6,7 +6,7 @@ import sys
 
 from barca import branches
 from barca.api.arguments import check_keywords
-from barca.api.asking import WHERE, ask
+from barca.api.rpc_client import WHERE, ask
 from barca.errors import UsageError
 
 TYPE_CHECKING = False

@@ -9,9 +9,9 @@ from click.shell_completion import CompletionItem, shell_complete
 
 from barca.cli.context import Context
 from barca.cli.manual import topics
-from barca.config import load_settings
 from barca.errors import BarcaError
 from barca.planner.graph import Graph
+from barca.settings.config import load_settings
 
 _CACHED = ("asset", "check")
 _KINDS = {"get": (*_CACHED, "sensor"), "accept": ("asset", "sensor"), "run": ("task",)}

@@ -9,15 +9,15 @@ import click
 
 from barca.cli.console import Console
 from barca.cli.progress import Progress
-from barca.config import Settings, load_settings
+from barca.commands.base import Command, CommandContext
+from barca.commands.reports.listing import bounded
+from barca.commands.reports.wording import Document, check_choices
 from barca.errors import UsageError
-from barca.planner.declaring.discovery import is_path_argument
+from barca.planner.declarations.discovery import is_path_argument
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, open_ledger
-from barca.runtime.questions import Occasion, Question
-from barca.runtime.reports.listing import bounded
-from barca.runtime.reports.wording import Document, check_choices
-from barca.runtime.running import Workers
+from barca.runtime.run import Workers
+from barca.settings.config import Settings, load_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,22 +42,22 @@ class Context:
         return self._settings
 
     def ask(
-        self, question: Question, env: str | None, here: bool = False, progress: Progress | None = None
+        self, question: Command, env: str | None, here: bool = False, progress: Progress | None = None
     ) -> Document:
         """A server answers, if there is one, unless the question is one for `here`."""
         settings, progress = self.settings(env), progress or Progress(self.console)
         if here or not settings.server:
-            return question.answer(Occasion(settings, progress, self.workers, self.started))
-        from barca.runtime.to_server.routing import put_to_server
+            return question.answer(CommandContext(settings, progress, self.workers, self.started))
+        from barca.client.routing import put_to_server
 
         return put_to_server(settings, question, progress, self.server_flag is not None)
 
-    def ask_again(self, question: Question) -> Document:
+    def ask_again(self, question: Command) -> Document:
         """Where the last question went, with none of its notes, and waiting for a server that restarts."""
         settings = self.settings(None)
         if not settings.server:
-            return question.answer(Occasion(settings, Observer()))
-        from barca.runtime.to_server.client import Server
+            return question.answer(CommandContext(settings, Observer()))
+        from barca.client.http import Server
 
         server = Server(settings)
         return server.patiently(lambda: server.ask(question, lambda _: None), Progress(self.console).show)

@@ -24,7 +24,7 @@ def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ..
     import faulthandler
 
     from barca.cli.standalone import CRASHES
-    from barca.runtime.debugging import preparing, session
+    from barca.commands.debug import preparing, session
 
     targets, files = context.targets_and_files(arguments)
     if len(targets) != 1:

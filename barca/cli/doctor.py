@@ -3,9 +3,9 @@
 import click
 
 from barca.cli.context import Context, env_option, format_options, server_options
-from barca.errors import InfraError, some
-from barca.runtime.reports.wording import Document
-from barca.terminal import harmless
+from barca.commands.reports.wording import Document
+from barca.errors import InfraError, join_truncated
+from barca.text.terminal import escape_controls
 
 
 @click.command()
@@ -19,7 +19,7 @@ def doctor(context: Context, files: tuple[str, ...], as_json: bool, pretty: bool
 
     It runs no step and changes nothing. Exit 3 if a check fails.
     """
-    from barca.runtime.doctor import diagnose
+    from barca.commands.doctor import diagnose
 
     context.choose_output(as_json, pretty)
     checks = diagnose(context.cwd, context.environ, env, files, context.server_flag, context.local)
@@ -27,13 +27,13 @@ def doctor(context: Context, files: tuple[str, ...], as_json: bool, pretty: bool
     context.show({"ok": not failed, "checks": [check._asdict() for check in checks]}, "checks", _as_text)
     if failed:
         raise InfraError(
-            f"doctor found failed checks: {some(failed)}", "Fix them, and run `barca doctor` again."
+            f"doctor found failed checks: {join_truncated(failed)}", "Fix them, and run `barca doctor` again."
         )
 
 
 def _as_text(report: Document) -> str:
     return "\n".join(
-        harmless(
+        escape_controls(
             f"[{'ok' if check['ok'] else 'error'}] {check['name']}: " + check["detail"].replace("\n", "; ")
         )
         for check in report["checks"]

@@ -4,7 +4,7 @@ import click
 
 from barca.cli import render
 from barca.cli.context import Context, format_options
-from barca.runtime.reports.wording import Document
+from barca.commands.reports.wording import Document
 
 
 @click.group()
@@ -17,7 +17,7 @@ def engine() -> None:
 @click.pass_obj
 def status(context: Context, as_json: bool, pretty: bool) -> None:
     """Say whether an engine is up, and how much memory it holds."""
-    from barca.runtime.engine.control import describe
+    from barca.daemon.control import describe
 
     def as_text(report: Document) -> str:
         rows = [
@@ -47,7 +47,7 @@ def status(context: Context, as_json: bool, pretty: bool) -> None:
 @click.pass_obj
 def stop(context: Context, as_json: bool, pretty: bool) -> None:
     """Stop the engine, cancelling any run that is using it."""
-    from barca.runtime.engine import control
+    from barca.daemon import control
 
     context.choose_output(as_json, pretty)
     stopped = control.stop()

@@ -27,7 +27,7 @@ def graph(
 ) -> None:
     """Show what each node is made from, and its state."""
     from barca.cli import render_graph
-    from barca.runtime.questions.lineage import Lineage
+    from barca.commands.graph import Lineage
 
     if as_json and form not in (None, "json"):
         raise UsageError(f"--json cannot go with --format {form}", "Leave one of them out.")

@@ -17,11 +17,11 @@ from barca.cli.context import (
     output_options,
     server_options,
 )
+from barca.commands.history import LISTED_STEPS, History, Logs, Reconcile, RunDetail, Stats
+from barca.commands.reports import history as reports
+from barca.commands.reports.stats import EXECUTION_FIELDS
+from barca.commands.reports.wording import Document
 from barca.errors import Cancelled, StepFailed, UsageError
-from barca.runtime.questions.past import LISTED_STEPS, History, Logs, Reconcile, RunDetail, Stats
-from barca.runtime.reports import history as reports
-from barca.runtime.reports.stats import EXECUTION_FIELDS
-from barca.runtime.reports.wording import Document
 
 _POLL_SECONDS = 0.1
 

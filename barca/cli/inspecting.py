@@ -15,11 +15,11 @@ from barca.cli.context import (
     partition_option,
     server_options,
 )
+from barca.commands.reports.listing import LIST_FIELDS
+from barca.commands.reports.status import STATUS_FIELDS
+from barca.commands.status import ColdPlan, ListNodes, Status
 from barca.errors import UsageError
 from barca.planner.selection import parse_selection
-from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
-from barca.runtime.reports.listing import LIST_FIELDS
-from barca.runtime.reports.status import STATUS_FIELDS
 
 _files_argument = click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 
@@ -44,7 +44,7 @@ def list_nodes(
     context.choose_output(**output, valid=LIST_FIELDS)
     if groups:
         from barca.cli import render_graph
-        from barca.runtime.questions.lineage import ListGroups
+        from barca.commands.graph import ListGroups
 
         if context.fields or limit is not None:
             raise UsageError("--groups cannot go with --fields or --limit", "Leave one of them out.")

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from barca import __version__, timing
+from barca import __version__
 from barca.cli import (
     debug,
     doctor,
@@ -21,9 +21,10 @@ from barca.cli import (
 )
 from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
-from barca.client import COMPLETING
+from barca.daemon.thin_client import COMPLETING
 from barca.errors import BarcaError, Cancelled, UsageError, unexpected
-from barca.runtime.running import NeedsEngine, Workers, disconnect_remote
+from barca.runtime.run import NeedsEngine, Workers, disconnect_remote
+from barca.system import timing
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

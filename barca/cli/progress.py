@@ -4,13 +4,13 @@ import os
 import sys
 import time
 
-from barca import terminal
 from barca.cli.console import Console
-from barca.runtime.narrating import Narrator
-from barca.runtime.reports.wording import Document
+from barca.commands.events import EventEmitter
+from barca.commands.reports.wording import Document
+from barca.text import terminal
 
 
-class Progress(Narrator):
+class Progress(EventEmitter):
     """It shows the events of a run in this process, and takes those of one elsewhere through `show`."""
 
     def __init__(self, console: Console, agent: bool = False) -> None:
@@ -19,7 +19,7 @@ class Progress(Narrator):
 
     def show(self, event: Document) -> None:
         if event["type"] in ("line", "log"):
-            self._console.say(terminal.said(event))
+            self._console.say(terminal.format_event(event))
         elif event["type"] == "running" and self._console.interactive and not self.agent:
             columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             self._console.show_bar(terminal.bar(event, time.monotonic() - self._started, columns))

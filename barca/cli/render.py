@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from barca.formats import count
-from barca.runtime.reports.outputs import outputs_of, pointers_in
-from barca.runtime.reports.wording import Document
-from barca.terminal import harmless, width
+from barca.commands.reports.outputs import outputs_of, pointers_in
+from barca.commands.reports.wording import Document
+from barca.text.formats import count
+from barca.text.terminal import escape_controls, width
 
 _MAX_CELL = 90
 _SHOWN_VALUE_LINES = 10
@@ -136,7 +136,7 @@ def _removal(sink: Document) -> str:
     number = sink["refused"] or sink["removed"]
     keys = f"{count(number, 'key')} ({', '.join(sink['names'][:3])}{', ...' * (number > 3)})"
     what = f"will fail, since removing {keys} takes --prune" if sink["refused"] else f"will lose {keys}"
-    return harmless(f"The sink {sink['path']} {what}.")
+    return escape_controls(f"The sink {sink['path']} {what}.")
 
 
 def run(report: Document, command: str, targets: list[str], root: str | None) -> str:
@@ -149,7 +149,7 @@ def run(report: Document, command: str, targets: list[str], root: str | None) ->
         f"({count(report['steps_executed'], 'step')})"
     ]
     causes = [
-        f"  {harmless(step['id'])}: {harmless(step['detail'])}"
+        f"  {escape_controls(step['id'])}: {escape_controls(step['detail'])}"
         for step in report["steps"]
         if "changed" in step
     ]
@@ -160,7 +160,7 @@ def run(report: Document, command: str, targets: list[str], root: str | None) ->
             lines.append(value(output))
             continue
         for key, artifact in pointers_in(output):
-            lines.append(f"{harmless(key)}: {artifact['path']}" if key else artifact["path"])
+            lines.append(f"{escape_controls(key)}: {artifact['path']}" if key else artifact["path"])
             small = artifact["format"] == "json" and artifact["size_bytes"] <= _SHOWN_VALUE_BYTES
             if root and small and not key:
                 with open(f"{root}/{artifact['path']}", "rb") as file:
@@ -183,5 +183,5 @@ def _shape(shape: Document) -> str:
 
 def _cell(item: object) -> str:
     text = ", ".join(item) if isinstance(item, list) else "" if item is None else str(item)
-    text = harmless(text.partition("\n")[0])
+    text = escape_controls(text.partition("\n")[0])
     return (text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "...") or "-"

@@ -4,9 +4,9 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from barca.formats import count
-from barca.runtime.reports.wording import Document
-from barca.terminal import harmless
+from barca.commands.reports.wording import Document
+from barca.text.formats import count
+from barca.text.terminal import escape_controls
 
 _DEEPEST = 12
 """Levels of one tree. What lies deeper starts another, so that the text grows only as the graph does."""
@@ -152,4 +152,4 @@ def _state(node: Document) -> str:
 
 
 def _one_line(text: str) -> str:
-    return harmless(text).replace("\n", " ").replace("\t", " ")
+    return escape_controls(text).replace("\n", " ").replace("\t", " ")

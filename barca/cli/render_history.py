@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from barca.cli.render import table
-from barca.formats import count
-from barca.runtime.reports.wording import Document
-from barca.sizes import human
-from barca.terminal import harmless
+from barca.commands.reports.wording import Document
+from barca.settings.sizes import human
+from barca.text.formats import count
+from barca.text.terminal import escape_controls
 
 _MEASURES = {
     "time": [f"{each}_elapsed_seconds" for each in ("median", "avg", "p95", "max")],
@@ -33,12 +33,13 @@ def one_run(report: Document) -> str:
     run, steps, page = report["run"], report["steps"], report["steps_page"]
     took = f" in {_time(run['elapsed_seconds'])}" if run["finished_at"] else ""
     lines = [
-        f"Run {run['run_id']} | {run['command']} {harmless(run['target'] or 'all')} | {run['status']}{took}",
+        f"Run {run['run_id']} | {run['command']} {escape_controls(run['target'] or 'all')} | {run['status']}"
+        f"{took}",
         f"Started {run['started_at']} UTC ({run['triggered_by']}) | "
         f"{count(run['steps_executed'], 'step')} executed, {run['steps_cached']:,} cached",
     ]
     if run["error"] and not run["failed_node"]:
-        lines.append(harmless(run["error"]))
+        lines.append(escape_controls(run["error"]))
     rows = [
         (
             step["node_id"],
@@ -59,9 +60,9 @@ def one_run(report: Document) -> str:
 
 def stats(report: Document) -> str:
     if not report["total_runs"]:
-        return f"{harmless(report['id'])} has no recorded execution."
+        return f"{escape_controls(report['id'])} has no recorded execution."
     lines = [
-        f"{harmless(report['id'])}: {count(report['total_runs'], 'execution')}, "
+        f"{escape_controls(report['id'])}: {count(report['total_runs'], 'execution')}, "
         f"{report['failed_runs']:,} failed, "
         f"{report['cache_hit_rate']:.0%} with the code and inputs of an earlier one"
     ]
@@ -89,9 +90,13 @@ def _failure(step: Document) -> Iterator[str]:
     error, tail = (step["error_traceback"] or step["error"]).split("\n"), step["output_tail"]
     if tail[-len(error) :] == error[-len(tail) :]:
         tail = tail[: -len(error)]
-    yield from ("", f"{harmless(step['node_id'])} failed:", *(f"  {harmless(line)}" for line in error))
+    yield from (
+        "",
+        f"{escape_controls(step['node_id'])} failed:",
+        *(f"  {escape_controls(line)}" for line in error),
+    )
     if tail:
-        yield from ("Before that it printed:", *(f"  {harmless(line)}" for line in tail))
+        yield from ("Before that it printed:", *(f"  {escape_controls(line)}" for line in tail))
 
 
 def _costs(step: Document) -> tuple[object, ...]:

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from barca.runtime.engine.daemon import run_engine
+from barca.daemon.main import run_engine
 
 if TYPE_CHECKING:
-    from barca.runtime.engine.runner import Command
-    from barca.runtime.running import Workers
+    from barca.daemon.runner import Command
+    from barca.runtime.run import Workers
 
 
 def serve(listening: int, private: bool, idle_seconds: int, eager: bool) -> None:
@@ -20,21 +20,30 @@ def _load_command() -> "Command":
     import dotenv  # noqa: F401
 
     import barca
-    from barca.api import answering, asking
+    from barca.api import rpc_client, rpc_handler
     from barca.cli.main import main
-    from barca.planner.declaring import cron  # noqa: F401
-    from barca.runtime import calls  # noqa: F401
-    from barca.runtime.questions import scheduling  # noqa: F401
-    from barca.runtime.storing import sinking, syncing  # noqa: F401
-    from barca.runtime.team import sharing, status  # noqa: F401
-    from barca.runtime.to_server import routing, runs  # noqa: F401
-    from barca.store import export  # noqa: F401
+    from barca.client import (
+        routing,
+        runs,  # noqa: F401
+    )
+    from barca.client.team import (
+        sharing,
+        status,  # noqa: F401
+    )
+    from barca.commands import schedules  # noqa: F401
+    from barca.daemon import calls  # noqa: F401
+    from barca.planner.declarations import cron  # noqa: F401
+    from barca.runtime import (
+        sinks,
+        uploads,  # noqa: F401
+    )
     from barca.store.backups import taking  # noqa: F401
+    from barca.store.ledger import export  # noqa: F401
     from barca.store.remote import read_through  # noqa: F401
 
     for name in barca.__all__:  # each is looked up when first asked for
         getattr(barca, name)
-    marked: dict[str, Command] = {calls.MARK: calls.answer_call, asking.MARK: answering.answer}
+    marked: dict[str, Command] = {calls.MARK: calls.answer_call, rpc_client.MARK: rpc_handler.answer}
 
     def command(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
         return marked.get(argv[0] if argv else "", main)(argv, cwd, environ, workers)

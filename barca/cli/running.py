@@ -19,16 +19,16 @@ from barca.cli.context import (
     server_options,
 )
 from barca.cli.progress import Progress
+from barca.commands.accept import accept as accept_results
+from barca.commands.reports.outputs import outputs_of, pointers_in
+from barca.commands.reports.steps import STEP_FIELDS
+from barca.commands.reports.wording import Document
+from barca.commands.run import Wanted
+from barca.commands.updating import RunCommand
 from barca.errors import BarcaError, StepFailed, UsageError
-from barca.formats import count
 from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import parse_selection
-from barca.runtime.accepting import accept as accept_results
-from barca.runtime.answering import Wanted
-from barca.runtime.questions.updating import Update
-from barca.runtime.reports.outputs import outputs_of, pointers_in
-from barca.runtime.reports.steps import STEP_FIELDS
-from barca.runtime.reports.wording import Document
+from barca.text.formats import count
 
 _run_options = options(
     click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]..."),
@@ -147,7 +147,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
     )
     progress = Progress(console, agent)
     wanted = Wanted(output == "value", output == "url", given.get("expires"))
-    question, error = Update(files=files, request=request, wanted=wanted), None
+    question, error = RunCommand(files=files, request=request, wanted=wanted), None
     try:
         report = context.ask(question, given["env"], here=context.server_flag is None, progress=progress)
     except BarcaError as raised:

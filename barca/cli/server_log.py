@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from barca.cli.console import Console
 from barca.cli.progress import Progress
-from barca.config import Settings
+from barca.commands.reports.wording import Document
 from barca.errors import InfraError, UsageError
-from barca.formats import precise
-from barca.runtime.reports.wording import Document
+from barca.settings.config import Settings
+from barca.text.formats import precise
 
 if TYPE_CHECKING:
     from barca.server.queue import Entry
@@ -49,7 +49,7 @@ class ServerLog:
             return
         about = {"run_id": run_id, "node": event.get("node_id"), "stream": event.get("stream")}
         if run_id and self._traced:
-            from barca.runtime.datadog.spans import trace_id
+            from barca.telemetry.datadog.spans import trace_id
 
             about["dd.trace_id"] = str(trace_id(run_id))
         lines = event["lines"] if event["type"] == "log" else [event["line"].removeprefix("[barca] ")]

@@ -9,11 +9,11 @@ from barca.cli import render
 from barca.cli.context import Context, env_option, format_options, ray_option, server_options
 from barca.cli.progress import Progress
 from barca.cli.server_log import ServerLog
-from barca.config import cores
+from barca.commands.reports.wording import Document
 from barca.errors import UsageError
-from barca.planner.declaring.discovery import find_files
+from barca.planner.declarations.discovery import find_files
 from barca.runtime.project import check_environment
-from barca.runtime.reports.wording import Document
+from barca.settings.config import cores
 
 _SECONDS = click.FloatRange(0, 10**9)
 
@@ -44,7 +44,7 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
 
     Requests need the bearer token in BARCA_TOKEN, or else the one that is written to .barca/token.
     """
-    from barca.runtime.schedules.timetable import zone_named
+    from barca.commands.timetable import zone_named
     from barca.server import serving
     from barca.server.service import Options
 
@@ -83,7 +83,7 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
 @click.pass_obj
 def queue(context: Context, /, action: str | None, env: str | None, **output: Any) -> None:
     """Show a server's running and queued runs. While it is paused, no queued run starts."""
-    from barca.runtime.to_server.client import Server
+    from barca.client.http import Server
 
     context.choose_output(**output)
     if not (settings := context.settings(env)).server:

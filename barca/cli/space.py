@@ -5,11 +5,11 @@ import click
 from barca.cli import render
 from barca.cli.context import Context, format_options
 from barca.cli.progress import Progress
-from barca.formats import count
+from barca.commands.reports.wording import Document
 from barca.runtime.events import Observer
 from barca.runtime.project import open_ledger
-from barca.runtime.reports.wording import Document
-from barca.sizes import human, parse_limit
+from barca.settings.sizes import human, parse_limit
+from barca.text.formats import count
 
 _HOLDERS = {
     "results": "results",
@@ -39,7 +39,7 @@ def gc(
     Leftovers go first, then superseded results, then copies of what the remote store holds, then the
     results that were least recently read.
     """
-    from barca.runtime.storing.evicting import collect
+    from barca.commands.gc import collect
 
     context.choose_output(as_json, pretty)
     settings = context.settings(env)
@@ -51,7 +51,7 @@ def gc(
 
 
 def _as_text(report: Document) -> str:
-    from barca.runtime.storing.evicting import NOUNS
+    from barca.commands.gc import NOUNS
 
     limit, after = report["limit_bytes"], report["after_bytes"]
     left = f"{human(after)} of {human(limit)}" if limit else f"{human(after)}, with no limit"

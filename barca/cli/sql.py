@@ -8,9 +8,9 @@ import msgspec
 
 from barca.cli.context import Context, env_option, format_options, server_options
 from barca.cli.progress import Progress
+from barca.commands.reports.listing import bounded
 from barca.runtime.project import open_ledger
-from barca.runtime.reports.listing import bounded
-from barca.terminal import harmless
+from barca.text.terminal import escape_controls
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -41,7 +41,7 @@ def sql(
     Each node is a view, with a `partition` column if it has keys. History is in barca.runs,
     barca.materializations and barca.nodes. Try: barca sql "show tables"
     """
-    from barca.runtime.sql.querying import run_query
+    from barca.commands.sql.querying import run_query
     from barca.store.sql.answers import Answer, answer_of
 
     context.choose_output(**output)
@@ -57,7 +57,7 @@ def sql(
         )
         return
     if columns == ["explain_key", "explain_value"]:
-        console.result("\n".join(harmless(line) for _, plan in rows for line in plan.splitlines()))
+        console.result("\n".join(escape_controls(line) for _, plan in rows for line in plan.splitlines()))
     elif columns:
         console.result(_table(columns, rows))
     if "hint" in report:
@@ -82,4 +82,4 @@ def _text(cell: Any) -> str:
     if isinstance(cell, Decimal):
         return format(cell, "f")
     text = str(cell) if isinstance(cell, str | float) else _encode(cell).decode()
-    return harmless(text.replace("\n", "\\n").replace("\t", "\\t"))
+    return escape_controls(text.replace("\n", "\\n").replace("\t", "\\t"))

@@ -7,8 +7,8 @@ import signal
 import sys
 from types import FrameType
 
-from barca import client
 from barca.cli.console import Console
+from barca.daemon import thin_client
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError
 
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
@@ -26,9 +26,9 @@ def run(argv: list[str], code: int | None) -> int:
         code = _run_here_or_start_engine(argv) if code is None else code
     except BarcaError as error:
         return _report(argv, error)
-    if code == client.LOST:
+    if code == thin_client.LOST:
         return _report(argv, EngineLost())
-    return _report(argv, Cancelled()) if code == client.CANCELLED else code
+    return _report(argv, Cancelled()) if code == thin_client.CANCELLED else code
 
 
 def _report(argv: list[str], error: BarcaError) -> int:
@@ -56,7 +56,7 @@ def _report_crashes(argv: list[str]) -> None:
 
 def _crash(signal_name: str, frame: FrameType | None) -> InfraError:
     """The error for a crash in native code that `frame` called, or in a library's own thread."""
-    from barca.store.database import reads_the_ledger
+    from barca.store.ledger.database import reads_the_ledger
 
     if frame and reads_the_ledger(frame):
         return InfraError(
@@ -74,7 +74,7 @@ def _run_here_or_start_engine(argv: list[str]) -> int:
     if argv[:1] not in (["serve"], ["debug"]):  # which last, or run steps
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from barca.cli.main import main
-    from barca.runtime.running import NeedsEngine
+    from barca.runtime.run import NeedsEngine
 
     try:
         cwd = os.getcwd()
@@ -84,6 +84,6 @@ def _run_here_or_start_engine(argv: list[str]) -> int:
     try:
         return main(argv, cwd, dict(os.environ), None)
     except NeedsEngine as need:
-        from barca.runtime.engine.control import run_on_engine
+        from barca.daemon.control import run_on_engine
 
         return run_on_engine(argv, eager=not need.on_cluster)

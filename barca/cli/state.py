@@ -10,13 +10,13 @@ import click
 from barca.cli import render
 from barca.cli.context import Context, env_option, format_options, options
 from barca.cli.progress import Progress
-from barca.config import Settings
+from barca.commands.reports.wording import Document
 from barca.errors import UsageError
+from barca.runtime.backups import take_backup
 from barca.runtime.project import check_environment, open_ledger
-from barca.runtime.reports.wording import Document
-from barca.runtime.storing.backing_up import take_backup
-from barca.sizes import human
-from barca.store.database import explained
+from barca.settings.config import Settings
+from barca.settings.sizes import human
+from barca.store.ledger.database import translate_errors
 
 _state_options = options(format_options, env_option, click.pass_obj)
 
@@ -30,7 +30,7 @@ def state() -> None:
 @_state_options
 def backups(context: Context, /, env: str | None, **output: Any) -> None:
     """List the backups here and in the remote store, newest first."""
-    from barca.runtime.storing.state import backups_report
+    from barca.commands.state import backups_report
 
     with _working(context, env, output) as (settings, progress):
         context.show(backups_report(settings, progress), "backups", _as_text)
@@ -57,7 +57,7 @@ def restore(context: Context, /, choice: str | None, env: str | None, **output: 
 
     The backup is checked first, and what it replaces is kept as metadata.db.pre-restore.
     """
-    from barca.runtime.storing import state
+    from barca.commands import state
 
     with _working(context, env, output) as (settings, progress):
         _show_if_json(context, state.restore(settings, choice, progress))
@@ -68,7 +68,7 @@ def restore(context: Context, /, choice: str | None, env: str | None, **output: 
 @_state_options
 def reset(context: Context, /, yes: bool, env: str | None, **output: Any) -> None:
     """Start over with no history and no cache records. The old ones are moved aside, not deleted."""
-    from barca.runtime.storing import state
+    from barca.commands import state
 
     with _working(context, env, output) as (settings, progress):
         if not yes:
@@ -93,7 +93,7 @@ def _working(
     context.choose_output(**output)
     settings, progress = context.settings(env), Progress(context.console)
     check_environment(settings, progress)
-    with explained(f"{settings.state_path}/ledger"):
+    with translate_errors(f"{settings.state_path}/ledger"):
         yield settings, progress
 
 

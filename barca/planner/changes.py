@@ -4,11 +4,11 @@ import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 
-from barca.planner import evidence, outputs, paths
-from barca.planner.code import packages
-from barca.planner.covering import NOTHING, Cover
-from barca.planner.evidence import ABSENT, ENVIRONMENT, ORIGIN, PACKAGE, UNKNOWN, Fingerprints, Item
+from barca.planner import observed, paths, written_files
+from barca.planner.analysis import packages
+from barca.planner.observed import ABSENT, ENVIRONMENT, ORIGIN, PACKAGE, UNKNOWN, Fingerprints, Item
 from barca.planner.records import Reads
+from barca.planner.sensor_coverage import NOTHING, Cover
 
 MAX_CHANGES = 20
 """After this many changes in one chain of reads, the rest are not looked at."""
@@ -16,11 +16,11 @@ CLUSTER_NODE = "a node of the cluster"
 """In place of a machine's name in `ORIGIN`."""
 
 
-class Evidence:
+class ChangeDetector:
     """Tells which recorded reads no longer hold. Each distinct item is checked once, until `forget`."""
 
     def __init__(
-        self, fingerprints: Fingerprints, load: Callable[[str], Reads], files: outputs.WrittenFiles
+        self, fingerprints: Fingerprints, load: Callable[[str], Reads], files: written_files.WrittenFiles
     ) -> None:
         self.fingerprints, self._load, self._files = fingerprints, load, files
         self._now: dict[Item, str] = {}
@@ -41,7 +41,7 @@ class Evidence:
 
     def rewritten(self, ids: Iterable[str]) -> bool:
         """Whether any file is not exactly as the step left it, even if its write may stand."""
-        return any(self._take(evidence.OUTPUT, name) != output.left for name, output in self._outputs(ids))
+        return any(self._take(observed.OUTPUT, name) != output.left for name, output in self._outputs(ids))
 
     def has_outputs(self, ids: Iterable[str]) -> bool:
         return any(self._outputs(ids))
@@ -53,13 +53,13 @@ class Evidence:
         )
 
     def is_written_by_steps(self, item: Item) -> bool:
-        return item[0] == evidence.FILE and self._files.history(paths.database_of(item[1])) is not None
+        return item[0] == observed.FILE and self._files.history(paths.database_of(item[1])) is not None
 
-    def _outputs(self, ids: Iterable[str]) -> Iterator[tuple[str, outputs.Output]]:
+    def _outputs(self, ids: Iterable[str]) -> Iterator[tuple[str, written_files.Output]]:
         for each in filter(None, ids):
             for kind, name, then in self._load(each).items:
-                if kind == evidence.OUTPUT:
-                    yield name, outputs.Output.parse(then)
+                if kind == observed.OUTPUT:
+                    yield name, written_files.Output.parse(then)
 
     def _changed_in(self, newest: str, checked: dict[str, frozenset[Item]], cover: Cover) -> frozenset[Item]:
         chain, each = [], newest
@@ -72,7 +72,7 @@ class Evidence:
                 if len(changed) >= MAX_CHANGES:
                     break
                 is_covered = cover is not NOTHING and cover.has(kind, name)
-                if kind == evidence.OUTPUT:
+                if kind == observed.OUTPUT:
                     fresh = [] if self._stands(name, then, is_covered, reads) else [(kind, name)]
                 elif is_covered or kind == ORIGIN[0]:
                     continue
@@ -90,18 +90,20 @@ class Evidence:
         return self._now[kind, name]
 
     def _stands(self, name: str, then: str, is_covered: bool, reads: Reads) -> bool:
-        output, now = outputs.Output.parse(then), self._take(evidence.OUTPUT, name)
+        output, now = written_files.Output.parse(then), self._take(observed.OUTPUT, name)
         if now == output.left and self._are_journals_as_left(name, reads):
             return True
-        return outputs.stands(self._files, name, output, self.fingerprints.signature(name), now, is_covered)
+        return written_files.stands(
+            self._files, name, output, self.fingerprints.signature(name), now, is_covered
+        )
 
     def _are_journals_as_left(self, name: str, reads: Reads) -> bool:
         """A write may have been only in a journal, and then the database's own file says nothing of it."""
         for journal in (name + suffix for suffix in paths.JOURNALS):
-            position = bisect_left(reads.items, (evidence.OUTPUT, journal))
+            position = bisect_left(reads.items, (observed.OUTPUT, journal))
             for kind, found, then in reads.items[position : position + 1]:
-                is_recorded = (kind, found) == (evidence.OUTPUT, journal)
-                if is_recorded and outputs.Output.parse(then).left != self._take(kind, journal):
+                is_recorded = (kind, found) == (observed.OUTPUT, journal)
+                if is_recorded and written_files.Output.parse(then).left != self._take(kind, journal):
                     return False
         return True
 
@@ -120,13 +122,13 @@ class Evidence:
         names = {name, os.path.normpath(os.path.join(here.root, os.path.relpath(name, root)))}
         if name.startswith(home + "/"):
             names.add(here.home + name.removeprefix(home))
-        is_pattern = kind in (evidence.GLOB, evidence.NAMES)
+        is_pattern = kind in (observed.GLOB, observed.NAMES)
         if found := [
             each for each in names if os.path.lexists(paths.fixed_folder(each) if is_pattern else each)
         ]:
             return all(self._take(kind, each) == then for each in found)
         # The step asked whether a file exists, and this machine has its folder: so it has been removed.
-        is_asked = kind in (evidence.PATH, evidence.SIZE, evidence.TIME) or machine == CLUSTER_NODE
+        is_asked = kind in (observed.PATH, observed.SIZE, observed.TIME) or machine == CLUSTER_NODE
         was_a_file = not then.startswith((ABSENT, "folder"))
         return not (is_asked and was_a_file and os.path.isdir(os.path.dirname(name)))
 
@@ -139,7 +141,7 @@ class Evidence:
             return [(kind, name)]
         old, new = (dict(entry.partition("=")[::2] for entry in text.split()) for text in (then, now))
         return [
-            (evidence.VARIABLE, key)
+            (observed.VARIABLE, key)
             if kind == ENVIRONMENT
             else (PACKAGE, f"{key} {old.get(key, packages.ABSENT)} -> {new.get(key, packages.ABSENT)}")
             for key in old.keys() | new.keys()

@@ -8,24 +8,24 @@ their values from the node, but wait for the gate. The gate also has the node's 
 A preview runs no check, so it takes each to pass unless it has failed on that very result.
 """
 
+from barca.planner.cache_reader import CacheReader
 from barca.planner.graph import Graph
-from barca.planner.known import Known
 from barca.planner.lookup import changed_reads
+from barca.planner.node_state import NodeState, State, Step
+from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Record
-from barca.planner.sheet import Sheet
-from barca.planner.tables import State, Step, Table
 from barca.planner.wiring import Wiring
 
 
-class Gate(Table):
-    def __init__(self, wiring: Wiring, checked: Table, previewing: bool) -> None:
+class CheckBarrier(NodeState):
+    def __init__(self, wiring: Wiring, checked: NodeState, previewing: bool) -> None:
         super().__init__(wiring, checked.rank, {})
         self.checked, self._previewing = checked, previewing
-        self.checks: list[Table] = []
+        self.checks: list[NodeState] = []
         checked.outlet = self
         self._open_after(checked)
 
-    def add_check(self, check: Table) -> None:
+    def add_check(self, check: NodeState) -> None:
         self.checks.append(check)
         self._open_after(check)
 
@@ -36,7 +36,7 @@ class Gate(Table):
 
     def take_keys(self) -> None:
         self.keys, self.selected = self.checked.keys, self.checked.selected
-        self.sheet = Sheet(len(self.keys))
+        self.sheet = PartitionIndex(len(self.keys))
 
     def unsettled_rows(self) -> list[int]:
         return sorted({row for table in (self.checked, *self.checks) for row in table.steps})
@@ -55,17 +55,21 @@ class Gate(Table):
         if made := self.checked.steps.get(row):
             step.run_hash, step.by_value = made.run_hash, made.by_value
 
-    def _open_after(self, table: Table) -> None:
+    def _open_after(self, table: NodeState) -> None:
         table.awaiting_open.append(self)
         self.gates += 1
 
 
-def gate_of(table: Table, graph: Graph, previewing: bool) -> Gate:
+def barrier_of(table: NodeState, graph: Graph, previewing: bool) -> CheckBarrier:
     outlet = table.outlet
-    return outlet if isinstance(outlet, Gate) else Gate(graph.wirings[table.node.id], table, previewing)
+    return (
+        outlet
+        if isinstance(outlet, CheckBarrier)
+        else CheckBarrier(graph.wirings[table.node.id], table, previewing)
+    )
 
 
-def since_failure(known: Known, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
+def since_failure(known: CacheReader, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
     """Of a check's passes, those that no later failure on the same result has overruled.
 
     The failure stays in the table until the row settles. A check that failed before its input was
@@ -79,5 +83,5 @@ def since_failure(known: Known, step: Step, tokens: list[str], ids: list[int]) -
     return ids
 
 
-def _stands(known: Known, table: Table, failure: Record, token: str) -> bool:
+def _stands(known: CacheReader, table: NodeState, failure: Record, token: str) -> bool:
     return token.startswith(failure.inputs[0]) and not changed_reads(known, table, failure.outcome.reads)

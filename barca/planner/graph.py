@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from barca.config import Settings
-from barca.errors import NotFound, UsageError, some, suggest
-from barca.planner.code.modules import Modules
-from barca.planner.code.names import Names
-from barca.planner.code.source import Source
-from barca.planner.declaring.constants import NodeRef
-from barca.planner.declaring.declarations import Declarations, declarations_of
-from barca.planner.declaring.discovery import find_files
-from barca.planner.declaring.groups import Group, Member, link_group
-from barca.planner.declaring.guards import blocking_checks, may_have_checks
+from barca.errors import NotFound, UsageError, join_truncated, suggest
+from barca.planner.analysis.modules import Modules
+from barca.planner.analysis.names import Names
+from barca.planner.analysis.source import Source
+from barca.planner.declarations.constants import NodeRef
+from barca.planner.declarations.decorators import Declarations, declarations_of
+from barca.planner.declarations.discovery import find_files
+from barca.planner.declarations.groups import Group, Member, link_group
+from barca.planner.declarations.guards import blocking_checks, may_have_checks
 from barca.planner.nodes import Edge, Node, Upstream
 from barca.planner.wiring import Wiring, upstreams_of, wire
+from barca.settings.config import Settings
 
 _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
 _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor|check))\b")
@@ -101,7 +101,9 @@ class Graph:
         """The node that a user means by an id, a name or a function name."""
         found = self._matching(name, lambda node: node.id in self.nodes)
         if len(found) > 1:
-            raise UsageError(f"'{name}' could be {some([n.id for n in found])}", "Give the full id.")
+            raise UsageError(
+                f"'{name}' could be {join_truncated([n.id for n in found])}", "Give the full id."
+            )
         if not found:
             for node_id, error in self._left_out.items():
                 if name.removeprefix("./") in (node_id, node_id.rpartition(":")[2]):
@@ -110,7 +112,8 @@ class Graph:
             if self.faults:
                 hint += f" It may be in what could not be loaded: {self.faults[0].error.message}."
             raise NotFound(
-                f"'{name}' not found. Available: {some(list(self.nodes))}", (hint + " " + _LIST_HINT).strip()
+                f"'{name}' not found. Available: {join_truncated(list(self.nodes))}",
+                (hint + " " + _LIST_HINT).strip(),
             )
         return self.nodes[found[0].id]
 
@@ -155,7 +158,7 @@ class Graph:
                 fault.nodes.append(node_id)
 
     def _check_sinks(self, settings: Settings) -> None:
-        from barca.planner.declaring.sinks import sink_faults
+        from barca.planner.declarations.sinks import sink_faults
 
         for node, error in sink_faults(self.nodes.values(), settings.root, settings.environ):
             self._leave_out(node.file, error, [node.id])
@@ -278,7 +281,7 @@ class Graph:
             found = self._matching(upstream.name, lambda node: True)
         if len(found) != 1:
             what = (
-                f"could be {some([node.id for node in found])}"
+                f"could be {join_truncated([node.id for node in found])}"
                 if found
                 else "is not an asset, task or sensor"
             )

@@ -13,7 +13,7 @@ from itertools import count, islice, product
 from operator import itemgetter
 from typing import Any
 
-from barca.errors import UsageError, some
+from barca.errors import UsageError, join_truncated
 from barca.periods import MAX_KEYS
 from barca.planner.hashing import digest
 
@@ -65,7 +65,8 @@ def _refuse_repeats(identities: list[Any], values: list[Any], owner: str) -> Non
             repr(value) for identity, value in zip(identities, values, strict=True) if counts[identity] > 1
         ]
         raise UsageError(
-            f"{owner} has keys that are the same or print alike: {some(repeated)}", "Keep one of each."
+            f"{owner} has keys that are the same or print alike: {join_truncated(repeated)}",
+            "Keep one of each.",
         )
 
 

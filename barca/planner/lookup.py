@@ -7,42 +7,42 @@ this step would get, and whose files and variables are as it found them.
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from barca.config import normal_package_name
-from barca.planner import evidence, paths
+from barca.planner import observed, paths
+from barca.planner.cache_reader import CacheReader
 from barca.planner.causes import changed_parts
 from barca.planner.changes import MAX_CHANGES
-from barca.planner.covering import cover_of
 from barca.planner.hashing import same_result
-from barca.planner.known import Known
+from barca.planner.node_state import NodeState
 from barca.planner.records import Record
-from barca.planner.tables import Table
+from barca.planner.sensor_coverage import cover_of
+from barca.settings.config import normal_package_name
 
 _SHOWN_AS = {
-    **dict.fromkeys((evidence.PATH, evidence.SIZE, evidence.TIME, evidence.DOTENV, evidence.CODE), "file"),
-    **dict.fromkeys((evidence.GLOB, evidence.NAMES), "files"),
-    evidence.OUTPUT: "written file",
-    evidence.TREE: "a file in the project",
+    **dict.fromkeys((observed.PATH, observed.SIZE, observed.TIME, observed.DOTENV, observed.CODE), "file"),
+    **dict.fromkeys((observed.GLOB, observed.NAMES), "files"),
+    observed.OUTPUT: "written file",
+    observed.TREE: "a file in the project",
 }
 
 
-class Why(NamedTuple):
+class StaleReason(NamedTuple):
     reason: str
     changed: tuple[str, ...] = ()
 
 
-def changed_reads(known: Known, table: Table, ids: Iterable[str]) -> frozenset[evidence.Item]:
+def changed_reads(known: CacheReader, table: NodeState, ids: Iterable[str]) -> frozenset[observed.Item]:
     changed = known.evidence.changed(ids, cover_of(table, known.evidence.fingerprints))
     if not known.ignored_packages or len(changed) >= MAX_CHANGES:  # the rest was not looked at
         return changed
     return frozenset(
         (kind, name)
         for kind, name in changed
-        if kind != evidence.PACKAGE or normal_package_name(name.split()[0]) not in known.ignored_packages
+        if kind != observed.PACKAGE or normal_package_name(name.split()[0]) not in known.ignored_packages
     )
 
 
 def newest_match(
-    known: Known, table: Table, ids: list[int], tokens: list[str], excused: Container[str]
+    known: CacheReader, table: NodeState, ids: list[int], tokens: list[str], excused: Container[str]
 ) -> Record | None:
     """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
     for record in map(known.record, ids):
@@ -57,13 +57,13 @@ def newest_match(
     return None
 
 
-def _overwritten(known: Known, record: Record) -> bool:
+def _overwritten(known: CacheReader, record: Record) -> bool:
     """After a revert, the files that the step left may be those of its later run."""
     is_latest = known.candidates(record.node, record.key)[0][1] == record.id
     return not is_latest and known.evidence.rewritten(record.outcome.reads)
 
 
-def differences(known: Known, table: Table, record: Record, index: int) -> tuple[str, ...]:
+def differences(known: CacheReader, table: NodeState, record: Record, index: int) -> tuple[str, ...]:
     """What has changed for row `index` since `record` was made, in the words shown to the user."""
     changed: list[str] = []
     if record.definition != table.definition:

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from barca import markers
-from barca.planner.code.reach import Code
-from barca.planner.declaring.annotations import Wanted
-from barca.planner.declaring.constants import NodeRef
+from barca.planner.analysis.reach import Code
+from barca.planner.declarations.annotations import Wanted
+from barca.planner.declarations.constants import NodeRef
 
 Upstream = NodeRef | markers.asset_ref
 Needs = tuple[tuple[str, float], ...]

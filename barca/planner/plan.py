@@ -21,24 +21,24 @@ from msgspec import structs
 
 from barca.errors import UsageError
 from barca.planner import hashing
-from barca.planner.checks import Gate, gate_of, since_failure
-from barca.planner.covering import covered_by_default
-from barca.planner.earlier import (
+from barca.planner.cache_reader import CacheReader
+from barca.planner.checks import CheckBarrier, barrier_of, since_failure
+from barca.planner.expand_partitions import PartitionExpander
+from barca.planner.lookup import StaleReason, differences, newest_match
+from barca.planner.node_state import NodeState, State, Step
+from barca.planner.nodes import Mode
+from barca.planner.partition_index import BLANK
+from barca.planner.prior_results import (
     compare_with_previous,
     last_success_if_current,
     result_of_equal_rerun,
     standing_record,
     token_of_equal_previous,
 )
-from barca.planner.known import Known
-from barca.planner.lookup import Why, differences, newest_match
-from barca.planner.nodes import Mode
-from barca.planner.opening import Opener
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Failure, Outcome, Record
 from barca.planner.scope import Scope
-from barca.planner.sheet import BLANK
-from barca.planner.tables import State, Step, Table
+from barca.planner.sensor_coverage import covered_by_default
 from barca.planner.variables import declared_values
 
 EXPLAINED_KEYS = 20
@@ -46,21 +46,21 @@ EXPLAINED_KEYS = 20
 
 
 class Plan:
-    def __init__(self, scope: Scope, known: Known, progress: Progress) -> None:
+    def __init__(self, scope: Scope, known: CacheReader, progress: Progress) -> None:
         self.scope, self.known, self.progress = scope, known, progress
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, NodeState] = {}
         self.ready: deque[Step] = deque()
         self.recorded: list[tuple[Step, Record]] = []  # since the run last took them
-        self.to_survey: list[Table] = []
+        self.to_survey: list[NodeState] = []
         self.to_sink: list[tuple[Step, Record]] = []
-        self.doubted: list[tuple[Table, int]] = []  # the inputs of steps that could not read one
+        self.doubted: list[tuple[NodeState, int]] = []  # the inputs of steps that could not read one
         self.awaited_sinks = 0  # how many of those two have had no answer
-        self.reasons: dict[str, dict[int, Why]] = {}
-        self.opener = Opener(scope, known, self.tables, progress)
+        self.reasons: dict[str, dict[int, StaleReason]] = {}
+        self.opener = PartitionExpander(scope, known, self.tables, progress)
         self._put_off = False
         self._previewing = not scope.request.executes
         self._excused = {*scope.forced, *scope.behind} if scope.behind else set()
-        self._openable: deque[Table] = deque()
+        self._openable: deque[NodeState] = deque()
         self._inputs_settled: deque[Step] = deque()
         for node_id in scope.order:
             if node_id not in scope.skipped:
@@ -138,7 +138,7 @@ class Plan:
         self._record(step, adopted=record)
         self._advance()
 
-    def surveyed(self, table: Table, sunk: list[int], failure: Failure | None) -> None:
+    def surveyed(self, table: NodeState, sunk: list[int], failure: Failure | None) -> None:
         """With a failure the table never opens, so nothing below it runs."""
         self.awaited_sinks -= 1
         if failure:
@@ -164,7 +164,7 @@ class Plan:
         self.progress.lost.add(record.id)
         self.put_off(step)
 
-    def sheets(self) -> Iterable[tuple[Table, str]]:
+    def sheets(self) -> Iterable[tuple[NodeState, str]]:
         """The tables whose sheet is worth storing, each with its basis."""
         for table in self.tables.values():
             changed = table.sheet.dirty or not table.sheet.version
@@ -175,7 +175,7 @@ class Plan:
         graph, modules = self.scope.graph, self.scope.graph.modules
         node = graph.nodes[node_id]
         env = declared_values(node.env, modules.root, modules.environ) if node.env else {}
-        table = self.tables[node_id] = Table(graph.wirings[node_id], len(self.tables), env)
+        table = self.tables[node_id] = NodeState(graph.wirings[node_id], len(self.tables), env)
         table.results = self.known.history(node_id).results
         table.reusable |= node_id in self.scope.following
         for edge in () if self.scope.is_whole_pin(node_id) else table.edges:
@@ -192,7 +192,7 @@ class Plan:
         if not table.gates:
             self._openable.append(table)
         if node.kind == "check" and node.blocking:
-            gate_of(source, graph, self._previewing).add_check(table)
+            barrier_of(source, graph, self._previewing).add_check(table)
 
     def _advance(self) -> None:
         while self._inputs_settled or self._openable:
@@ -209,8 +209,8 @@ class Plan:
             elif step.state is State.MADE and step.outcome and step.outcome.artifact:
                 self._record(step)
 
-    def _open(self, table: Table) -> None:
-        gate = table if isinstance(table, Gate) else None
+    def _open(self, table: NodeState) -> None:
+        gate = table if isinstance(table, CheckBarrier) else None
         if gate:
             gate.take_keys()
         elif not self.opener.find_keys(table):
@@ -235,7 +235,7 @@ class Plan:
     def _consider(self, step: Step) -> None:
         table, index = step.table, step.index
         table.steps[index] = step
-        if isinstance(table, Gate):
+        if isinstance(table, CheckBarrier):
             table.hold(step)
             if step.state is State.PENDING and not step.unsettled:
                 self._decide(step)
@@ -269,13 +269,13 @@ class Plan:
                 step.unavailable += above.state is not State.MADE or above.table.sunk is not None
         self._decide(step)
 
-    def _refuse(self, table: Table, key: str, error: UsageError) -> None:
+    def _refuse(self, table: NodeState, key: str, error: UsageError) -> None:
         """Wrong keys or a lost pin end a command. In a tick they stop only what depends on them."""
         if not self.scope.tick:
             raise error
         self.fail(table, key, Failure(str(error)))
 
-    def fail(self, table: Table, key: str, failure: Failure) -> None:
+    def fail(self, table: NodeState, key: str, failure: Failure) -> None:
         """Fail the run for a reason that is not a step's own."""
         outcome = Outcome(failure=failure)
         self.progress.note_fault(
@@ -284,7 +284,7 @@ class Plan:
 
     def _decide(self, step: Step) -> None:
         table, node = step.table, step.table.node
-        if isinstance(table, Gate):
+        if isinstance(table, CheckBarrier):
             self._settle(step, table.checked.record or self.known.record(table.checked.sheet.ids[step.index]))
             return
         tokens = step.tokens()
@@ -293,7 +293,7 @@ class Plan:
         step.set_run_hash(tokens)
         if not node.is_cached:
             if not table.reusable:
-                self._explain(step, Why(node.kind))
+                self._explain(step, StaleReason(node.kind))
             elif not step.unsettled:
                 self._follow(step, tokens)
             return
@@ -317,12 +317,16 @@ class Plan:
                 self._revert_to(record)
             self._settle(step, record)
         elif node.id in self.scope.forced:
-            self._explain(step, Why(self.scope.forced[node.id][0]))
+            self._explain(step, StaleReason(self.scope.forced[node.id][0]))
         elif record:
-            self._explain(step, Why("evicted" if self.known.evicted(record.id) else "artifact_missing"))
+            self._explain(
+                step, StaleReason("evicted" if self.known.evicted(record.id) else "artifact_missing")
+            )
         else:
             self._explain(
-                step, Why("not_materialized"), ids[0] if ids else candidates[0][1] if candidates else 0
+                step,
+                StaleReason("not_materialized"),
+                ids[0] if ids else candidates[0][1] if candidates else 0,
             )
 
     def _follow(self, step: Step, tokens: list[str]) -> None:
@@ -330,7 +334,7 @@ class Plan:
             self._settle(step, record)
         else:
             earlier = self.known.candidates(step.table.node.id, step.key)
-            self._explain(step, Why("task"), earlier[0][1] if earlier else 0)
+            self._explain(step, StaleReason("task"), earlier[0][1] if earlier else 0)
 
     def _match(self, step: Step, ids: list[int], tokens: list[str], excused: Container[str]) -> Record | None:
         if step.table.node.kind == "check" and not step.unsettled:
@@ -343,14 +347,14 @@ class Plan:
         if not self._previewing:
             self.known.promote(record)
 
-    def _explain(self, step: Step, why: Why, earlier: int = 0) -> None:
+    def _explain(self, step: Step, why: StaleReason, earlier: int = 0) -> None:
         """The step is due, for this reason and for what has changed since the `earlier` record."""
         reasons = self.reasons.setdefault(step.table.node.id, {})
         if len(reasons) < EXPLAINED_KEYS:
             changed = (
                 differences(self.known, step.table, self.known.record(earlier), step.index) if earlier else ()
             )
-            reasons[step.index] = Why(why.reason, changed)
+            reasons[step.index] = StaleReason(why.reason, changed)
         step.state = State.DUE
         if not step.unavailable:
             self.ready.append(step)
@@ -417,11 +421,11 @@ class Plan:
         if table.ended:
             self._release(table.awaiting_end)
 
-    def _release(self, tables: list[Table]) -> None:
+    def _release(self, tables: list[NodeState]) -> None:
         for table in tables:
             table.gates -= 1
             if not table.gates:
                 self._openable.append(table)
 
-    def _must_run(self, table: Table) -> bool:
+    def _must_run(self, table: NodeState) -> bool:
         return not table.reusable or table.node.id in self.scope.forced

@@ -7,18 +7,18 @@ its own inputs needed.
 
 from collections.abc import Iterable
 
-from barca.planner.declaring.annotations import LAZY_READERS
-from barca.planner.known import Known, Need
+from barca.planner.cache_reader import CacheReader, Need
+from barca.planner.declarations.annotations import LAZY_READERS
+from barca.planner.node_state import NodeState, State
 from barca.planner.plan import Plan
 from barca.planner.progress import LISTED_KEYS, Progress
 from barca.planner.records import Artifact
 from barca.planner.scope import Scope
-from barca.planner.tables import State, Table
 
-Row = tuple[Table, int]
+Row = tuple[NodeState, int]
 
 
-def make_plan(scope: Scope, known: Known, progress: Progress) -> Plan:
+def make_plan(scope: Scope, known: CacheReader, progress: Progress) -> Plan:
     while True:
         plan = Plan(scope, known, progress)
         if is_sound(plan):
@@ -45,15 +45,15 @@ def output_rows(plan: Plan) -> list[Row]:
     return rows
 
 
-def is_listed(table: Table) -> bool:
+def is_listed(table: NodeState) -> bool:
     return table.selected is not None or len(table.keys) <= LISTED_KEYS
 
 
-def _is_read(plan: Plan, table: Table) -> bool:
+def _is_read(plan: Plan, table: NodeState) -> bool:
     return plan.scope.request.loads or is_listed(table)
 
 
-def _seems_wiped(plan: Plan, table: Table) -> bool:
+def _seems_wiped(plan: Plan, table: NodeState) -> bool:
     """A tick cannot afford to check every key, but two are enough to notice an emptied folder."""
     known, ids = plan.known, table.sheet.ids
     samples = {next(filter(None, ids), 0), next(filter(None, reversed(ids)), 0)} - {0}
@@ -61,7 +61,7 @@ def _seems_wiped(plan: Plan, table: Table) -> bool:
     return not all(known.stored(artifact) or known.intact(artifact) for artifact in found)
 
 
-def input_rows(table: Table, indexes: Iterable[int]) -> list[Row]:
+def input_rows(table: NodeState, indexes: Iterable[int]) -> list[Row]:
     rows: list[Row] = []
     for link in table.links:
         if link.source.results and link.edge.loaded:
@@ -72,7 +72,7 @@ def input_rows(table: Table, indexes: Iterable[int]) -> list[Row]:
     return rows
 
 
-def is_run_here(plan: Plan, table: Table) -> bool:
+def is_run_here(plan: Plan, table: NodeState) -> bool:
     """Whether it is a task whose results are this run's own, and not served from an earlier one."""
     served = table.node.id in plan.scope.pinned or (
         table.reusable and not plan.progress.has_run(table.node.id)
@@ -90,7 +90,7 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
     if damaged and known.suspect(damaged):
         return False
     while rows:
-        absent: list[tuple[Table, int, Artifact]] = []
+        absent: list[tuple[NodeState, int, Artifact]] = []
         for table, index in rows:
             record_id = table.sheet.ids[index]
             if record_id and record_id not in checked and not is_run_here(plan, table):
@@ -109,7 +109,7 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
     return len(lost) > before
 
 
-def _needs(plan: Plan) -> dict[Table, Need]:
+def _needs(plan: Plan) -> dict[NodeState, Need]:
     """The inputs of a step that has only just been found lost are left to the next plan."""
     needs = dict.fromkeys(plan.tables.values(), Need.NOTHING)
     for link in (link for table in needs if table.steps for link in table.links if link.edge.loaded):

@@ -1,6 +1,6 @@
 """What one run has done so far, across however many plans it takes."""
 
-from barca.planner.lookup import Why
+from barca.planner.lookup import StaleReason
 from barca.planner.records import Failure, Record
 
 LISTED_KEYS = 1000
@@ -31,7 +31,9 @@ class Progress:
         self.failed: dict[tuple[str, str], Record] = {}
         self.tolerated: dict[tuple[str, str], Record] = {}  # the failures of checks that do not block
         self.raised: dict[Failure | None, bytes] = {}  # packed exceptions, up to the first failure
-        self.reasons: dict[str, dict[int, Why]] = {}  # by node and row, from the plan that first ran it
+        self.reasons: dict[
+            str, dict[int, StaleReason]
+        ] = {}  # by node and row, from the plan that first ran it
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
         self.thinned: set[str] = set()  # nodes with a key that has gone back to an evicted result
 

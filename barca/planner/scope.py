@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct, structs
 
-from barca.errors import UsageError, some
+from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
 from barca.planner.nodes import Mode, Node
 from barca.planner.selection import Selection
@@ -104,7 +104,7 @@ class Scope:
         if outside := sorted(self._named.difference(assets)):
             raise UsageError(
                 f"--refresh names '{nodes[outside[0]].name}', which is not an asset of this run",
-                f"Name any of: {some([nodes[n].name for n in assets])}.",
+                f"Name any of: {join_truncated([nodes[n].name for n in assets])}.",
             )
         for node in assets if self._named or request.refresh_all else ():
             if request.refresh_all or node in self._named:
@@ -131,7 +131,7 @@ class Scope:
             if name not in dimensions:
                 raise UsageError(
                     f"--partition names `{name}`, which is no dimension of this run",
-                    f"The dimensions are: {some(dimensions)}.",
+                    f"The dimensions are: {join_truncated(dimensions)}.",
                 )
         for node in self.order if self.narrowed else ():
             edges = [] if self.is_whole_pin(node) else self.graph.edges[node]

@@ -4,7 +4,7 @@ import ast
 
 from msgspec import Struct
 
-from barca.planner.code.source import Source
+from barca.planner.analysis.source import Source
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression
 

@@ -8,7 +8,7 @@ from functools import cache
 
 from barca.errors import UsageError
 from barca.planner.hashing import digest
-from barca.redaction import REDACTED
+from barca.text.redaction import REDACTED
 
 _CREDENTIAL = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS|APIKEY|(^|_)(PASS|PWD|PAT)"

@@ -5,7 +5,7 @@ from operator import is_
 
 from msgspec import msgpack, structs
 
-from barca.errors import UsageError, some, suggest
+from barca.errors import UsageError, join_truncated, suggest
 from barca.planner import hashing
 from barca.planner.causes import DOCSTRINGS, PARAMETERS, TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
@@ -129,7 +129,7 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
         if source.dimensions and dimension not in source.dimensions:
             raise UsageError(
                 f"{node.place}: {node.name} calls its dimension `{dimension}`, but {source.name} "
-                f"has {some(list(source.dimensions))}",
+                f"has {join_truncated(list(source.dimensions))}",
                 "Use the same name in both.",
             )
         if not any(upstream is source and not collected for _, upstream, collected in wiring):

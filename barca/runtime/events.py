@@ -1,8 +1,8 @@
 """What a run tells whoever is watching it. Each method does nothing until a subclass says otherwise."""
 
+from barca.planner.node_state import NodeState
 from barca.planner.plan import Plan
 from barca.planner.records import Record
-from barca.planner.tables import Table
 
 
 class Observer:
@@ -12,7 +12,7 @@ class Observer:
     def planned(self, plan: Plan) -> None:
         """Steps are about to run."""
 
-    def recorded(self, table: Table, record: Record) -> None:
+    def recorded(self, table: NodeState, record: Record) -> None:
         """A step succeeded, or failed for good."""
 
     def printed(self, step: str, stream: str, lines: list[str]) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from barca.config import Settings
-from barca.planner.code.reach import Code
-from barca.planner.covering import Cover
-from barca.planner.evidence import Digests
+from barca.planner.analysis.reach import Code
 from barca.planner.nodes import Edge
-from barca.planner.outputs import Write
+from barca.planner.observed import Digests
 from barca.planner.records import Artifact, Outcome, Reads
+from barca.planner.sensor_coverage import Cover
 from barca.planner.snapshot import Snapshot
+from barca.planner.written_files import Write
+from barca.settings.config import Settings
 
 MARK = b"\0barca:" + os.urandom(4).hex().encode()
 """Starts a job's output in a worker's stdout and stderr, followed by `mark`'s numbers."""

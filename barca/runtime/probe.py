@@ -16,8 +16,8 @@ from typing import Any
 from barca import markers
 from barca.periods import MAX_KEYS
 from barca.planner.snapshot import Snapshot
-from barca.store.plain import NotPlain, loads_plain
 from barca.store.redactor import Redactor
+from barca.store.safe_pickle import NotPlain, loads_plain
 
 
 class Unanswered(Exception):

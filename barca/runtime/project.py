@@ -5,25 +5,25 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from barca import timing
-from barca.config import DEFAULT_ENV, FROM_TOML, Settings
-from barca.errors import UsageError, some
+from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression, Node
 from barca.planner.plan import Plan
 from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
+from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
 from barca.runtime.renames import Renames
-from barca.runtime.storing.backing_up import back_up_at_end, export_at_end
+from barca.settings.config import DEFAULT_ENV, FROM_TOML, Settings
 from barca.store.cache import Cache
-from barca.store.database import explained
-from barca.store.ledger import Ledger
+from barca.store.ledger.database import translate_errors
+from barca.store.ledger.ledger import Ledger
+from barca.system import timing
 
 if TYPE_CHECKING:
     from barca.planner.snapshot import Snapshot
-    from barca.runtime.dispatch.gate import Gate
+    from barca.runtime.dispatch.capacity_client import CapacityClient
 
 
 class Project:
@@ -37,7 +37,7 @@ class Project:
             from barca.store.remote.read_through import ReadThrough
 
             self.cache.remote = ReadThrough(settings, ledger)
-        self.gate: Gate | None = None  # in a run of a server that has a capacity
+        self.gate: CapacityClient | None = None  # in a run of a server that has a capacity
         self._keys: dict[tuple[str, str], list[Any]] = {}
         self.renames = Renames(settings, self.graph, not files, ledger)
         self.renames.follow()
@@ -91,13 +91,13 @@ def check_environment(settings: Settings, observer: Observer) -> None:
         used = settings.environments()
         if settings.require_env:
             raise UsageError(
-                f"this project requires a named environment. Those used so far: {some(used)}",
+                f"this project requires a named environment. Those used so far: {join_truncated(used)}",
                 "Pass --env NAME, or set BARCA_ENV.",
             )
         if len(used) > 1:
             observer.note(
                 f"note: no --env given, so this uses env {settings.env} ({settings.env_source}); "
-                f"this project has {len(used)} environments ({some(used)}). Pass --env "
+                f"this project has {len(used)} environments ({join_truncated(used)}). Pass --env "
                 "NAME or set BARCA_ENV; require_env = true in barca.toml makes it required"
             )
 
@@ -106,7 +106,7 @@ def check_environment(settings: Settings, observer: Observer) -> None:
 def bare_ledger(settings: Settings) -> Iterator[Ledger]:
     """The ledger, with neither an export nor a backup at the end."""
     folder = f"{settings.state_path}/ledger"
-    with explained(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
+    with translate_errors(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
         yield ledger
 
 

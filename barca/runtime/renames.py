@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 
-from barca.config import Settings
 from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.planner.renames import Identity
-from barca.store.identities import Identities
-from barca.store.ledger import Ledger
-from barca.store.space.usage import Usage
+from barca.settings.config import Settings
+from barca.store.eviction.usage import Usage
+from barca.store.ledger.identities import Identities
+from barca.store.ledger.ledger import Ledger
 
 
 class Renames:
@@ -46,7 +46,7 @@ class Renames:
         if not in_use.isdisjoint(found.values()):
             self._postponed = found
         elif found:
-            from barca.store.renaming import rename
+            from barca.store.ledger.rename import rename
 
             rename(self._ledger, found)
             self._identities = Identities(self._ledger)

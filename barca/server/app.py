@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from barca import __version__
 from barca.errors import BarcaError, InfraError, UsageError
-from barca.server.access import Gate, Tokens
+from barca.server.auth import AuthMiddleware, Tokens
 from barca.server.metrics import Metrics
 from barca.server.refusals import Refusal
 from barca.server.routes import artifacts, control, ledger, metrics, questions, runs, schedule, ui
@@ -55,7 +55,7 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
         app.include_router(router)
     for kind in (BarcaError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_envelope)
-    app.add_middleware(Gate, tokens, service.settings.env)
+    app.add_middleware(AuthMiddleware, tokens, service.settings.env)
     described = app.openapi
 
     def with_token() -> dict[str, Any]:

@@ -7,7 +7,7 @@ running steps hold weight, so the line always moves. `runtime/dispatch/gate.py` 
 
 from typing import NamedTuple
 
-from barca.runtime.reports.wording import Document
+from barca.commands.reports.wording import Document
 
 
 class _Waiting(NamedTuple):

@@ -12,9 +12,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 
 from barca import __version__
+from barca.commands.metrics import MetricsQuery
+from barca.commands.reports.wording import Document
 from barca.errors import BarcaError
-from barca.runtime.questions.vitals import Vitals
-from barca.runtime.reports.wording import Document
 from barca.server.queue import Entry
 from barca.server.service import Service
 
@@ -110,7 +110,7 @@ class Metrics:
 
     async def _ask(self) -> None:
         try:
-            self._vitals = vitals = await self._service.ask(Vitals(files=self._service.options.files))
+            self._vitals = vitals = await self._service.ask(MetricsQuery(files=self._service.options.files))
         except BarcaError as error:
             if self._vitals != {}:
                 self._service.say(f"warning: the metrics cannot read the project: {error.message}")

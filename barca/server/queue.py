@@ -13,17 +13,17 @@ from enum import Enum, auto
 
 from msgspec import structs
 
+from barca.commands.maintenance import CloseRun
+from barca.commands.reports.wording import Document
+from barca.commands.updating import RunCommand
+from barca.daemon.calls import Call
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError, unexpected
-from barca.runtime.calls import Call
-from barca.runtime.questions.serving import CloseRun
-from barca.runtime.questions.updating import Update
-from barca.runtime.reports.wording import Document
-from barca.runtime.tickets import Ticket
-from barca.server.asking import Asker, follow
-from barca.server.book import Book, Order
+from barca.runtime.attempts import RunAttempt
 from barca.server.capacity import Capacity
-from barca.server.feeds import MAX_BYTES, Feed, run_finished
+from barca.server.event_stream import MAX_BYTES, EventStream, run_finished
+from barca.server.queue_store import QueuedRun, QueueStore
 from barca.server.refusals import Refusal
+from barca.server.runner_client import RunnerClient, follow
 
 MAX_QUEUED = 10_000
 MAX_CRASHES = 3
@@ -43,7 +43,7 @@ class Stop(Enum):
 class Entry:
     """A run that is queued or going. `progress` is its last `running` event."""
 
-    def __init__(self, order: Order, feed: Feed) -> None:
+    def __init__(self, order: QueuedRun, feed: EventStream) -> None:
         self.order, self.feed, self.run_id = order, feed, order.run_id
         self.call: Call | None = None
         self.stop: Stop | None = Stop.CANCEL if order.cancelled else None
@@ -58,7 +58,7 @@ Listener = Callable[[Entry, Document], None]
 
 class Queue:
     def __init__(
-        self, book: Book, asker: Asker, folder: str, max_runs: int, say: Callable[[str], None]
+        self, book: QueueStore, asker: RunnerClient, folder: str, max_runs: int, say: Callable[[str], None]
     ) -> None:
         self._book, self._asker, self._folder, self._say = book, asker, folder, say
         self.max_runs = max_runs
@@ -69,7 +69,7 @@ class Queue:
         self.paused_at: float | None = None
         self.draining = False
         self._closing: dict[str, Entry] = {}  # cancelled before they started
-        self._ended: dict[str, Feed] = {}
+        self._ended: dict[str, EventStream] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def resume(self) -> None:
@@ -78,7 +78,7 @@ class Queue:
         for order in self._book.orders():
             order.crashes += order.started
             order.started = False
-            self.pending[order.run_id] = Entry(order, Feed(self._folder))
+            self.pending[order.run_id] = Entry(order, EventStream(self._folder))
         for entry in [entry for entry in self.pending.values() if entry.stop]:
             self.cancel(entry)
         self._advance()
@@ -86,13 +86,13 @@ class Queue:
     def observe(self) -> None:
         """Show what another server's book holds now, and start nothing."""
         self.paused_at = self._book.fact("paused_at")
-        entries = [Entry(order, Feed(self._folder)) for order in self._book.orders()]
+        entries = [Entry(order, EventStream(self._folder)) for order in self._book.orders()]
         self.pending = {entry.run_id: entry for entry in entries if not entry.order.started}
         self.running = {entry.run_id: entry for entry in entries if entry.order.started}
 
     def submit(
         self,
-        update: Update,
+        update: RunCommand,
         nodes: list[str],
         *,
         agent: bool = False,
@@ -103,22 +103,22 @@ class Queue:
         """`timeout` has its seconds and its setting's name, and `tick` the schedule's id and the time."""
         if len(self.pending) >= MAX_QUEUED:
             raise Refusal(429, f"{MAX_QUEUED:,} runs are queued already", "Wait, or cancel some.")
-        ticket = Ticket(run_id=os.urandom(6).hex(), attempt=0)
+        ticket = RunAttempt(run_id=os.urandom(6).hex(), attempt=0)
         if tick:
             ticket = structs.replace(
                 ticket, triggered_by="schedule", schedule_id=tick[0], scheduled_at=tick[1]
             )
-        order = Order(update=update, ticket=ticket, nodes=nodes, queued_at=time.time(), agent=agent)
+        order = QueuedRun(update=update, ticket=ticket, nodes=nodes, queued_at=time.time(), agent=agent)
         order.timeout, order.timeout_source = timeout
         self._book.save(order, key)
-        entry = self.pending[order.run_id] = Entry(order, Feed(self._folder))
+        entry = self.pending[order.run_id] = Entry(order, EventStream(self._folder))
         self._advance()
         return entry
 
     def find(self, run_id: str) -> Entry | None:
         return self.running.get(run_id) or self.pending.get(run_id) or self._closing.get(run_id)
 
-    def feed(self, run_id: str) -> Feed | None:
+    def feed(self, run_id: str) -> EventStream | None:
         return entry.feed if (entry := self.find(run_id)) else self._ended.get(run_id)
 
     def cancel(self, entry: Entry) -> None:
@@ -248,7 +248,7 @@ class Queue:
         outcome = report or {"run_id": entry.run_id}
         return outcome | {"status": status or outcome["status"], "envelope": error.envelope()}
 
-    async def _close(self, order: Order, status: str | None, cause: str) -> str:
+    async def _close(self, order: QueuedRun, status: str | None, cause: str) -> str:
         question = CloseRun(ticket=order.ticket, request=order.update.request, error=cause, status=status)
         try:
             return str((await self._asker.ask(question))["status"])

@@ -8,18 +8,18 @@ from typing import Any
 
 from msgspec import Struct
 
-from barca.config import Settings
-from barca.errors import BarcaError, UsageError, some, unexpected
-from barca.planner.declaring.cron import Zone
-from barca.runtime.questions.serving import Upkeep
-from barca.runtime.reports.wording import Document
-from barca.server.asking import Asker
-from barca.server.book import Book
+from barca.commands.maintenance import Maintenance
+from barca.commands.reports.wording import Document
+from barca.errors import BarcaError, UsageError, join_truncated, unexpected
+from barca.planner.declarations.cron import Zone
 from barca.server.capacity import Capacity
 from barca.server.queue import Queue
+from barca.server.queue_store import QueueStore
 from barca.server.refusals import Refusal
-from barca.server.scheduler import Scheduler
+from barca.server.runner_client import RunnerClient
+from barca.server.scheduler.scheduler import Scheduler
 from barca.server.watching import watch
+from barca.settings.config import Settings
 
 UPKEEP_SECONDS = 60
 
@@ -45,13 +45,13 @@ class Service:
         self.settings, self.options, self.say = settings, options, say
         self.started_at = time.time()
         folder = settings.state_path
-        self.book = Book(f"{folder}/queue.db", options.read_only)
+        self.book = QueueStore(f"{folder}/queue.db", options.read_only)
         # An asker each, so that slow requests hold up neither a tick nor the end of a run.
-        self.ask = Asker(settings).ask
-        self.queue = Queue(self.book, Asker(settings), folder, options.max_runs, say)
+        self.ask = RunnerClient(settings).ask
+        self.queue = Queue(self.book, RunnerClient(settings), folder, options.max_runs, say)
         if total := options.capacity[0]:
             self.queue.capacity = Capacity(total, options.capacity[1])
-        self.scheduler = Scheduler(settings, options, Asker(settings), self.queue, say)
+        self.scheduler = Scheduler(settings, options, RunnerClient(settings), self.queue, say)
         self.cache: Document = {"size_bytes": None, "limit_bytes": None}
         self._jobs: set[asyncio.Task[None]] = set()
 
@@ -88,7 +88,7 @@ class Service:
             if not any(f"{path}/".startswith(f"{each.rstrip('/')}/") for each in served):
                 raise UsageError(
                     f"{file!r} is not among the server's files",
-                    f"Leave it out, or name one in: {some(self.options.files or ['its project'])}.",
+                    f"Leave it out, or name one in: {join_truncated(self.options.files or ['its project'])}.",
                 )
         return files or self.options.files
 
@@ -98,7 +98,7 @@ class Service:
                 self.say(event["line"].removeprefix("[barca] "))
 
         try:
-            self.cache = await self.ask(Upkeep(last=last), hear)
+            self.cache = await self.ask(Maintenance(last=last), hear)
         except BarcaError as error:
             self.say(f"warning: the size limit and the backup were not seen to: {error.message}")
 

@@ -10,17 +10,17 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import uvicorn
 
-from barca.config import Settings
+from barca.commands.history import History
+from barca.daemon import control
 from barca.errors import InfraError, StepFailed
-from barca.formats import count
-from barca.runtime.engine import control
-from barca.runtime.questions.past import History
-from barca.server.access import Tokens
 from barca.server.app import make_app
-from barca.server.home import Home
+from barca.server.auth import Tokens
 from barca.server.queue import Listener, Stop
 from barca.server.service import Options, Service
-from barca.store.database import explained
+from barca.server.state_dir import StateDir
+from barca.settings.config import Settings
+from barca.store.ledger.database import translate_errors
+from barca.text.formats import count
 
 _CONNECTIONS_SECONDS = 2
 _BACKUP_SECONDS = 20
@@ -36,8 +36,8 @@ class _Http(uvicorn.Server):
 def serve(settings: Settings, options: Options, say: Callable[[str], None], show: Listener) -> int:
     """Returns the exit code."""
     with ExitStack() as stack:
-        home = stack.enter_context(Home(settings))
-        with explained(f"{settings.root}/.barca"):
+        home = stack.enter_context(StateDir(settings))
+        with translate_errors(f"{settings.root}/.barca"):
             if not options.read_only:
                 home.take()
             elif not settings.environ.get("BARCA_TOKEN", "").strip():
@@ -52,7 +52,7 @@ def serve(settings: Settings, options: Options, say: Callable[[str], None], show
         return asyncio.run(_serve(service, home, tokens, listening))
 
 
-async def _serve(service: Service, home: Home, tokens: Tokens, listening: socket.socket) -> int:
+async def _serve(service: Service, home: StateDir, tokens: Tokens, listening: socket.socket) -> int:
     settings, queue, say = service.settings, service.queue, service.say
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):

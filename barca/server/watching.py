@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from barca.config import Settings
 from barca.errors import UsageError
-from barca.planner.declaring.discovery import find_files
+from barca.planner.declarations.discovery import find_files
+from barca.settings.config import Settings
 
 POLL_SECONDS = 1
 

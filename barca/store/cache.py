@@ -1,23 +1,23 @@
-"""The planner's view of the ledger and the artifacts: see `barca.planner.known.Known`."""
+"""The planner's view of the ledger and the artifacts: see `barca.planner.cache_reader.CacheReader`."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from barca.errors import UsageError
-from barca.planner.changes import Evidence
-from barca.planner.evidence import Digests, Fingerprints
+from barca.planner.cache_reader import Listing, Need
+from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, checked_keys
-from barca.planner.known import Listing, Need
+from barca.planner.node_state import NodeState
 from barca.planner.nodes import Expression, Node
+from barca.planner.observed import Digests, Fingerprints
+from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, Record
-from barca.planner.sheet import Sheet
-from barca.planner.tables import Table
 from barca.store import artifacts, values
-from barca.store.ledger import Ledger
-from barca.store.plain import NotPlain, loads_plain
-from barca.store.sheets import drop_sheet, load_sheet, save_sheet
-from barca.store.space.usage import Usage
+from barca.store.eviction.usage import Usage
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.partition_indexes import drop_sheet, load_sheet, save_sheet
+from barca.store.safe_pickle import NotPlain, loads_plain
 
 if TYPE_CHECKING:
     from barca.store.remote.read_through import ReadThrough
@@ -43,7 +43,7 @@ class Cache:
         self._replica: Replica | None = None
         self._overruled: set[str] = set()  # checks that, since the last commit, failed where they had passed
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
-        self.evidence = Evidence(self.fingerprints, ledger.reads, ledger.written_files)
+        self.evidence = ChangeDetector(self.fingerprints, ledger.reads, ledger.written_files)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
         self.reads, self.definition, self.failures = ledger.reads, ledger.definition, ledger.failures
         self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
@@ -74,7 +74,7 @@ class Cache:
     def digests(self) -> Digests:
         return self.ledger.digests()
 
-    def sheet(self, node: str, basis: str, keys: Keys) -> Sheet | None:
+    def sheet(self, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
         return load_sheet(self.ledger, node, self._basis(basis), keys)
 
     def _basis(self, basis: str) -> str:
@@ -115,7 +115,7 @@ class Cache:
         contents = list(value.values())
         return Listing(keys, contents, values.versions(contents))
 
-    def commit(self, sheets: list[tuple[Table, str]] | None = None) -> None:
+    def commit(self, sheets: list[tuple[NodeState, str]] | None = None) -> None:
         self.ledger.new_digests |= self.fingerprints.learned
         self.ledger.written_files.commit()
         with self.ledger.writing() as transaction:

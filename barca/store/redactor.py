@@ -16,7 +16,7 @@ from urllib.parse import quote, quote_plus, unquote
 from barca.planner import variables
 from barca.planner.records import Failure
 from barca.planner.snapshot import Snapshot
-from barca.redaction import REDACTED, URL_USER
+from barca.text.redaction import REDACTED, URL_USER
 
 _URL_USER = re.compile(URL_USER)
 _IN_QUERY = "token access_token auth_token key api_key apikey sig signature".split()

@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from barca.config import Settings
 from barca.errors import InfraError
-from barca.file_locks import is_locked
+from barca.settings.config import Settings
+from barca.system.file_locks import is_locked
 
 
 class JobState(msgspec.Struct, omit_defaults=True):

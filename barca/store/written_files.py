@@ -2,7 +2,7 @@
 
 It is an LMDB database of its own in `.barca/written`, made when a step first leaves a file. It is in no
 backup, since it describes this disk: without it, a step whose file has changed simply runs again.
-`barca.planner.outputs` has the rules.
+`barca.planner.written_files` has the rules.
 """
 
 import os
@@ -13,11 +13,11 @@ from typing import TypeVar
 import lmdb
 from msgspec import msgpack
 
-from barca.planner import evidence, paths
+from barca.planner import observed, paths
 from barca.planner.hashing import digest
-from barca.planner.outputs import History, Span, Write
 from barca.planner.records import Reads
-from barca.store.database import open_environment
+from barca.planner.written_files import History, Span, Write
+from barca.store.ledger.database import open_environment
 
 T = TypeVar("T")
 
@@ -66,9 +66,9 @@ class WrittenFiles:
 
     def _files_in(self, reads: list[Reads]) -> Iterable[str]:
         for kind, name in {(kind, name) for each in reads for kind, name, _ in each.items}:
-            if kind in (evidence.GLOB, evidence.NAMES):
+            if kind in (observed.GLOB, observed.NAMES):
                 yield from paths.matches(self._root, name)
-            elif kind in (evidence.FILE, evidence.DOTENV, evidence.CODE):
+            elif kind in (observed.FILE, observed.DOTENV, observed.CODE):
                 yield name
 
     def _get(self, key: str, kind: type[T]) -> T | None:

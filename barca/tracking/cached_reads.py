@@ -17,9 +17,9 @@ from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from barca.planner.code.reach import Code, Place
+from barca.planner.analysis.reach import Code, Place
 from barca.planner.snapshot import Snapshot
-from barca.process_tree import descendants
+from barca.system.process_tree import descendants
 from barca.tracking.hooks import report
 
 _HOLD_NOTHING = (str, bytes, int, float, PurePath, ModuleType, type(None))

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import barca
-from barca.planner import evidence, outputs, paths
-from barca.planner.code.packages import is_installed_path
-from barca.planner.evidence import FILE, OUTPUT, UNKNOWN, Fingerprints, Item, State
+from barca.planner import observed, paths, written_files
+from barca.planner.analysis.packages import is_installed_path
+from barca.planner.observed import FILE, OUTPUT, UNKNOWN, Fingerprints, Item, State
 from barca.planner.paths import IGNORED_FOLDERS, JOURNALS
 from barca.planner.snapshot import Snapshot
 from barca.tracking.hooks import report
@@ -24,7 +24,7 @@ from barca.tracking.hooks import report
 _CURRENT_COMMIT = re.compile(r"(^|/)\.git/(worktrees/[^/]+/)?(HEAD|packed-refs|refs/(heads|tags)/.+)$")
 _WORKING_FILES = ("-shm", "-journal")
 """What SQLite keeps beside a database only while it is using it."""
-_LISTINGS = (evidence.FOLDER, evidence.GLOB, evidence.NAMES, evidence.TREE)
+_LISTINGS = (observed.FOLDER, observed.GLOB, observed.NAMES, observed.TREE)
 _MAX_NAMES_LOOKED_FOR = 100
 _CLOCK_TICK = 0.02
 _ENVIRONMENT = os.path.join(os.path.realpath(sys.prefix), "")
@@ -174,7 +174,7 @@ class StepFiles:
     def is_output(self, item: Item) -> bool:
         kind, name = item
         if kind not in _LISTINGS and (
-            name in self.written or (kind == evidence.PATH and name in self.folders)
+            name in self.written or (kind == observed.PATH and name in self.folders)
         ):
             return True
         if kind in _LISTINGS and (folder := name.removesuffix("/**")) in self.written:
@@ -202,7 +202,7 @@ class StepFiles:
 
     def writes(
         self, writer: str, is_named: Callable[[str, bool], bool], needs_all: bool, skipped: set[str]
-    ) -> Iterator[tuple[outputs.Write, str]]:
+    ) -> Iterator[tuple[written_files.Write, str]]:
         """Each file that the step has left, with its role.
 
         `is_named(text, whole)` says whether the result has this text, or a string that ends in it.
@@ -222,10 +222,16 @@ class StepFiles:
             before, started = self.written[name]
             if before or paths.database_of(name) in present or name in present:
                 is_needed = needs_all or name in self._read or paths.database_of(name) in self.databases
-                role = outputs.NAMED if name in named else outputs.NEEDED if is_needed else outputs.INCIDENTAL
+                role = (
+                    written_files.NAMED
+                    if name in named
+                    else written_files.NEEDED
+                    if is_needed
+                    else written_files.INCIDENTAL
+                )
                 replaces = bool(before) and (name not in self._extended or not state[name])
-                span = outputs.Span(started, ended, before, state[name], left)
-                yield outputs.Write(name, writer, span, replaces and not name.endswith(JOURNALS)), role
+                span = written_files.Span(started, ended, before, state[name], left)
+                yield written_files.Write(name, writer, span, replaces and not name.endswith(JOURNALS)), role
 
     def _add_files_in(self, name: str, since: float) -> None:
         """Those that were moved there with their folder, or that a library wrote there itself."""

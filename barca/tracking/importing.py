@@ -16,8 +16,8 @@ from types import CodeType, FrameType, ModuleType
 
 import barca
 from barca import branches
-from barca.planner.code.packages import count_as_installed, installed, is_installed_path
-from barca.planner.code.source import source_text
+from barca.planner.analysis.packages import count_as_installed, installed, is_installed_path
+from barca.planner.analysis.source import source_text
 from barca.planner.snapshot import Snapshot
 from barca.tracking.finding import Finder
 

@@ -6,8 +6,8 @@ Each holder's reads form a chain, so that they are recorded once however many st
 import time
 from collections.abc import Callable
 
-from barca.planner import evidence
-from barca.planner.evidence import CODE, FILE, GLOB, UNKNOWN, Fingerprints, Item
+from barca.planner import observed
+from barca.planner.observed import CODE, FILE, GLOB, UNKNOWN, Fingerprints, Item
 from barca.planner.records import Reads
 
 _RECHECK_SPACING = 10
@@ -29,9 +29,9 @@ class ReadIds:
         outside = [item for item in items if item[1][:1] == "/"]
         # A machine that lacks a path may do without it, but has its own copy of the user's packages.
         if outside and not any(kind == CODE or name.startswith(self._first_party) for kind, name in outside):
-            listed.append((*evidence.ORIGIN, self._origin()))
+            listed.append((*observed.ORIGIN, self._origin()))
         reads = Reads(tuple(sorted(listed)), earlier)
-        identity = evidence.reads_id(reads)
+        identity = observed.reads_id(reads)
         if identity not in self._sent:
             self._sent.add(identity)
             self.unsent[identity] = reads

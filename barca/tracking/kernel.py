@@ -14,7 +14,7 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
-from barca.planner.code.reach import Code
+from barca.planner.analysis.reach import Code
 from barca.tracking import hooks, listening
 from barca.tracking.cached_reads import Holders, Suspect, process_holder
 from barca.tracking.file_access import WatchedPaths

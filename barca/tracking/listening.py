@@ -20,7 +20,7 @@ from itertools import zip_longest
 from typing import Any
 from zlib import crc32
 
-from barca.planner.evidence import signature
+from barca.planner.observed import signature
 from barca.tracking import syscalls
 from barca.tracking.syscalls import (
     AT_FDCWD,

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from barca.planner.evidence import FILE, GLOB, LARGE_FILE, TREE, Digests, Fingerprints, Item, State
+from barca.planner.observed import FILE, GLOB, LARGE_FILE, TREE, Digests, Fingerprints, Item, State
 from barca.tracking import syscalls
 from barca.tracking.listening import READ, Access, Listener, Shared
 

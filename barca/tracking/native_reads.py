@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 
 from barca.planner import paths
-from barca.planner.evidence import CODE, DOTENV, FILE, FOLDER, GLOB, NAMES, PATH, TIME, UNKNOWN, Item
+from barca.planner.observed import CODE, DOTENV, FILE, FOLDER, GLOB, NAMES, PATH, TIME, UNKNOWN, Item
 from barca.tracking.file_access import StepFiles
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Protocol
 
-from barca.planner import evidence, paths, variables
-from barca.planner.code.reach import Code
-from barca.planner.covering import Cover
-from barca.planner.evidence import CODE, FILE, GLOB, PACKAGE, VARIABLE, Digests, Fingerprints, Item, State
+from barca.planner import observed, paths, variables
+from barca.planner.analysis.reach import Code
 from barca.planner.hashing import bytes_digest
+from barca.planner.observed import CODE, FILE, GLOB, PACKAGE, VARIABLE, Digests, Fingerprints, Item, State
+from barca.planner.sensor_coverage import Cover
 from barca.planner.snapshot import Snapshot
 from barca.tracking import hooks, importing, listening, monitor
 from barca.tracking.cached_reads import UNPLANNED, Holder, Holders, Suspect
@@ -24,8 +24,8 @@ from barca.tracking.native_reads import NativeReads
 
 _PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
 _BARCA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_MISSED = next(iter(evidence.MISSED))
-_WHOLE_PROJECT = (evidence.TREE, "")
+_MISSED = next(iter(observed.MISSED))
+_WHOLE_PROJECT = (observed.TREE, "")
 
 # Hints: what they amount to depends on the step that inherits them.
 COPIED: Item = ("copied the environment", "")
@@ -173,30 +173,30 @@ class Recorder:
                 self._note(*item)
 
     def listed(self, path: str) -> None:
-        self._note_path(evidence.FOLDER, path)
+        self._note_path(observed.FOLDER, path)
 
     def scanned(self, path: str) -> None:
         self.listed(path)
         if self._name(path) and os.path.isdir(path):
             for entry in os.scandir(path):
-                self._note_path(evidence.TIME if entry.is_file() else evidence.PATH, entry.path)
+                self._note_path(observed.TIME if entry.is_file() else observed.PATH, entry.path)
 
     def probed(self, path: str) -> None:
         if (name := self._name(path)) and not self._places.is_on_the_way(name):
             self._places.follow(name)
-            self._note(evidence.PATH, name)
+            self._note(observed.PATH, name)
 
     def sized(self, path: str) -> None:
-        self._note_path(evidence.SIZE, path)
+        self._note_path(observed.SIZE, path)
 
     def dated(self, path: str) -> None:
-        self._note_path(evidence.TIME, path)
+        self._note_path(observed.TIME, path)
 
     def matched(self, pattern: str) -> None:
         self._note_path(GLOB, self._absolute(pattern))
 
     def globbed(self, pattern: str) -> None:
-        self._note_path(evidence.NAMES, self._absolute(pattern))
+        self._note_path(observed.NAMES, self._absolute(pattern))
 
     def may_match(self, pattern: str) -> None:
         if name := self._name(self._absolute(pattern)):
@@ -221,8 +221,8 @@ class Recorder:
     ) -> None:
         self._files.see_read(name)
         if variables.is_dotenv(name):
-            self._dotenv_files.add((evidence.DOTENV, name))
-            self._note(evidence.DOTENV, name, cause)
+            self._dotenv_files.add((observed.DOTENV, name))
+            self._note(observed.DOTENV, name, cause)
             return
         self._note(FILE, name, cause, None if signature is None else {name: signature}, take)
         for journal in files_of(name)[1:] if name.endswith(paths.DATABASES) else ():
@@ -231,7 +231,7 @@ class Recorder:
     def _take_if_small(self, kind: str, name: str) -> str | None:
         """Python is about to open and close this file anyway, so reading it here costs it no lock."""
         size = self._here.signature(name).partition(":")[0]
-        return self._here.take(kind, name) if int(size or 0) < evidence.LARGE_FILE else None
+        return self._here.take(kind, name) if int(size or 0) < observed.LARGE_FILE else None
 
     # Files that are written
 
@@ -336,11 +336,11 @@ class Recorder:
             elif action == listening.UPDATE:
                 self._opened(name, paths.is_database(name), cause, Opening(signature, when))
             elif action == listening.LIST:
-                self._note(evidence.FOLDER, name, cause, evidence.folder_state(name, state))
+                self._note(observed.FOLDER, name, cause, observed.folder_state(name, state))
             elif action == listening.IMPORT_LIST:
                 start = "" if name == "." else glob.escape(name) + "/"
                 for pattern in ("*.py", "*/__init__.py"):
-                    self._note(evidence.NAMES, start + pattern, cause)
+                    self._note(observed.NAMES, start + pattern, cause)
             elif action == listening.POOL_IMPORT and self._is_planned(path):
                 pass
             elif action in (listening.READ, listening.POOL_IMPORT) and state in (signature, ""):
@@ -348,12 +348,12 @@ class Recorder:
                 if in_a_child and is_file and not paths.is_table(name):
                     self._note(BY_CHILD, name, cause)
             elif action == listening.STAT and signature:  # which gives the caller the size and the times
-                self._note(evidence.TIME, name, cause, {name: signature})
+                self._note(observed.TIME, name, cause, {name: signature})
             elif not (self._places.is_on_the_way(name) or name.endswith(paths.JOURNALS)):
                 self._places.follow(name)
-                now = self._here.state(evidence.PATH, name)
-                has_changed = bool(state) == now[name].startswith(evidence.ABSENT)
-                self._note(evidence.PATH, name, cause, {name: ""} if has_changed else now)
+                now = self._here.state(observed.PATH, name)
+                has_changed = bool(state) == now[name].startswith(observed.ABSENT)
+                self._note(observed.PATH, name, cause, {name: ""} if has_changed else now)
         finally:
             self._native.reporting = self._native.from_hooks
 
@@ -367,7 +367,7 @@ class Recorder:
     def _imported_by_a_child(self, path: str, cause: Cause) -> None:
         folder, entry = os.path.split(path)
         if folder not in sys.path:  # another environment, whose entries have the packages' versions
-            self._note(evidence.NAMES, glob.escape(folder.removeprefix(self._places.root)) + "/*-info", cause)
+            self._note(observed.NAMES, glob.escape(folder.removeprefix(self._places.root)) + "/*-info", cause)
         elif (entry.isidentifier() or entry.endswith((".py", ".so"))) and entry[0] != "_":
             for item in filter(None, [self._package(entry)]):
                 self._note(*item, cause)
@@ -397,12 +397,12 @@ class Recorder:
             self._kernel.collect()
         suspects, is_import = cause or self._holders.on_stack(spec.code)
         self._is_used = True
-        if kind in evidence.ON_DISK:
+        if kind in observed.ON_DISK:
             self._native.reporting.add(item)
             # These need no fingerprint, which spares reading a large file twice, unless a holder keeps them.
             is_spared = spec.cover.has(kind, name) or self._files.is_output(item)
             if not is_spared or any(isinstance(each, Holder) for each in suspects):
-                is_cheap = cause is None and kind not in (*evidence.CONTENTS, evidence.TREE)
+                is_cheap = cause is None and kind not in (*observed.CONTENTS, observed.TREE)
                 self._files.see(item, state, self._here.take if is_cheap else take)
         if not is_import:
             self._own.add(item)

@@ -8,8 +8,8 @@ from bisect import bisect_right
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from barca.planner.code.packages import installed
-from barca.planner.code.reach import Code
+from barca.planner.analysis.packages import installed
+from barca.planner.analysis.reach import Code
 from barca.planner.snapshot import Snapshot, SourceFile
 
 if TYPE_CHECKING:

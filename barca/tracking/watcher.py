@@ -7,10 +7,10 @@ what it read itself, and on what the holders that serve it read earlier in this 
 import os
 from collections.abc import Iterable
 
-from barca.planner import evidence, outputs, variables
-from barca.planner.code.reach import Code
-from barca.planner.evidence import CODE, FILE, PACKAGE, UNKNOWN, VARIABLE, Digests, Item
+from barca.planner import observed, variables, written_files
+from barca.planner.analysis.reach import Code
 from barca.planner.hashing import digest
+from barca.planner.observed import CODE, FILE, PACKAGE, UNKNOWN, VARIABLE, Digests, Item
 from barca.planner.snapshot import Snapshot
 from barca.store.values import Packed
 from barca.tracking import hooks, kernel
@@ -41,7 +41,7 @@ class Watcher(Recorder):
         """`own_folders` are those that Barca or Ray use while a step runs."""
         super().__init__(snapshot, environ, digests, own_folders)
         self.ids = ReadIds(self._origin, self._places.first_party)
-        self.writes: list[outputs.Write] = []  # of the last step
+        self.writes: list[written_files.Write] = []  # of the last step
         self._held: dict[Holder, HeldReads] = {}
         self._traits, self._package_changes = NodeTraits(snapshot), PackageChanges(snapshot)
         self._results: list[Packed] = []
@@ -106,14 +106,14 @@ class Watcher(Recorder):
             return ids if any(ids) else ()
         except Exception:
             self.missed()
-            return (self.ids.of(evidence.MISSED),)
+            return (self.ids.of(observed.MISSED),)
         finally:
             self._spec = None
             self._kernel.end()
             self._results.clear()
 
     def _origin(self) -> str:
-        return self._here.take(*evidence.ORIGIN)
+        return self._here.take(*observed.ORIGIN)
 
     def _may_use_unhooked_code(self, spec: Watched) -> bool:
         """Where the kernel cannot watch, a step that uses no package is spared another's native library."""
@@ -123,11 +123,11 @@ class Watcher(Recorder):
 
     @property
     def _is_watched_coarsely(self) -> bool:
-        return (evidence.TREE, "") in self._own
+        return (observed.TREE, "") in self._own
 
     def _implied(self, spec: Watched) -> dict[Item, str]:
         """What counts although nothing was seen to be read."""
-        traits, found = self._traits.of(spec), dict(evidence.MISSED) if self._missed else {}
+        traits, found = self._traits.of(spec), dict(observed.MISSED) if self._missed else {}
         if traits.uses_local_time:
             found[_TIME_ZONE] = self._here.take(*_TIME_ZONE)
         if traits.packages:
@@ -135,7 +135,7 @@ class Watcher(Recorder):
             found |= dict.fromkeys(((PACKAGE, name) for name in changed), UNKNOWN)
         for result in self._results if spec.kind == "asset" else ():
             if result.has_path(self._snapshot.root):
-                found[evidence.ROOT] = self._snapshot.root
+                found[observed.ROOT] = self._snapshot.root
                 break
         return found
 
@@ -161,7 +161,7 @@ class Watcher(Recorder):
             {
                 item
                 for name in files.written
-                for kind in evidence.ON_DISK
+                for kind in observed.ON_DISK
                 if files.is_output(item := (kind, name))
             }
             if self._held
@@ -199,7 +199,7 @@ class Watcher(Recorder):
         returns_nothing = all(result.data == b"null" for result in results)
         for write, role in self._files.writes(writer, is_named, returns_nothing, self._written_by_import):
             self.writes.append(write)
-            found[evidence.OUTPUT, write.name] = str(outputs.Output(role, writer, write.span.left))
+            found[observed.OUTPUT, write.name] = str(written_files.Output(role, writer, write.span.left))
         return found
 
     def _inputs(self, items: Iterable[Item]) -> dict[Item, str]:
@@ -207,12 +207,12 @@ class Watcher(Recorder):
         on_disk, found = [], {}
         for item in items:
             kind, name = item
-            if kind in evidence.ON_DISK:
+            if kind in observed.ON_DISK:
                 if not self._files.is_output(item):
                     on_disk.append(item)
             elif kind == CODE:
                 found[item] = self._loaded[os.path.join(self._places.root, name)]
-            elif item in evidence.MISSED:
+            elif item in observed.MISSED:
                 found[item] = UNKNOWN
             else:
                 found[item] = self._here.take(kind, name)
@@ -248,7 +248,7 @@ class Watcher(Recorder):
         if COPIED not in hints:
             return [(VARIABLE, name) for name in names]
         names += self.fingerprints.variables_in([name for kind, name in reads if kind == FILE], False)
-        return [(evidence.ENVIRONMENT, variables.vocabulary(code.words)), *((VARIABLE, n) for n in names)]
+        return [(observed.ENVIRONMENT, variables.vocabulary(code.words)), *((VARIABLE, n) for n in names)]
 
     def _variables(self, items: Iterable[Item]) -> dict[Item, str]:
         return {item: self._here.take(*item) for item in items}

@@ -3,14 +3,14 @@
 from random import Random
 
 import pytest
-from simulation import World
-from sources import graph_of, write
+from support.simulation import World
+from support.sources import graph_of, write
 
-from barca.config import load_settings
 from barca.errors import UsageError
 from barca.planner.graph import Graph
-from barca.planner.verdicts import verdicts
-from barca.runtime.tickets import Ticket
+from barca.planner.node_status import node_statuses
+from barca.runtime.attempts import RunAttempt
+from barca.settings.config import load_settings
 
 KEYED = """
 @sensor(freshness=Schedule("0 * * * *"))
@@ -53,7 +53,7 @@ def failed(done):
 
 def preview(world, **request):
     looking = world.run({}, dry_run=True, **request)
-    found = verdicts(looking.plan)
+    found = node_statuses(looking.plan)
     looking.close()
     return {
         node.partition(":")[2]: (each.unknown or each.action, each.will_run) for node, each in found.items()
@@ -105,8 +105,8 @@ def test_so_it_does_when_its_run_is_cut_off(world):
 def test_a_warning_from_before_a_restart_does_not_fail_the_resumed_run(world):
     world.write("@asset\ndef rows(): pass\n@check(rows, blocking=False)\ndef few(n): pass")
     functions = {"rows": lambda: 20, "few": lambda n: None}
-    world.run(functions, ticket=Ticket(run_id="r")).kill_after("few", Random(0))
-    done = world.run(functions, ticket=Ticket(run_id="r", attempt=2)).finish(Random(0))
+    world.run(functions, ticket=RunAttempt(run_id="r")).kill_after("few", Random(0))
+    done = world.run(functions, ticket=RunAttempt(run_id="r", attempt=2)).finish(Random(0))
     assert done.project.cache.ledger.current_run.status == "success"
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from barca.planner.declaring.cron import last_fire, next_fire
+from barca.planner.declarations.cron import last_fire, next_fire
 
 HOUR, DAY = 3600, 86400
 NEW_YORK = ZoneInfo("America/New_York")

@@ -3,7 +3,7 @@
 from random import Random
 
 import pytest
-from simulation import World
+from support.simulation import World
 
 SOURCE = """
 @asset()

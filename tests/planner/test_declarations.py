@@ -1,7 +1,7 @@
 """Decorators are read as Python would read them, or refused with a place and a fix."""
 
 import pytest
-from sources import graph_of
+from support.sources import graph_of
 
 from barca.errors import UsageError
 from barca.planner.nodes import Expression, Mode

@@ -1,7 +1,7 @@
 """Finding a project's files, and wiring nodes across them."""
 
 import pytest
-from sources import graph_of, read, write
+from support.sources import graph_of, read, write
 
 from barca.errors import UsageError
 

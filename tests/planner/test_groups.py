@@ -1,12 +1,12 @@
 """`group()`: read from source, checked, and of no account to the cache."""
 
 import pytest
-from sources import graph_of, write
+from support.sources import graph_of, write
 
-from barca.config import load_settings
+from barca.commands.reports.lineage import groups_report
 from barca.errors import UsageError
 from barca.planner.graph import Graph
-from barca.runtime.reports.lineage import groups_report
+from barca.settings.config import load_settings
 
 NODES = "@asset\ndef a(): return 1\n@asset(inputs={'a': a})\ndef b(a): return a\n"
 INNER = "inner = group('Inner', members=[a], output=a)\n"

@@ -21,10 +21,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
-from simulation import World
+from support.simulation import World
 
-from barca.planner import sheet
-from barca.planner.verdicts import verdicts
+from barca.planner import partition_index
+from barca.planner.node_status import node_statuses
 
 SOURCE = """
 @sensor()
@@ -172,7 +172,7 @@ class Ticks(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.patches = pytest.MonkeyPatch()
-        self.patches.setattr(sheet, "PAGE", 2)
+        self.patches.setattr(partition_index, "PAGE", 2)
         self.world = World(Path(tempfile.mkdtemp()), self.patches)
         self.versions, self.earlier, self.weather = {}, [{}], 0
         self.code = dict.fromkeys(ABOVE, 0)
@@ -285,7 +285,7 @@ class Ticks(RuleBasedStateMachine):
         self.tick("versions", random)  # a preview assumes the sensor's last value
         command = Command(self, target, **options)
         preview = command.start(dry_run=True)
-        found = {node.partition(":")[2]: verdict for node, verdict in verdicts(preview.plan).items()}
+        found = {node.partition(":")[2]: verdict for node, verdict in node_statuses(preview.plan).items()}
         preview.close()
         command.run.finish(random)
         command.remember()

@@ -9,7 +9,7 @@ from barca.errors import UsageError
 from barca.periods import period_keys
 from barca.planner import keys as keys_module
 from barca.planner.keys import Keys, checked_keys
-from barca.store.plain import NotPlain, loads_plain
+from barca.store.safe_pickle import NotPlain, loads_plain
 
 
 def labels(keys):

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from sources import read, result, step, write
+from support.sources import read, result, step, write
 
 from barca.planner.causes import changed_parts
 

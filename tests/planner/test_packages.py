@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from sources import hashed
+from support.sources import hashed
 
 PIPELINE = "import shop\n@asset()\ndef v(): return shop.N\n"
 

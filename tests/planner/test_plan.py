@@ -5,11 +5,11 @@ from collections import Counter
 from random import Random
 
 import pytest
-from simulation import World
+from support.simulation import World
 
 from barca.errors import UsageError
-from barca.planner import hashing, sheet
-from barca.store.ledger import Ledger
+from barca.planner import hashing, partition_index
+from barca.store.ledger.ledger import Ledger
 
 KEYED = """
 @sensor()
@@ -42,7 +42,7 @@ def tick(world, versions, **request):
 
 
 def test_a_tick_hashes_looks_up_and_writes_only_what_changed(world, monkeypatch):
-    monkeypatch.setattr(sheet, "PAGE", 10)
+    monkeypatch.setattr(partition_index, "PAGE", 10)
     world.write(KEYED)
     versions = dict.fromkeys(range(200), 1)
     tick(world, versions)
@@ -60,7 +60,7 @@ def test_a_tick_hashes_looks_up_and_writes_only_what_changed(world, monkeypatch)
     counted(hashing, "run_hash", lambda _, key, __: None if key == "()" else "hashed")
     counted(Ledger, "candidates", lambda _, __, key: "looked up" if key else None)
     counted(Ledger, "add", lambda _, record, __: "recorded" if record.key else None)
-    counted(sheet.Sheet, "page", lambda page, _: "pages" if len(page.ids) > 1 else None)
+    counted(partition_index.PartitionIndex, "page", lambda page, _: "pages" if len(page.ids) > 1 else None)
 
     def cost(versions):
         counts.clear()

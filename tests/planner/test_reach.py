@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from sources import compiles, hashed, read, result, step, write
+from support.sources import compiles, hashed, read, result, step, write
 
 import barca
 

@@ -1,7 +1,7 @@
 """Large programs are read without recursion, and impossible ones are refused before they are built."""
 
 import pytest
-from sources import graph_of
+from support.sources import graph_of
 
 from barca.errors import UsageError
 

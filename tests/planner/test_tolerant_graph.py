@@ -1,11 +1,11 @@
 """The server's graph, in which a broken file or node takes out only itself and its dependents."""
 
 import pytest
-from sources import read, write
+from support.sources import read, write
 
-from barca.config import load_settings
 from barca.errors import UsageError
 from barca.planner.graph import Graph
+from barca.settings.config import load_settings
 
 READERS = """
 @asset()

@@ -1,7 +1,7 @@
 """Code that changes a step's result although no name in the step leads to it."""
 
 import pytest
-from sources import hashed, result, step
+from support.sources import hashed, result, step
 
 FUTURE = "<<|from __future__ import annotations>>\n"
 IDS = "import itertools\nids = itertools.count()\n"

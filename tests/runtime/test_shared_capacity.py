@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from barca.runtime.dispatch.flights import Flight
-from barca.runtime.dispatch.gate import Gate
+from barca.runtime.dispatch.capacity_client import CapacityClient
+from barca.runtime.dispatch.running_task import RunningTask
 from barca.server.capacity import Capacity
 
 
@@ -21,10 +21,10 @@ class Runs:
         """Whether the run's next step, of this weight, can start."""
         if run not in self._gates:
             self._sockets[run], theirs = map(self._stack.enter_context, socket.socketpair())
-            self._gates[run], self.flights[run] = Gate(theirs, self.capacity.total), []
+            self._gates[run], self.flights[run] = CapacityClient(theirs, self.capacity.total), []
         call = [SimpleNamespace(id=run, table=SimpleNamespace(node=SimpleNamespace(weight=weight, needs=())))]
         if admitted := self._turn(run, call) or self._turn(run, call):
-            self.flights[run].append(Flight([call], weight, 0, 0))
+            self.flights[run].append(RunningTask([call], weight, 0, 0))
         return admitted
 
     def finishes(self, run):

@@ -7,7 +7,7 @@ import socket
 import stat
 
 import pytest
-from harness import TOKEN, Project, until
+from support.harness import TOKEN, Project, until
 
 PIPELINE = """
 @asset()
@@ -179,7 +179,7 @@ def test_a_chosen_token_stays_out_of_the_log_and_of_health(served):
         ("POST", "/runs", {"command": "get", "files": ["../outside"]}, 400),
         ("POST", "/runs", {"command": "get", "files": ["a\0.py"]}, 400),
         ("POST", "/runs", {"command": "get", "partition": "colour=red"}, 400),
-        ("POST", "/questions/Update", {"request": {"command": "run", "targets": ["ping"]}}, 400),
+        ("POST", "/questions/RunCommand", {"request": {"command": "run", "targets": ["ping"]}}, 400),
         ("POST", "/questions/Upkeep", {}, 404),
         ("POST", "/questions/History", {"limit": -1}, 400),
         ("GET", "/runs?limit=many", None, 400),

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from harness import TOKEN, Project, alive, until
+from support.harness import TOKEN, Project, alive, until
 
-from barca.runtime.to_server.bookmark import Bookmark
+from barca.client.resume_token import ResumeToken
 
 PIPELINE = """
 @task()
@@ -159,7 +159,7 @@ def test_a_client_outlasts_a_restart_that_takes_the_engine_too(lone_project):
 
 def test_a_report_that_was_cut_off_is_not_printed_twice(served, tmp_path):
     project, server = served
-    bookmark = Bookmark(path := str(tmp_path / "bookmark"))
+    bookmark = ResumeToken(path := str(tmp_path / "bookmark"))
     bookmark.run_id, bookmark.ended = "abc", True
     bookmark.save()
     error = project.error("run", "ping", "--server", server.url, BARCA_ENGINE="off", _BARCA_BOOKMARK=path)

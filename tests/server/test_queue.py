@@ -6,13 +6,13 @@ import socket
 
 import pytest
 
+from barca.commands.updating import RunCommand
 from barca.errors import Cancelled
 from barca.planner.scope import Request
-from barca.runtime.questions.updating import Update
 from barca.server import queue
-from barca.server.book import Book
+from barca.server.queue_store import QueueStore
 
-UPDATE = Update(request=Request(command="run", targets=["publish"]))
+UPDATE = RunCommand(request=Request(command="run", targets=["publish"]))
 
 
 class Runner:
@@ -42,7 +42,7 @@ class Runner:
 
 class Server:
     def __init__(self, folder):
-        self.book, self.runners, self.said = Book(str(folder / "queue.db"), read_only=False), [], []
+        self.book, self.runners, self.said = QueueStore(str(folder / "queue.db"), read_only=False), [], []
         self.queue = queue.Queue(self.book, self, str(folder), 1, self.said.append)
         self.queue.resume()
 

@@ -5,13 +5,13 @@ import signal
 import sqlite3
 
 import pytest
-from harness import alive, until
+from support.harness import alive, until
 
+from barca.commands.updating import RunCommand
 from barca.errors import InfraError
 from barca.planner.scope import Request
-from barca.runtime.questions.updating import Update
-from barca.runtime.tickets import Ticket
-from barca.server import book
+from barca.runtime.attempts import RunAttempt
+from barca.server import queue_store
 
 CHAIN = """
 @asset()
@@ -149,9 +149,9 @@ def test_a_server_outlives_the_deletion_of_its_folder(project):
 def test_a_read_only_book_finds_the_one_that_a_server_makes_later(tmp_path):
     path = tmp_path / "home/queue.db"
     path.parent.mkdir()
-    reader = book.Book(str(path), read_only=True)
+    reader = queue_store.QueueStore(str(path), read_only=True)
     assert reader.fact("n") is None
-    writer = book.Book(str(path), read_only=False)
+    writer = queue_store.QueueStore(str(path), read_only=False)
     writer.remember("n", 1)
     assert reader.fact("n") == 1
     shutil.rmtree(path.parent)
@@ -184,9 +184,9 @@ def test_a_server_keeps_the_cache_under_its_limit_and_backs_up_as_it_stops(proje
 
 
 def test_the_book_keeps_only_the_latest_outcomes(tmp_path, monkeypatch):
-    monkeypatch.setattr(book, "KEPT_OUTCOMES", 3)
-    monkeypatch.setattr(book, "KEPT_OUTCOME_BYTES", 100)
-    kept = book.Book(str(tmp_path / "queue.db"), read_only=False)
+    monkeypatch.setattr(queue_store, "KEPT_OUTCOMES", 3)
+    monkeypatch.setattr(queue_store, "KEPT_OUTCOME_BYTES", 100)
+    kept = queue_store.QueueStore(str(tmp_path / "queue.db"), read_only=False)
     for name in "abcde":
         kept.close_order(name, {"n": 1})
     assert [name for name in "abcde" if kept.outcome(name)] == ["c", "d", "e"]
@@ -196,19 +196,22 @@ def test_the_book_keeps_only_the_latest_outcomes(tmp_path, monkeypatch):
 
 
 def test_a_key_lasts_as_long_as_its_outcome_also_in_a_book_from_before_keys(tmp_path, monkeypatch):
-    monkeypatch.setattr(book, "KEPT_OUTCOMES", 2)
+    monkeypatch.setattr(queue_store, "KEPT_OUTCOMES", 2)
     path = str(tmp_path / "queue.db")
-    sqlite3.connect(path).executescript(book._SCHEMA).connection.close()
-    kept = book.Book(path, read_only=False)
+    sqlite3.connect(path).executescript(queue_store._SCHEMA).connection.close()
+    kept = queue_store.QueueStore(path, read_only=False)
     for name in "abc":
-        update = Update(request=Request(command="get"))
-        kept.save(book.Order(update=update, ticket=Ticket(run_id=name), nodes=[], queued_at=0), name.upper())
+        update = RunCommand(request=Request(command="get"))
+        kept.save(
+            queue_store.QueuedRun(update=update, ticket=RunAttempt(run_id=name), nodes=[], queued_at=0),
+            name.upper(),
+        )
         kept.close_order(name, {"n": 1})
     kept.close()
-    assert list(map(book.Book(path, read_only=False).run_with_key, "ABC")) == [None, "b", "c"]
+    assert list(map(queue_store.QueueStore(path, read_only=False).run_with_key, "ABC")) == [None, "b", "c"]
 
 
 def test_a_book_from_a_newer_barca_is_refused(tmp_path):
     sqlite3.connect(tmp_path / "queue.db").execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(InfraError, match="newer Barca"):
-        book.Book(str(tmp_path / "queue.db"), read_only=False)
+        queue_store.QueueStore(str(tmp_path / "queue.db"), read_only=False)

@@ -5,9 +5,9 @@ import shutil
 import signal
 
 import pytest
-from harness import TOKEN, Project, until
-from object_store import keys, new_bucket
-from ports import free_port
+from support.harness import TOKEN, Project, until
+from support.object_store import keys, new_bucket
+from support.ports import free_port
 
 PIPELINE = """
 import polars as pl

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
-from browser import PATIENCE_MS, Proxy, chromium
-from harness import TOKEN, Project, until
 from playwright.sync_api import expect
+from support.browser import PATIENCE_MS, Proxy, chromium
+from support.harness import TOKEN, Project, until
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'</script>&amp;"
 PIPELINE = f"""

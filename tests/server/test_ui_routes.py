@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from harness import until
+from support.harness import until
 
 import barca.server
-from barca.runtime.reports.preview import as_text
+from barca.commands.reports.preview import as_text
 
 PIPELINE = """
 class Loud:

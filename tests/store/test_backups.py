@@ -7,12 +7,12 @@ import shutil
 import subprocess
 
 import pytest
-from harness import BARCA
-from ledgers import add, begin, end, opened, query
+from support.harness import BARCA
+from support.ledgers import add, begin, end, opened, query
 
-from barca.config import load_settings
 from barca.runtime.events import Observer
 from barca.runtime.project import open_ledger
+from barca.settings.config import load_settings
 from barca.store.backups import taking
 
 

@@ -7,9 +7,9 @@ import lmdb
 import pytest
 
 from barca.errors import InfraError
-from barca.store import database
-from barca.store.database import explained, filesystem_of, open_environment
-from barca.store.ledger import Ledger
+from barca.store.ledger import database
+from barca.store.ledger.database import filesystem_of, open_environment, translate_errors
+from barca.store.ledger.ledger import Ledger
 
 
 def test_a_folders_filesystem_is_found_by_its_device(tmp_path):
@@ -56,19 +56,19 @@ def test_the_lock_file_has_no_holes(tmp_path):
     ],
 )
 def test_a_failure_is_put_down_to_its_cause(tmp_path, error, said):
-    with pytest.raises(InfraError, match=said), explained(str(tmp_path)):
+    with pytest.raises(InfraError, match=said), translate_errors(str(tmp_path)):
         raise error
 
 
 def test_only_the_ledgers_own_bytes_are_blamed_on_it(tmp_path):
-    with pytest.raises(UnicodeDecodeError), explained(str(tmp_path)):
+    with pytest.raises(UnicodeDecodeError), translate_errors(str(tmp_path)):
         b"Z\xfcrich".decode()
     with closing(Ledger(str(tmp_path), ".barca")) as ledger:
         with ledger.writing() as transaction:
             transaction.put(b"a\0", b"\xfc" * 40, db=ledger.database("index"))
             transaction.put(b"a", b"\xc1", db=ledger.database("nodes"))
         for read in (lambda: ledger.candidates("a", ""), lambda: ledger.history("a")):
-            with pytest.raises(InfraError, match="is damaged"), explained(ledger.folder):
+            with pytest.raises(InfraError, match="is damaged"), translate_errors(ledger.folder):
                 read()
 
 
@@ -83,7 +83,7 @@ def test_a_process_with_the_same_id_in_another_container_is_named(tmp_path):
         other.stdout.read(1)
         with (
             pytest.raises(InfraError, match="another container"),
-            explained(str(tmp_path)),
+            translate_errors(str(tmp_path)),
             closing(open_environment(str(tmp_path), 1)) as environment,
         ):
             environment.begin()

@@ -8,22 +8,22 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from barca.config import load_settings
+from barca.commands.gc import collect
 from barca.errors import InfraError, UsageError
 from barca.planner.hashing import digest
 from barca.planner.records import Outcome, Record
 from barca.runtime.events import Observer
-from barca.runtime.storing.evicting import collect
-from barca.sizes import human, parse_limit
+from barca.settings.config import load_settings
+from barca.settings.sizes import human, parse_limit
 from barca.store import artifacts, values
 from barca.store.cache import Cache
-from barca.store.ledger import Ledger
+from barca.store.eviction import meter
+from barca.store.eviction.policy import Folder, Item, Kind, choose
+from barca.store.eviction.sweep import sweeping
+from barca.store.eviction.usage import Usage
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.runs import Run
 from barca.store.remote import catalog, put
-from barca.store.runs import Run
-from barca.store.space import meter
-from barca.store.space.eviction import Folder, Item, Kind, choose
-from barca.store.space.sweep import sweeping
-from barca.store.space.usage import Usage
 
 DEAD_PID = 99_999_999
 
@@ -69,7 +69,7 @@ class Store(Observer):
 
     def uploaded(self, *paths, env=None):
         with self.ledger(env) as (settings, ledger):
-            catalog.save(ledger, settings.remote.artifacts, dict.fromkeys(paths, catalog.Copy()))
+            catalog.save(ledger, settings.remote.artifacts, dict.fromkeys(paths, catalog.RemoteCopy()))
             for path in paths:
                 name = path.partition("/artifacts/")[2]
                 put(str(self.root / path), f"{settings.remote.artifacts}/{name}", settings)
@@ -94,7 +94,7 @@ class Store(Observer):
     @contextmanager
     def another_command(self, home=".barca"):
         script = (
-            f"from barca.store.locks import Locks; locks = Locks('{home}/ledger/claims'); "
+            f"from barca.store.ledger.locks import Locks; locks = Locks('{home}/ledger/claims'); "
             "locks.enter(); print(flush=True); input()"
         )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ledgers import add, begin, commit, contents, end, opened, query
+from support.ledgers import add, begin, commit, contents, end, opened, query
 
-from barca.config import Retention
 from barca.errors import InfraError
-from barca.store import logs
-from barca.store.export import export
-from barca.store.export.loading import Unusable, load
-from barca.store.ledger import EXPORTED
-from barca.store.retention import prune
+from barca.settings.config import Retention
+from barca.store.ledger import logs
+from barca.store.ledger.export import export
+from barca.store.ledger.export.loading import Unusable, load
+from barca.store.ledger.ledger import EXPORTED
+from barca.store.ledger.retention import prune
 
 STRUCTURED = ("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "logs")
 text = st.text(max_size=5)

@@ -2,12 +2,12 @@ import subprocess
 import sys
 from contextlib import closing
 
-from barca.store.locks import Locks
+from barca.store.ledger.locks import Locks
 
 
 def test_releasing_several_places_frees_those_and_none_between(tmp_path):
     path = str(tmp_path / "claims")
-    look = f"from barca.store.locks import Locks; print(*filter(Locks({path!r}).is_held, range(12)))"
+    look = f"from barca.store.ledger.locks import Locks; print(*filter(Locks({path!r}).is_held, range(12)))"
     with closing(Locks(path)) as locks:
         assert all(map(locks.take, range(1, 11)))
         locks.release()

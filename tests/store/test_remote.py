@@ -7,14 +7,14 @@ import threading
 from contextlib import closing
 
 import pytest
-from harness import until
-from object_store import Proxy, endpoint, keys, request
+from support.harness import until
+from support.object_store import Proxy, endpoint, keys, request
 
-from barca.config import load_settings
 from barca.errors import UsageError
-from barca.remote_settings import Remote
+from barca.settings.config import load_settings
+from barca.settings.remote import Remote
 from barca.store import artifacts, remote, values
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.remote import packs, uploads
 
 TOML = """

@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from barca.config import load_settings
+from barca.settings.config import load_settings
 from barca.store import artifacts, remote, values
 from barca.store.remote import uploads
 from barca.store.remote.ranges import Ranges
-from barca.store.values import distant, parquet
+from barca.store.values import parquet, remote_parquet
 
 ROWS = 40_000
 
@@ -43,7 +43,7 @@ def indexed():
 def moved(tmp_path, monkeypatch):
     """Writes a value, and gives its path, a local twin's, and a function that opens it in the store."""
     monkeypatch.setattr(parquet, "_ROW_GROUP", 10_000)
-    monkeypatch.setattr(distant, "files", {})
+    monkeypatch.setattr(remote_parquet, "files", {})
     settings = load_settings(str(tmp_path), {"BARCA_ARTIFACT_URI": "store"})
 
     def move(value):
@@ -55,8 +55,8 @@ def moved(tmp_path, monkeypatch):
         os.rename(path, twin := f"{tmp_path}/twin.parquet")
 
         def reopen():
-            distant.files[path] = Ranges(settings, artifact)
-            return distant.files[path]
+            remote_parquet.files[path] = Ranges(settings, artifact)
+            return remote_parquet.files[path]
 
         reopen()
         return path, twin, reopen

@@ -1,15 +1,15 @@
 import time
 
 import pytest
-from ledgers import add, begin, commit, contents, end, opened, query
+from support.ledgers import add, begin, commit, contents, end, opened, query
 
-from barca.config import Retention, load_settings
 from barca.errors import UsageError
-from barca.store import ledger as ledger_module
-from barca.store import past, retention
-from barca.store.export import export
-from barca.store.export.loading import load
-from barca.store.retention import place_of, prune
+from barca.settings.config import Retention, load_settings
+from barca.store.ledger import history, retention
+from barca.store.ledger import ledger as ledger_module
+from barca.store.ledger.export import export
+from barca.store.ledger.export.loading import load
+from barca.store.ledger.retention import place_of, prune
 
 PLENTY = 10**9
 
@@ -65,7 +65,7 @@ def test_a_large_old_run_goes_a_little_at_a_time(ledger):
     left = []
     for _ in range(3):
         tick(ledger, Retention(1, None, PLENTY))
-        left.append(len(list(past.records_of_run(ledger, run.number))))
+        left.append(len(list(history.records_of_run(ledger, run.number))))
     assert left == [696, 192, 0]
 
 
@@ -93,7 +93,7 @@ def test_a_run_in_progress_is_kept(ledger):
 def test_the_oldest_lines_go_when_all_are_too_large(ledger):
     for _ in range(5):
         tick(ledger, Retention(100, None, 250_000), ["x" * 100_000])
-    assert [n for n in numbers(ledger) if list(past.log_chunks(ledger, n))] == [5, 4]
+    assert [n for n in numbers(ledger) if list(history.log_chunks(ledger, n))] == [5, 4]
     assert (len(numbers(ledger)), place_of(ledger).logs_from) == (5, 4)
 
 

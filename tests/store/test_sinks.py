@@ -10,17 +10,17 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from harness import until
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ledgers import add, begin, opened
+from support.harness import until
+from support.ledgers import add, begin, opened
 
-from barca.config import load_settings
 from barca.errors import UsageError
-from barca.planner.declaring.sinks import folded
+from barca.planner.declarations.sinks import folded
 from barca.planner.graph import Graph
 from barca.planner.hashing import bytes_digest
 from barca.planner.keys import UNPARTITIONED, Keys
+from barca.settings.config import load_settings
 from barca.store.remote import connections
 from barca.store.sinks import buckets
 from barca.store.sinks.buckets import Bucket

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import until
+from support.harness import until
 
 BLOBS = """
     @asset()

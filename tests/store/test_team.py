@@ -8,16 +8,16 @@ from random import Random
 
 import msgspec
 import pytest
-from teammates import Team
+from support.teammates import Team
 
+from barca.client.http import Unreachable
+from barca.client.team import posting
+from barca.commands.status import Status
+from barca.commands.team import RecordRun
 from barca.errors import BarcaError, Conflict, InfraError, UsageError
-from barca.planner import evidence
+from barca.planner import observed
 from barca.planner.records import Reads
-from barca.runtime.questions.inspecting import Status
-from barca.runtime.questions.team import RecordRun
-from barca.runtime.team import posting
-from barca.runtime.to_server.client import Unreachable
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.remote import connections, uploads
 from barca.store.team import listing, outbox
 
@@ -91,7 +91,7 @@ def test_an_edit_is_a_miss_for_its_author_alone(team, ann, bob):
 
 
 def test_evidence_is_checked_where_the_step_would_run(team, ann, bob):
-    team.reads["raw"] = [(evidence.FILE, "in.csv")]
+    team.reads["raw"] = [(observed.FILE, "in.csv")]
     (ann.root / "in.csv").write_text("one")
     (bob.root / "in.csv").write_text("two")
     anns = ann.get("total")
@@ -184,7 +184,7 @@ def test_tasks_and_sensors_stay_on_their_machine(team, ann, bob):
 def test_a_file_outside_the_project_counts_only_where_it_exists(team, ann, bob, tmp_path):
     (scan := tmp_path / "scans" / "a.txt").parent.mkdir()
     scan.write_text("1")
-    team.reads["raw"] = [(evidence.FILE, str(scan)), evidence.ORIGIN]
+    team.reads["raw"] = [(observed.FILE, str(scan)), observed.ORIGIN]
     value = ann.get("raw")
     assert (bob.get("raw"), bob.ran) == (value, [])
     shutil.rmtree(scan.parent)
@@ -364,8 +364,8 @@ def test_a_client_takes_no_backups(team, ann):
 
 def _with_reads(name):
     def spoil(post):
-        reads = Reads(((evidence.FILE, name, "0"),))
-        post.bundle.reads[evidence.reads_id(reads)] = reads
+        reads = Reads(((observed.FILE, name, "0"),))
+        post.bundle.reads[observed.reads_id(reads)] = reads
 
     return spoil
 

@@ -1,7 +1,7 @@
 """Renames and the team's ledger, with no HTTP and no Ray: see `teammates.py`."""
 
 import pytest
-from teammates import Team
+from support.teammates import Team
 
 from barca.store.remote import connections
 

@@ -6,8 +6,8 @@ from typing import Any
 from barca import markers
 from barca.errors import UsageError
 from barca.planner.keys import text_of
+from barca.planner.node_state import NodeState
 from barca.planner.nodes import Expression
-from barca.planner.tables import Table
 from barca.runtime.probe import Unanswered
 
 Ask = Callable[..., Any]
@@ -18,7 +18,7 @@ _FIX = (
 
 
 def group(
-    table: Table, indexes: list[int], batch: int | str | markers.batches | Expression, ask: Ask
+    table: NodeState, indexes: list[int], batch: int | str | markers.batches | Expression, ask: Ask
 ) -> list[list[int]]:
     node, keys = table.node, table.keys
     if isinstance(batch, int | str):
@@ -53,7 +53,7 @@ def _cut(indexes: list[int], size: int | None) -> list[list[int]]:
 
 
 def _named_groups(
-    table: Table, indexes: list[int], groups: list[Any], strict: bool, owner: str
+    table: NodeState, indexes: list[int], groups: list[Any], strict: bool, owner: str
 ) -> list[list[int]]:
     group_of: dict[tuple[str, ...], int] = {}
     for number, members in enumerate(groups):

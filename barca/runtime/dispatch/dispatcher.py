@@ -13,20 +13,27 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from barca.config import Settings
 from barca.errors import InfraError
+from barca.planner.node_state import State, Step
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, input_rows, is_run_here
 from barca.planner.records import BREAKPOINT, Failure, Outcome
-from barca.planner.tables import State, Step
-from barca.runtime.dispatch.clock import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Clock, interrupt
-from barca.runtime.dispatch.fans import Fans
-from barca.runtime.dispatch.flights import Branch, Flight, Work, Write, log_failure, name_of, table_of
+from barca.runtime.dispatch.capacity_client import CapacityClient
 from barca.runtime.dispatch.fusion import Fusion
-from barca.runtime.dispatch.gate import Gate
 from barca.runtime.dispatch.jobs import Jobs
 from barca.runtime.dispatch.output import Printed
+from barca.runtime.dispatch.parallel import ParallelCalls
 from barca.runtime.dispatch.pool import EXIT_HANDLER_SECONDS, Lost, Pool, Worker
+from barca.runtime.dispatch.running_task import (
+    Branch,
+    RunningTask,
+    Work,
+    Write,
+    log_failure,
+    name_of,
+    table_of,
+)
+from barca.runtime.dispatch.timeouts import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Timeouts, interrupt
 from barca.runtime.events import Observer
 from barca.runtime.messages import (
     Began,
@@ -42,8 +49,9 @@ from barca.runtime.messages import (
     Serving,
     WriteJob,
 )
+from barca.settings.config import Settings
 from barca.store.artifacts import key_suffix
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.redactor import Redactor
 
 _MAX_WRITER_CRASHES = 3
@@ -72,18 +80,18 @@ class Dispatcher:
         self._observer, self._exit_status, self._redact = observer, exit_status, redact
         self._room = room = fusion.room
         self._jobs = Jobs(plan, settings.state_folder, min(room.capacity, room.pool_size) > 1, pool.distant)
-        self._flights: dict[int, Flight] = {}
-        self._on_worker: dict[Worker, Flight] = {}
+        self._flights: dict[int, RunningTask] = {}
+        self._on_worker: dict[Worker, RunningTask] = {}
         self._names: dict[int, str] = {}  # of ended tasks, for what a step's threads print afterwards
         self._writes: deque[Write] = deque()
-        self._fans = Fans()
-        self._clock = Clock(pool, observer, settings.progress_seconds, self._hand_back)
+        self._fans = ParallelCalls()
+        self._clock = Timeouts(pool, observer, settings.progress_seconds, self._hand_back)
         self._cancel_by = inf
         self._false_starts = self._serving = 0
         self._losses = Counter[str]()
         self.libraries: set[str] = set()
         self.most_at_once = 0
-        self.gate: Gate | None = None
+        self.gate: CapacityClient | None = None
         pool.listener, pool.redact = self, redact
 
     @property
@@ -216,7 +224,7 @@ class Dispatcher:
         if flight.interrupted:
             worker.interrupt()
 
-    def _keep_serving(self, worker: Worker, flight: Flight) -> None:
+    def _keep_serving(self, worker: Worker, flight: RunningTask) -> None:
         """Leave the worker idle until the run ends. On a cluster it would hold a node's resources."""
         stays = not (self._pool.distant or flight.interrupted) and self._serving < _MAX_SERVING
         worker.send(stays)
@@ -224,7 +232,7 @@ class Dispatcher:
             self._serving += 1
             self._land(flight)
 
-    def _task_ended(self, flight: Flight) -> None:
+    def _task_ended(self, flight: RunningTask) -> None:
         if flight.large:
             self._share(flight, flight.large)
         if flight.worker and flight.interrupted:
@@ -274,7 +282,7 @@ class Dispatcher:
                 job = self._jobs.job(each, earlier, shared)
                 earlier[each[0]] = position
             chunk.jobs.append(job)
-        flight = Flight(work, weight, lease, depth)
+        flight = RunningTask(work, weight, lease, depth)
         near = work[0].maker if isinstance(work[0], Write) else None
         flight.task, flight.value = self._pool.submit(chunk, weight, shared, flight.needs, near)
         self._room.hold(flight.needs)
@@ -289,7 +297,7 @@ class Dispatcher:
         if result.wrote_files:
             self._plan.known.evidence.forget()
 
-    def _job_ended(self, flight: Flight, result: Result) -> None:
+    def _job_ended(self, flight: RunningTask, result: Result) -> None:
         work = flight.work[flight.done]
         flight.done += 1
         for outcome in result.outcomes:
@@ -357,7 +365,7 @@ class Dispatcher:
             plan.put_off(step)
         return True
 
-    def _share(self, flight: Flight, result: Result) -> None:
+    def _share(self, flight: RunningTask, result: Result) -> None:
         steps = flight.work[flight.done]
         assert isinstance(steps, list)
         step, flight.large = steps[0], None
@@ -379,7 +387,7 @@ class Dispatcher:
         else:
             self._plan.failed(step, written)
 
-    def _crashed(self, flight: Flight, worker: Worker, error: BaseException | None) -> None:
+    def _crashed(self, flight: RunningTask, worker: Worker, error: BaseException | None) -> None:
         worker.kill()  # which does not change the status of one that is ending already
         work = flight.current
         if work and isinstance(error, Lost) and self._may_repeat(work):
@@ -399,7 +407,7 @@ class Dispatcher:
         self._losses[name := name_of(work)] += 1
         return table_of(work).node.kind != "task" and self._losses[name] <= _MAX_LOSSES
 
-    def _land(self, flight: Flight) -> None:
+    def _land(self, flight: RunningTask) -> None:
         flight.over = True
         self._room.free(flight.needs)
         self._names[flight.task] = name_of(flight.work[max(flight.done - 1, 0)])
@@ -415,7 +423,7 @@ class Dispatcher:
                 if isinstance(first := other.work[0], Branch) and first.fan.caller is flight:
                     interrupt(other, CANCEL_GRACE_SECONDS if self.cancelled else TIMEOUT_GRACE_SECONDS)
 
-    def _hand_back(self, flight: Flight, start: int) -> None:
+    def _hand_back(self, flight: RunningTask, start: int) -> None:
         rest, flight.work = flight.work[start:], flight.work[:start]
         self._fusion.hand_back([work for work in rest if isinstance(work, list)])
         self._fans.hand_back([work for work in rest if isinstance(work, Branch)])

@@ -8,27 +8,27 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from barca import timing
 from barca.errors import InfraError
+from barca.planner.node_state import NodeState, State, Step
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
-from barca.planner.tables import State, Step, Table
-from barca.runtime.beacons import Beacon
+from barca.runtime.backups import export_meanwhile
 from barca.runtime.dispatch.dispatcher import Dispatcher
 from barca.runtime.dispatch.fusion import Fusion
 from barca.runtime.dispatch.pool import Pool
-from barca.runtime.dispatch.room import Room
+from barca.runtime.dispatch.resources import ResourceLimits
 from barca.runtime.events import Observer
 from barca.runtime.messages import Setup, Warm
+from barca.runtime.progress_file import ProgressFile
 from barca.runtime.project import Project
-from barca.runtime.running import Workers
-from barca.runtime.storing.backing_up import export_meanwhile
+from barca.runtime.run import Workers
+from barca.store.ledger.runs import Run
 from barca.store.redactor import Redactor
-from barca.store.runs import Run
+from barca.system import timing
 
 if TYPE_CHECKING:
-    from barca.runtime.storing.sinking import Sinks
-    from barca.runtime.storing.syncing import Sync
+    from barca.runtime.sinks import Sinks
+    from barca.runtime.uploads import Sync
 
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
@@ -49,11 +49,11 @@ class Driver:
     ) -> None:
         self._project, self._observer, self._workers, self._run = project, observer, workers, run
         self._sinks, self._sync = sinks, sync
-        self._room = Room(project.settings)
+        self._room = ResourceLimits(project.settings)
         self._planning = False
         self._interrupts = 0
-        self._awaited: set[Table] = set()
-        self._beacon = Beacon(project.settings, run)
+        self._awaited: set[NodeState] = set()
+        self._beacon = ProgressFile(project.settings, run)
 
     def drive(self, plan: Plan) -> Plan:
         with closing(self._beacon):
@@ -116,7 +116,7 @@ class Driver:
         return plan
 
     def _join(self) -> Pool:
-        from barca.runtime.network.head.pool import ClusterPool
+        from barca.runtime.cluster.head.pool import ClusterPool
 
         self._workers.release()
         pool = ClusterPool(self._project, self._observer)
@@ -190,7 +190,7 @@ class Driver:
             project.gate.admits((), None)  # so that no weight is held while uploads finish
         return dispatcher
 
-    def _note_task(self, plan: Plan, table: Table) -> None:
+    def _note_task(self, plan: Plan, table: NodeState) -> None:
         """On disk before it starts, so that a later attempt at this run knows of it."""
         if table.node.id not in self._run.tasks_begun:
             tally = plan.progress.tallies.get(table.node.id)

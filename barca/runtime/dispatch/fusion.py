@@ -13,13 +13,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from barca.planner.node_state import NodeState, State, Step
 from barca.planner.nodes import Needs
 from barca.planner.plan import Plan
-from barca.planner.tables import State, Step, Table
 from barca.runtime.dispatch.batching import Ask, group
 from barca.runtime.dispatch.costs import Costs
-from barca.runtime.dispatch.room import Room
-from barca.store.locks import Locks, claims_place
+from barca.runtime.dispatch.resources import ResourceLimits
+from barca.store.ledger.locks import Locks, claims_place
 
 _GUESSED_LEASE = 0.3
 """The share of a lease that a chunk gets while the cost of some of its steps is only a guess."""
@@ -37,7 +37,7 @@ class Fusion:
         self,
         plan: Plan,
         locks: Locks,
-        room: Room,
+        room: ResourceLimits,
         dispatch_seconds: float,
         ask: Ask,
         on_wait: Callable[[Step], None],
@@ -52,10 +52,10 @@ class Fusion:
         self._parked: dict[Needs, deque[Call]] = {}  # until what they need is free, so that others may pass
         self._front = self._queue
         self._later: list[tuple[float, int, Call]] = []
-        self._ungrouped: dict[Table, list[Step]] = {}
-        self._claim_places: dict[Table, int] = {}
+        self._ungrouped: dict[NodeState, list[Step]] = {}
+        self._claim_places: dict[NodeState, int] = {}
         self._on_wait = on_wait
-        self.before_task: Callable[[Table], None] | None = None
+        self.before_task: Callable[[NodeState], None] | None = None
 
     @property
     def next_due(self) -> float | None:
@@ -65,7 +65,7 @@ class Fusion:
     def has_parked(self) -> bool:
         return any(self._parked.values())
 
-    def weight(self, table: Table) -> int:
+    def weight(self, table: NodeState) -> int:
         return min(table.node.weight, self.room.capacity)
 
     def head(self, idle: bool) -> Call | None:
@@ -169,7 +169,7 @@ class Fusion:
                 ]
                 stuck = False
 
-    def _may_join(self, table: Table, first: Table) -> bool:
+    def _may_join(self, table: NodeState, first: NodeState) -> bool:
         """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
         both_cached = table.node.is_cached and first.node.is_cached
         return (table is first or both_cached) and _may_share_worker(table, first)
@@ -210,10 +210,10 @@ def _due(call: Call) -> Call:
     return [step for step in call if step.state is State.DUE]
 
 
-def _may_share_worker(table: Table, other: Table) -> bool:
+def _may_share_worker(table: NodeState, other: NodeState) -> bool:
     one, two = table.node, other.node
     return one.weight == two.weight and one.needs == two.needs and not (one.isolated or two.isolated)
 
 
-def _follows_its_key(table: Table) -> bool:
+def _follows_its_key(table: NodeState) -> bool:
     return any(link.per_key and not link.listing for link in table.links)

@@ -3,15 +3,15 @@
 from functools import cached_property
 from typing import Any
 
-from barca.planner.covering import cover_of
+from barca.planner.node_state import Link, NodeState, State, Step
 from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact
-from barca.planner.tables import Link, State, Step, Table
+from barca.planner.sensor_coverage import cover_of
 from barca.runtime.messages import Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
 from barca.store.artifacts import node_folder
 
-InStore = dict[tuple[Table, int], tuple[Any, Step]]
+InStore = dict[tuple[NodeState, int], tuple[Any, Step]]
 """Large results in the object store, by table and row: the reference, and the step that made it."""
 _SURE_TO_RUN = (State.DUE, State.RUNNING)
 """A reader that is fused behind its input counts as running."""
@@ -22,7 +22,7 @@ class Jobs:
         """What is only in the object store of `distant` workers can be lost, so a task's result never is."""
         self._distant = distant
         self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
-        self._specs: dict[Table, NodeSpec] = {}
+        self._specs: dict[NodeState, NodeSpec] = {}
         self.in_store: InStore = {}
 
     @cached_property
@@ -32,7 +32,7 @@ class Jobs:
         edges = [edge for n, node in graph.nodes.items() if node.kind != "check" for edge in graph.edges[n]]
         return {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
 
-    def spec(self, table: Table) -> NodeSpec:
+    def spec(self, table: NodeState) -> NodeSpec:
         if table not in self._specs:
             node = table.node
             self._specs[table] = NodeSpec(

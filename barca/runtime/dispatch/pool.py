@@ -16,12 +16,12 @@ from typing import Any, Protocol
 from msgspec import msgpack
 
 from barca.planner.nodes import Needs
-from barca.runtime.cluster import LOGICAL_CPUS
 from barca.runtime.dispatch.output import Lines, Printed
-from barca.runtime.family import kill_group
 from barca.runtime.messages import Report, Setup, Waiting, frame
+from barca.runtime.ray_compat import LOGICAL_CPUS
 from barca.runtime.worker.channel import FINISH
 from barca.runtime.worker.task import perform
+from barca.system.process_tree import kill_group
 
 Shape = tuple[int, Needs, str]
 """What a task asks of Ray: CPUs, other resources, and the node that it would best run on."""

@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 
 from msgspec import msgpack
 
-from barca.runtime import family
 from barca.runtime.messages import Report, Retiring, Serving, frame
 from barca.runtime.worker.streams import Streams
+from barca.system import process_tree
 
 FINISH = "finish"
 _encode = msgpack.Encoder().encode
@@ -100,7 +100,7 @@ class Channel:
 
     def stay_for_servers(self) -> None:
         """Give the jobs that are left to another worker and never return, if a server runs in this one."""
-        if (_has_server_thread() or family.has_programs(os.getpid())) and self.ask(Serving()):
+        if (_has_server_thread() or process_tree.has_programs(os.getpid())) and self.ask(Serving()):
             threading.Event().wait()
 
     def retire(self) -> NoReturn:
@@ -112,7 +112,7 @@ class Channel:
             with suppress(OSError):  # the run is over already
                 self.send(Retiring())
             self._run_exit_handlers()
-            family.kill_family(os.getpid())
+            process_tree.kill_tree(os.getpid())
             os._exit(0)
 
     def _answer_to(self, report: Report) -> Any:
@@ -126,7 +126,7 @@ class Channel:
                     self._finish()
                 else:
                     self.received.put(message)
-        family.kill_family(os.getpid())
+        process_tree.kill_tree(os.getpid())
 
     def _finish(self) -> None:
         with self._exiting:
@@ -170,4 +170,4 @@ def _become_plain_process() -> None:
     finalize: Any = weakref.finalize
     finalize._registry.clear()
     finalize._registered_with_atexit = False
-    family.adopt_orphans()
+    process_tree.adopt_orphans()

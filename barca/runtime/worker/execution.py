@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from barca import branches, sensors
 from barca.errors import BranchResultError
+from barca.isolation import NeedsFreshWorker, WorkerState
 from barca.markers import Failed
 from barca.planner.records import BREAKPOINT, Failure, Outcome
 from barca.planner.variables import quoted_words
@@ -33,7 +34,6 @@ from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.inputs import Inputs, Made, Vanished, fetch_shared
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
-from barca.runtime.worker.state import NeedsFreshWorker, WorkerState
 from barca.runtime.worker.tracebacks import failure_of
 from barca.store import artifacts, values
 from barca.store.redactor import secrets_in
@@ -277,8 +277,8 @@ class Executor:
                 "a cached step called file_versions(), and would never look again. Call it in a @sensor."
             )
         with hooks.paused():
+            from barca.store.file_versions import versions_of
             from barca.store.remote import connections
-            from barca.store.versions import versions_of
 
             connections.unobserved = hooks.paused
             return versions_of(pattern, self._root, self._watcher.fingerprints)

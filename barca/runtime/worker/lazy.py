@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from barca.config import Settings
-from barca.planner.declaring.annotations import LAZY_READERS
+from barca.planner.declarations.annotations import LAZY_READERS
 from barca.planner.records import Artifact
 from barca.runtime.worker.tracebacks import Unreadable
+from barca.settings.config import Settings
 from barca.store import artifacts
 from barca.store.remote import blocks, connections
 from barca.store.remote.ranges import Ranges
-from barca.store.values import distant
+from barca.store.values import remote_parquet
 from barca.tracking import hooks
 
 
@@ -27,16 +27,16 @@ class LazyInputs:
     def opened(self, artifact: Artifact, is_task: bool) -> Iterator[None]:
         """A step whose read failed has failed, even if it caught the error and returned something."""
         path = f"{self._settings.root}/{artifact.path}"
-        if path in distant.files:  # another parameter has it open
+        if path in remote_parquet.files:  # another parameter has it open
             yield
             return
         try:
             with hooks.paused():
-                ranges = distant.files[path] = Ranges(self._settings, artifact)
+                ranges = remote_parquet.files[path] = Ranges(self._settings, artifact)
             try:
                 yield
             finally:
-                del distant.files[path]
+                del remote_parquet.files[path]
                 if is_task and isinstance(ranges.failure, artifacts.Damaged):  # a new plan would repeat it
                     raise Unreadable(
                         f"the store's copy of {artifact.path} is missing or damaged",

@@ -12,8 +12,8 @@ import threading
 from types import FrameType
 from typing import Any
 
-from barca.planner.code.reach import Code
-from barca.planner.covering import NOTHING
+from barca.planner.analysis.reach import Code
+from barca.planner.sensor_coverage import NOTHING
 from barca.runtime.messages import NodeSpec, Result, Seen
 from barca.runtime.worker.channel import Channel
 from barca.tracking import hooks, monitor

@@ -10,8 +10,9 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
+from barca import isolation
 from barca.runtime.messages import Chunk, Setup, Waiting, Warm
-from barca.runtime.worker import nesting, state
+from barca.runtime.worker import nesting
 from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
 from barca.store import artifacts, values
@@ -43,7 +44,7 @@ class _Worker:
         """Import packages ahead of a run, under the environment that it is expected to have."""
         self._set_environment(warm.environ)
         hooks.install(None)
-        state.install_hooks()
+        isolation.install_hooks()
         with suppress(OSError):
             os.chdir(warm.root)
         for package in warm.packages:
@@ -87,8 +88,8 @@ class _NodeWorker:
     """On a node of a cluster."""
 
     def __init__(self, address: str) -> None:
-        from barca.runtime.network.node.arrival import Arrival
-        from barca.runtime.network.node.executor import NodeExecutor
+        from barca.runtime.cluster.node.bootstrap import Arrival
+        from barca.runtime.cluster.node.executor import NodeExecutor
 
         arrival = Arrival(address)
         setup = arrival.move_in()

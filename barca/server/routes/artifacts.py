@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
 
-from barca.runtime.questions.serving import Fetch
+from barca.commands.maintenance import Fetch
 from barca.server.routes.shared import Served
 
 router = APIRouter(tags=["runs"])

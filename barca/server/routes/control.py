@@ -6,12 +6,12 @@ from fastapi import APIRouter, Request
 from msgspec import to_builtins
 
 from barca import __version__
-from barca.formats import precise
-from barca.runtime.reports.wording import Document
+from barca.commands.reports.wording import Document
 from barca.server.queue import Entry
 from barca.server.routes.shared import Json, Served
 from barca.server.service import Service
-from barca.server_settings import API_VERSION
+from barca.settings.server import API_VERSION
+from barca.text.formats import precise
 
 router = APIRouter(tags=["server"])
 

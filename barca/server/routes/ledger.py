@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import structs
 
-from barca.runtime.questions.team import LookUp, RecordRun
+from barca.commands.team import LookUp, RecordRun
 from barca.server.refusals import Refusal
 from barca.server.routes.shared import Json, Served, body_as, takes
 

@@ -5,24 +5,24 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from msgspec import structs
 
-from barca.errors import NotFound, UsageError, some
-from barca.runtime.questions import AboutSource, Question
-from barca.runtime.questions.inspecting import ColdPlan, ListNodes, Status
-from barca.runtime.questions.lineage import Lineage, ListGroups
-from barca.runtime.questions.loading import ResultsOfRun
-from barca.runtime.questions.past import History, Logs, RunDetail, Stats
-from barca.runtime.questions.team import HistoryRows, ResultOf, Viewable
-from barca.runtime.questions.updating import Update
-from barca.runtime.reports.listing import bounded
-from barca.runtime.reports.wording import Document
-from barca.server.overlay import ask_with_queue
+from barca.commands.base import Command, ProjectCommand
+from barca.commands.graph import Lineage, ListGroups
+from barca.commands.history import History, Logs, RunDetail, Stats
+from barca.commands.reports.listing import bounded
+from barca.commands.reports.wording import Document
+from barca.commands.results import ResultsOfRun
+from barca.commands.status import ColdPlan, ListNodes, Status
+from barca.commands.team import HistoryRows, ResultOf, Viewable
+from barca.commands.updating import RunCommand
+from barca.errors import NotFound, UsageError, join_truncated
+from barca.server.queued_history import ask_with_queue
 from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed
 
 router = APIRouter(tags=["project"])
-ASKABLE: dict[str, type[Question]] = {
+ASKABLE: dict[str, type[Command]] = {
     each.__name__: each
     for each in (
-        *(ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, Update),
+        *(ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, RunCommand),
         *(Viewable, ResultOf, HistoryRows, ResultsOfRun),
     )
 }
@@ -99,13 +99,13 @@ async def question(service: Served, name: str, request: Request) -> Json:
     """How `barca` itself asks, so that it can print the notes as well as the report."""
     if name not in ASKABLE:
         raise NotFound(
-            f"this server answers {some(list(ASKABLE))}, and not {name}",
+            f"this server answers {join_truncated(list(ASKABLE))}, and not {name}",
             "Use one version of Barca on both sides.",
         )
     asked = await body_as(request, ASKABLE[name])
-    if isinstance(asked, Update) and (asked.ticket or asked.wanted.links or not asked.request.dry_run):
+    if isinstance(asked, RunCommand) and (asked.ticket or asked.wanted.links or not asked.request.dry_run):
         raise UsageError("only a dry run can be asked as a question", "Start a run with POST /runs.")
-    if isinstance(asked, AboutSource):
+    if isinstance(asked, ProjectCommand):
         asked = structs.replace(asked, files=service.deployed(asked.files))
     events: list[Document] = []
     report = await ask_with_queue(service, asked, events.extend)

@@ -9,16 +9,16 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 from msgspec import Struct, json
 
+from barca.commands.history import LISTED_STEPS, History, Logs, RunDetail
+from barca.commands.maintenance import CheckRun, Fetch
+from barca.commands.reports.wording import Document
+from barca.commands.run import Wanted
+from barca.commands.updating import RunCommand
 from barca.errors import BarcaError, Conflict, NotFound, UsageError
 from barca.planner import scope
 from barca.planner.selection import parse_selection
-from barca.runtime.answering import Wanted
-from barca.runtime.questions.past import LISTED_STEPS, History, Logs, RunDetail
-from barca.runtime.questions.serving import CheckRun, Fetch
-from barca.runtime.questions.updating import Update
-from barca.runtime.reports.wording import Document
-from barca.server.feeds import framed, run_finished
-from barca.server.overlay import ask_with_queue, queued_runs
+from barca.server.event_stream import framed, run_finished
+from barca.server.queued_history import ask_with_queue, queued_runs
 from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed, takes
 from barca.server.service import Service
 
@@ -44,7 +44,7 @@ class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     values: bool = False
     agent: bool = False
 
-    def update(self, service: Service) -> Update:
+    def update(self, service: Service) -> RunCommand:
         if self.command == "run" and not self.targets:
             raise UsageError("a `run` needs the name of a task", 'Add "targets": ["NAME"].')
         partition, batch = self.partition or {}, self.batch or {}
@@ -60,7 +60,7 @@ class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
             prune=self.prune,
             take_over=self.take_over,
         )
-        return Update(files=service.deployed(self.files), request=request, wanted=Wanted(self.values))
+        return RunCommand(files=service.deployed(self.files), request=request, wanted=Wanted(self.values))
 
 
 @router.post("/runs", status_code=202, openapi_extra=takes(RunRequest))

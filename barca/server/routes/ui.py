@@ -7,11 +7,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
+from barca.commands.web_ui import Grid, Preview, Timeline
 from barca.errors import NotFound
-from barca.runtime.questions.viewing import Grid, Preview, Timeline
-from barca.server.outlook import Outlook
-from barca.server.overlay import ask_with_queue
+from barca.server.queued_history import ask_with_queue
 from barca.server.routes.shared import Json, Served
+from barca.server.status_cache import StatusCache
 
 router = APIRouter(tags=["web UI"])
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -25,15 +25,15 @@ _PAGE_HEADERS = {
 }
 
 
-async def _outlook(request: Request, service: Served) -> Outlook:
+async def _outlook(request: Request, service: Served) -> StatusCache:
     shared = request.app.state
     if not hasattr(shared, "outlook"):
-        shared.outlook = Outlook(service)
-    outlook: Outlook = shared.outlook
+        shared.outlook = StatusCache(service)
+    outlook: StatusCache = shared.outlook
     return outlook
 
 
-Kept = Annotated[Outlook, Depends(_outlook)]
+Kept = Annotated[StatusCache, Depends(_outlook)]
 NodeId = Annotated[str, Query(alias="id")]
 """In the query, since proxies differ over a slash that is escaped in a path."""
 

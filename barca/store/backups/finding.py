@@ -7,22 +7,22 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 
-from barca.config import Settings
 from barca.planner.hashing import file_digest
+from barca.settings.config import Settings
 from barca.store import remote
 from barca.store.backups import names
-from barca.store.export import files
-from barca.store.export.loading import Unusable
+from barca.store.ledger.export import files
+from barca.store.ledger.export.loading import Unusable
 from barca.store.remote.connections import each
 
 
-class Copy(Struct):
+class BackupCopy(Struct):
     source: str  # a path or a URL
     size: int
     sidecar: names.Sidecar
 
 
-Backups = dict[str, dict[str, Copy]]
+Backups = dict[str, dict[str, BackupCopy]]
 """By name, newest first, then by place: "local" ahead of "store"."""
 
 
@@ -38,7 +38,7 @@ def find_backups(settings: Settings) -> tuple[Backups, remote.StoreError | None]
     return {n: {place: copies[n] for place, copies in places.items() if n in copies} for n in found}, failure
 
 
-def bring(place: str, copy: Copy, to: str, settings: Settings) -> None:
+def bring(place: str, copy: BackupCopy, to: str, settings: Settings) -> None:
     """Raises `Unusable` unless it is the file that its sidecar describes."""
     files.remove(to)
     try:
@@ -54,18 +54,18 @@ def bring(place: str, copy: Copy, to: str, settings: Settings) -> None:
         raise Unusable("is damaged: it does not have the digest that its sidecar records")
 
 
-def _local(folder: str) -> dict[str, Copy]:
+def _local(folder: str) -> dict[str, BackupCopy]:
     found = {}
     for name in names.backups_among(os.listdir(folder) if os.path.isdir(folder) else ()):
         path, sidecar = f"{folder}/{name}.db", Path(f"{folder}/{name}.json")
         with suppress(FileNotFoundError):  # a run may be pruning
-            found[name] = Copy(
+            found[name] = BackupCopy(
                 path, os.path.getsize(path), _sidecar(sidecar.read_bytes() if sidecar.exists() else b"")
             )
     return found
 
 
-def _stored(store: str, settings: Settings) -> dict[str, Copy]:
+def _stored(store: str, settings: Settings) -> dict[str, BackupCopy]:
     try:
         listed = remote.call(store, settings, "ls", detail=True)
     except FileNotFoundError:
@@ -73,11 +73,11 @@ def _stored(store: str, settings: Settings) -> dict[str, Copy]:
         return {}
     sizes = {os.path.basename(entry["name"]): entry["size"] for entry in listed}
 
-    def describe(name: str) -> Copy:
+    def describe(name: str) -> BackupCopy:
         data = b""
         with suppress(FileNotFoundError):
             data = remote.call(f"{store}/{name}.json", settings, "cat_file")
-        return Copy(f"{store}/{name}.db", sizes[f"{name}.db"], _sidecar(data))
+        return BackupCopy(f"{store}/{name}.db", sizes[f"{name}.db"], _sidecar(data))
 
     found = names.backups_among(sizes)
     return dict(zip(found, each(describe, found, settings.access), strict=True))

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from barca.config import Settings
-from barca.formats import iso
 from barca.planner.hashing import digest
+from barca.settings.config import Settings
+from barca.text.formats import iso
 
 KEPT = 5
 _OTHERS_KEPT_SECONDS = 7 * 86400

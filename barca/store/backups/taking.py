@@ -17,24 +17,24 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, json, structs
 
 from barca import __version__
-from barca.config import Settings
-from barca.file_locks import locked_file
 from barca.planner.hashing import file_digest
-from barca.sizes import human
+from barca.settings.config import Settings
+from barca.settings.sizes import human
 from barca.store import remote
 from barca.store.backups import names
-from barca.store.database import FORMAT
-from barca.store.export import Note, export, files, locked
-from barca.store.ledger import Ledger
+from barca.store.ledger.database import FORMAT
+from barca.store.ledger.export import Note, export, files, locked
+from barca.store.ledger.ledger import Ledger
 from barca.store.remote.catalog import account_of, unmounted
 from barca.store.remote.connections import each
+from barca.system.file_locks import locked_file
 
 _SLOW_SECONDS = 1
 _HURRIED_SECONDS, _CACHED_RUN_SECONDS = 2, 10
 """The timeout after Ctrl-C, or when the store may have just used up its whole timeout."""
 
 
-class Pace(Struct):
+class BackupState(Struct):
     """What `backups/pace.json` remembers of the last backup."""
 
     at: float = 0
@@ -53,7 +53,7 @@ def back_up_if_due(settings: Settings, ledger: Ledger, note: Note, least_pause: 
     folder = names.local_folder(settings)
     pace = _read_pace(folder)
     if pace.store != (store := names.store_folder(settings)):
-        pace = Pace(store=store, owed=True)
+        pace = BackupState(store=store, owed=True)
     if ledger.has_news or pace.owed or pace.uploads != ledger.count("uploads"):
         if not 0 <= time.time() - pace.at < max(pace.interval, least_pause):
             back_up(settings, ledger, note)
@@ -73,7 +73,7 @@ def back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
     folder, started = names.local_folder(settings), time.monotonic()
     os.makedirs(folder, exist_ok=True)
     name = f"{files.stamp()}-{names.origin(settings.root, ledger.identity)}"
-    pace = Pace(time.time(), uploads=ledger.count("uploads"), store=names.store_folder(settings))
+    pace = BackupState(time.time(), uploads=ledger.count("uploads"), store=names.store_folder(settings))
     _write(settings, ledger, f"{folder}/{name}", note)
     for old in names.surplus(names.backups_among(os.listdir(folder)), name):
         for suffix in (".unsent", ".db", ".json"):
@@ -183,12 +183,12 @@ def _warn_of_others(stored: list[str], name: str, store: str, note: Note) -> Non
         note(f"note: {store} also has backups of another or a lost .barca/: see `barca state backups`")
 
 
-def _read_pace(folder: str) -> Pace:
+def _read_pace(folder: str) -> BackupState:
     try:
-        return json.decode(Path(folder, "pace.json").read_bytes(), type=Pace)
+        return json.decode(Path(folder, "pace.json").read_bytes(), type=BackupState)
     except (OSError, DecodeError):
-        return Pace()
+        return BackupState()
 
 
-def _write_pace(folder: str, pace: Pace) -> None:
+def _write_pace(folder: str, pace: BackupState) -> None:
     Path(folder, "pace.json").write_bytes(json.encode(pace))

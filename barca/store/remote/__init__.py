@@ -13,10 +13,10 @@
 Importing this package does not import fsspec: the first request does.
 """
 
-from barca.redaction import redact
 from barca.store.remote.catalog import holds
 from barca.store.remote.connections import StoreError, call, check, disconnect, filesystem, get, put
 from barca.store.remote.downloads import fetch
+from barca.text.redaction import redact
 
 __all__ = [
     "StoreError",

@@ -3,7 +3,7 @@
     \\0               -> Account: which store this is about, and how far its records are sent
     an artifact path -> Copy
 
-Whatever a record names and has no `Copy` is pending, so a run that was killed, or had no store,
+Whatever a record names and has no `RemoteCopy` is pending, so a run that was killed, or had no store,
 needs to leave no note. The `Account` only says in which runs to look.
 """
 
@@ -12,13 +12,13 @@ import os
 from msgspec import Struct, msgpack
 
 from barca.planner.records import Artifact
-from barca.store.ledger import Ledger, name_key
+from barca.store.ledger.ledger import Ledger, name_key
 from barca.store.remote.connections import StoreError
 
 ACCOUNT = b"\0"
 
 
-class Copy(Struct, frozen=True, array_like=True, gc=False):
+class RemoteCopy(Struct, frozen=True, array_like=True, gc=False):
     pack: str = ""  # the pack that it is in, unless it is an object of its own
     stamp: int = 0  # the change time of the file as it was fetched: see `Artifact.stamp`
 
@@ -30,7 +30,7 @@ class Account(Struct, frozen=True, array_like=True):
     error: str | None = None  # why the last upload failed
 
 
-_decode_copy = msgpack.Decoder(Copy).decode
+_decode_copy = msgpack.Decoder(RemoteCopy).decode
 
 
 def holds(ledger: Ledger, artifact: Artifact) -> bool:
@@ -38,7 +38,7 @@ def holds(ledger: Ledger, artifact: Artifact) -> bool:
     return copy_of(ledger, artifact) is not None
 
 
-def copy_of(ledger: Ledger, artifact: Artifact) -> Copy | None:
+def copy_of(ledger: Ledger, artifact: Artifact) -> RemoteCopy | None:
     data = ledger.get("uploads", name_key(artifact.path))
     return _decode_copy(data) if data else None
 
@@ -59,7 +59,9 @@ def unmounted(ledger: Ledger, store: str) -> StoreError | None:
     return None
 
 
-def save(ledger: Ledger, store: str, copies: dict[str, Copy | None], account: Account | None = None) -> None:
+def save(
+    ledger: Ledger, store: str, copies: dict[str, RemoteCopy | None], account: Account | None = None
+) -> None:
     """`copies` are by path, None for one that the store has lost. Another store's are forgotten."""
     with ledger.writing() as transaction:
         database = ledger.database("uploads")

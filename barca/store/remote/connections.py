@@ -16,11 +16,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from barca.config import Settings
 from barca.errors import InfraError, UsageError
-from barca.redaction import redact
-from barca.remote_settings import PROTOCOLS, Access
+from barca.settings.config import Settings
+from barca.settings.remote import PROTOCOLS, Access
 from barca.store.redactor import secrets_in
+from barca.text.redaction import redact
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

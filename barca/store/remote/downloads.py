@@ -8,14 +8,14 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from barca.config import Settings
 from barca.planner.hashing import bytes_digest, file_digest
 from barca.planner.records import Artifact
+from barca.settings.config import Settings
 from barca.store import artifacts
-from barca.store.ledger import Ledger
+from barca.store.eviction import meter
+from barca.store.ledger.ledger import Ledger
 from barca.store.remote import catalog, connections, packs
-from barca.store.remote.catalog import Copy
-from barca.store.space import meter
+from barca.store.remote.catalog import RemoteCopy
 
 _BY_STORE_FROM = 1 << 20
 _FEW = 8
@@ -63,14 +63,14 @@ class Downloads:
         self._checked = False
         self._sizes: dict[str, int | None] = {}
 
-    def known(self, artifact: Artifact) -> Copy | None:
+    def known(self, artifact: Artifact) -> RemoteCopy | None:
         if artifact.path in self._told:
-            return Copy(self._told[artifact.path])
+            return RemoteCopy(self._told[artifact.path])
         return catalog.copy_of(self._ledger, artifact) if self._ledger else None
 
     def is_there(self, artifact: Artifact) -> bool:
         """Whether the store has its object, or its pack, at this moment."""
-        pack = (self.known(artifact) or Copy()).pack
+        pack = (self.known(artifact) or RemoteCopy()).pack
         url = f"{self._store}/{packs.FOLDER}/{pack}" if pack else object_url(self._settings, artifact)
         if url not in self._sizes:
             try:
@@ -94,27 +94,27 @@ class Downloads:
             raise artifacts.Damaged(artifact)
         return data
 
-    def fetch(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
+    def fetch(self, wanted: list[Artifact]) -> dict[str, RemoteCopy | None]:
         """By path, where each came from, or None if the store does not have it whole."""
         wanted = list({artifact.path: artifact for artifact in wanted}.values())
-        tried = {path: copy or Copy() for path, copy in self._placed(wanted).items()}
+        tried = {path: copy or RemoteCopy() for path, copy in self._placed(wanted).items()}
         found = self._download([(artifact, tried[artifact.path]) for artifact in wanted])
         elsewhere = [
             (artifact, other)
             for artifact in wanted
             if not found[artifact.path]
-            and (other := Copy() if tried[artifact.path].pack else self._in_a_pack(artifact))
+            and (other := RemoteCopy() if tried[artifact.path].pack else self._in_a_pack(artifact))
         ]
         found |= self._download(elsewhere)
         self._check_if_lacking(found)
         return found
 
-    def _placed(self, wanted: list[Artifact]) -> dict[str, Copy | None]:
+    def _placed(self, wanted: list[Artifact]) -> dict[str, RemoteCopy | None]:
         found = {artifact.path: self.known(artifact) for artifact in wanted}
         unknown = [a for a in wanted if not found[a.path] and a.size <= packs.SMALL]
         return found | {a.path: self._in_a_pack(a) for a in unknown if len(unknown) > _FEW}
 
-    def _check_if_lacking(self, found: dict[str, Copy | None]) -> None:
+    def _check_if_lacking(self, found: dict[str, RemoteCopy | None]) -> None:
         """In a store that is gone everything looks missing, and would all be computed again."""
         if self._checked or all(found.values()):
             return
@@ -123,15 +123,15 @@ class Downloads:
             raise error
         self._checked = True
 
-    def _download(self, sources: list[tuple[Artifact, Copy]]) -> dict[str, Copy | None]:
+    def _download(self, sources: list[tuple[Artifact, RemoteCopy]]) -> dict[str, RemoteCopy | None]:
         by_pack: dict[str, list[Artifact]] = {}
         for artifact, copy in sources:
             by_pack.setdefault(copy.pack, []).append(artifact)
         jobs = [("", [artifact]) for artifact in by_pack.pop("", [])] + list(by_pack.items())
-        found: dict[str, Copy | None] = {artifact.path: None for artifact, _ in sources}
+        found: dict[str, RemoteCopy | None] = {artifact.path: None for artifact, _ in sources}
         for (pack, _), arrived in zip(jobs, connections.each(self._bring, jobs, self._access), strict=True):
             for artifact in arrived:
-                found[artifact.path] = Copy(pack, os.stat(self._local(artifact)).st_ctime_ns)
+                found[artifact.path] = RemoteCopy(pack, os.stat(self._local(artifact)).st_ctime_ns)
         meter.note_files(self._settings.root, [a.size for a, _ in sources if found[a.path]])
         return found
 
@@ -163,13 +163,13 @@ class Downloads:
     def _pack(self, name: str) -> bytes:
         return bytes(connections.call(f"{self._store}/{packs.FOLDER}/{name}", self._access, "cat_file"))
 
-    def _in_a_pack(self, artifact: Artifact) -> Copy | None:
+    def _in_a_pack(self, artifact: Artifact) -> RemoteCopy | None:
         return (
             self._packed.get(object_name(self._settings, artifact)) if artifact.size <= packs.SMALL else None
         )
 
     @cached_property
-    def _packed(self) -> dict[str, Copy]:
+    def _packed(self) -> dict[str, RemoteCopy]:
         folder = f"{self._store}/{packs.FOLDER}"
         try:
             listing = connections.call(folder, self._access, "ls", detail=True)
@@ -183,7 +183,7 @@ class Downloads:
             start = max(0, sizes[pack] - packs.TAIL)
             return packs.names(connections.call(f"{folder}/{pack}", self._access, "cat_file", start=start))
 
-        lists = zip(map(Copy, sizes), connections.each(members, list(sizes), self._access), strict=True)
+        lists = zip(map(RemoteCopy, sizes), connections.each(members, list(sizes), self._access), strict=True)
         return {name: copy for copy, names in lists for name in names}
 
     def _local(self, artifact: Artifact) -> str:

@@ -2,13 +2,13 @@
 
 import re
 
-from barca.config import Settings
 from barca.errors import UsageError
 from barca.planner.records import Artifact
-from barca.redaction import redact
+from barca.settings.config import Settings
 from barca.store.remote import connections
 from barca.store.remote.downloads import object_url
 from barca.store.remote.uploads import send
+from barca.text.redaction import redact
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 7 * 86400

@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager, suppress
 from itertools import groupby
 from typing import Any
 
-from barca.config import Settings
 from barca.planner.records import Artifact
+from barca.settings.config import Settings
 from barca.store import artifacts
+from barca.store.eviction import meter
 from barca.store.remote import blocks, connections
 from barca.store.remote.downloads import object_url
-from barca.store.space import meter
 
 _MAX_BLOCKS = 1024
 """In one request, so that a large column travels as several."""

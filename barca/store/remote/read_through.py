@@ -10,13 +10,13 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from barca.config import Settings
-from barca.planner.known import Need
+from barca.planner.cache_reader import Need
 from barca.planner.records import Artifact
+from barca.settings.config import Settings
 from barca.store import artifacts
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.remote import blocks, catalog
-from barca.store.remote.catalog import Copy
+from barca.store.remote.catalog import RemoteCopy
 from barca.store.remote.connections import StoreError
 from barca.store.remote.downloads import Downloads, goes_by_store
 
@@ -46,7 +46,7 @@ class ReadThrough:
 
     def note_uploaded(self, artifact: Artifact) -> None:
         """By a node."""
-        catalog.save(self._ledger, self._store, {artifact.path: Copy()})
+        catalog.save(self._ledger, self._store, {artifact.path: RemoteCopy()})
         self._downloads = Downloads(self._settings, self._ledger)
 
     def is_here(self, artifact: Artifact) -> bool:
@@ -91,7 +91,9 @@ class ReadThrough:
                 f"could not fetch {len(confirmed)} cached artifact(s): {error.message}",
                 f"{error.remediation} --refresh-all computes everything again.",
             ) from None
-        changes: dict[str, Copy | None] = {p: copy for p, copy in found.items() if copy or p in confirmed}
+        changes: dict[str, RemoteCopy | None] = {
+            p: copy for p, copy in found.items() if copy or p in confirmed
+        }
         if changes:
             catalog.save(self._ledger, self._store, changes)
             self.reread_catalog()

@@ -15,13 +15,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from barca.config import Settings
+from barca.planner.node_state import step_id
 from barca.planner.records import RUN_SHIFT, Artifact, Record
-from barca.planner.tables import step_id
+from barca.settings.config import Settings
 from barca.store import artifacts
-from barca.store.ledger import Ledger, decode_record
+from barca.store.ledger.ledger import Ledger, decode_record
 from barca.store.remote import blocks, catalog, connections, packs
-from barca.store.remote.catalog import Account, Copy
+from barca.store.remote.catalog import Account, RemoteCopy
 from barca.store.remote.connections import StoreError
 from barca.store.remote.downloads import object_name, object_url
 
@@ -94,8 +94,8 @@ class Uploader:
         self.count = self.size = 0  # of what has been sent
         self._small: deque[Artifact] = deque()
         self._large: deque[Artifact] = deque()
-        self._under_way: dict[Future[dict[str, Copy]], list[Artifact]] = {}
-        self._confirmed: dict[str, Copy | None] = {}
+        self._under_way: dict[Future[dict[str, RemoteCopy]], list[Artifact]] = {}
+        self._confirmed: dict[str, RemoteCopy | None] = {}
         self._pool: ThreadPoolExecutor | None = None
         self._rest_until, self._saved_at = float("inf") if self.error else 0.0, time.monotonic()
         for upload in backlog.uploads.values():
@@ -162,7 +162,7 @@ class Uploader:
         self._pool = self._pool or ThreadPoolExecutor(self._settings.access.concurrency)
         self._under_way[self._pool.submit(self._send, members)] = members
 
-    def _send(self, members: list[Artifact]) -> dict[str, Copy]:
+    def _send(self, members: list[Artifact]) -> dict[str, RemoteCopy]:
         if time.monotonic() < self._rest_until:
             raise _Resting
         try:
@@ -199,12 +199,12 @@ class _Resting(Exception):
     """The transfer was put off."""
 
 
-def send(settings: Settings, members: list[Artifact]) -> dict[str, Copy]:
+def send(settings: Settings, members: list[Artifact]) -> dict[str, RemoteCopy]:
     """One artifact as an object, or several as a pack. Leaves out any that is not as it was recorded."""
     assert settings.remote
     try:
         if len(members) == 1:
-            return {members[0].path: Copy()} if _send_one(settings, members[0]) else {}
+            return {members[0].path: RemoteCopy()} if _send_one(settings, members[0]) else {}
         contents = {}
         for artifact in members:
             with suppress(artifacts.Damaged):
@@ -213,7 +213,7 @@ def send(settings: Settings, members: list[Artifact]) -> dict[str, Copy]:
             {object_name(settings, a): contents[a.path] for a in members if a.path in contents}
         )
         connections.put(data, f"{settings.remote.artifacts}/{packs.FOLDER}/{name}", settings)
-        return dict.fromkeys(contents, Copy(name))
+        return dict.fromkeys(contents, RemoteCopy(name))
     except OSError as error:
         if isinstance(error, FileNotFoundError):
             connections.check(settings.remote.artifacts, settings)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from barca.remote_settings import Access
+from barca.settings.remote import Access
 from barca.store.remote import connections
 from barca.store.sinks.places import LOCK, Pause, Written, without
 from barca.store.sinks.rendering import Staged

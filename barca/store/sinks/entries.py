@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 
 from barca.planner.hashing import digest
 from barca.planner.nodes import Node, Sink
-from barca.store.ledger import Ledger, name_key
+from barca.store.ledger.ledger import Ledger, name_key
 from barca.store.sinks.places import Written
 
 _HEADER, _ENTRY, _AFTER_ENTRIES = b"h", b"k", b"l"

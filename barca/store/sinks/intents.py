@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from msgspec import DecodeError, json
 
+from barca.store.eviction.survey import is_running
 from barca.store.sinks.places import Written
-from barca.store.space.survey import is_running
 
 _decode = json.Decoder(tuple[str, list[Written]]).decode
 

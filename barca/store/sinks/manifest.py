@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct, structs
 
-from barca.planner.declaring.discovery import DATASET_MARKER
+from barca.planner.declarations.discovery import DATASET_MARKER
 from barca.planner.hashing import bytes_digest
 from barca.planner.nodes import Node, Sink
 from barca.store.artifacts import write_bytes
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.sinks import entries
 from barca.store.sinks.entries import Entry, Header
 from barca.store.sinks.intents import Intents

@@ -17,11 +17,10 @@ from urllib.parse import unquote
 
 from msgspec import structs
 
-from barca.formats import count
 from barca.planner.keys import Keys
 from barca.planner.nodes import Node, Sink
 from barca.planner.records import RUN_SHIFT, Record
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.sinks import entries, naming
 from barca.store.sinks.entries import Entry
 from barca.store.sinks.manifest import Manifest
@@ -29,6 +28,7 @@ from barca.store.sinks.ownership import OwnerFile
 from barca.store.sinks.places import Pause, Place, Written
 from barca.store.sinks.rendering import Staged
 from barca.store.values import ValueFault
+from barca.text.formats import count
 
 _PART = re.compile(r"([^/=]+=[^/]*/)*part-\d+\.(parquet|csv|jsonl)")
 """The name of a dataset's file, as `rendering` gives it."""

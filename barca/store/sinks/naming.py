@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from itertools import product
 
-from barca.planner.declaring.sinks import folded
+from barca.planner.declarations.sinks import folded
 from barca.planner.hashing import digest
 from barca.planner.keys import Keys, text_of
 

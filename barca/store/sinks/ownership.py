@@ -3,7 +3,7 @@
 import os
 from contextlib import AbstractContextManager
 
-from barca.planner.declaring.sinks import folded, is_url
+from barca.planner.declarations.sinks import folded, is_url
 from barca.planner.hashing import digest
 from barca.store.sinks.places import Pause, locked_path
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, Protocol
 
-from barca.planner.declaring.discovery import DATASET_MARKER
+from barca.planner.declarations.discovery import DATASET_MARKER
 from barca.planner.hashing import file_digest
 from barca.store.sinks.rendering import Staged
 

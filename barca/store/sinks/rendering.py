@@ -18,7 +18,7 @@ from barca.planner.hashing import bytes_digest, file_digest
 from barca.planner.nodes import Sink
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
-from barca.store.plain import loads_plain
+from barca.store.safe_pickle import loads_plain
 from barca.store.sinks.naming import levels
 from barca.store.values import arrow, delimited, tables
 from barca.store.values.libraries import execute

@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from barca.store.export import export, tables
-from barca.store.ledger import Ledger
+from barca.store.ledger.export import export, tables
+from barca.store.ledger.ledger import Ledger
 
 HistoryTable = Literal["runs", "materializations"]
 _TYPES = {"TEXT": "VARCHAR", "INTEGER": "BIGINT", "REAL": "DOUBLE"}

@@ -10,7 +10,7 @@ import duckdb
 
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
-from barca.store.plain import NotPlain, loads_plain
+from barca.store.safe_pickle import NotPlain, loads_plain
 from barca.store.sql.documents import tabulate, type_of
 from barca.store.sql.session import Session
 from barca.store.values import fanin

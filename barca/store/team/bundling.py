@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from barca.planner.records import Record
-from barca.store.ledger import Ledger
+from barca.store.ledger.ledger import Ledger
 from barca.store.team.wire import Bundle
 
 

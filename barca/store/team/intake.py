@@ -7,9 +7,9 @@ import lmdb
 from msgspec import msgpack, structs
 
 from barca.planner.records import RUN_SHIFT, NodeHistory, Record
-from barca.store.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
+from barca.store.ledger.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
+from barca.store.ledger.partition_indexes import reopen_rows
 from barca.store.remote import catalog
-from barca.store.sheets import reopen_rows
 from barca.store.team.checking import shape_to_keep
 from barca.store.team.wire import Bundle
 
@@ -18,11 +18,11 @@ _encode = msgpack.Encoder().encode
 
 def note_copies(ledger: Ledger, store: str, bundle: Bundle) -> None:
     """Before the records are entered, or they would count as pending uploads."""
-    is_known, copies = catalog.account_of(ledger).store == store, dict[str, catalog.Copy | None]()
+    is_known, copies = catalog.account_of(ledger).store == store, dict[str, catalog.RemoteCopy | None]()
     for record, pack in zip(bundle.records, bundle.packs, strict=True):
         copy = catalog.copy_of(ledger, record.artifact) if is_known else None
         if not copy or copy.pack != pack:
-            copies[record.artifact.path] = catalog.Copy(pack, copy.stamp if copy else 0)
+            copies[record.artifact.path] = catalog.RemoteCopy(pack, copy.stamp if copy else 0)
     if copies:
         catalog.save(ledger, store, copies)
 

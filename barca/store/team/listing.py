@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import lmdb
 
 from barca.planner.records import RUN_SHIFT, Record
-from barca.store.ledger import ENTRY, Ledger, decode_history, decode_record, index_of, name_key
+from barca.store.ledger.ledger import ENTRY, Ledger, decode_history, decode_record, index_of, name_key
 from barca.store.remote import catalog
 from barca.store.team.bundling import Bundler, ledger_name
 from barca.store.team.wire import ANY, PAGE, Bundle, Listing, Mark, Rest, Want

@@ -11,10 +11,11 @@ import lmdb
 from msgspec import Struct, convert, msgpack, structs
 
 from barca.planner.records import Record
-from barca.store import artifacts, past
-from barca.store.ledger import Ledger
+from barca.store import artifacts
+from barca.store.ledger import history
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.runs import Run
 from barca.store.remote import catalog
-from barca.store.runs import Run
 from barca.store.team.bundling import Bundler, ledger_name
 from barca.store.team.wire import PART, Post, PostedRun
 
@@ -22,19 +23,19 @@ SHARED, _OWED = b"r", b"p"
 _MAX_ERROR = 10_000
 
 
-class Owed(Struct, array_like=True):
+class PendingUpload(Struct, array_like=True):
     private: list[str]  # the run's sensors and tasks, whose results are this machine's
     pins: list[str]
     left: list[int] | None = None  # the records still to send, once some have been
     error: str | None = None
 
 
-def enter(ledger: Ledger, transaction: lmdb.Transaction, run: int, debt: Owed) -> None:
+def enter(ledger: Ledger, transaction: lmdb.Transaction, run: int, debt: PendingUpload) -> None:
     transaction.put(SHARED + run.to_bytes(8), b"1", db=ledger.database("team"))
     keep(ledger, transaction, run, debt)
 
 
-def keep(ledger: Ledger, transaction: lmdb.Transaction, run: int, debt: Owed) -> None:
+def keep(ledger: Ledger, transaction: lmdb.Transaction, run: int, debt: PendingUpload) -> None:
     ledger.put(transaction, "team", _OWED + run.to_bytes(8), debt)
 
 
@@ -43,15 +44,15 @@ def settle(ledger: Ledger, transaction: lmdb.Transaction, run: int, has_records:
         transaction.delete(kind + run.to_bytes(8), db=ledger.database("team"))
 
 
-def owed(ledger: Ledger) -> dict[int, Owed]:
+def owed(ledger: Ledger) -> dict[int, PendingUpload]:
     """By run number, oldest first. Runs that are still going are among them."""
     entries = ledger.between("team", _OWED, _OWED + b"\xff") if ledger.exists else ()
-    return {int.from_bytes(key[1:]): msgpack.decode(data, type=Owed) for key, data in entries}
+    return {int.from_bytes(key[1:]): msgpack.decode(data, type=PendingUpload) for key, data in entries}
 
 
-def unsent_records(ledger: Ledger, run: int, debt: Owed) -> Iterator[Record]:
+def unsent_records(ledger: Ledger, run: int, debt: PendingUpload) -> Iterator[Record]:
     private, left = set(debt.private), None if debt.left is None else set(debt.left)
-    for record in past.records_of_run(ledger, run):
+    for record in history.records_of_run(ledger, run):
         if record.outcome.artifact and record.node not in private and (left is None or record.id in left):
             yield record
 
@@ -67,11 +68,11 @@ def unsent_by_node(ledger: Ledger) -> dict[str, list[Record]]:
 class Sending:
     """One run, sorted into what can go now and what cannot."""
 
-    def __init__(self, ledger: Ledger, store: str, run: Run, debt: Owed, sent: set[int]) -> None:
+    def __init__(self, ledger: Ledger, store: str, run: Run, debt: PendingUpload, sent: set[int]) -> None:
         self._ledger, self._store, self._run, self._pins = ledger, store, run, debt.pins
         self.ready: list[tuple[Record, str]] = []  # each with its pack
         self.waiting: list[Record] = []  # for their upload
-        self.has_records = next(past.records_of_run(ledger, run.number), None) is not None
+        self.has_records = next(history.records_of_run(ledger, run.number), None) is not None
         has_store = catalog.account_of(ledger).store == store
         for record in unsent_records(ledger, run.number, debt):
             if record.id in sent:

@@ -12,20 +12,20 @@ from itertools import islice
 
 from msgspec import structs
 
-from barca.config import Settings
-from barca.errors import Conflict, UsageError, some
-from barca.formats import count
+from barca.errors import Conflict, UsageError, join_truncated
 from barca.planner.records import RUN_SHIFT, Artifact, Record
-from barca.store.ledger import Ledger, decode_run
+from barca.settings.config import Settings
+from barca.store.ledger.ledger import Ledger, decode_run
+from barca.store.ledger.retention import prune
+from barca.store.ledger.runs import Run
 from barca.store.remote import catalog, connections, packs
 from barca.store.remote.downloads import object_name, object_url
 from barca.store.remote.uploads import Backlog
-from barca.store.retention import prune
-from barca.store.runs import Run
 from barca.store.team.bundling import ledger_name
 from barca.store.team.checking import check
 from barca.store.team.intake import Intake, note_copies
 from barca.store.team.wire import PART, Bundle, Mark, Post, Receipt
+from barca.text.formats import count
 
 _RUNS_SEARCHED = 10_000
 _COUNTER = (1 << RUN_SHIFT) - 1
@@ -42,7 +42,8 @@ def receive(settings: Settings, ledger: Ledger, post: Post, pins: set[str]) -> R
         return Receipt(ledger=post.ledger, run_id=post.run.run_id)
     if missing := missing_from_store(settings, bundle):
         raise Conflict(
-            f"the server's store lacks {count(len(missing), 'result')} of the run: {some(missing, 3)}",
+            f"the server's store lacks {count(len(missing), 'result')} of the run: "
+            f"{join_truncated(missing, 3)}",
             "Upload them, and send the run again.",
         )
     note_copies(ledger, settings.remote.artifacts, bundle)

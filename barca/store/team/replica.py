@@ -20,10 +20,10 @@ import lmdb
 from msgspec import Struct, msgpack
 
 from barca.planner.records import RUN_SHIFT, Record
-from barca.store.ledger import ENTRY, Ledger, index_of, name_key
+from barca.store.ledger.ledger import ENTRY, Ledger, index_of, name_key
 from barca.store.team import outbox
 from barca.store.team.intake import Intake, note_copies
-from barca.store.team.outbox import SHARED, Owed
+from barca.store.team.outbox import SHARED, PendingUpload
 from barca.store.team.wire import Listing, Mark, Receipt, Want
 
 _STATE, _MARK = b"s", b"m"
@@ -38,7 +38,7 @@ class State(Struct, array_like=True):
 
 
 class Replica:
-    def __init__(self, ledger: Ledger, store: str, definitions: dict[str, str], owed: Owed) -> None:
+    def __init__(self, ledger: Ledger, store: str, definitions: dict[str, str], owed: PendingUpload) -> None:
         """`definitions` are those to look up, by asset. `owed` is what this command's run will owe."""
         self._ledger, self._store, self._definitions, self._owed = ledger, store, definitions, owed
         self.state = _state(ledger.get("team", _STATE))

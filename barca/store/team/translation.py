@@ -8,8 +8,8 @@ from typing import Annotated
 from msgspec import Meta, msgpack, structs
 
 from barca.planner.renames import Identity
-from barca.store.identities import Identities
-from barca.store.ledger import Ledger
+from barca.store.ledger.identities import Identities
+from barca.store.ledger.ledger import Ledger
 from barca.store.team.wire import Listing, Post, Receipt, Want
 
 Declared = Annotated[

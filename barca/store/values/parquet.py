@@ -11,7 +11,7 @@ import os
 from base64 import b64decode
 from typing import Any
 
-from barca.store.values import arrow, distant, frames, tables
+from barca.store.values import arrow, frames, remote_parquet, tables
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import library_of, quoted
 
@@ -80,7 +80,7 @@ def open_file(path: str) -> Any:
     import pyarrow.parquet as pq
 
     path = os.path.abspath(path)
-    source = distant.File(distant.files[path]) if path in distant.files else path
+    source = remote_parquet.File(remote_parquet.files[path]) if path in remote_parquet.files else path
     file = pq.ParquetFile(source)
     stored_schema = b64decode((file.metadata.metadata or {}).get(b"ARROW:schema", b""))
     if b"pandas.period" not in stored_schema and b"pandas.interval" not in stored_schema:
@@ -96,7 +96,10 @@ def scan_duckdb(paths: list[str]) -> Any:
     import duckdb
 
     files = map(os.path.abspath, paths)
-    patterns = [distant.duckdb_url(file) if file in distant.files else glob.escape(file) for file in files]
+    patterns = [
+        remote_parquet.duckdb_url(file) if file in remote_parquet.files else glob.escape(file)
+        for file in files
+    ]
     return duckdb.default_connection().read_parquet(patterns, hive_partitioning=False)
 
 
@@ -106,13 +109,17 @@ def scan_polars(paths: list[str], path_column: str | None = None) -> Any:
     files = [os.path.abspath(path) for path in paths]
 
     def scan(some: list[str]) -> Any:
-        if some[0] not in distant.files:
+        if some[0] not in remote_parquet.files:
             return pl.scan_parquet(some, glob=False, hive_partitioning=False, include_file_paths=path_column)
-        query = distant.scan_polars(distant.files[some[0]])
+        query = remote_parquet.scan_polars(remote_parquet.files[some[0]])
         return query.with_columns(pl.lit(some[0]).alias(path_column)) if path_column else query
 
     try:
-        query = scan(files) if distant.files.keys().isdisjoint(files) else pl.concat(scan([f]) for f in files)
+        query = (
+            scan(files)
+            if remote_parquet.files.keys().isdisjoint(files)
+            else pl.concat(scan([f]) for f in files)
+        )
         hidden = [name for name in query.collect_schema() if name.startswith(arrow.HIDDEN)]
     except pl.exceptions.PanicException as error:
         raise ValueFault(

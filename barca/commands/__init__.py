@@ -1,0 +1,1 @@
+"""One module per command, with its request, its execution and its report."""

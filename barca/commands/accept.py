@@ -1,0 +1,220 @@
+"""`barca accept`: adopting existing results after an edit that the user knows to be harmless.
+
+Changes to a step's own code, packages, files and variables are overlooked for the targets and what
+is upstream of them, or with no target for every node. Adopting a result gives it a new run hash, so
+the results made from it are adopted too, where nothing of their own has changed. A step whose input
+has a new result is left stale, since new data is not an edit.
+
+A task that follows a schedule counts as a result here, so that an accepted edit does not repeat it.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import structs
+
+from barca.commands.reports.wording import Document, verdict_detail
+from barca.commands.run import with_the_team
+from barca.errors import UsageError, join_truncated
+from barca.planner.causes import moved_files
+from barca.planner.graph import Graph
+from barca.planner.hashing import WIDTH, same_result
+from barca.planner.lookup import changed_reads, differences
+from barca.planner.node_state import NodeState, Step
+from barca.planner.node_status import node_statuses
+from barca.planner.nodes import Node
+from barca.planner.observed import reads_id
+from barca.planner.plan import Plan
+from barca.planner.records import Reads, Record
+from barca.planner.scope import Request
+from barca.planner.ticks import updated_by
+from barca.runtime.events import Observer
+from barca.runtime.project import Project
+from barca.runtime.run import begin_run, end_run
+from barca.store.cache import Cache
+
+
+def accept(project: Project, targets: list[str], observer: Observer, started: float) -> Document:
+    """Adopt what can be kept, and report why the rest cannot."""
+    graph, cache = project.graph, project.cache
+    keepable = _keepable(graph)
+    chosen = [_target(graph, name, keepable) for name in targets] or [n for n in graph.own if n in keepable]
+    manual = [n for n, node in graph.nodes.items() if _is_pin(node)]
+    whole_pins = (n for n in manual if targets and n not in chosen and not graph.nodes[n].dimensions)
+    named = set(graph.cone(chosen, whole_pins))
+    affected = _with_downstream(graph, named) & keepable
+    read = {
+        upstream for node in affected if graph.nodes[node].kind == "asset" for upstream in graph.inputs(node)
+    }
+    read -= {upstream for node in manual for upstream in graph.inputs(node)}  # a plan stops at a pin
+    roots = [n for n in graph.nodes if n in affected and (n not in read or (targets and n in chosen))]
+    request, adopter = Request(command="accept", targets=roots), _Adopter(cache, named, set(roots))
+    with with_the_team(project, request, observer):
+        # A plan takes a pin as it is, so those to be accepted need one of their own first.
+        pins = [n for n in manual if n in chosen and cache.has_result(n)]
+        plan = (
+            project.plan(Request(command="accept", targets=pins), pins=False)
+            if pins
+            else project.plan(request)
+        )
+        run = begin_run(project, plan, started)
+        run.target, run.job = ",".join(targets) or None, ",".join(sorted(chosen)) if targets else "all"
+        cache.commit()
+        adopter.adopt_ready(plan)
+        pins_left = adopter.reasons(plan, pins)
+        if pins:
+            plan = project.plan(request, progress=plan.progress)
+            adopter.adopt_ready(plan)
+        adopter.adopt_sensors(plan)
+        reasons = adopter.reasons(plan, _with_downstream(graph, {*chosen, *plan.progress.tallies}) | named)
+        end_run(project, plan, run, whole=True)
+    return {
+        "run_id": run.run_id,
+        "accepted": [{"id": node, "steps": tally.made} for node, tally in plan.progress.tallies.items()],
+        "stale": list(reasons),
+        "reasons": reasons,
+        "stale_pins": {node: reason for node, reason in pins_left.items() if node not in reasons},
+    }
+
+
+class _Adopter:
+    """`named` are the nodes whose own changes are overlooked. The files of `outputs` have to exist."""
+
+    def __init__(self, cache: Cache, named: set[str], outputs: set[str]) -> None:
+        self._cache, self._named, self._outputs = cache, named, outputs
+        self._retaken = {"": ""}
+        self._refused: dict[NodeState, str] = {}
+
+    def adopt_ready(self, plan: Plan) -> None:
+        cache = self._cache
+        while plan.ready:
+            step = plan.ready.popleft()
+            table = step.table
+            if table.node.kind == "check":  # a pass is never carried over an edit
+                continue
+            candidates = cache.candidates(table.node.id, step.key)
+            record = cache.record(candidates[0][1]) if candidates else None
+            if refusal := self._refusal(step, record) if record else "it has no result to keep":
+                self._refused.setdefault(table, f"{refusal} (key {step.key})" if step.key else refusal)
+                continue
+            assert record
+            reads = record.outcome.reads
+            if table.node.id in self._named:
+                reads = tuple(map(self._retake, reads))
+            plan.accept(step, record, structs.replace(record.outcome, reads=reads, elapsed=0, cpu=0))
+            if cache.evicted(record.id):
+                cache.usage.note_evicted([table.sheet.ids[step.index]], ())
+
+    def adopt_sensors(self, plan: Plan) -> None:
+        """A sensor that reports no change keeps its value only if that was recorded under its run hash."""
+        for node, table in plan.tables.items():
+            if table.node.kind == "sensor" and node in self._named and table.ended:
+                for row in table.rows:
+                    step, record = Step(table, row), self._cache.record(table.sheet.ids[row])
+                    step.set_run_hash(tokens := step.tokens())
+                    if step.run_hash != record.run_hash and not _new_inputs(step, record):
+                        adopted = step.new_record(tuple(tokens), record.result, record.outcome)
+                        adopted.accepted, adopted.created = True, record.created
+                        self._cache.add(adopted, table.parts)
+
+    def reasons(self, plan: Plan, nodes: Iterable[str]) -> dict[str, str]:
+        """For each of these that is still to run, why its result was not kept."""
+        wanted, found = set(nodes), {}
+        for node, verdict in node_statuses(plan).items():
+            table = plan.tables[node]
+            shown = table.node.kind == "asset" or (table.node.kind == "task" and table.results)
+            if node not in wanted or table.ended or not shown:
+                continue
+            waits_for = next(
+                (n for n in plan.scope.graph.inputs(node) if n in plan.tables and not plan.tables[n].ended),
+                "",
+            )
+            if table in self._refused:
+                found[node] = self._refused[table]
+            elif verdict.unknown or not waits_for:
+                found[node] = verdict_detail(plan, node, verdict)
+            else:
+                found[node] = f"its input '{plan.tables[waits_for].node.name}' has to run first"
+        return found
+
+    def _refusal(self, step: Step, record: Record) -> str:
+        """Why the record cannot be adopted, or an empty string."""
+        cache, table, node = self._cache, step.table, step.table.node
+        if refusal := _new_inputs(step, record):
+            return refusal
+        if node.id not in self._named and (
+            record.definition != table.definition
+            or (node.kind == "asset" and changed_reads(cache, table, record.outcome.reads))
+        ):
+            own = [
+                each
+                for each in differences(cache, table, record, step.index)
+                if not each.startswith("input ")
+            ]
+            listed = join_truncated(own, 3)
+            return f"it has changes of its own ({listed}), which `barca accept {node.name}` accepts"
+        if node.kind == "task":
+            return "its last run failed" if cache.record(cache.history(node.id).last).outcome.failure else ""
+        if record.artifact.format == "pickle" and table.may_hold_code:
+            for file in moved_files(cache.definition(record.definition), table.parts):
+                return f"its result is a pickle that may name code in {file}, which has moved"
+        if node.id in self._outputs and not (cache.stored(record.artifact) or cache.intact(record.artifact)):
+            return (
+                "its result was evicted" if cache.evicted(record.id) else "its result is missing or damaged"
+            )
+        return ""
+
+    def _retake(self, newest: str) -> str:
+        """The id of the same chain of reads with the fingerprints of now."""
+        cache, retaken, chain, each = self._cache, self._retaken, [], newest
+        while each not in retaken:
+            chain.append((each, reads := cache.reads(each)))
+            each = reads.earlier
+        for each, reads in reversed(chain):
+            items = tuple((*item[:2], cache.fingerprints.retake(*item)) for item in reads.items)
+            fresh = Reads(items, retaken[reads.earlier])
+            retaken[each] = reads_id(fresh)
+            cache.ledger.new_reads[retaken[each]] = fresh
+        return retaken[newest]
+
+
+def _new_inputs(step: Step, record: Record) -> str:
+    """Says which input is not the one that the record was made from. Renaming parameters may reorder them."""
+    tokens, links = step.tokens(), step.table.links
+    if len(tokens) != len(record.inputs):
+        return "an input was added or removed"
+    if sorted(each[-WIDTH:] for each in tokens) == sorted(each[-WIDTH:] for each in record.inputs):
+        return ""
+    source = next(
+        link.source.node
+        for link, now, then in zip(links, tokens, record.inputs, strict=True)
+        if not same_result(now, then)
+    )
+    if source.kind == "sensor":
+        return f"the sensor '{source.name}' has a new value"
+    return f"its input '{source.name}' has a new result"
+
+
+def _is_pin(node: Node) -> bool:
+    return node.kind == "asset" and node.freshness == "manual"
+
+
+def _keepable(graph: Graph) -> set[str]:
+    """Every node but the tasks that no schedule leads to, which run whenever they are asked for."""
+    scheduled = (node for node in graph.nodes.values() if node.schedule)
+    following = {each for node in scheduled for each in updated_by(graph, node)[1:]}
+    return {n for n, node in graph.nodes.items() if node.kind != "task" or n in following}
+
+
+def _target(graph: Graph, name: str, keepable: set[str]) -> str:
+    node = graph.find(name)
+    if node.id not in keepable:
+        raise UsageError(f"'{name}' is a task, which is never cached", f"Use `barca run {name}`.")
+    return node.id
+
+
+def _with_downstream(graph: Graph, nodes: set[str]) -> set[str]:
+    reached = set(nodes)
+    for node in graph.nodes:
+        if not reached.isdisjoint(graph.inputs(node)):
+            reached.add(node)
+    return reached

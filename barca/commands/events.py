@@ -1,0 +1,120 @@
+"""A run as a series of JSON events, which a terminal, the Python API and HTTP all show.
+
+line           a note of Barca's. `when` is "always", or "agent" for one that only `--agent` prints
+log            `lines` that a step wrote to a `stream`
+step_finished  a step succeeded or failed for good, or a whole node came from the cache
+running        the steps that are running, and `done` of `total` steps, overall and for `nodes` at work
+transferred    the `artifacts` and `bytes` that went to the store or came from it, by `direction`
+"""
+
+import json
+import time
+from collections.abc import Callable
+
+from barca.commands.reports.wording import Document, shown_env
+from barca.planner.node_state import NodeState, step_id
+from barca.planner.plan import Plan
+from barca.planner.records import Record
+from barca.runtime.events import Observer
+from barca.runtime.run import total_steps
+
+
+class EventEmitter(Observer):
+    """`flush` is called when the events so far should be seen. An event per step costs, so is optional."""
+
+    def __init__(
+        self,
+        emit: Callable[[Document], None],
+        flush: Callable[[], None],
+        agent: bool = False,
+        steps: bool = False,
+    ) -> None:
+        self.emit, self.flush, self.agent, self._steps = emit, flush, agent, steps
+        self._plan: Plan | None = None
+        self._started = time.monotonic()
+        self._done = 0
+        self._total = 0
+
+    def note(self, text: str, when: str = "always") -> None:
+        self.emit({"type": "line", "line": f"[barca] {text}", "when": when})
+
+    def planned(self, plan: Plan) -> None:
+        self._plan, self._total = plan, total_steps(plan)
+        self.flush()
+
+    def recorded(self, table: NodeState, record: Record) -> None:
+        self._done += 1
+        if self.agent and self._plan:
+            failure = record.outcome.failure
+            if self._done > self._total:
+                self._total = total_steps(self._plan)
+            what = f"completed {record.outcome.elapsed:.1f}s ({self._done}/{self._total})"
+            if failure:
+                what = "failed: " + failure.error.partition("\n")[0]
+            attempts = f" attempts={record.attempts}" if record.attempts > 1 else ""
+            self.note(f"step:{step_id(record.node, record.key)} {what}{attempts}{_env(table)}", "agent")
+        if self._steps:
+            failure = record.outcome.failure
+            event = _step_finished(table, step_id(record.node, record.key), not failure)
+            event["elapsed_seconds"] = record.outcome.elapsed
+            self.emit(event | {"error": failure.error} if failure else event)
+
+    def printed(self, step: str, stream: str, lines: list[str]) -> None:
+        self.emit({"type": "log", "node_id": step, "stream": stream, "at": time.time(), "lines": lines})
+
+    def tick(self, running: list[str]) -> None:
+        if self._plan:
+            self._total = total_steps(self._plan)
+            opened = [table for table in self._plan.tables.values() if table.opened]
+            at_work = (t for t in opened if t.steps and self._plan.progress.has_run(t.node.id))
+            self.emit(
+                {
+                    "type": "running",
+                    "running": running,
+                    "done": sum(map(_settled, opened)),
+                    "total": self._total,
+                    "nodes": {table.node.id: [_settled(table), len(table.rows)] for table in at_work},
+                }
+            )
+        self.flush()
+
+    def transferred(self, direction: str, artifacts: int, size: int) -> None:
+        if self._steps:
+            self.emit({"type": "transferred", "direction": direction, "artifacts": artifacts, "bytes": size})
+
+    def finished(self, plan: Plan, status: str) -> None:
+        for table in plan.tables.values() if self.agent or self._steps else ():
+            if table.ended and not plan.progress.has_run(table.node.id):
+                if self.agent:
+                    self.note(f"step:{table.node.id} cached{_env(table)}", "agent")
+                if self._steps:
+                    event = _step_finished(table, table.node.id, True)
+                    self.emit(event | {"cached": True, "steps": len(table.rows)})
+        if self._plan:
+            how = {"success": "done in", "cancelled": "cancelled after"}.get(status, "failed in")
+            self.note(
+                f"{plan.progress.executed}/{total_steps(plan)} steps | {how} "
+                f"{time.monotonic() - self._started:.1f}s"
+            )
+
+
+def _step_finished(table: NodeState, step: str, ok: bool) -> Document:
+    return {
+        "type": "step_finished",
+        "node_id": step,
+        "node": table.node.id,
+        "kind": table.node.kind,
+        "ok": ok,
+    }
+
+
+def _settled(table: NodeState) -> int:
+    return len(table.rows) - len(table.steps)
+
+
+def _env(table: NodeState) -> str:
+    def text(value: str | None) -> str:
+        return "<unset>" if value is None else json.dumps(value) if len(value.split()) != 1 else value
+
+    pairs = [f"{name}={text(value)}" for name, value in shown_env(table.env).items()]
+    return " env " + " ".join(pairs) if pairs else ""

@@ -1,0 +1,205 @@
+"""Evicting, after a run or for `barca gc`, and saying what came of it."""
+
+from collections import Counter
+from functools import cached_property
+
+from barca.commands.reports.wording import Document
+from barca.errors import BarcaError, UsageError
+from barca.planner.graph import Graph
+from barca.planner.nodes import Node
+from barca.planner.plan import Plan
+from barca.planner.planning import input_rows
+from barca.planner.records import RUN_SHIFT
+from barca.runtime.events import Observer
+from barca.runtime.project import Project
+from barca.runtime.size_limit import sources_of_keys
+from barca.settings.config import Settings
+from barca.settings.sizes import Limit, human
+from barca.store.eviction import meter
+from barca.store.eviction.policy import TIERS, Item, Kind, target_of
+from barca.store.eviction.sweep import Sweep, every_ledger, is_alone, sweeping
+from barca.store.eviction.usage import Usage
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.runs import Run
+from barca.text.formats import count
+
+_SECONDS_AFTER_A_RUN = 5
+NOUNS = {
+    "leftovers": ("leftover", "leftovers"),
+    "superseded": ("superseded result", "superseded results"),
+    "store_held": ("local copy held by the store", "local copies held by the store"),
+    "current": ("least recently read result", "least recently read results"),
+}
+_RESTRICTED = "another command is using this .barca/, so only leftovers and superseded results may go"
+_NEVER_EVICTED = ("metadata", "db_copies", "backups")
+
+
+class _Pins:
+    """Which files are a `Manual` result's only copy. The source is read only if a current one has to go."""
+
+    def __init__(self, settings: Settings, sweep: Sweep, observer: Observer) -> None:
+        self._settings, self._sweep, self._observer = settings, sweep, observer
+        self._unreachable = False
+        self._lacking: set[str] = set()
+
+    @cached_property
+    def _nodes(self) -> dict[str, Node] | None:
+        try:
+            return Graph(self._settings, []).nodes
+        except UsageError as error:
+            self._observer.note(
+                f"warning: no current result is evicted, since any could be Manual: {error.message}"
+            )
+            return None
+
+    def __call__(self, item: Item) -> bool:
+        return self._is_manual(item) and not (item.kind is Kind.STORE_HELD and self._is_in_store(item))
+
+    def _is_in_store(self, item: Item) -> bool:
+        try:
+            if self._unreachable:
+                return False
+            if self._sweep.is_in_store(item):
+                return True
+            why = "the store no longer has it"
+        except BarcaError as error:
+            self._unreachable, why = True, error.message
+        if item.node not in self._lacking:
+            self._lacking.add(item.node)
+            self._observer.note(f"warning: the result of {item.node} is not evicted: {why}")
+        return False
+
+    def _is_manual(self, item: Item) -> bool:
+        if self._nodes is None:
+            return True
+        if node := self._nodes.get(item.node):
+            return node.freshness == "manual"
+        # It is on another branch, or in a file that is read only when it is named.
+        return Usage(self._sweep.ledgers[item.home]).was_manual(item.node)
+
+
+def evict_after_run(
+    project: Project, plan: Plan, run: Run, reading: meter.Reading, limit: int, observer: Observer
+) -> Document:
+    settings, ledger = project.settings, project.cache.ledger
+    if reading.is_stuck(limit, settings.max_size.text):
+        assert reading.stuck
+        if not reading.stuck.by_a_run:
+            observer.note(_working_set_warning(reading.size, limit))
+            return _cache_key(reading.size, limit, [])
+        with every_ledger(settings, ledger) as (ledgers, _), is_alone(ledgers) as alone:
+            if not alone:
+                return _cache_key(reading.size, limit, [])
+    with sweeping(settings, ledger, wait=False) as sweep:
+        if sweep is None:
+            return {}
+        before = sweep.size
+        if before > limit:
+            used = _used_records(plan, run)
+
+            def spare(item: Item) -> bool:
+                return item.home == settings.state_folder and any(
+                    record in used or record >> RUN_SHIFT == run.number for record in item.records
+                )
+
+            sweep.delete(sweep.choose(limit, spare, _Pins(settings, sweep, observer)), _SECONDS_AFTER_A_RUN)
+        stuck = sweep.size > limit and not sweep.out_of_time
+        sweep.record_size(meter.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None)
+    if before <= limit:
+        return {}
+    for error in sweep.unreadable:
+        observer.note(f"warning: nothing is evicted from one environment: {error.message}")
+    if tiers := _tiers(sweep.evicted):
+        files = len(sweep.evicted)
+        observer.note(
+            f"cache {human(before)} over its {human(limit)} limit; evicted {count(files, 'file')} "
+            f"({human(sum(tier['bytes'] for tier in tiers))}): "
+            + ", ".join(f"{tier['files']:,} {NOUNS[tier['tier']][tier['files'] > 1]}" for tier in tiers)
+        )
+    _warn_of_failures(sweep, observer)
+    if stuck and sweep.alone:
+        observer.note(_working_set_warning(sweep.size, limit))
+    return _cache_key(sweep.size, limit, sweep.evicted)
+
+
+def collect(
+    settings: Settings, ledger: Ledger, max_size: Limit, one_env: bool, dry_run: bool, observer: Observer
+) -> Document:
+    """`barca gc`. With `one_env`, the results of the other environments stay."""
+    with sweeping(settings, ledger, wait=True) as sweep:
+        assert sweep
+        if sweep.unreadable:
+            raise sweep.unreadable[0]
+        before = sweep.size
+        limit = max_size.bytes_at(f"{settings.root}/.barca" if before else settings.root)
+        chosen = sweep.choose(
+            limit,
+            lambda item: one_env and item.home != settings.state_folder,
+            _Pins(settings, sweep, observer),
+        )
+        if dry_run:
+            sweep.pretend(chosen)
+        else:
+            sweep.delete(chosen)
+            sweep.record_size(None)
+    _warn_of_failures(sweep, observer)
+    return {
+        "dry_run": dry_run,
+        "size_bytes": before,
+        "limit_bytes": limit,
+        "target_bytes": target_of(limit),
+        "after_bytes": sweep.size,
+        **_totals(sweep.evicted),
+        "tiers": _tiers(sweep.evicted),
+        "restricted": None if sweep.alone else _RESTRICTED,
+        "evicted": [
+            {"tier": item.kind.tier, "path": item.path, "bytes": freed}
+            | ({"node": item.node} if item.node else {})
+            for item, freed in sweep.evicted
+        ],
+        "failed": [{"path": item.path, "error": error} for item, error in sweep.failed],
+        "held": [
+            {"what": what, "bytes": size, "evictable": what not in _NEVER_EVICTED}
+            for what, size in sweep.held().most_common()
+        ],
+    }
+
+
+def _used_records(plan: Plan, run: Run) -> set[int]:
+    """What the run read or returned."""
+    used: set[int] = set()
+    for table in (*map(plan.tables.__getitem__, plan.scope.outputs), *sources_of_keys(plan)):
+        used.update(map(table.sheet.ids.__getitem__, table.rows if table.opened else ()))
+    for table in map(plan.tables.__getitem__, plan.progress.tallies):
+        ran = [row for row, record in enumerate(table.sheet.ids) if record >> RUN_SHIFT == run.number]
+        used.update(source.sheet.ids[row] for source, row in input_rows(table, [*ran, *table.steps]))
+    return used
+
+
+def _cache_key(size: int, limit: int, evicted: list[tuple[Item, int]]) -> Document:
+    return {"cache": {"size_bytes": size, "limit_bytes": limit, **_totals(evicted)}}
+
+
+def _totals(evicted: list[tuple[Item, int]]) -> Document:
+    return {"evicted_files": len(evicted), "evicted_bytes": sum(freed for _, freed in evicted)}
+
+
+def _tiers(evicted: list[tuple[Item, int]]) -> list[Document]:
+    files, sizes = Counter[str](), Counter[str]()
+    for item, freed in evicted:
+        files[item.kind.tier] += 1
+        sizes[item.kind.tier] += freed
+    return [{"tier": tier, "files": files[tier], "bytes": sizes[tier]} for tier in TIERS if files[tier]]
+
+
+def _working_set_warning(size: int, limit: int) -> str:
+    return (
+        f"warning: cache working set {human(size)} is larger than max_size {human(limit)}; "
+        "results will be recomputed often"
+    )
+
+
+def _warn_of_failures(sweep: Sweep, observer: Observer) -> None:
+    for item, error in sweep.failed[:1]:
+        more = f" and {len(sweep.failed) - 1:,} more" if len(sweep.failed) > 1 else ""
+        observer.note(f"warning: cannot delete {item.path}{more}: {error}")

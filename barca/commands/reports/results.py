@@ -1,0 +1,64 @@
+"""The targets' results, for a caller that will load them. Every key is listed.
+
+Small JSON goes as its value, so that the caller need import nothing. Any other is named in `files`.
+"""
+
+from contextlib import suppress
+
+from barca.commands.reports.wording import Document
+from barca.errors import Conflict
+from barca.planner.node_state import NodeState
+from barca.planner.plan import Plan
+from barca.planner.records import RUN_SHIFT, Record
+from barca.runtime.project import Project
+from barca.store import artifacts, values
+
+SENT_WHOLE = 1 << 20
+
+
+def results_report(project: Project, plan: Plan, run: int = 0) -> dict[str, Document]:
+    """By the name that each target was given. In a preview, results of the earlier `run` come first."""
+    scope = plan.scope
+    nodes = {name: node.id for name, node in scope.targets.items()}
+    if not nodes and scope.outputs:
+        nodes[""] = scope.outputs[-1]
+    return {name: _results(project, plan.tables[node], run) for name, node in nodes.items()}
+
+
+def _results(project: Project, table: NodeState, run: int) -> Document:
+    found: Document = {}
+    files: Document = {}
+    if not table.has_keys:
+        raise _changed(table)
+    for row in table.rows:
+        key = table.keys.label(row)
+        record = _record(project, table, row, run)
+        artifact, found[key] = record.artifact, None
+        if artifact.format == "json" and artifact.size <= SENT_WHOLE:
+            with suppress(artifacts.Damaged):
+                found[key] = values.decode(
+                    artifacts.read_bytes(project.settings.root, artifact), "json", None
+                )
+                continue
+        fields = (artifact.path, artifact.format, artifact.size, artifact.digest, artifact.stamp)
+        files[key] = (fields, record.outcome.reader)
+    return {
+        "node": table.node.id,
+        "partitioned": bool(table.node.dimensions),
+        "values": found,
+        "files": files,
+    }
+
+
+def _record(project: Project, table: NodeState, row: int, run: int) -> Record:
+    current = table.sheet.ids[row] if table.opened else 0
+    if run:
+        known = [each for _, each in project.cache.candidates(table.node.id, table.keys.label(row))]
+        current = next((each for each in known if each >> RUN_SHIFT == run), current or (known or [0])[0])
+    if not current:
+        raise _changed(table)
+    return project.cache.record(current)
+
+
+def _changed(table: NodeState) -> Conflict:
+    return Conflict(f"the keys of '{table.node.name}' have changed since it ran", "Ask for it again.")

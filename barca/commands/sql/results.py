@@ -1,0 +1,120 @@
+"""Which result each view of `barca sql` reads: the current one or, failing that, the last."""
+
+from collections import Counter
+from typing import Protocol
+
+from msgspec import Struct
+
+from barca.commands.reports.commands import command_to_make
+from barca.commands.reports.status import status_report
+from barca.commands.reports.wording import Document
+from barca.errors import UsageError
+from barca.planner.node_state import NodeState
+from barca.planner.records import Artifact
+from barca.planner.scope import Request
+from barca.runtime.project import Project
+from barca.settings.config import Settings
+from barca.store import remote
+from barca.store.remote.catalog import RemoteCopy, copy_of
+from barca.store.sql.history import HistoryTable, Rows, history_rows
+
+
+class Shown(Struct):
+    node: str
+    labels: list[str] | None  # of a partitioned node
+    artifacts: list[Artifact]
+    packs: list[str]  # for each artifact, the pack that the store has it in, or ""
+    staleness: str | None
+    how_to_make: str
+
+
+class Results(Protocol):
+    settings: Settings
+    names: dict[str, tuple[str, str]]  # by view, its node's id and name
+
+    @property
+    def project(self) -> Project: ...
+
+    def with_results(self) -> list[str]: ...
+
+    def status(self) -> list[Document]: ...
+
+    def history(self, table: HistoryTable) -> Rows: ...
+
+    def shown(self, name: str) -> Shown: ...
+
+    def fetch(self, shown: Shown, absent: list[Artifact]) -> list[Artifact]:
+        """Returns those that the store does not have either."""
+
+
+class LedgerResults:
+    """This machine's."""
+
+    def __init__(self, project: Project) -> None:
+        self.project, self.settings = project, project.settings
+        nodes = [node for node in project.graph.nodes.values() if node.kind != "check"]
+        taken = Counter(node.name.lower() for node in nodes)
+        self.names = {n.name if taken[n.name.lower()] == 1 else n.id: (n.id, n.name) for n in nodes}
+
+    def with_results(self) -> list[str]:
+        return sorted(name for name, (node, _) in self.names.items() if self.project.cache.has_result(node))
+
+    def status(self) -> list[Document]:
+        project = self.project
+        nodes: list[Document] = status_report(project, project.plan(Request(command="status")), 0)["nodes"]
+        return nodes
+
+    def history(self, table: HistoryTable) -> Rows:
+        return history_rows(self.project.cache.ledger, table)
+
+    def shown(self, name: str) -> Shown:
+        project = self.project
+        node = project.graph.find(self.names[name][0] if name in self.names else name)
+        plan = project.plan(Request(command="status", targets=[node.id]))
+        table, fix = plan.tables[node.id], f"Run `{command_to_make(project, node)}`."
+        if not table.has_keys:
+            source = next(iter(project.graph.wirings[node.id].key_sources.values()))
+            raise UsageError(
+                f"the keys of '{name}' are not known until '{project.graph.nodes[source].name}' has run", fix
+            )
+        parts = self._latest(table)
+        if not parts:
+            why = "has no result yet" if len(table.keys) else "has no keys, so its columns are not known"
+            raise UsageError(f"'{name}' {why}", fix)
+        entry = next(each for each in status_report(project, plan, 0)["nodes"] if each["id"] == node.id)
+        copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
+        return Shown(
+            node.id,
+            list(parts) if node.dimensions else None,
+            list(parts.values()),
+            [(copy or RemoteCopy()).pack for copy in copies],
+            _staleness(name, entry["cache"], len(table.keys) - len(parts)),
+            fix,
+        )
+
+    def fetch(self, shown: Shown, absent: list[Artifact]) -> list[Artifact]:
+        cache = self.project.cache
+        lost = remote.fetch(self.settings, absent, cache.ledger)
+        if lost and shown.labels:  # or `get` would not look at each key of a large node
+            cache.usage.note_evicted((), [shown.node])
+            cache.usage.save()
+        return lost
+
+    def _latest(self, table: NodeState) -> dict[str, Artifact]:
+        cache, found = self.project.cache, {}
+        for row, record_id in enumerate(table.sheet.ids if table.opened else [0] * len(table.keys)):
+            key = table.keys.label(row)
+            record_id = record_id or next((i for _, i in cache.candidates(table.node.id, key)), 0)
+            if record_id:
+                found[key] = cache.record(record_id).artifact
+        return found
+
+
+def _staleness(name: str, cache: Document, missing: int) -> str | None:
+    if cache["state"] not in ("stale", "partial", "unknown", "never_run") and not missing:
+        return None
+    lacking = f"; {missing:,} of its keys {'have' if missing > 1 else 'has'} no rows yet" if missing else ""
+    return (
+        f"'{name}' {'may be' if cache['state'] == 'unknown' else 'is'} stale ({cache['detail']}), so "
+        f"this is its last result{lacking}"
+    )

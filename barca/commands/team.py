@@ -1,0 +1,92 @@
+"""What a server answers for the machines that use its ledger."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, json, to_builtins
+
+from barca.client.team.place import Place, shared_store
+from barca.commands.base import Command, CommandContext, ProjectCommand
+from barca.commands.reports.wording import Document
+from barca.commands.sql.results import LedgerResults
+from barca.errors import UsageError
+from barca.planner.graph import Graph
+from barca.store.sql.history import HistoryTable, history_rows
+from barca.store.team.listing import listing
+from barca.store.team.receiving import receive
+from barca.store.team.translation import Declared, Translation
+from barca.store.team.wire import Name, Post, Want
+
+HISTORY_ROWS = 100_000
+
+
+class LookUp(Command, frozen=True, kw_only=True):
+    """The answer's `json` is a `Listing`, as text so that whoever passes it on need not parse it."""
+
+    place: Place
+    ledger: Name = ""  # the server's, as the client last knew it
+    wants: Annotated[list[Want], Meta(max_length=100_000)]
+    nodes: Declared = {}
+
+    def answer(self, occasion: CommandContext) -> Document:
+        store = shared_store(Place.of(occasion.settings), self.place)
+        with occasion.ledger() as ledger:
+            names = Translation(ledger, self.nodes)
+            found = listing(ledger, store, self.ledger, names.wants(self.wants))
+            return {"json": json.encode(names.listing(found)).decode()}
+
+
+class RecordRun(ProjectCommand, frozen=True, kw_only=True):
+    place: Place
+    post: Post
+    nodes: Declared = {}
+
+    def answer(self, occasion: CommandContext) -> Document:
+        shared_store(Place.of(occasion.settings), self.place)
+        pins = self._pins(occasion) if self.post.bundle.records else set()
+        with occasion.ledger() as ledger:
+            names = Translation(ledger, self.nodes)
+            receipt = receive(occasion.settings, ledger, names.post(self.post), names.pins(pins))
+            return _document(names.receipt(receipt))
+
+    def _pins(self, occasion: CommandContext) -> set[str]:
+        try:
+            nodes = Graph(occasion.settings, self.files, tolerant=True).nodes
+        except UsageError:  # a server may have no code of its own
+            return set()
+        return {node.id for node in nodes.values() if node.freshness == "manual"}
+
+
+class Contents(Struct):
+    place: Place
+    names: dict[str, tuple[str, str]]
+    with_results: list[str]
+
+
+class Viewable(ProjectCommand, frozen=True, kw_only=True):
+    """The names of `barca sql`'s views. The server never runs a query."""
+
+    def answer(self, occasion: CommandContext) -> Document:
+        with occasion.project(self.files) as project:
+            results = LedgerResults(project)
+            return _document(Contents(Place.of(project.settings), results.names, results.with_results()))
+
+
+class ResultOf(ProjectCommand, frozen=True, kw_only=True):
+    name: str
+
+    def answer(self, occasion: CommandContext) -> Document:
+        with occasion.project(self.files) as project:
+            return _document(LedgerResults(project).shown(self.name))
+
+
+class HistoryRows(Command, frozen=True, kw_only=True):
+    table: HistoryTable
+
+    def answer(self, occasion: CommandContext) -> Document:
+        with occasion.ledger() as ledger:
+            return _document(history_rows(ledger, self.table, HISTORY_ROWS))
+
+
+def _document(answer: Struct) -> Document:
+    document: Document = to_builtins(answer)
+    return document

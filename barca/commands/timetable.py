@@ -1,0 +1,158 @@
+"""When each schedule fires. It has no clock and does no I/O: events come in, instructions go out.
+
+However many ticks of a job have passed, whether the server was down or the machine asleep, they
+count as one: the latest. A tick is fired or skipped, never kept for later.
+"""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC
+from math import inf
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+
+from barca.errors import UsageError
+from barca.planner.declarations.cron import Zone, last_fire, next_fire
+from barca.store.schedules import JobState
+
+_CORRECTION_SECONDS = 3 * 3600
+"""A clock set back by less repeats no tick. One set back by more was wrong, and is not waited for."""
+
+
+class Job(Struct, frozen=True):
+    id: str
+    name: str
+    kind: str
+    cron: str
+    max_failures: int = 5
+    timeout_seconds: float | None = None
+    identity: str = ""  # a digest of its code, by which it is recognised under another id
+
+
+class ScheduleStatus(Struct, frozen=True):
+    """How a scheduled node stands in the source and the ledger."""
+
+    code: str = ""
+    in_flight: str | None = None  # the id of a run of the node
+    recovered: bool = False  # something has happened that may have mended its failed ticks
+
+
+class Fire(Struct, frozen=True):
+    job: Job
+    due: float
+
+
+class Skip(Struct, frozen=True):
+    job: Job
+    reason: str  # "paused", "not_loaded", "in_flight" or "failing"
+    run_id: str | None = None
+
+
+class Timetable:
+    """`states` is all that has to outlive a restart. It keeps a job that has gone, in case it comes back."""
+
+    def __init__(self, zone: Zone, states: dict[str, JobState]) -> None:
+        self.zone, self.states = zone, states
+        self.jobs: dict[str, Job] = {}
+
+    @property
+    def next_due(self) -> float:
+        return min((self.states[job].next_fire for job in self.jobs), default=inf)
+
+    def load(self, jobs: Iterable[Job], now: float) -> None:
+        """These are the jobs now. A new one, or one with a new expression, has missed nothing."""
+        self.jobs = {job.id: job for job in jobs}
+        for job in self.jobs.values():
+            state = self.states[job.id] = self.states.get(job.id) or self._state_before_rename(job)
+            self._handle_until(job, state.handled if state.cron == job.cron else now)
+            state.cron, state.identity = job.cron, job.identity
+
+    def _state_before_rename(self, job: Job) -> JobState:
+        """Take the state of the one gone job with its code and expression, so that a pause carries over."""
+        gone = [
+            n
+            for n, state in self.states.items()
+            if n not in self.jobs and (state.identity, state.cron) == (job.identity, job.cron)
+        ]
+        return self.states.pop(gone[0]) if job.identity and len(gone) == 1 else JobState()
+
+    def due(self, now: float) -> list[str]:
+        for job in self.jobs.values():
+            if self.states[job.id].handled > now + _CORRECTION_SECONDS:
+                self._handle_until(job, now)
+        return [job for job in self.jobs if self.states[job].next_fire <= now]
+
+    def advance(self, now: float, seen: Mapping[str, ScheduleStatus | None]) -> list[Fire | Skip]:
+        """Decide the due ticks of the jobs in `seen`. None is a node that is broken or not scheduled."""
+        instructions: list[Fire | Skip] = []
+        for job_id, sighting in seen.items():
+            job, state = self.jobs[job_id], self.states[job_id]
+            if sighting and sighting.recovered and not sighting.in_flight:
+                _forget_failures(state)
+            if state.next_fire <= now:
+                instructions.append(self._tick(job, sighting, now))
+        return instructions
+
+    def started(self, job_id: str, run_id: str, status: str = "pending") -> None:
+        state = self.states.setdefault(job_id, JobState())
+        state.last_run, state.last_status = run_id, status
+
+    def ended(
+        self, job_id: str, status: str, now: float, failed_on: Iterable[str] = (), error: str | None = None
+    ) -> None:
+        """A tick's run has ended. One that was cancelled says nothing about the job."""
+        state = self.states.setdefault(job_id, JobState())
+        state.last_status = status
+        if status == "success":
+            _forget_failures(state)
+        elif status != "cancelled":
+            state.failures += 1
+            state.failed_at, state.failed_on, state.last_error = now, list(failed_on), error
+
+    def pause(self, job_id: str, until: float | None) -> None:
+        self.states[job_id].paused, self.states[job_id].paused_until = True, until
+
+    def resume(self, job_id: str, now: float) -> None:
+        state = self.states[job_id]
+        if state.is_paused(now):
+            self._handle_until(self.jobs[job_id], max(now, state.handled))
+            state.paused, state.paused_until = False, None
+
+    def _tick(self, job: Job, sighting: ScheduleStatus | None, now: float) -> Fire | Skip:
+        state = self.states[job.id]
+        due = last_fire(job.cron, state.next_fire, now, self.zone)
+        self._handle_until(job, due)
+        if state.is_paused(due):
+            skip = Skip(job, "paused")
+        elif sighting is None:
+            skip = Skip(job, "not_loaded")
+        elif sighting.in_flight:
+            skip = Skip(job, "in_flight", sighting.in_flight)
+        elif state.is_failing(job.max_failures):
+            skip = Skip(job, "failing")
+        else:
+            state.last_fired, state.lag, state.code = due, now - due, sighting.code
+            state.skip_reason = state.skipped_for = None
+            return Fire(job, due)
+        state.last_skipped, state.skip_reason, state.skipped_for = due, skip.reason, skip.run_id
+        return skip
+
+    def _handle_until(self, job: Job, time: float) -> None:
+        state = self.states[job.id]
+        state.handled, state.next_fire = time, next_fire(job.cron, time, self.zone)
+
+
+def _forget_failures(state: JobState) -> None:
+    state.failures, state.failed_at, state.failed_on, state.last_error = 0, 0, [], None
+
+
+def zone_named(name: str) -> Zone:
+    if name.lower() in ("local", "utc"):
+        return UTC if name.lower() == "utc" else None
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise UsageError(
+            f"--timezone {name!r} is not a time zone",
+            "Use local, utc or an IANA name such as America/New_York.",
+        ) from None

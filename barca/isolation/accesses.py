@@ -1,0 +1,45 @@
+"""What the analysis of a step's code finds: its reads and writes, and the memos that they happen in."""
+
+from typing import Any, NamedTuple
+
+from barca.isolation.memos import Memo
+from barca.isolation.paths import ANY, NOWHERE, Path, Paths
+
+READ, METHOD, FIT = "read", "method", "fit"
+"""Kinds of access, beside a store to an `ATTRIBUTE` or an `ITEM`, and a `RESULT` put into a cache.
+
+A `METHOD` such as `sort`, whose result is used, changes a list but not a frame.
+"""
+
+
+class Access(NamedTuple):
+    kind: str
+    path: Path  # to the object that is read or changed
+    key: Any = ANY
+    memos: frozenset[Memo] = frozenset()  # that are running
+
+
+class Found:
+    def __init__(self) -> None:
+        self.result = NOWHERE
+        self.accesses: set[Access] = set()
+        self.memos: set[Memo] = set()
+        self.unkeyed: set[Memo] = set()  # what they keep depends on the step that ran them
+        self.objects: set[tuple[type, Path]] = set()  # of the project's classes
+        self.methods: set[str] = set()  # called on unknown objects
+
+    def add(self, other: "Found", memos: frozenset[Memo] = frozenset()) -> None:
+        """`other` is what happens inside these memos."""
+        self.accesses.update(
+            [each._replace(memos=each.memos | memos) for each in other.accesses] if memos else other.accesses
+        )
+        self.memos |= other.memos | memos
+        self.unkeyed |= other.unkeyed
+        self.objects |= other.objects
+        self.methods |= other.methods
+
+
+class Argument(NamedTuple):
+    name: str | None  # its keyword, or `*` if it is unpacked
+    paths: Paths
+    varies: bool = False  # from step to step

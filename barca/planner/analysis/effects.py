@@ -1,0 +1,242 @@
+"""What runs while a pipeline is imported, and which steps could notice it.
+
+- A change to a plain list, dict or set counts for the steps that reach that container.
+- A call or decorator whose result is bound to a name counts for the steps that reach anything
+  mutable which the call could touch, or that use a library whose hidden state it may advance.
+- Reading through an iterator counts for the steps that reach the iterator.
+- Every other effect (a library setting, a patched attribute, a bare call) counts for every step.
+  So does a call that could run a large part of the project, which keeps this linear.
+"""
+
+import ast
+from collections.abc import Iterable
+from functools import cached_property
+
+from barca.planner.analysis.facts import ANYTHING, Facts
+from barca.planner.analysis.iterators import may_make_iterator
+from barca.planner.analysis.libraries import has_hidden_state, is_setter, is_setting, is_unknown
+from barca.planner.analysis.links import Links, TooWide
+from barca.planner.analysis.names import Meaning
+from barca.planner.analysis.shapes import assigned_value, is_stateless_library_name, last_name
+from barca.planner.analysis.source import Definition, Function, Ref, Statement, dotted
+
+_WIDEST = 400
+"""Statements that one call at import is followed through."""
+
+
+class Effects:
+    def __init__(self, links: Links) -> None:
+        self._links, self._names = links, links.names
+        self._changers: dict[Statement, list[Statement]] = {}
+        self._companions: dict[Statement, list[Statement]] = {}  # count with it, and leave its value alone
+        self._last_changers: dict[str, Statement] = {}  # by library. Each has the one before as a companion
+        self._makes_iterator: dict[Statement, bool] = {}
+        self.everywhere: list[Statement] = []
+        self.outward: list[Statement] = []  # others that change another file's object or a library's state
+        self.active: set[Statement] = set()  # the statements that change something
+        self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
+        self.reassigned: set[Statement] = set()  # from outside their module, as in `lib.RATE = 3`
+        wide = []
+        for module in links.loaded:
+            for statement in self._names.executing(module):
+                try:
+                    self._note(statement)
+                except TooWide:
+                    wide.append(statement)
+        self.everywhere += wide
+        self.active.update(wide)
+        self._note_star_imports()
+        for each in links.closure(wide):
+            self.reassigned.update(self.bound_to(each, self._names.facts(each).assigns))
+
+    def changers(self, statement: Statement) -> list[Statement]:
+        """The statements that could alter what this one binds, or a library that it uses."""
+        found = self._changers.get(statement, []) + self._companions.get(statement, [])
+        if self._last_changers:
+            found += filter(
+                None, (self._last_changers.get(ref[0]) for ref in self._links.of(statement).external)
+            )
+        return found
+
+    def is_changed(self, statement: Statement) -> bool:
+        return statement in self._changers
+
+    def is_mutable(self, statement: Statement, facts: Facts | None = None) -> bool:
+        facts = facts or self._names.facts(statement)
+        if facts.remembers or (facts.shape == "class" and self._lists_subclasses):
+            return True
+        if facts.shape in ("value", "class") and facts.runs | facts.trusts:
+            called = self.bound_to(statement, facts.runs | facts.trusts)
+            if any(isinstance(each.tree, Function) for each in called):  # the project's own `join`, say
+                return True
+        if facts.shape in ("value", "class"):  # what it is made of may be a library's own object
+            made_of = facts.runs if facts.shape == "class" else facts.uses
+            external = (name for ref in made_of for name in self._names.meaning_in(statement, ref).external)
+            return not all(is_stateless_library_name(name[-1]) for name in external)
+        return facts.shape not in ("constant", "import", "function")
+
+    def bound_to(self, statement: Statement, refs: Iterable[Ref]) -> list[Statement]:
+        return [each for ref in refs for each in self._names.meaning_in(statement, ref).statements]
+
+    @cached_property
+    def _lists_subclasses(self) -> bool:
+        return any(b"__subclasses__" in module.source.data for module in self._links.loaded if module.source)
+
+    def _note(self, statement: Statement) -> None:
+        names, facts = self._names, self._names.facts(statement)
+        for iterator in self._iterators_behind(self.bound_to(statement, facts.consumes)):
+            if iterator is not statement:
+                self._companions.setdefault(iterator, []).append(statement)
+                self.active.add(statement)
+        if not (facts.acts or statement.imports):
+            return
+        passed = [names.meaning_in(statement, ref) for ref in facts.passes]
+        self.wrapped.update(each for meaning in passed for each in meaning.statements)
+        executed, libraries = self._executed(statement, facts)
+        called = self._library_calls(statement, facts)
+        changed = [names.meaning_in(statement, ref) for ref in facts.changes]
+        patches = facts.patches or any(each.patches for each in executed.values())
+        for each, its_facts in ((statement, facts), *executed.items()):
+            self.reassigned.update(self.bound_to(each, its_facts.assigns))
+        if (
+            ANYTHING in facts.changes
+            or any(map(is_setting, called))
+            or not all(map(self._is_container, changed))
+            or any(meaning.modules or (patches and meaning.external) for meaning in passed)
+            or any(
+                is_setter(ref[-1]) and names.meaning(statement.source, ref).external
+                for ref in facts.decorators
+            )
+            or self._imports_on_a_condition(statement)
+            or any(self._changes_a_module(*each) for each in executed.items())
+        ):
+            self.everywhere.append(statement)
+            self.active.add(statement)
+            return
+        targets = [each for each, its_facts in executed.items() if self.is_mutable(each, its_facts)]
+        if patches:
+            targets += [each for each in executed if names.facts(each).shape in ("function", "class")]
+        targets += [s for meaning in passed for s in meaning.statements if names.facts(s).shape == "class"]
+        targets += [each for meaning in changed for each in meaning.statements]
+        if targets and facts.decorators:  # whoever calls it through a registry makes its changes
+            inside = self._closure([statement])
+            later = [s for each in inside for s in self.bound_to(each, names.facts(each).changes_later)]
+            targets += filter(self.is_mutable, self._closure(later))
+        for target in dict.fromkeys(targets):
+            if target is not statement:
+                self._changers.setdefault(target, []).append(statement)
+                self.active.add(statement)
+        if any(each.source is not statement.source for each in targets) or any(
+            has_hidden_state(name) or name[:2] == ("matplotlib", "pyplot") for name in libraries
+        ):
+            self.outward.append(statement)
+        # The calls in a definition describe it, as a model's fields and a decorator's options do.
+        unknown = () if isinstance(statement.tree, Definition) else filter(is_unknown, called)
+        for library in {name[0] for name in (*filter(has_hidden_state, libraries), *unknown)}:
+            if earlier := self._last_changers.get(library):
+                self._companions.setdefault(statement, []).append(earlier)
+            self._last_changers[library] = statement
+            self.active.add(statement)
+
+    def _note_star_imports(self) -> None:
+        """A package's `__all__` decides which of its modules `import *` runs."""
+        names, modules = self._names, self._names.modules
+        packages = {
+            package
+            for source in (each.source for each in self._links.loaded if each.source)
+            for statement in source.bindings.get("*", ())
+            for imported in statement.imports
+            for package in modules.chain(source, imported)[-1:]
+            if package.folder and names.export_list(package)
+        }
+        for package in packages:
+            children = modules.children(package)
+            further = {each for child in children for each in modules.loaded_with(child)}
+            for module in further.difference(modules.loaded_with(package)).union(children):
+                for statement in self.active.intersection(names.executing(module)):
+                    self._companions.setdefault(statement, []).extend(names.export_list(package))
+
+    def _library_calls(self, statement: Statement, facts: Facts) -> list[Ref]:
+        """Those that it makes at import, itself or through the project's code."""
+        names, now = self._names, facts.calls & facts.runs
+        calls = {each: names.facts(each).calls for each in self._closure(self.bound_to(statement, now))}
+        calls[statement] = now
+        return [
+            name for each in calls for ref in calls[each] for name in names.meaning_in(each, ref).external
+        ]
+
+    def _iterators_behind(self, waiting: list[Statement]) -> list[Statement]:
+        """Among these statements and the values that they are made of."""
+        seen: dict[Statement, None] = {}
+        while waiting:
+            if (statement := waiting.pop()) not in seen:
+                seen[statement] = None
+                if not isinstance(statement.tree, Definition):
+                    waiting += self._links.of(statement).statements
+        return [each for each in seen if self._may_make_iterator(each)]
+
+    def _may_make_iterator(self, statement: Statement) -> bool:
+        if statement not in self._makes_iterator:
+            own = {  # the project's `load` may be a generator, though a library's is none
+                ref[-1]
+                for ref in self._names.facts(statement).calls
+                if any(isinstance(each.tree, Definition) for each in self.bound_to(statement, [ref]))
+            }
+            self._makes_iterator[statement] = may_make_iterator(statement, own)
+        return self._makes_iterator[statement]
+
+    def _executed(self, statement: Statement, facts: Facts) -> tuple[dict[Statement, Facts], list[Ref]]:
+        """The project's code and the library names that may run when this statement does."""
+        links, names = self._links, self._names
+        # What is stored in a container can be changed or called through it afterwards.
+        refs = facts.runs | (facts.uses if facts.changes else set())
+        if facts.runs_items:
+            flat = {ref for ref in facts.uses if all(map(self._is_flat, self.bound_to(statement, [ref])))}
+            refs |= facts.uses - flat if facts.loops_over_names else facts.uses
+        for ref in facts.trusts:
+            owners = self._closure(self.bound_to(statement, [ref]))
+            if any(ref[-1] in names.facts(owner).defines for owner in owners):
+                refs |= facts.uses
+        starts = links.through(statement, refs)
+        executed: dict[Statement, Facts] = {}
+        for decorator in self.bound_to(statement, facts.decorators):
+            if outer := names.facts(decorator).as_decorator:
+                executed[decorator] = outer
+                starts.statements.extend(links.through(decorator, outer.uses).statements)
+            else:
+                starts.statements.append(decorator)
+        whole = self._closure(starts.statements)
+        executed |= {each: names.facts(each) for each in whole}
+        if facts.decorators and any(each.calls_argument for each in executed.values()):
+            whole = self._closure([statement])
+            executed = {each: names.facts(each) for each in whole}
+        return executed, [*starts.external, *(name for each in whole for name in links.of(each).external)]
+
+    def _closure(self, starts: list[Statement]) -> dict[Statement, None]:
+        return self._links.closure(starts, limit=_WIDEST)
+
+    def _is_flat(self, statement: Statement) -> bool:
+        """Whether it binds a list of literals, which nothing done to its items can change."""
+        value = assigned_value(statement.tree)
+        literal = isinstance(value, ast.List) and all(isinstance(item, ast.Constant) for item in value.elts)
+        return literal and not self.is_changed(statement)
+
+    def _is_container(self, meaning: Meaning) -> bool:
+        shapes = {self._names.facts(statement).shape for statement in meaning.statements}
+        return shapes <= {"container", "constant", "import"} and not meaning.external and not meaning.modules
+
+    def _imports_on_a_condition(self, statement: Statement) -> bool:
+        tree = statement.tree
+        if isinstance(tree, ast.If) and dotted(tree.test) and last_name(tree.test) == "TYPE_CHECKING":
+            return False
+        return any(self._names.modules.chain(statement.source, imported) for imported in statement.imports)
+
+    def _changes_a_module(self, statement: Statement, facts: Facts) -> bool:
+        for ref in facts.changes_later:
+            meaning = self._names.meaning_in(statement, ref)
+            if meaning.modules or any(
+                name[0] != "builtins" or name[1] in ("setattr", "delattr", "globals", "exec")
+                for name in meaning.external
+            ):
+                return True
+        return any(self._names.modules.chain(statement.source, each) for each in statement.local_imports)

@@ -1,0 +1,163 @@
+"""Whether code can see docstrings, or the names of the step, its parameters and its files.
+
+None of these counts otherwise.
+
+A function that is only ever called shows none of them. One that is passed on or decorated, and any
+class, shows its docstring to whatever reads docstrings, and its module's name to `pickle` and `repr`.
+Code that looks at frames or at a whole module sees them all.
+"""
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from barca.planner.analysis.facts import CALL_THEIR_ARGUMENT, PURE_BUILTINS, Facts
+from barca.planner.analysis.links import Links
+from barca.planner.analysis.logging_setup import observes_logging
+from barca.planner.analysis.source import Ref, Source, Statement
+
+_LOAD_CODE = {("builtins", name) for name in ("__import__", "exec")} | {("sys", "modules"), ("sys", "path")}
+_LOAD_CODE |= {("importlib", name) for name in ("import_module", "util", "machinery", "reload")}
+_LOADERS = ("runpy", "pkgutil", "site")
+_READ_NO_DOCSTRINGS = (
+    sys.stdlib_module_names - set("cmd doctest inspect pydoc unittest xmlrpc".split())
+) | set("barca dotenv duckdb numpy pandas polars pyarrow yaml".split())
+_SHOW_NOTHING = {("builtins", name) for name in PURE_BUILTINS}
+_SHOW_DOCSTRINGS = frozenset(("__doc__", "__dict__"))
+_READS_DOCSTRINGS = re.compile(r"builtins\.(help|dir|vars)$")
+_SEES_THE_MODULE = re.compile(r"builtins\.(globals|vars|eval|exec)$|sys\.modules")
+_SHOW_EVERYTHING = frozenset(
+    "__module__ __qualname__ __code__ __globals__ __closure__ _getframe f_code f_globals tb_frame".split()
+)
+_SEES_FRAMES = re.compile(
+    r"inspect\.(?!(signature|getdoc|cleandoc|is\w+|Parameter|Signature)\b)|traceback\.(?!print_)"
+    r"|(cloudpickle|dill|gc|dis)\b"
+)
+_NAME_THE_MODULE = frozenset("__package__ __spec__ __loader__ __path__".split())
+_MAKE_A_CLASS = frozenset(
+    "namedtuple NamedTuple TypedDict NewType Enum IntEnum StrEnum Flag make_dataclass new_class "
+    "create_model make_class defstruct".split()
+)
+_SEARCHES_FROM_ITS_CALLER = re.compile(r"(dotenv|decouple|dynaconf|environs|hydra)\b")
+
+
+class Seen(Struct):
+    docstrings: Collection[Statement] = ()  # the statements whose docstrings other code could get at
+    reads_docstrings: bool = False
+    step_name: bool = False
+    step_parameters: bool = False  # their names
+    places: Collection[tuple[Source, str]] = ()  # files, each with the part of its path that matters
+    makes_objects: bool = False
+
+
+class _Shown(Struct):
+    """What one statement lets code see."""
+
+    named: frozenset[Statement]
+    held: list[Statement]  # of those, the ones whose objects it does more with than call them
+    kept: list[Statement]  # and of those, the ones that could end up in a value
+    place: str | None  # the path of its file, or only the folder, as far as it could tell them
+    makes_a_class: bool
+    is_registered: bool  # a decorator of the project gets its function, and may store it
+    reads_docstrings: bool
+    everything: bool
+
+
+class Introspection:
+    def __init__(self, links: Links) -> None:
+        self._links, self._names = links, links.names
+        self._shown: dict[Statement, _Shown] = {}
+
+    def of(self, step: Statement, reached: Collection[Statement], external: set[Ref]) -> Seen:
+        facts = self._names.facts
+        held: set[Statement] = set()
+        kept: set[Statement] = set()
+        objects: set[Statement] = set()
+        places: set[tuple[Source, str]] = set()
+        everything = reads_docstrings = names_the_step = False
+        for statement in reached:
+            shown = self._shown.get(statement) or self._shown_by(statement)
+            held.update(shown.held)
+            kept.update(shown.kept)
+            everything |= shown.everything
+            reads_docstrings |= shown.reads_docstrings
+            names_the_step |= step in shown.named
+            if shown.makes_a_class or (shown.is_registered and statement is not step):
+                objects.add(statement)
+            if shown.place is not None:
+                places.add((statement.source, shown.place))
+        if held and any(facts(each).defines & CALL_THEIR_ARGUMENT for each in reached):
+            kept = held  # the project's own `apply` may do anything with a function
+        objects.update(each for each in (reached if everything else kept) if facts(each).defines)
+        places.update((each.source, each.source.label) for each in objects)
+        if external and observes_logging(self._links, reached, external):  # a logger has its module's name
+            places.update((s.source, s.source.label) for s in reached if ("__name__",) in facts(s).uses)
+        reads_docstrings |= everything or any(ref[0] not in _READ_NO_DOCSTRINGS for ref in external)
+        is_decorated = facts(step).shape != "function"
+        if is_decorated:  # its decorator gets the function
+            names_the_step |= reads_docstrings or any("__name__" in facts(each).names for each in reached)
+        documented = (each for each in reached if facts(each).docstrings)
+        return Seen(
+            [each for each in documented if everything or each in held or self._shows_docstring(each)],
+            reads_docstrings,
+            names_the_step or step in objects,
+            is_decorated or facts(step).shows_parameters,
+            places,
+            bool(objects),
+        )
+
+    def _shows_docstring(self, statement: Statement) -> bool:
+        """Whether it has one other than that of a plain top-level function."""
+        facts = self._names.facts(statement)
+        return facts.shape != "function" or len(facts.docstrings) > 1 or facts.docstrings[0].col_offset > 0
+
+    def _shown_by(self, statement: Statement) -> _Shown:
+        facts, links = self._names.facts(statement), self._links.of(statement)
+        external = [".".join(ref) for ref in links.external if ref not in _SHOW_NOTHING]
+        sees_a_module = bool(links.modules) or any(map(_SEES_THE_MODULE.match, external))
+        loads = any(map(loads_code, links.external))
+        place = None
+        if sees_a_module or facts.location_uses > facts.folder_uses or facts.names & _NAME_THE_MODULE:
+            place = statement.source.label
+        elif facts.location_uses or loads or any(map(_SEARCHES_FROM_ITS_CALLER.match, external)):
+            place = os.path.dirname(statement.source.label)
+        held = kept = links.statements
+        if held and not sees_a_module:
+            owners = [ref[:-1] for ref in facts.calls if ref[1:]]  # as in `f.__doc__.strip()`
+            held = self._bound_to(statement, [*facts.holds, *owners])
+            kept = self._bound_to(statement, facts.keeps)
+        shown = self._shown[statement] = _Shown(
+            frozenset(links.statements),
+            held,
+            kept,
+            place,
+            facts.defines_a_class
+            or bool(facts.names & _MAKE_A_CLASS)
+            or _calls_type_to_make_a_class(facts, statement),
+            any(not each.is_import for each in self._bound_to(statement, facts.decorators)),
+            loads
+            or sees_a_module
+            or bool(facts.names & _SHOW_DOCSTRINGS)
+            or any(map(_READS_DOCSTRINGS.match, external)),
+            bool(facts.names & _SHOW_EVERYTHING) or any(map(_SEES_FRAMES.match, external)),
+        )
+        return shown
+
+    def _bound_to(self, statement: Statement, refs: Collection[Ref]) -> list[Statement]:
+        return [each for ref in refs for each in self._names.meaning_in(statement, ref).statements]
+
+
+def loads_code(name: Ref) -> bool:
+    """Whether the library function may import what cannot be seen from the source."""
+    return name[:2] in _LOAD_CODE or name[0] in _LOADERS
+
+
+def _calls_type_to_make_a_class(facts: Facts, statement: Statement) -> bool:
+    return ("type",) in facts.calls and any(
+        isinstance(node, ast.Call) and len(node.args) == 3 and getattr(node.func, "id", "") == "type"
+        for node in ast.walk(statement.tree)
+    )

@@ -1,0 +1,255 @@
+"""One Python file as a list of top-level statements, with the names that each binds and imports.
+
+Nothing here depends on another file, so a parsed file is kept for as long as its bytes are the same.
+"""
+
+import ast
+import marshal
+import re
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from importlib.util import decode_source
+from typing import Any, NamedTuple
+
+from barca.errors import UsageError
+from barca.planner.analysis.scopes import mangled
+from barca.planner.hashing import bytes_digest
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
+ImportStatement = ast.Import | ast.ImportFrom
+Ref = tuple[str, ...]
+"""A dotted name as written: `lib.scale` is `("lib", "scale")`."""
+_POSTPONED = ("__future__", "annotations")
+
+
+class Import(NamedTuple):
+    name: str  # what it binds, or "*"
+    level: int  # leading dots
+    module: Ref  # the module that gets loaded
+    target: Ref  # what `name` then stands for
+
+
+class Statement:
+    """A top-level statement. Each name of an import counts as a statement of its own."""
+
+    __slots__ = (
+        "binds",
+        "imports",
+        "is_import",
+        "line",
+        "local_imports",
+        "position",
+        "source",
+        "text",
+        "tree",
+    )
+
+    def __init__(self, source: "Source", tree: ast.stmt, text: str, line: int) -> None:
+        self.source, self.tree, self.text, self.line = source, tree, text, line
+        self.position = len(source.statements)
+        self.is_import = isinstance(tree, ImportStatement)
+        self.binds: list[str] = []
+        self.imports: list[Import] = []
+        self.local_imports: list[Import] = []  # those inside its functions and classes
+
+    @property
+    def decorators(self) -> list[Ref | None]:
+        """For a function, the name of each that has one."""
+        decorators = self.tree.decorator_list if isinstance(self.tree, Function) else ()
+        return [dotted(getattr(each, "func", each)) for each in decorators]
+
+    @property
+    def label(self) -> str:
+        return self.binds[0] if self.binds else ""
+
+    @property
+    def rebinds(self) -> bool:
+        """Whether another statement may give one of its names another meaning."""
+        return not self.source.ambiguous.isdisjoint(self.binds)
+
+
+class Source:
+    def __init__(self, path: str, label: str, data: bytes) -> None:
+        self.path, self.label, self.data = path, label, data
+        self.digest = bytes_digest(data)
+        self.statements: list[Statement] = []
+        self.bindings: dict[str, list[Statement]] = {}
+        self.declared_global: set[str] = set()
+        self._attributes: dict[str, list[list[str]]] = {}
+        module: ast.Module = self._compile(data, ast.PyCF_ONLY_AST)
+        lines = source_text(data).split("\n")
+        for tree in module.body:
+            if not _is_main_guard(tree):
+                self._add(tree, lines)
+        self.imports = [i for s in self.statements for i in (*s.imports, *s.local_imports)]
+        self.ambiguous = {"*"} | {
+            name
+            for name, binders in self.bindings.items()
+            if binders[1:] and len({s.text if s.is_import else s for s in binders}) > 1
+        }
+
+    def attributes_of(self, name: str) -> list[list[str]]:
+        """The attribute paths that follow `name` anywhere in the text."""
+        if name not in self._attributes:
+            paths = re.findall(rf"\b{re.escape(name)}\.([\w.]+)", source_text(self.data))
+            self._attributes[name] = [path.split(".") for path in sorted(set(paths))]
+        return self._attributes[name]
+
+    @cached_property
+    def decorators(self) -> set[Ref]:
+        return {ref for statement in self.statements for ref in statement.decorators if ref}
+
+    @cached_property
+    def postponing(self) -> list[Statement]:
+        """The import, if any, that turns the file's annotations into strings."""
+        return [s for s in self.statements if s.imports and s.imports[0].target == _POSTPONED]
+
+    @cached_property
+    def exported(self) -> frozenset[object] | None:
+        """`__all__`, if it is a list of literals that the file does nothing else with."""
+        value = getattr(self.bindings["__all__"][0].tree, "value", None)
+        if self.data.count(b"__all__") > 1 or not isinstance(value, ast.List | ast.Tuple):
+            return None
+        names = frozenset(item.value if isinstance(item, ast.Constant) else None for item in value.elts)
+        return None if None in names else names
+
+    @cached_property
+    def code(self) -> bytes:
+        """The marshalled module, which saves each worker from compiling it."""
+        return marshal.dumps(self._compile(self.data, 0))
+
+    def _compile(self, data: bytes, flags: int) -> Any:
+        """Never optimised, or PYTHONOPTIMIZE would make every check that asserts pass."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return compile(data, self.path, "exec", flags, dont_inherit=True, optimize=0)
+        except SyntaxError as error:
+            raise UsageError(
+                f"{self.label}:{error.lineno or 1}: {type(error).__name__}: {error.msg}",
+                "Correct the file, or leave it out with [discovery] exclude in barca.toml.",
+            ) from None
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise UsageError(
+                f"{self.label}: Python cannot compile it: {error}", "Simplify the file, and save it as UTF-8."
+            ) from None
+
+    def _add(self, tree: ast.stmt, lines: list[str]) -> None:
+        if isinstance(tree, ImportStatement):
+            for imported in _imports(tree):
+                statement = Statement(self, tree, repr(imported._replace(module=())), tree.lineno)
+                statement.binds, statement.imports = [imported.name], [imported]
+                self._keep(statement)
+            return
+        decorators = tree.decorator_list if isinstance(tree, Definition) else []
+        line = decorators[0].lineno if decorators else tree.lineno
+        text = "\n".join(lines[line - 1 : tree.end_lineno])
+        statement = Statement(self, tree, text, line)
+        for node in walk_scope(tree):
+            if isinstance(node, ImportStatement):
+                statement.imports += _imports(node)
+            else:
+                statement.binds += _bound(node)
+        statement.binds += [imported.name for imported in statement.imports]
+        if "import" in text or "global" in text:
+            classes = []
+            for node in ast.walk(tree):
+                if isinstance(node, ast.ClassDef):
+                    classes.append(node.name)
+                elif isinstance(node, ast.Global):
+                    names = node.names + [mangled(name, owner) for name in node.names for owner in classes]
+                    statement.binds += names
+                    self.declared_global.update(names)
+                elif isinstance(node, ImportStatement):
+                    statement.local_imports += [i for i in _imports(node) if i not in statement.imports]
+        if not self.statements and isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
+            statement.binds.append("__doc__")
+        self._keep(statement)
+
+    def _keep(self, statement: Statement) -> None:
+        self.statements.append(statement)
+        for name in dict.fromkeys(statement.binds):
+            self.bindings.setdefault(name, []).append(statement)
+
+
+_parsed: dict[str, Source] = {}
+
+
+def parse(path: str, label: str, data: bytes) -> Source:
+    source = _parsed.get(path)
+    if source is None or source.data != data or source.label != label:
+        source = _parsed[path] = Source(path, label, data)
+    return source
+
+
+def source_text(data: bytes) -> str:
+    """Before 3.14, Python compiles a file whose comments are not UTF-8, but will not decode it."""
+    try:
+        return decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):
+        return decode_source(data.decode(errors="replace").encode())
+
+
+def error_at(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageError:
+    return UsageError(f"{statement.source.label}:{getattr(at, 'lineno', statement.line)}: {cause}", fix)
+
+
+def dotted(node: ast.AST) -> Ref | None:
+    """The name, if `node` is nothing but a name and attributes."""
+    attributes = []
+    while isinstance(node, ast.Attribute):
+        attributes.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(attributes)) if isinstance(node, ast.Name) else None
+
+
+def children(node: ast.AST) -> list[ast.AST]:
+    """What `ast.iter_child_nodes` gives, in half the time."""
+    found: list[ast.AST] = []
+    for field in node._fields:
+        value = getattr(node, field, None)
+        if type(value) is list:
+            if value:
+                found += [item for item in value if isinstance(item, ast.AST)]
+        elif isinstance(value, ast.AST):
+            found.append(value)
+    return found
+
+
+def walk_scope(tree: ast.AST) -> Iterator[ast.AST]:
+    """`tree` and what is in it, without entering functions, classes or a comprehension's variables."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        yield node
+        if isinstance(node, ast.comprehension):
+            stack += [node.iter, *node.ifs]
+        elif not isinstance(node, Definition | ast.Lambda):
+            stack += children(node)
+
+
+def _bound(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [] if isinstance(node.ctx, ast.Load) else [node.id]
+    if isinstance(node, Definition | ast.ExceptHandler | ast.MatchAs | ast.MatchStar):
+        return [node.name] if node.name else []
+    return [node.rest] if isinstance(node, ast.MatchMapping) and node.rest else []
+
+
+def _imports(node: ImportStatement) -> list[Import]:
+    if isinstance(node, ast.ImportFrom):
+        module = tuple(node.module.split(".")) if node.module else ()
+        return [
+            Import(a.asname or a.name, node.level, module, module if a.name == "*" else (*module, a.name))
+            for a in node.names
+        ]
+    names = [(alias.asname, tuple(alias.name.split("."))) for alias in node.names]
+    return [Import(alias or path[0], 0, path, path if alias else path[:1]) for alias, path in names]
+
+
+def _is_main_guard(tree: ast.stmt) -> bool:
+    if not isinstance(tree, ast.If) or tree.orelse or not isinstance(test := tree.test, ast.Compare):
+        return False
+    sides = {dotted(side) or getattr(side, "value", None) for side in (test.left, *test.comparators)}
+    return sides == {("__name__",), "__main__"} and isinstance(test.ops[0], ast.Eq)

@@ -1,0 +1,388 @@
+"""The nodes that one file declares, read from its decorators. What cannot be read is an error."""
+
+import ast
+import math
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from barca import markers
+from barca.decorators import OPTIONS
+from barca.errors import UsageError, suggest
+from barca.periods import MAX_KEYS
+from barca.planner.analysis.modules import Module
+from barca.planner.analysis.names import Names
+from barca.planner.analysis.reach import Reach
+from barca.planner.analysis.shapes import assigned_value
+from barca.planner.analysis.source import Function, Source, Statement, dotted, error_at
+from barca.planner.declarations.annotations import wanted
+from barca.planner.declarations.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
+from barca.planner.declarations.groups import Declared, read_group
+from barca.planner.declarations.hidden import refuse_hidden_nodes
+from barca.planner.declarations.resources import NEEDS_OPTIONS, needs_from
+from barca.planner.declarations.unused import unused_parameters
+from barca.planner.keys import checked_keys
+from barca.planner.nodes import Expression, Input, Node, Sink, Upstream
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int and value >= 1
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) and item for item in value)
+
+
+_NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
+_GROUPS = ("batches", "batches_by")
+_FORMATS = ("json", "pickle", "parquet", "csv")
+_PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "name": (
+        lambda v: isinstance(v, str) and v.isprintable() and v and "," not in v,
+        "a string with no comma",
+    ),
+    "serializer": (lambda v: v in _FORMATS, "one of " + ", ".join(map(repr, _FORMATS))),
+    "timeout_seconds": (lambda v: _is_seconds(v) and v > 0, "a number of seconds above 0"),
+    "retries": (lambda v: type(v) is int and v >= 0, "a whole number of attempts"),
+    "retry_backoff": (_is_seconds, "a number of seconds"),
+    "description": (lambda v: isinstance(v, str), "a string"),
+    "tags": (lambda v: isinstance(v, dict) and _is_names(list(v)), "a dict with names for keys"),
+    "env": (_is_names, "a list of variable names"),
+    "weight": (_is_whole, "a whole number of at least 1"),
+    **NEEDS_OPTIONS,
+    "deterministic": (lambda v: isinstance(v, bool), "True or False"),
+    "cutoff": (lambda v: isinstance(v, bool), "True or False"),
+    "isolated": (lambda v: isinstance(v, bool), "True or False"),
+    "covers": (_is_names, "a list of paths or glob patterns"),
+    "blocking": (lambda v: isinstance(v, bool), "True or False"),
+}
+
+
+class _Unreadable(UsageError):
+    """Importing the file may fail on this too, so it takes out the whole file."""
+
+
+class BadCron(UsageError):
+    """A schedule that could never fire."""
+
+
+class Declarations:
+    """`nodes` by function name, and what a worker must know before it imports their file."""
+
+    def __init__(self, names: Names, module: Module, source: Source, loaded: list[Module]) -> None:
+        self._names, self._module, self._loaded = names, module, loaded
+        self._constants = Constants(names, lambda: self._reach)
+        self.nodes: dict[str, Node] = {}
+        self.faults: dict[str, UsageError] = {}  # by function: the nodes that are wrongly declared
+        self.groups: dict[str, Declared] = {}
+        for statement in source.statements:
+            try:
+                self._read(statement)
+            except RecursionError:
+                raise error_at(
+                    statement, statement.tree, "this is nested too deeply to analyse", "Split it up."
+                ) from None
+        self.changes_environment = bool(self.nodes) and self._reach.changes_environment
+        self.packages = {package for each in loaded for package in each.packages}
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach(self._names, self._module, self._loaded)
+
+    def _read(self, statement: Statement) -> None:
+        refuse_hidden_nodes(self._names, self._loaded, statement)
+        decorators, tree = self._names.decorators(statement), statement.tree
+        if not isinstance(tree, Function):
+            if group := read_group(self._names, statement, self.groups, partial(self._value, statement)):
+                self.groups[group.id] = group
+            return
+        if set(decorators.values()) <= {"unsafe"}:
+            return
+        if {"check", "sink"} <= set(decorators.values()):
+            raise error_at(statement, tree, f"the check {tree.name} has a @sink", "Move it to the asset.")
+        decorators = {position: kind for position, kind in decorators.items() if kind in OPTIONS}
+        if not decorators:
+            raise error_at(statement, tree, f"{tree.name} has a @sink but is not a node", "Add @asset().")
+        if len(decorators) > 1:
+            raise error_at(
+                statement,
+                tree,
+                f"{tree.name} has more than one of @asset, @task, @sensor and @check",
+                "Keep one.",
+            )
+        if rebound := [s for s in statement.source.bindings[tree.name] if s.position > statement.position]:
+            raise error_at(
+                statement,
+                tree,
+                f"the name `{tree.name}` is bound again on line {rebound[0].line}",
+                "Rename one of them.",
+            )
+        ((position, kind),) = decorators.items()
+        given = _keywords(statement, kind, tree.decorator_list[position])
+        try:
+            self.nodes[tree.name] = self._node(statement, tree, kind, tree.decorator_list[position], given)
+        except _Unreadable:
+            raise
+        except UsageError as error:
+            self.faults[tree.name] = error
+
+    def _node(
+        self,
+        statement: Statement,
+        function: Function,
+        kind: str,
+        decorator: ast.expr,
+        given: dict[str, ast.expr],
+    ) -> Node:
+        options: dict[str, Any] = {}
+        for name, (is_valid, description) in _PLAIN_OPTIONS.items():
+            if name in given and (value := self._value(statement, name, given[name])) is not None:
+                if not is_valid(value):
+                    raise error_at(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
+                options[name] = list(value) if name in ("env", "covers") else value
+        options["needs"] = needs_from(*(options.pop(name, None) for name in NEEDS_OPTIONS))
+        options["tags"] = {tag: str(value) for tag, value in options.get("tags", {}).items()}
+        if "freshness" in given:
+            options |= self._freshness(statement, given["freshness"])
+        elif kind == "sensor":
+            options["freshness"] = "manual"
+        inputs = self._inputs(statement, given["inputs"]) if "inputs" in given else []
+        arguments, source = function.args, statement.source
+        positional = [*arguments.posonlyargs, *arguments.args]
+        required = positional[: len(positional) - len(arguments.defaults)]
+        required += [
+            a for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default
+        ]
+        by_keyword = (*arguments.args, *arguments.kwonlyargs)
+        name = options.pop("name", None)
+        return Node(
+            id=name or f"{source.label}:{function.name}",
+            name=name or function.name,
+            kind=kind,
+            path=source.path,
+            file=source.label,
+            line=function.lineno,
+            module=self._module.name,
+            function=function.name,
+            parameters={a.arg: wanted(self._names, source, a.annotation) for a in by_keyword},
+            # A decorator of the user's own may supply arguments.
+            required=[] if function.decorator_list[1:] else [argument.arg for argument in required],
+            takes_any_keyword=bool(arguments.kwarg),
+            unused=unused_parameters(
+                function, [i.parameter for i in inputs if not i.parameter.startswith("_")]
+            ),
+            inputs=[self._checked(statement, decorator)] if kind == "check" else inputs,
+            dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
+            batch=self._batch(statement, given["batch"]) if "batch" in given else None,
+            code=self._reach.of(statement),
+            sinks=self._sinks(statement, function),
+            **options,
+        )
+
+    def _checked(self, statement: Statement, decorator: ast.expr) -> Input:
+        """Which parameter takes the value depends on the node's dimensions, so wiring names it."""
+        if not isinstance(decorator, ast.Call) or len(decorator.args) != 1:
+            cause = "@check takes the one asset to check"
+            raise _Unreadable(*error_at(statement, decorator, cause, "Write @check(orders).").args)
+        try:
+            value = self._constants.evaluate(statement, decorator.args[0])
+        except (Unresolved, TooManyKeys) as reason:
+            cause = f"cannot tell what {statement.label} checks: {reason}"
+            raise _Unreadable(*error_at(statement, decorator, cause, _NAME_A_NODE).args) from None
+        return Input("", _upstream(statement, decorator, value), False)
+
+    def _sinks(self, statement: Statement, function: Function) -> tuple[Sink, ...]:
+        kinds = self._names.decorators(statement)
+        if len(kinds) == 1:
+            return ()
+        from barca.planner.declarations.sinks import read_sink
+
+        return tuple(
+            read_sink(f"{statement.source.label}:{each.lineno}", each, partial(self._value, statement))
+            for position, each in enumerate(function.decorator_list)
+            if kinds.get(position) == "sink"
+        )
+
+    def _value(self, statement: Statement, option: str, expression: ast.expr) -> Any:
+        try:
+            return self._constants.evaluate(statement, expression)
+        except Unresolved as reason:
+            raise _unreadable(statement, option, expression, reason) from None
+        except TooManyKeys:
+            raise _too_many(statement, expression) from None
+
+    def _freshness(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
+        value = self._value(statement, "freshness", expression)
+        if isinstance(value, markers.Schedule):
+            from barca.planner.declarations.cron import cron_fault
+
+            if fault := cron_fault(value.cron):
+                cause = f"Schedule({value.cron!r}) {fault}"
+                raise BadCron(*error_at(statement, expression, cause, 'Write it like "0 5 * * *".').args)
+            if not (value.batch in (None, "none", "all") or _is_whole(value.batch)):
+                fix = 'Use a whole number of at least 1, "all" or "none".'
+                raise error_at(statement, expression, f"the schedule's batch= is {value.batch!r}", fix)
+            if not _is_whole(value.max_failures) and value.max_failures != 0:
+                raise error_at(
+                    statement, expression, "max_failures= is not a count", "Make it a whole number."
+                )
+            if value.timeout_seconds is not None and not _is_seconds(value.timeout_seconds):
+                raise error_at(
+                    statement, expression, "timeout_seconds= is not a time", "Make it a number of seconds."
+                )
+            return {"freshness": "schedule", "schedule": value}
+        for marker in (markers.Always, markers.Manual):
+            if value is marker or isinstance(value, marker):
+                return {"freshness": marker.__name__.lower()}
+        raise error_at(
+            statement, expression, f"freshness= is {value!r}", "Use Always, Manual or Schedule(...)."
+        )
+
+    def _inputs(self, statement: Statement, expression: ast.expr) -> list[Input]:
+        value = self._value(statement, "inputs", expression) or {}
+        if not isinstance(value, dict) or not _is_names(list(value)):
+            raise error_at(
+                statement,
+                expression,
+                "inputs= is not a dict of names",
+                'Write inputs={"parameter": upstream}.',
+            )
+        inputs = []
+        for parameter, upstream in value.items():
+            collected = isinstance(upstream, markers.collect)
+            upstream = _upstream(statement, expression, upstream.upstream if collected else upstream)
+            inputs.append(Input(parameter, upstream, collected))
+        return inputs
+
+    def _dimensions(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
+        value = self._with_deferred_keys(statement, expression) or {}
+        fix = 'Write partitions={"name": partitions([...])}, or use partitions_from(...) or daily(...).'
+        if not isinstance(value, dict) or not _is_names(list(value)):
+            raise error_at(statement, expression, "partitions= is not a dict of names", fix)
+        dimensions: dict[str, Any] = {}
+        for name, spec in value.items():
+            keys = spec.keys if isinstance(spec, markers.partitions) else spec
+            if isinstance(spec, markers.partitions_from):
+                dimensions[name] = _upstream(statement, expression, spec.upstream)
+            elif isinstance(keys, markers.Periods | Expression):
+                dimensions[name] = keys
+            elif isinstance(spec, markers.partitions):
+                dimensions[name] = checked_keys(
+                    keys, f"{statement.source.label}:{expression.lineno}: `{name}`"
+                )
+            else:
+                raise error_at(
+                    statement, expression, f"the dimension `{name}` is a {type(spec).__name__}", fix
+                )
+        return dimensions
+
+    def _with_deferred_keys(self, statement: Statement, expression: ast.expr) -> Any:
+        """The value of `partitions=`, in which keys that only the module can compute stay as text."""
+        try:
+            return self._constants.evaluate(statement, expression)
+        except TooManyKeys:
+            raise _too_many(statement, expression) from None
+        except Unresolved as reason:
+            if isinstance(expression, ast.Dict) and all(expression.keys):
+                return {
+                    self._value(statement, "partitions", key): self._with_deferred_keys(statement, value)
+                    for key, value in zip(filter(None, expression.keys), expression.values, strict=True)
+                }
+            if self._helper(statement, expression) in ("partitions", "hourly", "daily", "weekly", "monthly"):
+                return Expression(ast.unparse(expression))
+            if binding := self._sole_assignment(statement, expression):
+                return self._with_deferred_keys(*binding)
+            raise _unreadable(statement, "partitions", expression, reason) from None
+
+    def _sole_assignment(self, user: Statement, expression: ast.expr) -> tuple[Statement, ast.expr] | None:
+        binding = binding_in_force(user, expression.id) if isinstance(expression, ast.Name) else None
+        value = assigned_value(binding.tree) if binding else None
+        if not binding or not value or (isinstance(value, ast.Dict) and self._reach.may_change(binding)):
+            return None
+        return binding, value
+
+    def _helper(self, statement: Statement, expression: ast.expr) -> str | None:
+        ref = dotted(expression.func) if isinstance(expression, ast.Call) else None
+        return self._names.barca_name(self._names.meaning(statement.source, ref)) if ref else None
+
+    def _batch(self, statement: Statement, expression: ast.expr) -> Any:
+        if self._helper(*self._sole_assignment(statement, expression) or (statement, expression)) in _GROUPS:
+            try:
+                value = self._constants.evaluate(statement, expression)
+            except (Unresolved, TooManyKeys):
+                value = None
+            return value if isinstance(value, markers.batches) else Expression(ast.unparse(expression))
+        value = self._value(statement, "batch", expression)
+        if value is None or value == "all" or _is_whole(value) or isinstance(value, markers.batches):
+            return value
+        fix = 'Use a whole number of at least 1, "all", batches([...]) or batches_by(function).'
+        raise error_at(statement, expression, f"batch= is {value!r}", fix)
+
+
+_read_before: dict[str, tuple[object, Declarations]] = {}
+
+
+def declarations_of(names: Names, source: Source) -> Declarations:
+    """Kept until the file, a module that it loads or the installed packages change.
+
+    The clock counts too, since `list(daily(...))` grows: every period ends on a quarter of an hour.
+    """
+    module = names.modules.of_file(source)
+    loaded = names.modules.loaded_with(module)
+    key = (
+        names.modules.packages,
+        names.modules.ignored_packages,
+        [each.content for each in loaded],
+        time.time() // 900,
+    )
+    before = _read_before.get(source.path)
+    if before is None or before[0] != key:
+        before = _read_before[source.path] = (key, Declarations(names, module, source, loaded))
+    return before[1]
+
+
+def _keywords(statement: Statement, kind: str, decorator: ast.expr) -> dict[str, ast.expr]:
+    if not isinstance(decorator, ast.Call):
+        return {}
+    if (decorator.args and kind != "check") or not all(keyword.arg for keyword in decorator.keywords):
+        raise error_at(
+            statement, decorator, f"@{kind} takes only named arguments", "Write each one out: name=value."
+        )
+    for keyword in decorator.keywords:
+        if keyword.arg and keyword.arg not in OPTIONS[kind]:
+            raise error_at(
+                statement,
+                keyword,
+                f"`{keyword.arg}` is not an argument of @{kind}, which accepts: {', '.join(OPTIONS[kind])}",
+                'To run after another node, write inputs={"_name": upstream}.'
+                if keyword.arg == "after"
+                else f"Remove or rename it.{suggest(keyword.arg, list(OPTIONS[kind]))}",
+            )
+    return {keyword.arg: keyword.value for keyword in decorator.keywords if keyword.arg}
+
+
+def _upstream(statement: Statement, expression: ast.expr, value: object) -> Upstream:
+    if isinstance(value, NodeRef) or (isinstance(value, markers.asset_ref) and isinstance(value.name, str)):
+        return value
+    raise error_at(statement, expression, f"{value!r} is not an asset, task or sensor", _NAME_A_NODE)
+
+
+def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:
+    error = error_at(
+        statement,
+        expression,
+        f"cannot read {option}= of {statement.label} without running the file: {reason}",
+        f"Write {option}= with literals, decorated functions defined above it, and constants assigned once.",
+    )
+    return _Unreadable(*error.args)
+
+
+def _too_many(statement: Statement, expression: ast.expr) -> UsageError:
+    return error_at(
+        statement, expression, f"this makes more than {MAX_KEYS:,} keys", "Use fewer, coarser keys."
+    )

@@ -1,0 +1,92 @@
+"""What the cluster's nodes have, and so how much a run hands to Ray and what each task asks for.
+
+Ray places the tasks. A run hands it about twice what fits, so that no worker waits for the head, and
+so that the autoscaler sees demand, also when there is no worker yet.
+"""
+
+import time
+from collections import Counter
+from typing import Any
+
+from barca.errors import InfraError
+from barca.planner.declarations.resources import needs_text
+from barca.planner.nodes import Needs
+from barca.runtime.dispatch.resources import ResourceLimits
+from barca.settings.config import Settings
+
+_LEAST_BACKLOG = 64
+_LEAST_OF_A_KIND = 8
+_HOPEFUL_SECONDS, _HOPELESS_SECONDS = 900, 20
+_ANSWER_SECONDS = 10
+
+
+class Nodes:
+    def __init__(self, gcs: Any, settings: Settings) -> None:
+        assert settings.cluster
+        self._gcs, self._settings, self._node_wait = gcs, settings, settings.cluster.node_wait
+        self.alive: dict[str, dict[str, float]] = {}  # by id, its resources
+        self._once_had: set[Needs] = set()
+        self._lacking_since: dict[Needs, float] = {}
+        self.room = ResourceLimits(settings)
+        self.room.at_least = _LEAST_OF_A_KIND
+        self.survey()
+
+    def survey(self) -> None:
+        try:
+            found = self._gcs.get_all_node_info(timeout=_ANSWER_SECONDS, state_filter=0)
+        except Exception as error:
+            raise InfraError(
+                f"the Ray cluster no longer answers: {error}",
+                "Run the command again when its head is back: finished steps are cached.",
+            ) from None
+        self.alive = {name.hex(): dict(node.resources_total) for name, node in found.items()}
+        totals: Counter[str] = Counter()
+        for resources in self.alive.values():
+            totals.update(resources)
+        room, cpus = self.room, int(totals["CPU"])
+        room.totals = {name: 2 * amount for name, amount in totals.items()}
+        if self._settings.follows_cluster:
+            room.pool_size = room.capacity = cpus + max(cpus, _LEAST_BACKLOG)
+
+    def cpus_for(self, weight: int, needs: Needs) -> int:
+        """The weight, or the most that a node with these needs has. 0 if there is no such node."""
+        fitting = (
+            int(node.get("CPU", 0))
+            for node in self.alive.values()
+            if all(node.get(name, 0) >= amount for name, amount in needs)
+        )
+        if most := max(fitting, default=0):
+            self._once_had.add(needs)
+            self._lacking_since.pop(needs, None)
+        return min(weight, most)
+
+    def refusal(self, step: str, needs: Needs) -> InfraError | None:
+        """For a step that fits no node: None for as long as one may still come."""
+        waited = time.monotonic() - self._lacking_since.setdefault(needs, time.monotonic())
+        limit = self._node_wait
+        if limit is None:
+            limit = _HOPELESS_SECONDS if waited > _HOPELESS_SECONDS and self._is_hopeless(needs) else None
+        if waited < (_HOPEFUL_SECONDS if limit is None else limit):
+            return None
+        return InfraError(
+            f"'{step}' needs {wanted(needs)}, and in {waited:.0f} s the cluster had none",
+            "Add such a node or a worker group, or ask for less. [cluster] node_wait sets how long to wait.",
+        )
+
+    def _is_hopeless(self, needs: Needs) -> bool:
+        """Whether no node has ever had them, and there is no autoscaler or it has no group that does."""
+        from ray.core.generated import autoscaler_pb2
+
+        if not needs or needs in self._once_had:
+            return False
+        messages: Any = autoscaler_pb2
+        reply = self._gcs.get_cluster_status(timeout_s=_ANSWER_SECONDS)
+        state = messages.GetClusterStatusReply.FromString(reply).autoscaling_state
+        if not state.autoscaler_state_version:  # the first autoscaler leaves only this trace, and no verdict
+            return not self._gcs.internal_kv_get(b"__autoscaling_status", None, timeout=_ANSWER_SECONDS)
+        refused = (dict(each.resources_bundle) for each in state.infeasible_resource_requests)
+        return any(bundle.keys() - {"CPU"} == dict(needs).keys() for bundle in refused)
+
+
+def wanted(needs: Needs) -> str:
+    return f"a node with {needs_text(needs) or 'a CPU'}"

@@ -1,0 +1,122 @@
+"""The process that stands in for the run on a worker's node, and the frames that it exchanges with the run.
+
+It holds the reading ends of the worker's socket, stdout and stderr, as a local run does. So a step's
+last words survive its crash, and one that never lets go of the interpreter can still be stopped.
+It runs as a file, and starts without Barca.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+HEADER = 5
+DATA, STDOUT, STDERR, HEARD = b"d12h"
+"""Upwards. `HEARD` answers `CATCH_UP`: all that the worker had sent by then has been passed on."""
+INTERRUPT, KILL, CATCH_UP = b"ik?"
+"""Downwards, besides `DATA`."""
+
+
+def framed(kind: int, data: bytes = b"") -> bytes:
+    return bytes([kind]) + len(data).to_bytes(4) + data
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """A machine that vanishes closes nothing."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Relay:
+    def __init__(self, pid: int, run: int, worker: int, stdout: int, stderr: int) -> None:
+        self._pid, self._run, self._worker = pid, socket.socket(fileno=run), socket.socket(fileno=worker)
+        self._pipes = {stdout: STDOUT, stderr: STDERR}
+        self._asked, self._ask = os.pipe()
+        for descriptor in (stdout, stderr, self._asked):
+            os.set_blocking(descriptor, False)
+
+    def serve(self) -> None:
+        """Returns when the worker and all that it started have been killed."""
+        orders = threading.Thread(target=self._take_orders, daemon=True)
+        orders.start()
+        with suppress(OSError):
+            while self._pass_on():
+                pass
+            self._run.shutdown(socket.SHUT_WR)
+        orders.join()
+
+    def _pass_on(self) -> bool:
+        """Output goes ahead of the reports that were read before it, so a job's lines precede its result."""
+        ready = select.select([self._worker.fileno(), self._asked, *self._pipes], [], [], 1)[0]
+        asked, reports, alive = _read(self._asked) or b"", list[bytes](), bool(ready) or self._signal(0)
+        with suppress(BlockingIOError):
+            while len(reports) < 16 and (data := self._receive()):
+                reports.append(framed(DATA, data))
+            alive &= bool(data)
+        output = []
+        for pipe, kind in list(self._pipes.items()):
+            if lines := _read(pipe):
+                output.append(framed(kind, lines))
+            elif lines is not None:
+                del self._pipes[pipe]
+        if len(reports) == 16:  # there is more, so the answer has to wait
+            os.write(self._ask, asked)
+            asked = b""
+        self._run.sendall(b"".join([*output, *reports, framed(HEARD) * len(asked)]))
+        return alive
+
+    def _receive(self) -> bytes:
+        try:
+            return self._worker.recv(1 << 20, socket.MSG_DONTWAIT)
+        except ConnectionError:
+            return b""
+
+    def _take_orders(self) -> None:
+        with suppress(OSError), self._run.makefile("rb") as incoming:
+            while len(header := incoming.read(HEADER)) == HEADER and header[0] != KILL:
+                data = incoming.read(int.from_bytes(header[1:]))
+                if header[0] == INTERRUPT:
+                    self._signal(signal.SIGUSR1)
+                elif header[0] == CATCH_UP:
+                    os.write(self._ask, b".")
+                else:
+                    self._worker.sendall(data)
+        from barca.system.process_tree import kill_tree
+
+        kill_tree(self._pid)
+
+    def _signal(self, number: int) -> bool:
+        try:
+            os.kill(self._pid, number)
+        except ProcessLookupError:
+            return False
+        return True
+
+
+def _read(descriptor: int) -> bytes | None:
+    try:
+        return os.read(descriptor, 1 << 20)
+    except BlockingIOError:
+        return None
+
+
+def main() -> None:
+    """It is no child of the worker, whose steps may wait for their children, and with whom those end."""
+    folder, lease, *numbers = sys.argv[1:]
+    if os.fork():
+        os._exit(0)
+    Relay(*map(int, numbers)).serve()
+    from barca.runtime.cluster.node.folders import sweep
+
+    os.close(int(lease))
+    sweep(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""What a server must not forget: the runs it accepted, how the latest ended, and what is paused.
+
+It is a SQLite file of the server's own, synced before each change is acknowledged.
+"""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from barca.commands.reports.wording import Document
+from barca.commands.updating import RunCommand
+from barca.errors import InfraError
+from barca.runtime.attempts import RunAttempt
+from barca.server.state_dir import inode
+
+FORMAT = 1
+KEPT_OUTCOMES = 1000
+KEPT_OUTCOME_BYTES = 64 << 20
+_SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+CREATE TABLE IF NOT EXISTS orders (place INTEGER PRIMARY KEY, run_id TEXT UNIQUE, body BLOB);
+CREATE TABLE IF NOT EXISTS outcomes (place INTEGER PRIMARY KEY, run_id TEXT UNIQUE, upto INTEGER, body TEXT);
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, body TEXT);
+PRAGMA user_version = {FORMAT};
+"""
+_KEYS = """
+CREATE TABLE IF NOT EXISTS keys (run_id TEXT PRIMARY KEY, key TEXT UNIQUE);
+CREATE TRIGGER IF NOT EXISTS forget_key AFTER DELETE ON outcomes
+BEGIN DELETE FROM keys WHERE run_id = old.run_id; END;
+"""
+"""The key with which a run was asked for lasts as long as its outcome. A book may predate this table."""
+
+
+class QueuedRun(msgspec.Struct, kw_only=True):
+    """An accepted run that has not ended. Stored by name: a new field needs a default."""
+
+    update: RunCommand
+    ticket: RunAttempt
+    nodes: list[str]  # its targets, or none for every asset and sensor
+    queued_at: float
+    agent: bool = False
+    timeout: float = 0
+    timeout_source: str = ""
+    started: bool = False  # and not put back
+    crashes: int = 0
+    cancelled: bool = False
+
+    @property
+    def run_id(self) -> str:
+        return self.ticket.run_id
+
+
+class QueueStore:
+    def __init__(self, path: str, read_only: bool) -> None:
+        self._path, self._read_only = path, read_only
+        self._open()
+
+    def orders(self) -> list[QueuedRun]:
+        """In the order of their acceptance."""
+        rows = self._read("SELECT body FROM orders ORDER BY place")
+        return [msgspec.json.decode(body, type=QueuedRun) for (body,) in rows]
+
+    def save(self, order: QueuedRun, key: str = "") -> None:
+        keys = [("INSERT INTO keys VALUES (?, ?)", (order.run_id, key))] if key else []
+        self._write(
+            *keys,
+            (
+                "INSERT INTO orders (run_id, body) VALUES (?, ?) "
+                "ON CONFLICT (run_id) DO UPDATE SET body = excluded.body",
+                (order.run_id, msgspec.json.encode(order)),
+            ),
+        )
+
+    def run_with_key(self, key: str) -> str | None:
+        row = self._read("SELECT run_id FROM keys WHERE key = ?", key).fetchone()
+        return str(row[0]) if row else None
+
+    def close_order(self, run_id: str, outcome: Document) -> None:
+        """`upto` is a running total of bytes, by which the oldest outcomes are dropped."""
+        body = json.dumps(outcome)
+        last = "SELECT place, upto FROM outcomes ORDER BY place DESC LIMIT 1"
+        place, upto = self._database.execute(last).fetchone() or (0, 0)
+        self._write(
+            ("DELETE FROM orders WHERE run_id = ?", (run_id,)),
+            (
+                "DELETE FROM outcomes WHERE place < (SELECT place FROM outcomes WHERE place > ? AND upto > ? "
+                "ORDER BY place LIMIT 1)",
+                (place + 1 - KEPT_OUTCOMES, upto - KEPT_OUTCOME_BYTES),
+            ),
+            ("INSERT INTO outcomes VALUES (?, ?, ?, ?)", (place + 1, run_id, upto + len(body), body)),
+        )
+
+    def outcome(self, run_id: str) -> Document | None:
+        row = self._read("SELECT body FROM outcomes WHERE run_id = ?", run_id).fetchone()
+        return dict(json.loads(row[0])) if row else None
+
+    def fact(self, name: str) -> Any:
+        row = self._read("SELECT body FROM facts WHERE name = ?", name).fetchone()
+        return row and json.loads(row[0])
+
+    def remember(self, name: str, value: object) -> None:
+        self._write(("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value))))
+
+    def close(self) -> None:
+        self._database.close()
+
+    def restore(self) -> None:
+        """If its file has been deleted, write it again: the open connection still has it all."""
+        if inode(self._path) == self._inode:
+            return
+        with self._explained():
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            if os.path.exists(self._path):
+                raise InfraError(f"the run queue {self._path} has been replaced", "Restart the server.")
+            with closing(sqlite3.connect(partial := f"{self._path}.new")) as copy:
+                self._database.backup(copy)
+            os.replace(partial, self._path)
+        self.close()
+        self._open()
+
+    def _open(self) -> None:
+        path, existed = self._path, inode(self._path)
+        try:
+            if not self._read_only:
+                database = sqlite3.connect(path)
+            elif existed:
+                database = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)
+            else:
+                database = sqlite3.connect(":memory:")
+            (found,) = database.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise InfraError(f"{path} is format {found}, from a newer Barca", "Upgrade Barca.")
+            if not found:
+                database.executescript(_SCHEMA)
+            if not self._read_only:
+                database.executescript(_KEYS)
+            database.execute("PRAGMA synchronous = FULL")
+        except sqlite3.Error as error:
+            raise InfraError(
+                f"cannot open the run queue {path}: {error}",
+                "Make it writable. If it is damaged, move it aside: that loses only queued runs and pauses.",
+            ) from None
+        self._database, self._inode = database, existed if self._read_only else inode(path)
+
+    def _read(self, query: str, *values: object) -> sqlite3.Cursor:
+        if self._read_only and inode(self._path) != self._inode:  # its server has made it since
+            stale = self._database
+            self._open()
+            stale.close()
+        return self._database.execute(query, values)
+
+    def _write(self, *statements: tuple[str, tuple[object, ...]]) -> None:
+        self.restore()
+        with self._explained(), self._database:
+            for statement in statements:
+                self._database.execute(*statement)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise InfraError(
+                f"cannot write to the run queue {self._path}: {error}",
+                "Free some disk space, or make the folder writable.",
+            ) from None

@@ -1,0 +1,1 @@
+"""The scheduler, which queues a run at each tick of a schedule."""

@@ -1,0 +1,1 @@
+"""Settings from `barca.toml`, environment variables and flags."""

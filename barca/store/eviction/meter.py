@@ -1,0 +1,104 @@
+"""The size of `.barca/` without walking it: the last measurement, plus what has been added since.
+
+`.barca/gc-state.json` holds the sum. Each environment has a gauge that is cheap to read and rises
+with what it stores, and a command adds however far its own gauge has moved, so the results of a
+killed run are counted by the next. The sum errs upwards, which at worst brings a measurement on early.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from msgspec import DecodeError, Struct, json
+
+from barca.store.eviction.usage import OVERHEAD, Usage
+from barca.store.ledger.ledger import Ledger
+from barca.system.file_locks import locked_file
+
+_MEASURE_EVERY = 24 * 3600
+"""Seconds. It finds what no gauge sees, such as the half-written file of a killed worker."""
+_RETRY_AFTER = 600
+
+
+class Stuck(Struct):
+    """An eviction that ended over the limit."""
+
+    limit: str
+    size: int
+    by_a_run: bool
+
+
+class Reading(Struct):
+    size: int = 0
+    measured_at: float = 0
+    gauges: dict[str, int] = {}  # by state folder
+    stuck: Stuck | None = None
+
+    def is_old(self, seconds: float = _MEASURE_EVERY) -> bool:
+        return abs(time.time() - self.measured_at) > seconds
+
+    def is_stuck(self, limit: int, limit_text: str) -> bool:
+        """Whether evicting has just failed to reach this limit, and little has been added since."""
+        if not self.stuck or self.stuck.limit != limit_text or self.is_old(_RETRY_AFTER):
+            return False
+        return self.size - self.stuck.size <= max(limit // 5, self.stuck.size // 10)
+
+
+def start(root: str, state_folder: str) -> None:
+    """A new `.barca/` is known to be empty, which saves its first run a walk of all that it wrote."""
+    try:
+        os.mkdir(f"{root}/.barca")
+        with updating(root) as reading:
+            reading.measured_at = time.time()
+    except OSError:
+        forget(root, state_folder)
+
+
+def forget(root: str, state_folder: str) -> None:
+    """The environment has another ledger, whose gauge starts lower and would hide what it adds."""
+    with suppress(OSError), updating(root) as reading:
+        reading.gauges.pop(state_folder, None)
+        reading.stuck = None
+
+
+def read(root: str, state_folder: str, ledger: Ledger) -> Reading:
+    with updating(root) as reading:
+        now = gauge(ledger)
+        reading.size += max(0, now - reading.gauges.get(state_folder, 0))
+        reading.gauges[state_folder] = now
+    return reading
+
+
+def note_files(root: str, sizes: list[int]) -> None:
+    """Count files that no new record names, such as downloads."""
+    if sizes:
+        with suppress(OSError), updating(root) as reading:
+            reading.size += sum(sizes) + OVERHEAD * len(sizes)
+
+
+def gauge(ledger: Ledger) -> int:
+    folder = os.path.dirname(ledger.folder)
+    paths = [f"{ledger.folder}/data.mdb", f"{ledger.folder}/lock.mdb", f"{folder}/metadata.db"]
+    with suppress(OSError):
+        paths += [f"{folder}/backups/{name}" for name in os.listdir(f"{folder}/backups")]
+    total = Usage(ledger).written()
+    for path in paths:
+        with suppress(OSError):
+            total += os.stat(path).st_size
+    return total
+
+
+@contextmanager
+def updating(root: str) -> Iterator[Reading]:
+    """A file that is missing or torn reads as never measured."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with locked_file(f"{root}/.barca/gc-state.json", flags=flags) as descriptor:
+        before = os.read(descriptor, os.fstat(descriptor).st_size)
+        try:
+            reading = json.decode(before, type=Reading)
+        except (DecodeError, UnicodeError):
+            reading = Reading()
+        yield reading
+        if (after := json.encode(reading)) != before:
+            os.pwrite(descriptor, after.ljust(len(before)), 0)

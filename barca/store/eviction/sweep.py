@@ -1,0 +1,194 @@
+"""One eviction over every environment: measure, choose, delete.
+
+Other commands go on meanwhile. Each announces itself with a shared lock (`Locks.enter`), and what
+one of them might need is deleted only in short turns under the exclusive lock. A file that has
+been written again, or has become current again, since it was measured is passed over.
+"""
+
+import os
+import shutil
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from stat import S_ISDIR
+
+from barca.errors import InfraError, UsageError
+from barca.settings.config import Settings, env_of, load_settings
+from barca.store.eviction import meter
+from barca.store.eviction.identifying import identify, is_current
+from barca.store.eviction.policy import Item, Kind, choose
+from barca.store.eviction.survey import DiskScan
+from barca.store.eviction.usage import Usage
+from barca.store.ledger.database import translate_errors
+from barca.store.ledger.ledger import Ledger
+from barca.store.remote.catalog import account_of
+from barca.store.remote.downloads import Downloads
+from barca.system.file_locks import locked_folder
+
+_TURN_SECONDS = 0.02
+"""The longest that a starting command waits, give or take one deletion."""
+
+
+class Sweep:
+    def __init__(self, settings: Settings, ledgers: dict[str, Ledger], unreadable: list[InfraError]) -> None:
+        self._settings, self._root, self.ledgers = settings, settings.root, ledgers
+        self.unreadable = unreadable
+        self._gauges = {home: meter.gauge(ledger) for home, ledger in ledgers.items()}
+        with is_alone(ledgers) as alone:
+            self.alone = alone
+        self._surveyed = time.time()
+        self.survey = DiskScan(self._root)
+        self.size = self.survey.size
+        self.evicted: list[tuple[Item, int]] = []  # each with the bytes that it freed
+        self.failed: list[tuple[Item, str]] = []
+        self.out_of_time = False
+        self._downloads: dict[str, Downloads] = {}
+
+    def choose(
+        self, limit: int | None, spare: Callable[[Item], bool], is_pin: Callable[[Item], bool]
+    ) -> list[tuple[Item, int]]:
+        """`spare` is asked about every recorded file, and `is_pin` only about those next in line."""
+        for home, files in self.survey.artifacts.items():
+            if ledger := self.ledgers.get(home):
+                with translate_errors(ledger.folder):
+                    using = self._with_store(home)
+                    store = using.remote.artifacts if using and using.remote else None
+                    identify(ledger, files, self._surveyed, store)
+            for item in files.values():
+                item.kept = item.kept or not ledger or bool(item.records and spare(item))
+        return choose(self.survey.items, self.size, limit, self.alone, is_pin)
+
+    def pretend(self, chosen: list[tuple[Item, int]]) -> None:
+        self.evicted = chosen
+        self.size -= sum(freed for _, freed in chosen)
+
+    def delete(self, chosen: list[tuple[Item, int]], seconds: float = float("inf")) -> None:
+        waiting, deadline = deque(item for item, _ in chosen), time.monotonic() + seconds
+        try:
+            while waiting and time.monotonic() < deadline:
+                with is_alone(self.ledgers) as alone:
+                    end = time.monotonic() + _TURN_SECONDS
+                    while waiting and time.monotonic() < end:
+                        item = waiting.popleft()
+                        if alone or not item.kind.needs_solitude:
+                            self._delete(item, alone)
+                        else:
+                            self.alone = False
+            self.out_of_time = bool(waiting)
+        finally:
+            with suppress(InfraError):  # on a disk that is still full, deleting was what mattered
+                self._remember()
+
+    def record_size(self, stuck: meter.Stuck | None) -> None:
+        with suppress(OSError), meter.updating(self._root) as reading:
+            reading.size, reading.measured_at = self.size, self._surveyed
+            reading.gauges, reading.stuck = self._gauges, stuck
+
+    def held(self) -> Counter[str]:
+        """What makes up the size that is left."""
+        held, gone = Counter[str](), {item.path for item, _ in self.evicted}
+        folders = set()
+        for item in self.survey.items:
+            if item.path not in gone:
+                what = "results" if item.records else "unreferenced" if item.home else "other"
+                held[what] += item.size
+                if item.folder and item.folder.path not in folders:
+                    folders.add(item.folder.path)
+                    held[what] += item.folder.size
+        held += self.survey.fixed
+        held["other"] += self.size - held.total()
+        return +held
+
+    def is_in_store(self, item: Item) -> bool:
+        """Asks the store, since a lifecycle rule may have deleted what it once confirmed."""
+        if item.home not in self._downloads:
+            settings = self._with_store(item.home)
+            assert settings
+            self._downloads[item.home] = Downloads(settings, self.ledgers[item.home])
+        assert item.artifact
+        return self._downloads[item.home].is_there(item.artifact)
+
+    def _with_store(self, home: str) -> Settings | None:
+        """Another environment has the configured store only if it has been using it."""
+        settings = self._settings
+        if not settings.remote or home == settings.state_folder:
+            return settings if settings.remote else None
+        if used := account_of(self.ledgers[home]).store:
+            with suppress(UsageError):  # the folder was renamed by hand
+                theirs = load_settings(settings.cwd, settings.environ, env_of(home))
+                return theirs if theirs.remote and theirs.remote.artifacts == used else None
+        return None
+
+    def _delete(self, item: Item, alone: bool) -> None:
+        path = f"{self._root}/{item.path}"
+        try:
+            status = os.lstat(path)
+            revived = item.kind is Kind.SUPERSEDED and is_current(self.ledgers[item.home], item)
+            if revived or status.st_ctime_ns != item.stamp:
+                return
+            if S_ISDIR(status.st_mode):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
+        except FileNotFoundError:
+            self.size -= item.size
+            return
+        except OSError as error:
+            self.failed.append((item, error.strerror or str(error)))
+            return
+        freed = item.size
+        if item.folder and alone:  # else a worker may have just found the folder there
+            with suppress(OSError):
+                os.rmdir(f"{self._root}/{item.folder.path}")
+                freed += item.folder.size
+        self.evicted.append((item, freed))
+        self.size -= freed
+
+    def _remember(self) -> None:
+        for home, ledger in self.ledgers.items():
+            if mine := [item for item, _ in self.evicted if item.home == home and item.records]:
+                with translate_errors(ledger.folder):
+                    usage = Usage(ledger)
+                    usage.prune()
+                    usage.note_evicted(
+                        (record for item in mine for record in item.records),
+                        {item.node for item in mine if item.key and item.kind is Kind.CURRENT},
+                    )
+                    usage.save()
+
+
+@contextmanager
+def is_alone(ledgers: dict[str, Ledger]) -> Iterator[bool]:
+    """Whether no other command is using any of them. If so, none starts until the block ends."""
+    with ExitStack() as stack:
+        yield all(stack.enter_context(each.locks.solitude()) for each in ledgers.values() if each.exists)
+
+
+@contextmanager
+def sweeping(settings: Settings, own: Ledger, wait: bool) -> Iterator[Sweep | None]:
+    """One at a time. None if another is under way and `wait` is false."""
+    with ExitStack() as stack:
+        try:
+            with suppress(FileNotFoundError):
+                stack.enter_context(locked_folder(f"{settings.root}/.barca", wait))
+            free = True
+        except BlockingIOError:
+            free = False
+        yield Sweep(settings, *stack.enter_context(every_ledger(settings, own))) if free else None
+
+
+@contextmanager
+def every_ledger(settings: Settings, own: Ledger) -> Iterator[tuple[dict[str, Ledger], list[InfraError]]]:
+    """By state folder, and the errors of those that cannot be opened."""
+    ledgers, errors = {settings.state_folder: own}, []
+    named = f"{settings.root}/.barca/envs"
+    homes = [f".barca/envs/{name}" for name in (os.listdir(named) if os.path.isdir(named) else ())]
+    with ExitStack() as stack:
+        for home in sorted({".barca", *homes} - {settings.state_folder}):
+            try:
+                with translate_errors(f"{settings.root}/{home}/ledger"):
+                    ledgers[home] = stack.enter_context(closing(Ledger(settings.root, home)))
+            except InfraError as error:
+                errors.append(error)
+        yield ledgers, errors

@@ -1,0 +1,1 @@
+"""The ledger: every run and result in LMDB, and its export to SQLite."""

@@ -1,0 +1,178 @@
+"""Retention: dropping the oldest runs, their lines and their records, a little after each run.
+
+A record outlives its run while the cache can still serve it: while the index has it (and so while
+a sheet or a pin does, since both come from the index), or its node's history names it. Such
+survivors are visited again in rotation, since newer results push them out of the index in time.
+Deletions reach the export through the journal, like any other change.
+"""
+
+import os
+import time
+from itertools import islice
+
+import lmdb
+from msgspec import Struct, msgpack
+
+from barca.planner.records import RUN_SHIFT, Reads, Record
+from barca.settings.config import Retention
+from barca.store.ledger.ledger import Ledger, decode_record, decode_run, name_key
+
+_AT_A_TIME = 500
+"""Runs, chunks of lines or records that one small run pays for. A large run pays in proportion."""
+_SHARED = ("reads", "definitions", "digests", "uploads")
+_MIN_SHARED = 2000
+
+
+class Place(Struct, array_like=True):
+    """How far retention has come."""
+
+    examined: int = 1 << RUN_SHIFT  # every record with a smaller id has been looked at once
+    revisit: int = 0  # the next survivor to look at again
+    shared: int = 0  # how many shared entries were left when they were last collected
+    logs_from: int = 0  # the lines of earlier runs were dropped for their size
+
+
+def place_of(ledger: Ledger) -> Place:
+    data = ledger.get("meta", b"retention")
+    return msgpack.decode(data, type=Place) if data else Place()
+
+
+def prune(ledger: Ledger, keep: Retention, recorded: int) -> None:
+    """After a run that made `recorded` records. Most of the time it only reads a few entries."""
+    if not _is_due(ledger, keep):
+        return
+    budget = _AT_A_TIME + 2 * recorded
+    with ledger.writing() as transaction:
+        place = place_of(ledger)  # again, now that no other command can move it
+        first = _drop_runs(ledger, transaction, keep)
+        _drop_logs(ledger, transaction, keep, first, place)
+        start, horizon = place.examined, first << RUN_SHIFT
+        place.examined, seen = _drop_records(ledger, transaction, start, horizon, budget)
+        place.revisit, _ = _drop_records(ledger, transaction, place.revisit, start, 2 * seen)
+        if place.revisit >= start:
+            place.revisit = 0
+        if (
+            _count_shared(ledger, transaction) > max(_MIN_SHARED, 2 * place.shared)
+            and ledger.locks.is_alone()
+        ):
+            _collect_shared(ledger, transaction)
+            place.shared = _count_shared(ledger, transaction)
+        ledger.put(transaction, "meta", b"retention", place)
+
+
+def _is_due(ledger: Ledger, keep: Retention) -> bool:
+    """The count may pass its limit by a hundredth, so that few runs pay for a second commit."""
+    with ledger.reading() as transaction:
+        runs, logs = (transaction.cursor(ledger.database(name)) for name in ("runs", "logs"))
+        if not runs.first():
+            return False
+        oldest = decode_run(runs.value())
+        return (
+            transaction.stat(ledger.database("runs"))["entries"] > keep.runs + keep.runs // 100
+            or oldest.started < _earliest(keep)
+            or place_of(ledger).examined < oldest.number << RUN_SHIFT
+            or (logs.first() and bytes(logs.key()) < bytes(runs.key()))
+            or _log_bytes(ledger, transaction) > keep.log_bytes
+        )
+
+
+def _earliest(keep: Retention) -> float:
+    return time.time() - keep.days * 86400 if keep.days else 0
+
+
+def _drop_runs(ledger: Ledger, transaction: lmdb.Transaction, keep: Retention) -> int:
+    """Returns the number of the first run left. The last stays, since it numbers the next."""
+    cursor = transaction.cursor(ledger.database("runs"))
+    left = transaction.stat(ledger.database("runs"))["entries"]
+    least, earliest = max(1, left - max(_AT_A_TIME, keep.runs // 50)), _earliest(keep)
+    while cursor.first() and left > least:
+        run = decode_run(cursor.value())
+        if run.status == "running" or (left <= keep.runs and run.started >= earliest):
+            break
+        cursor.delete()
+        left -= 1
+    return int.from_bytes(cursor.key())
+
+
+def _drop_logs(
+    ledger: Ledger, transaction: lmdb.Transaction, keep: Retention, first: int, place: Place
+) -> None:
+    """Those of dropped runs, then the oldest until they fit. A run in progress and the latest keep theirs."""
+    runs, cursor = (transaction.cursor(ledger.database(name)) for name in ("runs", "logs"))
+    runs.last()
+    spared = min([int.from_bytes(runs.key()), *ledger.running()])
+    for _ in range(_AT_A_TIME):
+        if not cursor.first():
+            return
+        number = int.from_bytes(cursor.key()[:8])
+        if number >= first:
+            if number >= spared or _log_bytes(ledger, transaction) <= keep.log_bytes * 0.99:
+                return
+            place.logs_from = number + 1
+        while cursor.first() and int.from_bytes(cursor.key()[:8]) == number:
+            cursor.delete()
+
+
+def _log_bytes(ledger: Ledger, transaction: lmdb.Transaction) -> int:
+    pages = transaction.stat(ledger.database("logs"))
+    return int(pages["psize"] * (pages["leaf_pages"] + pages["overflow_pages"]))
+
+
+def _drop_records(
+    ledger: Ledger, transaction: lmdb.Transaction, start: int, end: int, budget: int
+) -> tuple[int, int]:
+    """Look at up to `budget` records from id `start` to `end`. Returns the next id, and how many it saw."""
+    entries = list(islice(ledger.between("records", start.to_bytes(8), end.to_bytes(8)), budget + 1))
+    for key, data in entries[:budget]:
+        if not _is_needed(ledger, decode_record(data)):
+            transaction.delete(key, db=ledger.database("records"))
+    return (int.from_bytes(entries[-1][0]), budget) if len(entries) > budget else (end, len(entries))
+
+
+def _is_needed(ledger: Ledger, record: Record) -> bool:
+    indexed = ledger.failures if record.outcome.failure else ledger.candidates
+    if any(record_id == record.id for _, record_id in indexed(record.node, record.key)):
+        return True
+    history = ledger.history(record.node)
+    return record.id in (history.last, history.bytes_changed)
+
+
+def _count_shared(ledger: Ledger, transaction: lmdb.Transaction) -> int:
+    return sum(transaction.stat(ledger.database(name))["entries"] for name in _SHARED)
+
+
+def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
+    """Drop the reads, definitions and uploads that no record names, and the digests of missing files.
+
+    It reads every record, so it waits until their number has doubled. No other command may be
+    going, since a run stores its reads ahead of the records that name them.
+    """
+    from barca.store.remote.catalog import ACCOUNT
+
+    reads, definitions, artifacts = set[str](), set[str](), {ACCOUNT}
+    for _, data in transaction.cursor(ledger.database("records")):
+        record = decode_record(data)
+        definitions.add(record.definition)
+        reads.update(record.outcome.reads)
+        if record.outcome.artifact:
+            artifacts.add(name_key(record.artifact.path))
+    waiting = list(reads)
+    while waiting:
+        if (reads_id := waiting.pop()) and (earlier := _earlier(ledger, reads_id)) not in reads:
+            reads.add(earlier)
+            waiting.append(earlier)
+    for name, used in (
+        ("reads", set(map(str.encode, reads))),
+        ("definitions", set(map(str.encode, definitions))),
+        ("uploads", artifacts),
+    ):
+        for key in [key for key, _ in ledger.scan(name) if key not in used]:
+            transaction.delete(key, db=ledger.database(name))
+    for key, data in ledger.scan("digests"):
+        if not os.path.exists(os.path.join(ledger.root, msgpack.decode(data)[0])):
+            transaction.delete(key, db=ledger.database("digests"))
+
+
+def _earlier(ledger: Ledger, reads_id: str) -> str:
+    data = ledger.get("reads", reads_id.encode())
+    return msgpack.decode(data, type=Reads).earlier if data else ""

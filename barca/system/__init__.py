@@ -1,0 +1,1 @@
+"""Small wrappers over the operating system: file locks, processes and timing."""

@@ -1,0 +1,1 @@
+"""Sending finished runs to monitoring services."""

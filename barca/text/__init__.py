@@ -1,0 +1,1 @@
+"""Formatting counts, times and tables, and making text safe to show."""

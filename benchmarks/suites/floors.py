@@ -1,0 +1,64 @@
+"""Barca beside the floors that Python and Ray set, and what an idle engine costs."""
+
+import json
+import statistics
+import time
+
+from harness.projects import Project
+from harness.scratch import DRIVERS, cpu_seconds, folder
+from harness.tables import figure, print_head, print_row
+from harness.workloads import hello, pandas_edit
+from suites.pipelines import mean_of_burst
+
+IDLE_SECONDS = 10
+_FLOOR_OF = {
+    "First run, no engine up": "Ray's start and one task",
+    "Each run of a burst": "A new Ray worker",
+    "Cached `get`": "`python -c pass`",
+    "Cached `get` straight after an edit": "`python -c pass`",
+    "Cached `get` straight after a burst": "`python -c pass`",
+    "Cached `get`, no engine up": "`python -c pass`",
+}
+
+
+def _round(bench, project):
+    barca, times = bench.barca, {}
+    bench.engine.stop()
+    with folder(short=True) as cluster:
+        start = time.monotonic()
+        first_task, times["A new Ray worker"] = json.loads(
+            barca.call(cluster, "python", DRIVERS / "start_ray.py", cluster)[1]
+        )
+    times["Ray's start and one task"] = first_task - start
+    times["`python -c pass`"] = barca.call(project.root, "python", "-c", "pass")[0]
+    times["First run, no engine up"] = bench.after_pause(barca, barca.get, project)
+    times["Each run of a burst"] = bench.after_pause(barca, mean_of_burst, barca, project)
+    times["Cached `get` straight after a burst"] = barca.get(project)
+    times["Cached `get`"] = bench.after_pause(barca, barca.get, project)
+    project.edit()
+    bench.after_pause(barca, barca.get, project)
+    times["Cached `get` straight after an edit"] = barca.get(project)
+    bench.engine.stop()
+    times["Cached `get`, no engine up"] = barca.get(project)
+    return times
+
+
+def floors(bench):
+    repeats = bench.options.repeats
+    caption = f"Medians of {repeats} on `hello`. Ray's floors are taken with its own worker command."
+    print_head("Floors", caption, "Barca", "Seconds", "Floor", "Seconds", "Ratio")
+    with folder() as base:
+        rounds = [_round(bench, Project(base / str(n), hello(), "barca")) for n in range(repeats)]
+    for case, floor in _FLOOR_OF.items():
+        ours, least = (statistics.median(each[name] for each in rounds) for name in (case, floor))
+        print_row(case, figure(ours), floor, figure(least), figure(ours / least))
+    print_head("An idle engine", f"Over {IDLE_SECONDS} s.", "After", "MB (PSS)", "Share of a core")
+    for workload in (hello, pandas_edit):
+        with folder() as base:
+            bench.barca.get(Project(base / "idle", workload(), "barca"))
+        time.sleep(5)
+        engine = bench.engine.describe()
+        before = cpu_seconds(engine["processes"])
+        time.sleep(IDLE_SECONDS)
+        busy = (cpu_seconds(engine["processes"]) - before) / IDLE_SECONDS
+        print_row(f"`{workload.__name__}`", figure(engine["memory_bytes"] / 1e6), f"{busy:.1%}")

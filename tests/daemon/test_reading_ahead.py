@@ -1,0 +1,36 @@
+"""The engine analyses the last run's project between commands."""
+
+import gc
+import socket
+from types import SimpleNamespace
+
+import pytest
+from support.sources import read, step, write
+
+from barca.daemon.prewarm_hint import PrewarmHint
+from barca.daemon.server import Server
+from barca.planner.analysis import source
+from barca.runtime.messages import Warm
+from barca.settings.config import load_settings
+
+PROJECT = "N = <<1|2>>" + step("N") + "--- other.py\nfrom barca import asset\n@asset()\ndef w(): ..."
+
+
+@pytest.mark.parametrize("caller", ["_commands", "_forks"])
+def test_it_gives_way_to_a_caller_and_keeps_nothing_that_an_edit_outdates(tmp_path, monkeypatch, caller):
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    write(tmp_path, PROJECT)
+    files = [str(tmp_path / name) for name in ("pipeline.py", "other.py")]
+    expected = PrewarmHint(load_settings(str(tmp_path), {}), files, Warm(str(tmp_path), 1, {}, []), 1)
+    called, quiet = socket.socketpair()
+    with called, quiet:
+        engine = SimpleNamespace(_expected=expected, **{"_commands": quiet, "_forks": quiet, caller: called})
+        quiet.send(b".")
+        assert not Server._read_ahead(engine)
+        assert gc.isenabled() and [file in source._parsed for file in files] == [True, False]
+        called.recv(1)
+        assert Server._read_ahead(engine)
+        assert files[1] in source._parsed
+    before = read(tmp_path).find("v").code.parts
+    write(tmp_path, PROJECT, edited=True)
+    assert read(tmp_path).find("v").code.parts != before

@@ -1,0 +1,63 @@
+"""Projects written as one text, for tests of the planner that need no engine.
+
+A line `--- lib.py` starts another file, and the text before the first such line is `pipeline.py`.
+`<<old|new>>` marks an edit.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import barca
+from barca.planner.graph import Graph
+from barca.settings.config import load_settings
+
+_EDIT = re.compile(r"<<(.*?)\|(.*?)>>", re.DOTALL)
+
+
+def step(expression):
+    return f"\n@asset()\ndef v(): return {expression}\n"
+
+
+def write(root, text, edited=False):
+    text = _EDIT.sub(lambda edit: edit[1 + edited], textwrap.dedent(text))
+    first, *rest = re.split(r"^--- (.+)\n", text, flags=re.MULTILINE)
+    files = dict(zip(rest[::2], rest[1::2], strict=True))
+    if first.strip():
+        files["pipeline.py"] = "from barca import *\n" + first.lstrip("\n")
+    for name, content in {"barca.toml": "", **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
+def read(root, *files, **environ):
+    return Graph(load_settings(str(root), environ), files)
+
+
+def graph_of(root, text, *files, **environ):
+    write(root, text)
+    return read(root, *files, **environ)
+
+
+def hashed(root, text, edited, **environ):
+    """What is hashed for the node `v`."""
+    write(root, text, edited)
+    return read(root, **environ).find("v").code.parts
+
+
+def result(root):
+    """What the step really returns."""
+    path = os.pathsep.join([os.path.dirname(barca.__path__[0]), "libs"])
+    command = [sys.executable, "-SBc", "import pipeline; print(pipeline.v())"]
+    return subprocess.check_output(command, cwd=root, env={"PYTHONPATH": path})
+
+
+def compiles(data):
+    """Python 3.14 refuses a comment that is not UTF-8, which earlier versions pass over."""
+    try:
+        compile(data, "pipeline.py", "exec")
+    except SyntaxError:
+        return False
+    return True
