@@ -1,4 +1,4 @@
-"""Time Barca beside its peers, check every answer, and print Markdown. See docs/benchmarks.md."""
+"""Time Barca beside its peers, check every answer, and print Markdown. See docs/performance.md."""
 
 import argparse
 import importlib

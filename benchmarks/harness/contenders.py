@@ -1,4 +1,4 @@
-"""How each contender brings a project's target up to date. docs/benchmarks.md gives the reasons."""
+"""How each contender brings a project's target up to date. docs/performance.md gives the reasons."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-# `barca serve` on an autoscaling Ray cluster. docs/kubernetes.md lists the Secrets to create first.
+# `barca serve` on an autoscaling Ray cluster. docs/guide/cluster.md lists the Secrets to create first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: barca

@@ -1,4 +1,4 @@
-# Alert rules for `barca serve`, scraped as job="barca". docs/monitoring.md describes the metrics.
+# Alert rules for `barca serve`, scraped as job="barca". docs/reference/monitoring.md describes the metrics.
 groups:
   - name: barca
     rules:

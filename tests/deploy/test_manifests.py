@@ -72,7 +72,7 @@ def test_secrets_are_only_referred_to_and_the_manual_names_each():
     for container in CONTAINERS:
         for name, value in variables(container, {"barca_token": None, "auth_token": None}).items():
             assert value is None or not re.search("TOKEN|SECRET|KEY|PASSWORD", name)
-    manual = (REPOSITORY / "docs/kubernetes.md").read_text()
+    manual = (REPOSITORY / "docs/guide/cluster.md").read_text()
     for name in re.findall(r'"secret(?:Name|Ref|KeyRef)": (?:\{"name": )?"(.+?)"', json.dumps(DOCUMENTS)):
         assert f"create secret generic {name} " in manual
 

@@ -5,7 +5,7 @@ import runpy
 import shlex
 import sys
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 from types import SimpleNamespace
 
 import click
@@ -15,10 +15,11 @@ from support.sources import read, write
 
 from barca.cli.context import with_bare_server
 from barca.cli.main import barca
+from barca.cli.manual import find
 from barca.settings.config import _KEYS, load_settings
 
-COMMANDS = (HOME / "docs/commands.md").read_text()
-CONFIGURATION = (HOME / "docs/configuration.md").read_text()
+COMMANDS = (HOME / "docs/reference/commands.md").read_text()
+CONFIGURATION = (HOME / "docs/reference/configuration.md").read_text()
 VARIABLE = re.compile(r"\bBARCA_[A-Z_]*[A-Z]\b")
 PIPELINES = [block for block in blocks("python") if not block.is_script and not block.file]
 
@@ -81,6 +82,23 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_index_links_to_every_page():
+    index = HOME / "docs/index.md"
+    linked = {index.parent / path for path in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert linked == set(HOME.glob("docs/**/*.md")) - {index}
+
+
+def test_every_page_and_topic_that_the_source_mentions_exists():
+    patterns = ("barca/**/*.py", "barca/**/*.js", "benchmarks/**/*.py", "deploy/**/*.yaml", "*.toml", "*.txt")
+    files = [*PAGES, HOME / "Makefile", HOME / "Dockerfile", *chain.from_iterable(map(HOME.glob, patterns))]
+    text = "\n".join(path.read_text() for path in files)
+    paths = set(re.findall(r"(?<![\w/])docs/[\w/-]+\.md", text))
+    topics = set(re.findall(r"`barca docs ([a-z][\w/-]*)", text))
+    assert paths and topics
+    assert [path for path in paths if not (HOME / path).exists()] == []
+    assert all(find(topic) for topic in topics)
+
+
 def commands(group=barca, prefix=""):
     for name in group.list_commands(click.Context(group)):
         command = group.get_command(click.Context(group), name)
@@ -91,21 +109,24 @@ def commands(group=barca, prefix=""):
 
 
 def test_the_reference_has_every_command_and_each_ones_flags():
-    known = dict(commands())
-    assert [name for name in known if not re.search(rf"`{name}[ `]", COMMANDS.partition("\n## ")[0])] == []
-    documented = set()
-    for flags, takers in re.findall(
-        r"^\| (`-.*?) \| (.*?) \|.*\|$", COMMANDS.split("\n## ")[1], re.MULTILINE
-    ):
-        named = set(re.findall("`(.+?)`", takers))
-        for name in known.keys() - named if takers.startswith("all but") else named:
-            documented |= {(name, flag) for flag in re.findall(r"`(-[\w-]+)", flags)}
+    """The first table gives each command's own flags, and the second gives the commands of shared flags."""
+    known, listed, documented = dict(commands()), set(), set()
+    for row in re.findall(r"^\| (`.*)\|$", COMMANDS.partition("\n## ")[0], re.MULTILINE):
+        cells = row.split(" | ")
+        is_shared = row.startswith("`-")
+        takers = cells[-1] if is_shared else cells[0]
+        named = set(re.findall(r"`([a-z]+(?: [a-z]+)?)[^`]*`", takers))
+        if not is_shared:
+            listed |= named
+        names = known.keys() - named if takers.startswith("all but") else named
+        documented |= {(name, flag) for name in names for flag in re.findall(r"`(--[\w-]+)", row)}
+    assert listed == known.keys()
     assert documented == {
         (name, flag)
         for name, command in known.items()
         for option in command.params
         for flag in (*option.opts, *option.secondary_opts)
-        if flag.startswith("-")
+        if flag.startswith("--")
     }
 
 

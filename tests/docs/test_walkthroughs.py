@@ -6,11 +6,16 @@ import sys
 
 import pytest
 from support.harness import until
-from support.manual import HOME, UPSTREAM, blocks, follow
+from support.manual import HOME, PAGES, UPSTREAM, blocks, follow
 
 
-def test_getting_started(project):
-    follow("docs/getting-started.md", project)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.is_relative_to(HOME / "docs") and blocks("console", pages=[page])],
+    ids=lambda page: page.stem,
+)
+def test_a_page_gives_the_output_that_it_shows(project, page):
+    follow(page, project)
 
 
 def test_the_orders_example_by_hand_and_then_on_its_schedule(project):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from support.harness import BARCA
 
 HOME = Path(__file__).parents[2]
-PAGES = sorted([*HOME.glob("*.md"), *HOME.glob("docs/*.md"), *HOME.glob("examples/*/README.md")])
+PAGES = sorted([*HOME.glob("*.md"), *HOME.glob("docs/**/*.md"), *HOME.glob("examples/*/README.md")])
 _FENCE = re.compile(r"^```(\w*)(?: file=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 UPSTREAM = """

@@ -1,4 +1,4 @@
-"""The export's tables, and how a ledger entry becomes a row. docs/history.md describes the columns.
+"""The export's tables, and how a ledger entry becomes a row. docs/reference/files.md describes the columns.
 
 Every row carries its entry's own bytes, so going back to a ledger loses nothing, whatever fields a
 structure gains. The other columns are for people. The defaults, the constraint and the empty
