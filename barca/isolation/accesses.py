@@ -1,4 +1,4 @@
-"""What the analysis of a step's code finds: its reads and writes, and the memos that they happen in."""
+"""The results of analysing a step's code: its reads and writes, and the memos in which they happen."""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ class Access(NamedTuple):
 
 
 class Found:
+    """The accesses that a call may make, and the access paths that it may return."""
+
     def __init__(self) -> None:
         self.result = NOWHERE
         self.accesses: set[Access] = set()
@@ -29,7 +31,7 @@ class Found:
         self.methods: set[str] = set()  # called on unknown objects
 
     def add(self, other: "Found", memos: frozenset[Memo] = frozenset()) -> None:
-        """`other` is what happens inside these memos."""
+        """Merge in `other`, whose accesses happen inside the given memos."""
         self.accesses.update(
             [each._replace(memos=each.memos | memos) for each in other.accesses] if memos else other.accesses
         )

@@ -1,9 +1,9 @@
-"""Which module-level objects a step's code may read or write, found by following its calls.
+"""Finding which module-level objects a step may read or write, by following its calls.
 
-Comparing a large constant after every step would cost more than most steps do, and a memoised load
-must be told from a leftover. Both need to know what the code writes, and where. So each function's
-source is interpreted once, with access paths for values. A library is taken to change only what its
-method's name says; `snapshots` also compares the small objects that are only read.
+Comparing a large constant after every step would cost more than most steps do, and a memoised load must be
+told apart from a step's leftover. Both require knowing what the code writes, and where. So each function's
+source is interpreted once, with access paths in place of values. A library method is assumed to change only
+what its name suggests, and `snapshots` also compares small objects that are only read.
 """
 
 import dis
@@ -36,7 +36,7 @@ _CONSTANTS = (str, bytes, int, float, type(None), range, date, PurePath, Pattern
 
 
 class Analysis:
-    """It holds for as long as no further module of the project is imported."""
+    """Analyses functions and caches the results, which are valid until another project module is imported."""
 
     def __init__(self, sources: Sources, project_modules: Iterable[str]) -> None:
         self.sources, self._names = sources, _REFLECTION.union(project_modules)
@@ -45,7 +45,7 @@ class Analysis:
         self._is_stateless: dict[FunctionType, bool] = {}
 
     def of_step(self, function: Any) -> Found | None:
-        """None for the many steps that plainly touch nothing which could change."""
+        """Return what a step may read and write, or None if it plainly uses only constants."""
         if self._is_constant(function):
             return None
         limit = sys.getrecursionlimit()
@@ -74,7 +74,7 @@ class Analysis:
         return found
 
     def call(self, found: Found, callee: Any, arguments: tuple[Argument, ...]) -> Paths:
-        """Adds to `found` what the call may do, and returns what it may return."""
+        """Add the accesses of a call to `found`, and return the paths of what the call may return."""
         kind = type(callee)
         if kind is FunctionType and is_users(callee.__code__.co_filename):
             if (callee, arguments) not in self._found and self._contexts[callee] >= _MOST_CONTEXTS:
@@ -117,7 +117,7 @@ class Analysis:
     def memoised(
         self, found: Found, function: Any, arguments: tuple[Argument, ...], *stores: Access
     ) -> Paths:
-        """A call whose result is kept, by these stores."""
+        """Analyse a call to a cached function. `stores` are the writes that put its result into the cache."""
         inner, original = Found(), function
         while (further := paths.attribute(original, "__wrapped__")) is not MISSING:
             original = further

@@ -1,13 +1,13 @@
-"""The state that a step starts from, and returning to it before the next one.
+"""Restoring a worker between steps to the state that importing the project left.
 
-A *baseline* is one import of the project's modules, with the settings that this import changed. Files
-whose imports have the same effects share a baseline. Any other file gets its own copies of the modules,
-which takes milliseconds where a new worker would have to import every package again.
+A *baseline* is one import of the project's modules, with the process settings that this import changed.
+Files whose imports have the same effects share a baseline. Any other file gets its own copies of the
+modules, which takes milliseconds where a new worker would have to import every package again.
 
-What a step changes is undone: settings as their hooks announced them, and module-level objects from a
-snapshot. What a memoised helper or a lazy import changes would not be done again, so it joins the
-baseline, which from then on serves only steps that reach that code. Where something cannot be undone,
-the baseline is dropped and the project imported again.
+Whatever a step changes is undone: settings from the values that their hooks saved, and module-level objects
+from a snapshot. A memoised helper or a lazy import would not repeat its changes, so these become part of
+the baseline, which from then on is used only for steps that reach that code. Where a change cannot be
+undone, the baseline is dropped and the project is imported again.
 """
 
 import inspect
@@ -33,11 +33,10 @@ from barca.isolation.source import Sources
 from barca.planner import snapshot as planner
 from barca.planner.analysis.import_effects import EVERY_LIBRARY
 from barca.planner.analysis.reach import Code, Place
-from barca.runtime.messages import NodeSpec
-from barca.runtime.worker.streams import files_in
 from barca.tracking import hooks
 from barca.tracking.hooks import patching
 from barca.tracking.importing import is_users
+from barca.tracking.recording import Watched
 
 _MAX_BASELINES = 8
 _RUNS_A_MODULE = "_call_with_frames_removed"
@@ -49,14 +48,14 @@ class NeedsFreshWorker(BaseException):
 
 @cache
 def install_hooks() -> None:
-    """A worker that is warmed does this ahead of its run."""
+    """Install the hooks that report changes to settings. A prewarmed worker does this before its run."""
     with hooks.paused():
         generators.note_entropy()
         patching.watch([*settings.HOOKS, *generators.HOOKS, *catalogs.HOOKS])
 
 
 class _Node:
-    """A node's function in one baseline."""
+    """A node's function as one baseline imported it, with snapshots of the objects that it may change."""
 
     def __init__(self, function: Callable[..., Any], unshared: set[Memo]) -> None:
         self.function, self.unshared = function, unshared
@@ -67,8 +66,10 @@ class _Node:
 
 
 class _Baseline:
+    """One import of the project's modules, and the settings that go with it."""
+
     def __init__(self, effects: tuple[str, ...] | None, analysis: Analysis, planned: Container[str]) -> None:
-        """`effects` are None until a worker's first step says what they will be."""
+        """`effects` names the files whose import has side effects. It is None before a worker's first step."""
         self.effects, self.analysis, self._planned = effects, analysis, planned
         self.modules: dict[str, ModuleType] = {}
         self.files: list[io.IOBase] = []  # that the modules keep open
@@ -82,7 +83,7 @@ class _Baseline:
         self.by_search_path: dict[tuple[str, ...], ModuleType] = {}  # imported under a step's own `sys.path`
         self.nodes: dict[int, _Node] = {}
 
-    def serves(self, code: Code) -> bool:
+    def suits(self, code: Code) -> bool:
         if self.effects != code.import_effects.files:
             return False
         return not self.requires or all(
@@ -91,16 +92,16 @@ class _Baseline:
 
 
 class _Scope:
-    """Code whose changes are kept, from its first change until it ends."""
+    """An import or a memoised call that is running. Its changes to settings are kept, not undone."""
 
     def __init__(self, place: Place | None, memo: Memo | None = None) -> None:
         self.place, self.memo = place, memo
         self.before: dict[Setting, Any] = {}
-        self.runs_on = False  # its function is the step's, so its end is not seen
+        self.outlasts_call = False  # its function is the step's, so its end is not seen
 
 
 class _WhenFreed:
-    """As a frame's trace function it is never called, and is freed when the frame's function returns."""
+    """Runs an action when a function returns, by being freed as the trace function of its frame."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
@@ -114,6 +115,8 @@ class _WhenFreed:
 
 
 class WorkerState(settings.Listener):
+    """Imports each step's function, and undoes the step's changes before the next one starts."""
+
     def __init__(self, project: planner.Snapshot, on_import: Callable[[], None]) -> None:
         """`on_import` is called when a step's module has been imported."""
         install_hooks()
@@ -124,7 +127,7 @@ class WorkerState(settings.Listener):
         self._folders = [name for name, (path, _) in project.modules.items() if not path]
         self._baseline = self._new_baseline(None)
         self._others: list[_Baseline] = []  # the most recently used is last
-        self._is_spoiled = False
+        self._needs_reimport = False
         self._lasting: set[tuple[str, str]] = set()  # see `ImportEffects.lasting`
         self._executed: set[str] = set()  # the files that have been imported
         self._unshared: dict[int, set[Memo]] = {}
@@ -144,32 +147,34 @@ class WorkerState(settings.Listener):
         loaders.create_module = lambda loader, spec: self._create_module(loader, spec)
 
     def start_task(self) -> None:
-        """Ray resets this variable for every task, and the project's import may have set it."""
+        """Begin a Ray task. Ray resets `OMP_NUM_THREADS` for each, so restore the value that an import set."""
         self.is_running = True
         if (threads := settings.variable("OMP_NUM_THREADS")) in self._baseline.values:
             self._undo[threads] = self._baseline.values[threads]
 
     def prepare(self, code: Code) -> bool:
-        """Undo what the last step left, for a step with this code. False if that takes a fresh worker."""
+        """Undo the last step's changes before a step with this code. Return False if it needs a new worker."""
         if self._forking.may_hang(code):
             return False
         node, baseline = self._node, self._baseline
         try:
             is_changed = self._undo or self._temporary or baseline.advancing
-            if is_changed or (node and node.snapshots and any(map(Snapshot.is_due, node.snapshots))):
+            if is_changed or (node and node.snapshots and any(map(Snapshot.needs_restore, node.snapshots))):
                 self._undo_step()
             if node and node.is_opaque:
-                self._is_spoiled = True
+                self._needs_reimport = True
             self._node, sys.path = None, self._search_path
-            if (self._is_spoiled or code is not self._code) and (best := self._best(code)) is not baseline:
+            if (self._needs_reimport or code is not self._code) and (
+                best := self._best(code)
+            ) is not baseline:
                 self._switch(code, best)
         except Exception:
             return False
         self._code = code
         return True
 
-    def function(self, rank: int, spec: NodeSpec) -> Callable[..., Any]:
-        """The node's function, imported if need be. What its call changes will be undone."""
+    def function(self, rank: int, spec: Watched) -> Callable[..., Any]:
+        """Return the node's function, importing it if necessary, and snapshot what a call may change."""
         baseline = self._baseline
         _return_to(baseline.values.get(DIRECTORY, self._root))
         if not (node := baseline.nodes.get(rank)):
@@ -184,15 +189,16 @@ class WorkerState(settings.Listener):
             node.saved_for = baseline.analysis, len(baseline.filled)
             if foreign:
                 baseline.requires.update(self._sources.place(each.path, each.first_line) for each in foreign)
-                if not baseline.serves(spec.code):
+                if not baseline.suits(spec.code):
                     self._leave(spec.code)
                     return self.function(rank, spec)
         self._node = self._last = node
         return node.function
 
     def changing(self, setting: Setting) -> None:
-        is_the_steps = self._node and not (self._node.memos or self.is_importing)
-        if not self.is_running or (is_the_steps and setting in self._undo):
+        """Save a setting's value before the running code changes it."""
+        is_by_the_step = self._node and not (self._node.memos or self.is_importing)
+        if not self.is_running or (is_by_the_step and setting in self._undo):
             return
         is_by_a_library, memo, frame = self._callers()
         if is_by_a_library:  # it will not be imported again, and may rely on the change
@@ -202,7 +208,7 @@ class WorkerState(settings.Listener):
         if memo and frame and not (self._import or self._memo):
             self._memo = scope = _Scope(self._sources.place(memo.path, memo.first_line), memo)
             frame.f_trace = _WhenFreed(partial(self._keep, scope))
-            scope.runs_on = bool(self._node and frame.f_code is _code_of(self._node.function))
+            scope.outlasts_call = bool(self._node and frame.f_code is _code_of(self._node.function))
         self._note(setting)
 
     def _note(self, setting: Setting) -> None:
@@ -214,10 +220,10 @@ class WorkerState(settings.Listener):
                 try:
                     saved[setting] = setting.read()
                 except Exception:
-                    self._is_spoiled = True
+                    self._needs_reimport = True
 
     def _callers(self) -> tuple[bool, Memo | None, FrameType | None]:
-        """Whether a library is being imported, and otherwise the outermost memo that runs, with its frame."""
+        """Return whether a library is being imported and, if not, the outermost running memo and its frame."""
         memos = self._node.memos if self._node else {}
         found: tuple[Memo | None, FrameType | None] = None, None
         frame, is_innermost = sys._getframe(1), True
@@ -234,7 +240,7 @@ class WorkerState(settings.Listener):
         return False, *found
 
     def _keep(self, scope: _Scope) -> None:
-        """The scope has ended, and what it changed joins the baseline."""
+        """Make the changes of a finished import or memoised call part of the baseline."""
         if sys.path is not self._search_path:
             replacement, sys.path = sys.path, self._search_path
             self._note(SEARCH_PATH)
@@ -247,7 +253,7 @@ class WorkerState(settings.Listener):
                 if setting.is_live() and (after := setting.read()) != before:
                     self._keep_value(scope, setting, before, after)
         except Exception:
-            self._is_spoiled = True
+            self._needs_reimport = True
 
     def _keep_value(self, scope: _Scope, setting: Setting, before: Any, after: Any) -> None:
         baseline, value, entries = self._baseline, after, {None: after}
@@ -266,12 +272,12 @@ class WorkerState(settings.Listener):
         for key, entry in entries.items() if (memo := scope.memo) else ():
             # A later step could not tell which of its values it would get, or where its draws ended.
             differs = baseline.set_by_memos.setdefault((memo, setting, key), entry) != entry
-            if memo and self._node and (differs or (scope.runs_on and setting.advances(value))):
+            if memo and self._node and (differs or (scope.outlasts_call and setting.advances(value))):
                 self._node.unshared.add(memo)
-                self._is_spoiled = True
+                self._needs_reimport = True
 
     def _take_snapshot(self, node: _Node) -> set[Memo]:
-        """Returns the memos of other nodes whose work this one would see."""
+        """Snapshot what the node may change, and return other nodes' memos whose results it would see."""
         baseline = self._baseline
         try:
             with hooks.paused():
@@ -297,14 +303,14 @@ class WorkerState(settings.Listener):
                 try:
                     snapshot.restore()
                 except CannotRestore:
-                    self._is_spoiled = True
+                    self._needs_reimport = True
             sys.path = self._search_path
             undo, self._undo = self._undo | self._baseline.advancing, {}
             for setting, value in reversed(undo.items()):
                 try:
                     setting.write(value)
                 except CannotRestore:
-                    self._is_spoiled = True
+                    self._needs_reimport = True
             while self._temporary:
                 self._unload(self._temporary.pop())
 
@@ -316,7 +322,7 @@ class WorkerState(settings.Listener):
             vars(sys.modules[package]).pop(member, None)
 
     def _leave(self, code: Code) -> None:
-        """The baseline has turned out not to serve the step that is about to start."""
+        """Switch to another baseline, because this one proved unsuitable for the step about to start."""
         try:
             self._undo_step()
             self._switch(code, self._best(code))
@@ -324,15 +330,15 @@ class WorkerState(settings.Listener):
             raise NeedsFreshWorker from None
 
     def _best(self, code: Code) -> _Baseline | None:
-        """Of those that serve this code, the one in which most of its memoised helpers have run."""
-        best = self._baseline if not self._is_spoiled and self._baseline.serves(code) else None
+        """Return the baseline that suits this code and in which most of its memoised helpers have run."""
+        best = self._baseline if not self._needs_reimport and self._baseline.suits(code) else None
         for other in self._others:
-            if other.serves(code) and (not best or len(other.requires) > len(best.requires)):
+            if other.suits(code) and (not best or len(other.requires) > len(best.requires)):
                 best = other
         return best
 
     def _switch(self, code: Code, new: _Baseline | None) -> None:
-        """To this baseline, or to one that is yet to be imported."""
+        """Swap in the modules and settings of `new`, or of an empty baseline if it is None."""
         old, effects = self._baseline, code.import_effects
         if old.effects is None:
             old.effects, self._lasting = effects.files, set(effects.lasting)
@@ -344,8 +350,8 @@ class WorkerState(settings.Listener):
         self._lasting |= effects.lasting
         new = new or self._new_baseline(effects.files)
         self._others = [each for each in self._others if each is not new][-_MAX_BASELINES:]
-        self._others += [] if self._is_spoiled else [old]
-        self._baseline, self._is_spoiled, self._last = new, False, None
+        self._others += [] if self._needs_reimport else [old]
+        self._baseline, self._needs_reimport, self._last = new, False, None
         with hooks.paused():
             for kept in old.files:
                 with suppress(OSError, ValueError):
@@ -364,7 +370,7 @@ class WorkerState(settings.Listener):
         return Analysis(self._sources, self._module_names)
 
     def _create_module(self, loader: Any, spec: ModuleSpec) -> ModuleType | None:
-        """Only the project's modules get a frame of Barca's around their execution."""
+        """Route the execution of the project's modules through `_execute`, and leave others alone."""
         if not (self.is_running and is_users(path := os.path.abspath(loader.path))):
             return None
         earlier = self._baseline.by_search_path.get((spec.name, path, *sys.path))
@@ -372,6 +378,7 @@ class WorkerState(settings.Listener):
         return earlier
 
     def _execute(self, loader: Any, path: str, is_new: bool, module: ModuleType) -> None:
+        """Execute a project module, and decide whether it joins the baseline or is unloaded after the step."""
         del loader.exec_module
         name, node, changes = module.__name__, self._node, self._changes
         is_listed = sys.modules.get(name) is module
@@ -382,7 +389,7 @@ class WorkerState(settings.Listener):
             if is_new:
                 loader.exec_module(module)
         except Exception:
-            self._is_spoiled |= bool(not node and self._baseline.effects)
+            self._needs_reimport |= bool(not node and self._baseline.effects)
             if path in self._executed and not node:
                 raise NeedsFreshWorker from None
             raise
@@ -403,7 +410,7 @@ class WorkerState(settings.Listener):
         changes_objects = not all(each.is_unchanged() for each in node.snapshots)
         if is_kept:
             if changes_objects if was_unchanged else has_effects:
-                self._is_spoiled |= not was_unchanged  # its changes cannot be told from the step's
+                self._needs_reimport |= not was_unchanged  # its changes cannot be told from the step's
                 node.snapshots = [] if was_unchanged and scope else node.snapshots
             if is_kept.place and (has_effects or (was_unchanged and changes_objects)):
                 baseline.requires.add(is_kept.place)
@@ -416,7 +423,7 @@ class WorkerState(settings.Listener):
             self._take_snapshot(node)
 
     def _scope_of_import(self, path: str) -> _Scope | None:
-        """None for a module that a step found by a name or a path of its own, which may be its key's."""
+        """Return the scope that keeps this import's changes, or None if the module may differ by key."""
         if not self._node:
             return _Scope(None)
         if memo := self._callers()[1]:
@@ -429,12 +436,20 @@ class WorkerState(settings.Listener):
         return _Scope(frame and self._sources.place(frame.f_code.co_filename, frame.f_lineno))
 
 
+def files_in(module: ModuleType) -> list[io.IOBase]:
+    """Return the open files among a module's variables, with few of the slow `issubclass` checks."""
+    values = list(vars(module).values())
+    kinds = (kind for kind in set(map(type, values)) if any("flush" in vars(each) for each in kind.__mro__))
+    file_kinds = {kind for kind in kinds if issubclass(kind, io.IOBase)}
+    return [value for value in values if type(value) in file_kinds] if file_kinds else []
+
+
 def _code_of(function: Callable[..., Any]) -> object:
     return getattr(inspect.unwrap(function), "__code__", None)
 
 
 def _return_to(directory: str) -> None:
-    """Native code may have left it unannounced, and a step may have removed the one that it changed to."""
+    """Change to `directory` if the process has left it, as native code may do with no hook running."""
     try:
         if os.getcwd() == directory:
             return

@@ -1,7 +1,7 @@
-"""What a step leaves in a DuckDB connection that outlives it: settings, and objects that are in memory.
+"""Undoing what a step leaves in a shared DuckDB connection: settings, and objects that are in memory.
 
-What is stored in a database file is the step's output, and stays. A statement's text says which kind
-of thing it changes, since listing every kind would take 40 ms.
+What is stored in a database file is the step's output, and stays. The text of a statement tells which kind
+of object it changes, because listing every kind after each step would take 40 ms.
 """
 
 import re
@@ -54,7 +54,7 @@ _ALIASES = {"time zone": "timezone", "schema": "search_path"}
 
 
 class _Connection:
-    """What is known of one connection, which it does not keep alive."""
+    """The tracked state of one DuckDB connection, which is held by a weak reference."""
 
     def __init__(self, connection: Any) -> None:
         self.alive = ref(connection)
@@ -74,12 +74,14 @@ class _Connection:
             connection.execute(query, values).fetchall()
 
     def ask(self, query: str, *values: object) -> list[Any]:
-        """Unlike `execute`, this leaves a result that the step has yet to fetch."""
+        """Return a query's rows. Unlike `execute`, this keeps a result that the step has yet to fetch."""
         connection = None if self.is_closed else self.alive()
         return connection.sql(query, params=values).fetchall() if connection else []
 
 
 class _Part(Setting):
+    """One restorable part of a connection's state."""
+
     is_global = False
 
     def __init__(self, connection: _Connection, name: str = "") -> None:
@@ -106,7 +108,7 @@ class _Part(Setting):
 
 
 class _Objects(_Part):
-    """All of one kind. New ones can be dropped, but nothing brings back one that was changed."""
+    """A connection's objects of one kind. New ones can be dropped, but changed ones cannot be restored."""
 
     def read(self) -> dict[tuple[str, ...], object]:
         connection = self._connection
@@ -138,7 +140,7 @@ class _Option(_Part):
 
 
 class _Announced(_Part):
-    """A name that is slow or impossible to look up. Its value is new whenever the hooks see it defined."""
+    """An object that is slow or impossible to look up, so its definitions are counted by the hooks."""
 
     value: object = None
 
@@ -212,7 +214,7 @@ def _known(connection: Any) -> _Connection:
 
 
 def _sharing(connection: Any) -> list[_Connection]:
-    """A cursor changes the database of the connection that made it, and does not say which that was."""
+    """Return the connections that a statement may affect. A cursor does not say which one made it."""
     return [each for each in map(_known, {connection, *_with_cursors}) if not each.is_closed]
 
 
@@ -285,7 +287,7 @@ def _create_function(connection: Any, name: str, function: object = None, *_: ob
 
 
 def _both(names: str, spy: Callable[..., object]) -> list[Hook]:
-    """For these methods, and for the module's functions that call them on the default connection."""
+    """Hook these methods, and the module's functions that call them on the default connection."""
 
     def by_default(*arguments: object, connection: Any = None, **keywords: object) -> None:
         spy(connection or sys.modules["duckdb"].default_connection(), *arguments, **keywords)
@@ -299,7 +301,7 @@ _DEFAULT.is_global = False  # each baseline has its own
 
 
 def swap_default_connection(connection: Any) -> Any:
-    """Make this one the default, or a new one for None. Returns the last, if DuckDB is imported at all."""
+    """Set DuckDB's default connection, to a new one if given None, and return the previous one."""
     if not (duckdb := sys.modules.get("duckdb")):
         return None
     last = duckdb.default_connection()

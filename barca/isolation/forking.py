@@ -1,4 +1,4 @@
-"""Whether a step may fork in a process where the child would hang."""
+"""Detecting a step that may fork after an earlier step started threads, which would hang the child."""
 
 import re
 import sys

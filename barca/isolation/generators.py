@@ -1,4 +1,4 @@
-"""Random generators: a seeded one starts each step at the same place, and an unseeded one runs on."""
+"""Restoring random generators: a seeded one starts each step in the same state, an unseeded one does not."""
 
 import os
 import random
@@ -21,7 +21,7 @@ _entropy: set[int] = set()
 
 
 def _is_fixed(seed: object) -> bool:
-    """Whether another process would be given the same seed, which is not so for the time of day."""
+    """Return whether another process would use the same seed, unlike the time of day or system entropy."""
     if not isinstance(seed, int | float):
         return seed is not None
     now = time.time()
@@ -30,7 +30,7 @@ def _is_fixed(seed: object) -> bool:
 
 
 class _SharedGenerator(Setting):
-    """One that is seeded by a call. Its value is its state, or None while it has no fixed seed."""
+    """A global generator. Its value is its state, or None while it has no fixed seed."""
 
     def __init__(self) -> None:
         self._is_seeded, self._was_seeded = False, True
@@ -94,7 +94,7 @@ class _Numpy(_SharedGenerator):
 
 
 class _Torch(_SharedGenerator):
-    """`manual_seed` seeds the GPUs too, so they get the same seed again."""
+    """PyTorch's generator. Restoring it also gives the GPUs their seed again, as `manual_seed` does."""
 
     def _state(self) -> Any:
         torch = sys.modules["torch"]
@@ -113,15 +113,15 @@ _reseeded: WeakKeyDictionary[random.Random, _Python] = WeakKeyDictionary()
 
 
 def _seed_instance(generator: random.Random, a: object = None, *_: object, **__: object) -> None:
-    """A library may keep a generator where no snapshot finds it, as Faker does, and seed it on request."""
+    """Track the seeding of a `random.Random`, also one that a library such as Faker keeps to itself."""
     if sys._getframe(2).f_code.co_name != "__init__" and generator not in _seeded:
         _reseeded.setdefault(generator, _Python(proxy(generator))).seeding(a)
     elif _is_fixed(a):
         _seeded.add(generator)
 
 
-def rewinder(value: Any) -> Callable[[], object] | None:
-    """If the value is a seeded generator, a function that puts it back to where it is now."""
+def restorer(value: Any) -> Callable[[], object] | None:
+    """Return a function that restores a seeded generator to its present state, or None for other values."""
     kind = type(value)
     if issubclass(kind, random.Random):
         return partial(value.setstate, value.getstate()) if value in _seeded else None
@@ -138,7 +138,7 @@ def rewinder(value: Any) -> Callable[[], object] | None:
 
 
 def note_entropy() -> None:
-    """From now on, tell the seeds that numpy takes from the system from those that it is given."""
+    """Record the seeds that numpy takes from the system, so that they do not count as fixed."""
     import secrets
 
     randbits = secrets.randbits

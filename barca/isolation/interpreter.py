@@ -128,7 +128,7 @@ class Interpreter:
         return value
 
     def _branches(self, *blocks: list[ast.stmt]) -> None:
-        """Any of them may run, or none."""
+        """Interpret alternative blocks, of which any one may run, or none."""
         merged = dict(before := self._variables)
         for block in blocks:
             self._variables = dict(before)
@@ -332,7 +332,7 @@ class Interpreter:
         return value
 
     def _objects(self, value: Paths) -> list[tuple[Path, Any]]:
-        """One of each of the project's classes that it may be."""
+        """Return one object of each project class that the paths may lead to."""
         found = {
             (_class_of(each), path): each
             for path in value
@@ -375,7 +375,7 @@ class Interpreter:
         return result | self._library_call(call, name, receiver, arguments, is_dropped)
 
     def _call_back(self, arguments: tuple[Argument, ...]) -> None:
-        """A function that is given to `map`, `partial` or a pool is called with the rest, or their items."""
+        """Treat a function passed to `map`, `partial` or a pool as called with the other arguments."""
         functions = {path: found for each in arguments for path in each.paths if (found := _callables(path))}
         rest = NOWHERE.union(*(each.paths for each in arguments)).difference(functions)
         for callee in (each for found in functions.values() for each in found):
@@ -427,7 +427,7 @@ def _arrays(value: Paths) -> Paths:
 
 
 def _may_be_mutable(path: Path) -> bool:
-    """Going by a sample, which spares looking at every number of a large table for `total += row["n"]`."""
+    """Guess from a sample whether the objects can change, so that a large table is not read whole."""
     return not (sample := resolve(path, _SAMPLE)) or not all(
         type(each) in (int, float, str) for each in sample
     )
@@ -442,7 +442,7 @@ def _callables(path: Path) -> list[Any]:
 
 
 def _methods(path: Path, name: str, is_super: bool) -> Iterable[tuple[Any, tuple[Argument, ...]]]:
-    """What `path.name(...)` may call, each with the argument that it is bound to."""
+    """Return the functions that `path.name(...)` may call, each with the argument that it is bound to."""
     for owner in resolve(path, _SAMPLE):
         is_class = issubclass(type(owner), type)
         cls = owner if is_class else _class_of(owner)
@@ -458,7 +458,7 @@ def _methods(path: Path, name: str, is_super: bool) -> Iterable[tuple[Any, tuple
 
 
 def _overlap(owner: Path, key: Any, tested: Path) -> bool:
-    """Whether a store under this key changes what was tested."""
+    """Return whether a store under this key changes the value that was tested."""
     stored = [*(each for _, each in owner.steps), key]
     pairs = zip(stored, (each for _, each in tested.steps), strict=False)
     return owner.root == tested.root and all(a is ANY or b is ANY or a == b for a, b in pairs)

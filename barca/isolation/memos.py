@@ -1,6 +1,6 @@
-"""Recognising code that fills something in only when it is missing: `if MODEL is None: MODEL = load()`.
+"""Recognising memos, which fill a value only if it is missing: `if MODEL is None: MODEL = load()`.
 
-Code that is not recognised merely runs again for the next step, so in doubt it is not.
+A memo that is not recognised merely runs again for the next step, so doubtful code is not treated as one.
 """
 
 import ast
@@ -31,7 +31,7 @@ class Guard(NamedTuple):
 
 
 def guard_of(statement: ast.stmt, following: list[ast.stmt]) -> Guard | None:
-    """If this statement tests for a missing value, and a call is made only when it is missing."""
+    """Return the guard if this statement makes a call only when a value is missing, and else None."""
     tested, statements = None, []
     if isinstance(statement, ast.If):
         tested, is_missing = _presence_test(statement.test)
@@ -56,7 +56,7 @@ def leaves(block: list[ast.stmt]) -> bool:
 
 
 def _presence_test(test: ast.expr) -> tuple[ast.expr | None, bool]:
-    """What the test is about, and whether it is true when that is missing."""
+    """Return the expression that a condition tests, and whether it is true when that is missing."""
     match test:
         case ast.UnaryOp(ast.Not(), operand):
             tested, is_missing = _presence_test(operand)
@@ -80,7 +80,7 @@ def _presence_test(test: ast.expr) -> tuple[ast.expr | None, bool]:
 
 
 class Locals:
-    """Which of a function's variables differ from one step to the next, and what they were made from."""
+    """Tracks which of a function's variables differ between steps, and what each was computed from."""
 
     def __init__(self, varying: set[str]) -> None:
         self.varying = varying

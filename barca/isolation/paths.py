@@ -30,7 +30,7 @@ _AXES = ("index", "columns")
 
 
 class Root:
-    """An object that compares by identity."""
+    """The object at which an access path starts. It compares by identity."""
 
     __slots__ = ("value",)
 
@@ -66,7 +66,7 @@ def to(value: Any, *steps: Step) -> Paths:
 
 
 def inside(paths: Paths, kind: str = ITEM, key: Any = ANY) -> Paths:
-    """An item or attribute of any of these."""
+    """Return the paths to an item or attribute of any of these."""
     return frozenset(
         Path(root, steps, wraps - 1) if wraps else Path(root, (*steps, (kind, key)))
         for root, steps, wraps in paths
@@ -75,14 +75,16 @@ def inside(paths: Paths, kind: str = ITEM, key: Any = ANY) -> Paths:
 
 
 def wrapped(paths: Paths) -> Paths:
-    """A new container of these."""
+    """Return the paths for a new container that holds these."""
     return frozenset(Path(root, steps, wraps + 1) for root, steps, wraps in paths if wraps < _MOST_WRAPS)
 
 
 def resolve(
     path: Path, limit: int | None = None, passing: Callable[[Any, Step], object] | None = None
 ) -> list[Any]:
-    """At most `limit` objects are followed at each step. `passing` is told of each step from each."""
+    """Return the objects that a path leads to, at most `limit` per level. `passing` sees each object on the
+    way.
+    """
     found = [] if path.wraps else [path.root.value]
     for step in path.steps:
         for each in found if passing else ():
@@ -93,7 +95,7 @@ def resolve(
 
 
 def attribute(owner: Any, name: str) -> Any:
-    """As it is stored: a method is not bound, and a property is not called."""
+    """Return an attribute as it is stored, without binding a method or calling a property."""
     kind = type(owner)
     if kind is Instance:
         return owner.cls if name == "__class__" else attribute(owner.cls, name)
@@ -111,7 +113,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def library_kind(value: Any) -> str:
-    """`array`, `pandas` or `polars` for those libraries' data, and otherwise nothing."""
+    """Return `array`, `pandas` or `polars` for those libraries' data, and otherwise an empty string."""
     for kind, module, names in (
         ("array", "numpy", ("ndarray",)),
         ("pandas", "pandas", ("DataFrame", "Series")),
@@ -153,7 +155,7 @@ def _children(owner: Any, kind: str, key: Any) -> Iterable[Any]:
 
 
 def _cached_values(cache: Any) -> list[Any]:
-    """A bounded cache refers to its keys and values itself, and an unbounded one to a dict of them."""
+    """Return the values in a `functools` cache, which a bounded and an unbounded one store differently."""
     held = [each for each in gc.get_referents(cache) if not callable(each) and each is not vars(cache)]
     *linked, entries = [each for each in held if type(each) is not object]
     return list(entries.values()) if cache.cache_parameters()["maxsize"] is None else linked

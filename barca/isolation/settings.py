@@ -1,6 +1,6 @@
-"""The settings of a process that a step can change, and the hooks that announce a change.
+"""The process-wide settings that a step can change, and the hooks that report a change.
 
-A hook runs before the change, so the old value is read only for a step that does change something.
+A hook runs before the change, so a setting's old value is read only when a step does change it.
 """
 
 import os
@@ -16,11 +16,11 @@ from barca.tracking.importing import is_users
 
 
 class CannotRestore(Exception):
-    """The change lasts for as long as the project's modules stay imported."""
+    """Raised when a change can be undone only by importing the project again."""
 
 
 class Setting:
-    """Something with a value that can be compared with `==`. A dict stands for independent entries."""
+    """A piece of process state whose value compares with `==`. A dict's entries are independent."""
 
     is_global = True  # or it belongs to an object that the project's modules hold
 
@@ -31,16 +31,18 @@ class Setting:
         raise NotImplementedError
 
     def advances(self, value: Any) -> bool:
-        """Whether it moves on from this value with no hook running, as a seeded generator does."""
+        """Return whether the setting changes from this value with no hook running, as a seeded generator
+        does.
+        """
         return False
 
     def is_live(self) -> bool:
-        """False once the object that it belongs to is gone."""
+        """Return False once the object that has this setting is gone."""
         return True
 
 
 class Listener:
-    """This one ignores everything, until a worker replaces it."""
+    """Is told before a setting changes. This base class ignores everything."""
 
     is_importing = False  # whether one of the project's modules is being imported
 
@@ -68,7 +70,7 @@ class Option(Setting):
         self._write(sys.modules[self._module], value)
 
     def hook(self, names: str) -> Hook:
-        """Calls of these functions of its module change it."""
+        """Return a hook that reports a change whenever one of these functions of the module is called."""
         return Hook(self._module, names, lambda *_, **__: changing(self))
 
 
@@ -88,7 +90,7 @@ def variable(name: str) -> Setting:
 
 
 class SearchPath(list[str]):
-    """Takes the place of `sys.path`, since a plain list cannot say who changes it."""
+    """A replacement for `sys.path` that reports changes to itself, as a plain list cannot."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -139,7 +141,7 @@ _WARNINGS = Option("warnings", lambda warnings: list(warnings.filters), _set_fil
 
 
 def _filter_warnings(action: str, *_: object, **__: object) -> None:
-    """Only a filter that raises can change a result, and libraries add others in most of their calls."""
+    """Report only filters that raise: no other can change a result, and libraries add many."""
     if action == "error" and is_users(sys._getframe(2).f_code.co_filename):
         changing(_WARNINGS)
 
@@ -150,7 +152,7 @@ def _handlers(logger: Any) -> Setting:
 
 
 def _add_handler(logger: object, *_: object, **__: object) -> None:
-    """A module that is imported a second time would have each line logged twice."""
+    """Report a new logging handler, or a module imported twice would log each line twice."""
     if listener.is_importing:
         changing(_handlers(logger))
 
@@ -169,7 +171,7 @@ def _set_pandas_options(config: Any, options: dict[str, Any]) -> None:
 
 
 def _polars_options(config: Any) -> dict[str, Any]:
-    """Those that are not environment variables."""
+    """Return the options of polars that it does not keep in environment variables."""
     return {setter: read() for setter, read in config._POLARS_CFG_DIRECT_VARS.items()}
 
 
@@ -184,7 +186,7 @@ def _set_figures(helpers: Any, managers: list[Any]) -> None:
 
 
 def _rc_params(matplotlib: Any) -> dict[str, Any]:
-    """But for the backend, which is chosen at the first figure and stays loaded."""
+    """Return matplotlib's settings without the backend, which stays loaded once a figure has chosen it."""
     return {name: value for name, value in dict.items(matplotlib.rcParams) if name != "backend"}
 
 
@@ -197,13 +199,13 @@ def _set_rc_param(parameters: object, *_: object) -> None:
 
 
 def _pair(module: str, getter: str, setter: str, also: str = "") -> Hook:
-    """For `value = getter()` and `setter(value)`."""
+    """Hook a setting that is read with `getter()` and written with `setter(value)`."""
     option = Option(module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
     return option.hook(f"{setter} {also}")
 
 
 def _keywords(module: str, getter: str, setter: str) -> Hook:
-    """For `options = getter()` and `setter(**options)`."""
+    """Hook options that are read with `getter()` and written with `setter(**options)`."""
     option = Option(module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value))
     return option.hook(setter)
 

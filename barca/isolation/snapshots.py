@@ -1,7 +1,7 @@
-"""The contents of the module-level objects that one node's steps may change, and putting them back.
+"""Saving and restoring the module-level objects that one node's steps may change.
 
-Contents are compared by identity, all containers in one pass, which runs no user code and takes about
-25 ns an item. What a shared memo fills in is left alone.
+Contents are compared by identity, all containers in one pass, which runs no user code and takes about 25 ns
+an item. Values that a shared memo fills in are left alone.
 """
 
 import sys
@@ -14,7 +14,7 @@ from operator import is_
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from barca.isolation import generators, paths, rewinders
+from barca.isolation import generators, paths, restorers
 from barca.isolation.accesses import FIT, METHOD, READ, Access, Found
 from barca.isolation.memos import Memo
 from barca.isolation.paths import ANY, ATTRIBUTE, MISSING, RESULT, Root, Step, resolve
@@ -47,7 +47,7 @@ class Snapshot:
         self._suspects: dict[int, set[Memo]] = {}  # by a container that only seems to be read: memos that do
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._slots: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self._rewinds: dict[int, rewinders.Rewinder] = {}  # called after every step
+        self._restorers: dict[int, restorers.Restorer] = {}  # called after every step
         self._targets = {access: self._targets_of(access) for access in found.accesses}
         while self._find_conflicts():
             pass
@@ -71,11 +71,11 @@ class Snapshot:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._containers or self._slots or self._rewinds or self._in_memos)
+        return not (self._containers or self._slots or self._restorers or self._in_memos)
 
-    def is_due(self) -> bool:
+    def needs_restore(self) -> bool:
         """Whether `restore` has anything to do."""
-        return bool(self._rewinds or self._in_memos) or not self.is_unchanged()
+        return bool(self._restorers or self._in_memos) or not self.is_unchanged()
 
     def is_unchanged(self) -> bool:
         for owner, name, saved in self._slots.values():
@@ -84,12 +84,12 @@ class Snapshot:
         return not self._containers or all(map(is_, chain.from_iterable(self._views), self._items))
 
     def restore(self) -> None:
-        """Raises `CannotRestore` if only a new import can. The memos to blame are then no longer shared."""
+        """Undo the step's changes, or raise `CannotRestore` and stop sharing the memos that prevented it."""
         suspects = set() if self.is_unchanged() else self._restore_contents()
-        if self._rewinds:
+        if self._restorers:
             with ExitStack() as stack:  # each is called, even if another raises
-                for rewind in self._rewinds.values():
-                    stack.callback(rewind)
+                for restorer in self._restorers.values():
+                    stack.callback(restorer)
         if suspects:
             self._unshared |= suspects
             raise CannotRestore
@@ -97,7 +97,7 @@ class Snapshot:
             self._check_memo_values()
 
     def _restore_contents(self) -> set[Memo]:
-        """Returns the memos that may have made a change unseen, and would not make it again."""
+        """Restore the saved contents, and return the memos that may have made one of the changes."""
         for owner, name, saved in self._slots.values():
             if _stored(owner, name) is not saved:
                 _store(owner, name, saved)
@@ -113,7 +113,7 @@ class Snapshot:
         return suspects
 
     def _targets_of(self, access: Access) -> list[tuple[Any, Any]]:
-        """The objects that the access may change, each with the key."""
+        """Return the objects that the access may change, each with the key."""
         if access.kind == READ:
             return [(each, ANY) for each in resolve(access.path, 1) if self._is_seeded(each)]
         found = (each for each in resolve(access.path) if _can_change(access, each))
@@ -122,10 +122,10 @@ class Snapshot:
     def _is_seeded(self, value: Any) -> bool:
         if type(value) is ModuleType:
             return generators.BY_MODULE.get(value.__name__) in self._seeded
-        return generators.rewinder(value) is not None
+        return generators.restorer(value) is not None
 
     def _find_conflicts(self) -> bool:
-        """A memo that changes something which other code changes too has to run for every step."""
+        """Stop sharing memos that change something which other code changes too. Return whether any did."""
         self._kept.clear()
         for access, targets in self._targets.items():
             for owner, key in targets if (memos := access.memos - self._unshared) else ():
@@ -146,8 +146,8 @@ class Snapshot:
         kept = self._kept.get(id(owner), {})
         return {m for each, memos in kept.items() if key is ANY or each is ANY or each == key for m in memos}
 
-    def _passes_a_memo(self, access: Access) -> set[Memo]:
-        """The memos that fill in something on the way to its object."""
+    def _memos_on_path(self, access: Access) -> set[Memo]:
+        """Return the memos that fill in some object along the access's path."""
         memos: set[Memo] = set()
 
         def passing(owner: Any, step: Step) -> None:
@@ -158,37 +158,37 @@ class Snapshot:
         return memos
 
     def _note_memo_values(self, access: Access) -> None:
-        if self._passes_a_memo(access):
+        if self._memos_on_path(access):
             self._in_memos.append(access)
             self._targets[access] = []
 
     def _check_memo_values(self) -> None:
-        """A step that changes a memoised value, or draws from it, must get one of its own."""
+        """Raise `CannotRestore` if the step changed a memoised value or drew random numbers from it."""
         for access in self._in_memos[:]:
             values = resolve(access.path, _SMALL)
             if any(map(self._is_seeded if access.kind == READ else partial(_can_change, access), values)):
-                self._unshared |= self._passes_a_memo(access)
+                self._unshared |= self._memos_on_path(access)
                 raise CannotRestore
             if self._is_filled(access):
                 self._in_memos.remove(access)
 
     def _is_filled(self, access: Access) -> bool:
-        """Whether every memo on the way to its object has run."""
+        """Return whether every memo along the access's path has run."""
         root, steps, _ = access.path
         prefixes = [Access(READ, paths.Path(root, steps[: end + 1])) for end in range(len(steps))]
-        memos = self._passes_a_memo(access)
-        last = next(each for each in prefixes if self._passes_a_memo(each) == memos)
+        memos = self._memos_on_path(access)
+        last = next(each for each in prefixes if self._memos_on_path(each) == memos)
         return any(each is not None for each in resolve(last.path, _SMALL))
 
     def _save(self, kind: str, owner: Any, key: Any) -> None:
         if kind == RESULT:
-            self._rewinds[id(owner)] = owner.cache_clear
+            self._restorers[id(owner)] = owner.cache_clear
         elif kind == FIT:
-            self._rewinds[id(owner)] = rewinders.of_estimator(owner)
+            self._restorers[id(owner)] = restorers.of_estimator(owner)
         elif library := paths.library_kind(owner):
-            self._rewinds.setdefault(id(owner), rewinders.of_data(library, owner))
+            self._restorers.setdefault(id(owner), restorers.of_data(library, owner))
         elif kind != ATTRIBUTE and _is_opaque(owner):
-            self._rewinds[id(owner)] = rewinders.give_up
+            self._restorers[id(owner)] = restorers.cannot_restore
         elif issubclass(type(owner), dict) and key is not ANY and len(owner) > _SMALL:
             self._slots[id(owner), key] = owner, key, _stored(owner, key)
         elif issubclass(type(owner), _CONTAINERS):
@@ -197,10 +197,10 @@ class Snapshot:
             for name in [key] if key is not ANY else [*vars(owner)]:
                 self._slots[id(owner), name] = owner, name, _stored(owner, name)
             if key is ANY:
-                self._rewinds[id(owner)] = partial(_remove_new_attributes, owner, set(vars(owner)))
+                self._restorers[id(owner)] = partial(_remove_new_attributes, owner, set(vars(owner)))
 
     def _save_pydantic_fields(self, access: Access) -> None:
-        """A model notes which fields were assigned, and keeps extra and private ones beside its dict."""
+        """Save what a pydantic model keeps outside its dict: assigned, extra and private fields."""
         for owner in resolve(access.path):
             for name in _PYDANTIC_FIELDS if hasattr(type(owner), _PYDANTIC_FIELDS[0]) else ():
                 if type(fields := paths.attribute(owner, name)) in (set, dict):
@@ -219,7 +219,7 @@ class Snapshot:
             for value in resolve(access.path, 1) if access.kind == READ else ():
                 readers[id(value)] |= access.memos - self._unshared
                 if access.memos <= self._unshared and not (
-                    self._passes_a_memo(access) or _is_a_librarys(access)
+                    self._memos_on_path(access) or _reads_library_state(access)
                 ):
                     values[id(value)] = value
         for identity, value in values.items():
@@ -227,14 +227,14 @@ class Snapshot:
                 self._suspects.setdefault(each, set()).update(readers[identity])
 
     def _save_small(self, root: Any) -> list[Any]:
-        """Returns the objects that it looked at."""
+        """Save a small object and everything in it, and return the objects that were visited."""
         waiting, room = [root], _SMALL
         for value in waiting:
             kind = type(value)
-            if kind in _SCALARS or id(value) in self._rewinds:
+            if kind in _SCALARS or id(value) in self._restorers:
                 continue
-            if rewind := generators.rewinder(value) or rewinders.of_used(value):
-                self._rewinds[id(value)] = rewind
+            if restorer := generators.restorer(value) or restorers.of_used(value):
+                self._restorers[id(value)] = restorer
             elif kind in _PLAIN or (issubclass(kind, (*_CONTAINERS, tuple)) and paths.is_project_class(kind)):
                 kept = self._kept.get(id(value), ())
                 if len(value) <= room and ANY not in kept:
@@ -244,7 +244,7 @@ class Snapshot:
                     items = dict.items(value) if isinstance(value, dict) else enumerate(value)
                     waiting += [item for key, item in items if key not in kept]
                 elif kind is defaultdict and not kept and id(value) not in self._containers:
-                    self._rewinds[id(value)] = rewinders.of_defaults(value)
+                    self._restorers[id(value)] = restorers.of_defaults(value)
             elif kind is SimpleNamespace or _has_no_library_base(kind):
                 waiting.append(_attributes(value))
         return waiting
@@ -268,12 +268,12 @@ def _filled_by_others(found: Found, filled: Filled) -> set[Memo]:
 
 
 def _has_no_library_base(cls: type) -> bool:
-    """A library may keep attributes that must agree with something outside the object."""
+    """Return whether all bases are the project's. A library's attributes may mirror outside state."""
     bases = [each for each in cls.__mro__[:-1] if each.__module__ not in ("abc", "typing")]
     return bool(bases) and all(map(paths.is_project_class, bases))
 
 
-def _is_a_librarys(access: Access) -> bool:
+def _reads_library_state(access: Access) -> bool:
     """Whether it reads an attribute of a library's module or object, which changes for its own reasons."""
     owners = []
 
@@ -282,10 +282,10 @@ def _is_a_librarys(access: Access) -> bool:
             owners.append(owner.cls if type(owner) is paths.Instance else owner)
 
     resolve(access.path, 1, passing)
-    return not all(map(_is_the_projects, owners[-1:]))
+    return not all(map(_belongs_to_project, owners[-1:]))
 
 
-def _is_the_projects(owner: Any) -> bool:
+def _belongs_to_project(owner: Any) -> bool:
     kind = type(owner)
     if issubclass(kind, ModuleType):
         return paths.is_project_module(owner)
@@ -318,13 +318,13 @@ def _is_opaque(owner: Any) -> bool:
     """Whether it is a container whose contents only its library knows how to put back."""
     kind = type(owner)
     if not issubclass(kind, _CONTAINERS):
-        return rewinders.holds_data(owner)
+        return restorers.holds_data(owner)
     # A sorted dict, for one, keeps its keys in an attribute as well.
     return kind not in _PLAIN and not paths.is_project_class(kind) and bool(_attributes(owner))
 
 
 def _place(kind: str, owner: Any, key: Any) -> tuple[Any, Any]:
-    """Where a store of this kind goes. An ordinary attribute is an item of its object's dict."""
+    """Return the container and key that a store writes. An attribute is an item of its object's dict."""
     if paths.library_kind(owner):
         return owner, ANY
     if kind == ATTRIBUTE and (names := _attributes(owner)) is not None:
@@ -353,7 +353,7 @@ def _remove_new_attributes(owner: type, names: set[str]) -> None:
 
 
 def _views(container: Any) -> tuple[Iterable[Any], ...]:
-    """They go on showing what it contains."""
+    """Return live views of a container's contents."""
     if not isinstance(container, dict):
         return (container,)
     base: Any = OrderedDict if isinstance(container, OrderedDict) else dict

@@ -21,7 +21,7 @@ class Sources:
         self._definitions: dict[Place, dict[tuple[int, str], Definition]] = {}
 
     def place(self, path: str, line: int) -> Place:
-        """The top-level statement at this line. A file that the planner did not see counts as one."""
+        """Return the top-level statement at this line. A file that the planner did not see counts as one."""
         starts = self._starts_of(path)
         return path, starts[max(bisect_right(starts, line) - 1, 0)]
 

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
 from barca.runtime.messages import MARK, mark
@@ -67,11 +66,3 @@ class Streams:
         self._streams = [open(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2)]  # noqa: SIM115
         self._between_tasks: list[Any] = [_BetweenTasks(stream) for stream in self._streams]
         vars(sys).update(__stdout__=self._streams[0], __stderr__=self._streams[1])
-
-
-def files_in(module: ModuleType) -> list[io.IOBase]:
-    """The file objects among a module's variables. `IOBase` takes 0.4 ms to rule out its first classes."""
-    values = list(vars(module).values())
-    kinds = (kind for kind in set(map(type, values)) if any("flush" in vars(each) for each in kind.__mro__))
-    file_kinds = {kind for kind in kinds if issubclass(kind, io.IOBase)}
-    return [value for value in values if type(value) in file_kinds] if file_kinds else []

@@ -1,6 +1,7 @@
-"""Putting back one of a library's objects, which comparing containers and attributes cannot do.
+"""Restoring library objects whose state cannot be compared as containers and attributes.
 
-A rewinder is made before a step and called after it. It raises `CannotRestore` if only a new import will do.
+A restorer is a function that is made before a step and called after it. It raises `CannotRestore` if only
+importing the project again would undo the change.
 """
 
 import copy
@@ -19,17 +20,17 @@ from barca.isolation import generators, paths
 from barca.isolation.paths import MISSING
 from barca.isolation.settings import CannotRestore
 
-Rewinder = Callable[[], object]
+Restorer = Callable[[], object]
 _ITERATOR_MODULES = ("builtins", "itertools", "csv", "_csv")
 _BOUND_TO_A_LOOP = ("asyncio.locks", "asyncio.queues")
 
 
-def give_up() -> None:
+def cannot_restore() -> None:
     raise CannotRestore
 
 
-def of_data(library: str, data: Any) -> Rewinder:
-    """Frames share their columns until one is written to, so a copy of one is cheap."""
+def of_data(library: str, data: Any) -> Restorer:
+    """Return a restorer for an array or a frame. A frame's copy is cheap, since it shares the columns."""
     if library == "array":
         return partial(data.__setitem__, ..., data.copy()) if data.flags.writeable else tuple
     if library == "polars":
@@ -39,8 +40,8 @@ def of_data(library: str, data: Any) -> Rewinder:
     return lambda: _set_attributes(data, vars(saved.copy(deep=False)))
 
 
-def of_estimator(estimator: Any) -> Rewinder:
-    """The estimators and generators inside it are put back in place, since other names may refer to them."""
+def of_estimator(estimator: Any) -> Restorer:
+    """Return a restorer for an estimator. Nested ones are restored in place, as other names may hold them."""
     parts, waiting = {id(estimator): estimator}, list(vars(estimator).values())
     seen = {id(estimator)}
     for value in waiting:
@@ -49,26 +50,26 @@ def of_estimator(estimator: Any) -> Rewinder:
         seen.add(id(value))
         if type(value) in (list, tuple, dict):
             waiting += value.values() if type(value) is dict else value
-        elif generators.rewinder(value):
+        elif generators.restorer(value):
             parts[id(value)] = value
         elif _is_estimator(value):
             parts[id(value)] = value
             waiting += vars(value).values()
-    draws = {identity: rewind for identity in parts if (rewind := generators.rewinder(parts[identity]))}
+    draws = {identity: restorer for identity in parts if (restorer := generators.restorer(parts[identity]))}
     estimators = [part for identity, part in parts.items() if identity not in draws]
     saved = copy.deepcopy([each.__dict__ for each in estimators], dict(parts))
 
     def restore() -> None:
         for each, attributes in zip(estimators, copy.deepcopy(saved, dict(parts)), strict=True):
             _set_attributes(each, attributes)
-        for rewind in draws.values():
-            rewind()
+        for restorer in draws.values():
+            restorer()
 
     return restore
 
 
-def of_used(value: Any) -> Rewinder | None:
-    """For the objects that change as they are used, with no store to show it."""
+def of_used(value: Any) -> Restorer | None:
+    """Return a restorer for an object that changes merely by being used, such as a file or an iterator."""
     kind = type(value)
     if kind is ContextVar:
         return partial(_reset_variable, value, value.get(MISSING))
@@ -85,11 +86,11 @@ def of_used(value: Any) -> Rewinder | None:
         kind.__module__ in _ITERATOR_MODULES and issubclass(kind, Iterator)
     )
     is_drawn_on = kind.__module__.startswith("matplotlib.") and kind.__name__ in ("Figure", "Axes")
-    return give_up if is_iterator or is_drawn_on else None
+    return cannot_restore if is_iterator or is_drawn_on else None
 
 
-def of_defaults(table: defaultdict[Any, Any]) -> Rewinder:
-    """Removes the entries that reading has added to a table that is too large to compare."""
+def of_defaults(table: defaultdict[Any, Any]) -> Restorer:
+    """Return a restorer that removes the entries which lookups add to a large `defaultdict`."""
     size = len(table)
 
     def shrink() -> None:
@@ -139,7 +140,7 @@ def _is_sqlite_in_memory(value: Any) -> bool:
 
 
 def _ask(connection: Any, query: str) -> Any:
-    """The first row, as a tuple whatever the connection's `row_factory`."""
+    """Return a query's first row as a tuple, whatever the connection's `row_factory`."""
     cursor = connection.cursor()
     cursor.row_factory = None
     return cursor.execute(query).fetchone()
@@ -156,4 +157,4 @@ def _check_database(connection: Any, version: tuple[int, int]) -> None:
 
 def _reset_variable(variable: ContextVar[Any], value: Any) -> None:
     if variable.get(MISSING) is not value:
-        give_up() if value is MISSING else variable.set(value)
+        cannot_restore() if value is MISSING else variable.set(value)
