@@ -2,9 +2,10 @@
 
 import os
 import shutil
+from typing import Any
 from urllib.parse import urlencode
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from barca.api.naming import Named
 from barca.commands.base import Command, CommandContext
@@ -43,12 +44,13 @@ class ApiContext:
         self.settings = load_settings(named.cwd, environ, where.env, flag, where.local)
         self.files = named.files if self.on_server else [*named.holding, *named.files]
         self.narrator = EventEmitter(replies.add, replies.send, agent)
-        self.occasion = CommandContext(self.settings, self.narrator, workers)
+        self.context = CommandContext(self.settings, self.narrator, workers)
 
-    def ask(self, question: Command, here: bool = False) -> Document:
+    def ask(self, question: Command[Any], here: bool = False) -> Document:
         """A configured server answers unless the question is one for `here`. One asked for always does."""
         if not (self.on_server or (self.settings.server and not here)):
-            return question.answer(self.occasion)
+            report: Document = to_builtins(question.execute(self.context))
+            return report
         from barca.client.routing import put_to_server
 
         return put_to_server(self.settings, question, self.narrator, self.on_server)

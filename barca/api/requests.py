@@ -179,8 +179,8 @@ class OfSql(Arguments, kw_only=True):
     into: str
 
     def answer(self, asked: ApiContext) -> Document:
-        return Query(files=asked.files, query=self.query, limit=self.limit, into=self.into).answer(
-            asked.occasion
+        return Query(files=asked.files, query=self.query, limit=self.limit, into=self.into).execute(
+            asked.context
         )
 
 

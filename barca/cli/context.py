@@ -9,7 +9,7 @@ import click
 
 from barca.cli.console import Console
 from barca.cli.progress import Progress
-from barca.commands.base import Command, CommandContext
+from barca.commands.base import Command, CommandContext, Report
 from barca.commands.reports.listing import bounded
 from barca.commands.reports.wording import Document, check_choices
 from barca.errors import UsageError
@@ -42,25 +42,29 @@ class Context:
         return self._settings
 
     def ask(
-        self, question: Command, env: str | None, here: bool = False, progress: Progress | None = None
-    ) -> Document:
+        self, question: Command[Report], env: str | None, here: bool = False, progress: Progress | None = None
+    ) -> Report:
         """A server answers, if there is one, unless the question is one for `here`."""
         settings, progress = self.settings(env), progress or Progress(self.console)
         if here or not settings.server:
-            return question.answer(CommandContext(settings, progress, self.workers, self.started))
+            return question.execute(CommandContext(settings, progress, self.workers, self.started))
         from barca.client.routing import put_to_server
 
-        return put_to_server(settings, question, progress, self.server_flag is not None)
+        return question.parse_report(
+            put_to_server(settings, question, progress, self.server_flag is not None)
+        )
 
-    def ask_again(self, question: Command) -> Document:
+    def ask_again(self, question: Command[Report]) -> Report:
         """Where the last question went, with none of its notes, and waiting for a server that restarts."""
         settings = self.settings(None)
         if not settings.server:
-            return question.answer(CommandContext(settings, Observer()))
+            return question.execute(CommandContext(settings, Observer()))
         from barca.client.http import Server
 
         server = Server(settings)
-        return server.patiently(lambda: server.ask(question, lambda _: None), Progress(self.console).show)
+        return question.parse_report(
+            server.patiently(lambda: server.ask(question, lambda _: None), Progress(self.console).show)
+        )
 
     @contextmanager
     def project(self, env: str | None, files: Sequence[str]) -> Iterator[Project]:

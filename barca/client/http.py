@@ -87,7 +87,7 @@ class Server:
         except (msgspec.DecodeError, UnicodeDecodeError, NotFound) as error:
             raise self._stranger(f"POST {path}: {getattr(error, 'message', error)}") from None
 
-    def ask(self, question: Command, hear: Hear) -> Document:
+    def ask(self, question: Command[Any], hear: Hear) -> Document:
         answer = self.request("POST", f"/questions/{type(question).__name__}", question)
         if not (isinstance(answer, dict) and "report" in answer):
             raise self._stranger("its answer has no report")
@@ -139,7 +139,7 @@ class Server:
 
 
 def ask_server(
-    settings: Settings, question: Command, hear: Hear, flush: Callable[[], None], agent: bool = False
+    settings: Settings, question: Command[Any], hear: Hear, flush: Callable[[], None], agent: bool = False
 ) -> Document:
     """`hear` is given the events of `narrating.py`. A `get` or `run` runs on the server."""
     server = Server(settings)

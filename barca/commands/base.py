@@ -1,17 +1,17 @@
-"""What can be asked of a project. The CLI, the Python API and HTTP all build these, and get JSON back.
+"""The base class of every command, and the context that a command executes in.
 
-A question is plain data, so it can be answered here, by an engine's runner (`barca.daemon.calls`)
-or by a server (`barca.client.http`).
+A command is a struct of its arguments. The CLI, the Python API and the HTTP routes all build the same
+commands, so they give the same reports. Being plain data, a command can execute in this process, in a
+runner (`barca.daemon.rpc`) or on a server (`barca.commands.remote`).
 """
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar, get_type_hints
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, convert, field
 
-from barca.commands.reports.wording import Document
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, open_ledger
 from barca.runtime.run import Workers
@@ -21,17 +21,18 @@ from barca.store.ledger.ledger import Ledger
 if TYPE_CHECKING:
     import socket
 
-Count = Annotated[int, Meta(ge=0)]
+Report = TypeVar("Report")
+Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class CommandContext(Struct):
-    """What a question is answered with. `caller` is the socket of a call, on which its maker may write."""
+    """What a command needs besides its arguments: the settings, where its events go, and workers."""
 
     settings: Settings
     observer: Observer
-    workers: Workers | None = None
+    workers: Workers | None = None  # None when no engine is up
     started: float = field(default_factory=time.time)
-    caller: "socket.socket | None" = None
+    caller: "socket.socket | None" = None  # the socket of the RPC that sent the command
 
     def ledger(self) -> AbstractContextManager[Ledger]:
         return open_ledger(self.settings, self.observer)
@@ -42,12 +43,19 @@ class CommandContext(Struct):
             yield Project(self.settings, files, ledger)
 
 
-class Command(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    def answer(self, occasion: CommandContext) -> Document:
+class Command(Struct, Generic[Report], frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A command's arguments. `Report` is the type of its result, which is also its JSON contract."""
+
+    def execute(self, context: CommandContext) -> Report:
         raise NotImplementedError
 
+    def parse_report(self, document: Any) -> Report:
+        """Rebuild the typed report from the JSON form in which another process sent it."""
+        report: Report = convert(document, get_type_hints(self.execute)["return"])
+        return report
 
-class ProjectCommand(Command, frozen=True, kw_only=True):
-    """With no `files`, it is about the whole project."""
+
+class ProjectCommand(Command[Report], frozen=True, kw_only=True):
+    """A command that reads the project's source: the given `files`, or the whole project."""
 
     files: list[str] = []

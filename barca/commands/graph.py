@@ -8,18 +8,18 @@ from barca.planner.graph import Graph
 from barca.planner.scope import Request
 
 
-class ListGroups(ProjectCommand, frozen=True, kw_only=True):
-    def answer(self, occasion: CommandContext) -> Document:
-        settings = occasion.settings
+class ListGroups(ProjectCommand[Document], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> Document:
+        settings = context.settings
         return groups_report(Graph(settings, self.files, tolerant=settings.served))
 
 
-class Lineage(ProjectCommand, frozen=True, kw_only=True):
+class Lineage(ProjectCommand[Document], frozen=True, kw_only=True):
     """The targets and all above them, each with its state."""
 
     targets: list[str] = []
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             plan = project.plan(Request(command="status", targets=self.targets))
             return lineage_report(project.graph, status_report(project, plan, 0))

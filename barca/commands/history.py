@@ -10,47 +10,47 @@ from barca.runtime.backups import export_at_end
 LISTED_STEPS = 1000
 
 
-class History(Command, frozen=True, kw_only=True):
+class History(Command[Document], frozen=True, kw_only=True):
     statuses: list[str] = []
     target: str | None = None
     triggers: list[str] = []
     since: str | None = None
     limit: Count | None = None
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         wanted = reports.RunFilter(
             check_choices(self.statuses, "--status", reports.RUN_STATUSES),
             self.target,
             check_choices(self.triggers, "--triggered-by", reports.TRIGGERS),
             None if self.since is None else reports.parse_since(self.since),
         )
-        with occasion.ledger() as ledger:
-            export_at_end(ledger, occasion.observer)  # so that SQL agrees about a run that was killed
+        with context.ledger() as ledger:
+            export_at_end(ledger, context.observer)  # so that SQL agrees about a run that was killed
             return reports.history_report(ledger, wanted, self.limit)
 
 
-class RunDetail(Command, frozen=True, kw_only=True):
+class RunDetail(Command[Document], frozen=True, kw_only=True):
     run_id: str
     limit: Count | None = LISTED_STEPS
 
-    def answer(self, occasion: CommandContext) -> Document:
-        settings = occasion.settings
-        with occasion.ledger() as ledger:
-            export_at_end(ledger, occasion.observer)
+    def execute(self, context: CommandContext) -> Document:
+        settings = context.settings
+        with context.ledger() as ledger:
+            export_at_end(ledger, context.observer)
             env = settings.env if settings.env_source == "--env" and not settings.served else None
             return reports.run_detail(ledger, self.run_id, self.limit, env)
 
 
-class Reconcile(Command, frozen=True, kw_only=True):
+class Reconcile(Command[Document], frozen=True, kw_only=True):
     run_id: str
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.ledger() as ledger:
-            export_at_end(ledger, occasion.observer)
+    def execute(self, context: CommandContext) -> Document:
+        with context.ledger() as ledger:
+            export_at_end(ledger, context.observer)
             return reports.reconciled_report(ledger, self.run_id)
 
 
-class Logs(Command, frozen=True, kw_only=True):
+class Logs(Command[Document], frozen=True, kw_only=True):
     """With no `run_id`, of the latest run. To follow one, ask again `after` the answer's `next`."""
 
     run_id: str | None = None
@@ -59,15 +59,15 @@ class Logs(Command, frozen=True, kw_only=True):
     prefer_running: bool = False
     after: Count | None = None
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         check_choices([self.stream] if self.stream else [], "--stream", ("stdout", "stderr"))
-        with occasion.ledger() as ledger:
+        with context.ledger() as ledger:
             return logs_report(ledger, self.run_id, self.prefer_running, self.step, self.stream, self.after)
 
 
-class Stats(ProjectCommand, frozen=True, kw_only=True):
+class Stats(ProjectCommand[Document], frozen=True, kw_only=True):
     target: str
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             return stats_report(project.cache.ledger, project.graph.find(self.target).id)

@@ -14,18 +14,18 @@ from barca.store.eviction import meter
 from barca.store.ledger.runs import Run
 
 
-class CheckRun(ProjectCommand, frozen=True, kw_only=True):
+class CheckRun(ProjectCommand[Document], frozen=True, kw_only=True):
     """Refuses what a run would refuse before it looks at any key, and names the targets' nodes."""
 
     request: Request
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             scope = Scope(project.graph, self.request, project.cache.has_result)
         return {"nodes": [node.id for node in scope.targets.values()]}
 
 
-class CloseRun(Command, frozen=True, kw_only=True):
+class CloseRun(Command[Document], frozen=True, kw_only=True):
     """Records the end of a run that could not record it: one that never started, or was stopped.
 
     With no `status`, one that had begun keeps what the ledger says of it.
@@ -36,8 +36,8 @@ class CloseRun(Command, frozen=True, kw_only=True):
     error: str
     status: str | None = None
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.ledger() as ledger:
+    def execute(self, context: CommandContext) -> Document:
+        with context.ledger() as ledger:
             now = time.time()
             if run := earlier_attempt(ledger, self.ticket.run_id):
                 ledger.resume(run)
@@ -56,16 +56,16 @@ class CloseRun(Command, frozen=True, kw_only=True):
         return {"status": run.status}
 
 
-class Fetch(Command, frozen=True, kw_only=True):
+class Fetch(Command[Document], frozen=True, kw_only=True):
     """Makes sure that the artifact of one of these nodes is on this machine, and whole."""
 
     nodes: list[str]
     path: str
     key: str = ""
 
-    def answer(self, occasion: CommandContext) -> Document:
-        settings = occasion.settings
-        with occasion.ledger() as ledger:
+    def execute(self, context: CommandContext) -> Document:
+        settings = context.settings
+        with context.ledger() as ledger:
             ids = (each for node in reversed(self.nodes) for _, each in ledger.candidates(node, self.key))
             recorded = (ledger.record(each).artifact for each in ids)
             artifact = next((each for each in recorded if each.path == self.path), None)
@@ -78,25 +78,25 @@ class Fetch(Command, frozen=True, kw_only=True):
         return {}
 
 
-class Maintenance(Command, frozen=True, kw_only=True):
+class Maintenance(Command[Document], frozen=True, kw_only=True):
     """What a command does as it ends, for a server that may go long without one."""
 
     last: bool = False
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         from barca.commands.gc import collect
 
-        settings = occasion.settings
-        with occasion.ledger() as ledger:
+        settings = context.settings
+        with context.ledger() as ledger:
             if not ledger.exists:
                 return {"size_bytes": 0, "limit_bytes": settings.max_size.bytes_at(settings.root)}
-            back_up_now_if_due(settings, ledger, occasion.observer, self.last)
+            back_up_now_if_due(settings, ledger, context.observer, self.last)
             limit = settings.max_size.bytes_at(ledger.folder)
             reading = meter.read(settings.root, settings.state_folder, ledger)
             size = reading.size
             over = limit is not None and size > limit and not reading.is_stuck(limit, settings.max_size.text)
             if over and not self.last:
-                size = collect(settings, ledger, settings.max_size, False, False, occasion.observer)[
+                size = collect(settings, ledger, settings.max_size, False, False, context.observer)[
                     "after_bytes"
                 ]
         return {"size_bytes": size, "limit_bytes": limit}

@@ -5,10 +5,10 @@ from barca.commands.reports.wording import Document
 from barca.store.ledger.ledger import Ledger
 
 
-class MetricsQuery(ProjectCommand, frozen=True, kw_only=True):
-    def answer(self, occasion: CommandContext) -> Document:
-        settings, pending = occasion.settings, 0
-        with occasion.project(self.files) as project:
+class MetricsQuery(ProjectCommand[Document], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> Document:
+        settings, pending = context.settings, 0
+        with context.project(self.files) as project:
             graph, ledger = project.graph, project.cache.ledger
             if settings.remote:
                 from barca.store.remote.uploads import Backlog

@@ -10,7 +10,7 @@ from barca.planner.scope import Request
 from barca.store.ledger import history
 
 
-class ResultsOfRun(ProjectCommand, frozen=True, kw_only=True):
+class ResultsOfRun(ProjectCommand[Document], frozen=True, kw_only=True):
     """What a run that has succeeded gave for its targets."""
 
     run_id: str
@@ -18,25 +18,25 @@ class ResultsOfRun(ProjectCommand, frozen=True, kw_only=True):
     targets: list[str] = []
     selection: dict[str, list[str]] = {}
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         request = Request(command=self.command, targets=self.targets, selection=self.selection, dry_run=True)
-        with occasion.project(self.files) as project:
+        with context.project(self.files) as project:
             run = history.find_run(project.cache.ledger, self.run_id)
             return results_report(project, project.plan(request), run.number)
 
 
-class Query(ProjectCommand, frozen=True, kw_only=True):
+class Query(ProjectCommand[Document], frozen=True, kw_only=True):
     """The rows, if there are any, are written to the file `into`."""
 
     query: str
     limit: int | None = None
     into: str
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         from barca.commands.sql.querying import run_query
         from barca.store.sql.transfer import write_rows
 
         write = partial(write_rows, path=self.into, limit=self.limit)
-        settings = occasion.settings
-        with occasion.ledger() as ledger, chdir(settings.cwd):
-            return run_query(settings, self.files, ledger, self.query, write, occasion.observer) or {}
+        settings = context.settings
+        with context.ledger() as ledger, chdir(settings.cwd):
+            return run_query(settings, self.files, ledger, self.query, write, context.observer) or {}

@@ -25,15 +25,15 @@ class Surveyed(Struct):
     load_errors: list[LoadError] = []
 
 
-class Survey(ProjectCommand, frozen=True, kw_only=True):
+class Survey(ProjectCommand[Document], frozen=True, kw_only=True):
     """Its answer is a `Surveyed`."""
 
     about: dict[str, JobState] = {}
     refuse_bad_cron: bool = False
 
-    def answer(self, occasion: CommandContext) -> Document:
-        settings = occasion.settings
-        # Not `occasion.ledger()`, which may end with a backup that no tick should wait for.
+    def execute(self, context: CommandContext) -> Document:
+        settings = context.settings
+        # Not `context.ledger()`, which may end with a backup that no tick should wait for.
         with bare_ledger(settings) as ledger:
             try:
                 project = Project(settings, self.files, ledger)

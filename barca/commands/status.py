@@ -11,35 +11,35 @@ from barca.runtime.project import Project
 from barca.store.ledger.ledger import Ledger
 
 
-class ListNodes(ProjectCommand, frozen=True, kw_only=True):
-    def answer(self, occasion: CommandContext) -> Document:
-        settings = occasion.settings
+class ListNodes(ProjectCommand[Document], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> Document:
+        settings = context.settings
         return list_report(settings, Graph(settings, self.files, tolerant=settings.served))
 
 
-class ColdPlan(ProjectCommand, frozen=True, kw_only=True):
+class ColdPlan(ProjectCommand[Document], frozen=True, kw_only=True):
     """The steps that would run with an empty cache."""
 
     selection: Selection = {}
 
-    def answer(self, occasion: CommandContext) -> Document:
-        settings = occasion.settings
+    def execute(self, context: CommandContext) -> Document:
+        settings = context.settings
         project = Project(settings, self.files, Ledger(settings.root, None))
         report = plan_report(settings, project.plan(Request(command="status", selection=self.selection)))
         for warning in report["warnings"]:
-            occasion.observer.note(f"warning: {warning['message']}")
+            context.observer.note(f"warning: {warning['message']}")
         return report
 
 
-class Status(ProjectCommand, frozen=True, kw_only=True):
+class Status(ProjectCommand[Document], frozen=True, kw_only=True):
     targets: list[str] = []
     sample: Count = 0
     states: list[str] = []
     problems: bool = False
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         check_choices(self.states, "--state", STATES)
-        with occasion.project(self.files) as project:
+        with context.project(self.files) as project:
             plan = project.plan(Request(command="status", targets=self.targets))
             return self.filtered(status_report(project, plan, self.sample))
 

@@ -19,7 +19,7 @@ from barca.store.team.wire import Name, Post, Want
 HISTORY_ROWS = 100_000
 
 
-class LookUp(Command, frozen=True, kw_only=True):
+class LookUp(Command[Document], frozen=True, kw_only=True):
     """The answer's `json` is a `Listing`, as text so that whoever passes it on need not parse it."""
 
     place: Place
@@ -27,30 +27,30 @@ class LookUp(Command, frozen=True, kw_only=True):
     wants: Annotated[list[Want], Meta(max_length=100_000)]
     nodes: Declared = {}
 
-    def answer(self, occasion: CommandContext) -> Document:
-        store = shared_store(Place.of(occasion.settings), self.place)
-        with occasion.ledger() as ledger:
+    def execute(self, context: CommandContext) -> Document:
+        store = shared_store(Place.of(context.settings), self.place)
+        with context.ledger() as ledger:
             names = Translation(ledger, self.nodes)
             found = listing(ledger, store, self.ledger, names.wants(self.wants))
             return {"json": json.encode(names.listing(found)).decode()}
 
 
-class RecordRun(ProjectCommand, frozen=True, kw_only=True):
+class RecordRun(ProjectCommand[Document], frozen=True, kw_only=True):
     place: Place
     post: Post
     nodes: Declared = {}
 
-    def answer(self, occasion: CommandContext) -> Document:
-        shared_store(Place.of(occasion.settings), self.place)
-        pins = self._pins(occasion) if self.post.bundle.records else set()
-        with occasion.ledger() as ledger:
+    def execute(self, context: CommandContext) -> Document:
+        shared_store(Place.of(context.settings), self.place)
+        pins = self._pins(context) if self.post.bundle.records else set()
+        with context.ledger() as ledger:
             names = Translation(ledger, self.nodes)
-            receipt = receive(occasion.settings, ledger, names.post(self.post), names.pins(pins))
+            receipt = receive(context.settings, ledger, names.post(self.post), names.pins(pins))
             return _document(names.receipt(receipt))
 
-    def _pins(self, occasion: CommandContext) -> set[str]:
+    def _pins(self, context: CommandContext) -> set[str]:
         try:
-            nodes = Graph(occasion.settings, self.files, tolerant=True).nodes
+            nodes = Graph(context.settings, self.files, tolerant=True).nodes
         except UsageError:  # a server may have no code of its own
             return set()
         return {node.id for node in nodes.values() if node.freshness == "manual"}
@@ -62,28 +62,28 @@ class Contents(Struct):
     with_results: list[str]
 
 
-class Viewable(ProjectCommand, frozen=True, kw_only=True):
+class Viewable(ProjectCommand[Document], frozen=True, kw_only=True):
     """The names of `barca sql`'s views. The server never runs a query."""
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             results = LedgerResults(project)
             return _document(Contents(Place.of(project.settings), results.names, results.with_results()))
 
 
-class ResultOf(ProjectCommand, frozen=True, kw_only=True):
+class ResultOf(ProjectCommand[Document], frozen=True, kw_only=True):
     name: str
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             return _document(LedgerResults(project).shown(self.name))
 
 
-class HistoryRows(Command, frozen=True, kw_only=True):
+class HistoryRows(Command[Document], frozen=True, kw_only=True):
     table: HistoryTable
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.ledger() as ledger:
+    def execute(self, context: CommandContext) -> Document:
+        with context.ledger() as ledger:
             return _document(history_rows(ledger, self.table, HISTORY_ROWS))
 
 

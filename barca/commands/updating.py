@@ -9,7 +9,7 @@ from barca.planner.scope import Request
 from barca.runtime.attempts import RunAttempt, outliving_the_server
 
 
-class RunCommand(ProjectCommand, frozen=True, kw_only=True):
+class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
     """A run that fails or is cancelled raises an error whose `report` is set."""
 
     request: Request
@@ -17,22 +17,22 @@ class RunCommand(ProjectCommand, frozen=True, kw_only=True):
     ticket: RunAttempt | None = None
     shared_capacity: int | None = None  # of the server that makes the call
 
-    def answer(self, occasion: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Document:
         with (
             outliving_the_server() if self.ticket else nullcontext(),
-            occasion.project(self.files) as project,
+            context.project(self.files) as project,
         ):
-            if self.shared_capacity and occasion.caller:
+            if self.shared_capacity and context.caller:
                 from barca.runtime.dispatch.capacity_client import CapacityClient
 
-                project.gate = CapacityClient(occasion.caller, self.shared_capacity)
+                project.gate = CapacityClient(context.caller, self.shared_capacity)
             report, error = answer(
                 project,
                 self.request,
                 self.wanted,
-                occasion.observer,
-                occasion.workers,
-                occasion.started,
+                context.observer,
+                context.workers,
+                context.started,
                 self.ticket,
             )
         if error:

@@ -20,21 +20,21 @@ from barca.planner.selection import Selection
 from barca.runtime.project import Project
 
 
-class Overview(ProjectCommand, frozen=True, kw_only=True):
-    def answer(self, occasion: CommandContext) -> Document:
+class Overview(ProjectCommand[Document], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> Document:
         try:
-            with occasion.project(self.files) as project:
+            with context.project(self.files) as project:
                 return overview_report(project, project.plan(Request(command="status")))
         except NoNodes:
             return NO_NODES
 
 
-class Grid(ProjectCommand, frozen=True, kw_only=True):
+class Grid(ProjectCommand[Document], frozen=True, kw_only=True):
     node: str
     known_keys: str = ""
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             ledger = project.cache.ledger
             going = set(filter(ledger.locks.is_held, numbers)) if (numbers := ledger.running()) else set()
             node = project.graph.find(self.node)
@@ -47,15 +47,15 @@ class Grid(ProjectCommand, frozen=True, kw_only=True):
             return grid_report(table, planned_states(ledger, plan, table, going), self.known_keys)
 
 
-class Preview(ProjectCommand, frozen=True, kw_only=True):
+class Preview(ProjectCommand[Document], frozen=True, kw_only=True):
     """`key` is a label, such as `month=3`."""
 
     node: str
     key: str = ""
     rows: int
 
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.project(self.files) as project:
+    def execute(self, context: CommandContext) -> Document:
+        with context.project(self.files) as project:
             plan, table = _planned(project, self.node, self.key)
             rows = table.rows if table.has_keys else ()
             row = next((row for row in rows if table.keys.label(row) == self.key), None)
@@ -68,8 +68,8 @@ class Preview(ProjectCommand, frozen=True, kw_only=True):
 
 
 class Timeline(RunDetail, frozen=True, kw_only=True):
-    def answer(self, occasion: CommandContext) -> Document:
-        with occasion.ledger() as ledger:
+    def execute(self, context: CommandContext) -> Document:
+        with context.ledger() as ledger:
             return timeline_report(ledger, self.run_id)
 
 

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from msgspec import to_builtins
+
 from barca.commands.base import Command, CommandContext
 from barca.commands.events import EventEmitter
 from barca.commands.reports.wording import Document
@@ -34,7 +36,7 @@ class Call:
 
     def __init__(
         self,
-        question: Command,
+        question: Command[Any],
         cwd: str,
         environ: dict[str, str],
         flags: dict[str, Any],
@@ -111,7 +113,9 @@ def answer_call(argv: list[str], cwd: str, environ: dict[str, str], workers: Wor
     def work(replies: Replies) -> Document:
         observer = EventEmitter(replies.add, replies.send, agent, steps)
         settings = load_settings(cwd, environ, **flags)
-        report: Document = question.answer(CommandContext(settings, observer, workers, caller=replies.caller))
+        report: Document = to_builtins(
+            question.execute(CommandContext(settings, observer, workers, caller=replies.caller))
+        )
         return report
 
     return reply(work, _json_line)
@@ -125,7 +129,7 @@ def reply(work: Callable[["Replies"], Document], encode: Callable[[list[Document
         try:
             report: Document | None = work(replies)
         except BarcaError as raised:
-            error, report = raised, raised.report
+            error, report = raised, to_builtins(raised.report)
         except KeyboardInterrupt:
             error, report = Cancelled(), None
         except NeedsEngine:

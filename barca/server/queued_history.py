@@ -1,5 +1,7 @@
 """The history as a server tells it: the ledger's, with what only the queue knows laid over it."""
 
+from typing import Any
+
 from barca.commands.base import Command
 from barca.commands.history import History, Logs, RunDetail
 from barca.commands.reports.history import run_entry
@@ -19,7 +21,7 @@ def queued_runs(service: Service) -> list[Document]:
     return [_as_run(service, entry) for entry in (*queue.running.values(), *queue.pending.values())]
 
 
-async def ask_with_queue(service: Service, question: Command, hear: Hear = lambda _: None) -> Document:
+async def ask_with_queue(service: Service, question: Command[Any], hear: Hear = lambda _: None) -> Document:
     """A run in the queue exists, and has not ended, whatever the ledger says of an earlier attempt."""
     if not isinstance(question, History | Logs | RunDetail):
         return await service.ask(question, hear)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from barca.commands.base import Command
 from barca.commands.reports.wording import Document
@@ -23,12 +24,12 @@ class RunnerClient:
         self._flags: dict[str, object] = {"env_flag": settings.env, "served": True}
         self._turns = asyncio.Semaphore(_QUESTIONS_AT_ONCE)
 
-    async def ask(self, question: Command, hear: Hear = lambda _: None) -> Document:
+    async def ask(self, question: Command[Any], hear: Hear = lambda _: None) -> Document:
         async with self._turns:
             with await self.call(question) as call:
                 return await follow(call, hear)
 
-    async def call(self, question: Command, agent: bool = False, steps: bool = False) -> Call:
+    async def call(self, question: Command[Any], agent: bool = False, steps: bool = False) -> Call:
         return await asyncio.to_thread(Call, question, self._root, self._environ, self._flags, agent, steps)
 
 

@@ -85,7 +85,7 @@ class Machine(Observer):
 
     def ask(self, question, local=False):
         settings = load_settings(str(self.root), self.environ, local=local, served=self._served)
-        return question.answer(CommandContext(settings, self, workers=self))
+        return question.execute(CommandContext(settings, self, workers=self))
 
     def update(self, *targets, local=False, command="get", **request):
         self.notes, self.ran = [], []

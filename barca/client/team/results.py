@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -79,7 +79,7 @@ class TeamResults:
         packs = {each.path: pack for each, pack in zip(shown.artifacts, shown.packs, strict=True)}
         return remote.fetch(self.settings, absent, packs=packs)
 
-    def _ask(self, question: ProjectCommand | HistoryRows, kind: type[T]) -> T:
+    def _ask(self, question: ProjectCommand[Any] | HistoryRows, kind: type[T]) -> T:
         def hear(event: Document) -> None:
             self._observer.note(event["line"].removeprefix("[barca] "))
 

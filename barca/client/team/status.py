@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from msgspec import structs
 
@@ -32,7 +33,7 @@ def team_status(settings: Settings, question: Status, ask: Callable[[Status], Do
     return question.filtered(report | {"summary": {state: counts[state] for state in STATES}})
 
 
-def pointing_here(settings: Settings, question: Command, error: NotFound) -> NotFound:
+def pointing_here(settings: Settings, question: Command[Any], error: NotFound) -> NotFound:
     """The server knows a client's run by another id, and never has its lines."""
     if isinstance(question, Logs | RunDetail) and question.run_id:
         with bare_ledger(settings) as ledger, suppress(UsageError):

@@ -1,6 +1,6 @@
 """The commands that only read, answered as they are in a shell on the server."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 from msgspec import structs
@@ -19,7 +19,7 @@ from barca.server.queued_history import ask_with_queue
 from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed
 
 router = APIRouter(tags=["project"])
-ASKABLE: dict[str, type[Command]] = {
+ASKABLE: dict[str, type[Command[Any]]] = {
     each.__name__: each
     for each in (
         *(ListNodes, ListGroups, Lineage, ColdPlan, Status, History, RunDetail, Logs, Stats, RunCommand),
