@@ -312,7 +312,7 @@ class Server:
             ray_compat.become_worker(argv)
 
         pid = fork(work, keep=())
-        self._workers[pid] = (shim, environ.get("RAY_JOB_ID", ""))
+        self._workers[pid] = (shim, environ.get(ray_compat.JOB_ID_VARIABLE, ""))
         with suppress(OSError):
             shim.sendall(pid.to_bytes(8))
 

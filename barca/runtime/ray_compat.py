@@ -1,20 +1,59 @@
-"""The one place where Ray is imported for the first time, started or joined.
+"""Starting and joining Ray, and every use of Ray's private API.
 
-Left to itself Ray listens on the LAN, and starts a dashboard process that queries cloud metadata
+By default Ray listens on the LAN, and starts a dashboard process that queries cloud metadata
 addresses even with usage statistics off. Here it listens on loopback only and starts no such
-process. That takes private parts of Ray, which is why its version is bounded.
+process. That takes private parts of Ray, so its version is bounded, no other module may name
+them, and `import_ray` checks that each one in `PRIVATE_NAMES` still exists.
 """
 
+import functools
+import json
 import logging
 import os
+import pkgutil
 import re
 import secrets
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
 
+from barca.errors import InfraError
 from barca.tracking import monitor
 
+PRIVATE_NAMES = (
+    "ray._private.accelerators:get_all_accelerator_resource_names",
+    "ray._private.authentication.authentication_token_setup:ensure_token_if_auth_enabled",
+    "ray._private.node:Node.get_temp_dir_path",
+    "ray._private.node:Node.start_log_monitor",
+    "ray._private.node:Node.start_monitor",
+    "ray._private.ray_constants:WORKER_PROCESS_SETUP_HOOK_ENV_VAR",
+    "ray._private.serialization:SerializationContext.serialize",
+    "ray._private.services:get_node_to_connect_for_driver",
+    "ray._private.services:start_api_server",
+    "ray._private.services:start_ray_process",
+    "ray._private.services:start_raylet",
+    "ray._private.utils:compute_version_info",
+    "ray._private.utils:get_runtime_env_info",
+    "ray._private.utils:read_ray_address",
+    "ray._private.worker:_global_node",
+    "ray._private.worker:listen_error_messages",
+    "ray._private.workers.default_worker:initialize_default_worker",
+    "ray._raylet:AuthenticationTokenLoader.reset_cache",
+    "ray._raylet:Config.initialize",
+    "ray._raylet:GcsClient",
+    "ray._raylet:InnerGcsClient.get_all_node_info",
+    "ray._raylet:InnerGcsClient.get_cluster_status",
+    "ray._raylet:InnerGcsClient.internal_kv_get",
+    "ray.actor:ActorClass._remote",
+    "ray.core.generated.autoscaler_pb2:GetClusterStatusReply",
+    "ray.remote_function:RemoteFunction._remote",
+    "ray.util.serialization_addons:apply",
+)
+"""What this module calls or replaces. Replacing a name that Ray has dropped would silently do nothing."""
+JOB_ID_VARIABLE = "RAY_JOB_ID"
+"""Ray sets this environment variable for each worker that it starts."""
 LOGICAL_CPUS = 1024
 """Ample, so that one run never blocks another. Barca admits steps against each run's own capacity."""
 SAFE_ENVIRONMENT = {
@@ -27,7 +66,7 @@ SAFE_ENVIRONMENT = {
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # a run reports a dead worker itself
     "RAY_BACKEND_LOG_LEVEL": "warning",
 }
-_ANSWER_SECONDS = 60
+_LOCAL_TIMEOUT, _CLUSTER_TIMEOUT = 60, 10  # seconds to wait for the GCS
 _SYSTEM_CONFIG = {
     # Start a worker only for a task, and keep it for as long as its job lives.
     "prestart_worker_first_driver": False,
@@ -49,14 +88,28 @@ def import_ray(folder: str) -> None:
         file.write(secrets.token_hex(32))
     os.environ.update(SAFE_ENVIRONMENT, RAY_AUTH_TOKEN_PATH=token)
     import ray._common.usage.usage_lib
-    import ray._private.workers.default_worker
     import ray.util.serialization_addons
 
+    check_private_names()
     # These import pyarrow and pydantic into every worker: slow, and before the run's environment is set.
     ray.util.serialization_addons.apply = lambda context: None
     # Each worker would compile these for its first task. A fork finds them in `re`'s cache.
     for name in ray._private.accelerators.get_all_accelerator_resource_names():
         re.compile(f"^{name}_group_[0-9A-Za-z]+$")
+
+
+def check_private_names() -> None:
+    """Raise `InfraError` if the installed Ray lacks one of `PRIVATE_NAMES`."""
+    import ray
+
+    for name in PRIVATE_NAMES:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            raise InfraError(
+                f"Ray {ray.__version__} has no `{name.replace(':', '.')}`, which Barca needs",
+                "Install a version of Ray that Barca supports: `pip install barca` picks one.",
+            ) from None
 
 
 def start(folder: str, worker_script: str | None) -> str:
@@ -117,15 +170,20 @@ def attach(address: str, variables: dict[str, str] | None = None) -> str:
 
 def attach_to_own(address: str) -> str:
     """Join a cluster that `start` made. Ray would search every process for its one node."""
+    with connecting_to(lambda gcs: next(iter(gcs.get_all_node_info(timeout=_LOCAL_TIMEOUT).values()))):
+        return attach(address)
+
+
+@contextmanager
+def connecting_to(choose_node: Callable[[Any], Any]) -> Iterator[None]:
+    """Make `attach` connect to the node that `choose_node` returns when given a client of the GCS."""
     from ray._private import services
 
     private: Any = services
     search = private.get_node_to_connect_for_driver
-    private.get_node_to_connect_for_driver = lambda gcs, **_: next(
-        iter(gcs.get_all_node_info(timeout=_ANSWER_SECONDS).values())
-    )
+    private.get_node_to_connect_for_driver = lambda gcs, *_, **__: choose_node(gcs)
     try:
-        return attach(address)
+        yield
     finally:
         private.get_node_to_connect_for_driver = search
 
@@ -160,3 +218,163 @@ def become_worker(argv: list[str]) -> None:
     private: Any = default_worker
     _, worker = private.initialize_default_worker([a for a in argv if not a.startswith("--language")])
     worker.main_loop()
+
+
+# Looking at a cluster before and after joining it. `gcs` is what `connect_to_gcs` returned.
+
+
+class NodeInfo(NamedTuple):
+    id: str
+    host: str
+    raylet_socket: str
+    is_head: bool
+    resources: dict[str, float]
+    record: Any  # Ray's own, for `connecting_to`
+
+
+def temp_folder(environ: Mapping[str, str]) -> str:
+    """Return the folder that `ray start` uses by default under these environment variables."""
+    parent = environ.get("RAY_TMPDIR") or (sys.platform == "linux" and environ.get("TMPDIR")) or "/tmp"
+    return os.path.join(parent, "ray")
+
+
+def started_address(folder: str) -> str | None:
+    """Return the address that `ray start` left in its temporary folder, if any."""
+    from ray._private.utils import read_ray_address
+
+    return read_ray_address(folder)
+
+
+def has_token() -> bool:
+    """Return whether there is an authentication token, or none is needed."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    try:
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
+    except Exception:
+        return False
+    return True
+
+
+def connect_to_gcs(address: str) -> Any:
+    """Return a client of the cluster's control store. With a wrong address this retries for minutes."""
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    return GcsClient(address=address)
+
+
+def live_nodes(gcs: Any) -> list[NodeInfo]:
+    return [
+        NodeInfo(
+            id.hex(),
+            node.node_manager_address,
+            node.raylet_socket_name,
+            bool(node.is_head_node),
+            dict(node.resources_total),
+            node,
+        )
+        for id, node in gcs.get_all_node_info(timeout=_CLUSTER_TIMEOUT, state_filter=0).items()
+    ]
+
+
+def version_mismatch(gcs: Any) -> tuple[tuple[str, str], tuple[str, str]] | None:
+    """If Ray would refuse this process, return the cluster's versions of Ray and Python, and ours."""
+    from ray._private.utils import compute_version_info
+
+    metadata = json.loads(gcs.internal_kv_get(b"CLUSTER_METADATA", b"cluster", timeout=_CLUSTER_TIMEOUT))
+    theirs, ours = (metadata["ray_version"], metadata["python_version"]), compute_version_info()
+    digits = 2 if os.environ.get("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL") == "minor" else 3
+    same = theirs[0] == ours[0] and theirs[1].split(".")[:digits] == ours[1].split(".")[:digits]
+    return None if same else (theirs, ours)
+
+
+def job_sets_variable(name: str, environ: Mapping[str, str]) -> bool:
+    """Return whether this process runs in a RayJob whose runtime environment sets the variable."""
+    return name in environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+
+
+def autoscaler_may_add(gcs: Any, resources: set[str]) -> bool:
+    """Return whether there is an autoscaler that has not ruled out a node with these resources."""
+    from ray.core.generated import autoscaler_pb2
+
+    messages: Any = autoscaler_pb2
+    reply = gcs.get_cluster_status(timeout_s=_CLUSTER_TIMEOUT)
+    state = messages.GetClusterStatusReply.FromString(reply).autoscaling_state
+    if not state.autoscaler_state_version:  # autoscaler v1 leaves only this key, and rules nothing out
+        return bool(gcs.internal_kv_get(b"__autoscaling_status", None, timeout=_CLUSTER_TIMEOUT))
+    infeasible = (set(each.resources_bundle) - {"CPU"} for each in state.infeasible_resource_requests)
+    return resources not in infeasible
+
+
+# In a worker.
+
+
+def node_temp_folder() -> str:
+    """Return Ray's temporary folder on the node that this worker runs on."""
+    import ray
+
+    private: Any = ray._private.worker
+    return str(private._global_node.get_temp_dir_path())
+
+
+def silence_lost_object_statistics() -> None:
+    """Stop Ray from printing a page of statistics when an object is lost, which a run handles itself."""
+    logging.getLogger("ray._raylet").addFilter(lambda record: "Plasma Store Usage" not in str(record.msg))
+
+
+def set_up_nested_workers(hook: str, variables: Callable[[list[str]], dict[str, str]]) -> None:
+    """Make the worker of each task or actor that this process starts call the function named `hook` first.
+
+    `variables` is given the names of the environment variables that the caller set for the worker,
+    and returns more to set. A worker with code or packages of its own is left alone, and so is a
+    detached actor, which outlives the run.
+    """
+    from ray._private import ray_constants
+    from ray._private.utils import get_runtime_env_info
+    from ray.actor import ActorClass
+    from ray.remote_function import RemoteFunction
+    from ray.runtime_env import RuntimeEnv
+
+    def runtime_env(options: dict[str, Any]) -> RuntimeEnv:
+        given = dict(options.get("runtime_env") or {})
+        if given.keys() <= {"env_vars", "config"}:
+            theirs = given.get("env_vars", {})
+            ours = {ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR: hook}
+            given["env_vars"] = theirs | ours | variables(list(theirs))
+        return RuntimeEnv(**given)
+
+    tasks: Any = RemoteFunction
+    actors: Any = ActorClass
+    start_task, start_actor = tasks._remote, actors._remote
+
+    @functools.wraps(start_task)
+    def task(self: Any, *arguments: Any, **options: Any) -> Any:
+        options["serialized_runtime_env_info"] = get_runtime_env_info(
+            runtime_env(options), is_job_runtime_env=False, serialize=True
+        )
+        return start_task(self, *arguments, **options)
+
+    @functools.wraps(start_actor)
+    def actor(self: Any, *arguments: Any, **options: Any) -> Any:
+        if options.get("lifetime") != "detached":
+            options["runtime_env"] = runtime_env(options)
+        return start_actor(self, *arguments, **options)
+
+    tasks._remote, actors._remote = task, actor
+    # Ray Data prints its progress as JSON, for a part of Ray's driver that a run does not have.
+    os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
+
+
+def before_serializing(callback: Callable[[FrameType], None]) -> None:
+    """Call `callback` with the calling frame whenever Ray is about to serialize a value in this process."""
+    from ray._private.serialization import SerializationContext
+
+    context: Any = SerializationContext
+    serialize = context.serialize
+
+    @functools.wraps(serialize)
+    def call_and_serialize(*arguments: Any, **keywords: Any) -> Any:
+        callback(sys._getframe(1))
+        return serialize(*arguments, **keywords)
+
+    context.serialize = call_and_serialize

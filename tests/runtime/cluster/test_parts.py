@@ -200,13 +200,14 @@ def test_how_long_a_step_waits_for_a_node_depends_on_the_autoscaler(
     tmp_path, monkeypatch, autoscaler, seconds
 ):
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
     status = GetClusterStatusReply()
     status.autoscaling_state.autoscaler_state_version = int(autoscaler != "none")
     if autoscaler == "refuses":
         status.autoscaling_state.infeasible_resource_requests.add(resources_bundle={"CPU": 1, "GPU": 8})
     gcs = SimpleNamespace(
-        get_all_node_info=lambda **_: {b"n": SimpleNamespace(resources_total={"CPU": 100, "GPU": 1})},
+        get_all_node_info=lambda **_: {b"n": GcsNodeInfo(resources_total={"CPU": 100, "GPU": 1})},
         get_cluster_status=lambda **_: status.SerializeToString(),
         internal_kv_get=lambda *_, **__: None,
     )

@@ -1,16 +1,14 @@
 """Joining a cluster. Ray retries a wrong address for minutes and aborts without a token, so we look first."""
 
-import json
 import os
 import socket
-import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from barca.errors import InfraError
-from barca.runtime import ray_compat as rays
+from barca.runtime import ray_compat
 from barca.settings.cluster import Cluster, check_address
 from barca.tracking.monitor import WORKER_VARIABLES
 
@@ -25,55 +23,45 @@ _TOKEN_FIX = (
 
 def join(cluster: Cluster, environ: Mapping[str, str]) -> tuple[Any, str]:
     """Become a job of the cluster. Returns a client of its GCS, and this node's IP address."""
-    from ray._private import services
-
     check_address(cluster)
-    rays.take_settings(environ)
+    ray_compat.take_settings(environ)
     address = _started_here(environ) if cluster.address == "auto" else cluster.address
     name = f"the Ray cluster at {address} ({cluster.source})"
     gcs = _client(address, name)
     try:
         _check_versions(gcs, name)
-        nodes = [node for node in gcs.get_all_node_info(timeout=_ANSWER_SECONDS).values() if _is_here(node)]
+        nodes = [node for node in ray_compat.live_nodes(gcs) if _is_here(node)]
         if not nodes:
             raise InfraError(
                 f"this machine is not a node of {name}",
                 "Run Barca on the head. In a container beside Ray's, share Ray's temporary folder with it.",
             )
-        node = max(nodes, key=lambda each: bool(each.is_head_node))
-        # Ray's own way looks for the raylet's process, which another container of the pod cannot see.
-        private: Any = services
-        private.get_node_to_connect_for_driver = lambda *arguments, **keywords: node
+        node = max(nodes, key=lambda each: each.is_head)
         # A process reads its seed as it starts. In a RayJob, the job's own settings may have it already.
-        seed = environ.get(_SEED) if _SEED not in environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "") else None
-        rays.attach(address, WORKER_VARIABLES | ({_SEED: seed} if seed else {}))
+        seed = None if ray_compat.job_sets_variable(_SEED, environ) else environ.get(_SEED)
+        # Ray's own way looks for the raylet's process, which another container of the pod cannot see.
+        with ray_compat.connecting_to(lambda _: node.record):
+            ray_compat.attach(address, WORKER_VARIABLES | ({_SEED: seed} if seed else {}))
     except InfraError:
         raise
     except Exception as error:
         raise InfraError(f"cannot join {name}: {error}", "Check that the cluster is healthy.") from None
-    return gcs, node.node_manager_address
+    return gcs, node.host
 
 
 def _started_here(environ: Mapping[str, str]) -> str:
     """Unlike Ray's `auto`, never a cluster that merely runs here, such as an engine's."""
-    from ray._private.utils import read_ray_address
-
-    # Ray's own rule, with the caller's variables in place of this process's.
-    temporary = environ.get("RAY_TMPDIR") or (sys.platform == "linux" and environ.get("TMPDIR")) or "/tmp"
-    folder = os.path.join(temporary, "ray")
-    if not (address := read_ray_address(folder)):
+    folder = ray_compat.temp_folder(environ)
+    if not (address := ray_compat.started_address(folder)):
         raise InfraError(f"the Ray address is `auto`, and `ray start` left none in {folder}", _ADDRESS_FIX)
     return address
 
 
 def _client(address: str, name: str) -> Any:
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray.exceptions import AuthenticationError
 
-    try:
-        ensure_token_if_auth_enabled(create_token_if_missing=False)
-    except Exception:
-        raise InfraError(f"there is no token for {name}", _TOKEN_FIX) from None
+    if not ray_compat.has_token():
+        raise InfraError(f"there is no token for {name}", _TOKEN_FIX)
     answer: Future[Any] = Future()
     threading.Thread(target=_call, args=(address, answer), daemon=True).start()
     try:
@@ -86,23 +74,17 @@ def _client(address: str, name: str) -> Any:
 
 
 def _call(address: str, answer: "Future[Any]") -> None:
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
-
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port))).close()
-        answer.set_result(GcsClient(address=address))
+        answer.set_result(ray_compat.connect_to_gcs(address))
     except Exception as error:
         answer.set_exception(error)
 
 
 def _check_versions(gcs: Any, name: str) -> None:
-    from ray._private.utils import compute_version_info
-
-    said = json.loads(gcs.internal_kv_get(b"CLUSTER_METADATA", b"cluster", timeout=_ANSWER_SECONDS))
-    theirs, ours = (said["ray_version"], said["python_version"]), compute_version_info()
-    digits = 2 if os.environ.get("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL") == "minor" else 3
-    if theirs[0] != ours[0] or theirs[1].split(".")[:digits] != ours[1].split(".")[:digits]:
+    if mismatch := ray_compat.version_mismatch(gcs):
+        theirs, ours = mismatch
         raise InfraError(
             f"{name} has Ray {theirs[0]} and Python {theirs[1]}, and Barca runs on Ray {ours[0]} "
             f"and Python {ours[1]}",
@@ -110,12 +92,12 @@ def _check_versions(gcs: Any, name: str) -> None:
         )
 
 
-def _is_here(node: Any) -> bool:
+def _is_here(node: ray_compat.NodeInfo) -> bool:
     """Every node has its raylet's socket at the same path, so its address has to be ours as well."""
-    if node.state != node.ALIVE or not os.path.exists(node.raylet_socket_name):
+    if not os.path.exists(node.raylet_socket):
         return False
     try:
-        listen_on(node.node_manager_address).close()
+        listen_on(node.host).close()
     except OSError:
         return False
     return True

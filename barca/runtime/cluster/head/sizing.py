@@ -11,13 +11,13 @@ from typing import Any
 from barca.errors import InfraError
 from barca.planner.declarations.resources import needs_text
 from barca.planner.nodes import Needs
+from barca.runtime import ray_compat
 from barca.runtime.dispatch.resources import ResourceLimits
 from barca.settings.config import Settings
 
 _LEAST_BACKLOG = 64
 _LEAST_OF_A_KIND = 8
 _HOPEFUL_SECONDS, _HOPELESS_SECONDS = 900, 20
-_ANSWER_SECONDS = 10
 
 
 class Nodes:
@@ -33,13 +33,13 @@ class Nodes:
 
     def survey(self) -> None:
         try:
-            found = self._gcs.get_all_node_info(timeout=_ANSWER_SECONDS, state_filter=0)
+            found = ray_compat.live_nodes(self._gcs)
         except Exception as error:
             raise InfraError(
                 f"the Ray cluster no longer answers: {error}",
                 "Run the command again when its head is back: finished steps are cached.",
             ) from None
-        self.alive = {name.hex(): dict(node.resources_total) for name, node in found.items()}
+        self.alive = {node.id: node.resources for node in found}
         totals: Counter[str] = Counter()
         for resources in self.alive.values():
             totals.update(resources)
@@ -75,17 +75,9 @@ class Nodes:
 
     def _is_hopeless(self, needs: Needs) -> bool:
         """Whether no node has ever had them, and there is no autoscaler or it has no group that does."""
-        from ray.core.generated import autoscaler_pb2
-
         if not needs or needs in self._once_had:
             return False
-        messages: Any = autoscaler_pb2
-        reply = self._gcs.get_cluster_status(timeout_s=_ANSWER_SECONDS)
-        state = messages.GetClusterStatusReply.FromString(reply).autoscaling_state
-        if not state.autoscaler_state_version:  # the first autoscaler leaves only this trace, and no verdict
-            return not self._gcs.internal_kv_get(b"__autoscaling_status", None, timeout=_ANSWER_SECONDS)
-        refused = (dict(each.resources_bundle) for each in state.infeasible_resource_requests)
-        return any(bundle.keys() - {"CPU"} == dict(needs).keys() for bundle in refused)
+        return not ray_compat.autoscaler_may_add(self._gcs, {name for name, _ in needs})
 
 
 def wanted(needs: Needs) -> str:

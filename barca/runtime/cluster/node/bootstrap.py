@@ -2,7 +2,6 @@
 
 import faulthandler
 import hmac
-import logging
 import os
 import pickle
 import socket
@@ -17,6 +16,7 @@ from typing import Any
 from msgspec import structs
 
 from barca.errors import InfraError
+from barca.runtime import ray_compat
 from barca.runtime.cluster import relay
 from barca.runtime.cluster.node import folders
 from barca.runtime.cluster.node.blob_cache import BlobCache, get
@@ -48,14 +48,12 @@ class Arrival:
         run_folder, self._lease = folders.lease(self.node_folder, self.invitation.run)
         folders.sweep(self.node_folder)  # after runs whose relays were killed
         self.scratch = f"{run_folder}/{os.urandom(6).hex()}"
-        private: Any = ray._private.worker
-        self.own_folders = (self.node_folder, private._global_node.get_temp_dir_path())
+        self.own_folders = (self.node_folder, ray_compat.node_temp_folder())
         self.parcels = BlobCache(self.node_folder)
         self.copy = ProjectCopy(run_folder, self.invitation.setup.snapshot.root)
         with suppress(OSError):
             os.setpgid(0, 0)
-        # Ray prints a page of statistics when an object was lost, which the run deals with.
-        logging.getLogger("ray._raylet").addFilter(lambda record: "Plasma Store Usage" not in str(record.msg))
+        ray_compat.silence_lost_object_statistics()
         try:
             self._unpack()
             self.channel = _NodeChannel(self._call)
