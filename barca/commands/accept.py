@@ -69,7 +69,7 @@ def accept(project: Project, targets: list[str], observer: Observer, started: fl
         end_run(project, plan, run, whole=True)
     return {
         "run_id": run.run_id,
-        "accepted": [{"id": node, "steps": tally.made} for node, tally in plan.progress.tallies.items()],
+        "accepted": [{"id": node, "steps": tally.successes} for node, tally in plan.progress.tallies.items()],
         "stale": list(reasons),
         "reasons": reasons,
         "stale_pins": {node: reason for node, reason in pins_left.items() if node not in reasons},
@@ -88,74 +88,72 @@ class _Adopter:
         cache = self._cache
         while plan.ready:
             step = plan.ready.popleft()
-            table = step.table
-            if table.node.kind == "check":  # a pass is never carried over an edit
+            state = step.node_state
+            if state.node.kind == "check":  # a pass is never carried over an edit
                 continue
-            candidates = cache.candidates(table.node.id, step.key)
+            candidates = cache.candidates(state.node.id, step.key)
             record = cache.record(candidates[0][1]) if candidates else None
             if refusal := self._refusal(step, record) if record else "it has no result to keep":
-                self._refused.setdefault(table, f"{refusal} (key {step.key})" if step.key else refusal)
+                self._refused.setdefault(state, f"{refusal} (key {step.key})" if step.key else refusal)
                 continue
             assert record
             reads = record.outcome.reads
-            if table.node.id in self._named:
+            if state.node.id in self._named:
                 reads = tuple(map(self._retake, reads))
             plan.accept(step, record, structs.replace(record.outcome, reads=reads, elapsed=0, cpu=0))
             if cache.evicted(record.id):
-                cache.usage.note_evicted([table.sheet.ids[step.index]], ())
+                cache.usage.note_evicted([state.index.ids[step.row]], ())
 
     def adopt_sensors(self, plan: Plan) -> None:
         """A sensor that reports no change keeps its value only if that was recorded under its run hash."""
-        for node, table in plan.tables.items():
-            if table.node.kind == "sensor" and node in self._named and table.ended:
-                for row in table.rows:
-                    step, record = Step(table, row), self._cache.record(table.sheet.ids[row])
+        for node, state in plan.states.items():
+            if state.node.kind == "sensor" and node in self._named and state.ended:
+                for row in state.rows:
+                    step, record = Step(state, row), self._cache.record(state.index.ids[row])
                     step.set_run_hash(tokens := step.tokens())
                     if step.run_hash != record.run_hash and not _new_inputs(step, record):
                         adopted = step.new_record(tuple(tokens), record.result, record.outcome)
                         adopted.accepted, adopted.created = True, record.created
-                        self._cache.add(adopted, table.parts)
+                        self._cache.add(adopted, state.parts)
 
     def reasons(self, plan: Plan, nodes: Iterable[str]) -> dict[str, str]:
         """For each of these that is still to run, why its result was not kept."""
         wanted, found = set(nodes), {}
         for node, verdict in node_statuses(plan).items():
-            table = plan.tables[node]
-            shown = table.node.kind == "asset" or (table.node.kind == "task" and table.results)
-            if node not in wanted or table.ended or not shown:
+            state = plan.states[node]
+            shown = state.node.kind == "asset" or (state.node.kind == "task" and state.results)
+            if node not in wanted or state.ended or not shown:
                 continue
             waits_for = next(
-                (n for n in plan.scope.graph.inputs(node) if n in plan.tables and not plan.tables[n].ended),
+                (n for n in plan.scope.graph.inputs(node) if n in plan.states and not plan.states[n].ended),
                 "",
             )
-            if table in self._refused:
-                found[node] = self._refused[table]
+            if state in self._refused:
+                found[node] = self._refused[state]
             elif verdict.unknown or not waits_for:
                 found[node] = verdict_detail(plan, node, verdict)
             else:
-                found[node] = f"its input '{plan.tables[waits_for].node.name}' has to run first"
+                found[node] = f"its input '{plan.states[waits_for].node.name}' has to run first"
         return found
 
     def _refusal(self, step: Step, record: Record) -> str:
         """Why the record cannot be adopted, or an empty string."""
-        cache, table, node = self._cache, step.table, step.table.node
+        cache, state, node = self._cache, step.node_state, step.node_state.node
         if refusal := _new_inputs(step, record):
             return refusal
         if node.id not in self._named and (
-            record.definition != table.definition
-            or (node.kind == "asset" and changed_reads(cache, table, record.outcome.reads))
+            record.definition != state.definition
+            or (node.kind == "asset" and changed_reads(cache, state, record.outcome.reads))
         ):
             own = [
-                each
-                for each in differences(cache, table, record, step.index)
-                if not each.startswith("input ")
+                each for each in differences(cache, state, record, step.row) if not each.startswith("input ")
             ]
             listed = join_truncated(own, 3)
             return f"it has changes of its own ({listed}), which `barca accept {node.name}` accepts"
         if node.kind == "task":
             return "its last run failed" if cache.record(cache.history(node.id).last).outcome.failure else ""
-        if record.artifact.format == "pickle" and table.may_hold_code:
-            for file in moved_files(cache.definition(record.definition), table.parts):
+        if record.artifact.format == "pickle" and state.may_hold_code:
+            for file in moved_files(cache.definition(record.definition), state.parts):
                 return f"its result is a pickle that may name code in {file}, which has moved"
         if node.id in self._outputs and not (cache.stored(record.artifact) or cache.intact(record.artifact)):
             return (
@@ -168,10 +166,10 @@ class _Adopter:
         cache, retaken, chain, each = self._cache, self._retaken, [], newest
         while each not in retaken:
             chain.append((each, reads := cache.reads(each)))
-            each = reads.earlier
+            each = reads.parent
         for each, reads in reversed(chain):
             items = tuple((*item[:2], cache.fingerprints.retake(*item)) for item in reads.items)
-            fresh = Reads(items, retaken[reads.earlier])
+            fresh = Reads(items, retaken[reads.parent])
             retaken[each] = reads_id(fresh)
             cache.ledger.new_reads[retaken[each]] = fresh
         return retaken[newest]
@@ -179,7 +177,7 @@ class _Adopter:
 
 def _new_inputs(step: Step, record: Record) -> str:
     """Says which input is not the one that the record was made from. Renaming parameters may reorder them."""
-    tokens, links = step.tokens(), step.table.links
+    tokens, links = step.tokens(), step.node_state.links
     if len(tokens) != len(record.inputs):
         return "an input was added or removed"
     if sorted(each[-WIDTH:] for each in tokens) == sorted(each[-WIDTH:] for each in record.inputs):

@@ -42,7 +42,7 @@ class EventEmitter(Observer):
         self._plan, self._total = plan, total_steps(plan)
         self.flush()
 
-    def recorded(self, table: NodeState, record: Record) -> None:
+    def recorded(self, state: NodeState, record: Record) -> None:
         self._done += 1
         if self.agent and self._plan:
             failure = record.outcome.failure
@@ -52,10 +52,10 @@ class EventEmitter(Observer):
             if failure:
                 what = "failed: " + failure.error.partition("\n")[0]
             attempts = f" attempts={record.attempts}" if record.attempts > 1 else ""
-            self.note(f"step:{step_id(record.node, record.key)} {what}{attempts}{_env(table)}", "agent")
+            self.note(f"step:{step_id(record.node, record.key)} {what}{attempts}{_env(state)}", "agent")
         if self._steps:
             failure = record.outcome.failure
-            event = _step_finished(table, step_id(record.node, record.key), not failure)
+            event = _step_finished(state, step_id(record.node, record.key), not failure)
             event["elapsed_seconds"] = record.outcome.elapsed
             self.emit(event | {"error": failure.error} if failure else event)
 
@@ -65,7 +65,7 @@ class EventEmitter(Observer):
     def tick(self, running: list[str]) -> None:
         if self._plan:
             self._total = total_steps(self._plan)
-            opened = [table for table in self._plan.tables.values() if table.opened]
+            opened = [state for state in self._plan.states.values() if state.opened]
             at_work = (t for t in opened if t.steps and self._plan.progress.has_run(t.node.id))
             self.emit(
                 {
@@ -73,7 +73,7 @@ class EventEmitter(Observer):
                     "running": running,
                     "done": sum(map(_settled, opened)),
                     "total": self._total,
-                    "nodes": {table.node.id: [_settled(table), len(table.rows)] for table in at_work},
+                    "nodes": {state.node.id: [_settled(state), len(state.rows)] for state in at_work},
                 }
             )
         self.flush()
@@ -83,13 +83,13 @@ class EventEmitter(Observer):
             self.emit({"type": "transferred", "direction": direction, "artifacts": artifacts, "bytes": size})
 
     def finished(self, plan: Plan, status: str) -> None:
-        for table in plan.tables.values() if self.agent or self._steps else ():
-            if table.ended and not plan.progress.has_run(table.node.id):
+        for state in plan.states.values() if self.agent or self._steps else ():
+            if state.ended and not plan.progress.has_run(state.node.id):
                 if self.agent:
-                    self.note(f"step:{table.node.id} cached{_env(table)}", "agent")
+                    self.note(f"step:{state.node.id} cached{_env(state)}", "agent")
                 if self._steps:
-                    event = _step_finished(table, table.node.id, True)
-                    self.emit(event | {"cached": True, "steps": len(table.rows)})
+                    event = _step_finished(state, state.node.id, True)
+                    self.emit(event | {"cached": True, "steps": len(state.rows)})
         if self._plan:
             how = {"success": "done in", "cancelled": "cancelled after"}.get(status, "failed in")
             self.note(
@@ -98,23 +98,23 @@ class EventEmitter(Observer):
             )
 
 
-def _step_finished(table: NodeState, step: str, ok: bool) -> Document:
+def _step_finished(state: NodeState, step: str, ok: bool) -> Document:
     return {
         "type": "step_finished",
         "node_id": step,
-        "node": table.node.id,
-        "kind": table.node.kind,
+        "node": state.node.id,
+        "kind": state.node.kind,
         "ok": ok,
     }
 
 
-def _settled(table: NodeState) -> int:
-    return len(table.rows) - len(table.steps)
+def _settled(state: NodeState) -> int:
+    return len(state.rows) - len(state.steps)
 
 
-def _env(table: NodeState) -> str:
+def _env(state: NodeState) -> str:
     def text(value: str | None) -> str:
         return "<unset>" if value is None else json.dumps(value) if len(value.split()) != 1 else value
 
-    pairs = [f"{name}={text(value)}" for name, value in shown_env(table.env).items()]
+    pairs = [f"{name}={text(value)}" for name, value in shown_env(state.env).items()]
     return " env " + " ".join(pairs) if pairs else ""

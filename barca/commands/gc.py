@@ -168,11 +168,11 @@ def collect(
 def _used_records(plan: Plan, run: Run) -> set[int]:
     """What the run read or returned."""
     used: set[int] = set()
-    for table in (*map(plan.tables.__getitem__, plan.scope.outputs), *sources_of_keys(plan)):
-        used.update(map(table.sheet.ids.__getitem__, table.rows if table.opened else ()))
-    for table in map(plan.tables.__getitem__, plan.progress.tallies):
-        ran = [row for row, record in enumerate(table.sheet.ids) if record >> RUN_SHIFT == run.number]
-        used.update(source.sheet.ids[row] for source, row in input_rows(table, [*ran, *table.steps]))
+    for state in (*map(plan.states.__getitem__, plan.scope.outputs), *sources_of_keys(plan)):
+        used.update(map(state.index.ids.__getitem__, state.rows if state.opened else ()))
+    for state in map(plan.states.__getitem__, plan.progress.tallies):
+        ran = [row for row, record in enumerate(state.index.ids) if record >> RUN_SHIFT == run.number]
+        used.update(source.index.ids[row] for source, row in input_rows(state, [*ran, *state.steps]))
     return used
 
 

@@ -75,7 +75,7 @@ def answer(
     for node in poster.differing if poster else ():
         if project.graph.nodes[node].deterministic and project.graph.nodes[node].freshness != "manual":
             plan.progress.tallies[node].bytes_changed = True
-    for name, text in plan.opener.unmatched():
+    for name, text in plan.expander.unmatched():
         observer.note(f"warning: --partition {name}={text} names a key that does not exist")
     report = run_report(project, plan, run, wanted.values, observer)
     if sinks:

@@ -41,10 +41,10 @@ class Grid(ProjectCommand[Document], frozen=True, kw_only=True):
             # A run saves its sheets as it ends. Until then, a plan would look at each key's records.
             if going and node.is_cached and node.dimensions:
                 plan = _narrowed(project, node, {dimension: [] for dimension in node.dimensions})
-                if plan and (states := first_states(ledger, plan, plan.tables[node.id], going)):
-                    return grid_report(plan.tables[node.id], states, self.known_keys)
-            plan, table = _planned(project, self.node)
-            return grid_report(table, planned_states(ledger, plan, table, going), self.known_keys)
+                if plan and (states := first_states(ledger, plan, plan.states[node.id], going)):
+                    return grid_report(plan.states[node.id], states, self.known_keys)
+            plan, state = _planned(project, self.node)
+            return grid_report(state, planned_states(ledger, plan, state, going), self.known_keys)
 
 
 class Preview(ProjectCommand[Document], frozen=True, kw_only=True):
@@ -56,15 +56,15 @@ class Preview(ProjectCommand[Document], frozen=True, kw_only=True):
 
     def execute(self, context: CommandContext) -> Document:
         with context.project(self.files) as project:
-            plan, table = _planned(project, self.node, self.key)
-            rows = table.rows if table.has_keys else ()
-            row = next((row for row in rows if table.keys.label(row) == self.key), None)
+            plan, state = _planned(project, self.node, self.key)
+            rows = state.rows if state.has_keys else ()
+            row = next((row for row in rows if state.keys.label(row) == self.key), None)
             if row is None:
                 raise NotFound(
-                    f"{table.node.name} has no key {self.key!r}",
+                    f"{state.node.name} has no key {self.key!r}",
                     "Give key= as name=value, with commas between dimensions in the order of their names.",
                 )
-            return preview_report(project, plan, table, row, self.rows)
+            return preview_report(project, plan, state, row, self.rows)
 
 
 class Timeline(RunDetail, frozen=True, kw_only=True):
@@ -83,7 +83,7 @@ def _planned(project: Project, name: str, key: str = "") -> tuple[Plan, NodeStat
         selection = {each: [text] for each, text in zip(dimensions, parts.groups(), strict=True)}
         plan = _narrowed(project, node, selection)
     plan = plan or project.plan(Request(command="status", targets=[node.id]))
-    return plan, plan.tables[node.id]
+    return plan, plan.states[node.id]
 
 
 def _narrowed(project: Project, node: Node, selection: Selection) -> Plan | None:

@@ -28,7 +28,7 @@ class Need(Enum):
 
 
 class CacheReader(Protocol):
-    evidence: ChangeDetector
+    changes: ChangeDetector
     ignored_packages: frozenset[str]
 
     def history(self, node: str) -> NodeHistory: ...
@@ -45,8 +45,8 @@ class CacheReader(Protocol):
 
     def definition(self, definition_hash: str) -> dict[str, str]: ...
 
-    def sheet(self, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
-        """The stored sheet in the order of `keys`, if it has this basis and no record is newer."""
+    def partition_index(self, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
+        """The stored sheet in the order of `keys`, if it has this shared_hash and no record is newer."""
 
     def intact(self, artifact: Artifact) -> bool: ...
 
@@ -62,7 +62,7 @@ class CacheReader(Protocol):
     def evicted(self, record_id: int) -> bool:
         """Whether the size limit deleted its artifact."""
 
-    def thinned(self, node: str) -> bool:
+    def partly_evicted(self, node: str) -> bool:
         """Whether the size limit may have deleted the current result of some of its keys."""
 
     def listing(self, artifact: Artifact, owner: str) -> Listing | None:

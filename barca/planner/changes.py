@@ -65,9 +65,9 @@ class ChangeDetector:
         chain, each = [], newest
         while each not in checked:
             chain.append((each, reads := self._load(each)))
-            each = reads.earlier
+            each = reads.parent
         for each, reads in reversed(chain):
-            changed, origin = checked[reads.earlier], self._other_origin(reads)
+            changed, origin = checked[reads.parent], self._other_origin(reads)
             for kind, name, then in reads.items:
                 if len(changed) >= MAX_CHANGES:
                     break

@@ -22,7 +22,7 @@ class CheckBarrier(NodeState):
         super().__init__(wiring, checked.rank, {})
         self.checked, self._previewing = checked, previewing
         self.checks: list[NodeState] = []
-        checked.outlet = self
+        checked.barrier = self
         self._open_after(checked)
 
     def add_check(self, check: NodeState) -> None:
@@ -30,22 +30,22 @@ class CheckBarrier(NodeState):
         self._open_after(check)
 
     @property
-    def stopped_by(self) -> str:
+    def failed_check(self) -> str:
         """The id of a check that has failed, if any."""
         return next((check.node.id for check in self.checks if check.failures), "")
 
     def take_keys(self) -> None:
         self.keys, self.selected = self.checked.keys, self.checked.selected
-        self.sheet = PartitionIndex(len(self.keys))
+        self.index = PartitionIndex(len(self.keys))
 
     def unsettled_rows(self) -> list[int]:
-        return sorted({row for table in (self.checked, *self.checks) for row in table.steps})
+        return sorted({row for state in (self.checked, *self.checks) for row in state.steps})
 
     def hold(self, step: Step) -> None:
         """Make the step wait for its row of the node and of each check, or block it."""
-        row = step.index
+        row = step.row
         waits = [self.checked] if self._previewing else [self.checked, *self.checks]
-        for above in filter(None, (table.steps.get(row) for table in waits)):
+        for above in filter(None, (state.steps.get(row) for state in waits)):
             if above.state in (State.FAILED, State.BLOCKED):
                 step.state = State.BLOCKED
             above.dependents.append(step)
@@ -55,33 +55,33 @@ class CheckBarrier(NodeState):
         if made := self.checked.steps.get(row):
             step.run_hash, step.by_value = made.run_hash, made.by_value
 
-    def _open_after(self, table: NodeState) -> None:
-        table.awaiting_open.append(self)
-        self.gates += 1
+    def _open_after(self, state: NodeState) -> None:
+        state.awaiting_open.append(self)
+        self.blockers += 1
 
 
-def barrier_of(table: NodeState, graph: Graph, previewing: bool) -> CheckBarrier:
-    outlet = table.outlet
+def barrier_of(state: NodeState, graph: Graph, previewing: bool) -> CheckBarrier:
+    outlet = state.barrier
     return (
         outlet
         if isinstance(outlet, CheckBarrier)
-        else CheckBarrier(graph.wirings[table.node.id], table, previewing)
+        else CheckBarrier(graph.wirings[state.node.id], state, previewing)
     )
 
 
-def since_failure(known: CacheReader, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
+def since_failure(cache: CacheReader, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
     """Of a check's passes, those that no later failure on the same result has overruled.
 
     The failure stays in the table until the row settles. A check that failed before its input was
     written knew only the input's run hash, which is the start of its token.
     """
-    table = step.table
-    for run_hash, record_id in known.failures(table.node.id, step.key):
-        if run_hash == step.run_hash and _stands(known, table, failure := known.record(record_id), tokens[0]):
-            table.failures[step.index] = failure
-            return [each for each in ids if known.record(each).created > failure.created]
+    state = step.node_state
+    for run_hash, record_id in cache.failures(state.node.id, step.key):
+        if run_hash == step.run_hash and _stands(cache, state, failure := cache.record(record_id), tokens[0]):
+            state.failures[step.row] = failure
+            return [each for each in ids if cache.record(each).created > failure.created]
     return ids
 
 
-def _stands(known: CacheReader, table: NodeState, failure: Record, token: str) -> bool:
-    return token.startswith(failure.inputs[0]) and not changed_reads(known, table, failure.outcome.reads)
+def _stands(cache: CacheReader, state: NodeState, failure: Record, token: str) -> bool:
+    return token.startswith(failure.inputs[0]) and not changed_reads(cache, state, failure.outcome.reads)

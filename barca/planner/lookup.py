@@ -30,50 +30,50 @@ class StaleReason(NamedTuple):
     changed: tuple[str, ...] = ()
 
 
-def changed_reads(known: CacheReader, table: NodeState, ids: Iterable[str]) -> frozenset[observed.Item]:
-    changed = known.evidence.changed(ids, cover_of(table, known.evidence.fingerprints))
-    if not known.ignored_packages or len(changed) >= MAX_CHANGES:  # the rest was not looked at
+def changed_reads(cache: CacheReader, state: NodeState, ids: Iterable[str]) -> frozenset[observed.Item]:
+    changed = cache.changes.changed(ids, cover_of(state, cache.changes.fingerprints))
+    if not cache.ignored_packages or len(changed) >= MAX_CHANGES:  # the rest was not looked at
         return changed
     return frozenset(
         (kind, name)
         for kind, name in changed
-        if kind != observed.PACKAGE or normal_package_name(name.split()[0]) not in known.ignored_packages
+        if kind != observed.PACKAGE or normal_package_name(name.split()[0]) not in cache.ignored_packages
     )
 
 
 def newest_match(
-    known: CacheReader, table: NodeState, ids: list[int], tokens: list[str], excused: Container[str]
+    cache: CacheReader, state: NodeState, ids: list[int], tokens: list[str], excused: Container[str]
 ) -> Record | None:
     """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
-    for record in map(known.record, ids):
+    for record in map(cache.record, ids):
         if list(record.inputs) != tokens and not all(
             same_result(then, now) or link.edge.upstream in excused
-            for link, then, now in zip(table.links, record.inputs, tokens, strict=False)
+            for link, then, now in zip(state.links, record.inputs, tokens, strict=False)
         ):
             continue
         reads = record.outcome.reads
-        if not (reads and (changed_reads(known, table, reads) or _overwritten(known, record))):
+        if not (reads and (changed_reads(cache, state, reads) or _overwritten(cache, record))):
             return record
     return None
 
 
-def _overwritten(known: CacheReader, record: Record) -> bool:
+def _overwritten(cache: CacheReader, record: Record) -> bool:
     """After a revert, the files that the step left may be those of its later run."""
-    is_latest = known.candidates(record.node, record.key)[0][1] == record.id
-    return not is_latest and known.evidence.rewritten(record.outcome.reads)
+    is_latest = cache.candidates(record.node, record.key)[0][1] == record.id
+    return not is_latest and cache.changes.rewritten(record.outcome.reads)
 
 
-def differences(known: CacheReader, table: NodeState, record: Record, index: int) -> tuple[str, ...]:
+def differences(cache: CacheReader, state: NodeState, record: Record, index: int) -> tuple[str, ...]:
     """What has changed for row `index` since `record` was made, in the words shown to the user."""
     changed: list[str] = []
-    if record.definition != table.definition:
-        changed += changed_parts(known.definition(record.definition), table.parts)
+    if record.definition != state.definition:
+        changed += changed_parts(cache.definition(record.definition), state.parts)
     changed += sorted(
         f"{_SHOWN_AS.get(kind, kind)} {name.replace(paths.NOT_HIDDEN, '*')}".strip()
-        for kind, name in changed_reads(known, table, record.outcome.reads)
+        for kind, name in changed_reads(cache, state, record.outcome.reads)
     )
-    if len(record.inputs) == len(table.links):
-        for link, token in zip(table.links, record.inputs, strict=True):
+    if len(record.inputs) == len(state.links):
+        for link, token in zip(state.links, record.inputs, strict=True):
             if link.token(index) != token:
                 kind = "value" if link.listing else "sensor" if link.source.node.kind == "sensor" else "input"
                 changed.append(f"{kind} {link.edge.upstream}")

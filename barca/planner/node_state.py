@@ -16,12 +16,12 @@ from barca.planner.wiring import Wiring
 
 
 class State(Enum):
-    """PENDING -> DUE -> RUNNING -> MADE -> settled, or PENDING -> settled on a cache hit."""
+    """PENDING -> DUE -> RUNNING -> COMPUTED -> settled, or PENDING -> settled on a cache hit."""
 
     PENDING = "may be cached, depending on inputs that do not exist yet"
     DUE = "sure to run"
     RUNNING = "handed to a worker"
-    MADE = "its value can be read, but its artifact or an input's is still being written"
+    COMPUTED = "its value can be read, but its artifact or an input's is still being written"
     SINKING = "has a record, which its sinks have yet to hold"
     SETTLED = "has a record"
     FAILED = "failed"
@@ -33,20 +33,20 @@ class Step:
         "attempts",
         "by_value",
         "dependents",
-        "index",
+        "row",
         "outcome",
         "run_hash",
         "state",
-        "table",
+        "node_state",
         "unavailable",
         "unsettled",
     )
 
-    def __init__(self, table: "NodeState", index: int) -> None:
-        self.table, self.index = table, index
+    def __init__(self, state: "NodeState", index: int) -> None:
+        self.node_state, self.row = state, index
         self.state = State.PENDING
         self.run_hash = ""
-        self.by_value = table.node.by_value  # its token cannot be told from its run hash
+        self.by_value = state.node.by_value  # its token cannot be told from its run hash
         self.unsettled = 0  # inputs without a record
         self.unavailable = 0  # inputs without a value
         self.dependents: list[Step] = []
@@ -55,26 +55,26 @@ class Step:
 
     @property
     def key(self) -> str:
-        return self.table.keys.label(self.index)
+        return self.node_state.keys.label(self.row)
 
     @property
     def id(self) -> str:
-        return step_id(self.table.node.id, self.key)
+        return step_id(self.node_state.node.id, self.key)
 
     def tokens(self) -> list[str]:
         """An unsettled input stands by its run hash, or by "" when its value is what counts."""
         tokens = []
-        for link in self.table.links:
-            token = link.token(self.index)
+        for link in self.node_state.links:
+            token = link.token(self.row)
             if token is None:
-                above = link.step(self.index)
+                above = link.step(self.row)
                 token = above.run_hash if above and not above.by_value else ""
             tokens.append(token)
         return tokens
 
     def set_run_hash(self, tokens: list[str]) -> None:
-        table = self.table
-        self.run_hash = hashing.run_hash(table.definition, repr(table.keys.values[self.index]), tokens)
+        state = self.node_state
+        self.run_hash = hashing.run_hash(state.definition, repr(state.keys.values[self.row]), tokens)
 
     def stop(self, state: State) -> None:
         """It has failed or is blocked, which blocks all that waits for it."""
@@ -86,7 +86,7 @@ class Step:
                 waiting += below.dependents
 
     def new_record(self, tokens: tuple[str, ...], result: str, outcome: Outcome) -> Record:
-        node, definition = self.table.node.id, self.table.definition
+        node, definition = self.node_state.node.id, self.node_state.definition
         return Record(
             0, node, self.key, definition, self.run_hash, tokens, result, outcome, time.time(), self.attempts
         )
@@ -105,7 +105,7 @@ def split_step_id(step: str) -> tuple[str, str]:
 class Link:
     """An edge between two opened tables: which row of `source` each key reads, and its token."""
 
-    __slots__ = ("edge", "listing", "outlet", "per_key", "positions", "source")
+    __slots__ = ("edge", "listing", "barrier", "per_key", "positions", "source")
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Link:
         listing: Listing | None = None,
     ) -> None:
         self.edge, self.source, self.positions = edge, source, positions
-        self.outlet = source  # the table whose steps its reader waits for
+        self.barrier = source  # the table whose steps its reader waits for
         self.listing = listing  # of a `{key: version}` source
         self.per_key = listing is not None or edge.mode is Mode.SAME_KEY
 
@@ -124,19 +124,19 @@ class Link:
 
     def step(self, index: int) -> Step | None:
         """The unsettled step that key `index` waits for."""
-        return self.outlet.steps.get(self.row(index)) if self.outlet.steps else None
+        return self.barrier.steps.get(self.row(index)) if self.barrier.steps else None
 
     def token(self, index: int) -> str | None:
         if self.edge.mode is Mode.COLLECT:
             return self.source.collected_token
         if self.listing and self.listing.versions:
             return hashing.version_token(self.listing.versions[self.row(index)])
-        token: str | None = self.source.sheet.tokens[self.row(index)]
+        token: str | None = self.source.index.tokens[self.row(index)]
         return token
 
-    def stamps(self) -> list[Any]:
+    def input_hashes(self) -> list[Any]:
         """For a per-key link, what each key depends on."""
-        return (self.listing.versions or []) if self.listing else self.source.sheet.tokens
+        return (self.listing.versions or []) if self.listing else self.source.index.tokens
 
     def rows_read(self, index: int) -> range:
         """The rows of `source` whose artifacts key `index` loads."""
@@ -153,17 +153,17 @@ class NodeState:
     def __init__(self, wiring: Wiring, rank: int, env: dict[str, str | None]) -> None:
         self.node, self.edges, self.rank, self.env = wiring.node, wiring.edges, rank, env
         self.keys: Keys = UNPARTITIONED
-        self.sheet = PartitionIndex(0)
+        self.index = PartitionIndex(0)
         self.links: list[Link] = []
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
         self.opened = False
         self.reusable = self.node.is_cached  # an earlier result may stand; a tick adds some tasks
         self.record: Record | None = None  # of an unpartitioned node, once it is settled
-        self.sunk: list[int] | None = None  # in a run, the record that all its sinks hold for each row
-        self.outlet = self  # or its gate, if it has blocking checks
+        self.in_sinks: list[int] | None = None  # in a run, the record that all its sinks hold for each row
+        self.barrier = self  # or its gate, if it has blocking checks
         self.failures: dict[int, Record] = {}  # for a check: the rows on whose current result it failed
-        self.gates = 0  # upstream tables that must open or finish before it can open
+        self.blockers = 0  # upstream tables that must open or finish before it can open
         self.awaiting_open: list[NodeState] = []
         self.awaiting_end: list[NodeState] = []
         self.results = 0  # how many the ledger should hold, if no other run adds any
@@ -192,28 +192,30 @@ class NodeState:
 
     def waits_at(self, source: "NodeState") -> "NodeState":
         """A check reads a result as soon as it is made, and any other step once it has passed."""
-        return source if self.node.kind == "check" else source.outlet
+        return source if self.node.kind == "check" else source.barrier
 
     @property
-    def stopped_by(self) -> str:
+    def failed_check(self) -> str:
         """See `Gate`."""
         return ""
 
     @cached_property
     def collected_token(self) -> str:
-        return hashing.collected_token(self.keys.digest, self.sheet.tokens)
+        return hashing.collected_token(self.keys.digest, self.index.tokens)
 
-    def basis(self) -> str | None:
+    def shared_hash(self) -> str | None:
         """What all its keys have in common, once that is settled."""
         shared = [link.token(0) for link in self.links if not link.per_key]
         if None in shared:
             return None
         return hashing.digest("basis/2", self.definition, *filter(None, shared))
 
-    def stamps(self) -> list[Any]:
+    def input_hashes(self) -> list[Any]:
         """Each key's own inputs in one text, or None while one of them is unsettled."""
         columns = [
-            link.stamps() if link.positions is None else list(map(link.stamps().__getitem__, link.positions))
+            link.input_hashes()
+            if link.positions is None
+            else list(map(link.input_hashes().__getitem__, link.positions))
             for link in self.links
             if link.per_key
         ]
@@ -221,9 +223,9 @@ class NodeState:
             return columns[0]
         return list(map(_joined, zip(*columns, strict=True))) if columns else [""] * len(self.keys)
 
-    def stamp(self, index: int) -> str | None:
-        return _joined([link.stamps()[link.row(index)] for link in self.links if link.per_key])
+    def input_hash(self, index: int) -> str | None:
+        return _joined([link.input_hashes()[link.row(index)] for link in self.links if link.per_key])
 
 
-def _joined(stamps: Any) -> str | None:
-    return None if None in stamps else "\0".join(stamps)
+def _joined(input_hashes: Any) -> str | None:
+    return None if None in input_hashes else "\0".join(input_hashes)

@@ -27,54 +27,54 @@ class NodeStatus(Struct):
         return next(iter(self.reasons.values()), StaleReason(self.unknown))
 
     @property
-    def stopped_by(self) -> str:
+    def failed_check(self) -> str:
         """The check above it that has failed, if any."""
         return self.waits_for if self.unknown == CHECK_FAILED else ""
 
 
 def node_statuses(plan: Plan) -> dict[str, NodeStatus]:
     found = _each(plan)
-    if plan.scope.behind:
+    if plan.scope.not_cascaded:
         # What --no-cascade leaves behind is pending in the plan, yet will overlook the new results.
-        after = _each(make_plan(plan.scope, plan.known, Progress(as_if_refreshed=True)))
-        found |= {n: after[n] for n in plan.scope.behind if n in found and not found[n].unknown}
+        after = _each(make_plan(plan.scope, plan.cache, Progress(as_if_refreshed=True)))
+        found |= {n: after[n] for n in plan.scope.not_cascaded if n in found and not found[n].unknown}
     return found
 
 
 def _each(plan: Plan) -> dict[str, NodeStatus]:
     found: dict[str, NodeStatus] = {}
-    for node_id, table in plan.tables.items():
-        found[node_id] = _verdict(plan, table, found)
+    for node_id, state in plan.states.items():
+        found[node_id] = _verdict(plan, state, found)
     return found
 
 
-def _verdict(plan: Plan, table: NodeState, above: dict[str, NodeStatus]) -> NodeStatus:
-    node = table.node
-    if table.ended and node.is_cached:
-        return NodeStatus("cached", len(table.rows))
+def _verdict(plan: Plan, state: NodeState, above: dict[str, NodeStatus]) -> NodeStatus:
+    node = state.node
+    if state.ended and node.is_cached:
+        return NodeStatus("cached", len(state.rows))
     unsettled = [
         edge
-        for edge in table.edges
-        if edge.upstream in above and not table.waits_at(plan.tables[edge.upstream]).ended
+        for edge in state.edges
+        if edge.upstream in above and not state.waits_at(plan.states[edge.upstream]).ended
     ]
-    has_keys = table.has_keys
-    if not table.opened or any(step.state is State.BLOCKED for step in table.steps.values()):
+    has_keys = state.has_keys
+    if not state.opened or any(step.state is State.BLOCKED for step in state.steps.values()):
         for edge in unsettled:
             if (
-                check := table.waits_at(plan.tables[edge.upstream]).stopped_by
-                or above[edge.upstream].stopped_by
+                check := state.waits_at(plan.states[edge.upstream]).failed_check
+                or above[edge.upstream].failed_check
             ):
-                return _unknown(table, check, CHECK_FAILED)
+                return _unknown(state, check, CHECK_FAILED)
     if not node.is_cached and has_keys:
         return NodeStatus(
             "run",
-            len(table.rows),
-            len(table.rows),
-            dict.fromkeys(table.rows[:EXPLAINED_KEYS], StaleReason(node.kind)),
+            len(state.rows),
+            len(state.rows),
+            dict.fromkeys(state.rows[:EXPLAINED_KEYS], StaleReason(node.kind)),
         )
-    undecided = not table.opened or any(not step.run_hash for step in table.steps.values())
+    undecided = not state.opened or any(not step.run_hash for step in state.steps.values())
     for edge in unsettled if undecided and (node.id not in plan.scope.forced or not has_keys) else ():
-        source = plan.tables[edge.upstream].node
+        source = plan.states[edge.upstream].node
         by_value = (
             "sensor_output_unknown" if source.kind == "sensor" else "cutoff_pending" if source.cutoff else ""
         )
@@ -82,31 +82,31 @@ def _verdict(plan: Plan, table: NodeState, above: dict[str, NodeStatus]) -> Node
             "partitions_unknown" if edge.mode is Mode.SOURCE else by_value
         ):
             first = above[edge.upstream]
-            return _unknown(table, first.waits_for if first.unknown else edge.upstream, reason)
-    rows = table.steps if table.opened else table.rows
+            return _unknown(state, first.waits_for if first.unknown else edge.upstream, reason)
+    rows = state.steps if state.opened else state.rows
     decided = plan.reasons.get(node.id, {})
     waits_for = unsettled[0].upstream if unsettled else ""
     reasons = {
-        row: decided.get(row) or _pending(plan, table, row, waits_for) for row in islice(rows, EXPLAINED_KEYS)
+        row: decided.get(row) or _pending(plan, state, row, waits_for) for row in islice(rows, EXPLAINED_KEYS)
     }
-    action = "run" if len(rows) == len(table.rows) else "partial"
-    return NodeStatus(action, len(table.rows), len(rows), reasons, waits_for)
+    action = "run" if len(rows) == len(state.rows) else "partial"
+    return NodeStatus(action, len(state.rows), len(rows), reasons, waits_for)
 
 
-def _unknown(table: NodeState, waits_for: str, reason: str) -> NodeStatus:
-    total = len(table.rows) if table.has_keys else 1
-    return NodeStatus("unknown", total, len(table.steps) if table.opened else total, {}, waits_for, reason)
+def _unknown(state: NodeState, waits_for: str, reason: str) -> NodeStatus:
+    total = len(state.rows) if state.has_keys else 1
+    return NodeStatus("unknown", total, len(state.steps) if state.opened else total, {}, waits_for, reason)
 
 
-def _pending(plan: Plan, table: NodeState, row: int, waits_for: str) -> StaleReason:
-    if table.node.id in plan.scope.forced:
-        return StaleReason(plan.scope.forced[table.node.id][0])
-    candidates = plan.known.candidates(table.node.id, table.keys.label(row))
+def _pending(plan: Plan, state: NodeState, row: int, waits_for: str) -> StaleReason:
+    if state.node.id in plan.scope.forced:
+        return StaleReason(plan.scope.forced[state.node.id][0])
+    candidates = plan.cache.candidates(state.node.id, state.keys.label(row))
     if not candidates:
         return StaleReason("not_materialized")
-    if candidates[0][1] in plan.progress.lost and plan.known.evicted(candidates[0][1]):
+    if candidates[0][1] in plan.progress.lost and plan.cache.evicted(candidates[0][1]):
         return StaleReason("evicted")  # it was a hit until its file was looked for
-    changed = differences(plan.known, table, plan.known.record(candidates[0][1]), row)
+    changed = differences(plan.cache, state, plan.cache.record(candidates[0][1]), row)
     return StaleReason(
         "not_materialized", tuple(dict.fromkeys((*changed, *([f"input {waits_for}"] if waits_for else ()))))
     )

@@ -55,7 +55,7 @@ def signature(status: os.stat_result) -> str:
 
 
 def reads_id(reads: Reads) -> str:
-    return digest("reads/1", reads.earlier, *[part for item in reads.items for part in item])
+    return digest("reads/1", reads.parent, *[part for item in reads.items for part in item])
 
 
 def folder_state(name: str, entries: list[str] | None) -> State:

@@ -1,7 +1,7 @@
 """A partitioned node's results as columns, so that a tick finds its changed keys by comparing lists.
 
-Row `i` says: under the sheet's `basis` (the code and the inputs that all keys share), and with
-these per-key inputs (`stamps[i]`), key `i` had this result. Every row is a complete fact, checked
+Row `i` says: under the sheet's `shared_hash` (the code and the inputs that all keys share), and with
+these per-key inputs (`input_hashes[i]`), key `i` had this result. Every row is a complete fact, checked
 against the inputs as they are now, so no sequence of added, removed or reverted keys can leave one
 wrongly standing. A sheet is only a shortcut past the records: without it, each key is looked up.
 """
@@ -16,13 +16,13 @@ from barca.planner.keys import Keys
 PAGE = 512
 """Rows per stored page. Only pages with a changed row are written again."""
 BLANK = 0
-"""The stamp of a row that says nothing. It equals no real stamp, and not `None` for "not known yet"."""
+"""The input hash of an empty row. It equals no real hash, and not `None` for "not known yet"."""
 Page = tuple[list[Any], list[Any], list[int], list[str]]
 
 
 class PartitionIndex:
     def __init__(self, size: int) -> None:
-        self.stamps: list[Any] = [BLANK] * size
+        self.input_hashes: list[Any] = [BLANK] * size
         self.tokens: list[Any] = [None] * size
         self.ids: list[int] = [0] * size
         self.reads: list[str] = [""] * size
@@ -32,8 +32,8 @@ class PartitionIndex:
     @classmethod
     def from_pages(cls, pages: Iterable[Page]) -> "PartitionIndex":
         sheet = cls(0)
-        for stamps, tokens, ids, reads in pages:
-            sheet.stamps += stamps
+        for input_hashes, tokens, ids, reads in pages:
+            sheet.input_hashes += input_hashes
             sheet.tokens += tokens
             sheet.ids += ids
             sheet.reads += reads
@@ -41,7 +41,7 @@ class PartitionIndex:
 
     def page(self, number: int) -> Page:
         rows = rows_of(number)
-        return self.stamps[rows], self.tokens[rows], self.ids[rows], self.reads[rows]
+        return self.input_hashes[rows], self.tokens[rows], self.ids[rows], self.reads[rows]
 
     def rearranged(self, old_keys: list[str], keys: Keys) -> "PartitionIndex":
         """The same rows in the order of `keys`. `old_keys` are the `identities` of the present order."""
@@ -49,7 +49,7 @@ class PartitionIndex:
         missing = len(old_keys)
         places = [where.get(identity, missing) for identity in identities(keys.values)]
         blank = PartitionIndex(1).page(0)
-        columns: Any = (self.stamps, self.tokens, self.ids, self.reads)
+        columns: Any = (self.input_hashes, self.tokens, self.ids, self.reads)
         moved: Any = [list(map((c + b).__getitem__, places)) for c, b in zip(columns, blank, strict=True)]
         sheet = PartitionIndex.from_pages([moved])
         sheet.version, unmoved = self.version, list(range(missing))
@@ -60,18 +60,22 @@ class PartitionIndex:
         }
         return sheet
 
-    def put(self, index: int, stamp: object, token: str | None, record_id: int, reads: str) -> None:
-        self.stamps[index], self.tokens[index], self.ids[index], self.reads[index] = (
-            stamp,
+    def put(self, index: int, input_hash: object, token: str | None, record_id: int, reads: str) -> None:
+        self.input_hashes[index], self.tokens[index], self.ids[index], self.reads[index] = (
+            input_hash,
             token,
             record_id,
             reads,
         )
         self.dirty.add(index // PAGE)
 
-    def stale(self, stamps: list[Any], holds: Callable[[str], bool], lost: set[int]) -> list[int]:
-        """The rows that do not stand, given each key's stamp now, its reads and the lost records."""
-        rows = set() if stamps == self.stamps else set(compress(count(), map(ne, stamps, self.stamps)))
+    def stale(self, input_hashes: list[Any], holds: Callable[[str], bool], lost: set[int]) -> list[int]:
+        """The rows that do not stand, given each key's input_hash now, its reads and the lost records."""
+        rows = (
+            set()
+            if input_hashes == self.input_hashes
+            else set(compress(count(), map(ne, input_hashes, self.input_hashes)))
+        )
         if broken := {reads for reads in set(self.reads) if reads and not holds(reads)}:
             rows.update(compress(count(), map(broken.__contains__, self.reads)))
         if lost:

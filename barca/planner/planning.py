@@ -18,9 +18,9 @@ from barca.planner.scope import Scope
 Row = tuple[NodeState, int]
 
 
-def make_plan(scope: Scope, known: CacheReader, progress: Progress) -> Plan:
+def make_plan(scope: Scope, cache: CacheReader, progress: Progress) -> Plan:
     while True:
-        plan = Plan(scope, known, progress)
+        plan = Plan(scope, cache, progress)
         if is_sound(plan):
             return plan
 
@@ -28,7 +28,7 @@ def make_plan(scope: Scope, known: CacheReader, progress: Progress) -> Plan:
 def is_sound(plan: Plan) -> bool:
     """Whether a plan in which no step has started can go ahead. If not, another has to be made."""
     if not plan.progress.executed:
-        plan.opener.check_selection()
+        plan.expander.check_selection()
     return not find_lost(plan, [*output_rows(plan), *_inputs_of_due_steps(plan)]) and not plan.outdated
 
 
@@ -36,34 +36,34 @@ def output_rows(plan: Plan) -> list[Row]:
     """The results that the command hands to the user."""
     rows: list[Row] = []
     for node_id in plan.scope.outputs:
-        table = plan.tables[node_id]
-        if not table.opened or table.node.kind == "task":
+        state = plan.states[node_id]
+        if not state.opened or state.node.kind == "task":
             continue
-        thinned = node_id in plan.progress.thinned or plan.known.thinned(node_id)
-        if _is_read(plan, table) or thinned or _seems_wiped(plan, table):
-            rows += [(table, index) for index in table.rows]
+        thinned = node_id in plan.progress.partly_evicted or plan.cache.partly_evicted(node_id)
+        if _is_read(plan, state) or thinned or _seems_wiped(plan, state):
+            rows += [(state, index) for index in state.rows]
     return rows
 
 
-def is_listed(table: NodeState) -> bool:
-    return table.selected is not None or len(table.keys) <= LISTED_KEYS
+def is_listed(state: NodeState) -> bool:
+    return state.selected is not None or len(state.keys) <= LISTED_KEYS
 
 
-def _is_read(plan: Plan, table: NodeState) -> bool:
-    return plan.scope.request.loads or is_listed(table)
+def _is_read(plan: Plan, state: NodeState) -> bool:
+    return plan.scope.request.loads or is_listed(state)
 
 
-def _seems_wiped(plan: Plan, table: NodeState) -> bool:
+def _seems_wiped(plan: Plan, state: NodeState) -> bool:
     """A tick cannot afford to check every key, but two are enough to notice an emptied folder."""
-    known, ids = plan.known, table.sheet.ids
+    cache, ids = plan.cache, state.index.ids
     samples = {next(filter(None, ids), 0), next(filter(None, reversed(ids)), 0)} - {0}
-    found = [known.record(record_id).artifact for record_id in samples]
-    return not all(known.stored(artifact) or known.intact(artifact) for artifact in found)
+    found = [cache.record(record_id).artifact for record_id in samples]
+    return not all(cache.stored(artifact) or cache.intact(artifact) for artifact in found)
 
 
-def input_rows(table: NodeState, indexes: Iterable[int]) -> list[Row]:
+def input_rows(state: NodeState, indexes: Iterable[int]) -> list[Row]:
     rows: list[Row] = []
-    for link in table.links:
+    for link in state.links:
         if link.source.results and link.edge.loaded:
             for index in indexes:
                 rows += [(link.source, row) for row in link.rows_read(index)]
@@ -72,12 +72,12 @@ def input_rows(table: NodeState, indexes: Iterable[int]) -> list[Row]:
     return rows
 
 
-def is_run_here(plan: Plan, table: NodeState) -> bool:
+def is_run_here(plan: Plan, state: NodeState) -> bool:
     """Whether it is a task whose results are this run's own, and not served from an earlier one."""
-    served = table.node.id in plan.scope.pinned or (
-        table.reusable and not plan.progress.has_run(table.node.id)
+    served = state.node.id in plan.scope.pinned or (
+        state.reusable and not plan.progress.has_run(state.node.id)
     )
-    return table.node.kind == "task" and not served
+    return state.node.kind == "task" and not served
 
 
 def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
@@ -85,45 +85,45 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
 
     A task is never repeated for its result. If that is gone, its reader fails.
     """
-    known, lost, checked = plan.known, plan.progress.lost, set()
+    cache, lost, checked = plan.cache, plan.progress.lost, set()
     before = len(lost)
-    if damaged and known.suspect(damaged):
+    if damaged and cache.suspect(damaged):
         return False
     while rows:
         absent: list[tuple[NodeState, int, Artifact]] = []
-        for table, index in rows:
-            record_id = table.sheet.ids[index]
-            if record_id and record_id not in checked and not is_run_here(plan, table):
+        for state, index in rows:
+            record_id = state.index.ids[index]
+            if record_id and record_id not in checked and not is_run_here(plan, state):
                 checked.add(record_id)
-                artifact = (table.record or known.record(record_id)).artifact
-                if artifact.path == damaged or not known.intact(artifact):
-                    absent.append((table, index, artifact))
+                artifact = (state.record or cache.record(record_id)).artifact
+                if artifact.path == damaged or not cache.intact(artifact):
+                    absent.append((state, index, artifact))
         if not absent:
             break
         needs, rows = _needs(plan), []
-        recovered = known.recover([(artifact, needs[table]) for table, _, artifact in absent])
-        for table, index, artifact in absent:
+        recovered = cache.recover([(artifact, needs[state]) for state, _, artifact in absent])
+        for state, index, artifact in absent:
             if artifact.path not in recovered:
-                lost.add(table.sheet.ids[index])
-                rows += input_rows(table, [index])
+                lost.add(state.index.ids[index])
+                rows += input_rows(state, [index])
     return len(lost) > before
 
 
 def _needs(plan: Plan) -> dict[NodeState, Need]:
     """The inputs of a step that has only just been found lost are left to the next plan."""
-    needs = dict.fromkeys(plan.tables.values(), Need.NOTHING)
-    for link in (link for table in needs if table.steps for link in table.links if link.edge.loaded):
+    needs = dict.fromkeys(plan.states.values(), Need.NOTHING)
+    for link in (link for state in needs if state.steps for link in state.links if link.edge.loaded):
         lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.INPUT
         needs[link.source] = Need.RANGES if lazy else Need.INPUT
-    outputs = (plan.tables[node] for node in plan.scope.outputs)
-    return needs | {table: Need.WHOLE for table in outputs if table.opened and _is_read(plan, table)}
+    outputs = (plan.states[node] for node in plan.scope.outputs)
+    return needs | {state: Need.WHOLE for state in outputs if state.opened and _is_read(plan, state)}
 
 
 def _inputs_of_due_steps(plan: Plan) -> list[Row]:
     rows: list[Row] = []
-    for table in plan.tables.values():
-        if table.steps and any(link.source.results for link in table.links):
+    for state in plan.states.values():
+        if state.steps and any(link.source.results for link in state.links):
             rows += input_rows(
-                table, [index for index, step in table.steps.items() if step.state is State.DUE]
+                state, [index for index, step in state.steps.items() if step.state is State.DUE]
             )
     return rows

@@ -10,10 +10,10 @@ LISTED_KEYS = 1000
 class Tally:
     """The steps of one node that ran."""
 
-    __slots__ = ("attempts", "bytes_changed", "elapsed", "failures", "made", "records")
+    __slots__ = ("attempts", "bytes_changed", "elapsed", "failures", "records", "successes")
 
     def __init__(self) -> None:
-        self.made = 0
+        self.successes = 0
         self.failures = 0
         self.records: list[Record] = []  # the first successes
         self.elapsed = 0.0
@@ -35,7 +35,7 @@ class Progress:
             str, dict[int, StaleReason]
         ] = {}  # by node and row, from the plan that first ran it
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
-        self.thinned: set[str] = set()  # nodes with a key that has gone back to an evicted result
+        self.partly_evicted: set[str] = set()  # nodes with a key that has gone back to an evicted result
 
     def has_run(self, node: str) -> bool:
         return node in self.tallies
@@ -59,6 +59,6 @@ class Progress:
             tally.failures += 1
             (self.failed if blocking else self.tolerated)[record.node, record.key] = record
         else:
-            tally.made += 1
-            if tally.made <= LISTED_KEYS:
+            tally.successes += 1
+            if tally.successes <= LISTED_KEYS:
                 tally.records.append(record)

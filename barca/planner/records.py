@@ -35,10 +35,10 @@ class Failure(Struct, frozen=True, array_like=True):
 
 
 class Reads(Struct, frozen=True, array_like=True):
-    """Things that code was seen to read, as (kind, name, fingerprint), on top of those of `earlier`."""
+    """Things that code was seen to read, as (kind, name, fingerprint), on top of those of `parent`."""
 
     items: tuple[tuple[str, str, str], ...]
-    earlier: str = ""
+    parent: str = ""
 
 
 class Outcome(Struct, array_like=True, gc=False):

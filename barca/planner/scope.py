@@ -55,7 +55,7 @@ class Scope:
         if self.targets and request.command in ("get", "run"):
             self._refuse_unpinned([nodes[n] for n in self.order if n in manual - self.pinned])
         self.forced: dict[str, tuple[str, str]] = {}  # node -> reason, and the node it cascaded from
-        self.behind: dict[str, str] = {}  # served from cache although this refreshed node is above it
+        self.not_cascaded: dict[str, str] = {}  # served from cache although this refreshed node is above it
         self._force()
         self.narrowed = {
             n for n in self.order if not nodes[n].dimensions.keys().isdisjoint(request.selection)
@@ -115,13 +115,13 @@ class Scope:
                 for edge in self.graph.edges[node]
                 if not nodes[edge.upstream].cutoff or not request.cascade
             ]
-            origins = [self.forced[n][1] if n in self.forced else self.behind.get(n) for n in above]
+            origins = [self.forced[n][1] if n in self.forced else self.not_cascaded.get(n) for n in above]
             origin = next(filter(None, origins), None)
             if origin and node not in self.pinned:
                 if request.cascade:
                     self.forced[node] = ("refresh_cascade", origin)
                 elif nodes[node].kind != "check":  # a new result is always checked
-                    self.behind[node] = origin
+                    self.not_cascaded[node] = origin
 
     def _skipped_by_selection(self) -> set[str]:
         """A fan-in over some of the keys would be another result, so it and all below it are left out."""

@@ -46,26 +46,26 @@ def covered_by_default(read: Iterable[tuple[str, str, str]]) -> set[str]:
     }
 
 
-def cover_of(table: "NodeState", fingerprints: observed.Fingerprints) -> Cover:
+def cover_of(state: "NodeState", fingerprints: observed.Fingerprints) -> Cover:
     """What the sensors above a node cover, as far as they have been run."""
-    if not table.sensors:
+    if not state.sensors:
         return NOTHING
-    if table.cover is None:
+    if state.cover is None:
         root, home = fingerprints.root, fingerprints.home
-        patterns = (each for sensor in table.sensors for each in sensor.node.covers or ())
+        patterns = (each for sensor in state.sensors for each in sensor.node.covers or ())
         cover = Cover(
-            frozenset().union(*[each.sensed for each in _sensors_of_keys(table) if each.node.covers is None]),
+            frozenset().union(*[each.sensed for each in _sensors_of_keys(state) if each.node.covers is None]),
             tuple(sorted({_as_evidence_names_it(pattern, root, home) for pattern in patterns})),
         )
-        if not table.links:  # it has not been opened yet
+        if not state.links:  # it has not been opened yet
             return cover
-        table.cover = cover
-    return table.cover
+        state.cover = cover
+    return state.cover
 
 
-def _sensors_of_keys(table: "NodeState") -> Iterator["NodeState"]:
+def _sensors_of_keys(state: "NodeState") -> Iterator["NodeState"]:
     """The sensors whose version of a key reaches this node's step for that key."""
-    for link in table.links:
+    for link in state.links:
         if link.listing and link.source.node.kind == "sensor":
             yield link.source
         elif link.edge.mode is Mode.SAME_KEY and not link.source.node.by_value:

@@ -72,7 +72,7 @@ def resume(ledger: Ledger, graph: Graph, ticket: RunAttempt) -> Progress:
             progress.note(record, made_by.blocking)
     for node, steps in () if ticket.drained or run.status == "failed" else run.tasks_begun.items():
         tally = progress.tallies.get(node)
-        ended = tally.made + tally.failures if tally else 0
+        ended = tally.successes + tally.failures if tally else 0
         if node in graph.nodes and ended < steps and graph.nodes[node].retries < ticket.attempt:
             raise InfraError(
                 f"the server or its engine was killed while the task '{node}' ran, so it may have had "

@@ -12,7 +12,7 @@ class Observer:
     def planned(self, plan: Plan) -> None:
         """Steps are about to run."""
 
-    def recorded(self, table: NodeState, record: Record) -> None:
+    def recorded(self, state: NodeState, record: Record) -> None:
         """A step succeeded, or failed for good."""
 
     def printed(self, step: str, stream: str, lines: list[str]) -> None:

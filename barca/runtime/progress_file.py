@@ -59,7 +59,7 @@ class ProgressFile:
     def _progress(self, plan: Plan, running: list[str]) -> dict[str, Any]:
         now, run = time.time(), self._run
         self._since = {step: self._since.get(step, now) for step in running}
-        busy = Counter(step if step in plan.tables else split_step_id(step)[0] for step in running)
+        busy = Counter(step if step in plan.states else split_step_id(step)[0] for step in running)
         return {
             "run_id": run.run_id,
             "command": run.command,
@@ -74,17 +74,17 @@ def _nodes(plan: Plan, busy: Counter[str]) -> dict[str, dict[str, int]]:
     """Those that were not cached from the start."""
     found: dict[str, dict[str, int]] = {}
     stopped = set()
-    for node, table in plan.tables.items():
+    for node, state in plan.states.items():
         tally = plan.progress.tallies.get(node)
-        if tally or not table.ended:
+        if tally or not state.ended:
             failed = tally.failures if tally else 0
-            blocked = any(edge.upstream in stopped for edge in table.edges)
-            check_failed = bool(table.outlet.stopped_by)
+            blocked = any(edge.upstream in stopped for edge in state.edges)
+            check_failed = bool(state.barrier.failed_check)
             if failed or blocked or check_failed:
                 stopped.add(node)
             found[node] = {
-                "total": len(table.rows),
-                "done": len(table.rows) - len(table.steps) if table.opened else 0,
+                "total": len(state.rows),
+                "done": len(state.rows) - len(state.steps) if state.opened else 0,
                 "failed": failed,
                 "running": busy[node],
                 "started": bool(tally),

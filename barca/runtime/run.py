@@ -134,17 +134,17 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
         run.error = record.outcome.failure.error if record.outcome.failure else None
     run.steps_executed, run.attempts = progress.executed, progress.attempts
     run.steps_total = total_steps(plan)
-    settled = sum(len(table.rows) - len(table.steps) for table in plan.tables.values() if table.opened)
+    settled = sum(len(state.rows) - len(state.steps) for state in plan.states.values() if state.opened)
     run.steps_cached = max(0, settled - progress.executed + len(progress.failed) + len(progress.tolerated))
     run.finished = time.time()
     size_limit.note_ended(project, plan, run)
-    project.cache.commit(list(plan.sheets()) if whole else None)
+    project.cache.commit(list(plan.indexes_to_save()) if whole else None)
     prune(project.cache.ledger, project.settings.retention, progress.executed)
     timing.mark("commit")
 
 
 def total_steps(plan: Plan) -> int:
-    return sum(len(table.rows) for table in plan.tables.values())
+    return sum(len(state.rows) for state in plan.states.values())
 
 
 def disconnect_remote() -> None:

@@ -73,7 +73,7 @@ class Sinks:
         self._waited: dict[str, float] = {}  # for other writers, by the sink's path
         self._mirrors: dict[str, list[Mirror]] = {}
         refreshes = bool(plan.scope.forced)
-        for node in (table.node for table in plan.tables.values() if table.node.sinks):
+        for node in (state.node for state in plan.states.values() if state.node.sinks):
             code = project.graph.wirings[node.id].identity.code
             for sink in sinks_in(settings.env, node):
                 pause, location = partial(self._pause, sink.path), locate(sink, self._root, settings.environ)
@@ -89,10 +89,10 @@ class Sinks:
     def preview(self, plan: Plan, report: Document) -> Document:
         """Add to a dry run's report the keys that sinks would lose, where the keys are known."""
         for mirror in self._all_mirrors():
-            table = plan.tables[mirror.node.id]
-            if table.has_keys and table.selected is None and not mirror.fault:
+            state = plan.states[mirror.node.id]
+            if state.has_keys and state.selected is None and not mirror.fault:
                 try:
-                    removal = mirror.removal(table.keys)
+                    removal = mirror.removal(state.keys)
                 except Exception as error:
                     mirror.fault = describe(error)
                 else:
@@ -120,7 +120,7 @@ class Sinks:
                 self._work()
                 self._answer(plan)
             if not is_sound(plan):
-                plan = make_plan(plan.scope, plan.known, plan.progress)
+                plan = make_plan(plan.scope, plan.cache, plan.progress)
         timing.mark("sinks")
         return plan
 
@@ -156,34 +156,34 @@ class Sinks:
         others = filter(None, map(ledger.run, ledger.running()))
         outlasted = any(run.status == "running" and run.started < self._started for run in others)
         for node, mirrors in self._mirrors.items():
-            table = plan.tables[node].outlet
-            for mirror in mirrors if table.opened and not cancelled else ():
+            state = plan.states[node].barrier
+            for mirror in mirrors if state.opened and not cancelled else ():
                 if not mirror.fault and (outlasted or mirror.manifest.wrote_marker or mirror.has_changed()):
-                    self._assert_results(plan, table, mirror)
+                    self._assert_results(plan, state, mirror)
         for mirror in self._all_mirrors():
             self._tell_changes(mirror)
 
-    def _assert_results(self, plan: Plan, table: NodeState, mirror: Mirror) -> None:
+    def _assert_results(self, plan: Plan, state: NodeState, mirror: Mirror) -> None:
         """Keep earlier runs off what this one found current, and undo what they wrote there meanwhile."""
-        assert table.sunk is not None
-        rows, copies = [row for row in table.rows if row not in table.steps], []
+        assert state.in_sinks is not None
+        rows, copies = [row for row in state.rows if row not in state.steps], []
         with self._staged():
             try:
-                mirror.confirm(None if len(rows) == len(table.keys) else rows)
+                mirror.confirm(None if len(rows) == len(state.keys) else rows)
             except Exception as error:
                 mirror.fault = describe(error)
             if disturbed := mirror.manifest.disturbed:
-                self._survey(table, mirror)
+                self._survey(state, mirror)
             if disturbed and not mirror.fault:
-                behind = (row for row in rows if mirror.held[row] != table.sunk[row])
-                copies = [_Copy(Step(table, row), plan.known.record(table.sunk[row])) for row in behind]
-                self._write(table, mirror, copies)
+                behind = (row for row in rows if mirror.held[row] != state.in_sinks[row])
+                copies = [_Copy(Step(state, row), plan.cache.record(state.in_sinks[row])) for row in behind]
+                self._write(state, mirror, copies)
         for copy in (copy for copy in copies if copy.errors):
             plan.progress.note_fault(
                 structs.replace(copy.record, outcome=Outcome(failure=_failure(copy.errors)))
             )
         if mirror.fault and not copies:
-            plan.fail(table, "", _failure({mirror: mirror.fault}))
+            plan.fail(state, "", _failure({mirror: mirror.fault}))
 
     def _tell_changes(self, mirror: Mirror) -> None:
         if mirror.removed:
@@ -222,27 +222,27 @@ class Sinks:
         time.sleep(_WAIT_SECONDS)
 
     def _take(self, plan: Plan) -> None:
-        self._tables, plan.to_survey = plan.to_survey, []
+        self._tables, plan.sinks_to_inspect = plan.sinks_to_inspect, []
         self._copies = {}
-        for step, record in plan.to_sink:
-            self._copies.setdefault(step.table, []).append(_Copy(step, record))
-        plan.to_sink.clear()
+        for step, record in plan.sinks_to_write:
+            self._copies.setdefault(step.node_state, []).append(_Copy(step, record))
+        plan.sinks_to_write.clear()
 
     def _answer(self, plan: Plan) -> None:
-        plan.known.evidence.forget()  # a step below may read a sink's file
-        for table in self._tables:
-            mirrors = self._mirrors[table.node.id]
+        plan.cache.changes.forget()  # a step below may read a sink's file
+        for state in self._tables:
+            mirrors = self._mirrors[state.node.id]
             faults = {mirror: mirror.fault for mirror in mirrors if mirror.fault}
-            first, *others = [[0] * len(table.keys)] if faults else [mirror.held for mirror in mirrors]
+            first, *others = [[0] * len(state.keys)] if faults else [mirror.held for mirror in mirrors]
             for held in others:
                 first = [one if one == other else 0 for one, other in zip(first, held, strict=True)]
             # With keys, each of them fails in its turn, once the other sinks have it.
-            plan.surveyed(table, first[:], _failure(faults) if faults and not table.rows else None)
+            plan.sinks_inspected(state, first[:], _failure(faults) if faults and not state.rows else None)
         for copy in (copy for copies in self._copies.values() for copy in copies):
             if copy.lost:
-                plan.lost_before_sunk(copy.step, copy.record)
+                plan.lost_before_sinks(copy.step, copy.record)
             else:
-                plan.sunk(copy.step, copy.record, _failure(copy.errors) if copy.errors else None)
+                plan.sinks_written(copy.step, copy.record, _failure(copy.errors) if copy.errors else None)
 
     def _work_apart(self, wake: Callable[[], None]) -> None:
         try:
@@ -254,14 +254,14 @@ class Sinks:
             wake()
 
     def _work(self) -> None:
-        stages = self._copies or any(sink.is_dataset for table in self._tables for sink in table.node.sinks)
+        stages = self._copies or any(sink.is_dataset for state in self._tables for sink in state.node.sinks)
         with self._staged() if stages else nullcontext():
-            for table in self._tables:
-                for mirror in self._mirrors[table.node.id]:
-                    self._survey(table, mirror)
-            for table, copies in self._copies.items():
-                for mirror in self._mirrors[table.node.id]:
-                    self._write(table, mirror, copies)
+            for state in self._tables:
+                for mirror in self._mirrors[state.node.id]:
+                    self._survey(state, mirror)
+            for state, copies in self._copies.items():
+                for mirror in self._mirrors[state.node.id]:
+                    self._write(state, mirror, copies)
 
     @contextmanager
     def _staged(self) -> Iterator[None]:
@@ -273,14 +273,14 @@ class Sinks:
             with suppress(OSError):
                 os.rmdir(os.path.dirname(self._staging))
 
-    def _survey(self, table: NodeState, mirror: Mirror) -> None:
+    def _survey(self, state: NodeState, mirror: Mirror) -> None:
         try:
             if not mirror.fault:
-                mirror.survey(table.keys, prune=table.selected is None, guarded=self._is_guarded(mirror))
+                mirror.survey(state.keys, prune=state.selected is None, guarded=self._is_guarded(mirror))
         except Exception as error:  # each filesystem has its own family of errors
             mirror.fault = describe(error)
 
-    def _write(self, table: NodeState, mirror: Mirror, copies: list[_Copy]) -> None:
+    def _write(self, state: NodeState, mirror: Mirror, copies: list[_Copy]) -> None:
         """Give the sink these results, in its turn. What goes wrong is put down to the copies."""
         behind = copies
         try:
@@ -290,7 +290,7 @@ class Sinks:
                         with mirror.changing():
                             # Another machine may have written while this one waited.
                             behind = self._behind(mirror, behind) if mirror.manifest.disturbed else behind
-                            self._replace(table, mirror, behind)
+                            self._replace(state, mirror, behind)
                 return
         except Exception as error:
             mirror.fault = describe(error)
@@ -301,13 +301,13 @@ class Sinks:
         behind: list[_Copy] = []
 
         def compare(copy: _Copy) -> None:
-            if not mirror.keep(copy.step.index, copy.record):
+            if not mirror.keep(copy.step.row, copy.record):
                 behind.append(copy)
 
         self._each(mirror, compare, copies)
         return behind
 
-    def _replace(self, table: NodeState, mirror: Mirror, behind: list[_Copy]) -> None:
+    def _replace(self, state: NodeState, mirror: Mirror, behind: list[_Copy]) -> None:
         project, settings = self._project, self._project.settings
         pickles: dict[_Copy, Order] = {}
 
@@ -316,7 +316,7 @@ class Sinks:
 
         def write(copy: _Copy) -> None:
             staging = f"{self._staging}/{id(mirror)}-{copy.record.id}"
-            order = Order(mirror.sink, table.keys.dimensions, copy.record.artifact, staging)
+            order = Order(mirror.sink, state.keys.dimensions, copy.record.artifact, staging)
             try:
                 self._publish(mirror, copy, render(settings.root, order))
             except NotPlain:
@@ -339,7 +339,7 @@ class Sinks:
                 elif not (self._cancelled or copy.lost):
                     work(copy)
             except Damaged:
-                copy.lost = copy.step.table.node.kind != "task"  # which must not be repeated
+                copy.lost = copy.step.node_state.node.kind != "task"  # which must not be repeated
                 copy.errors[mirror] = f"the {mirror.node.kind}'s result is missing or damaged"
             except BarcaError as error:
                 copy.errors[mirror] = mirror.fault = describe(error)
@@ -363,7 +363,7 @@ class Sinks:
     def _publish(self, mirror: Mirror, copy: _Copy, staged: list[Staged] | str) -> None:
         if isinstance(staged, str):
             raise ValueFault(staged)
-        mirror.write(copy.step.index, copy.record, staged)
+        mirror.write(copy.step.row, copy.record, staged)
         if len(staged) > _MANY_FILES:
             advice = "Use coarser partition_by= columns, or a larger rows_per_file="
             made = f"{copy.step.id} made {len(staged):,} files, which are slow to read"

@@ -20,18 +20,18 @@ _KEYS_NOTED_SINGLY = 256
 def note_begun(project: Project, plan: Plan, run: Run) -> None:
     if not project.cache.ledger.exists:
         meter.start(project.settings.root, project.settings.state_folder)
-    manual = (node for node, table in plan.tables.items() if table.node.freshness == "manual")
-    project.cache.usage.note_begun(run, list(plan.tables), manual)
+    manual = (node for node, state in plan.states.items() if state.node.freshness == "manual")
+    project.cache.usage.note_begun(run, list(plan.states), manual)
 
 
 def note_ended(project: Project, plan: Plan, run: Run) -> None:
     usage = project.cache.usage
-    outputs = [plan.tables[node] for node in plan.scope.outputs]
+    outputs = [plan.states[node] for node in plan.scope.outputs]
     read = {*outputs, *sources_of_keys(plan)}
     for node in plan.progress.tallies:
-        read.update(link.source for link in plan.tables[node].links if link.edge.loaded)
-    usage.note_read(name for table in read for name in _names(table))
-    usage.note_evicted((), plan.progress.thinned)
+        read.update(link.source for link in plan.states[node].links if link.edge.loaded)
+    usage.note_read(name for state in read for name in _names(state))
+    usage.note_evicted((), plan.progress.partly_evicted)
     whole = (t.node.id for t in outputs if t.node.dimensions and t.selected is None and t.ended)
     usage.note_whole(whole if run.status == "success" and plan.scope.request.executes else ())
 
@@ -59,14 +59,14 @@ def keep_under_limit(project: Project, plan: Plan, run: Run, observer: Observer)
 
 def sources_of_keys(plan: Plan) -> Iterator[NodeState]:
     """They are read by every plan, also when no step runs."""
-    for table in plan.tables.values():
-        for edge in table.edges if table.node.dimensions else ():
-            if edge.mode is Mode.SOURCE and edge.upstream in plan.tables:
-                yield plan.tables[edge.upstream]
+    for state in plan.states.values():
+        for edge in state.edges if state.node.dimensions else ():
+            if edge.mode is Mode.SOURCE and edge.upstream in plan.states:
+                yield plan.states[edge.upstream]
 
 
-def _names(table: NodeState) -> list[tuple[str, str]]:
+def _names(state: NodeState) -> list[tuple[str, str]]:
     """A node is noted as a whole, so that a tick writes nothing per key, unless a few keys were asked for."""
-    if table.selected is None or len(table.selected) > _KEYS_NOTED_SINGLY:
-        return [(table.node.id, "")]
-    return [(table.node.id, table.keys.label(row)) for row in table.selected]
+    if state.selected is None or len(state.selected) > _KEYS_NOTED_SINGLY:
+        return [(state.node.id, "")]
+    return [(state.node.id, state.keys.label(row)) for row in state.selected]

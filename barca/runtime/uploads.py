@@ -127,13 +127,13 @@ def mark_unsynced(project: Project, plan: Plan, nodes: list[Document]) -> None:
     assert store
     waiting = {upload.node for upload in backlog.uploads.values()}
     for node in nodes:
-        table = plan.tables[node["id"]]
+        state = plan.states[node["id"]]
         if node["cache"]["state"] != "cached":
             continue
-        if table.node.dimensions:
-            here, there = True, table.node.id not in waiting
+        if state.node.dimensions:
+            here, there = True, state.node.id not in waiting
         else:
-            artifact = (record := plan.known.record(table.sheet.ids[0])).artifact
+            artifact = (record := plan.cache.record(state.index.ids[0])).artifact
             here, there = store.is_here(artifact), store.holds(artifact)
             if record.is_foreign and there:  # the store is where a teammate's result belongs
                 continue
@@ -155,11 +155,11 @@ def add_links(project: Project, plan: Plan, pointers: list[Document], seconds: i
 
     named: dict[str, tuple[Artifact, str]] = {}
     for node in plan.scope.outputs:
-        table, tally = plan.tables[node], plan.progress.tallies.get(node)
-        listed = table.rows if table.opened and is_listed(table) else ()
-        records = [plan.known.record(table.sheet.ids[row]) for row in listed if row not in table.steps]
+        state, tally = plan.states[node], plan.progress.tallies.get(node)
+        listed = state.rows if state.opened and is_listed(state) else ()
+        records = [plan.cache.record(state.index.ids[row]) for row in listed if row not in state.steps]
         for record in (*records, *(tally.records if tally else ())):
-            named[record.artifact.path] = record.artifact, f"{table.node.name}_{record.key}".rstrip("_")
+            named[record.artifact.path] = record.artifact, f"{state.node.name}_{record.key}".rstrip("_")
 
     def sign(pointer: Document) -> None:
         expiry = zulu(time.time() + seconds)

@@ -16,7 +16,7 @@ from barca.planner.records import Artifact, Record
 from barca.store import artifacts, values
 from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
-from barca.store.ledger.partition_indexes import drop_sheet, load_sheet, save_sheet
+from barca.store.ledger.partition_indexes import drop_index, load_index, save_index
 from barca.store.safe_pickle import NotPlain, loads_plain
 
 if TYPE_CHECKING:
@@ -43,12 +43,12 @@ class Cache:
         self._replica: Replica | None = None
         self._overruled: set[str] = set()  # checks that, since the last commit, failed where they had passed
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
-        self.evidence = ChangeDetector(self.fingerprints, ledger.reads, ledger.written_files)
+        self.changes = ChangeDetector(self.fingerprints, ledger.reads, ledger.written_files)
         self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
         self.reads, self.definition, self.failures = ledger.reads, ledger.definition, ledger.failures
         self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
         self.usage = Usage(ledger)
-        self.evicted, self.thinned = self.usage.evicted, self.usage.thinned
+        self.evicted, self.partly_evicted = self.usage.evicted, self.usage.partly_evicted
         if ledger.exists:
             ledger.locks.enter()
 
@@ -74,8 +74,8 @@ class Cache:
     def digests(self) -> Digests:
         return self.ledger.digests()
 
-    def sheet(self, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
-        return load_sheet(self.ledger, node, self._basis(basis), keys)
+    def partition_index(self, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
+        return load_index(self.ledger, node, self._basis(basis), keys)
 
     def _basis(self, basis: str) -> str:
         """A sheet is a shortcut past the candidates, so it holds only for the same choice of them."""
@@ -124,8 +124,8 @@ class Cache:
             if self._replica:
                 self._replica.enter_run(transaction)
             while self._overruled:  # the sheet may hold the pass, and this run may never save its own
-                drop_sheet(self.ledger, transaction, self._overruled.pop())
-            for table, basis in sheets or ():
-                node, basis = table.node.id, self._basis(basis)
-                save_sheet(self.ledger, transaction, node, basis, table.keys, table.sheet, table.results)
+                drop_index(self.ledger, transaction, self._overruled.pop())
+            for state, basis in sheets or ():
+                node, basis = state.node.id, self._basis(basis)
+                save_index(self.ledger, transaction, node, basis, state.keys, state.index, state.results)
         self.ledger.locks.enter()  # if this commit created the ledger

@@ -141,7 +141,7 @@ def test_a_manual_node_blocks_its_readers_until_it_is_computed_and_then_pins(wor
     first = run_tick(world, feed=1)
     run = first.project.cache.ledger.current_run
     assert (run.status, run.command, run.job) == ("success", "get", "pipeline.py:feed")
-    steps = {table.node.name: _happened(first.plan, table, run) for table in first.plan.tables.values()}
+    steps = {state.node.name: _happened(first.plan, state, run) for state in first.plan.states.values()}
     assert [name for name, step in steps.items() if step.get("reason") == "blocked"] == [
         "baseline",
         "report",
@@ -214,7 +214,7 @@ def test_two_ticks_at_once_run_a_task_that_they_share_once(world):
     tick(world, feed=1, other=1)
     first, second = (world.run(Returning(feed=2, other=1), tick=node) for node in ("feed", "other"))
     turns = second.turns(Random(0))
-    while not second.plan.tables["pipeline.py:send"].opened or not second.plan.ready:
+    while not second.plan.states["pipeline.py:send"].opened or not second.plan.ready:
         next(turns)
     first.finish(Random(0))
     list(turns)

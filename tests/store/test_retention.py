@@ -50,7 +50,7 @@ def test_endless_ticks_stay_bounded_and_nothing_that_the_cache_needs_goes(ledger
     for _, record_id in ledger.candidates("p.py:feed", "") + ledger.candidates("p.py:pinned", ""):
         record = ledger.record(record_id)
         assert ledger.definition(record.definition)
-        assert ledger.reads(ledger.reads(record.outcome.reads[0]).earlier)
+        assert ledger.reads(ledger.reads(record.outcome.reads[0]).parent)
     assert query(path, "select count(*) from materializations") == [(ledger.count("records"),)]
     with opened(tmp_path / "copy") as copy:
         load(path, copy)

@@ -105,20 +105,20 @@ class Run:
                 self.plan = make_plan(self.plan.scope, project.cache, self.plan.progress)
             end_run(project, self.plan, run, whole=True)
             self.committed += self._uncommitted
-            self.results = {table.node.name: self._results(table) for table in self.plan.tables.values()}
+            self.results = {state.node.name: self._results(state) for state in self.plan.states.values()}
             self.outputs = [
-                project.cache.record(table.sheet.ids[row]).artifact
-                for table, row in output_rows(self.plan)
-                if row not in table.steps
+                project.cache.record(state.index.ids[row]).artifact
+                for state, row in output_rows(self.plan)
+                if row not in state.steps
             ]
         finally:
             self.close()
 
-    def _results(self, table):
-        rows = [row for row in table.rows if row not in table.steps] if table.opened else []
+    def _results(self, state):
+        rows = [row for row in state.rows if row not in state.steps] if state.opened else []
         record = self.project.cache.record
         return {
-            table.keys.values[i]: self._world.stored[record(table.sheet.ids[i]).artifact.path] for i in rows
+            state.keys.values[i]: self._world.stored[record(state.index.ids[i]).artifact.path] for i in rows
         }
 
     def _carry_out(self, plan, random):
@@ -141,15 +141,15 @@ class Run:
         if step.state is not State.DUE or plan.reuse(step):
             return
         plan.start(step)
-        table, shared = step.table, []
-        spec, job = jobs.spec(table), jobs.job([step], {}, shared)
+        state, shared = step.node_state, []
+        spec, job = jobs.spec(state), jobs.job([step], {}, shared)
         yield True
         function, inputs = self._functions[spec.function], Inputs(self._root, {}, shared.__getitem__, None)
         try:
             arguments = inputs.arguments(function, spec, job, ExitStack())
         except artifacts.Damaged as damaged:
-            find_lost(plan, input_rows(table, [step.index]), damaged.path)
-            plan.put_off(step)
+            find_lost(plan, input_rows(state, [step.row]), damaged.path)
+            plan.defer(step)
             return
         value = function(**arguments)
         call = self._call_of[step] = Call(spec.function, job.keys[0], arguments, value)
@@ -160,10 +160,10 @@ class Run:
         outcome = Outcome(value=digest(repr(value)) if spec.compares_value else "")
         packed = values.pack(value, None)
         if job.share and random.random() < 0.3:  # as a large result: read before it is written
-            jobs.in_store[table, step.index] = (packed, step)
-            plan.made(step, outcome)
+            jobs.in_store[state, step.row] = (packed, step)
+            plan.computed(step, outcome)
             yield True
-        folder = spec.folder + artifacts.key_suffix(spec.dimensions, table.keys.parts(step.index))
+        folder = spec.folder + artifacts.key_suffix(spec.dimensions, state.keys.parts(step.row))
         artifact = artifacts.write(self._root, folder, step.run_hash, packed)
         self._world.stored[artifact.path] = value
-        plan.made(step, msgspec.structs.replace(outcome, artifact=artifact))
+        plan.computed(step, msgspec.structs.replace(outcome, artifact=artifact))

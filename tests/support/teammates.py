@@ -121,13 +121,14 @@ class _Driver:
         return plan
 
     def _execute(self, plan, step):
-        cache, team, node = self._project.cache, self._machine.team, step.table.node
+        cache, team, node = self._project.cache, self._machine.team, step.node_state.node
         self._machine.ran.append(f"{node.name}[{step.key}]" if step.key else node.name)
         if node.name in team.failing:
             plan.failed(step, Outcome(failure=Failure("it raised")))
             return
         inputs = [
-            cache.record(t.sheet.ids[row]).artifact.digest for t, row in input_rows(step.table, [step.index])
+            cache.record(t.index.ids[row]).artifact.digest
+            for t, row in input_rows(step.node_state, [step.row])
         ]
         outcome = Outcome(value="0" * 32 if node.by_value else "")
         if items := team.reads.get(node.name):
@@ -136,6 +137,6 @@ class _Driver:
             cache.ledger.new_reads[outcome.reads[0]] = reads
         packed = values.pack([node.name, step.key, inputs, next(team.executions)], None)
         folder = artifacts.node_folder(".barca", node.id, self._project.graph.nodes)
-        folder += artifacts.key_suffix(step.table.keys.dimensions, step.table.keys.parts(step.index))
+        folder += artifacts.key_suffix(step.node_state.keys.dimensions, step.node_state.keys.parts(step.row))
         outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed)
-        plan.made(step, outcome)
+        plan.computed(step, outcome)

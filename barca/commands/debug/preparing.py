@@ -35,36 +35,36 @@ def prepare(project: Project, target: str, selection: Selection, observer: Obser
     # Naming it unpins a Manual asset. Keys are chosen afterwards, so that a fan-in above has them all.
     refresh = [node.id] if node.kind == "asset" and not node.dimensions else []
     plan = project.plan(Request(command="status", targets=[node.id], refresh=refresh))
-    table = plan.tables[node.id]
-    needed = [table, *(plan.tables[edge.upstream] for edge in table.edges)]
+    state = plan.states[node.id]
+    needed = [state, *(plan.states[edge.upstream] for edge in state.edges)]
     for each in needed:
         if not each.has_keys:
             raise _keys_unknown(project, plan, each)
-    if not table.opened:
-        plan.opener.link(table)
-    rows = _chosen_rows(project, table, selection, observer)
-    _provide_inputs(project, table, rows, observer)
+    if not state.opened:
+        plan.expander.link(state)
+    rows = _chosen_rows(project, state, selection, observer)
+    _provide_inputs(project, state, rows, observer)
     jobs = Jobs(plan, project.settings.state_folder, may_share=False)
-    job = jobs.job([Step(table, row) for row in rows], {}, [])
-    name = step_id(node.id, join_truncated([table.keys.label(row) for row in rows], 3))
-    return Prepared(name if node.dimensions else node.id, project.snapshot, jobs.spec(table), job)
+    job = jobs.job([Step(state, row) for row in rows], {}, [])
+    name = step_id(node.id, join_truncated([state.keys.label(row) for row in rows], 3))
+    return Prepared(name if node.dimensions else node.id, project.snapshot, jobs.spec(state), job)
 
 
-def _keys_unknown(project: Project, plan: Plan, table: NodeState) -> UsageError:
-    sources = [plan.tables[node] for node in project.graph.wirings[table.node.id].key_sources.values()]
+def _keys_unknown(project: Project, plan: Plan, state: NodeState) -> UsageError:
+    sources = [plan.states[node] for node in project.graph.wirings[state.node.id].key_sources.values()]
     source = next(
-        each for each in sources if not (each.has_keys if each.node.dimensions else each.outlet.ended)
+        each for each in sources if not (each.has_keys if each.node.dimensions else each.barrier.ended)
     )
     if source.node.dimensions:
         return _keys_unknown(project, plan, source)
     return UsageError(
-        f"the keys of '{table.node.name}' are not known until '{source.node.name}' is up to date",
+        f"the keys of '{state.node.name}' are not known until '{source.node.name}' is up to date",
         f"Run `{command_to_make(project, source.node)}`.",
     )
 
 
-def _chosen_rows(project: Project, table: NodeState, selection: Selection, observer: Observer) -> list[int]:
-    node, keys, matched = table.node, table.keys, set[tuple[str, str]]()
+def _chosen_rows(project: Project, state: NodeState, selection: Selection, observer: Observer) -> list[int]:
+    node, keys, matched = state.node, state.keys, set[tuple[str, str]]()
     for name in selection.keys() - set(keys.dimensions):
         raise UsageError(
             f"--partition names `{name}`, which is no dimension of '{node.name}'",
@@ -86,7 +86,7 @@ def _chosen_rows(project: Project, table: NodeState, selection: Selection, obser
         return [labels[failed]]
     raise UsageError(
         f"'{node.name}' has {len(rows):,} keys to choose from: {join_truncated(list(labels), 5)}",
-        f"Name one, as in `{command_to_debug(project, table, rows[0])}`.",
+        f"Name one, as in `{command_to_debug(project, state, rows[0])}`.",
     )
 
 
@@ -97,10 +97,10 @@ def _failed_keys(project: Project, node: str) -> list[str]:
     return [record.key for record in records if record.node == node and record.outcome.failure]
 
 
-def _provide_inputs(project: Project, table: NodeState, rows: list[int], observer: Observer) -> None:
+def _provide_inputs(project: Project, state: NodeState, rows: list[int], observer: Observer) -> None:
     cache = project.cache
     read: dict[tuple[NodeState, int], Need] = {}
-    for link in table.links:
+    for link in state.links:
         need = Need.RANGES if link.edge.wanted.reader in LAZY_READERS else Need.WHOLE
         for place in {(link.source, each) for row in rows for each in link.rows_read(row)}:
             read[place] = Need.WHOLE if read.get(place) is Need.WHOLE else need
@@ -124,13 +124,13 @@ def _provide_inputs(project: Project, table: NodeState, rows: list[int], observe
                 observer.note(f"warning: the input {source.steps[row].id} {why}, so this is its last result")
 
 
-def _is_current(table: NodeState, row: int) -> bool:
-    return table.opened and row not in table.steps
+def _is_current(state: NodeState, row: int) -> bool:
+    return state.opened and row not in state.steps
 
 
 def _record(project: Project, source: NodeState, row: int) -> Record:
     if _is_current(source, row):
-        return project.cache.record(source.sheet.ids[row])
+        return project.cache.record(source.index.ids[row])
     for _, record_id in project.cache.candidates(source.node.id, source.keys.label(row)):
         return project.cache.record(record_id)
     raise _not_cached(project, source, row, "has no result yet")

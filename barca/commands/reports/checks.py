@@ -17,29 +17,29 @@ def declared(graph: Graph, node: Node) -> Document:
     return {"checks": graph.checks[node.id]} if node.id in graph.checks else {}
 
 
-def judged(plan: Plan, table: NodeState) -> Document:
+def judged(plan: Plan, state: NodeState) -> Document:
     """The same, with what a check says of the result that is current."""
-    entry = declared(plan.scope.graph, table.node)
+    entry = declared(plan.scope.graph, state.node)
     if check := entry.get("check"):
-        check["state"] = "failed" if table.failures else "passed" if table.ended else "pending"
-        check["failures"] = len(table.failures)
-        if table.failures:
-            check["error"] = first_error(table)
-        if table.failures and table.node.dimensions:
-            check["failed_keys"] = list(map(table.keys.label, sorted(table.failures)[:EXPLAINED_KEYS]))
+        check["state"] = "failed" if state.failures else "passed" if state.ended else "pending"
+        check["failures"] = len(state.failures)
+        if state.failures:
+            check["error"] = first_error(state)
+        if state.failures and state.node.dimensions:
+            check["failed_keys"] = list(map(state.keys.label, sorted(state.failures)[:EXPLAINED_KEYS]))
     return entry
 
 
-def first_error(table: NodeState) -> str:
-    return _error(table.failures[min(table.failures)])
+def first_error(state: NodeState) -> str:
+    return _error(state.failures[min(state.failures)])
 
 
-def warning(plan: Plan, table: NodeState) -> Document:
+def warning(plan: Plan, state: NodeState) -> Document:
     """For a check that failed without failing the run."""
-    if table.node.blocking or not table.failures:
+    if state.node.blocking or not state.failures:
         return {}
-    record = table.failures[min(table.failures)]
-    more = f" (and on {count(len(table.failures) - 1, 'more key')})" if len(table.failures) > 1 else ""
+    record = state.failures[min(state.failures)]
+    more = f" (and on {count(len(state.failures) - 1, 'more key')})" if len(state.failures) > 1 else ""
     return {"warning": _sentence(plan.scope.graph, record).partition("\n")[0] + more}
 
 

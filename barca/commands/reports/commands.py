@@ -14,9 +14,9 @@ def command_to_make(project: Project, node: Node) -> str:
     return _command(project, ["run" if node.kind == "task" else "get", name, *["--refresh", name] * pinned])
 
 
-def command_to_debug(project: Project, table: NodeState, row: int) -> str:
-    words = ["debug", _name(project, table.node)]
-    for dimension, part in zip(table.keys.dimensions, table.keys.parts(row), strict=True):
+def command_to_debug(project: Project, state: NodeState, row: int) -> str:
+    words = ["debug", _name(project, state.node)]
+    for dimension, part in zip(state.keys.dimensions, state.keys.parts(row), strict=True):
         words += ["--partition", f"{dimension}={text_of(part)}"]
     return _command(project, words)
 

@@ -25,7 +25,7 @@ def standing_failures(ledger: Ledger, plan: Plan) -> Failures:
         for record in history.records_of_run(ledger, run.number)
         if record.outcome.failure
     ]
-    records += map(ledger.record, filter(None, (ledger.history(node).last for node in plan.tables)))
+    records += map(ledger.record, filter(None, (ledger.history(node).last for node in plan.states)))
     found: Failures = defaultdict(dict)
     for record in sorted(records, key=lambda record: record.created):
         if record.outcome.failure:
@@ -35,12 +35,12 @@ def standing_failures(ledger: Ledger, plan: Plan) -> Failures:
     return found
 
 
-def failed_rows(table: NodeState, failures: Failures) -> dict[int, Record]:
+def failed_rows(state: NodeState, failures: Failures) -> dict[int, Record]:
     """A key that is cached all the same, or is no key any more, does not count."""
-    mine = failures.get(table.node.id)
-    if not mine or not table.has_keys:
+    mine = failures.get(state.node.id)
+    if not mine or not state.has_keys:
         return {}
-    return {row: record for row in open_rows(table) if (record := mine.get(table.keys.label(row)))}
+    return {row: record for row in open_rows(state) if (record := mine.get(state.keys.label(row)))}
 
 
 def failure_entry(ledger: Ledger, record: Record) -> Document:
@@ -56,5 +56,5 @@ def failure_entry(ledger: Ledger, record: Record) -> Document:
     }
 
 
-def open_rows(table: NodeState) -> list[int] | range:
-    return list(table.steps) if table.opened else table.rows
+def open_rows(state: NodeState) -> list[int] | range:
+    return list(state.steps) if state.opened else state.rows

@@ -46,8 +46,8 @@ def plan_report(settings: Settings, plan: Plan) -> Document:
     """Of a plan against an empty cache. A node whose keys come from a result is listed once."""
     found = phases(plan)
     steps: list[list[str]] = [[] for _ in range(max(found.values(), default=-1) + 1)]
-    for node, table in plan.tables.items():
-        steps[found[node]] += [node] * len(table.rows)
+    for node, state in plan.states.items():
+        steps[found[node]] += [node] * len(state.rows)
     return {
         "plan_version": 1,
         "total_steps": sum(map(len, steps)),
@@ -55,7 +55,7 @@ def plan_report(settings: Settings, plan: Plan) -> Document:
         "pool_source": settings.pool_source,
         "capacity": None if settings.follows_cluster else settings.capacity,
         "capacity_source": settings.capacity_source,
-        "weights": {node: table.node.weight for node, table in plan.tables.items() if table.node.weight > 1},
+        "weights": {node: state.node.weight for node, state in plan.states.items() if state.node.weight > 1},
         "phases": [
             {
                 "reason": {"type": "fan_in", "node_id": each[0]} if number else {"type": "initial"},

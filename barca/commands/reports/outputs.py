@@ -14,34 +14,34 @@ from barca.runtime.project import Project
 from barca.store import artifacts
 
 
-def final_output(project: Project, plan: Plan, table: NodeState, as_values: bool, observer: Observer) -> Any:
+def final_output(project: Project, plan: Plan, state: NodeState, as_values: bool, observer: Observer) -> Any:
     """A task's small results are always shown as values, since nobody fetches them from the cache."""
-    if not table.opened:
+    if not state.opened:
         return None
-    tally = plan.progress.tallies.get(table.node.id)
-    summarised = table.selected is None and len(table.keys) > LISTED_KEYS
+    tally = plan.progress.tallies.get(state.node.id)
+    summarised = state.selected is None and len(state.keys) > LISTED_KEYS
     if summarised:
         found = {record.key: record.artifact for record in (tally.records if tally else ())}
     else:
-        rows = [row for row in table.rows if row not in table.steps]
-        found = {table.keys.label(row): plan.known.record(table.sheet.ids[row]).artifact for row in rows}
-    is_task = table.node.kind == "task"
+        rows = [row for row in state.rows if row not in state.steps]
+        found = {state.keys.label(row): plan.cache.record(state.index.ids[row]).artifact for row in rows}
+    is_task = state.node.kind == "task"
     wanted = [
         a
         for a in found.values()
-        if as_values or (is_task and (a.format == "json" or (table.node.dimensions and a.format != "pickle")))
+        if as_values or (is_task and (a.format == "json" or (state.node.dimensions and a.format != "pickle")))
     ]
     loaded = _values(project, wanted, observer)
     outputs = {key: loaded[a.path] if a.path in loaded else pointer(a) for key, a in found.items()}
-    if not table.node.dimensions:
+    if not state.node.dimensions:
         return outputs.get("")
     if not summarised:
         return outputs
-    computed = tally.made if tally else 0
+    computed = tally.successes if tally else 0
     summary = {
-        "keys": len(table.keys),
+        "keys": len(state.keys),
         "computed": computed,
-        "cached": len(table.keys) - len(table.steps) - computed,
+        "cached": len(state.keys) - len(state.steps) - computed,
         "truncated": computed > len(outputs),
         "outputs": outputs,
         "hint": (

@@ -28,7 +28,7 @@ def overview_report(project: Project, plan: Plan) -> Document:
         node = graph.nodes[node_id]
         if node.kind == "check":
             continue
-        failed = list(failed_rows(plan.tables[node_id], failures).values())
+        failed = list(failed_rows(plan.states[node_id], failures).values())
         checks = [
             {"id": each, "name": graph.nodes[each].name} | entries[each]["check"]
             for each in entry.get("checks", ())
@@ -49,7 +49,7 @@ def overview_report(project: Project, plan: Plan) -> Document:
             stopped[node_id] = culprit
             line |= {"state": "blocked", "detail": f"it needs '{culprit}', which failed"}
         nodes.append(line)
-    read = [item for item in project.cache.evidence.looked_at if item[0] in ON_DISK]
+    read = [item for item in project.cache.changes.looked_at if item[0] in ON_DISK]
     return {
         "nodes": nodes,
         "groups": groups_of(graph, details),

@@ -15,12 +15,12 @@ from barca.runtime.project import Project
 _CELL_CHARACTERS, _TEXT_CHARACTERS, _MOST_COLUMNS = 300, 20_000, 200
 
 
-def preview_report(project: Project, plan: Plan, table: NodeState, row: int, rows: int) -> Document:
+def preview_report(project: Project, plan: Plan, state: NodeState, row: int, rows: int) -> Document:
     """The result that would be served or, if there is none, the latest."""
     ledger = project.cache.ledger
-    served = table.sheet.ids[row] if table.opened else 0
-    latest = [each for _, each in ledger.candidates(table.node.id, table.keys.label(row))[:1]]
-    failed = None if served else failed_rows(table, standing_failures(ledger, plan)).get(row)
+    served = state.index.ids[row] if state.opened else 0
+    latest = [each for _, each in ledger.candidates(state.node.id, state.keys.label(row))[:1]]
+    failed = None if served else failed_rows(state, standing_failures(ledger, plan)).get(row)
     report: Document = {
         "current": bool(served),
         "result": None,

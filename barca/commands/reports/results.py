@@ -22,17 +22,17 @@ def results_report(project: Project, plan: Plan, run: int = 0) -> dict[str, Docu
     nodes = {name: node.id for name, node in scope.targets.items()}
     if not nodes and scope.outputs:
         nodes[""] = scope.outputs[-1]
-    return {name: _results(project, plan.tables[node], run) for name, node in nodes.items()}
+    return {name: _results(project, plan.states[node], run) for name, node in nodes.items()}
 
 
-def _results(project: Project, table: NodeState, run: int) -> Document:
+def _results(project: Project, state: NodeState, run: int) -> Document:
     found: Document = {}
     files: Document = {}
-    if not table.has_keys:
-        raise _changed(table)
-    for row in table.rows:
-        key = table.keys.label(row)
-        record = _record(project, table, row, run)
+    if not state.has_keys:
+        raise _changed(state)
+    for row in state.rows:
+        key = state.keys.label(row)
+        record = _record(project, state, row, run)
         artifact, found[key] = record.artifact, None
         if artifact.format == "json" and artifact.size <= SENT_WHOLE:
             with suppress(artifacts.Damaged):
@@ -43,22 +43,22 @@ def _results(project: Project, table: NodeState, run: int) -> Document:
         fields = (artifact.path, artifact.format, artifact.size, artifact.digest, artifact.stamp)
         files[key] = (fields, record.outcome.reader)
     return {
-        "node": table.node.id,
-        "partitioned": bool(table.node.dimensions),
+        "node": state.node.id,
+        "partitioned": bool(state.node.dimensions),
         "values": found,
         "files": files,
     }
 
 
-def _record(project: Project, table: NodeState, row: int, run: int) -> Record:
-    current = table.sheet.ids[row] if table.opened else 0
+def _record(project: Project, state: NodeState, row: int, run: int) -> Record:
+    current = state.index.ids[row] if state.opened else 0
     if run:
-        known = [each for _, each in project.cache.candidates(table.node.id, table.keys.label(row))]
+        known = [each for _, each in project.cache.candidates(state.node.id, state.keys.label(row))]
         current = next((each for each in known if each >> RUN_SHIFT == run), current or (known or [0])[0])
     if not current:
-        raise _changed(table)
+        raise _changed(state)
     return project.cache.record(current)
 
 
-def _changed(table: NodeState) -> Conflict:
-    return Conflict(f"the keys of '{table.node.name}' have changed since it ran", "Ask for it again.")
+def _changed(state: NodeState) -> Conflict:
+    return Conflict(f"the keys of '{state.node.name}' have changed since it ran", "Ask for it again.")

@@ -23,14 +23,14 @@ STATUS_FIELDS = (
 def status_report(project: Project, plan: Plan, sample: int) -> Document:
     found, drift = node_statuses(plan), wording.drift(project, plan)
     nodes = [
-        _node(project, plan, table, found[node], drift.get(node), sample)
-        for node, table in plan.tables.items()
+        _node(project, plan, node_state, found[node], drift.get(node), sample)
+        for node, node_state in plan.states.items()
     ]
     if project.settings.remote:
         from barca.runtime.uploads import mark_unsynced
 
         mark_unsynced(project, plan, nodes)
-    if any(table.node.schedule for table in plan.tables.values()):
+    if any(node_state.node.schedule for node_state in plan.states.values()):
         from barca.commands.schedule_status import add_schedules
 
         add_schedules(project, nodes)
@@ -52,15 +52,15 @@ def needs_attention(node: Document) -> bool:
 
 
 def _node(
-    project: Project, plan: Plan, table: NodeState, verdict: NodeStatus, drift: str | None, sample: int
+    project: Project, plan: Plan, state: NodeState, verdict: NodeStatus, drift: str | None, sample: int
 ) -> Document:
-    node, known = table.node, plan.known
+    node, known = state.node, plan.cache
     history = known.history(node.id)
-    last = table.record
+    last = state.record
     if history.last and not (last and last.id == history.last):
         last = known.record(history.last)
-    served = table.record or last
-    if node.dimensions and table.opened and (newest := max(table.sheet.ids, default=0)):
+    served = state.record or last
+    if node.dimensions and state.opened and (newest := max(state.index.ids, default=0)):
         served = known.record(newest)  # after a revert, the last result is no longer served
     entry: Document = {
         "id": node.id,
@@ -69,19 +69,19 @@ def _node(
         "inputs": project.graph.inputs(node.id),
         "partitioned": bool(node.dimensions),
         "env": node.env,
-        "cache": _cache(plan, table, verdict, last, drift),
+        "cache": _cache(plan, state, verdict, last, drift),
         "last_materialization": last and materialization_of(last),
         "shape": None
         if node.kind == "check"
         else served and served.outcome.artifact and shape_of(project, served.artifact, sample),
-    } | checks.judged(plan, table)
-    if not node.dimensions and table.opened:
+    } | checks.judged(plan, state)
+    if not node.dimensions and state.opened:
         if served and verdict.action == "cached":
             entry["cache"] |= {"run_hash": served.run_hash, "artifact": served.artifact.path}
-        elif table.steps and table.steps[0].run_hash:
-            entry["cache"]["run_hash"] = table.steps[0].run_hash
-    if node.dimensions and table.has_keys and not verdict.unknown:
-        missing = {table.keys.label(row): list(why.changed) for row, why in verdict.reasons.items()}
+        elif state.steps and state.steps[0].run_hash:
+            entry["cache"]["run_hash"] = state.steps[0].run_hash
+    if node.dimensions and state.has_keys and not verdict.unknown:
+        missing = {state.keys.label(row): list(why.changed) for row, why in verdict.reasons.items()}
         entry["partitions"] = {
             "total": verdict.total,
             "cached": verdict.total - verdict.will_run,
@@ -102,9 +102,9 @@ def _node(
 
 
 def _cache(
-    plan: Plan, table: NodeState, verdict: NodeStatus, last: Record | None, drift: str | None
+    plan: Plan, node_state: NodeState, verdict: NodeStatus, last: Record | None, drift: str | None
 ) -> Document:
-    node, why = table.node, verdict.why
+    node, why = node_state.node, verdict.why
 
     def state(name: str, reason: str, detail: str) -> Document:
         return {"state": name, "reason": reason, "detail": detail} | (
@@ -116,7 +116,7 @@ def _cache(
     if verdict.action == "cached":
         return state("cached", "materialized", wording.sensor_assumption(plan, node.id) or "up to date")
     detail = wording.verdict_detail(plan, node.id, verdict)
-    if not node.is_cached and not verdict.stopped_by:
+    if not node.is_cached and not verdict.failed_check:
         return state("always_runs", node.kind, detail)
     if verdict.unknown:
         return state("unknown", verdict.unknown, detail)
@@ -127,12 +127,16 @@ def _cache(
             f"{verdict.total - verdict.will_run} of {verdict.total} keys cached; {detail}",
         )
     if node.kind == "check":
-        last = next(iter(table.failures.values()), None)
-    if last and last.outcome.failure and any(step.run_hash == last.run_hash for step in table.steps.values()):
+        last = next(iter(node_state.failures.values()), None)
+    if (
+        last
+        and last.outcome.failure
+        and any(step.run_hash == last.run_hash for step in node_state.steps.values())
+    ):
         return state(
-            "stale" if table.results else "never_run", "failed", "failed: " + last.outcome.failure.error
+            "stale" if node_state.results else "never_run", "failed", "failed: " + last.outcome.failure.error
         )
-    if not table.results:
+    if not node_state.results:
         return state("never_run", "no_record", "it has never succeeded")
     if why.reason in ("artifact_missing", "evicted"):
         return state("stale", why.reason, detail)

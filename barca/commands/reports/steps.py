@@ -38,19 +38,19 @@ def notes_before(project: Project, plan: Plan) -> list[str]:
         notes += [f"warning: not loaded, so left out: {each.error.message}" for each in project.graph.faults]
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
         notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
-    for table in plan.tables.values():
+    for state in plan.states.values():
         if (
-            table.steps
+            state.steps
             and not settings.cluster
-            and (named := [n for n in table.node.needs if n[0] != "memory"])
+            and (named := [n for n in state.node.needs if n[0] != "memory"])
         ):
             notes.append(
-                f"note: '{table.node.name}' asks for {needs_text(tuple(named))}, which only a cluster "
+                f"note: '{state.node.name}' asks for {needs_text(tuple(named))}, which only a cluster "
                 "hands out. Here, steps that ask for the same take turns"
             )
-        if table.node.weight > capacity and not settings.follows_cluster:
+        if state.node.weight > capacity and not settings.follows_cluster:
             notes.append(
-                f"warning: '{table.node.name}' has weight={table.node.weight}, over the capacity "
+                f"warning: '{state.node.name}' has weight={state.node.weight}, over the capacity "
                 f"of {capacity}, so it runs alone"
             )
     if scope.skipped:
@@ -93,7 +93,7 @@ def dry_run_report(project: Project, plan: Plan) -> Document:
     else:
         report["target"] = next(iter(scope.targets), None)
     steps = [
-        _predicted(project, plan, plan.tables[n], found[n]) if n in found else _left_out(plan, n, "action")
+        _predicted(project, plan, plan.states[n], found[n]) if n in found else _left_out(plan, n, "action")
         for n in scope.order
     ]
     return report | {"steps": steps, "summary": summary(scope.order)} | plan_notes(plan) | _uploads(project)
@@ -102,7 +102,7 @@ def dry_run_report(project: Project, plan: Plan) -> Document:
 def run_report(project: Project, plan: Plan, run: Run, as_values: bool, observer: Observer) -> Document:
     scope = plan.scope
     steps = [
-        _happened(plan, plan.tables[n], run) if n in plan.tables else _left_out(plan, n, "status")
+        _happened(plan, plan.states[n], run) if n in plan.states else _left_out(plan, n, "status")
         for n in scope.order
     ]
     for step in steps:
@@ -119,7 +119,7 @@ def run_report(project: Project, plan: Plan, run: Run, as_values: bool, observer
 
     def outcome(node: str | None, failures: list[Record]) -> Document:
         result = {
-            "final_output": final_output(project, plan, plan.tables[node], as_values, observer)
+            "final_output": final_output(project, plan, plan.states[node], as_values, observer)
             if node
             else None
         }
@@ -180,9 +180,9 @@ def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
         elif failure.error.startswith(SINK_ERROR):
             error.remediation = "Fix the sink and run the same command again: the step's result is cached."
         elif failure.error == BREAKPOINT:
-            table = plan.tables[record.node]
-            row = next((row for row, step in table.steps.items() if step.key == record.key), 0)
-            error.remediation = f"Run `{command_to_debug(project, table, row)}` to stop there."
+            state = plan.states[record.node]
+            row = next((row for row, step in state.steps.items() if step.key == record.key), 0)
+            error.remediation = f"Run `{command_to_debug(project, state, row)}` to stop there."
         elif _is_under_src(project.settings.root, failure.error):
             error.remediation = "That module is in src/. Run `pip install -e .`, or set PYTHONPATH=src."
         return error
@@ -197,11 +197,11 @@ def _is_under_src(root: str, error: str) -> bool:
 def phases(plan: Plan) -> dict[str, int]:
     """For each node, how many times the plan has to wait for a whole result before it can place it."""
     found: dict[str, int] = {}
-    for node, table in plan.tables.items():
-        above = [e for e in table.edges if e.upstream in found]
+    for node, state in plan.states.items():
+        above = [e for e in state.edges if e.upstream in found]
         waits = (
             found[e.upstream]
-            + (e.mode in (Mode.COLLECT, Mode.SOURCE) or plan.tables[e.upstream].node.by_value)
+            + (e.mode in (Mode.COLLECT, Mode.SOURCE) or plan.states[e.upstream].node.by_value)
             for e in above
         )
         found[node] = max(waits, default=0)
@@ -220,8 +220,8 @@ def plan_notes(plan: Plan) -> Document:
     scope = plan.scope
     shared: Document = {"warnings": wording.warnings(plan)}
     if scope.request.selection:
-        tables = [table for node, table in plan.tables.items() if node in scope.narrowed]
-        counts = [(t, None if t.selected is None else len(t.selected)) for t in tables]
+        states = [state for node, state in plan.states.items() if node in scope.narrowed]
+        counts = [(t, None if t.selected is None else len(t.selected)) for t in states]
         shared["partition_selection"] = {
             "selection": {
                 name: [piece for text in texts for piece in text.split(",")]
@@ -246,19 +246,19 @@ def _left_out(plan: Plan, node: str, key: str) -> Document:
     return entry | {"detail": "it depends on every key; run without --partition to update it"}
 
 
-def _entry(plan: Plan, table: NodeState, reasons: dict[int, StaleReason], running: int) -> Document:
+def _entry(plan: Plan, state: NodeState, reasons: dict[int, StaleReason], running: int) -> Document:
     """What a preview and a finished run say alike of a node, of whose keys `running` are not cached."""
-    node = table.node
-    entry: Document = {"id": node.id, "kind": node.kind} | checks.judged(plan, table)
+    node = state.node
+    entry: Document = {"id": node.id, "kind": node.kind} | checks.judged(plan, state)
     for why in list(reasons.values())[:1]:
         entry |= {"reason": why.reason, "detail": wording.detail(plan, node.id, why)}
         if why.changed:
             entry["changed"] = list(why.changed)
-    if table.keys.dimensions:
-        labels = {row: table.keys.label(row) for row in reasons if row < len(table.keys)}
+    if state.keys.dimensions:
+        labels = {row: state.keys.label(row) for row in reasons if row < len(state.keys)}
         entry["partitions"] = {
-            "total": len(table.rows),
-            "cached": len(table.rows) - running,
+            "total": len(state.rows),
+            "cached": len(state.rows) - running,
             "will_run": running,
             "will_run_keys": list(labels.values()),
         }
@@ -266,18 +266,18 @@ def _entry(plan: Plan, table: NodeState, reasons: dict[int, StaleReason], runnin
             label: list(reasons[row].changed) for row, label in labels.items() if reasons[row].changed
         }:
             entry["partitions"]["changed"] = changed
-    elif record := table.record:
+    elif record := state.record:
         entry["run_hash"] = record.run_hash
         if not running:
             entry["artifact"] = record.artifact.path
-    elif table.opened and table.steps[0].run_hash:
-        entry["run_hash"] = table.steps[0].run_hash
-    if table.env:
-        entry["env"] = wording.shown_env(table.env)
+    elif state.opened and state.steps[0].run_hash:
+        entry["run_hash"] = state.steps[0].run_hash
+    if state.env:
+        entry["env"] = wording.shown_env(state.env)
     if not running and node.id in plan.scope.pinned:
         entry["detail"] = f"{node.freshness.title()}: its last result is served as it is"
-    if not running and node.id in plan.scope.behind:
-        origin = plan.scope.graph.nodes[plan.scope.behind[node.id]].name
+    if not running and node.id in plan.scope.not_cascaded:
+        origin = plan.scope.graph.nodes[plan.scope.not_cascaded[node.id]].name
         entry["warning"] = (
             f"'{node.name}' came from the cache and does not reflect the refresh of '{origin}'; "
             "the next run without --no-cascade updates it"
@@ -285,15 +285,15 @@ def _entry(plan: Plan, table: NodeState, reasons: dict[int, StaleReason], runnin
     return entry
 
 
-def _predicted(project: Project, plan: Plan, table: NodeState, verdict: NodeStatus) -> Document:
-    node = table.node
-    entry = _entry(plan, table, verdict.reasons, verdict.will_run) | {"action": verdict.action}
+def _predicted(project: Project, plan: Plan, state: NodeState, verdict: NodeStatus) -> Document:
+    node = state.node
+    entry = _entry(plan, state, verdict.reasons, verdict.will_run) | {"action": verdict.action}
     if verdict.unknown:
         entry |= {"reason": verdict.unknown, "detail": wording.verdict_detail(plan, node.id, verdict)}
         entry.pop("partitions", None)
-    elif table.failures:
-        entry["detail"] = f"it failed on this result: {checks.first_error(table)}"
-    elif verdict.action == "cached" and table.sensors:
+    elif state.failures:
+        entry["detail"] = f"it failed on this result: {checks.first_error(state)}"
+    elif verdict.action == "cached" and state.sensors:
         entry.setdefault("detail", wording.sensor_assumption(plan, node.id))
     if node.weight > 1:
         entry["weight"] = node.weight
@@ -301,12 +301,12 @@ def _predicted(project: Project, plan: Plan, table: NodeState, verdict: NodeStat
         from barca.runtime.dispatch.batching import group
 
         batch = plan.scope.batch.get(node.id) or node.batch
-        rows = sorted(table.steps if table.opened else table.rows)
+        rows = sorted(state.steps if state.opened else state.rows)
         entry["batch"] = {
             "grouping": str(batch) if isinstance(batch, int | str) else "groups",
             "keys": verdict.will_run,
             # A preview imports no user code, which such a rule needs.
-            "calls": None if isinstance(batch, Expression) else len(group(table, rows, batch, project.ask)),
+            "calls": None if isinstance(batch, Expression) else len(group(state, rows, batch, project.ask)),
         }
     return entry
 
@@ -317,15 +317,15 @@ def _missing_pin(plan: Plan, node: str) -> str:
     cone = scope.graph.cone([node], filter(scope.is_whole_pin, scope.pinned))
     if any(plan.progress.tallies[n].failures for n in cone if plan.progress.has_run(n)):
         return ""
-    names = [plan.tables[n].node.name for n in cone if n in scope.pinned and not plan.tables[n].ended]
+    names = [plan.states[n].node.name for n in cone if n in scope.pinned and not plan.states[n].ended]
     return f"'{names[0]}' has yet to be computed, which this tick never does" if names else ""
 
 
-def _happened(plan: Plan, table: NodeState, run: Run) -> Document:
-    node, tally = table.node, plan.progress.tallies.get(table.node.id)
+def _happened(plan: Plan, state: NodeState, run: Run) -> Document:
+    node, tally = state.node, plan.progress.tallies.get(state.node.id)
     if tally is None:
-        if table.ended:
-            return _entry(plan, table, {}, 0) | {"status": "cached"}
+        if state.ended:
+            return _entry(plan, state, {}, 0) | {"status": "cached"}
         reason = "cancelled" if run.status == "cancelled" else "upstream_failed"
         if plan.scope.tick and reason == "upstream_failed" and (pin := _missing_pin(plan, node.id)):
             return {"id": node.id, "kind": node.kind, "status": "skipped", "reason": "blocked", "detail": pin}
@@ -335,10 +335,12 @@ def _happened(plan: Plan, table: NodeState, run: Run) -> Document:
             "status": "skipped",
             "reason": reason,
             "detail": reason.replace("_", " "),
-        } | checks.judged(plan, table)
-    running = min(len(table.rows), tally.made + max(tally.failures, len(table.steps)))
-    entry = _entry(plan, table, plan.progress.reasons.get(node.id, {}), running)
-    entry["status"] = "failed" if tally.failures else "ran" if tally.made >= len(table.rows) else "partial"
+        } | checks.judged(plan, state)
+    running = min(len(state.rows), tally.successes + max(tally.failures, len(state.steps)))
+    entry = _entry(plan, state, plan.progress.reasons.get(node.id, {}), running)
+    entry["status"] = (
+        "failed" if tally.failures else "ran" if tally.successes >= len(state.rows) else "partial"
+    )
     entry |= {"elapsed_seconds": tally.elapsed, "attempts": tally.attempts}
     if tally.bytes_changed:
         entry["bytes_changed"] = True
@@ -346,4 +348,4 @@ def _happened(plan: Plan, table: NodeState, run: Run) -> Document:
             f"'{node.name}' gave other bytes for the same code and inputs; if that is "
             "expected, add deterministic=False"
         )
-    return entry | checks.warning(plan, table)
+    return entry | checks.warning(plan, state)

@@ -60,7 +60,7 @@ def verdict_detail(plan: Plan, node: str, verdict: NodeStatus) -> str:
 
 
 def sensor_assumption(plan: Plan, node: str) -> str:
-    names = sorted(f"'{sensor.node.name}'" for sensor in plan.tables[node].sensors)
+    names = sorted(f"'{sensor.node.name}'" for sensor in plan.states[node].sensors)
     return f"assumes no new value from {', '.join(names)}" if names else ""
 
 
@@ -76,17 +76,17 @@ def drift(project: Project, plan: Plan) -> dict[str, str]:
     return {
         n: verdict_detail(unpinned, n, found[n])
         for n in pinned
-        if found[n].action != "cached" and not found[n].stopped_by
+        if found[n].action != "cached" and not found[n].failed_check
     }
 
 
 def warnings(plan: Plan) -> list[Document]:
     found = []
-    for node_id, table in sorted(plan.tables.items()):
-        for edge in table.edges if table.node.unused else ():
+    for node_id, state in sorted(plan.states.items()):
+        for edge in state.edges if state.node.unused else ():
             # A relation may be read through its view, and a sensor is often there only to trigger.
             excused = edge.wanted.reader == "duckdb" or plan.scope.graph.nodes[edge.upstream].kind == "sensor"
-            if edge.parameter in table.node.unused and not excused:
+            if edge.parameter in state.node.unused and not excused:
                 message = (
                     f"{node_id} never uses its input `{edge.parameter}`, which is loaded all the same. "
                     f"Remove it, or call it `_{edge.parameter}` to keep only the ordering"

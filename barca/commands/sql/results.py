@@ -71,15 +71,15 @@ class LedgerResults:
         project = self.project
         node = project.graph.find(self.names[name][0] if name in self.names else name)
         plan = project.plan(Request(command="status", targets=[node.id]))
-        table, fix = plan.tables[node.id], f"Run `{command_to_make(project, node)}`."
-        if not table.has_keys:
+        state, fix = plan.states[node.id], f"Run `{command_to_make(project, node)}`."
+        if not state.has_keys:
             source = next(iter(project.graph.wirings[node.id].key_sources.values()))
             raise UsageError(
                 f"the keys of '{name}' are not known until '{project.graph.nodes[source].name}' has run", fix
             )
-        parts = self._latest(table)
+        parts = self._latest(state)
         if not parts:
-            why = "has no result yet" if len(table.keys) else "has no keys, so its columns are not known"
+            why = "has no result yet" if len(state.keys) else "has no keys, so its columns are not known"
             raise UsageError(f"'{name}' {why}", fix)
         entry = next(each for each in status_report(project, plan, 0)["nodes"] if each["id"] == node.id)
         copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
@@ -88,7 +88,7 @@ class LedgerResults:
             list(parts) if node.dimensions else None,
             list(parts.values()),
             [(copy or RemoteCopy()).pack for copy in copies],
-            _staleness(name, entry["cache"], len(table.keys) - len(parts)),
+            _staleness(name, entry["cache"], len(state.keys) - len(parts)),
             fix,
         )
 
@@ -100,11 +100,11 @@ class LedgerResults:
             cache.usage.save()
         return lost
 
-    def _latest(self, table: NodeState) -> dict[str, Artifact]:
+    def _latest(self, state: NodeState) -> dict[str, Artifact]:
         cache, found = self.project.cache, {}
-        for row, record_id in enumerate(table.sheet.ids if table.opened else [0] * len(table.keys)):
-            key = table.keys.label(row)
-            record_id = record_id or next((i for _, i in cache.candidates(table.node.id, key)), 0)
+        for row, record_id in enumerate(state.index.ids if state.opened else [0] * len(state.keys)):
+            key = state.keys.label(row)
+            record_id = record_id or next((i for _, i in cache.candidates(state.node.id, key)), 0)
             if record_id:
                 found[key] = cache.record(record_id).artifact
         return found

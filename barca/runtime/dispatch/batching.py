@@ -18,14 +18,14 @@ _FIX = (
 
 
 def group(
-    table: NodeState, indexes: list[int], batch: int | str | markers.batches | Expression, ask: Ask
+    state: NodeState, indexes: list[int], batch: int | str | markers.batches | Expression, ask: Ask
 ) -> list[list[int]]:
-    node, keys = table.node, table.keys
+    node, keys = state.node, state.keys
     if isinstance(batch, int | str):
         return _cut(indexes, batch if isinstance(batch, int) else None)
     owner = f"{node.place}: batch= of {node.name}"
     if isinstance(batch, markers.batches):
-        return _named_groups(table, indexes, list(batch.groups), batch.strict, owner)
+        return _named_groups(state, indexes, list(batch.groups), batch.strict, owner)
     several = len(keys.dimensions) > 1
     given = [
         dict(zip(keys.dimensions, keys.values[i], strict=True)) if several else keys.values[i]
@@ -36,7 +36,7 @@ def group(
     except Unanswered as error:
         raise UsageError(f"{owner} failed: {error}", _FIX) from None
     if kind == "groups":
-        return _named_groups(table, indexes, answer, option, owner)
+        return _named_groups(state, indexes, answer, option, owner)
     if option is not None and (type(option) is not int or option < 1):
         raise UsageError(f"{owner} has max_size={option!r}", "Make it a whole number of at least 1.")
     by_label: dict[Any, list[int]] = {}
@@ -53,7 +53,7 @@ def _cut(indexes: list[int], size: int | None) -> list[list[int]]:
 
 
 def _named_groups(
-    table: NodeState, indexes: list[int], groups: list[Any], strict: bool, owner: str
+    state: NodeState, indexes: list[int], groups: list[Any], strict: bool, owner: str
 ) -> list[list[int]]:
     group_of: dict[tuple[str, ...], int] = {}
     for number, members in enumerate(groups):
@@ -73,10 +73,10 @@ def _named_groups(
                 raise UsageError(f"{owner} has the key {key!r} in two groups", _FIX)
     calls: dict[int, list[int]] = {}
     for index in indexes:
-        found = group_of.get(tuple(map(text_of, table.keys.parts(index))))
+        found = group_of.get(tuple(map(text_of, state.keys.parts(index))))
         if found is None and strict:
             raise UsageError(
-                f"{owner} is strict, and {table.keys.label(index)} is in no group", "Add it to one."
+                f"{owner} is strict, and {state.keys.label(index)} is in no group", "Add it to one."
             )
         calls.setdefault(-1 - index if found is None else found, []).append(index)
     return list(calls.values())

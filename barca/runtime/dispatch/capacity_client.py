@@ -11,7 +11,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
-from barca.runtime.dispatch.running_task import RunningTask, Work, Write, name_of, table_of
+from barca.runtime.dispatch.running_task import RunningTask, Work, Write, name_of, node_state_of
 
 
 class CapacityClient:
@@ -46,4 +46,4 @@ class CapacityClient:
         return False
 
     def _weight(self, work: Work) -> int:
-        return 1 if isinstance(work, Write) else min(table_of(work).node.weight, self.total)
+        return 1 if isinstance(work, Write) else min(node_state_of(work).node.weight, self.total)

@@ -31,7 +31,7 @@ from barca.runtime.dispatch.running_task import (
     Write,
     log_failure,
     name_of,
-    table_of,
+    node_state_of,
 )
 from barca.runtime.dispatch.timeouts import CANCEL_GRACE_SECONDS, TIMEOUT_GRACE_SECONDS, Timeouts, interrupt
 from barca.runtime.events import Observer
@@ -173,7 +173,7 @@ class Dispatcher:
             else self._names.get(task)
         )
         if not task and position:  # from a step's own Ray task, whose worker knows only the node
-            name = list(self._plan.tables)[position - 1]
+            name = list(self._plan.states)[position - 1]
         if name:
             self._ledger.log.add(name, stream, lines)
             self._observer.printed(name, stream, lines)
@@ -246,7 +246,9 @@ class Dispatcher:
             head: Work | None = self._writes[0] if self._writes else None
             if not head and not self.cancelled:
                 head = self._fans.head or self._fusion.head(idle=not self._flights)
-            weight = 1 if head is None or isinstance(head, Write) else self._fusion.weight(table_of(head))
+            weight = (
+                1 if head is None or isinstance(head, Write) else self._fusion.weight(node_state_of(head))
+            )
             if slots < 1 or weight > room:
                 head = None
             if (self.gate and not self.gate.admits(self._flights.values(), head)) or head is None:
@@ -268,16 +270,16 @@ class Dispatcher:
         chunk, earlier = Chunk({}, [], lease), dict[Step, int]()
         shared: list[Any] = []
         for position, each in enumerate(work):
-            table = table_of(each)
-            if table.rank not in chunk.nodes:
-                chunk.nodes[table.rank] = self._jobs.spec(table)
+            state = node_state_of(each)
+            if state.rank not in chunk.nodes:
+                chunk.nodes[state.rank] = self._jobs.spec(state)
             job: Job | BranchJob | WriteJob
             if isinstance(each, Write):
-                suffix = key_suffix(table.keys.dimensions, table.keys.parts(each.step.index))
-                job = WriteJob(chunk.nodes[table.rank].folder + suffix, each.step.run_hash)
-                shared.append(self._jobs.in_store[table, each.step.index][0])
+                suffix = key_suffix(state.keys.dimensions, state.keys.parts(each.step.row))
+                job = WriteJob(chunk.nodes[state.rank].folder + suffix, each.step.run_hash)
+                shared.append(self._jobs.in_store[state, each.step.row][0])
             elif isinstance(each, Branch):
-                job = BranchJob(table.rank, each.call)
+                job = BranchJob(state.rank, each.call)
             else:
                 job = self._jobs.job(each, earlier, shared)
                 earlier[each[0]] = position
@@ -295,7 +297,7 @@ class Dispatcher:
             self._ledger.new_digests |= result.digests
             self.libraries.update(result.libraries)
         if result.wrote_files:
-            self._plan.known.evidence.forget()
+            self._plan.cache.changes.forget()
 
     def _job_ended(self, flight: RunningTask, result: Result) -> None:
         work = flight.work[flight.done]
@@ -306,7 +308,7 @@ class Dispatcher:
         if result.raised and not self._plan.progress.failed:
             self._plan.progress.raised[result.outcomes[0].failure] = result.raised
         if flight.timed_out is work:
-            limit = table_of(work).node.timeout_seconds
+            limit = node_state_of(work).node.timeout_seconds
             for outcome in result.outcomes:
                 where = outcome.failure.traceback if outcome.failure else None
                 outcome.artifact = None
@@ -314,7 +316,7 @@ class Dispatcher:
                     f"TimeoutError: {name_of(work)} ran past its timeout_seconds={limit:g}",
                     where and where.rpartition("\n")[0],
                 )
-        if self._pool.nested_reads and (nested := self._pool.nested_reads.get(table_of(work).rank)):
+        if self._pool.nested_reads and (nested := self._pool.nested_reads.get(node_state_of(work).rank)):
             for outcome in result.outcomes:
                 outcome.reads = (*(outcome.reads or ("",)), *sorted(nested))
         if isinstance(work, Branch):
@@ -322,7 +324,7 @@ class Dispatcher:
         elif isinstance(work, Write) and result.damaged:
             self._observer.note(f"{work.step.id} runs again: its result was lost before it was written")
             self._fusion.release([work.step])
-            self._plan.put_off(work.step)
+            self._plan.defer(work.step)
         elif isinstance(work, Write):
             self._write_ended(work, result.outcomes[0])
         elif not result.outcomes:
@@ -331,14 +333,14 @@ class Dispatcher:
             self._call_ended(work, result.outcomes)
 
     def _call_ended(self, steps: list[Step], outcomes: list[Outcome]) -> None:
-        node, again = steps[0].table.node, []
-        self._fusion.costs.measured(steps[0].table.rank, outcomes[0].elapsed * len(steps))
+        node, again = steps[0].node_state.node, []
+        self._fusion.costs.measured(steps[0].node_state.rank, outcomes[0].elapsed * len(steps))
         for step, outcome in zip(steps, outcomes, strict=True):
             step.attempts += 1
             if outcome.failure and not self.cancelled:
                 log_failure(self._ledger.log, steps, step, outcome.failure)
             if not outcome.failure:
-                self._plan.made(step, outcome)
+                self._plan.computed(step, outcome)
             elif (step.attempts < node.retries and outcome.failure.error != BREAKPOINT) or self.cancelled:
                 again.append(step)
                 if not self.cancelled:
@@ -354,15 +356,15 @@ class Dispatcher:
     def _put_off(self, steps: list[Step], damaged: str) -> bool:
         """Whether the damaged input can be computed again. A task's result cannot."""
         plan = self._plan
-        rows = input_rows(steps[0].table, [step.index for step in steps])
-        of_tasks = [table.sheet.ids[row] for table, row in rows if is_run_here(plan, table)]
-        if any(not each or plan.known.record(each).artifact.path == damaged for each in of_tasks):
+        rows = input_rows(steps[0].node_state, [step.row for step in steps])
+        of_tasks = [state.index.ids[row] for state, row in rows if is_run_here(plan, state)]
+        if any(not each or plan.cache.record(each).artifact.path == damaged for each in of_tasks):
             return False
         find_lost(plan, rows, damaged)
-        plan.doubted += rows
+        plan.suspect_inputs += rows
         self._fusion.release(steps)
         for step in steps:
-            plan.put_off(step)
+            plan.defer(step)
         return True
 
     def _share(self, flight: RunningTask, result: Result) -> None:
@@ -370,8 +372,8 @@ class Dispatcher:
         assert isinstance(steps, list)
         step, flight.large = steps[0], None
         self._job_ended(flight, result)
-        if step.state is State.MADE:
-            self._jobs.in_store[step.table, step.index] = (flight.value, step)
+        if step.state is State.COMPUTED:
+            self._jobs.in_store[step.node_state, step.row] = (flight.value, step)
             self._writes.append(Write(step, flight.worker))
 
     def _write_ended(self, write: Write, written: Outcome) -> None:
@@ -381,7 +383,7 @@ class Dispatcher:
         write.crashes += bool(failure and failure.worker_exit)
         if not failure:
             step.outcome.artifact = written.artifact
-            self._plan.made(step, step.outcome)
+            self._plan.computed(step, step.outcome)
         elif failure.worker_exit and write.crashes < _MAX_WRITER_CRASHES:
             self._writes.append(write)  # the value is still in the object store
         else:
@@ -405,7 +407,7 @@ class Dispatcher:
     def _may_repeat(self, work: Work) -> bool:
         """What was lost with its node, free of its `retries=`. It may be what ends the nodes, though."""
         self._losses[name := name_of(work)] += 1
-        return table_of(work).node.kind != "task" and self._losses[name] <= _MAX_LOSSES
+        return node_state_of(work).node.kind != "task" and self._losses[name] <= _MAX_LOSSES
 
     def _land(self, flight: RunningTask) -> None:
         flight.over = True

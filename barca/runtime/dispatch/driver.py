@@ -61,7 +61,7 @@ class Driver:
 
     def _drive(self, plan: Plan) -> Plan:
         project, settings, progress = self._project, self._project.settings, plan.progress
-        files = [project.graph.files[path] for path in {table.node.path for table in plan.tables.values()}]
+        files = [project.graph.files[path] for path in {state.node.path for state in plan.states.values()}]
         packages = {package for file in files for package in file.packages}
         wanted = Warm(settings.root, settings.pool_size, settings.environ, sorted(packages))
         snapshot = project.snapshot
@@ -82,7 +82,7 @@ class Driver:
         timing.mark("get workers")
         most_at_once = 0
         with self._counting_interrupts(pool):
-            for _ in range(_MAX_PLANS + len(plan.tables)):  # each node may bring a loss to light
+            for _ in range(_MAX_PLANS + len(plan.states)):  # each node may bring a loss to light
                 lost = len(progress.lost)
                 dispatcher = self._carry_out(plan, pool)
                 packages |= dispatcher.libraries
@@ -127,7 +127,7 @@ class Driver:
         """None if every needed artifact is there. Ctrl-C strikes at once, since this may wait for a store."""
         self._planning = self._sync is not None
         try:
-            if not (find_lost(plan, [*output_rows(plan), *plan.doubted]) or plan.outdated):
+            if not (find_lost(plan, [*output_rows(plan), *plan.suspect_inputs]) or plan.outdated):
                 return None
             plan = make_plan(plan.scope, self._project.cache, plan.progress)
         finally:
@@ -165,7 +165,7 @@ class Driver:
             if self._sinks and plan.awaited_sinks:
                 going |= self._sinks.turn(plan, pool.wake, not going, self._interrupts)
             for step, record in plan.recorded:
-                observer.recorded(step.table, record)
+                observer.recorded(step.node_state, record)
                 claimed.append(step)
             plan.recorded.clear()
             if time.monotonic() >= next_commit:
@@ -190,18 +190,18 @@ class Driver:
             project.gate.admits((), None)  # so that no weight is held while uploads finish
         return dispatcher
 
-    def _note_task(self, plan: Plan, table: NodeState) -> None:
+    def _note_task(self, plan: Plan, state: NodeState) -> None:
         """On disk before it starts, so that a later attempt at this run knows of it."""
-        if table.node.id not in self._run.tasks_begun:
-            tally = plan.progress.tallies.get(table.node.id)
-            ended = tally.made + tally.failures if tally else 0
-            left = sum(step.state not in (State.FAILED, State.BLOCKED) for step in table.steps.values())
-            self._run.tasks_begun[table.node.id] = ended + left
+        if state.node.id not in self._run.tasks_begun:
+            tally = plan.progress.tallies.get(state.node.id)
+            ended = tally.successes + tally.failures if tally else 0
+            left = sum(step.state not in (State.FAILED, State.BLOCKED) for step in state.steps.values())
+            self._run.tasks_begun[state.node.id] = ended + left
             self._project.cache.commit()
 
     def _note_wait(self, step: Step) -> None:
-        if step.table not in self._awaited:
-            self._awaited.add(step.table)
+        if step.node_state not in self._awaited:
+            self._awaited.add(step.node_state)
             self._observer.note(f"waiting for {step.id}, which another run is computing")
 
     @contextmanager

@@ -65,8 +65,8 @@ class Fusion:
     def has_parked(self) -> bool:
         return any(self._parked.values())
 
-    def weight(self, table: NodeState) -> int:
-        return min(table.node.weight, self.room.capacity)
+    def weight(self, state: NodeState) -> int:
+        return min(state.node.weight, self.room.capacity)
 
     def head(self, idle: bool) -> Call | None:
         """The call that is next in line. `idle` says that nothing is running."""
@@ -74,7 +74,7 @@ class Fusion:
         freed = [queue for needs, queue in self._parked.items() if self.room.fits(needs)]
         for queue in (*freed, self._chains, self._queue):
             while queue:
-                needs = queue[0][0].table.node.needs
+                needs = queue[0][0].node_state.node.needs
                 if not _due(queue[0]):
                     queue.popleft()
                 elif needs and not self.room.fits(needs):
@@ -87,7 +87,7 @@ class Fusion:
     def take(self, free_slots: int) -> tuple[list[Call], float]:
         """The calls of the next task, now claimed and started, and its lease."""
         queue, costs = self._front, self.costs
-        first = queue[0][0].table
+        first = queue[0][0].node_state
         lease = longest = costs.lease(first.rank, len(queue), self.room.pool_size)
         # Work worth less than a task of its own is not spread over the free workers.
         share = max(
@@ -104,7 +104,7 @@ class Fusion:
                 break
             if following:
                 call = following.pop()
-            elif queue and share and (not calls or self._may_join(queue[0][0].table, first)):
+            elif queue and share and (not calls or self._may_join(queue[0][0].node_state, first)):
                 call, share = queue.popleft(), share - 1
             else:
                 break
@@ -112,20 +112,20 @@ class Fusion:
             if not call:
                 continue
             calls.append(call)
-            table = call[0].table
-            budget += costs.of(table.rank)
-            if longest == costs.usual_lease and not costs.is_measured(table.rank):
+            state = call[0].node_state
+            budget += costs.of(state.rank)
+            if longest == costs.usual_lease and not costs.is_measured(state.rank):
                 lease = longest * _GUESSED_LEASE
             for below in (
-                call[0].dependents[:_MAX_JOBS] if table.node.batch is None and not table.sunk else ()
+                call[0].dependents[:_MAX_JOBS] if state.node.batch is None and not state.in_sinks else ()
             ):
                 inputs_here[below] = inputs_here.get(below, 0) + 1
-                fusable = below.table.node.is_cached and below.table.node.batch is None
+                fusable = below.node_state.node.is_cached and below.node_state.node.batch is None
                 if (
                     below.state is State.DUE
                     and inputs_here[below] == below.unavailable
                     and fusable
-                    and _may_share_worker(below.table, first)
+                    and _may_share_worker(below.node_state, first)
                 ):
                     following.append([below])
         return calls, lease
@@ -135,16 +135,16 @@ class Fusion:
         self.release(step for call in calls for step in call)
         for call in reversed(calls):
             for step in call:
-                self._plan.hand_back(step)
+                self._plan.reset(step)
             if call[0].unavailable:
                 continue  # it was fused behind another, and is ready again when that one is made
             if delay:
                 heapq.heappush(self._later, (time.monotonic() + delay, id(call), call))
             else:
-                (self._chains if _follows_its_key(call[0].table) else self._queue).appendleft(call)
+                (self._chains if _follows_its_key(call[0].node_state) else self._queue).appendleft(call)
 
     def release(self, steps: Iterable[Step]) -> None:
-        self._locks.release(*[self._claim_place(step) for step in steps if step.table.reusable])
+        self._locks.release(*[self._claim_place(step) for step in steps if step.node_state.reusable])
 
     def _gather(self, idle: bool) -> None:
         ready, now = self._plan.ready, time.monotonic()
@@ -152,33 +152,33 @@ class Fusion:
             self._queue.append(heapq.heappop(self._later)[2])
         while ready:
             step = ready.popleft()
-            if step.table.node.batch is not None:
-                self._ungrouped.setdefault(step.table, []).append(step)
+            if step.node_state.node.batch is not None:
+                self._ungrouped.setdefault(step.node_state, []).append(step)
             elif step.state is State.DUE:  # or it has run already, fused behind its input
-                (self._chains if _follows_its_key(step.table) else self._queue).append([step])
+                (self._chains if _follows_its_key(step.node_state) else self._queue).append([step])
         # A batch is grouped once all its keys are decided and its inputs are written.
         stuck = idle and not (self._chains or self._queue or self._later or self._plan.awaited_sinks)
         stuck = stuck and not self.has_parked
-        for table, steps in list(self._ungrouped.items()):
-            if stuck or not any(link.outlet.steps for link in table.links):
-                del self._ungrouped[table]
-                by_index = {step.index: step for step in steps}
-                batch = self._plan.scope.batch.get(table.node.id) or table.node.batch or 1
+        for state, steps in list(self._ungrouped.items()):
+            if stuck or not any(link.barrier.steps for link in state.links):
+                del self._ungrouped[state]
+                by_index = {step.row: step for step in steps}
+                batch = self._plan.scope.batch.get(state.node.id) or state.node.batch or 1
                 self._queue += [
-                    [by_index[i] for i in call] for call in group(table, sorted(by_index), batch, self._ask)
+                    [by_index[i] for i in call] for call in group(state, sorted(by_index), batch, self._ask)
                 ]
                 stuck = False
 
-    def _may_join(self, table: NodeState, first: NodeState) -> bool:
+    def _may_join(self, state: NodeState, first: NodeState) -> bool:
         """Only the keys of one task or sensor share a Ray task; assets of one weight all may."""
-        both_cached = table.node.is_cached and first.node.is_cached
-        return (table is first or both_cached) and _may_share_worker(table, first)
+        both_cached = state.node.is_cached and first.node.is_cached
+        return (state is first or both_cached) and _may_share_worker(state, first)
 
     def _claimed(self, call: Call) -> Call:
         """The steps of the call that are this run's to compute. Another run may be on them, or be done."""
         plan = self._plan
         call = _due(call)
-        if call and call[0].table.reusable:
+        if call and call[0].node_state.reusable:
             for step in call:
                 if not self._locks.take(self._claim_place(step)):
                     self._on_wait(call[0])
@@ -187,33 +187,38 @@ class Fusion:
             if reused := list(filter(plan.reuse, call)):
                 self.release(reused)
                 call = _due(call)
-        if self._distant and call and call[0].table.node.kind == "task" and any(s.unsettled for s in call):
+        if (
+            self._distant
+            and call
+            and call[0].node_state.node.kind == "task"
+            and any(s.unsettled for s in call)
+        ):
             # An input that is not written yet may be lost with its node, and the task cannot be repeated.
             self.hand_back([call], _CLAIM_RETRY_SECONDS)
             return []
-        if self.before_task and call and call[0].table.node.kind == "task":
-            self.before_task(call[0].table)
+        if self.before_task and call and call[0].node_state.node.kind == "task":
+            self.before_task(call[0].node_state)
         for step in call:
             plan.start(step)
         return call
 
     def _claim_place(self, step: Step) -> int:
-        table = step.table
-        if table not in self._claim_places:
-            self._claim_places[table] = claims_place(
-                table.node.id, table.definition if table.node.dimensions else step.run_hash
+        state = step.node_state
+        if state not in self._claim_places:
+            self._claim_places[state] = claims_place(
+                state.node.id, state.definition if state.node.dimensions else step.run_hash
             )
-        return self._claim_places[table] + step.index
+        return self._claim_places[state] + step.row
 
 
 def _due(call: Call) -> Call:
     return [step for step in call if step.state is State.DUE]
 
 
-def _may_share_worker(table: NodeState, other: NodeState) -> bool:
-    one, two = table.node, other.node
+def _may_share_worker(state: NodeState, other: NodeState) -> bool:
+    one, two = state.node, other.node
     return one.weight == two.weight and one.needs == two.needs and not (one.isolated or two.isolated)
 
 
-def _follows_its_key(table: NodeState) -> bool:
-    return any(link.per_key and not link.listing for link in table.links)
+def _follows_its_key(state: NodeState) -> bool:
+    return any(link.per_key and not link.listing for link in state.links)

@@ -32,22 +32,22 @@ class Jobs:
         edges = [edge for n, node in graph.nodes.items() if node.kind != "check" for edge in graph.edges[n]]
         return {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
 
-    def spec(self, table: NodeState) -> NodeSpec:
-        if table not in self._specs:
-            node = table.node
-            self._specs[table] = NodeSpec(
+    def spec(self, state: NodeState) -> NodeSpec:
+        if state not in self._specs:
+            node = state.node
+            self._specs[state] = NodeSpec(
                 module=node.module,
                 function=node.function,
                 kind=node.kind,
                 folder=node_folder(self._state_folder, node.id, self._plan.scope.graph.nodes),
-                dimensions=table.keys.dimensions,
-                edges=[link.edge for link in table.links],
+                dimensions=state.keys.dimensions,
+                edges=[link.edge for link in state.links],
                 serializer=node.serializer,
                 batched=node.batch is not None,
                 # A source of keys is compared key by key, so the whole need not be digested.
                 compares_value=node.by_value and node.id in self._read_whole,
                 code=node.code,
-                cover=cover_of(table, self._plan.known.evidence.fingerprints),
+                cover=cover_of(state, self._plan.cache.changes.fingerprints),
                 untaken=tuple(
                     name
                     for name in node.dimensions
@@ -55,33 +55,33 @@ class Jobs:
                 ),
                 isolated=node.isolated,
             )
-        return self._specs[table]
+        return self._specs[state]
 
     def job(self, steps: list[Step], earlier: dict[Step, int], shared: list[Any]) -> Job:
         """`earlier` has the positions of this chunk's steps. References are appended to `shared`."""
         first = steps[0]
-        table, values = first.table, first.table.keys.values
-        if table.node.batch is None:
-            inputs = [self._input(link, first.index, earlier, shared) for link in table.links]
+        state, values = first.node_state, first.node_state.keys.values
+        if state.node.batch is None:
+            inputs = [self._input(link, first.row, earlier, shared) for link in state.links]
             share = self._may_share and any(below.state in _SURE_TO_RUN for below in first.dependents)
-            share = share and not (self._distant and table.node.kind == "task")
-            share = share and not table.node.isolated  # its worker ends without returning from the Ray task
-            return Job(table.rank, [values[first.index]], [first.run_hash], inputs, share)
-        keys = [values[step.index] for step in steps]
+            share = share and not (self._distant and state.node.kind == "task")
+            share = share and not state.node.isolated  # its worker ends without returning from the Ray task
+            return Job(state.rank, [values[first.row]], [first.run_hash], inputs, share)
+        keys = [values[step.row] for step in steps]
         inputs = [
-            Gathered(
-                table.keys.dimensions, keys, [self._stored(link, link.row(step.index)) for step in steps]
-            )
+            Gathered(state.keys.dimensions, keys, [self._stored(link, link.row(step.row)) for step in steps])
             if link.per_key and link.edge.loaded
-            else self._input(link, first.index, earlier, shared)
-            for link in table.links
+            else self._input(link, first.row, earlier, shared)
+            for link in state.links
         ]
-        return Job(table.rank, keys, [step.run_hash for step in steps], inputs, False)
+        return Job(state.rank, keys, [step.run_hash for step in steps], inputs, False)
 
     def release_unneeded(self) -> None:
         waiting = (State.PENDING, State.DUE, State.RUNNING)
         for place, (_, step) in list(self.in_store.items()):
-            if step.state is not State.MADE and not any(below.state in waiting for below in step.dependents):
+            if step.state is not State.COMPUTED and not any(
+                below.state in waiting for below in step.dependents
+            ):
                 del self.in_store[place]
 
     def _input(self, link: Link, index: int, earlier: dict[Step, int], shared: list[Any]) -> Input:
@@ -114,4 +114,4 @@ class Jobs:
             return Literal(link.listing.values[row])
         if (step := source.steps.get(row)) and step.outcome and step.outcome.artifact:
             return step.outcome.artifact
-        return (source.record or self._plan.known.record(source.sheet.ids[row])).artifact
+        return (source.record or self._plan.cache.record(source.index.ids[row])).artifact

@@ -1,7 +1,14 @@
 """The branches of `parallel` calls: which goes next, and answering a caller once all of its have ended."""
 
 from barca.planner.records import Failure, Outcome
-from barca.runtime.dispatch.running_task import Branch, ParallelCall, RunningTask, Work, name_of, table_of
+from barca.runtime.dispatch.running_task import (
+    Branch,
+    ParallelCall,
+    RunningTask,
+    Work,
+    name_of,
+    node_state_of,
+)
 from barca.runtime.messages import Result
 
 MAX_DEPTH = 16
@@ -18,7 +25,7 @@ class ParallelCalls:
 
     def open(self, caller: RunningTask, calls: list[bytes]) -> None:
         work = caller.work[caller.done]
-        fan = ParallelCall(caller, table_of(work), name_of(work), len(calls))
+        fan = ParallelCall(caller, node_state_of(work), name_of(work), len(calls))
         branches = [Branch(fan, index, call) for index, call in enumerate(calls)]
         caller.waiting = True
         if caller.depth < MAX_DEPTH:

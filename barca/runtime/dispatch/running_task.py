@@ -13,8 +13,8 @@ from barca.store.ledger.logs import Log
 class ParallelCall:
     """One call of `parallel`, whose caller waits for a result per branch."""
 
-    def __init__(self, caller: "RunningTask", table: NodeState, name: str, size: int) -> None:
-        self.caller, self.table, self.name = caller, table, name
+    def __init__(self, caller: "RunningTask", state: NodeState, name: str, size: int) -> None:
+        self.caller, self.node_state, self.name = caller, state, name
         self.results: list[Result | None] = [None] * size
         self.missing = size
         self.cost = 0.0
@@ -39,7 +39,7 @@ Work = list[Step] | Branch | Write
 class RunningTask:
     def __init__(self, work: list[Work], weight: int, lease: float, depth: int) -> None:
         self.work, self.weight, self.lease, self.depth = work, weight, lease, depth
-        self.needs = work[0][0].table.node.needs if isinstance(work[0], list) else ()
+        self.needs = work[0][0].node_state.node.needs if isinstance(work[0], list) else ()
         self.task = 0
         self.value: Any = None  # the reference to a large result
         self.worker: Worker | None = None
@@ -64,10 +64,10 @@ class RunningTask:
         return self.work[self.done] if is_running else None
 
 
-def table_of(work: Work) -> NodeState:
+def node_state_of(work: Work) -> NodeState:
     if isinstance(work, Branch):
-        return work.fan.table
-    return work.step.table if isinstance(work, Write) else work[0].table
+        return work.fan.node_state
+    return work.step.node_state if isinstance(work, Write) else work[0].node_state
 
 
 def name_of(work: Work) -> str:
@@ -76,7 +76,7 @@ def name_of(work: Work) -> str:
         return work.fan.name
     if isinstance(work, Write):
         return work.step.id
-    return work[0].id if len(work) == 1 else f"{work[0].table.node.id}[{len(work)} keys]"
+    return work[0].id if len(work) == 1 else f"{work[0].node_state.node.id}[{len(work)} keys]"
 
 
 def log_failure(log: Log, call: list[Step], step: Step, failure: Failure) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from math import inf
 
 from barca.runtime.dispatch.pool import Pool
-from barca.runtime.dispatch.running_task import RunningTask, Write, name_of, table_of
+from barca.runtime.dispatch.running_task import RunningTask, Write, name_of, node_state_of
 from barca.runtime.events import Observer
 
 TIMEOUT_GRACE_SECONDS = 2
@@ -44,7 +44,7 @@ class Timeouts:
         if not flight.worker or not work:
             return inf
         recall_at = flight.began + flight.lease if len(flight.work) > flight.done + 1 else inf
-        limit = inf if flight.large or isinstance(work, Write) else table_of(work).node.timeout_seconds
+        limit = inf if flight.large or isinstance(work, Write) else node_state_of(work).node.timeout_seconds
         if now >= min(recall_at, flight.since + limit):
             # The run itself may have been held up, or a report be on its way from another node.
             if not self._pool.has_heard(

@@ -106,7 +106,7 @@ class Usage:
     def evicted(self, record: int) -> bool:
         return self._ledger.get("usage", _EVICTED + record.to_bytes(8)) is not None
 
-    def thinned(self, node: str) -> bool:
+    def partly_evicted(self, node: str) -> bool:
         return self._ledger.get("usage", _THINNED + name_key(node)) is not None
 
     def nodes_in_use(self) -> set[str]:

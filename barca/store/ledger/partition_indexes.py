@@ -25,7 +25,7 @@ class _Header(Struct, array_like=True):
     reopened: list[str] = []  # the keys that a teammate has had a result for since
 
 
-def load_sheet(ledger: Ledger, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
+def load_index(ledger: Ledger, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
     prefix, database = digest(node).encode(), ledger.database("sheets")
     results = ledger.history(node).results
     with ledger.reading() as transaction:
@@ -59,7 +59,7 @@ def reopen_rows(
             ledger.put(transaction, "sheets", prefix, header)
 
 
-def drop_sheet(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None:
+def drop_index(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None:
     """Its count of results then matches none, and the next save still knows which pages there are."""
     prefix = digest(node).encode()
     if header := _header(transaction, ledger.database("sheets"), prefix):
@@ -67,14 +67,14 @@ def drop_sheet(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None
         ledger.put(transaction, "sheets", prefix, header)
 
 
-def move_sheet(ledger: Ledger, transaction: lmdb.Transaction, old: str, new: str) -> None:
+def move_index(ledger: Ledger, transaction: lmdb.Transaction, old: str, new: str) -> None:
     start, database = digest(old).encode(), ledger.database("sheets")
     for key, data in list(ledger.between("sheets", start, start + b"\xff")):
         transaction.put(digest(new).encode() + key[len(start) :], data, db=database)
         transaction.delete(key, db=database)
 
 
-def save_sheet(
+def save_index(
     ledger: Ledger,
     transaction: lmdb.Transaction,
     node: str,

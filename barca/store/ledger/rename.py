@@ -15,7 +15,7 @@ from barca.planner.renames import Identity
 from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger, decode_record, decode_run, name_key
 from barca.store.ledger.logs import decode_chunk
-from barca.store.ledger.partition_indexes import move_sheet
+from barca.store.ledger.partition_indexes import move_index
 from barca.store.team import outbox
 
 
@@ -47,7 +47,7 @@ class _Renaming:
             for key in keys[old]:
                 self._move("index", f"{old}\0{key}", f"{new}\0{key}")
                 self._move("index", f"\0{old}\0{key}", f"\0{new}\0{key}")  # a check's failures
-            move_sheet(ledger, transaction, old, new)
+            move_index(ledger, transaction, old, new)
             usage.note_renamed(old, new, keys[old])
         usage.commit(transaction)
         self._runs()

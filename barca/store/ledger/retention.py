@@ -175,4 +175,4 @@ def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
 
 def _earlier(ledger: Ledger, reads_id: str) -> str:
     data = ledger.get("reads", reads_id.encode())
-    return msgpack.decode(data, type=Reads).earlier if data else ""
+    return msgpack.decode(data, type=Reads).parent if data else ""

@@ -26,7 +26,7 @@ class Bundler:
         for name in record.outcome.reads:
             while name and name not in bundle.reads:
                 reads = bundle.reads[name] = self._ledger.reads(name)
-                name = reads.earlier
+                name = reads.parent
         if record.definition not in bundle.definitions:
             bundle.definitions[record.definition] = self._ledger.definition(record.definition)
         bundle.records.append(record)

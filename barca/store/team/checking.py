@@ -46,7 +46,7 @@ def check(bundle: Bundle, state_folder: str) -> None:
         if definition_hash(parts) != name:
             raise _refusal(f"the definition {name[:40]!r} does not have that hash")
     for name, reads in bundle.reads.items():
-        if observed.reads_id(reads) != name or (reads.earlier and reads.earlier not in bundle.reads):
+        if observed.reads_id(reads) != name or (reads.parent and reads.parent not in bundle.reads):
             raise _refusal(f"the reads {name[:40]!r} are not whole")
         if any("\0" in item[1] or ".." in item[1].split("/") for item in reads.items):
             raise _refusal(f"the reads {name!r} have a path that is not in its normal form")

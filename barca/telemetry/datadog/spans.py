@@ -71,8 +71,8 @@ class Trace:
     def spans(self) -> list[Span]:
         spans = [self._root()]
         # Those that failed come first, and so have the first call on the spans for keys.
-        for table in sorted(self._plan.tables.values(), key=lambda table: table.node.id not in self._failed):
-            spans += self._node(table, spans[0])
+        for state in sorted(self._plan.states.values(), key=lambda state: state.node.id not in self._failed):
+            spans += self._node(state, spans[0])
         return spans
 
     def _root(self) -> Span:
@@ -105,9 +105,9 @@ class Trace:
             tags |= _error(Failure(f"{kind}: {run.error or run.status}"))
         return self._span("run", f"{run.command} {targets or 'all'}", None, run.started, self._ended, tags)
 
-    def _node(self, table: NodeState, root: Span) -> list[Span]:
-        node, tally = table.node, self._plan.progress.tallies.get(table.node.id)
-        upstream = sorted({edge.upstream for edge in table.edges})
+    def _node(self, state: NodeState, root: Span) -> list[Span]:
+        node, tally = state.node, self._plan.progress.tallies.get(state.node.id)
+        upstream = sorted({edge.upstream for edge in state.edges})
         tags: Tags = {
             "_dd.measured": 1,
             "barca.asset": node.name,
@@ -119,20 +119,20 @@ class Trace:
             "barca.schedule": node.schedule.cron if node.schedule else None,
             "barca.upstream": ",".join(upstream) or None,
         }
-        made, failures = (tally.made, tally.failures) if tally else (0, 0)
-        if node.dimensions and table.opened:
+        made, failures = (tally.successes, tally.failures) if tally else (0, 0)
+        if node.dimensions and state.opened:
             tags |= {
-                "barca.partitions.total": len(table.rows),
+                "barca.partitions.total": len(state.rows),
                 "barca.partitions.executed": made + failures,
-                "barca.partitions.cached": max(0, len(table.rows) - len(table.steps) - made),
+                "barca.partitions.cached": max(0, len(state.rows) - len(state.steps) - made),
                 "barca.partitions.failed": failures,
             }
         failed = self._failed[node.id]
         records = failed + (tally.records if tally else [])
         if not records:
-            at = self._run.started if table.ended else self._ended
+            at = self._run.started if state.ended else self._ended
             tags |= {"barca.outcome": "skipped"}
-            tags |= {"barca.outcome": "cached", "barca.cached": "true"} if table.ended else {}
+            tags |= {"barca.outcome": "cached", "barca.cached": "true"} if state.ended else {}
             return [self._span("step", node.name, root, at, at, tags)]
         start, end = min(record.started for record in records), max(record.created for record in records)
         if not node.dimensions:
