@@ -12,6 +12,8 @@ def main() -> None:
     if not (sys.stdin and sys.stdout and sys.stderr):
         _reopen_closed_streams()
     argv, code = sys.argv[1:], None
+    if argv[:1] in (["-v"], ["--verbose"]):
+        argv, os.environ["BARCA_LOG_LEVEL"] = argv[1:], "debug"
     here = _stays_here(argv)
     here = here or thin_client.COMPLETING in os.environ
     while code is None or code < 0:

@@ -29,6 +29,14 @@ from barca.system import timing
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, "-V", "--version", message="barca %(version)s")
+# Declared for --help. `barca.__main__` turns it into the variable before the command is sent anywhere.
+@click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    help="Print a debug log on stderr, as BARCA_LOG_LEVEL=debug does. It goes before the command.",
+)
 def barca() -> None:
     """Run what is stale, and cache the rest.
 

@@ -10,6 +10,7 @@ from types import FrameType
 from barca.cli.console import Console
 from barca.daemon import thin_client
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError
+from barca.system import log
 
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -23,7 +24,8 @@ def run(argv: list[str], code: int | None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # as a runner writes them, whatever the locale
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        code = _run_here_or_start_engine(argv) if code is None else code
+        with log.to_stderr("client", os.environ):
+            code = _run_here_or_start_engine(argv) if code is None else code
     except BarcaError as error:
         return _report(argv, error)
     if code == thin_client.LOST:

@@ -21,6 +21,7 @@ from barca.daemon.prewarm_hint import PrewarmHint
 from barca.daemon.thin_client import ACCEPTED
 from barca.errors import Cancelled, InfraError
 from barca.runtime.run import Workers
+from barca.system import log
 
 Command = Callable[[list[str], str, dict[str, str], Workers | None], int]
 """From arguments, directory and environment to an exit code. It prints to `sys.stdout` and `sys.stderr`."""
@@ -81,7 +82,10 @@ class Runner:
                 fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
                 fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
             self._hear()
-            code = self._command(argv, cwd, environ, self._spare)
+            with log.to_stderr("runner", environ):
+                log.debug("took a command in %s", cwd)
+                code = self._command(argv, cwd, environ, self._spare)
+                log.debug("exit code %d", code)
         finally:
             self._client = None
             sys.stdout, sys.stderr = before

@@ -8,7 +8,7 @@ which step a worker is in, even when that step crashes or never lets go of the i
 import os
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from barca.planner.analysis.reach import Code
 from barca.planner.nodes import Edge
@@ -18,6 +18,7 @@ from barca.planner.sensor_coverage import Cover
 from barca.planner.snapshot import Snapshot
 from barca.planner.written_files import Write
 from barca.settings.config import Settings
+from barca.system import log
 
 MARK = b"\0barca:" + os.urandom(4).hex().encode()
 """Starts a job's output in a worker's stdout and stderr, followed by `mark`'s numbers."""
@@ -42,6 +43,7 @@ class Setup(Struct):
     digests: Digests
     store: Settings | None  # only with a remote store
     mark: bytes = MARK  # the run's, which only a fork of its engine has already
+    debug: bool = field(default_factory=log.is_on)  # whether workers send the run a debug log
 
 
 class NodeSpec(Struct):
@@ -185,6 +187,14 @@ class Retiring(Struct, tag=9, array_like=True):
     """The worker starts no further job, and ends once its exit handlers have run."""
 
 
+class Logged(Struct, tag=12, array_like=True):
+    """A line of the debug log. The pool prints it, and tells no listener."""
+
+    pid: int
+    created: float
+    message: str
+
+
 # From a worker on another node, for the pool alone.
 
 
@@ -205,6 +215,8 @@ class Ended(Struct, tag=7, array_like=True):
     task: int
 
 
-Report = Began | Result | FanOut | Seen | Waiting | Secrets | Serving | Retiring | Piece | Ready | Ended
+Report = (
+    Began | Result | FanOut | Seen | Waiting | Secrets | Serving | Retiring | Logged | Piece | Ready | Ended
+)
 VANISHED = "(in the object store)"
 """As `Result.damaged`: a large result went with its node before it was written."""

@@ -2,6 +2,8 @@
 
 from time import perf_counter
 
+from barca.system import log
+
 _marks: list[tuple[str, float]] = []
 
 
@@ -10,8 +12,10 @@ def start() -> None:
 
 
 def mark(phase: str) -> None:
-    """The named phase has just ended."""
+    """Record that the named phase of the command has just ended."""
     _marks.append((phase, perf_counter()))
+    if len(_marks) > 1:
+        log.debug("%s took %.1f ms", phase, (_marks[-1][1] - _marks[-2][1]) * 1000)
 
 
 def breakdown() -> str:

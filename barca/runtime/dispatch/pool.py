@@ -17,10 +17,11 @@ from msgspec import msgpack
 
 from barca.planner.nodes import Needs
 from barca.runtime.dispatch.output import Lines, Printed
-from barca.runtime.messages import Report, Setup, Waiting, frame
+from barca.runtime.messages import Logged, Report, Setup, Waiting, frame
 from barca.runtime.ray_compat import LOGICAL_CPUS
 from barca.runtime.worker.channel import FINISH
 from barca.runtime.worker.task import perform
+from barca.system import log
 from barca.system.process_tree import kill_group
 
 Shape = tuple[int, Needs, str]
@@ -134,6 +135,8 @@ class Pool:
         task = self._tasks = self._tasks + 1
         done, value = self._functions[shape].remote(self._address, task, pickle.dumps(work, 5), shared)
 
+        log.debug("submitted Ray task %d, asking for %d CPUs", task, shape[0])
+
         def on_end(future: Any) -> None:
             self._ended.append((task, future.exception()))
             self.wake()
@@ -215,12 +218,15 @@ class Pool:
         start, unread = 0, worker.unread
         while (stop := start + 8 + int.from_bytes(unread[start : start + 8])) <= len(unread):
             report = _decode(unread[start + 8 : stop])
+            start = stop
+            if type(report) is Logged:
+                log.relay("worker", report.pid, report.created, report.message)
+                continue
             if type(report) is Waiting:
                 self._waiting[report.task] = worker
             else:
                 worker.used = True
             self._reported(worker, report)
-            start = stop
         del unread[:start]
 
     def _reported(self, worker: Worker, report: Report) -> None:
@@ -245,6 +251,7 @@ class Pool:
         worker = Worker(connection, int.from_bytes(pid), descriptors)
         if not worker.pid:
             return
+        log.debug("worker %d connected", worker.pid)
         self.workers.append(worker)
         for descriptor in (worker.connection.fileno(), *worker.outputs):
             self._selector.register(descriptor, selectors.EVENT_READ, worker)

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from msgspec import msgpack
 
-from barca.runtime.messages import Report, Retiring, Serving, frame
+from barca.runtime.messages import Logged, Report, Retiring, Serving, frame
 from barca.runtime.worker.streams import Streams
 from barca.system import process_tree
 
@@ -84,6 +84,11 @@ class Channel:
 
     def send(self, report: Report) -> None:
         self._socket.sendall(frame(_encode(report)))
+
+    def log(self, created: float, message: str) -> None:
+        """Send a line of the debug log, unless another thread or a fork could mix it into a report."""
+        if threading.current_thread() is threading.main_thread() and not self.forked:
+            self.send(Logged(os.getpid(), created, message))
 
     def ask(self, report: Report) -> Any:
         with self._asking:

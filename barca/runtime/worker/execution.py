@@ -37,6 +37,7 @@ from barca.runtime.worker.results import per_key, stored_value, value_digest
 from barca.runtime.worker.tracebacks import failure_of
 from barca.store import artifacts, values
 from barca.store.redactor import secrets_in
+from barca.system import log
 from barca.tracking import hooks, importing
 from barca.tracking.hooks import patching
 from barca.tracking.hooks.breakpoints import Breakpoint
@@ -83,6 +84,7 @@ class Executor:
         if channel.interrupted:  # it is about to be killed, so the task goes back unstarted
             return None
         channel.send(Began(task))
+        log.debug("started task %d, with %d jobs", task, len(chunk.jobs))
         self._meter.start_chunk()
         self._state.start_task()
         for position, job in enumerate(chunk.jobs):
@@ -146,6 +148,7 @@ class Executor:
         if self._ran_a_task:
             with hooks.paused():
                 self._channel.stay_for_servers()
+        log.debug("exiting, since the next step needs a fresh worker")
         self._retire()
 
     def _retire(self) -> NoReturn:
@@ -165,6 +168,7 @@ class Executor:
     ) -> Result:
         """Do the work, with its reads, its time and any failure put into each of `count` outcomes."""
         watcher, channel = self._watcher, self._channel
+        log.debug("calling %s.%s", spec.module, spec.function)
         self._meter.start()
         watcher.begin(spec)
         try:

@@ -16,6 +16,7 @@ from barca.runtime.worker import nesting
 from barca.runtime.worker.channel import Channel, call_here
 from barca.runtime.worker.execution import Executor
 from barca.store import artifacts, values
+from barca.system import log
 from barca.tracking import hooks
 from barca.tracking.watcher import Watcher
 
@@ -111,6 +112,9 @@ def _settle(channel: Channel, setup: Setup) -> None:
     channel.streams.mark = setup.mark
     sys.argv = ["barca"]
     channel.project_modules = list(setup.snapshot.modules)
+    if setup.debug:
+        log.forward_to(channel.log)
+        log.debug("joined the run, with %d modules imported", len(sys.modules))
 
 
 _worker: _Worker | _NodeWorker | None = None
