@@ -69,7 +69,7 @@ class _Baseline:
     """One import of the project's modules, and the settings that go with it."""
 
     def __init__(self, effects: tuple[str, ...] | None, analysis: Analysis, planned: Container[str]) -> None:
-        """`effects` names the files whose import has side effects. It is None before a worker's first step."""
+        """`effects` names the files whose import has side effects. It is None before the first step."""
         self.effects, self.analysis, self._planned = effects, analysis, planned
         self.modules: dict[str, ModuleType] = {}
         self.files: list[io.IOBase] = []  # that the modules keep open
@@ -147,13 +147,13 @@ class WorkerState(settings.Listener):
         loaders.create_module = lambda loader, spec: self._create_module(loader, spec)
 
     def start_task(self) -> None:
-        """Begin a Ray task. Ray resets `OMP_NUM_THREADS` for each, so restore the value that an import set."""
+        """Begin a Ray task, and restore an import's `OMP_NUM_THREADS`, which Ray resets for each."""
         self.is_running = True
         if (threads := settings.variable("OMP_NUM_THREADS")) in self._baseline.values:
             self._undo[threads] = self._baseline.values[threads]
 
     def prepare(self, code: Code) -> bool:
-        """Undo the last step's changes before a step with this code. Return False if it needs a new worker."""
+        """Undo the last step's changes. Return False if a step with this code needs a new worker."""
         if self._forking.may_hang(code):
             return False
         node, baseline = self._node, self._baseline
@@ -223,7 +223,7 @@ class WorkerState(settings.Listener):
                     self._needs_reimport = True
 
     def _callers(self) -> tuple[bool, Memo | None, FrameType | None]:
-        """Return whether a library is being imported and, if not, the outermost running memo and its frame."""
+        """Return whether a library is being imported, or else the outermost running memo and its frame."""
         memos = self._node.memos if self._node else {}
         found: tuple[Memo | None, FrameType | None] = None, None
         frame, is_innermost = sys._getframe(1), True
@@ -378,7 +378,7 @@ class WorkerState(settings.Listener):
         return earlier
 
     def _execute(self, loader: Any, path: str, is_new: bool, module: ModuleType) -> None:
-        """Execute a project module, and decide whether it joins the baseline or is unloaded after the step."""
+        """Execute a project module, and decide whether to keep it or to unload it after the step."""
         del loader.exec_module
         name, node, changes = module.__name__, self._node, self._changes
         is_listed = sys.modules.get(name) is module

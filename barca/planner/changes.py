@@ -59,7 +59,9 @@ class ChangeDetector:
         for each in filter(None, ids):
             for kind, name, then in self._load(each).items:
                 if kind == observed.OUTPUT:
-                    yield name, written_files.Output.parse(then)
+                    output = written_files.Output.parse(then)
+                    if output.role != written_files.TEMPORARY:
+                        yield name, output
 
     def _changed_in(self, newest: str, checked: dict[str, frozenset[Item]], cover: Cover) -> frozenset[Item]:
         chain, each = [], newest

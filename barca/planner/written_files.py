@@ -13,6 +13,8 @@ from msgspec import Struct
 
 NAMED, NEEDED, INCIDENTAL = "named", "needed", "incidental"
 """The result names the file; the step read it or returned nothing; neither, so only a reader needs it."""
+TEMPORARY = "temporary"
+"""A log or a temporary file. Until another step reads it, it does not matter who wrote it last."""
 _KEPT_SPANS = 16
 """Steps that run at once may report in any order, so the latest span alone is not enough."""
 
@@ -88,6 +90,8 @@ def stands(
 ) -> bool:
     """Whether a write stands although the file is no longer as the step left it."""
     write, history = files.last_write(name, output.writer), files.history(name)
+    if output.role == TEMPORARY and not (history and history.is_read):
+        return True
     if not (write and history and write.left == output.left):
         return False  # the step has written it since, with other code or inputs or in another environment
     if output.role == INCIDENTAL and not history.is_read:

@@ -1,8 +1,9 @@
-"""Which top-level statements may keep what is being read, and hand it to a later step unseen.
+"""Finding the statements that may cache what is being read, and give it to a later step with no new read.
 
-A read at import belongs to the statement being executed. A read also belongs to any helper on the
-stack that remembers (a cache decorator, a global), and to any statement that still has an object
-whose method was running (a template environment, lazy settings) or that was filled meanwhile.
+Such a statement is a *holder*. A read at import is held by the top-level statement being executed. A read
+is also held by any helper on the stack that memoises (through a cache decorator or a global), and by any
+statement that refers to an object whose method was running (a template environment, lazy settings) or that
+was filled meanwhile.
 """
 
 import functools
@@ -31,6 +32,8 @@ _MAX_DEPTH, _MAX_WIDTH, _MAX_ENTRIES = 3, 64, 24
 
 
 class Holder(NamedTuple):
+    """A top-level statement, or a child process, that may cache a read for later steps."""
+
     place: Place
     by_call: bool = False  # a function that was running, which holds only if it remembers
 
@@ -41,12 +44,12 @@ _PROCESS = "a child process"
 
 
 def process_holder(pid: int) -> Holder:
-    """A process that outlives the step keeps what it read, for each later step during which it runs."""
+    """Return the holder for a process that outlives its step. Steps that use it inherit its reads."""
     return Holder((_PROCESS, pid))
 
 
 class Global(NamedTuple):
-    """A variable that a running function names, as it was at the time of a read."""
+    """A global variable that a running function names, with its state at the time of a read."""
 
     path: str
     name: str
@@ -54,20 +57,22 @@ class Global(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """A running closure or generator, or a method's `self`. Plain attributes matter only if they change."""
+    """A running closure, generator or method's `self`. With plain attributes, only a change counts."""
 
     identity: int
     plain_state: tuple[int, ...] | None
 
 
-Suspect = Holder | Global | Owner
-"""Only a `Holder` is sure before the step ends."""
+Candidate = Holder | Global | Owner
+"""What may hold a read. A `Global` or an `Owner` is confirmed only when the step ends."""
 _IN_A_LIBRARY_CACHE = Owner(0, None)
 """`load = functools.cache(pd.read_csv)` puts no frame of the user's on the stack, so any read may be its."""
 _Cache = type(functools.cache(len))
 
 
 class Holders:
+    """Finds the holders of each read, and tells which steps inherit from each holder."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._files = snapshot.files
         self._modules = {path: name for name, (path, _) in snapshot.modules.items()}
@@ -81,6 +86,7 @@ class Holders:
         self.unplanned: set[str] = set()
 
     def serves(self, holder: Holder, code: Code) -> bool:
+        """Return whether a step with this code may get data from the holder."""
         path, number = holder.place
         if path == _PROCESS:
             return number in self._cpu_times and _cpu_time(number) != self._cpu_times[number]
@@ -89,13 +95,13 @@ class Holders:
         return not holder.by_call or holder.place in code.remembering
 
     def note_processes(self) -> None:
-        """Call this as a step begins, to tell later which of the processes it has used."""
+        """Note the CPU time of lasting child processes as a step begins, to tell which ones it uses."""
         if self._cpu_times:
             times = {pid: _cpu_time(pid) for pid in self._cpu_times}
             self._cpu_times = {pid: used for pid, used in times.items() if used is not None}
 
     def filled(self, code: Code) -> Iterator[Holder]:
-        """The helpers of this step that may have remembered something since the last call."""
+        """Yield the step's memoised helpers that may have stored something since the last call."""
         # Another thread may be inside a helper that has yet to store what it has read.
         in_threads = any(
             frame.f_code.co_filename in self._files
@@ -110,7 +116,7 @@ class Holders:
                 yield Holder(place, by_call=True)
 
     def _memory(self, value: Any) -> object:
-        """What differs once a helper has remembered more, or None if that cannot be told."""
+        """Return a value that changes when the helper stores more, or None if that cannot be told."""
         if type(value) is _Cache:
             _, misses, limit, size = value.cache_info()
             return misses if size == limit else size
@@ -123,12 +129,12 @@ class Holders:
         named = (value.__globals__.get(name) for name in value.__code__.co_names)
         return [self._state(each) for each in (value, *(value.__defaults__ or ()), *named)]
 
-    def on_stack(self, code: Code) -> tuple[list[Suspect], bool]:
-        """Who may keep a read made now, and whether it is made by an import."""
+    def on_stack(self, code: Code) -> tuple[list[Candidate], bool]:
+        """Return the candidates for holding a read made now, and whether an import is making it."""
         frames = list(_stack(sys._getframe(1)))
         if threading.current_thread() is not threading.main_thread():
             frames += _stack(sys._current_frames().get(threading.main_thread().ident or 0))
-        found: list[Suspect] = [_IN_A_LIBRARY_CACHE]
+        found: list[Candidate] = [_IN_A_LIBRARY_CACHE]
         for frame in frames:
             function = frame.f_code
             path = function.co_filename
@@ -147,37 +153,37 @@ class Holders:
                     found.append(Owner(id(owner), _plain_state(owner) if path in self._files else None))
         return found, False
 
-    def confirmed(self, suspects: list[Suspect], code: Code) -> Iterator[tuple[Suspect, Holder]]:
-        """The holders behind these suspects, now that the step has ended."""
-        objects: dict[int, list[Suspect]] = {}
-        for suspect in suspects:
-            if isinstance(suspect, Holder):
-                path, pid = suspect.place
+    def confirmed(self, candidates: list[Candidate], code: Code) -> Iterator[tuple[Candidate, Holder]]:
+        """Yield each candidate that did keep something, with its holder. Call it when the step has ended."""
+        objects: dict[int, list[Candidate]] = {}
+        for candidate in candidates:
+            if isinstance(candidate, Holder):
+                path, pid = candidate.place
                 if path == _PROCESS and (used := _cpu_time(pid)) is not None:
                     self._cpu_times.setdefault(pid, used)
                 if path != _PROCESS or pid in self._cpu_times:
-                    yield suspect, suspect
-            elif suspect == _IN_A_LIBRARY_CACHE:
-                yield from ((suspect, Holder(place)) for place in self._filled_library_caches())
-            elif isinstance(suspect, Owner):
-                objects.setdefault(suspect.identity, []).append(suspect)
-            elif self._state(value := self._namespace(suspect.path).get(suspect.name)) != suspect.state:
-                objects.setdefault(id(value), []).append(suspect)
+                    yield candidate, candidate
+            elif candidate == _IN_A_LIBRARY_CACHE:
+                yield from ((candidate, Holder(place)) for place in self._filled_library_caches())
+            elif isinstance(candidate, Owner):
+                objects.setdefault(candidate.identity, []).append(candidate)
+            elif self._state(value := self._namespace(candidate.path).get(candidate.name)) != candidate.state:
+                objects.setdefault(id(value), []).append(candidate)
         for place in code.places if objects else ():
             for value in _within(self._bound_by(place)):
-                for suspect in objects.get(id(value), ()):
-                    before = suspect.plain_state if isinstance(suspect, Owner) else None
+                for candidate in objects.get(id(value), ()):
+                    before = candidate.plain_state if isinstance(candidate, Owner) else None
                     if before is None or before != _plain_state(value):
-                        yield suspect, Holder(place)
+                        yield candidate, Holder(place)
 
     def is_connection(self, holder: Holder) -> bool:
-        """Whether it keeps a way to a database, which gives the rows of now, and not rows read earlier."""
+        """Return whether the holder keeps a database connection, which always gives current rows."""
         values = self._bound_by(holder.place)
         kept = _within(values) if all(map(callable, values)) else values
         return any(type(value).__name__ in _CONNECTIONS for value in kept)
 
     def _filled_library_caches(self) -> Iterator[Place]:
-        """The caches around a library's function that have missed since the last look."""
+        """Yield the caches around a library's function that have had a miss since the last call."""
         for path in self._files:
             namespace = self._namespace(path)
             if namespace and (size := (id(namespace), len(namespace))) != self._scanned.get(path):
@@ -191,7 +197,7 @@ class Holders:
                 self._misses[place] = misses
                 yield place
 
-    def _in_function(self, frame: FrameType, place: Place, code: Code) -> Iterator[Suspect]:
+    def _in_function(self, frame: FrameType, place: Place, code: Code) -> Iterator[Candidate]:
         function, names = frame.f_code, frame.f_globals
         if "globals" in function.co_names:
             yield Holder(place)
@@ -206,7 +212,7 @@ class Holders:
                 yield Global(place[0], name, self._state(names[name]))
 
     def _state(self, value: Any, depth: int = 2) -> int:
-        """Differs once something is put into the value. Libraries' objects change for their own reasons."""
+        """Return a hash that changes when something is put into the value. Libraries' objects are ignored."""
         kind = type(value)
         maker = value if kind is type else kind
         if kind in _NAMESPACES or maker.__module__ in self._module_names:
@@ -242,7 +248,7 @@ class Holders:
 
 
 def _cpu_time(pid: int) -> list[int] | None:
-    """The nanoseconds used by a process and by each of its descendants. None once it has ended."""
+    """Return the CPU nanoseconds of a process and of each descendant, or None if it has ended."""
     times = []
     for each in (pid, *descendants(pid)):
         with suppress(OSError):
@@ -257,7 +263,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _may_keep(frame: FrameType) -> bool:
-    """A DuckDB connection keeps what it reads only by storing it in a table."""
+    """Return whether this method's object may cache a read. DuckDB does only by writing a table."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return report.MODIFIED in report.activity if package == "duckdb" else package != "barca"
 
@@ -270,7 +276,7 @@ def _plain_state(owner: Any) -> tuple[int, ...] | None:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Without running any of the value's own code."""
+    """Return an object's attributes without running any of its code."""
     try:
         return dict(
             vars(value)
@@ -282,7 +288,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _within(values: list[Any]) -> Iterator[Any]:
-    """These values, and what is a few references away from them."""
+    """Yield these values and the objects that are a few references away from them."""
     yield from values
     for _ in range(_MAX_DEPTH):
         values = [inner for value in values for inner in _parts(value)][: _MAX_WIDTH**2]

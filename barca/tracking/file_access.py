@@ -1,7 +1,8 @@
-"""One step's files: how each was when first used, and what that amounts to when the step ends.
+"""The files that one step uses: each one's state at first use, and its fingerprint at the end.
 
-A file that the step wrote is its output, and not something that it read. What someone else changed
-meanwhile is `UNKNOWN`, even if it was changed back, since a lazy reader may have seen either version.
+A file that the step wrote is an output and not a dependency. A file that something else changed during the
+step is recorded as `UNKNOWN`, even if it was changed back, since a lazy reader may have seen either
+version.
 """
 
 import gc
@@ -31,7 +32,7 @@ _ENVIRONMENT = os.path.join(os.path.realpath(sys.prefix), "")
 
 
 class WatchedPaths:
-    """Gives each path the name under which it is evidence: relative in the project, and else absolute."""
+    """Decides which paths are watched, and names them: relative in the project, and else absolute."""
 
     def __init__(self, snapshot: Snapshot, environ: Mapping[str, str], own_folders: Iterable[str]) -> None:
         self.root = os.path.join(snapshot.root, "")
@@ -43,14 +44,14 @@ class WatchedPaths:
         self._environment = () if self.root.startswith(_ENVIRONMENT) else (_ENVIRONMENT,)
 
     def prefixes(self) -> tuple[list[str], list[str]]:
-        """How watched paths start, and how any others start that are not."""
+        """Return the prefixes of paths that are always watched, and those of paths that are ignored."""
         if not self._unwatched:
             own = (os.path.join(each, "") for each in self._own_folders)
             self._unwatched = (*paths.unwatched_prefixes(self._environ), *own)
         return list(self.first_party), list(self._unwatched)
 
     def name(self, path: str) -> str | None:
-        """None for a path that is not watched."""
+        """Return the name under which a path is recorded, or None if it is not watched."""
         if "\0" in path or is_installed_path(path):
             return None
         if path[:1] != "/" or "/." in path or "//" in path or path[-1] == "/":
@@ -76,7 +77,7 @@ class WatchedPaths:
         return is_installed_path(path) or os.path.join(path, "").startswith(self._environment)
 
     def is_on_the_way(self, name: str) -> bool:
-        """Whether it is a folder that leads to the project or to Python, which every program asks about."""
+        """Return whether this is a parent folder of the project or of Python, which every program probes."""
         if name[0] != "/":
             return name == "."
         below = (self.root, sys.prefix, self._environ.get("PWD", ""), *sys.path, *self._unwatched)
@@ -84,7 +85,7 @@ class WatchedPaths:
         return any(f"{each}/".startswith(start) for each in below)
 
     def follow(self, name: str) -> None:
-        """Code that resolves a project's link goes on to read its target, which keeps the link's name."""
+        """Remember a symbolic link in the project, so that reads of its target are recorded under it."""
         if name[0] != "/" and os.path.islink(path := self.root + name):
             self._links[os.path.realpath(path) + os.sep] = path + os.sep
 
@@ -97,6 +98,8 @@ class Opening(NamedTuple):
 
 
 class StepFiles:
+    """The files that the running step has read and written so far."""
+
     def __init__(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints
         self._states: dict[Item, State] = {}
@@ -113,7 +116,7 @@ class StepFiles:
     def see(
         self, item: Item, state: State | None = None, take: Callable[[str, str], str | None] | None = None
     ) -> None:
-        """Note an item's state, which the monitor may have taken already. `take` may fingerprint it now."""
+        """Note an item's state, unless the monitor gave it. With `take`, also fingerprint the item now."""
         if item not in self._states:
             self._states[item] = self._fingerprints.state(*item) if state is None else state
             if take and (fingerprint := take(*item)) is not None:
@@ -172,17 +175,19 @@ class StepFiles:
                 self.written.update({each: self.opening(each) for each in files if each not in self.written})
 
     def is_output(self, item: Item) -> bool:
+        """Return whether the item is the step's own doing, and so no dependency."""
         kind, name = item
         if kind not in _LISTINGS and (
             name in self.written or (kind == observed.PATH and name in self.folders)
         ):
             return True
         if kind in _LISTINGS and (folder := name.removesuffix("/**")) in self.written:
-            return not os.path.exists(self._fingerprints.path(folder))  # listed to be moved or removed
+            # The step made the folder, and listed it to move or remove it again.
+            return folder in self.folders and not os.path.exists(self._fingerprints.path(folder))
         return bool(self.written) and name[:1] == "/" and self._is_scratch(name)
 
     def confirmed(self, items: list[Item], is_watched_coarsely: bool) -> dict[Item, str]:
-        """The fingerprints to record, for things on disk that are not the step's output."""
+        """Return the fingerprints of these reads, with `UNKNOWN` for any that changed meanwhile."""
         found, examined = dict.fromkeys(items, UNKNOWN), []
         for item in items:
             if item in self.first and self._fingerprints.state(*item) == self._states[item]:
@@ -203,16 +208,18 @@ class StepFiles:
     def writes(
         self, writer: str, is_named: Callable[[str, bool], bool], needs_all: bool, skipped: set[str]
     ) -> Iterator[tuple[written_files.Write, str]]:
-        """Each file that the step has left, with its role.
+        """Yield each file that the step has written, with its role.
 
-        `is_named(text, whole)` says whether the result has this text, or a string that ends in it.
+        `is_named(text, whole)` says whether the result contains this text, or a string that ends in it.
         """
         since = min(opening.time for opening in self.written.values()) - _CLOCK_TICK
         for name in self.filled - skipped:
             self._add_files_in(name, since)
         names = [name for name in self.written if name not in skipped]
         named = _named(names, is_named, self._fingerprints.root)
-        names = [name for name in names if name in named or not self._is_log_or_scratch(name)]
+        temporary = set(filter(self._is_log_or_scratch, names)) - named
+        growing = temporary & (self.logs | self._extended)
+        names = [name for name in names if name not in growing]
         examined = self._fingerprints.examine([(OUTPUT, name) for name in names])
         ended, present = (
             time.time(),
@@ -221,20 +228,18 @@ class StepFiles:
         for name, (left, state) in zip(names, examined, strict=True):
             before, started = self.written[name]
             if before or paths.database_of(name) in present or name in present:
-                is_needed = needs_all or name in self._read or paths.database_of(name) in self.databases
-                role = (
-                    written_files.NAMED
-                    if name in named
-                    else written_files.NEEDED
-                    if is_needed
-                    else written_files.INCIDENTAL
-                )
+                if name in named or name in temporary:
+                    role = written_files.NAMED if name in named else written_files.TEMPORARY
+                elif needs_all or name in self._read or paths.database_of(name) in self.databases:
+                    role = written_files.NEEDED
+                else:
+                    role = written_files.INCIDENTAL
                 replaces = bool(before) and (name not in self._extended or not state[name])
                 span = written_files.Span(started, ended, before, state[name], left)
                 yield written_files.Write(name, writer, span, replaces and not name.endswith(JOURNALS)), role
 
     def _add_files_in(self, name: str, since: float) -> None:
-        """Those that were moved there with their folder, or that a library wrote there itself."""
+        """Count as written the files that were moved into this folder, or that a library put there."""
         opening, path = self.written[name], self._fingerprints.path(name)
         for folder, _, files in os.walk(path):
             for each in files:
@@ -246,7 +251,7 @@ class StepFiles:
         return name in self.logs or paths.is_log(name) or (name[:1] == "/" and self._is_scratch(name))
 
     def _is_scratch(self, name: str) -> bool:
-        """Whether it is in, or is, something that the step made up a name for in the temporary folder."""
+        """Return whether the path is in the temporary folder under a name that the step made up."""
         for folder in {tempfile.gettempdir() + "/", "/tmp/"}:
             top = folder + name.removeprefix(folder).partition("/")[0]
             if name.startswith(folder) and top in self.written and not self.written[top].signature:
@@ -275,11 +280,12 @@ def _is_working_file(path: str) -> bool:
 
 
 def files_of(database: str) -> list[Item]:
+    """Return a database's file and its journals."""
     return [(FILE, database + suffix) for suffix in ("", *JOURNALS)]
 
 
 def _named(names: list[str], is_named: Callable[[str, bool], bool], root: str) -> set[str]:
-    """The files of which the result has the name, or that of a folder. A sample decides for a great many."""
+    """Return the files whose name, or whose folder's, is in the result. A sample decides for many."""
     sample = names[:_MAX_NAMES_LOOKED_FOR]
     found = {name for name in sample if is_named(os.path.basename(name), False)}
     folders = {name[:end] for name in sample for end, letter in enumerate(name) if letter == "/" and end}

@@ -27,11 +27,12 @@ _RUN_THE_WORKER = {"barca", "ray", "msgspec"}
 
 
 def is_users(path: str) -> bool:
+    """Return whether a source file is the user's, and not Python's, a package's or Barca's."""
     return path[:1] == "/" and not (is_installed_path(path) or path.startswith(_BARCA))
 
 
 class _LastFinder:
-    """Is asked only for a module that no other finder has."""
+    """Comes last in `sys.meta_path`, so that it hears of each module that cannot be found."""
 
     def __init__(self, not_found: Callable[[str, list[str]], None]) -> None:
         self._not_found = not_found
@@ -48,7 +49,7 @@ class _LastFinder:
 
 
 def watch(imported: Callable[[str, str], None], not_found: Callable[[str, list[str]], None]) -> None:
-    """Report the computed imports by or of project code, and where a module that it missed would be."""
+    """Report dynamic imports that involve project code, and where a missing module was looked for."""
     import_module = importlib.import_module
 
     def watched_import_module(name: str, package: str | None = None) -> ModuleType:
@@ -63,7 +64,7 @@ def watch(imported: Callable[[str, str], None], not_found: Callable[[str, list[s
 
 
 def install(snapshot: Snapshot, on_load: Callable[[str, bytes], None]) -> None:
-    """`on_load` is told the path and bytes of each first-party file as it is imported."""
+    """Import project modules from the snapshot. `on_load` gets each first-party file's path and bytes."""
     branches.in_barcas_process = True
     get_installed_code = SourceFileLoader.get_code
 

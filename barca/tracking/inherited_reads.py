@@ -15,7 +15,7 @@ _RECHECK_SPACING = 10
 
 
 class ReadIds:
-    """Gives reads their ids, and keeps those that the run has yet to be sent."""
+    """Gives each set of reads an id, and keeps the sets that have yet to be sent to the run."""
 
     def __init__(self, origin: Callable[[], str], first_party: tuple[str, ...]) -> None:
         self._origin, self._first_party = origin, first_party
@@ -23,6 +23,7 @@ class ReadIds:
         self.unsent: dict[str, Reads] = {}
 
     def of(self, items: dict[Item, str], earlier: str = "") -> str:
+        """Return the id of these reads, chained to the `earlier` ones. No reads have the empty id."""
         if not items:
             return ""
         listed = [(kind, name, value) for (kind, name), value in items.items()]
@@ -56,9 +57,9 @@ class HeldReads:
             self._chain = self._ids.of(fresh, self._chain)
 
     def inherit(self, written: set[Item]) -> str:
-        """The id of its reads, less those of the files that the inheriting step has `written`.
+        """Return the id of these reads, without the files that the inheriting step has `written`.
 
-        A holder may be lazy, as a scan is, so a file that has changed under it is unknown.
+        A holder may read lazily, as a scan does, so a file that has changed since is recorded as unknown.
         """
         if (started := time.perf_counter()) >= self._recheck_at:
             files = [

@@ -1,9 +1,9 @@
-"""The kernel watch as a worker sees it: turning it on, and fetching what the monitor has seen.
+"""The worker's side of the kernel watch: turning it on, and fetching the accesses that the monitor saw.
 
-It is turned on only when a step starts a process or loads native code that no hook covers, so plain
-Python pays nothing. Each access comes with the Python statements that may keep what was read (see
-`cached_reads`). For the main thread these are on its stack when the monitor's signal arrives. For a
-child or another thread they are whatever started it, and every memoised helper that was filled meanwhile.
+The watch is turned on only when a step starts a process or loads native code that no hook covers, so plain
+Python pays nothing. Each access is attributed to the Python statements that may cache what was read (see
+`cached_reads`). For the main thread, these are on its stack when the monitor's signal arrives. For a child
+or another thread, they are whatever started it, and every memoised helper that was filled meanwhile.
 """
 
 import signal
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from barca.planner.analysis.reach import Code
 from barca.tracking import hooks, listening
-from barca.tracking.cached_reads import Holders, Suspect, process_holder
+from barca.tracking.cached_reads import Candidate, Holders, process_holder
 from barca.tracking.file_access import WatchedPaths
 from barca.tracking.hooks import report
 from barca.tracking.listening import MAIN_THREAD, OTHER_THREAD, Access, Shared
@@ -27,9 +27,9 @@ _SIGNALS_PER_STEP = 256
 
 
 class Cause(NamedTuple):
-    """The statements that may keep a read, and whether the project's import made it."""
+    """The statements that may cache a read, and whether the project's import made it."""
 
-    suspects: list[Suspect]
+    candidates: list[Candidate]
     is_import: bool
 
 
@@ -56,7 +56,7 @@ class KernelWatch:
             signal.siginterrupt(listening.WAKE_SIGNAL, False)
 
     def turn_on(self, code: Code) -> bool:
-        """Returns whether it is on. Call it during a step, with the hooks paused."""
+        """Turn the watch on and return True, unless the kernel refuses. Call it with the hooks paused."""
         with self._lock:
             if not (self.is_on or self.is_refused) and self._monitor:
                 try:
@@ -71,7 +71,7 @@ class KernelWatch:
         return self.is_on
 
     def begin(self, code: Code) -> None:
-        """A step begins. What a leftover thread or process did since the last one ended counts for it."""
+        """Begin a step. What a leftover thread or process did since the last step counts for this one."""
         self._code, self._signals_left = code, _SIGNALS_PER_STEP
         self._last_call = self._last_spawn = _NO_CAUSE
         if code.remembering:
@@ -86,13 +86,13 @@ class KernelWatch:
         return report.shared is not None and report.shared.bytes[Shared.HAS_ACCESSES] != 0
 
     def spawning(self) -> None:
-        """This thread is about to start a process."""
+        """Note which statements are about to start a process, to attribute its reads to them."""
         if code := self._code:
             self.collect()
             self._last_spawn = Cause(*self._holders.on_stack(code))
 
     def imported(self) -> None:
-        """The step's module has been imported, and what follows is the step's own."""
+        """Note that the step's module has been imported, so that later accesses are the step's own."""
         self.collect()
         self._last_call = self._last_spawn = _NO_CAUSE
 
@@ -102,13 +102,13 @@ class KernelWatch:
             if not (self._monitor and (code := self._code)):
                 return
             accesses = self._monitor.accesses()
-            filled: list[Suspect] = [*self._holders.filled(code)] if code.remembering else []
+            filled: list[Candidate] = [*self._holders.filled(code)] if code.remembering else []
             before = self._last_call
             if signalled:
                 self._last_call = Cause(*self._holders.on_stack(code))
             now, spawn = self._last_call, self._last_spawn
             in_a_thread = Cause(
-                [*before.suspects, *now.suspects, *filled], before.is_import and now.is_import
+                [*before.candidates, *now.candidates, *filled], before.is_import and now.is_import
             )
             causes = {MAIN_THREAD: now if signalled else in_a_thread, OTHER_THREAD: in_a_thread}
             for access in accesses:
@@ -116,7 +116,7 @@ class KernelWatch:
                     # Native code starts processes too, and then the last call stands for the spawn.
                     started = in_a_thread if spawn is _NO_CAUSE else spawn
                     causes[process] = Cause(
-                        [*started.suspects, *filled, process_holder(process)], started.is_import
+                        [*started.candidates, *filled, process_holder(process)], started.is_import
                     )
                 self._on_access(access, causes[process])
             self._ask_for_a_signal()
@@ -137,14 +137,14 @@ class KernelWatch:
 
 
 def end_joblib_workers() -> None:
-    """joblib keeps its processes for the next call, which would then depend on all that they have read."""
+    """End joblib's idle processes, or the next step to use them would depend on all their past reads."""
     module = sys.modules.get("joblib.externals.loky.reusable_executor")
     with suppress(AttributeError):
         module._executor.shutdown(wait=True, kill_workers=True)  # type: ignore[union-attr]
 
 
 def _pause_during_module_search() -> None:
-    """Where an import looks for a module is no data: `importing` reports what it finds or misses."""
+    """Hide the import system's searches, since `importing` reports the modules that it finds or misses."""
     find_spec = PathFinder.find_spec
 
     def paused_find_spec(*arguments: Any, **keywords: Any) -> Any:

@@ -1,7 +1,7 @@
-"""The monitor's side of the kernel watch: it answers each waiting system call, and keeps those that count.
+"""The monitor's side of the kernel watch: answering system calls, and keeping those that matter.
 
-An access is kept with the state of its path just before the call, so that the worker can tell later
-whether the file has changed since. Calls that Python's hooks have reported are left out: see `Shared`.
+An access is kept with the state of its path just before the call, so that the worker can tell later whether
+the file has changed since. Calls that Python's hooks have reported are left out: see `Shared`.
 """
 
 import mmap
@@ -50,6 +50,7 @@ _is_unusual = re.compile(rb"/[./_]|/$|-packages/").search
 _installed_entry = re.compile(rb".*?/(?:site|dist)-packages/[^/]*", re.DOTALL).match
 _is_standard_zip = re.compile(rb"/python3\d+t?\.zip$").search
 _is_not_normal = re.compile(rb"/\.\.?(/|$)|//|/$").search
+_is_rm = re.compile(rb"(?:[^\0]*/)?rm\0").match
 _SLOTS = 509
 _NOT_A_FILE = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
 
@@ -80,6 +81,8 @@ class Shared:
 
 
 class Listener:
+    """Answers the seccomp notifications of one worker and its children, and collects their accesses."""
+
     def __init__(
         self, worker: int, shared: Shared, watched: list[str], unwatched: list[str], search_path: list[str]
     ) -> None:
@@ -98,13 +101,14 @@ class Listener:
         self._just_listed: dict[int, bytes] = {}  # by thread: a folder of its `sys.path`
 
     def take(self) -> list[Access]:
-        """The accesses since the last call, in order."""
+        """Return the accesses since the last call, in order."""
         with self._lock:
             taken, self._accesses = self._accesses, {}
             self._shared.bytes[Shared.HAS_ACCESSES] = 0
         return list(taken.values())
 
     def serve(self, listener: int) -> None:
+        """Answer notifications from this seccomp descriptor until the process ends."""
         syscalls.wake_on_the_same_core(listener)
         blank, caller_of, mark_of = (
             bytes(syscalls.ARGUMENTS.size),
@@ -130,6 +134,7 @@ class Listener:
                 pass
 
     def _look_at(self, call: Call, thread: int, arguments: tuple[int, ...], mark: int) -> None:
+        """Decode one system call, and keep it unless a hook has already reported it."""
         action, folder, position, flags, new_folder, new_path = call
         callers = self._callers
         if action is SET_HANDLER:
@@ -173,13 +178,14 @@ class Listener:
             self._consider(action, path, thread)
 
     def _drop_if_for_metadata(self, thread: int, action: str, path: bytes) -> None:
-        """`importlib.metadata` lists each folder of `sys.path`, and at once takes the status of the next."""
+        """Forget a listing by `importlib.metadata`, which goes on to the next entry of `sys.path`."""
         folder = self._just_listed.pop(thread)
         if action == STAT and self._imports.is_next(path, folder, thread):
             with self._lock:
                 self._accesses.pop((LIST, folder, -thread), None)
 
     def _consider(self, action: str, path: bytes, thread: int) -> None:
+        """Normalise a path, and keep the access if the path is watched."""
         if path[:1] != b"/" or _is_unusual(path):
             path = _normal(path) if _is_not_normal(path) else path
             if b"-packages/" in path and (entry := _installed_entry(path)):
@@ -200,6 +206,8 @@ class Listener:
     def _keep(self, action: str, path: bytes, thread: int) -> None:
         process = self._processes.get(thread)
         if (process := self._process_of(thread) if process is None else process) > OTHER_THREAD:
+            if action == LIST and _is_rm(_command(thread)):
+                return  # what a folder holds makes no difference to removing it
             if action in (STAT, LIST):
                 action = self._imports.seen(action, path, thread)
             is_import = action == IMPORT_LIST or (action in (READ, STAT) and path.endswith(b".py"))
@@ -236,7 +244,7 @@ class Listener:
             os.kill(self._worker, WAKE_SIGNAL)
 
     def _process_of(self, thread: int) -> int:
-        """Which thread of the worker this is, or else the worker's child that it descends from."""
+        """Return `MAIN_THREAD` or `OTHER_THREAD` for the worker, or else the pid of the worker's child."""
         if thread not in self._processes:
             process, parent = thread, 0
             with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
@@ -321,7 +329,7 @@ def _action_of_open(flags: int) -> str:
 
 
 def _normal(path: bytes) -> bytes:
-    """What `..` leads to depends on the links before it."""
+    """Normalise a path, resolving the links before a `..`, since its meaning depends on them."""
     before, climbs, after = (path + b"/").rpartition(b"/../")
     path = os.path.normpath(os.path.realpath(before + climbs) + b"/" + after if climbs else path)
     return path[1:] if path.startswith(b"//") else path

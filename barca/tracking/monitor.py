@@ -1,9 +1,8 @@
-"""The monitor: a worker's parent process, which does for it what the worker cannot do itself.
+"""The monitor: a worker's parent process, which answers its system calls and digests its files.
 
-It answers the worker's system calls once the kernel watch is on. A thread could not, since native code
-may open a file while it holds the GIL, and under Yama only an ancestor may read a process's memory.
-It also reads the files that have to be digested: a process that closes a file loses its POSIX locks on
-it, which would let others write to a database that a step has open.
+A thread could not answer the calls, since native code may open a file while it holds the GIL, and under
+Yama only an ancestor may read a process's memory. Files are digested here because a process that closes a
+file loses its POSIX locks on it, which would let others write to a database that a step has open.
 """
 
 import marshal
@@ -40,22 +39,22 @@ class Monitor:
     def __init__(self, connection: socket.socket, shared: Shared) -> None:
         self._connection, self.shared = connection, shared
         self._lock = threading.Lock()
-        self._is_in_step = True  # False once a request was cut off, and its answer may still come
+        self._is_in_sync = True  # False once a request was cut off, and its answer may still come
 
     def ask(self, *request: object, descriptors: Iterable[int] = ()) -> Any:
         with self._lock:
-            if not self._is_in_step:
+            if not self._is_in_sync:
                 raise ConnectionError("an earlier request to the monitor was interrupted")
-            self._is_in_step = False
+            self._is_in_sync = False
             _send(self._connection, request, descriptors)
             (succeeded, answer), _ = _receive(self._connection)
-            self._is_in_step = True
+            self._is_in_sync = True
         if not succeeded:
             raise OSError(f"the monitor failed: {answer}")
         return answer
 
     def listen(self, watched: list[str], unwatched: list[str]) -> None:
-        """Turn the kernel watch on, for good. Raises OSError if the kernel refuses."""
+        """Turn the kernel watch on for the rest of this process. Raises OSError if the kernel refuses."""
         self.ask("prepare", watched, unwatched, [each for each in sys.path if type(each) is str])
         listener = syscalls.install_filter()
         try:
@@ -72,7 +71,7 @@ current: Monitor | None = None
 
 
 class MonitoredFingerprints(Fingerprints):
-    """Fingerprints for which no file is opened in this process."""
+    """Fingerprints that the monitor computes, so that this process opens no file for them."""
 
     def __init__(self, monitor: Monitor, root: str, environ: Mapping[str, str], digests: Digests) -> None:
         super().__init__(root, environ, digests.get)
@@ -89,7 +88,7 @@ class MonitoredFingerprints(Fingerprints):
         return self._ask("variables_in", names, is_program) if names else []
 
     def set_up(self) -> None:
-        """The monitor is told of the project only once it is needed."""
+        """Send the monitor the project's root, variables and known digests, the first time it is needed."""
         if self._setup:
             self._monitor.ask("fingerprints_for", *self._setup)
             self._setup = None
@@ -121,7 +120,7 @@ def split(reaps: bool = True) -> None:
 
 
 def _serve_in_a_thread(serve: Callable[[], None]) -> None:
-    """If it raises, the monitor ends. The worker's calls then fail, where they would wait for ever."""
+    """Run `serve` in a thread. If it raises, exit, so that the worker's calls fail and do not hang."""
 
     def run() -> None:
         try:
@@ -152,7 +151,7 @@ class _Service:
                     self._digest_ahead(answer[1])
 
     def _digest_ahead(self, accesses: list[Access]) -> None:
-        """While the worker sorts a great many accesses, this process has the time to read their files."""
+        """Digest the files of a long list of accesses while the worker is still processing the list."""
         if len(accesses) > _MANY:
             start = os.path.join(self._fingerprints.root, "")
             for action, path, state, _, _ in accesses:

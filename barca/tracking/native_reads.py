@@ -1,6 +1,6 @@
-"""Leaving out what the kernel saw a library do only in order to expand a pattern or to open a file.
+"""Dropping the accesses that a native library made only to expand a pattern or to open a file.
 
-The kernel sees a folder being listed and each entry's status being taken. If a hook has told the
+The kernel sees a folder being listed and each entry's status being taken. If a hook has reported the
 pattern, the step depends on the files that match, and not on the rest of the folder.
 """
 
@@ -13,7 +13,7 @@ from barca.tracking.file_access import StepFiles
 
 
 class NativeReads:
-    """What one step has on disk, by who reported it."""
+    """One step's file reads, grouped by whether a hook saw them, or the kernel in or below the worker."""
 
     def __init__(self, root: str) -> None:
         self._root = root

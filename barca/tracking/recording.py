@@ -1,4 +1,4 @@
-"""Recording what the hooks and the kernel report of one step, with the statements that may keep each read."""
+"""Recording each access that the hooks and the kernel watch report while a step runs."""
 
 import ast
 import glob
@@ -15,7 +15,7 @@ from barca.planner.observed import CODE, FILE, GLOB, PACKAGE, VARIABLE, Digests,
 from barca.planner.sensor_coverage import Cover
 from barca.planner.snapshot import Snapshot
 from barca.tracking import hooks, importing, listening, monitor
-from barca.tracking.cached_reads import UNPLANNED, Holder, Holders, Suspect
+from barca.tracking.cached_reads import UNPLANNED, Candidate, Holder, Holders
 from barca.tracking.file_access import Opening, StepFiles, WatchedPaths, files_of
 from barca.tracking.importing import is_users
 from barca.tracking.kernel import Cause, KernelWatch
@@ -27,7 +27,7 @@ _BARCA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _MISSED = next(iter(observed.MISSED))
 _WHOLE_PROJECT = (observed.TREE, "")
 
-# Hints: what they amount to depends on the step that inherits them.
+# Hints are not dependencies themselves. `Watcher` turns them into variables and files for each step.
 COPIED: Item = ("copied the environment", "")
 SPAWNED: Item = ("gave the environment to a child", "")
 BY_NAME: Item = ("a library reached project code by its name", "")
@@ -46,7 +46,7 @@ class Watched(Protocol):
 
 
 class Recorder:
-    """A `hooks.Listener`, for one step at a time."""
+    """The hooks' listener. It records one step at a time, and which statements may cache each read."""
 
     def __init__(
         self, snapshot: Snapshot, environ: dict[str, str], digests: Digests, own_folders: Iterable[str]
@@ -69,19 +69,19 @@ class Recorder:
     def _forget_step(self) -> None:
         self._files, self._native = StepFiles(self.fingerprints), NativeReads(self._snapshot.root)
         self._own: set[Item] = set()
-        self._suspected: dict[Suspect, set[Item]] = {}
+        self._by_candidate: dict[Candidate, set[Item]] = {}
         self._written_by_holders: set[str] = set()
         self._written_by_import: set[str] = set()
         self._is_used = False  # whether any of these has been added to
 
     def missed(self) -> None:
-        """A holder may have kept the read, so nothing that this worker makes from now on can be reused."""
+        """Note that an access was lost. It may be cached, so no later result of this worker is reused."""
         self._missed = True
 
     # Code
 
     def loaded(self, path: str, data: bytes) -> None:
-        """A first-party file is being imported."""
+        """Record that a first-party source file is being imported."""
         self._loaded[path] = bytes_digest(data)[:32]
         file, item = self._snapshot.files.get(path), (CODE, path.removeprefix(self._places.root))
         if file and file.has_nodes:
@@ -96,10 +96,10 @@ class Recorder:
                     importing_now = self._note(*each)
             # Loaded in a way that the source does not show (a pickle, an entry point): any step may do so.
             self._unplanned_serves_all |= not (importing_now or self._spec and self._spec.code.loads_code)
-        self._suspected.setdefault(UNPLANNED, set()).update(items)
+        self._by_candidate.setdefault(UNPLANNED, set()).update(items)
 
     def uses_package(self, module: str) -> None:
-        """The step gets an object of this package without importing it, as with a table input."""
+        """Record a package whose objects the step gets without importing it, such as a table input's."""
         if (
             self._spec
             and f"package {module}" not in self._spec.code.parts
@@ -109,6 +109,7 @@ class Recorder:
             self._is_used = True
 
     def branched(self, ids: Iterable[str]) -> None:
+        """Add the reads of the step's `parallel` branches and Ray tasks, given by their ids."""
         with hooks.paused():
             for each in filter(None, ids):
                 self._note(BRANCH, each)
@@ -204,7 +205,7 @@ class Recorder:
             self._is_used = True
 
     def _absolute(self, pattern: str) -> str:
-        """In the project, the root is left unescaped, since a name does not have it."""
+        """Make a glob pattern absolute. The project's root is not escaped, so that it can be removed."""
         pattern, root = os.path.join(glob.escape(os.getcwd()), pattern), self._places.root
         return (
             root + pattern.removeprefix(glob.escape(root))
@@ -229,7 +230,7 @@ class Recorder:
             self._note(*journal, cause)
 
     def _take_if_small(self, kind: str, name: str) -> str | None:
-        """Python is about to open and close this file anyway, so reading it here costs it no lock."""
+        """Digest a small file at once. Python is about to open and close it anyway, so no lock is lost."""
         size = self._here.signature(name).partition(":")[0]
         return self._here.take(kind, name) if int(size or 0) < observed.LARGE_FILE else None
 
@@ -250,7 +251,7 @@ class Recorder:
         self._wrote(path, listening.MOVED_IN)
 
     def partitioned(self, path: str) -> None:
-        """Other steps may be writing to the same folder, and only the kernel can tell whose each file is."""
+        """Record a write to a dataset folder. Only the kernel can tell which of its files are this step's."""
         name, spec = self._wrote(path, listening.MOVED_IN), self._spec
         if name and spec and spec.kind != "task" and self._turn_on_the_kernel_watch(spec):
             self._files.filled.discard(name)
@@ -291,8 +292,8 @@ class Recorder:
         files.see_written(name, opening, extends=action == listening.APPEND)
         if action == listening.MOVED_IN:
             files.filled.add(name)
-        suspects, is_import = cause or self._holders.on_stack(spec.code)
-        if any(isinstance(each, Holder) for each in suspects):
+        candidates, is_import = cause or self._holders.on_stack(spec.code)
+        if any(isinstance(each, Holder) for each in candidates):
             self._written_by_holders.add(name)
         (self._written_by_import.add if is_import else self._written_by_import.discard)(name)
         return name
@@ -305,7 +306,7 @@ class Recorder:
         self._kernel.spawning()
 
     def unhooked(self) -> None:
-        """Where the kernel cannot watch, the step may have read any file of the project."""
+        """Turn the kernel watch on. Where that is refused, the step depends on all the project's files."""
         if (spec := self._spec) and not self._kernel.is_on:
             if spec.kind == "task":  # its result is never reused, and the watch would stop `sudo`
                 self._ran_unwatched = True
@@ -318,6 +319,7 @@ class Recorder:
         return self._kernel.is_on
 
     def _seen_by_kernel(self, access: Access, cause: Cause) -> None:
+        """Record one system call that the monitor kept."""
         action, path, state, process, when = access
         is_file = isinstance(state, str) and state[:1].isdigit()
         is_empty_journal = is_file and state.startswith("0:") and path.endswith(paths.JOURNALS)
@@ -358,7 +360,7 @@ class Recorder:
             self._native.reporting = self._native.from_hooks
 
     def _is_planned(self, path: str) -> bool:
-        """Whether a pool's process has imported the very source whose functions the planner has hashed."""
+        """Return whether a pool's process imported exactly the source that the planner has hashed."""
         file = self._snapshot.files.get(path)
         if not (file and self._spec) or self._spec.code.loads_code:
             return False
@@ -389,25 +391,27 @@ class Recorder:
         state: State | None = None,
         take: Callable[[str, str], str | None] | None = None,
     ) -> bool:
-        """Record a read, and return whether an import made it. The kernel gives its `cause` and `state`."""
+        """Record a read, and return whether an import made it. The kernel watch supplies `cause` and
+        `state`.
+        """
         spec, item = self._spec, (kind, name)
         if not spec:
             return False
         if cause is None and self._kernel.has_accesses:
             self._kernel.collect()
-        suspects, is_import = cause or self._holders.on_stack(spec.code)
+        candidates, is_import = cause or self._holders.on_stack(spec.code)
         self._is_used = True
         if kind in observed.ON_DISK:
             self._native.reporting.add(item)
             # These need no fingerprint, which spares reading a large file twice, unless a holder keeps them.
             is_spared = spec.cover.has(kind, name) or self._files.is_output(item)
-            if not is_spared or any(isinstance(each, Holder) for each in suspects):
+            if not is_spared or any(isinstance(each, Holder) for each in candidates):
                 is_cheap = cause is None and kind not in (*observed.CONTENTS, observed.TREE)
                 self._files.see(item, state, self._here.take if is_cheap else take)
         if not is_import:
             self._own.add(item)
-        for suspect in suspects:
-            self._suspected.setdefault(suspect, set()).add(item)
+        for candidate in candidates:
+            self._by_candidate.setdefault(candidate, set()).add(item)
         return is_import
 
 
@@ -424,7 +428,7 @@ def _imports(source: bytes) -> Iterable[str]:
 
 
 def reads_for_the_user() -> bool:
-    """Whether the environment is being touched by project code, or by a library that does so on request."""
+    """Return whether project code, or a settings library on its behalf, is reading the environment."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         path = frame.f_code.co_filename

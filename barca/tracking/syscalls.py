@@ -108,13 +108,13 @@ def install_filter() -> int:
 
 
 def wake_on_the_same_core(listener: int) -> None:
-    """From Linux 6.6, a caller and the monitor can take turns on one core, which is several times faster."""
+    """Ask Linux 6.6 or later to run the monitor on the caller's core, which is several times faster."""
     with suppress(OSError):
         fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
 
 
 def _rules() -> list[tuple[int, int, int, int]]:
-    """The filter as BPF: an operation, how many rules to skip if true and if false, and an operand."""
+    """Return the filter as BPF: an operation, the rules to skip if true and if false, and an operand."""
     notify, allow = (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)
     rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, ARCHITECTURE), notify, (_LOAD, 0, 0, 0)]
     # A ring opens files with no system call. Libraries do without one, as they must under Docker.
@@ -142,7 +142,9 @@ class Callers:
         self._forget_at = self._settled_at = 0.0
 
     def string(self, thread: int, address: int) -> bytes:
-        """The kernel stops at the first page that does not exist, so a path may end right before one."""
+        """Read a path from the caller's memory. A short read is fine if the path ends before a missing
+        page.
+        """
         if (now := time.monotonic()) > self._forget_at or len(self._memories) > _MAX_OPEN:
             self._forget_at = now + 1
             self._directories.clear()
@@ -162,7 +164,7 @@ class Callers:
         return int.from_bytes(os.pread(self._open(thread), 8, address), sys.byteorder)
 
     def absolute(self, thread: int, descriptor: int, path: bytes) -> bytes:
-        """A path that is relative to a descriptor or to the thread's directory. Empty if there is neither."""
+        """Resolve a path against a descriptor or the thread's directory. Empty if that does not exist."""
         try:
             if (descriptor := descriptor & 0xFFFFFFFF) != AT_FDCWD:
                 start = os.readlink(b"/proc/%d/fd/%d" % (thread, descriptor))
@@ -175,7 +177,7 @@ class Callers:
         return start + b"/" + path if path else start
 
     def directory_changes(self) -> None:
-        """Some thread is about to change it, and others that share it may call before it has."""
+        """Stop caching directories for a moment, since threads may call before the `chdir` completes."""
         self._directories.clear()
         self._settled_at = time.monotonic() + 0.05
 

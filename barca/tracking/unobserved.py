@@ -1,4 +1,4 @@
-"""What a step uses without any call that a hook or the kernel would see: the time zone, and its packages."""
+"""Dependencies that no hook or system call shows: the time zone, and packages replaced during a run."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _LOCAL_TIME = re.compile(
 
 
 class Traits:
-    """What the source of a node shows."""
+    """What a node's source shows: its packages, and whether it uses local time or starts programs."""
 
     def __init__(self, snapshot: Snapshot, code: Code) -> None:
         self._snapshot, self._code = snapshot, code
@@ -46,7 +46,7 @@ class Traits:
         return has_others or self._code.loads_code or self._has(_STARTS_PROGRAMS)
 
     def _has(self, pattern: re.Pattern[bytes]) -> bool:
-        """Whether it matches in any statement that the node reaches."""
+        """Return whether the pattern matches in any statement that the node reaches."""
         for path, line in self._code.places:
             if (file := self._snapshot.files.get(path)) and line in _statements_with(pattern, path, file):
                 return True
@@ -68,7 +68,7 @@ _found: dict[tuple[re.Pattern[bytes], str], set[int]] = {}
 
 
 def _statements_with(pattern: re.Pattern[bytes], path: str, file: SourceFile) -> set[int]:
-    """The first lines of the top-level statements in which the pattern matches."""
+    """Return the first lines of the top-level statements in which the pattern matches."""
     if (pattern, path) not in _found:
         found = _found[pattern, path] = set()
         starts, line, position = [start for start, _ in file.statements] or [0], 1, 0

@@ -1,7 +1,8 @@
-"""Turning what was recorded of a step into its evidence.
+"""Turning the accesses recorded during a step into its observed dependencies.
 
-Barca watches code, packages, files and environment variables, whoever reads them. A step depends on
-what it read itself, and on what the holders that serve it read earlier in this worker: see `cached_reads`.
+Barca watches code, packages, files and environment variables, whoever reads them. A step depends on what it
+read itself, and on the cached reads that it inherits from imports and memoised helpers that ran earlier in
+this worker: see `cached_reads`.
 """
 
 import os
@@ -35,6 +36,8 @@ _TIME_ZONE = (VARIABLE, "TZ")
 
 
 class Watcher(Recorder):
+    """Watches a worker's steps. Call `begin` before each step and `end` after it."""
+
     def __init__(
         self, snapshot: Snapshot, environ: dict[str, str], digests: Digests, own_folders: Iterable[str] = ()
     ) -> None:
@@ -57,12 +60,17 @@ class Watcher(Recorder):
         return bool(self._files.written) or self._ran_unwatched or self._is_watched_coarsely
 
     def needs_fresh_worker(self, spec: Watched) -> bool:
-        """A task may need `sudo`, and a cached step cannot inherit what a task read unwatched."""
+        """Return whether this step must run in another worker.
+
+        A task may need `sudo`, which the kernel watch prevents. An asset or a sensor must not inherit what
+        a task read unwatched.
+        """
         if spec.kind != "task":
             return self._ran_unwatched
         return self._kernel.is_on and os.geteuid() != 0 and self._traits.of(spec).may_start_programs
 
     def begin(self, spec: Watched) -> None:
+        """Start recording a step, with the kernel watch on if the step may use native code."""
         if self._is_used:
             self._forget_step()
         self._spec = spec
@@ -81,18 +89,19 @@ class Watcher(Recorder):
                     self.unhooked()
 
     def imported(self) -> None:
-        """The step's module has been imported, and its function is about to be called."""
+        """Note that the step's module has been imported and its function is about to be called."""
         if self._kernel.is_on:
             with hooks.paused():
                 self._kernel.imported()
 
     def returned(self, result: Packed) -> None:
+        """Keep a result, so that `end` can tell which written files it names."""
         self._results.append(result)
 
     def end(self, keys: object = None) -> tuple[str, ...]:
-        """The ids of the step's reads: its own, then those it inherits. Call it with the hooks paused.
+        """Stop recording, and return the ids of the step's own reads followed by those that it inherits.
 
-        `keys` tell the step from the node's others.
+        `keys` distinguish the step from the node's other steps. Call this with the hooks paused.
         """
         spec, self.writes = self._spec, []
         assert spec
@@ -116,7 +125,7 @@ class Watcher(Recorder):
         return self._here.take(*observed.ORIGIN)
 
     def _may_use_unhooked_code(self, spec: Watched) -> bool:
-        """Where the kernel cannot watch, a step that uses no package is spared another's native library."""
+        """Return whether the step may call native code that an earlier step loaded."""
         uses_packages = self._traits.of(spec).packages or spec.code.loads_code
         spared = set() if uses_packages or not self._kernel.is_refused else {report.IN_A_PACKAGE}
         return bool(report.unhooked_code - spared)
@@ -126,7 +135,7 @@ class Watcher(Recorder):
         return (observed.TREE, "") in self._own
 
     def _implied(self, spec: Watched) -> dict[Item, str]:
-        """What counts although nothing was seen to be read."""
+        """Return the dependencies that no access shows: the time zone, changed packages, the root's path."""
         traits, found = self._traits.of(spec), dict(observed.MISSED) if self._missed else {}
         if traits.uses_local_time:
             found[_TIME_ZONE] = self._here.take(*_TIME_ZONE)
@@ -140,22 +149,24 @@ class Watcher(Recorder):
         return found
 
     def _serving(self, code: Code) -> list[HeldReads]:
+        """Return the cached reads that a step with this code inherits."""
         everyone = UNPLANNED if self._unplanned_serves_all else None
         serves = self._holders.serves
         return [held for holder, held in self._held.items() if holder == everyone or serves(holder, code)]
 
     def _conclude(self, spec: Watched, keys: object) -> tuple[str, ...]:
+        """Fingerprint the step's reads and writes, and store those that later steps will inherit."""
         code, files = spec.code, self._files
         if self._native.in_children or self._is_watched_coarsely:
             self._end_joblib_workers()
         if self._native.in_process or self._native.in_children:
-            self._native.simplify([self._own, *self._suspected.values()], files)
+            self._native.simplify([self._own, *self._by_candidate.values()], files)
         files.settle_updates()
         own = list(self._own)  # a thread that the step left running may still add to it
         hints = {item for item in own if item[0] in HINTS}
         reads = self._inputs(item for item in own if item[0] not in HINTS)
-        for suspect, holder in self._holders.confirmed(list(self._suspected), code):
-            self._hold(holder, list(self._suspected[suspect]), reads)
+        for candidate, holder in self._holders.confirmed(list(self._by_candidate), code):
+            self._hold(holder, list(self._by_candidate[candidate]), reads)
         inherited, serving = set(), self._serving(code)
         written = (
             {
@@ -190,7 +201,7 @@ class Watcher(Recorder):
             kernel.end_joblib_workers()
 
     def _outputs(self, writer: str) -> dict[Item, str]:
-        """The step's outputs. A branch or a Ray task has no result here, and counts as returning None."""
+        """Return the files that the step wrote. A branch or a Ray task counts as having returned None."""
         results, found = self._results, {}
 
         def is_named(text: str, whole: bool) -> bool:
@@ -203,7 +214,7 @@ class Watcher(Recorder):
         return found
 
     def _inputs(self, items: Iterable[Item]) -> dict[Item, str]:
-        """The fingerprints of those items that are not the step's output."""
+        """Return the fingerprints of those items that are not the step's own output."""
         on_disk, found = [], {}
         for item in items:
             kind, name = item
@@ -221,6 +232,7 @@ class Watcher(Recorder):
         return found | self._files.confirmed(on_disk, self._is_watched_coarsely)
 
     def _hold(self, holder: Holder, items: list[Item], confirmed: dict[Item, str]) -> None:
+        """Add reads to those that a holder has cached for later steps."""
         files = self._files
         held = self._held.get(holder) or self._held.setdefault(holder, HeldReads(self.ids, self.fingerprints))
         if databases := files.databases.intersection(name for _, name in items):
@@ -237,12 +249,12 @@ class Watcher(Recorder):
         held.extend(fresh)
 
     def _named_in(self, code: Code) -> list[Item]:
-        """What a child may read of the environment that it inherits, going by the strings of the step."""
+        """Return the variables that a child process may read, going by the strings in the step's code."""
         words = (word for word in code.words if word.isupper() or word in self._environ)
         return [_TIME_ZONE, *((VARIABLE, word) for word in words if variables.counts(word))]
 
     def _hinted_variables(self, hints: set[Item], code: Code, reads: Iterable[Item]) -> list[Item]:
-        """Of the variables that libraries, copies and children had, those that the step could mean."""
+        """Return the variables, of all that libraries and children could see, that the step's files name."""
         names = [name for kind, name in hints if kind == BY_LIBRARY and name in code.words]
         names += self.fingerprints.variables_in([name for kind, name in hints if kind == BY_CHILD], True)
         if COPIED not in hints:

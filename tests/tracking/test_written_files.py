@@ -1,6 +1,9 @@
 """Files that steps write: a writer runs again when its file matters and is no longer as steps left it."""
 
+import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import duckdb
 import pytest
@@ -57,6 +60,52 @@ def test_a_file_matters_if_the_result_names_it_a_step_reads_it_or_nothing_is_ret
     (project.root / "named.txt").write_text("2")
     assert stale(project) == {"named": ["written file named.txt"]}
     assert project.executed() == 1, "the same file is made again, so nothing below it runs"
+
+
+def test_a_log_or_a_temporary_file_that_another_step_reads_is_put_back(project):
+    temporary = Path(tempfile.gettempdir(), f"barca-export-{os.getpid():06}.txt")
+    (project.root / "logs").mkdir()
+    project.pipeline(f"""
+        def copy(name): Path(name).write_text(Path("n.txt").read_text())
+        @asset()
+        def logged(): copy("logs/day.json")
+        @asset()
+        def exported(): copy("{temporary}")
+        @asset()
+        def unread(): copy("logs/run.txt")
+        @asset(inputs={{"_l": logged, "_e": exported, "_u": unread}})
+        def v(_l, _e, _u): return Path("logs/day.json").read_text() + Path("{temporary}").read_text()
+    """)
+    for n in "12":
+        project.write("n.txt", n)
+        assert project.value("v") == n + n
+    project.write("n.txt", "1")
+    assert stale(project).keys() == {"logged", "exported", "v"}
+    assert project.value("v") == "11"
+    temporary.unlink()
+
+
+def test_the_listing_that_removes_a_folder_is_no_dependency(project):
+    project.write("inbox/a", "1")
+    project.write("queue/a", "")
+    project.write("build/old/a", "")
+    project.write("staged/a", "")
+    project.pipeline("""
+        import shutil
+        def empty(name): shutil.rmtree(name), os.mkdir(name)
+        @asset()
+        def taken(): return [[path.read_text() for path in Path("inbox").iterdir()], empty("inbox")][0]
+        @asset()
+        def named(): return os.path.isdir("queue") and [os.listdir("queue"), shutil.rmtree("queue")][0]
+        @asset()
+        def cleaned(): empty("build"), os.system("mkdir new; rm -r staged; mv new staged")
+        @asset(inputs={"_c": cleaned})
+        def built(_c): Path("build/old").mkdir(), Path("build/old/b").touch(), Path("staged/b").touch()
+    """)
+    assert [project.executed() for _ in range(2)] == [4, 0]
+    project.write("inbox/b", "2")
+    project.write("queue/b", "")
+    assert (project.value("taken"), project.value("named")) == (["2"], ["b"])
 
 
 def test_environments_that_write_one_file_each_put_theirs_back(project):

@@ -143,7 +143,9 @@ def _list(path: object, kind: Kind = "listed") -> None:
 
 def _scan(path: object) -> None:
     caller = sys._getframe(2)
-    if not _is_globbing(caller):
+    if _module(caller) == "shutil" and "rmtree" in caller.f_code.co_name:
+        report.expect(path)  # what a folder holds makes no difference to removing it
+    elif not _is_globbing(caller):
         wants_status = is_users(caller.f_code.co_filename) and _names_stat(caller.f_code)
         _list(path, "scanned" if wants_status else "listed")
 

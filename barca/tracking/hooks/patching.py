@@ -107,7 +107,7 @@ def _stand_in(real: type, spy: Spy, module: ModuleType) -> type:
 
 
 def _patch(module: ModuleType, hooks: list[Hook]) -> None:
-    family = functools.cache(lambda: _family_of(module))
+    siblings = functools.cache(lambda: _modules_in_package(module))
     for hook in hooks:
         for dotted in hook.names.split():
             owner, _, name = dotted.rpartition(".")
@@ -115,12 +115,12 @@ def _patch(module: ModuleType, hooks: list[Hook]) -> None:
                 if owner:
                     _patch_method(module, vars(module)[owner], name, hook.spy)
                 else:
-                    _patch_global(module, name, hook.spy, family())
+                    _patch_global(module, name, hook.spy, siblings())
             except Exception:  # as when this version of the library has another name for it
                 report.unhooked(report.IN_A_PACKAGE)
 
 
-def _family_of(module: ModuleType) -> list[ModuleType]:
+def _modules_in_package(module: ModuleType) -> list[ModuleType]:
     """The loaded modules of its package. A fork pays for this search with a copy of each module's page."""
     package = module.__name__.partition(".")[0]
     if package == module.__name__ and "__path__" not in vars(module):
@@ -128,7 +128,7 @@ def _family_of(module: ModuleType) -> list[ModuleType]:
     return [m for name, m in sys.modules.copy().items() if m and name.partition(".")[0] == package]
 
 
-def _patch_global(module: ModuleType, name: str, spy: Spy, family: list[ModuleType]) -> None:
+def _patch_global(module: ModuleType, name: str, spy: Spy, siblings: list[ModuleType]) -> None:
     real = vars(module)[name]
     if isinstance(real, type):
         # Only the public name: extension modules check the layout of the class where it is defined.
@@ -139,7 +139,7 @@ def _patch_global(module: ModuleType, name: str, spy: Spy, family: list[ModuleTy
         wrapper.__module__, wrapper.__qualname__ = module.__name__, name
         wrapper = _Builtin(wrapper)
     # Pickle looks a function up where it was defined, and must find this same object there.
-    for member in family:
+    for member in siblings:
         if vars(member).get(name) is real:
             setattr(member, name, wrapper)
     if module is os:

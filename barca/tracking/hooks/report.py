@@ -1,4 +1,4 @@
-"""The listener, the per-thread pause, and the step from a call's argument to a report.
+"""Passing what the hooks see to the listener, and pausing that per thread.
 
 Whatever is not a local path (a URL, a descriptor, a buffer) is dropped here. An exception from the listener
 must not reach the user's call, so the listener is told that it missed something instead.
@@ -178,7 +178,7 @@ def tell(kind: Kind, *subject: str) -> None:
 
 
 def expect(argument: object) -> None:
-    """The next system call of this thread is on this path, and needs no report from the monitor."""
+    """Tell the monitor that this thread's next system call, on this path, has already been reported."""
     if shared and isinstance(argument, (str, bytes, os.PathLike)):
         thread.expected = shared.path_mark(os.fsencode(argument))
 
