@@ -13,12 +13,10 @@ from barca.commands.reports.outputs import outputs_of, pointers_in
 from barca.commands.reports.results import SENT_WHOLE
 from barca.commands.reports.wording import Document
 from barca.commands.results import Query
-from barca.commands.run import Wanted
+from barca.commands.run import RunRequest
 from barca.commands.status import ColdPlan, Status
-from barca.commands.updating import RunCommand
 from barca.errors import StepFailed, UsageError
 from barca.planner.records import Artifact
-from barca.planner.scope import Request, parse_batches
 from barca.planner.selection import Selection, parse_selection
 from barca.store import artifacts
 
@@ -47,29 +45,20 @@ class OfUpdate(Arguments, kw_only=True):
 
     def answer(self, asked: ApiContext) -> Document:
         command, named = asked.function, asked.named
-        if command == "run" and not named.targets:
-            raise UsageError("barca.run() needs a task", "Give its function or its name.")
         if command == "run" and self.output in ("path", "url"):
             raise UsageError(f"barca.run() has no output={self.output!r}", 'Use "value" or "json".')
-        if self.expires is not None and self.output != "url":
-            raise UsageError('expires= only goes with output="url"', "Add that, or leave expires= out.")
         loads = self.output == "value" and not self.dry_run
-        request = Request(
-            command=command,
+        given = {name: getattr(self, name) for name in RunRequest.__struct_fields__ if hasattr(self, name)}
+        run = RunRequest(
+            **given,
+            command=command,  # type: ignore[arg-type]
             targets=list(named.targets),
             refresh=named.refresh,
-            cascade=self.cascade,
-            refresh_all=self.refresh_all,
-            selection=_selection(self.partition),
-            batch=self._batches(),
-            dry_run=self.dry_run,
-            prune=self.prune,
-            take_over=self.take_over,
-            loads=loads and not asked.on_server,
-        )
-        wanted = Wanted(links=self.output == "url", expires=_duration(self.expires))
+            files=asked.files,
+        ).to_command(self.output == "url", _duration(self.expires), loads and not asked.on_server)
+        request = run.request
         try:
-            report = asked.ask(RunCommand(files=asked.files, request=request, wanted=wanted), here=True)
+            report = asked.ask(run, here=True)
         except StepFailed as failed:
             if failed.raised:
                 asked.narrator.emit({"type": "raised", "packed": failed.raised, "modules": asked.modules()})
@@ -97,11 +86,6 @@ class OfUpdate(Arguments, kw_only=True):
             "downloaded": asked.on_server,
             "modules": asked.modules() if has_pickles else {},
         }
-
-    def _batches(self) -> dict[str, str]:
-        if isinstance(self.batch, dict):
-            return {name: str(size) for name, size in self.batch.items()}
-        return parse_batches([] if self.batch is None else [str(self.batch)])
 
     def _places(self, asked: ApiContext, report: Document) -> Any:
         """Each target's path or link or, if it is partitioned, a dict of them."""

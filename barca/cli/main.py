@@ -23,7 +23,7 @@ from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
 from barca.daemon.thin_client import COMPLETING
 from barca.errors import BarcaError, Cancelled, UsageError, unexpected
-from barca.runtime.run import NeedsEngine, Workers, disconnect_remote
+from barca.runtime.run import Workers, disconnect_remote
 from barca.system import timing
 
 
@@ -120,8 +120,6 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
         error = raised
     except KeyboardInterrupt:
         error = Cancelled()
-    except NeedsEngine:
-        raise
     except Exception:
         error = unexpected()
     finally:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import click
+from msgspec import convert
 
 from barca.cli import render
 from barca.cli.context import (
@@ -23,21 +24,23 @@ from barca.commands.accept import accept as accept_results
 from barca.commands.reports.outputs import outputs_of, pointers_in
 from barca.commands.reports.steps import STEP_FIELDS
 from barca.commands.reports.wording import Document
-from barca.commands.run import Wanted
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunRequest
 from barca.errors import BarcaError, StepFailed, UsageError
-from barca.planner.scope import Request, parse_batches
-from barca.planner.selection import parse_selection
 from barca.text.formats import count
 
 _run_options = options(
     click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]..."),
     click.option(
-        "--refresh", multiple=True, metavar="A,B", help="Compute these assets again, and all below them."
+        "--refresh",
+        multiple=True,
+        metavar="A,B",
+        help="Compute these assets again, and everything downstream.",
     ),
     click.option(
         "--no-cascade",
-        is_flag=True,
+        "cascade",
+        flag_value=False,
+        default=True,
         help="With --refresh: only the named assets. The rest is stale afterwards.",
     ),
     click.option("--refresh-all", is_flag=True, help="Take nothing from the cache."),
@@ -117,7 +120,7 @@ def accept(
     context.show(report, "accepted", as_text)
 
 
-def _get_or_run(context: Context, command: str, *, output: str | None, agent: bool, **given: Any) -> int:
+def _get_or_run(context: Context, command: str, *, output: str | None, **given: Any) -> int:
     console = context.console
     as_json = given["as_json"] or output == "json"
     bare = output in ("path", "value", "url") and not as_json and not given["fields"]
@@ -125,31 +128,23 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
         as_json, given["pretty"] or output == "pretty" or bare, given["fields"], STEP_FIELDS
     )
     targets, files = context.targets_and_files(given["arguments"])
-    if command == "run" and not targets:
-        raise UsageError("`barca run` needs the name of a task", "Run `barca list` to see the tasks.")
-    if given.get("expires") is not None and output != "url":
-        raise UsageError("--expires only goes with -o url", "Add -o url, or leave --expires out.")
     if context.ray_flag and context.server_flag is not None:
         raise UsageError(
             "--ray cannot go with --server", "Give --ray to `barca serve`, which runs the steps."
         )
-    request = Request(
-        command=command,
-        targets=targets,
-        refresh=[name for each in given["refresh"] for name in names(each, "--refresh")],
-        cascade=not given["no_cascade"],
-        refresh_all=given["refresh_all"],
-        selection=parse_selection(given["partition"]),
-        batch=parse_batches(given["batch"]),
-        dry_run=given["dry_run"],
-        prune=given["prune"],
-        take_over=given["take_over"],
-    )
-    progress = Progress(console, agent)
-    wanted = Wanted(output == "value", output == "url", given.get("expires"))
-    question, error = RunCommand(files=files, request=request, wanted=wanted), None
+    given |= {
+        "command": command,
+        "targets": targets,
+        "files": files,
+        "refresh": [name for each in given["refresh"] for name in names(each, "--refresh")],
+        "values": output == "value",
+    }
+    # An option reaches the request by having the name of one of its fields.
+    request = convert({name: given[name] for name in RunRequest.__struct_fields__}, RunRequest)
+    run_command = request.to_command(links=output == "url", expires=given.get("expires"))
+    progress, error = Progress(console, request.agent), None
     try:
-        report = context.ask(question, given["env"], here=context.server_flag is None, progress=progress)
+        report = context.ask(run_command, given["env"], here=context.server_flag is None, progress=progress)
     except BarcaError as raised:
         if raised.report is None:
             raise
@@ -175,7 +170,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, agent: bo
 
 
 def _show_text(
-    context: Context, report: Document, request: Request, root: str | None, only: str | None
+    context: Context, report: Document, request: RunRequest, root: str | None, only: str | None
 ) -> None:
     outputs = outputs_of(report)
     if only == "value":

@@ -17,7 +17,7 @@ import msgspec
 from barca.client.resume_token import ResumeToken
 from barca.commands.base import Command, ProjectCommand
 from barca.commands.reports.wording import Document
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunCommand
 from barca.daemon.thin_client import BOOKMARK
 from barca.errors import InfraError, NotFound, UsageError, rebuilt
 from barca.settings.config import Settings

@@ -10,7 +10,7 @@ from functools import partial
 from barca.client.http import RETRY_SECONDS, Hear, Server, Unreachable, note
 from barca.client.resume_token import ResumeToken
 from barca.commands.reports.wording import Document
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunCommand
 from barca.daemon.rpc import READ_BYTES
 from barca.errors import BarcaError, InfraError, UsageError, rebuilt
 from barca.settings.server import KEY_HEADER
@@ -26,25 +26,11 @@ def run_on_server(
 ) -> Document:
     """The first Ctrl-C cancels the run and waits for it to stop. The second only stops waiting."""
     request = update.request
-    if update.wanted.links:
+    if update.output.links:
         raise UsageError("-o url cannot go with --server", "Leave one of them out.")
     if request.dry_run:
         return server.ask(update, hear)
-    body = {
-        "command": request.command,
-        "targets": request.targets,
-        "files": update.files,
-        "refresh": request.refresh,
-        "refresh_all": request.refresh_all,
-        "cascade": request.cascade,
-        "partition": request.selection,
-        "batch": request.batch,
-        "prune": request.prune,
-        "take_over": request.take_over,
-        "values": update.wanted.values,
-        "agent": agent,
-    }
-
+    body = update.to_request(agent)
     follower = _Follower(server, bookmark, hear, flush)
     try:
         if not bookmark.run_id:
@@ -62,7 +48,7 @@ class _Follower:
     def __init__(self, server: Server, bookmark: ResumeToken, hear: Hear, flush: Callable[[], None]) -> None:
         self._server, self._bookmark, self._hear, self._flush = server, bookmark, hear, flush
 
-    def start(self, body: Document) -> None:
+    def start(self, body: object) -> None:
         """A server that is down is an error at once. One that may have the run is waited for."""
         bookmark, ask = self._bookmark, partial(self._ask_for, body)
         if not bookmark.is_taken_over:
@@ -113,7 +99,7 @@ class _Follower:
             )
         return outcome
 
-    def _ask_for(self, body: Document) -> Document:
+    def _ask_for(self, body: object) -> Document:
         """Ctrl-C has to wait, or it could leave a run on the server whose id nobody has."""
         before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:

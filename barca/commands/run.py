@@ -1,35 +1,241 @@
-"""`get` and `run` from request to report, for every way of asking."""
+"""`get` and `run`, from the user's request to the report.
+
+The CLI, the Python API and `POST /runs` each fill in a `RunRequest`. It checks the arguments and makes
+a `RunCommand`, which plans, executes the plan and reports.
+
+To add a flag, add a field to `barca.planner.scope.RunFlags`. The planner then has it, and the Python
+API, HTTP, `--server` and the server's queue accept it. Give it a spelling in `barca/cli/running.py`.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from msgspec import field, structs
+
+from barca.commands.base import CommandContext, ProjectCommand
 from barca.commands.reports.outputs import outputs_of, pointers_in
 from barca.commands.reports.results import results_report
 from barca.commands.reports.steps import dry_run_report, notes_before, run_error, run_report
 from barca.commands.reports.wording import Document
-from barca.errors import BarcaError, InfraError
-from barca.planner.scope import Request
-from barca.runtime.attempts import RunAttempt, resume
+from barca.errors import BarcaError, InfraError, UsageError
+from barca.planner.plan import Plan
+from barca.planner.scope import Request, RunFlags, parse_batches
+from barca.planner.selection import parse_selection
+from barca.runtime.attempts import RunAttempt, outliving_the_server, resume
+from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
-from barca.runtime.project import Project, announce_environment
-from barca.runtime.run import Workers, execute
+from barca.runtime.project import Project, bare_ledger, check_environment
+from barca.runtime.run import NeedsEngine, begin_run, end_run
 from barca.runtime.size_limit import keep_under_limit
+from barca.settings.config import DEFAULT_ENV, FROM_TOML, Settings
+from barca.store.ledger.runs import Run
 
 if TYPE_CHECKING:
     from barca.client.team.posting import Poster
+    from barca.runtime.dispatch.capacity_client import CapacityClient
+    from barca.runtime.sinks import Sinks
 
 
-class Wanted(NamedTuple):
-    """What `final_output` is to hold besides, or in place of, the artifacts' paths."""
+class Output(NamedTuple):
+    """What the report's `final_output` holds besides, or instead of, the artifacts' paths."""
 
     values: bool = False
-    links: bool = False
-    expires: str | None = None
+    links: bool = False  # signed URLs
+    expires: str | None = None  # how long the links work
+
+
+class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The arguments of `barca get` and `barca run`."""
+
+    command: Literal["get", "run"]
+    files: list[str] = []
+    partition: str | list[str] | dict[str, Any] | None = None
+    batch: str | int | list[str] | dict[str, str | int] | None = None
+    values: bool = False  # put the values in `final_output`
+    agent: bool = False  # emit a line of text for each step
+
+    def to_command(
+        self, links: bool = False, expires: str | None = None, loads: bool = False
+    ) -> "RunCommand":
+        """Check and parse the arguments. The keywords are options that only a local run has.
+
+        `links` asks for signed URLs, and `loads` for the results in the form that the Python API loads.
+        """
+        if self.command == "run" and not self.targets:
+            raise UsageError("`run` needs the name of a task", "Name one. `barca list` shows the tasks.")
+        if expires is not None and not links:
+            raise UsageError(
+                "--expires only goes with -o url", 'Add -o url (in Python, output="url"), or drop the expiry.'
+            )
+        batch = self.batch
+        if isinstance(batch, dict):
+            batch = [f"{node}={size}" for node, size in batch.items()]
+        request = Request(
+            **_flags_of(structs.replace(self, targets=list(dict.fromkeys(self.targets)))),
+            selection=parse_selection(_as_list(self.partition)),
+            batch=parse_batches(map(str, _as_list(batch))),
+            loads=loads,
+        )
+        return RunCommand(files=self.files, request=request, output=Output(self.values, links, expires))
+
+
+class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
+    """A checked `get` or `run`. A server's queue stores it by field name."""
+
+    request: Request
+    output: Output = field(default=Output(), name="wanted")
+    attempt: RunAttempt | None = field(default=None, name="ticket")  # set if a server queued the run
+    shared_capacity: int | None = None  # the weight that all of that server's runs share
+
+    def to_request(self, agent: bool) -> RunRequest:
+        """Return the body of a `POST /runs` that asks a server for this run."""
+        return RunRequest(
+            **_flags_of(self.request),
+            files=self.files,
+            partition=self.request.selection,
+            batch={**self.request.batch},
+            values=self.output.values,
+            agent=agent,
+        )
+
+    def execute(self, context: CommandContext) -> Document:
+        """Run what is stale. A run that fails or is cancelled raises an error whose `report` is set."""
+        settings, observer = context.settings, context.observer
+        check_environment(settings, observer)
+        with outliving_the_server() if self.attempt else nullcontext(), bare_ledger(settings) as ledger:
+            try:
+                return self._plan_and_run(context, Project(settings, self.files, ledger))
+            finally:  # a run that failed is part of the history too
+                if ledger.changed:
+                    export_at_end(ledger, observer)
+                back_up_at_end(settings, ledger, observer)
+
+    def _plan_and_run(self, context: CommandContext, project: Project) -> Document:
+        observer, request = context.observer, self.request
+        if self.output.links:
+            from barca.store.remote.links import lifetime
+
+            link_seconds = lifetime(project.settings, self.output.expires)
+        _announce_environment(project.settings, observer)
+        progress = resume(project.cache.ledger, project.graph, self.attempt) if self.attempt else None
+        with with_the_team(project, request, observer) as poster:
+            plan = project.plan(request, progress=progress)
+            sinks = None
+            if project.graph.has_sinks:
+                from barca.runtime.sinks import Sinks
+
+                sinks = Sinks(project, plan, observer, context.started)
+            for note in notes_before(project, plan, self.shared_capacity):
+                observer.note(note)
+            if request.dry_run:
+                report = dry_run_report(project, plan)
+                return sinks.preview(plan, report) if sinks else report
+            plan, run = self._execute_plan(context, project, plan, sinks, poster)
+        if project.cache.ledger.locks.is_gone():
+            raise InfraError(
+                f"{project.settings.state_folder} was deleted during the run, and its results with it",
+                "Run the command again to compute them. Any task that ran has had its effect.",
+            )
+        for node in poster.differing if poster else ():
+            if project.graph.nodes[node].deterministic and project.graph.nodes[node].freshness != "manual":
+                plan.progress.tallies[node].bytes_changed = True
+        for name, text in plan.expander.unmatched():
+            observer.note(f"warning: --partition {name}={text} names a key that does not exist")
+        report = run_report(project, plan, run, self.output.values, observer)
+        if sinks:
+            sinks.add_removals(report)
+        if self.output.links and run.status != "cancelled":
+            from barca.runtime.uploads import add_links
+
+            pointers = [each for output in outputs_of(report).values() for _, each in pointers_in(output)]
+            add_links(project, plan, pointers, link_seconds)
+        if request.loads and run.status == "success":
+            report["results"] = results_report(project, plan)
+        observer.finished(plan, run.status)
+        report |= keep_under_limit(project, plan, run, observer)
+        if error := run_error(project, plan, run):
+            error.report = report
+            raise error
+        return report
+
+    def _execute_plan(
+        self,
+        context: CommandContext,
+        project: Project,
+        plan: Plan,
+        sinks: "Sinks | None",
+        poster: "Poster | None",
+    ) -> tuple[Plan, Run]:
+        """Run the plan's steps and record the run. Returns the final plan, which holds the results."""
+        observer, workers = context.observer, context.workers
+        # With no engine up, the command starts over once there is one. So it writes no sink before then,
+        # or the final report would miss that write.
+        if sinks and (workers or not _has_steps_to_run(project, plan)):
+            plan = sinks.catch_up(plan)
+        if (plan.ready or plan.awaited_sinks) and workers is None:
+            raise NeedsEngine(on_cluster=bool(project.settings.cluster))
+        sync = None
+        if project.settings.remote:
+            from barca.runtime.uploads import Sync
+
+            sync = Sync(project, observer, poster.post_meanwhile if poster else None)
+        run = begin_run(project, plan, context.started, self.attempt)
+        try:
+            if plan.ready and workers:
+                from barca.runtime.dispatch.driver import Driver
+
+                plan = Driver(project, observer, workers, run, sinks, sync, self._capacity(context)).drive(
+                    plan
+                )
+            if sinks:
+                sinks.finish(plan, cancelled=run.status == "cancelled")
+        except (BarcaError, KeyboardInterrupt) as error:
+            run.status = "error" if isinstance(error, BarcaError) else "cancelled"
+            run.error = getattr(error, "message", None)
+            end_run(project, plan, run, whole=False)
+            if sync:
+                sync.abandon()
+            _send_telemetry(project, plan, run, observer)
+            raise
+        end_run(project, plan, run, whole=True)
+        if sync:
+            sync.finish(run)
+        _send_telemetry(project, plan, run, observer)
+        return plan, run
+
+    def _capacity(self, context: CommandContext) -> "CapacityClient | None":
+        if not (self.shared_capacity and context.caller):
+            return None
+        from barca.runtime.dispatch.capacity_client import CapacityClient
+
+        return CapacityClient(context.caller, self.shared_capacity)
+
+
+def _as_list(given: object) -> list[Any]:
+    return [] if given is None else given if isinstance(given, list) else [given]
+
+
+def _flags_of(flags: RunFlags) -> dict[str, Any]:
+    return {name: getattr(flags, name) for name in RunFlags.__struct_fields__}
+
+
+def _announce_environment(settings: Settings, observer: Observer) -> None:
+    if settings.served:
+        return
+    if settings.remote or settings.env_source == FROM_TOML:
+        store = settings.remote.artifacts if settings.remote else f"local ({settings.state_folder}/artifacts)"
+        observer.note(f"env {settings.env} ({settings.env_source}); artifact store {store}")
+    if settings.remote and settings.env != DEFAULT_ENV and settings.environ.get("BARCA_ARTIFACT_URI"):
+        observer.note(
+            f"warning: BARCA_ARTIFACT_URI is used as written, so env {settings.env} has no folder of its "
+            "own in it. BARCA_REMOTE_URI gives each environment one"
+        )
 
 
 def with_the_team(
     project: Project, request: Request, observer: Observer
 ) -> AbstractContextManager["Poster | None"]:
+    """With a server configured, use the team's results and post this run to the server."""
     if not project.settings.server:
         return nullcontext()
     from barca.client.team.sharing import sharing
@@ -37,55 +243,13 @@ def with_the_team(
     return sharing(project, request, observer)
 
 
-def answer(
-    project: Project,
-    request: Request,
-    wanted: Wanted,
-    observer: Observer,
-    workers: Workers | None,
-    started: float,
-    ticket: RunAttempt | None = None,
-) -> tuple[Document, BarcaError | None]:
-    """A run that fails or is cancelled has a report as well as its error."""
-    if wanted.links:
-        from barca.store.remote.links import lifetime
+def _has_steps_to_run(project: Project, plan: Plan) -> bool:
+    """Return whether any step has to run, even downstream of nodes whose sinks are not yet inspected."""
+    return bool(plan.ready or project.plan(structs.replace(plan.scope.request, dry_run=True)).ready)
 
-        seconds = lifetime(project.settings, wanted.expires)
-    announce_environment(project.settings, observer)
-    so_far = resume(project.cache.ledger, project.graph, ticket) if ticket else None
-    with with_the_team(project, request, observer) as poster:
-        plan = project.plan(request, progress=so_far)
-        sinks = None
-        if project.graph.has_sinks:
-            from barca.runtime.sinks import Sinks
 
-            sinks = Sinks(project, plan, observer, started)
-        for note in notes_before(project, plan):
-            observer.note(note)
-        if request.dry_run:
-            report = dry_run_report(project, plan)
-            return sinks.preview(plan, report) if sinks else report, None
-        meanwhile = poster.post_meanwhile if poster else None
-        plan, run = execute(project, plan, observer, workers, started, ticket, meanwhile, sinks)
-    if project.cache.ledger.locks.is_gone():
-        raise InfraError(
-            f"{project.settings.state_folder} was deleted during the run, and its results with it",
-            "Run the command again to compute them. Any task that ran has had its effect.",
-        )
-    for node in poster.differing if poster else ():
-        if project.graph.nodes[node].deterministic and project.graph.nodes[node].freshness != "manual":
-            plan.progress.tallies[node].bytes_changed = True
-    for name, text in plan.expander.unmatched():
-        observer.note(f"warning: --partition {name}={text} names a key that does not exist")
-    report = run_report(project, plan, run, wanted.values, observer)
-    if sinks:
-        sinks.add_removals(report)
-    if wanted.links and run.status != "cancelled":
-        from barca.runtime.uploads import add_links
+def _send_telemetry(project: Project, plan: Plan, run: Run, observer: Observer) -> None:
+    if project.settings.telemetry:
+        from barca.telemetry.datadog import send_run
 
-        pointers = [each for output in outputs_of(report).values() for _, each in pointers_in(output)]
-        add_links(project, plan, pointers, seconds)
-    if request.loads and run.status == "success":
-        report["results"] = results_report(project, plan)
-    observer.finished(plan, run.status)
-    return report | keep_under_limit(project, plan, run, observer), run_error(project, plan, run)
+        send_run(project, plan, run, observer)

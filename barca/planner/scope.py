@@ -11,19 +11,30 @@ from barca.planner.selection import Selection
 from barca.planner.ticks import keeps_to_its_own_ticks, updated_by
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class RunFlags(Struct, frozen=True, kw_only=True):
+    """The flags of `get` and `run` that reach the planner just as the user gave them.
+
+    A field added here is accepted by the Python API, `POST /runs` and `--server`. The server's queue
+    stores these by name, so a new one needs a default.
+    """
+
     command: str  # "get", "run", "status" or "accept"
     targets: list[str] = []
     refresh: list[str] = []
     cascade: bool = True
     refresh_all: bool = False
-    selection: Selection = {}
-    batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
     dry_run: bool = False
-    tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
-    loads: bool = False  # the caller reads every key of the outputs, however many
     prune: bool = False  # a sink may lose most or all of its keys
     take_over: bool = False  # the sinks of other environments become this one's
+
+
+class Request(RunFlags, frozen=True, kw_only=True):
+    """What the planner is asked to plan: the user's flags, and the values parsed or derived from them."""
+
+    selection: Selection = {}
+    batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
+    tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
+    loads: bool = False  # the caller reads every key of the outputs, however many
 
     @property
     def executes(self) -> bool:

@@ -15,7 +15,7 @@ from barca.planner.scope import Request, Scope
 from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
 from barca.runtime.renames import Renames
-from barca.settings.config import DEFAULT_ENV, FROM_TOML, Settings
+from barca.settings.config import Settings
 from barca.store.cache import Cache
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import Ledger
@@ -23,7 +23,6 @@ from barca.system import timing
 
 if TYPE_CHECKING:
     from barca.planner.snapshot import Snapshot
-    from barca.runtime.dispatch.capacity_client import CapacityClient
 
 
 class Project:
@@ -37,7 +36,6 @@ class Project:
             from barca.store.remote.read_through import ReadThrough
 
             self.cache.remote = ReadThrough(settings, ledger)
-        self.gate: CapacityClient | None = None  # in a run of a server that has a capacity
         self._keys: dict[tuple[str, str], list[Any]] = {}
         self.renames = Renames(settings, self.graph, not files, ledger)
         self.renames.follow()
@@ -120,16 +118,3 @@ def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
             if ledger.changed:
                 export_at_end(ledger, observer)
             back_up_at_end(settings, ledger, observer)
-
-
-def announce_environment(settings: Settings, observer: Observer) -> None:
-    if settings.served:
-        return
-    if settings.remote or settings.env_source == FROM_TOML:
-        store = settings.remote.artifacts if settings.remote else f"local ({settings.state_folder}/artifacts)"
-        observer.note(f"env {settings.env} ({settings.env_source}); artifact store {store}")
-    if settings.remote and settings.env != DEFAULT_ENV and settings.environ.get("BARCA_ARTIFACT_URI"):
-        observer.note(
-            f"warning: BARCA_ARTIFACT_URI is used as written, so env {settings.env} has no folder of its "
-            "own in it. BARCA_REMOTE_URI gives each environment one"
-        )

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from barca.commands.maintenance import CloseRun
 from barca.commands.reports.wording import Document
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunCommand
 from barca.daemon.calls import Call
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError, unexpected
 from barca.runtime.attempts import RunAttempt
@@ -208,7 +208,7 @@ class Queue:
         entry.started_at = time.time()
         self._tell(entry, [{"type": "run_started", "run_id": entry.run_id}])
         update = structs.replace(
-            order.update, ticket=ticket, shared_capacity=self.capacity and self.capacity.total
+            order.update, attempt=ticket, shared_capacity=self.capacity and self.capacity.total
         )
         with await self._asker.call(update, order.agent, True) as call:
             entry.call, loop = call, asyncio.get_running_loop()

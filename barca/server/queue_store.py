@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from barca.commands.reports.wording import Document
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunCommand
 from barca.errors import InfraError
 from barca.runtime.attempts import RunAttempt
 from barca.server.state_dir import inode

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunCommand
 from barca.errors import Cancelled
 from barca.planner.scope import Request
 from barca.server import queue
@@ -47,7 +47,7 @@ class Server:
         self.queue.resume()
 
     async def call(self, update, *_):
-        self.runners.append(Runner(update.ticket))
+        self.runners.append(Runner(update.attempt))
         return self.runners[-1]
 
     async def ask(self, close_run):

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 from support.harness import alive, until
 
-from barca.commands.updating import RunCommand
+from barca.commands.run import RunCommand
 from barca.errors import InfraError
 from barca.planner.scope import Request
 from barca.runtime.attempts import RunAttempt

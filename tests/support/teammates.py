@@ -11,10 +11,9 @@ import msgspec
 from barca.client.http import Server, Unreachable
 from barca.commands.base import CommandContext
 from barca.commands.history import History
-from barca.commands.run import Wanted
+from barca.commands.run import Output, RunCommand
 from barca.commands.status import Status
 from barca.commands.team import LookUp, RecordRun
-from barca.commands.updating import RunCommand
 from barca.planner import observed
 from barca.planner.planning import input_rows
 from barca.planner.records import Failure, Outcome, Reads
@@ -90,7 +89,7 @@ class Machine(Observer):
     def update(self, *targets, local=False, command="get", **request):
         self.notes, self.ran = [], []
         asked = Request(command=command, targets=list(targets), **request)
-        return self.ask(RunCommand(request=asked, wanted=Wanted(values=True)), local)
+        return self.ask(RunCommand(request=asked, output=Output(values=True)), local)
 
     def get(self, *targets, **options):
         return self.update(*targets, **options)["final_output"]
@@ -106,7 +105,7 @@ class Machine(Observer):
 
 
 class _Driver:
-    def __init__(self, project, observer, workers, run, sinks, sync):
+    def __init__(self, project, observer, workers, run, sinks, sync, capacity):
         self._project, self._machine, self._run, self._sync = project, workers, run, sync
 
     def drive(self, plan):

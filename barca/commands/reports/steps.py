@@ -27,12 +27,12 @@ STEP_FIELDS = (
 )
 
 
-def notes_before(project: Project, plan: Plan) -> list[str]:
+def notes_before(project: Project, plan: Plan, shared_capacity: int | None) -> list[str]:
     """What the user should hear before anything runs."""
     settings = project.settings
     scope, nodes, capacity = plan.scope, project.graph.nodes, settings.capacity
-    if project.gate:
-        capacity = min(capacity, project.gate.total)
+    if shared_capacity:
+        capacity = min(capacity, shared_capacity)
     notes = [f"warning: {warning['message']}" for warning in wording.warnings(plan)]
     if not scope.targets:
         notes += [f"warning: not loaded, so left out: {each.error.message}" for each in project.graph.faults]

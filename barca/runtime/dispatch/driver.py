@@ -27,6 +27,7 @@ from barca.store.redactor import Redactor
 from barca.system import timing
 
 if TYPE_CHECKING:
+    from barca.runtime.dispatch.capacity_client import CapacityClient
     from barca.runtime.sinks import Sinks
     from barca.runtime.uploads import Sync
 
@@ -46,7 +47,9 @@ class Driver:
         run: Run,
         sinks: "Sinks | None",
         sync: "Sync | None",
+        capacity: "CapacityClient | None",
     ) -> None:
+        self._capacity = capacity
         self._project, self._observer, self._workers, self._run = project, observer, workers, run
         self._sinks, self._sync = sinks, sync
         self._room = ResourceLimits(project.settings)
@@ -77,8 +80,8 @@ class Driver:
         os.umask(umask)
         store = settings if settings.remote else None
         pool.prepare(Setup(snapshot, settings.environ, umask, project.cache.digests, store))
-        if project.gate:
-            pool.wake_on(project.gate.server)
+        if self._capacity:
+            pool.wake_on(self._capacity.server)
         timing.mark("get workers")
         most_at_once = 0
         with self._counting_interrupts(pool):
@@ -153,7 +156,7 @@ class Driver:
             plan, fusion, pool, ledger, settings, observer, self._workers.exit_status, redact
         )
         fusion.before_task = partial(self._note_task, plan) if settings.served else None
-        dispatcher.gate = project.gate
+        dispatcher.gate = self._capacity
         observer.planned(plan)
         claimed: list[Step] = []
         next_commit, going = time.monotonic() + COMMIT_SECONDS, True
@@ -186,8 +189,8 @@ class Driver:
                 observer.tick(dispatcher.running)
                 self._beacon.show(plan, dispatcher.running)
                 next_commit = time.monotonic() + COMMIT_SECONDS
-        if project.gate:
-            project.gate.admits((), None)  # so that no weight is held while uploads finish
+        if self._capacity:
+            self._capacity.admits((), None)  # so that no weight is held while uploads finish
         return dispatcher
 
     def _note_task(self, plan: Plan, state: NodeState) -> None:

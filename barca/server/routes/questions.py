@@ -11,9 +11,9 @@ from barca.commands.history import History, Logs, RunDetail, Stats
 from barca.commands.reports.listing import bounded
 from barca.commands.reports.wording import Document
 from barca.commands.results import ResultsOfRun
+from barca.commands.run import RunCommand
 from barca.commands.status import ColdPlan, ListNodes, Status
 from barca.commands.team import HistoryRows, ResultOf, Viewable
-from barca.commands.updating import RunCommand
 from barca.errors import NotFound, UsageError, join_truncated
 from barca.server.queued_history import ask_with_queue
 from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed
@@ -103,7 +103,7 @@ async def question(service: Served, name: str, request: Request) -> Json:
             "Use one version of Barca on both sides.",
         )
     asked = await body_as(request, ASKABLE[name])
-    if isinstance(asked, RunCommand) and (asked.ticket or asked.wanted.links or not asked.request.dry_run):
+    if isinstance(asked, RunCommand) and (asked.attempt or asked.output.links or not asked.request.dry_run):
         raise UsageError("only a dry run can be asked as a question", "Start a run with POST /runs.")
     if isinstance(asked, ProjectCommand):
         asked = structs.replace(asked, files=service.deployed(asked.files))

@@ -3,20 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator
 from hashlib import sha256
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
-from msgspec import Struct, json
+from msgspec import json, structs
 
 from barca.commands.history import LISTED_STEPS, History, Logs, RunDetail
 from barca.commands.maintenance import CheckRun, Fetch
 from barca.commands.reports.wording import Document
-from barca.commands.run import Wanted
-from barca.commands.updating import RunCommand
-from barca.errors import BarcaError, Conflict, NotFound, UsageError
-from barca.planner import scope
-from barca.planner.selection import parse_selection
+from barca.commands.run import RunRequest
+from barca.errors import BarcaError, Conflict, NotFound
 from barca.server.event_stream import framed, run_finished
 from barca.server.queued_history import ask_with_queue, queued_runs
 from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed, takes
@@ -27,42 +24,6 @@ _POLL_SECONDS = 0.25
 _MEDIA_TYPES = {"json": "application/json", "parquet": "application/vnd.apache.parquet", "csv": "text/csv"}
 
 
-class RunRequest(Struct, kw_only=True, forbid_unknown_fields=True):
-    """The flags of `barca get` and `barca run`."""
-
-    command: Literal["get", "run"]
-    targets: list[str] = []
-    files: list[str] = []
-    refresh: list[str] = []
-    refresh_all: bool = False
-    cascade: bool = True
-    partition: str | dict[str, str | int | list[str | int]] | None = None
-    batch: str | dict[str, str] | None = None
-    dry_run: bool = False
-    prune: bool = False
-    take_over: bool = False
-    values: bool = False
-    agent: bool = False
-
-    def update(self, service: Service) -> RunCommand:
-        if self.command == "run" and not self.targets:
-            raise UsageError("a `run` needs the name of a task", 'Add "targets": ["NAME"].')
-        partition, batch = self.partition or {}, self.batch or {}
-        request = scope.Request(
-            command=self.command,
-            targets=list(dict.fromkeys(self.targets)),
-            refresh=self.refresh,
-            refresh_all=self.refresh_all,
-            cascade=self.cascade,
-            selection=parse_selection((partition,)),
-            batch=scope.parse_batches([batch]) if isinstance(batch, str) else batch,
-            dry_run=self.dry_run,
-            prune=self.prune,
-            take_over=self.take_over,
-        )
-        return RunCommand(files=service.deployed(self.files), request=request, wanted=Wanted(self.values))
-
-
 @router.post("/runs", status_code=202, openapi_extra=takes(RunRequest))
 async def start(service: Served, request: Request, idempotency_key: Annotated[str, Header()] = "") -> Json:
     """Queue a run, which is on disk before this answers. A dry run is answered at once, with 200.
@@ -70,7 +31,7 @@ async def start(service: Served, request: Request, idempotency_key: Annotated[st
     The same request with the same `Idempotency-Key` is answered with the same run.
     """
     body = await body_as(request, RunRequest)
-    update = body.update(service)
+    update = structs.replace(body, files=service.deployed(body.files)).to_command()
     if body.dry_run:
         return Json(await service.ask(update))
     service.check_writable()

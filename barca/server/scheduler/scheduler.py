@@ -16,9 +16,9 @@ import msgspec
 from msgspec import structs
 
 from barca.commands.reports.wording import Document
+from barca.commands.run import RunCommand
 from barca.commands.schedules import LoadError, Survey, Surveyed
 from barca.commands.timetable import Fire, Job, ScheduleStatus, Skip, Timetable
-from barca.commands.updating import RunCommand
 from barca.errors import BarcaError, NotFound, UsageError, join_truncated, unexpected
 from barca.planner.declarations.cron import next_fire
 from barca.planner.scope import Request
