@@ -18,6 +18,7 @@ from barca.commands.run import RunCommand
 from barca.errors import InfraError
 from barca.runtime.attempts import RunAttempt
 from barca.server.state_dir import inode
+from barca.system.files import StagedFile
 
 FORMAT = 1
 KEPT_OUTCOMES = 1000
@@ -118,9 +119,10 @@ class QueueStore:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             if os.path.exists(self._path):
                 raise InfraError(f"the run queue {self._path} has been replaced", "Restart the server.")
-            with closing(sqlite3.connect(partial := f"{self._path}.new")) as copy:
-                self._database.backup(copy)
-            os.replace(partial, self._path)
+            with StagedFile(self._path, only_writer=True) as staged:
+                with closing(sqlite3.connect(staged.path)) as copy:
+                    self._database.backup(copy)
+                staged.commit()
         self.close()
         self._open()
 

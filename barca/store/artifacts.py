@@ -15,6 +15,7 @@ from barca.planner.hashing import bytes_digest, digest, file_digest
 from barca.planner.keys import text_of
 from barca.planner.records import Artifact
 from barca.store.values import EXTENSIONS, Packed
+from barca.system.files import StagedFile, write_bytes
 
 if TYPE_CHECKING:  # it brings in the planner, which a caller that only reads a result does without
     from barca.planner.nodes import Node
@@ -76,28 +77,19 @@ def _marked(name: str, *identity: str) -> str:
 
 
 def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
-    directory, data = f"{root}/{folder}", packed.data
-    content = "" if data is None else bytes_digest(data)
-
-    def name() -> str:
-        return f"{run_hash}{content[:16]}{EXTENSIONS[packed.format]}"
-
-    # In a folder that did not exist, no file is being read, so the rename (a fifth of the cost) is saved.
-    in_place = _make_folder(directory) and data is not None
-    staged = f"{directory}/{name()}" if in_place else f"{directory}/{run_hash}.{os.getpid()}.partial"
-    try:
-        if data is None:
-            packed.write(staged)
-            content = file_digest(staged)
-        else:
-            write_bytes(staged, data)
-        path = f"{folder}/{name()}"
-        if not in_place:
-            _replace(staged, f"{root}/{path}")
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(staged)
-        raise
+    """Write a packed value as an artifact in `folder`, which is relative to `root`."""
+    data, extension = packed.data, EXTENSIONS[packed.format]
+    is_new_folder = _make_folder(f"{root}/{folder}")
+    if data is None:
+        with StagedFile(f"{root}/{folder}/{run_hash}") as staged:
+            packed.write(staged.path)
+            content = file_digest(staged.path)
+            path = f"{folder}/{run_hash}{content[:16]}{extension}"
+            commit(staged, f"{root}/{path}")
+    else:
+        content = bytes_digest(data)
+        path = f"{folder}/{run_hash}{content[:16]}{extension}"
+        (_write_unstaged if is_new_folder else _write_staged)(f"{root}/{path}", data)
     if packed.format == "json" and packed.nbytes < _SMALL:
         return Artifact(path, "json", packed.nbytes, content, 0, None)
     status = os.stat(f"{root}/{path}")
@@ -116,35 +108,35 @@ def _make_folder(directory: str) -> bool:
     return True
 
 
-def write_bytes(path: str, data: bytes) -> None:
-    """Three system calls, where `open` makes six."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+def _write_unstaged(path: str, data: bytes) -> None:
+    """Write straight into a new folder, where there is no reader. A rename would add a fifth to the cost."""
     try:
-        written = os.write(descriptor, data)
-        while written < len(data):
-            written += os.write(descriptor, memoryview(data)[written:])
-    finally:
-        os.close(descriptor)
+        write_bytes(path, data)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
 
 
-def _replace(staged: str, path: str) -> None:
+def _write_staged(path: str, data: bytes) -> None:
+    with StagedFile(path) as staged:
+        write_bytes(staged.path, data)
+        commit(staged, path)
+
+
+def commit(staged: StagedFile, path: str) -> None:
+    """Make a staged file the artifact at `path`. A directory there is not Barca's, and is moved aside."""
     try:
-        os.replace(staged, path)
+        staged.commit(path)
     except IsADirectoryError:
-        clear_the_way(path)
-        os.replace(staged, path)
-
-
-def clear_the_way(path: str) -> None:
-    """A directory in an artifact's place is not Barca's, so it is moved and never deleted."""
-    if os.path.isdir(path):
         os.replace(path, f"{path}.moved-aside.{os.getpid()}")
+        staged.commit(path)
 
 
 def restore(path: str, data: bytes) -> None:
+    """Put back a file whose bytes came from another machine or from the remote store."""
     _make_folder(os.path.dirname(path))
-    write_bytes(staged := f"{path}.{os.getpid()}.partial", data)
-    _replace(staged, path)
+    _write_staged(path, data)
 
 
 def read_bytes(root: str, artifact: Artifact) -> bytes:

@@ -13,7 +13,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from barca.errors import BarcaError
@@ -29,7 +29,12 @@ _WILDCARD = re.compile(r"[*?[]")
 Listed = dict[str, dict[str, Any]]
 
 
-def versions_of(pattern: str, project: str, fingerprints: Fingerprints | None) -> dict[str, str]:
+def versions_of(
+    pattern: str,
+    project: str,
+    fingerprints: Fingerprints | None,
+    untracked: connections.Untracked = nullcontext,
+) -> dict[str, str]:
     """`project` is any folder of it. `fingerprints` spare reading a large local file that has not changed."""
     if not pattern:
         raise ValueError('file_versions() got an empty pattern. Give one such as "drop/*.csv".')
@@ -42,7 +47,7 @@ def versions_of(pattern: str, project: str, fingerprints: Fingerprints | None) -
             "Give it in [remote.storage_options] or BARCA_STORAGE_OPTIONS."
         )
     try:
-        access = load_settings(project, os.environ).access
+        access = connections.for_worker(load_settings(project, os.environ), untracked).access
         in_bucket = pattern.partition("://")[0] in PROTOCOLS
         return _in_bucket(pattern, access) if in_bucket else _elsewhere(pattern, access)
     except connections.StoreError as error:

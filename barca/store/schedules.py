@@ -12,6 +12,7 @@ import msgspec
 from barca.errors import InfraError
 from barca.settings.config import Settings
 from barca.system.file_locks import is_locked
+from barca.system.files import StagedFile, write_bytes
 
 
 class JobState(msgspec.Struct, omit_defaults=True):
@@ -62,11 +63,9 @@ class ScheduleFile:
 
     def save(self, states: dict[str, JobState]) -> None:
         os.makedirs(self._folder, exist_ok=True)
-        with open(partial := f"{self.path}.new", "wb") as file:
-            file.write(msgspec.json.encode(states))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, self.path)
+        with StagedFile(self.path, only_writer=True) as staged:
+            write_bytes(staged.path, msgspec.json.encode(states))
+            staged.commit(sync=True)
 
     def hold(self) -> BinaryIO:
         """Say that a scheduler is running, until what this returns is closed."""

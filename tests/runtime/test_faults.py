@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import warnings
 from pathlib import Path
 
 import pytest
@@ -234,12 +235,11 @@ SMALL_FILES = """
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 FULL, TOO_LARGE = ("3", "No space left on device"), ("3", "File too large")
 ONE, TWO, SIZE = (("0", f'"final_output":{value},') for value in (1, 2, 3_000_000))
-FAILING_DISKS = {"limit": ([], SMALL_FILES, [TOO_LARGE, TOO_LARGE, ONE, TOO_LARGE, SIZE])}
-if not subprocess.run(
-    f"{shlex.join(UNSHARE)} mount -t tmpfs x /tmp", shell=True, capture_output=True
-).returncode:
-    READ_ONLY = ("3", "Read-only file system")
-    FAILING_DISKS["tmpfs"] = (UNSHARE, SMALL_DISK, [FULL, FULL, ONE, FULL, READ_ONLY, TWO, SIZE])
+READ_ONLY = ("3", "Read-only file system")
+FAILING_DISKS = {
+    "limit": ([], SMALL_FILES, [TOO_LARGE, TOO_LARGE, ONE, TOO_LARGE, SIZE]),
+    "tmpfs": (UNSHARE, SMALL_DISK, [FULL, FULL, ONE, FULL, READ_ONLY, TWO, SIZE]),
+}
 
 
 @pytest.mark.parametrize("disk", FAILING_DISKS)
@@ -260,6 +260,12 @@ def test_a_full_or_read_only_disk_is_named_and_nothing_false_is_recorded(lone_pr
         def size(b): return len(b)
     """)
     prefix, script, expected = FAILING_DISKS[disk]
+    if prefix:
+        probe = subprocess.run([*prefix, "mount", "-t", "tmpfs", "x", "/tmp"], capture_output=True, text=True)
+        if probe.returncode:
+            reason = f"the full-disk case did not run, since no tmpfs can be mounted: {probe.stderr.strip()}"
+            warnings.warn(reason, stacklevel=1)
+            pytest.skip(reason)
     options = {"cwd": project.root, "env": project.env | {"BARCA": BARCA}, "text": True, "timeout": 120}
     tries = subprocess.check_output([*prefix, "bash", "-c", TRY + script], **options).splitlines()
     for said, (code, wanted) in zip(tries, expected, strict=True):

@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from contextlib import closing
+from importlib import import_module
 
 import pytest
 from support.harness import until
@@ -111,6 +112,7 @@ def test_storage_options_merge_key_by_key_and_nothing_of_them_stays(tmp_path, s3
 )
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, url, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(import_module("fsspec.registry"), "registry", {})  # another test may have loaded it
     with pytest.raises(UsageError, match=rf"pip install {module}"):
         remote.filesystem(url, settings_of(tmp_path))
 

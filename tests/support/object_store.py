@@ -68,7 +68,7 @@ def keys(variables):
         after = page[-1][0]
 
 
-def request(variables, method, path, data=None):
+def request(variables, method, path, data=None, extra_headers=()):
     """`path` is a query on the bucket, or a key below the project's prefix."""
     bucket = variables["BARCA_REMOTE_URI"].split("/")[2]
     url = f"{variables['AWS_ENDPOINT_URL']}/{bucket}{path if path[0] == '?' else '/project/' + quote(path)}"
@@ -76,7 +76,9 @@ def request(variables, method, path, data=None):
         "Authorization": "AWS4-HMAC-SHA256 Credential=dummy/20270101/us-east-1/s3/aws4_request",
         "Content-Type": "application/octet-stream",
     }
-    with DIRECT.open(urllib.request.Request(url, data, headers, method=method)) as response:
+    with DIRECT.open(
+        urllib.request.Request(url, data, headers | dict(extra_headers), method=method)
+    ) as response:
         return response.read()
 
 

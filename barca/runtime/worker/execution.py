@@ -282,10 +282,8 @@ class Executor:
             )
         with hooks.paused():
             from barca.store.file_versions import versions_of
-            from barca.store.remote import connections
 
-            connections.unobserved = hooks.paused
-            return versions_of(pattern, self._root, self._watcher.fingerprints)
+            return versions_of(pattern, self._root, self._watcher.fingerprints, hooks.paused)
 
     def _fan_out(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
         from ray import cloudpickle

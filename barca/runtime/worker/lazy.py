@@ -16,9 +16,7 @@ from barca.tracking import hooks
 
 class LazyInputs:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        # The store's requests read credentials and files, which are no part of a step's evidence.
-        connections.unobserved = hooks.paused
+        self._settings = connections.for_worker(settings, hooks.paused)
 
     def can_read(self, artifact: Artifact, reader: str | None) -> bool:
         return reader in LAZY_READERS and blocks.is_read_in_ranges(artifact)

@@ -28,6 +28,7 @@ from barca.store.ledger.ledger import Ledger
 from barca.store.remote.catalog import account_of, unmounted
 from barca.store.remote.connections import each
 from barca.system.file_locks import locked_file
+from barca.system.files import StagedFile
 
 _SLOW_SECONDS = 1
 _HURRIED_SECONDS, _CACHED_RUN_SECONDS = 2, 10
@@ -89,23 +90,18 @@ def back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
 
 
 def _write(settings: Settings, ledger: Ledger, stem: str, note: Note) -> None:
-    staged = f"{os.path.dirname(stem)}/backup.partial"
-    with locked_file(f"{os.path.dirname(stem)}/backup.lock"):
-        try:
-            _copy_export(ledger, staged, note)
-            with closing(files.connect(staged)) as copy:
-                counts = "SELECT (SELECT count(*) FROM runs) + (SELECT count(*) FROM materializations)"
-                (rows,) = copy.execute(counts).fetchone()
-            with open(staged, "rb") as file:
-                os.fsync(file.fileno())
-            run_id = ledger.current_run.run_id if ledger.current_run else None
-            sidecar = names.Sidecar(
-                run_id, rows, file_digest(staged), __version__, FORMAT, os.uname().nodename, settings.root
-            )
-            Path(f"{stem}.json").write_bytes(json.encode(sidecar) + b"\n")
-            os.rename(staged, f"{stem}.db")
-        finally:
-            files.remove(staged)
+    base = f"{os.path.dirname(stem)}/backup"
+    with locked_file(f"{base}.lock"), StagedFile(base, only_writer=True) as staged:
+        _copy_export(ledger, staged.path, note)
+        with closing(files.connect(staged.path)) as copy:
+            counts = "SELECT (SELECT count(*) FROM runs) + (SELECT count(*) FROM materializations)"
+            (rows,) = copy.execute(counts).fetchone()
+        run_id = ledger.current_run.run_id if ledger.current_run else None
+        sidecar = names.Sidecar(
+            run_id, rows, file_digest(staged.path), __version__, FORMAT, os.uname().nodename, settings.root
+        )
+        Path(f"{stem}.json").write_bytes(json.encode(sidecar) + b"\n")
+        staged.commit(f"{stem}.db", sync=True)
 
 
 def _copy_export(ledger: Ledger, to: str, note: Note) -> None:

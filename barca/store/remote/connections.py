@@ -1,9 +1,13 @@
-"""Requests to a bucket or a directory.
+"""Requests to a bucket or a directory, through fsspec, with the caller's credentials.
 
 The storage library retries each HTTP request, so one throttled part does not restart a multipart
 upload. An operation that still fails in a way that looks transient is tried up to four times, but
 never again once the timeout has passed, and an attempt that takes that long is abandoned. A listing
-is whole or an error. A missing object is a `FileNotFoundError`, and any other failure a `StoreError`.
+is complete or an error. A missing or archived object is a `FileNotFoundError`, and any other failure
+a `StoreError`.
+
+The libraries read `os.environ` whenever they like: to refresh credentials, or to find a proxy or an
+emulator. So from its first connection until `disconnect`, a command's process has the caller's variables.
 """
 
 import errno
@@ -11,15 +15,19 @@ import os
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import structs
 
 from barca.errors import InfraError, UsageError
 from barca.settings.config import Settings
 from barca.settings.remote import PROTOCOLS, Access
 from barca.store.redactor import secrets_in
+from barca.system.files import StagedFile, write_bytes
 from barca.text.redaction import redact
 
 if TYPE_CHECKING:
@@ -28,6 +36,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+Untracked = Callable[[], AbstractContextManager[Any]]
 _BACKOFF = (0.5, 1, 2)
 _S3_RETRIES = {"mode": "standard", "total_max_attempts": 5}
 _EXTRAS = {"gcs": "gcs", "abfs": "azure"}
@@ -38,10 +47,12 @@ _FIX = (
     "Check the URI, that the bucket exists (Barca never creates it), the endpoint and the credentials. "
     "BARCA_REMOTE=off runs one command without the store."
 )
+_HTTP_CLIENTS = ("_s3", "_session", "service_client", "credential")
+"""Where s3fs, gcsfs and adlfs keep their open sockets."""
+_ARCHIVED_CODES = ("InvalidObjectState", "BlobArchived")
 _connecting = threading.Lock()
-_connections: dict[str, "_Connection"] = {}
-unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext
-"""Every thread that works for a request does so within this. A worker sets it."""
+_connections: dict[tuple[str, bool], "_Connection"] = {}
+_applied_variables = ExitStack()
 
 
 class StoreError(InfraError):
@@ -52,8 +63,18 @@ class StoreError(InfraError):
         self.unreachable = unreachable  # it did not answer, or only with a fault of its own
 
 
+class Archived(FileNotFoundError):
+    """An object is in a storage class that cannot be read until someone restores it."""
+
+
+class WorkerAccess(Access, frozen=True):
+    """Access from a worker, whose requests must not count as reads of the step that is running."""
+
+    untracked: Untracked
+
+
 def filesystem(url: str, given: Settings | Access) -> tuple[Any, str]:
-    """An fsspec filesystem that lasts until `disconnect`, and the path in it.
+    """Return an fsspec filesystem that lasts until `disconnect`, and the URL's path in it.
 
     Its own methods have no deadline, which `call` adds.
     """
@@ -62,37 +83,84 @@ def filesystem(url: str, given: Settings | Access) -> tuple[Any, str]:
 
 
 def call(url: str, given: Settings | Access, method: str, *arguments: Any, **options: Any) -> Any:
-    """A filesystem method on this URL, as in `call(url, settings, "ls", detail=False)`."""
+    """Call a filesystem method on a URL, as in `call(url, settings, "ls", detail=False)`."""
     connection = _connection(url, given)
     return connection.request(url, method, connection.fs._strip_protocol(url), *arguments, **options)
 
 
 def put(source: str | bytes, url: str, given: Settings | Access) -> None:
-    """Uploads a file, or bytes. The object appears whole or not at all."""
+    """Upload a file, or bytes. The object appears complete or not at all."""
     connection = _connection(url, given)
     path = connection.fs._strip_protocol(url)
-    upload = ("pipe_file", path, source) if isinstance(source, bytes) else ("put_file", source, path)
-    if protocol_of(url) != "file":
-        connection.request(url, *upload)
+    if protocol_of(url) == "file":
+        connection.request(url, _write_durably, source, path)
         return
-    with _staged(path, lambda *names: connection.request(url, os.replace, *names)) as staged:
-        connection.request(url, _write_durably, source, staged)
+    upload = ("pipe_file", path, source) if isinstance(source, bytes) else ("put_file", source, path)
+    try:
+        connection.request(url, *upload)
+    except Archived:  # Azure refuses to overwrite an archived blob
+        connection.request(url, "rm_file", path)
+        connection.request(url, *upload)
 
 
-def get(url: str, path: str, given: Settings | Access, accept: Callable[[str], None] | None = None) -> None:
-    """Downloads a file, which appears whole or not at all. `accept` sees it first, and may raise."""
-    connection = _connection(url, given)
+@contextmanager
+def downloaded(url: str, path: str, given: Settings | Access) -> Iterator[StagedFile]:
+    """Download an object to a staged file beside `path`, for the caller to check and commit."""
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-    with _staged(path, os.replace) as staged:
-        connection.request(url, "get_file", connection.fs._strip_protocol(url), staged)
-        if not os.path.isfile(staged):
+    with StagedFile(path) as staged:
+        call(url, given, "get_file", staged.path)
+        if not os.path.isfile(staged.path):
             raise StoreError(f"{redact(url)} is a directory", "Remove or rename it.")
-        if accept:
-            accept(staged)
+        yield staged
+
+
+def get(url: str, path: str, given: Settings | Access) -> None:
+    """Download an object to a file, which appears complete or not at all."""
+    with downloaded(url, path, given) as staged:
+        staged.commit()
+
+
+def readable_size(url: str, given: Settings | Access) -> int | None:
+    """Return an object's size, or None if it is missing, archived or a folder."""
+    try:
+        info = call(url, given, "info")
+        if info["type"] != "file":
+            return None
+        if info["size"]:  # each store marks an archived object differently, but all refuse to read it
+            call(url, given, "cat_file", start=0, end=1)
+    except FileNotFoundError:
+        return None
+    return int(info["size"])
+
+
+def sign(url: str, given: Settings | Access, seconds: int, **headers: str) -> str:
+    """Return a URL from which anyone can download an object for this many seconds.
+
+    S3 redirects a request that was signed for the wrong region, but a signed link just fails. So the
+    bucket is asked for its region, except at another provider for which the user has named one.
+    """
+    connection = _connection(url, given)
+    if protocol_of(url) == "s3":
+        is_aws = ".amazonaws.com" in connection.fs.s3.meta.endpoint_url
+        if is_aws or not connection.fs.session.get_config_variable("region"):
+            connection = _connection(url, given, find_region=True)
+    return str(connection.request(url, "sign", connection.fs._strip_protocol(url), seconds, **headers))
+
+
+def for_worker(settings: Settings, untracked: Untracked) -> Settings:
+    """Return settings under which every thread that works on a request does so within `untracked()`."""
+    return structs.replace(
+        settings, access=WorkerAccess(**structs.asdict(settings.access), untracked=untracked)
+    )
+
+
+def untracked(access: Access) -> AbstractContextManager[Any]:
+    """Return the context that a thread enters before it works on a request."""
+    return access.untracked() if isinstance(access, WorkerAccess) else nullcontext()
 
 
 def check(url: str, given: Settings | Access) -> None:
-    """Raises unless the bucket can be listed, or the directory could be made. It creates nothing."""
+    """Raise unless the bucket can be listed, or the directory could be created. It creates nothing."""
     connection = _connection(url, given)
     path = connection.fs._strip_protocol(url)
     bucket, _, prefix = path.partition("/")
@@ -119,7 +187,7 @@ def raise_listing_errors(fs: Any, missing_ok: bool) -> None:
 
 
 def import_library(url: str) -> None:
-    """Ahead of need, since it takes half a second. It makes no connection and reads no credentials."""
+    """Import a URL's storage library in advance, which takes half a second. It connects to nothing."""
     import fsspec
 
     with suppress(ImportError):
@@ -127,11 +195,13 @@ def import_library(url: str) -> None:
 
 
 def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
-    """`map`, with as many calls at once as transfers may be in flight. The first error ends it."""
+    """Map a function over items, with as many calls at once as transfers are allowed. The first error ends
+    it.
+    """
     from concurrent.futures import ThreadPoolExecutor, wait
 
     def work(item: T) -> R:
-        with unobserved():
+        with untracked(access):
             return function(item)
 
     items = list(items)
@@ -150,28 +220,33 @@ def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list
 
 
 def abandon() -> None:
-    """Makes every request that is under way fail at once."""
+    """Make every request in progress fail at once."""
     for connection in list(_connections.values()):
         connection.abandon()
 
 
 def disconnect() -> None:
-    """Leaves no connection or credential behind: the next command may be another shell's."""
+    """Drop all connections, credentials and variables, since the next command may come from another shell."""
     with _connecting:
         while _connections:
             _connections.popitem()[1].close()
+        _applied_variables.close()
 
 
 class _Connection:
-    def __init__(self, url: str, access: Access) -> None:
-        self._timeout = access.timeout
+    """A filesystem with an event loop of its own, whose requests have retries and a deadline."""
+
+    def __init__(self, url: str, access: Access, find_region: bool) -> None:
+        self._access, self._timeout = access, access.timeout
         self._abandoned = threading.Event()
         self._under_way: set[Future[Any]] = set()
-        options = _options(url, access)
+        options = _options(url, access) | ({"cache_regions": True} if find_region else {})
         self._secrets = [*secrets_in(options), *secrets_in(access.environ)]
-        self._loop = None if protocol_of(url) == "file" else _start_loop()
+        self._loop = None if protocol_of(url) == "file" else _start_loop(access)
+        if self._loop:
+            options["loop"] = self._loop
         try:
-            self.fs = _open(url, options | ({"loop": self._loop} if self._loop else {}), access)
+            self.fs = _open(url, options, access)
         except BaseException as error:
             self._stop_loop()
             if isinstance(error, UsageError | KeyboardInterrupt):
@@ -187,6 +262,8 @@ class _Connection:
             except FileNotFoundError:
                 raise FileNotFoundError(errno.ENOENT, "No such object", redact(url)) from None
             except Exception as error:
+                if _is_archived(error):
+                    raise Archived(errno.ENOENT, "The object is archived", redact(url)) from None
                 pause = _BACKOFF[attempts - 1] if attempts <= len(_BACKOFF) else self._timeout
                 if not _transient(error) or time.monotonic() + pause >= deadline or abandoned.wait(pause):
                     raise self._failure(url, error, attempts) from None
@@ -199,9 +276,13 @@ class _Connection:
 
     def close(self) -> None:
         self.abandon()
-        if client := getattr(self.fs, "_s3", None):
+        for client in filter(None, (getattr(self.fs, name, None) for name in _HTTP_CLIENTS)):
             with suppress(Exception):
                 self._start(client.close, (), {}).result(1)
+        for reference in weakref.getweakrefs(self.fs):
+            # The library's finalizer would keep the credentials in memory, and use the stopped loop at exit.
+            if isinstance(reference.__callback__, weakref.finalize):
+                reference.__callback__.detach()
         self._stop_loop()
 
     def _stop_loop(self) -> None:
@@ -225,7 +306,9 @@ class _Connection:
             self._under_way.discard(future)
 
     def _start(self, method: Callable[..., Any], arguments: Any, options: Any) -> "Future[Any]":
-        """A coroutine can be cancelled. Anything else gets a thread, to be left behind if a mount hangs."""
+        """Start a call: a coroutine on the loop, and anything else in a thread, which is left behind if a
+        mount hangs.
+        """
         from inspect import iscoroutinefunction
 
         if self._loop and iscoroutinefunction(method):
@@ -237,7 +320,7 @@ class _Connection:
         future: Future[Any] = Future()
 
         def run() -> None:
-            with unobserved(), suppress(InvalidStateError):
+            with untracked(self._access), suppress(InvalidStateError):
                 try:
                     result = method(*arguments, **options)
                 except Exception as error:
@@ -261,27 +344,27 @@ def protocol_of(url: str) -> str:
     return PROTOCOLS.get(scheme, scheme) if is_url else "file"
 
 
-def _connection(url: str, given: Settings | Access) -> _Connection:
+def _connection(url: str, given: Settings | Access, find_region: bool = False) -> _Connection:
     access = given if isinstance(given, Access) else given.access
     # An Azure URL may name the account, so each host has a connection of its own.
     name = "file" if protocol_of(url) == "file" else "/".join(url.split("/")[:3])
     with _connecting:
-        if name not in _connections:
-            _connections[name] = _Connection(url, access)
-        return _connections[name]
+        if (name, find_region) not in _connections:
+            _connections[name, find_region] = _Connection(url, access, find_region)
+        return _connections[name, find_region]
 
 
-def _start_loop() -> "AbstractEventLoop":
-    """Not fsspec's own, which never ends and also carries the requests of the user's code."""
+def _start_loop(access: Access) -> "AbstractEventLoop":
+    """Start an event loop in a thread. The one of fsspec never ends, and also carries the user's requests."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(initializer=lambda: unobserved().__enter__()))
-    loop.set_exception_handler(lambda *_: None)  # what an abandoned request has to say is of no use
+    loop.set_default_executor(ThreadPoolExecutor(initializer=lambda: untracked(access).__enter__()))
+    loop.set_exception_handler(lambda *_: None)  # abandoned requests would log their errors
 
     def run() -> None:
-        with unobserved():
+        with untracked(access):
             loop.run_forever()
             for task in (tasks := asyncio.all_tasks(loop)):
                 task.cancel()
@@ -294,6 +377,7 @@ def _start_loop() -> "AbstractEventLoop":
 
 
 def _options(url: str, access: Access) -> dict[str, Any]:
+    """Merge the storage options of the `FSSPEC_*` variables with Barca's own, which take precedence."""
     from fsspec.config import set_conf_env
 
     protocol = protocol_of(url)
@@ -326,7 +410,11 @@ def _open(url: str, options: dict[str, Any], access: Access) -> Any:
         config["signature_version"] = "s3v4"
         options.setdefault("max_concurrency", 4)  # parts of one file, each held in memory
         options["config_kwargs"] = config | options.get("config_kwargs", {})
-    with _environment(access.environ):
+    with ExitStack() as while_connecting:
+        # A worker has the caller's variables already, and must keep what the project has made of them.
+        if protocol != "file":
+            scope = while_connecting if isinstance(access, WorkerAccess) else _applied_variables
+            scope.enter_context(_variables(access))
         fs = kind(skip_instance_cache=True, **options)
         if protocol == "s3":
             fs.retries = 1  # s3fs would repeat each of botocore's series of attempts
@@ -337,8 +425,11 @@ def _open(url: str, options: dict[str, Any], access: Access) -> Any:
 
 
 @contextmanager
-def _environment(environ: dict[str, str]) -> Iterator[None]:
-    """The libraries take credentials from `os.environ`, which in a runner is not the caller's."""
+def _variables(access: Access) -> Iterator[None]:
+    """Put the caller's variables into `os.environ`, and take them out again afterwards."""
+    environ = access.environ
+    if region := environ.get("AWS_REGION"):  # which botocore, unlike Amazon's other tools, does not read
+        environ = environ | {"AWS_DEFAULT_REGION": region}
     before = {name: os.environ.get(name) for name in environ if not name.startswith("RAY_")}
     before = {name: value for name, value in before.items() if value != environ[name]}
     os.environ.update({name: environ[name] for name in before})
@@ -347,12 +438,13 @@ def _environment(environ: dict[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             if value is None:
-                del os.environ[name]
+                os.environ.pop(name, None)
             else:
                 os.environ[name] = value
 
 
 def _transient(error: BaseException) -> bool:
+    """Return whether a failure is one of the network or the server, which another attempt may not meet."""
     cause = error.__cause__ or error
     if any(re.search(_TRANSIENT_NAME, kind.__name__) for one in (error, cause) for kind in type(one).__mro__):
         return True
@@ -365,31 +457,28 @@ def _transient(error: BaseException) -> bool:
     return isinstance(status, int) and (status >= 500 or status in (408, 429))
 
 
-@contextmanager
-def _staged(path: str, rename: Callable[[str, str], object]) -> Iterator[str]:
-    staged = f"{os.path.dirname(path) or '.'}/{os.urandom(8).hex()}.{os.getpid()}.partial"
-    try:
-        yield staged
-        rename(staged, path)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(staged)
-        raise
+def _is_archived(error: BaseException | None) -> bool:
+    """Look for the store's error code, also in the exception that s3fs or adlfs has translated."""
+    while error:
+        response = getattr(error, "response", None)
+        s3_code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+        if (s3_code or getattr(error, "error_code", None)) in _ARCHIVED_CODES:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _write_durably(source: str | bytes, path: str) -> None:
-    """Synced, since the local copy may be evicted once the store has confirmed this one."""
+    """Write to a directory store, with a sync, since the local copy may be evicted afterwards."""
     import shutil
 
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "wb") as file:
+    with StagedFile(path) as staged:
         if isinstance(source, bytes):
-            file.write(source)
+            write_bytes(staged.path, source)
         else:
-            with open(source, "rb") as original:
-                shutil.copyfileobj(original, file, 1 << 20)
-        file.flush()
-        os.fsync(file.fileno())
+            shutil.copyfile(source, staged.path)
+        staged.commit(sync=True)
 
 
 def _check_folder(path: str) -> None:

@@ -73,10 +73,7 @@ class Downloads:
         pack = (self.known(artifact) or RemoteCopy()).pack
         url = f"{self._store}/{packs.FOLDER}/{pack}" if pack else object_url(self._settings, artifact)
         if url not in self._sizes:
-            try:
-                self._sizes[url] = connections.call(url, self._access, "info")["size"]
-            except FileNotFoundError:
-                self._sizes[url] = None
+            self._sizes[url] = connections.readable_size(url, self._access)
         return bool(self._sizes[url]) if pack else self._sizes[url] == artifact.size
 
     def read(self, artifact: Artifact) -> bytes:
@@ -143,12 +140,11 @@ class Downloads:
             return []
 
     def _get(self, artifact: Artifact) -> Artifact:
-        def accept(staged: str) -> None:
-            if file_digest(staged) != artifact.digest:
+        url, path = object_url(self._settings, artifact), self._local(artifact)
+        with connections.downloaded(url, path, self._access) as staged:
+            if file_digest(staged.path) != artifact.digest:
                 raise artifacts.Damaged(artifact)
-            artifacts.clear_the_way(self._local(artifact))
-
-        connections.get(object_url(self._settings, artifact), self._local(artifact), self._access, accept)
+            artifacts.commit(staged, path)
         return artifact
 
     def _unpack(self, pack: str, wanted: list[Artifact]) -> list[Artifact]:
@@ -181,7 +177,11 @@ class Downloads:
             if not (pack.endswith(".zip") and sizes[pack]):
                 return []
             start = max(0, sizes[pack] - packs.TAIL)
-            return packs.names(connections.call(f"{folder}/{pack}", self._access, "cat_file", start=start))
+            try:
+                tail = connections.call(f"{folder}/{pack}", self._access, "cat_file", start=start)
+            except FileNotFoundError:  # it is archived, or has just expired
+                return []
+            return packs.names(tail)
 
         lists = zip(map(RemoteCopy, sizes), connections.each(members, list(sizes), self._access), strict=True)
         return {name: copy for copy, names in lists for name in names}

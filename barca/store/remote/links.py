@@ -34,15 +34,11 @@ def lifetime(settings: Settings, expires: str | None) -> int:
 def link(settings: Settings, artifact: Artifact, name: str, seconds: int) -> str:
     """It downloads as `name`. An artifact that is in a pack, or that the store has lost, is uploaded."""
     url = object_url(settings, artifact)
-    try:
-        there = connections.call(url, settings, "info")["size"] == artifact.size
-    except FileNotFoundError:
-        there = False
-    if not there and not send(settings, [artifact]):
+    if connections.readable_size(url, settings) != artifact.size and not send(settings, [artifact]):
         raise connections.StoreError(f"{artifact.path} is missing or damaged", "Run the command again.")
     filename = re.sub(r"[^A-Za-z0-9_.=-]+", "_", name) + "." + artifact.path.rpartition(".")[2]
     header = {_DISPOSITION[connections.protocol_of(url)]: f'attachment; filename="{filename}"'}
-    return str(connections.call(url, settings, "sign", seconds, **header))
+    return connections.sign(url, settings, seconds, **header)
 
 
 def link_to_object(settings: Settings, url: str, expires: str | None) -> str:
@@ -50,13 +46,9 @@ def link_to_object(settings: Settings, url: str, expires: str | None) -> str:
     seconds = _seconds(expires)
     if connections.protocol_of(url) not in _DISPOSITION:
         raise UsageError(f"{redact(url)} cannot be signed", "Give the URL of an object in S3, GCS or Azure.")
-    try:
-        is_object = connections.call(url, settings, "info")["type"] == "file"
-    except FileNotFoundError:
-        is_object = False
-    if not is_object:
-        raise UsageError(f"there is no object at {redact(url)}", "Check the URL.")
-    return str(connections.call(url, settings, "sign", seconds))
+    if connections.readable_size(url, settings) is None:
+        raise UsageError(f"there is no object at {redact(url)}, or it is archived", "Check the URL.")
+    return connections.sign(url, settings, seconds)
 
 
 def _seconds(expires: str | None) -> int:

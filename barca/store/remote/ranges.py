@@ -46,7 +46,7 @@ class Ranges:
             self._keep("blocks", self._digests)
 
     def unobserved(self) -> AbstractContextManager[Any]:
-        return connections.unobserved()
+        return connections.untracked(self._settings.access)
 
     def read(self, spans: list[tuple[int, int]]) -> list[bytes]:
         """The bytes from each start up to its end."""

@@ -12,13 +12,13 @@ from msgspec import Struct, structs
 from barca.planner.declarations.discovery import DATASET_MARKER
 from barca.planner.hashing import bytes_digest
 from barca.planner.nodes import Node, Sink
-from barca.store.artifacts import write_bytes
 from barca.store.ledger.ledger import Ledger
 from barca.store.sinks import entries
 from barca.store.sinks.entries import Entry, Header
 from barca.store.sinks.intents import Intents
 from barca.store.sinks.places import Place, Written
 from barca.store.values import ValueFault
+from barca.system.files import write_bytes
 
 
 class _Marker(Struct):

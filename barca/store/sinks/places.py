@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 from barca.planner.declarations.discovery import DATASET_MARKER
 from barca.planner.hashing import file_digest
 from barca.store.sinks.rendering import Staged
+from barca.system.files import StagedFile
 
 LOCK = ".barca_sink.lock"
 """In a dataset's folder while it is being changed. Readers skip a name that starts with a dot."""
@@ -209,14 +210,10 @@ def _rename(staged: str, path: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        beside = f"{os.path.dirname(path)}/.barca-{os.getpid()}.partial"
-        try:
-            shutil.copy2(staged, beside)
-            os.replace(beside, path)
-            os.unlink(staged)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(beside)
+        with StagedFile(path) as beside:
+            shutil.copy2(staged, beside.path)
+            beside.commit()
+        os.unlink(staged)
 
 
 def _swap(one: str, other: str) -> None:

@@ -22,6 +22,7 @@ from barca.store.safe_pickle import loads_plain
 from barca.store.sinks.naming import levels
 from barca.store.values import arrow, delimited, tables
 from barca.store.values.libraries import execute
+from barca.system.files import write_bytes
 
 Staged = tuple[str, str, str]
 """What follows the key's own path in the file's name, where the file is now, and its digest."""
@@ -184,7 +185,7 @@ def _write_table(path: str, table: Any, format: str) -> str:
 
 
 def _write_bytes(path: str, data: bytes) -> str:
-    artifacts.write_bytes(path, data)
+    write_bytes(path, data)
     return bytes_digest(data)
 
 

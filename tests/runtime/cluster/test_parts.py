@@ -185,7 +185,7 @@ def test_only_a_caller_with_the_password_is_let_in():
 
 def test_a_result_is_in_place_only_once_it_has_arrived_whole(tmp_path):
     project = SimpleNamespace(settings=SimpleNamespace(root=tmp_path), cache=SimpleNamespace(remote=None))
-    incoming, digest = Incoming(project, 1), sha256(b"abcd").hexdigest()
+    incoming, digest = Incoming(project), sha256(b"abcd").hexdigest()
     incoming.take(Piece("a/interrupted", b"xx", "", 0))
     incoming.take(Piece("a/whole", b"ab", "", 0))
     assert not (tmp_path / "a" / "whole").exists()

@@ -21,6 +21,7 @@ from barca.runtime.cluster.protocol import INLINE
 from barca.runtime.messages import Chunk, Gathered, Job, Piece, Result
 from barca.runtime.project import Project
 from barca.store import artifacts
+from barca.system.files import StagedFile
 
 _KEPT = 4
 """Parcels that no task in flight needs, in case the next one does."""
@@ -67,10 +68,9 @@ def _inputs(chunk: Chunk) -> Iterator[Artifact]:
 class Incoming:
     """One worker's results."""
 
-    def __init__(self, project: Project, number: int) -> None:
+    def __init__(self, project: Project) -> None:
         self._settings, self._store = project.settings, project.cache.remote
-        self._suffix = f".{number}.{os.getpid()}.partial"
-        self._staged = ""
+        self._staged: StagedFile | None = None
         self._content = sha256()
         self._arrived: set[str] = set()
 
@@ -94,7 +94,7 @@ class Incoming:
                 "Free some disk space, or make the folder writable, and run the command again.",
             ) from None
         if piece.digest:
-            self._staged = ""
+            self._staged = None
             self._arrived.add(piece.path)
 
     def settle(self, result: Result) -> None:
@@ -115,15 +115,13 @@ class Incoming:
 
     def abandon(self) -> None:
         if self._staged:
-            with suppress(OSError):
-                os.unlink(self._staged)
-        self._staged, self._content = "", sha256()
+            self._staged.discard()
+        self._staged, self._content = None, sha256()
 
     def _append(self, path: str, piece: Piece) -> None:
-        mode, self._staged = "ab" if self._staged else "wb", path + self._suffix
+        self._staged = self._staged or StagedFile(path)
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(self._staged, mode) as file:
+        with open(self._staged.path, "ab") as file:
             file.write(piece.data)
         if piece.digest:
-            artifacts.clear_the_way(path)
-            os.replace(self._staged, path)
+            artifacts.commit(self._staged, path)

@@ -7,7 +7,6 @@ only once both are in, or the worker is gone. Ray's error then says whether the 
 import selectors
 import time
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
 from barca.errors import InfraError
@@ -57,7 +56,6 @@ class ClusterPool(Pool):
         self._closing: set[int] = set()  # ended by Ray's account
         self._callers: list[Caller] = []
         self._announced: set[Needs] = set()
-        self._numbers = count()
         self._next_survey = 0.0
         self._known = set(self.nodes.alive)
 
@@ -233,7 +231,7 @@ class ClusterPool(Pool):
         self._callers.remove(caller)
         self._selector.unregister(caller.connection)
         if node:
-            worker = RelayedWorker(caller.connection, node, Incoming(self._project, next(self._numbers)))
+            worker = RelayedWorker(caller.connection, node, Incoming(self._project))
             self.workers.append(worker)
             self._known.add(node)
             self._selector.register(worker.connection, selectors.EVENT_READ, worker)

@@ -20,6 +20,7 @@ from barca.runtime.worker.execution import Executor
 from barca.runtime.worker.inputs import Inputs, Made, fetch_shared
 from barca.settings.config import Settings
 from barca.store import artifacts, values
+from barca.store.remote import connections
 from barca.tracking import hooks
 
 if TYPE_CHECKING:
@@ -30,7 +31,10 @@ _PIECE = 1 << 20
 
 class NodeExecutor(Executor):
     def __init__(self, arrival: Arrival, setup: Setup, address: str) -> None:
-        self._arrival, self._store = arrival, setup.store
+        self._arrival, self._store = (
+            arrival,
+            setup.store and connections.for_worker(setup.store, hooks.paused),
+        )
         self._guard = GuardedWatcher(setup, arrival)
         self._codes: dict[int, Any] = {}
         super().__init__(arrival.channel, setup, address, self._guard, arrival.scratch)
@@ -162,7 +166,6 @@ class _NodeInputs(Inputs):
 
 
 def _download(store: Settings, artifact: Artifact, path: str) -> None:
-    from barca.store.remote import connections
     from barca.store.remote.downloads import object_url
 
     connections.get(object_url(store, artifact), path, store)

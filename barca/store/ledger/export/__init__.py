@@ -18,6 +18,7 @@ from barca.store.ledger.database import FORMAT, too_new
 from barca.store.ledger.export import files, tables
 from barca.store.ledger.ledger import EXPORTED, Ledger
 from barca.system.file_locks import locked_file
+from barca.system.files import StagedFile
 
 Note = Callable[[str], None]
 
@@ -92,9 +93,9 @@ def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: floa
 
 
 def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str, note: Note) -> None:
-    staged, shown = path + ".partial", os.path.relpath(path, ledger.root)
-    try:
-        with closing(files.create(staged)) as connection:
+    shown = os.path.relpath(path, ledger.root)
+    with StagedFile(path, only_writer=True) as staged:
+        with closing(files.create(staged.path)) as connection:
             connection.executescript("BEGIN;" + tables.SCHEMA)
             for name in EXPORTED:
                 entries = transaction.cursor(ledger.database(name))
@@ -115,6 +116,5 @@ def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str,
             note(f"{shown} was damaged, and has been rebuilt from the ledger")
         elif why == "missing" and not ledger.is_new:
             note(f"{shown} was missing, and has been rebuilt. To discard history, run `barca state reset`")
-        files.move(staged, path)
-    finally:
-        files.remove(staged)
+        files.remove(path)  # with its write-ahead log, which SQLite would apply to the new file
+        staged.commit()
