@@ -15,18 +15,16 @@ from msgspec import structs
 from barca.commands.reports.wording import Document, verdict_detail
 from barca.commands.run import with_the_team
 from barca.errors import UsageError, join_truncated
-from barca.planner.causes import moved_files
 from barca.planner.graph import Graph
-from barca.planner.hashing import WIDTH, same_result
-from barca.planner.lookup import changed_reads, differences
+from barca.planner.hashing import WIDTH, moved_files, same_result
 from barca.planner.node_state import NodeState, Step
 from barca.planner.node_status import node_statuses
 from barca.planner.nodes import Node
 from barca.planner.observed import reads_id
 from barca.planner.plan import Plan
 from barca.planner.records import Reads, Record
-from barca.planner.scope import Request
-from barca.planner.ticks import updated_by
+from barca.planner.scope import Request, updated_by
+from barca.planner.staleness import changed_reads, differences
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.runtime.run import begin_run, end_run

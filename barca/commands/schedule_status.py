@@ -10,7 +10,7 @@ from barca.planner import hashing
 from barca.planner.declarations.cron import next_fire
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
-from barca.planner.ticks import updated_by
+from barca.planner.scope import updated_by
 from barca.runtime.project import Project
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run

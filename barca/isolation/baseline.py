@@ -31,7 +31,7 @@ from barca.isolation.settings import DIRECTORY, SEARCH_PATH, CannotRestore, Sear
 from barca.isolation.snapshots import Filled, Snapshot
 from barca.isolation.source import Sources
 from barca.planner import snapshot as planner
-from barca.planner.analysis.import_effects import EVERY_LIBRARY
+from barca.planner.analysis.effects import EVERY_LIBRARY
 from barca.planner.analysis.reach import Code, Place
 from barca.tracking import hooks
 from barca.tracking.hooks import patching

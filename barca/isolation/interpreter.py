@@ -25,7 +25,7 @@ from barca.isolation.paths import (
     wrapped,
 )
 from barca.isolation.source import Definition
-from barca.planner.analysis.shapes import last_name
+from barca.planner.analysis.syntax import last_name
 from barca.tracking.importing import is_users
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from barca.planner.analysis.shapes import last_name
+from barca.planner.analysis.syntax import last_name
 
 _MISSES = ("KeyError", "LookupError", "AttributeError", "NameError")
 _KEEP_THEIR_ARGUMENTS = frozenset(

@@ -3,17 +3,47 @@
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from barca.planner import observed, paths, written_files
 from barca.planner.analysis import packages
 from barca.planner.observed import ABSENT, ENVIRONMENT, ORIGIN, PACKAGE, UNKNOWN, Fingerprints, Item
 from barca.planner.records import Reads
-from barca.planner.sensor_coverage import NOTHING, Cover
 
 MAX_CHANGES = 20
 """After this many changes in one chain of reads, the rest are not looked at."""
 CLUSTER_NODE = "a node of the cluster"
 """In place of a machine's name in `ORIGIN`."""
+_DATA = (*observed.CONTENTS, observed.NAMES, observed.SIZE, observed.TIME, observed.OUTPUT)
+"""A sensor never covers code or a `.env` file."""
+
+
+class Cover(NamedTuple):
+    names: frozenset[str] = frozenset()
+    patterns: tuple[str, ...] = ()
+
+    def has(self, kind: str, name: str) -> bool:
+        if kind in _DATA and name in self.names:
+            return True
+        if not self.patterns or kind not in (*_DATA, observed.FOLDER, observed.PATH):
+            return False
+        return any(paths.is_within(paths.database_of(name), pattern) for pattern in self.patterns)
+
+
+NOTHING = Cover()
+
+
+def covered_by_default(read: Iterable[tuple[str, str, str]]) -> set[str]:
+    """The databases, their journals, and the table files and datasets among what a sensor read."""
+    names = {name for kind, name, _ in read if kind in (*observed.CONTENTS, observed.NAMES)}
+    return {
+        name
+        for name in names
+        if paths.is_table(name)
+        or paths.is_database(name)
+        or name.endswith("/**")
+        or paths.database_of(name) + paths.JOURNALS[0] in names
+    }
 
 
 class ChangeDetector:

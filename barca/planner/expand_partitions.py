@@ -7,13 +7,13 @@ from barca import markers
 from barca.errors import UsageError, join_truncated
 from barca.planner.cache_reader import CacheReader, Listing
 from barca.planner.keys import Keys, checked_keys, text_of
-from barca.planner.lookup import changed_reads
 from barca.planner.node_state import Link, NodeState
 from barca.planner.nodes import Expression, Mode, Node
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.progress import Progress
 from barca.planner.scope import Scope
 from barca.planner.selection import select, unmatched
+from barca.planner.staleness import changed_reads
 
 
 class PartitionExpander:

@@ -10,12 +10,10 @@ from barca.errors import NotFound, UsageError, join_truncated, suggest
 from barca.planner.analysis.modules import Modules
 from barca.planner.analysis.names import Names
 from barca.planner.analysis.source import Source
-from barca.planner.declarations.constants import NodeRef
 from barca.planner.declarations.decorators import Declarations, declarations_of
-from barca.planner.declarations.discovery import find_files
+from barca.planner.declarations.discovery import blocking_checks, find_files, may_have_checks
 from barca.planner.declarations.groups import Group, Member, link_group
-from barca.planner.declarations.guards import blocking_checks, may_have_checks
-from barca.planner.nodes import Edge, Node, Upstream
+from barca.planner.nodes import Edge, Node, NodeRef, Upstream
 from barca.planner.wiring import Wiring, upstreams_of, wire
 from barca.settings.config import Settings
 

@@ -3,15 +3,16 @@
 import time
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from barca.planner import hashing
 from barca.planner.cache_reader import Listing
+from barca.planner.changes import Cover
+from barca.planner.graph import Graph
 from barca.planner.keys import UNPARTITIONED, Keys
 from barca.planner.nodes import Edge, Mode
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Outcome, Record
-from barca.planner.sensor_coverage import Cover
 from barca.planner.wiring import Wiring
 
 
@@ -229,3 +230,60 @@ class NodeState:
 
 def _joined(input_hashes: Any) -> str | None:
     return None if None in input_hashes else "\0".join(input_hashes)
+
+
+class CheckBarrier(NodeState):
+    def __init__(self, wiring: Wiring, checked: NodeState, previewing: bool) -> None:
+        super().__init__(wiring, checked.rank, {})
+        self.checked, self._previewing = checked, previewing
+        self.checks: list[NodeState] = []
+        checked.barrier = self
+        self._open_after(checked)
+
+    def add_check(self, check: NodeState) -> None:
+        self.checks.append(check)
+        self._open_after(check)
+
+    @property
+    def failed_check(self) -> str:
+        """The id of a check that has failed, if any."""
+        return next((check.node.id for check in self.checks if check.failures), "")
+
+    def take_keys(self) -> None:
+        self.keys, self.selected = self.checked.keys, self.checked.selected
+        self.index = PartitionIndex(len(self.keys))
+
+    def unsettled_rows(self) -> list[int]:
+        return sorted({row for state in (self.checked, *self.checks) for row in state.steps})
+
+    def hold(self, step: Step) -> None:
+        """Make the step wait for its row of the node and of each check, or block it."""
+        row = step.row
+        waits = [self.checked] if self._previewing else [self.checked, *self.checks]
+        for above in filter(None, (state.steps.get(row) for state in waits)):
+            if above.state in (State.FAILED, State.BLOCKED):
+                step.state = State.BLOCKED
+            above.dependents.append(step)
+            step.unsettled += 1
+        if self._previewing and any(row in check.failures for check in self.checks):
+            step.state = State.BLOCKED
+        if made := self.checked.steps.get(row):
+            step.run_hash, step.by_value = made.run_hash, made.by_value
+
+    def _open_after(self, state: NodeState) -> None:
+        state.awaiting_open.append(self)
+        self.blockers += 1
+
+
+def barrier_of(state: NodeState, graph: Graph, previewing: bool) -> CheckBarrier:
+    outlet = state.barrier
+    return (
+        outlet
+        if isinstance(outlet, CheckBarrier)
+        else CheckBarrier(graph.wirings[state.node.id], state, previewing)
+    )
+
+
+class StaleReason(NamedTuple):
+    reason: str
+    changed: tuple[str, ...] = ()

@@ -4,12 +4,12 @@ from itertools import islice
 
 from msgspec import Struct
 
-from barca.planner.lookup import StaleReason, differences
-from barca.planner.node_state import NodeState, State
+from barca.planner.node_state import NodeState, StaleReason, State
 from barca.planner.nodes import Mode
 from barca.planner.plan import EXPLAINED_KEYS, Plan
 from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
+from barca.planner.staleness import differences
 
 CHECK_FAILED = "check_failed"
 

@@ -1,14 +1,29 @@
 """A node as it is declared, before anything is known about the cache."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from barca import markers
 from barca.planner.analysis.reach import Code
-from barca.planner.declarations.annotations import Wanted
-from barca.planner.declarations.constants import NodeRef
+
+
+class NodeRef(NamedTuple):
+    """A decorated function, as the value of its name."""
+
+    path: str
+    module: str
+    function: str
+
+
+LAZY_READERS = ("duckdb", "lazy")
+
+
+class Wanted(NamedTuple):
+    form: str = ""  # "table", "list", "dict", "scalar", or "" for anything else
+    reader: str | None = None  # of the table, or of the tables in the list or dict
+
 
 Upstream = NodeRef | markers.asset_ref
 Needs = tuple[tuple[str, float], ...]

@@ -22,23 +22,24 @@ from msgspec import structs
 from barca.errors import UsageError
 from barca.planner import hashing
 from barca.planner.cache_reader import CacheReader
-from barca.planner.checks import CheckBarrier, barrier_of, since_failure
+from barca.planner.changes import covered_by_default
 from barca.planner.expand_partitions import PartitionExpander
-from barca.planner.lookup import StaleReason, differences, newest_match
-from barca.planner.node_state import NodeState, State, Step
+from barca.planner.node_state import CheckBarrier, NodeState, StaleReason, State, Step, barrier_of
 from barca.planner.nodes import Mode
 from barca.planner.partition_index import BLANK
-from barca.planner.prior_results import (
-    compare_with_previous,
-    last_success_if_current,
-    result_of_equal_rerun,
-    standing_record,
-    token_of_equal_previous,
-)
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Failure, Outcome, Record
 from barca.planner.scope import Scope
-from barca.planner.sensor_coverage import covered_by_default
+from barca.planner.staleness import (
+    compare_with_previous,
+    differences,
+    last_success_if_current,
+    newest_match,
+    result_of_equal_rerun,
+    since_failure,
+    standing_record,
+    token_of_equal_previous,
+)
 from barca.planner.variables import declared_values
 
 EXPLAINED_KEYS = 20

@@ -8,8 +8,8 @@ its own inputs needed.
 from collections.abc import Iterable
 
 from barca.planner.cache_reader import CacheReader, Need
-from barca.planner.declarations.annotations import LAZY_READERS
 from barca.planner.node_state import NodeState, State
+from barca.planner.nodes import LAZY_READERS
 from barca.planner.plan import Plan
 from barca.planner.progress import LISTED_KEYS, Progress
 from barca.planner.records import Artifact

@@ -1,6 +1,6 @@
 """What one run has done so far, across however many plans it takes."""
 
-from barca.planner.lookup import StaleReason
+from barca.planner.node_state import StaleReason
 from barca.planner.records import Failure, Record
 
 LISTED_KEYS = 1000

@@ -8,7 +8,6 @@ from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
 from barca.planner.nodes import Mode, Node
 from barca.planner.selection import Selection
-from barca.planner.ticks import keeps_to_its_own_ticks, updated_by
 
 
 class RunFlags(Struct, frozen=True, kw_only=True):
@@ -188,3 +187,19 @@ def _target(graph: Graph, command: str, name: str) -> Node:
     if command == "run" and node.kind != "task":
         raise UsageError(f"'{name}' is not a task", f"Use `barca get {name}`.")
     return node
+
+
+def updated_by(graph: Graph, scheduled: Node) -> list[str]:
+    """The scheduled node, then the `Always` nodes below it."""
+    reached = {scheduled.id: scheduled}
+    for node in graph.nodes.values():
+        if node.kind == "check":  # it joins whichever run has its node
+            continue
+        if not node.schedule and any(edge.upstream in reached for edge in graph.edges[node.id]):
+            reached[node.id] = node
+    return [node.id for node in reached.values() if node is scheduled or node.freshness == "always"]
+
+
+def keeps_to_its_own_ticks(node: Node, scheduled: Node) -> bool:
+    """Another schedule's task acts only at its own times, so a tick reads its last result."""
+    return node.kind == "task" and node.schedule is not None and node is not scheduled

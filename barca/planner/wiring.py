@@ -7,7 +7,7 @@ from msgspec import msgpack, structs
 
 from barca.errors import UsageError, join_truncated, suggest
 from barca.planner import hashing
-from barca.planner.causes import DOCSTRINGS, PARAMETERS, TRACKING
+from barca.planner.hashing import DOCSTRINGS, PARAMETERS, TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
 from barca.planner.renames import Identity
 

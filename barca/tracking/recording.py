@@ -10,9 +10,9 @@ from typing import Protocol
 
 from barca.planner import observed, paths, variables
 from barca.planner.analysis.reach import Code
+from barca.planner.changes import Cover
 from barca.planner.hashing import bytes_digest
 from barca.planner.observed import CODE, FILE, GLOB, PACKAGE, VARIABLE, Digests, Fingerprints, Item, State
-from barca.planner.sensor_coverage import Cover
 from barca.planner.snapshot import Snapshot
 from barca.tracking import hooks, importing, listening, monitor
 from barca.tracking.cached_reads import UNPLANNED, Candidate, Holder, Holders

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.sources import read, result, step, write
 
-from barca.planner.causes import changed_parts
+from barca.planner.hashing import changed_parts
 
 DOC = '"""<<One.|Two.>>"""'
 HELPER = f"def f():\n    {DOC}\n    return 1\n"

@@ -4,10 +4,9 @@ import time
 import pytest
 
 from barca.planner import observed
-from barca.planner.changes import MAX_CHANGES, ChangeDetector
+from barca.planner.changes import MAX_CHANGES, ChangeDetector, Cover
 from barca.planner.observed import CODE, FILE, FOLDER, UNKNOWN, Fingerprints
 from barca.planner.records import Reads
-from barca.planner.sensor_coverage import Cover
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from barca.commands.reports.commands import command_to_debug, command_to_make
 from barca.errors import UsageError, join_truncated
 from barca.planner.cache_reader import Need
-from barca.planner.declarations.annotations import LAZY_READERS
 from barca.planner.node_state import NodeState, Step, step_id
+from barca.planner.nodes import LAZY_READERS
 from barca.planner.plan import Plan
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Request

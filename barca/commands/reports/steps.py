@@ -7,9 +7,8 @@ from barca.commands.reports.commands import command_to_debug
 from barca.commands.reports.outputs import final_output
 from barca.commands.reports.wording import Document
 from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
-from barca.planner.declarations.resources import needs_text
-from barca.planner.lookup import StaleReason
-from barca.planner.node_state import NodeState, step_id
+from barca.planner.declarations.options import needs_text
+from barca.planner.node_state import NodeState, StaleReason, step_id
 from barca.planner.node_status import NodeStatus, node_statuses
 from barca.planner.nodes import Expression, Mode
 from barca.planner.plan import Plan

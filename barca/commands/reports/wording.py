@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from barca.errors import UsageError, suggest
-from barca.planner.lookup import StaleReason
+from barca.planner.node_state import StaleReason
 from barca.planner.node_status import CHECK_FAILED, NodeStatus, node_statuses
 from barca.planner.plan import Plan
 from barca.planner.scope import Request

@@ -9,12 +9,31 @@ import re
 from functools import cached_property
 from typing import Any
 
-from barca.planner.analysis import quoting
-from barca.planner.analysis.iterators import READERS, read_through
 from barca.planner.analysis.libraries import is_setter
-from barca.planner.analysis.scopes import free_in_comprehensions, global_names, mangled
-from barca.planner.analysis.shapes import CONTAINERS, KEEP_NOTHING, last_name, shape_of
-from barca.planner.analysis.source import Definition, Function, Ref, Statement, children, dotted
+from barca.planner.analysis.source import (
+    Definition,
+    Function,
+    Ref,
+    Statement,
+    children,
+    dotted,
+    free_in_comprehensions,
+    global_names,
+    mangled,
+)
+from barca.planner.analysis.syntax import (
+    CONTAINERS,
+    KEEP_NOTHING,
+    READERS,
+    is_formula,
+    is_type_alias,
+    last_name,
+    names_in_annotation,
+    names_in_formula,
+    names_in_query,
+    read_through,
+    shape_of,
+)
 from barca.planner.hashing import digest
 
 PURE_BUILTINS = frozenset(
@@ -237,8 +256,8 @@ class Facts:
             self.loops_over_names &= bool(dotted(node.iter))
             self._loop_variables.update(n.id for n in ast.walk(node.target) if isinstance(n, ast.Name))
         elif when == _NOW and isinstance(node, _ASSIGNMENTS):
-            if node.value and quoting.is_type_alias(node):
-                self.uses.update(quoting.in_annotation(node.value))
+            if node.value and is_type_alias(node):
+                self.uses.update(names_in_annotation(node.value))
         elif isinstance(node, _OUTER_NAMES):
             self.remembers = True
         return [(child, when) for child in children(node)]
@@ -246,10 +265,10 @@ class Facts:
     def _note_text(self, text: str) -> None:
         self.words.update(_WORD.findall(text))
         if "@" in text:
-            self.quoted.update(quoting.in_query(text))
-        if "~" in text and quoting.is_formula(text):
+            self.quoted.update(names_in_query(text))
+        if "~" in text and is_formula(text):
             self.queries = True
-            self.quoted.update(quoting.in_formula(text))
+            self.quoted.update(names_in_formula(text))
 
     def _use(self, ref: Ref, when: int, called: bool = False, kept: bool = False) -> None:
         self.location_uses += ref[0] in ("__name__", "__file__")
@@ -305,7 +324,7 @@ class Facts:
             for member in node.body:
                 if isinstance(member, ast.AnnAssign) and isinstance(member.target, ast.Name):
                     self.words.add(member.target.id)
-                    self.uses.update(quoting.in_annotation(member.annotation))
+                    self.uses.update(names_in_annotation(member.annotation))
                     self.annotated.add(node.name)
             pieces += [(base, max(when, _IN_CALL)) for base in (*node.bases, *node.keywords)]
             return pieces + [(member, when) for member in self._body(node)]
@@ -335,7 +354,7 @@ class Facts:
             if annotation:
                 self.annotated.add(function.name)
                 if not isinstance(annotation, ast.Name):
-                    self.hints.update(quoting.in_annotation(annotation))
+                    self.hints.update(names_in_annotation(annotation))
 
     def _visit_decorator(self, decorator: ast.expr, when: int) -> _Pieces:
         call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])

@@ -16,8 +16,8 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from barca.planner.analysis.facts import CALL_THEIR_ARGUMENT, PURE_BUILTINS, Facts
-from barca.planner.analysis.links import Links
 from barca.planner.analysis.logging_setup import observes_logging
+from barca.planner.analysis.names import Links
 from barca.planner.analysis.source import Ref, Source, Statement
 
 _LOAD_CODE = {("builtins", name) for name in ("__import__", "exec")} | {("sys", "modules"), ("sys", "path")}

@@ -14,7 +14,7 @@ from functools import cached_property
 
 from barca.planner.analysis.effects import Effects
 from barca.planner.analysis.libraries import is_unknown
-from barca.planner.analysis.links import Links
+from barca.planner.analysis.names import Links
 from barca.planner.analysis.source import Definition, Import, Ref, Source, Statement
 
 _TABLE_LIBRARIES = ("pandas", "geopandas", "polars", "pyarrow", "duckdb", "numpy")

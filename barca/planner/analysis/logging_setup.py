@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable
 
 from barca.planner.analysis.facts import PURE_BUILTINS, PURE_METHODS
-from barca.planner.analysis.links import Links, TooWide
-from barca.planner.analysis.shapes import last_name
+from barca.planner.analysis.names import Links, TooWide
 from barca.planner.analysis.source import Function, Ref, Statement, dotted
+from barca.planner.analysis.syntax import last_name
 
 _LIBRARIES = ("logging", "warnings", "loguru", "structlog", "coloredlogs", "colorlog")
 _SETS_UP = re.compile(rf"({'|'.join(_LIBRARIES)})\b|rich\.logging\.|.*\b(disable_warnings|set_verbosity\w*)$")

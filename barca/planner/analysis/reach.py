@@ -6,24 +6,29 @@ what runs at import and could change them (see `effects`), in any module that it
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from msgspec import Struct
 
-from barca.planner.analysis.effects import Effects
+from barca.planner.analysis.effects import Effects, ImportEffects, import_effects
 from barca.planner.analysis.facts import Facts
-from barca.planner.analysis.files import Files
-from barca.planner.analysis.import_effects import ImportEffects, import_effects
 from barca.planner.analysis.introspection import Introspection, loads_code
 from barca.planner.analysis.library_effects import LibraryEffects
-from barca.planner.analysis.links import Links
 from barca.planner.analysis.logging_setup import observes_logging, only_sets_up_logging
-from barca.planner.analysis.modules import Module
-from barca.planner.analysis.names import Names
-from barca.planner.analysis.source import Function, Ref, Statement
-from barca.planner.causes import MODULE_NAMES, ORDER, STEP_NAME
-from barca.planner.hashing import bytes_digest, definition_hash, digest
+from barca.planner.analysis.modules import Module, Modules
+from barca.planner.analysis.names import Links, Names
+from barca.planner.analysis.source import Function, Ref, Source, Statement
+from barca.planner.hashing import (
+    ALIAS,
+    IMPORTS,
+    MODULE_NAMES,
+    ORDER,
+    STEP_NAME,
+    bytes_digest,
+    definition_hash,
+    digest,
+)
 
 Place = tuple[str, int]
 """A top-level statement: its file and first line."""
@@ -45,6 +50,59 @@ class Code(Struct, frozen=True):
 
 
 _of_lone_steps: dict[tuple[str, str], tuple[object, Code]] = {}
+
+
+class Files:
+    def __init__(self, modules: Modules, step: Statement, reached: Collection[Statement]) -> None:
+        self._aliases = {step.source: "."}
+        self.imports: dict[Statement, str] = {}  # the digests of imports, without the path of their module
+        self.parts: dict[str, str] = {}  # for the step's definition
+        if len(reached) == 1:
+            return
+        origins: dict[Statement, Source] = {}
+        names_a_module = False
+        for statement in reached:
+            if origin := _origin(modules, statement):
+                origins[statement] = origin
+                self.imports[statement] = digest(statement.label, statement.imports[0].target[-1])
+            elif statement.imports or statement.local_imports:
+                imports = (*statement.imports, *statement.local_imports)
+                names_a_module |= any(modules.chain(statement.source, each) for each in imports)
+        if origins and not names_a_module:
+            self._number(step.source, origins)
+        self.parts = {ALIAS + source.label: alias for source, alias in self._aliases.items()}
+        if origins:
+            routes = (
+                f"{self.alias(s.source)} {s.label} {self.alias(origin)}" for s, origin in origins.items()
+            )
+            self.parts[IMPORTS] = digest(*sorted(set(routes)))
+
+    def alias(self, source: Source) -> str:
+        return self._aliases.get(source, source.label)
+
+    def _number(self, own: Source, origins: dict[Statement, Source]) -> None:
+        imported: dict[Source, list[Source]] = {}
+        for statement in sorted(origins, key=lambda each: each.label):
+            imported.setdefault(statement.source, []).append(origins[statement])
+        found = [own]
+        for source in found:
+            for origin in imported.get(source, ()):
+                if origin not in self._aliases:
+                    self._aliases[origin] = str(len(found))
+                    found.append(origin)
+
+
+def _origin(modules: Modules, statement: Statement) -> Source | None:
+    """For `from module import name`, the project's file that binds the name, if it is no package."""
+    if not statement.is_import or statement.rebinds:
+        return None
+    imported = statement.imports[0]
+    chain = modules.chain(statement.source, imported)
+    is_found = len(chain) == len(imported.module) + bool(imported.level)
+    if not (chain and is_found and len(imported.target) > len(imported.module)) or chain[-1].folder:
+        return None
+    source = chain[-1].source
+    return source if source and imported.target[-1] in source.bindings else None
 
 
 class Reach:

@@ -12,8 +12,9 @@ import math
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import barca
 from barca import markers
@@ -21,8 +22,9 @@ from barca.periods import MAX_KEYS
 from barca.planner.analysis.facts import PURE_BUILTINS, PURE_METHODS
 from barca.planner.analysis.names import NODE_KINDS, Names
 from barca.planner.analysis.reach import Reach
-from barca.planner.analysis.shapes import assigned_value
 from barca.planner.analysis.source import Function, Ref, Statement, dotted
+from barca.planner.analysis.syntax import assigned_value
+from barca.planner.nodes import NodeRef
 
 _FORBIDDEN = ast.Lambda | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -36,14 +38,6 @@ class Unresolved(Exception):
 
 class TooManyKeys(Exception):
     pass
-
-
-class NodeRef(NamedTuple):
-    """A decorated function, as the value of its name."""
-
-    path: str
-    module: str
-    function: str
 
 
 def _bounded_range(*arguments: int) -> range:
@@ -63,6 +57,20 @@ def _check_size(size: int) -> bool:
     if size > MAX_KEYS:
         raise TooManyKeys
     return True
+
+
+@cache
+def _pure_path_class() -> type:
+    """Return the stand-in for `pathlib.Path` in a constant, which can neither read nor write files."""
+    from pathlib import PurePosixPath  # slow to import, and few projects need it
+
+    class Path(PurePosixPath):
+        def resolve(self) -> "Path":
+            if not self.is_absolute():
+                raise ValueError("a relative path resolves against the working directory")
+            return Path(os.path.realpath(self))
+
+    return Path
 
 
 _EXTERNAL: dict[Ref, Any] = {
@@ -152,9 +160,7 @@ class Constants:
         known = [_EXTERNAL[external] for external in meaning.external if external in _EXTERNAL]
         if not bindings:
             if ("pathlib", "Path") in meaning.external:
-                from barca.planner.declarations.paths import Path
-
-                return Path
+                return _pure_path_class()
             if known:
                 return known[0]
             raise Unresolved(

@@ -1,9 +1,7 @@
 """The nodes that one file declares, read from its decorators. What cannot be read is an error."""
 
 import ast
-import math
 import time
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,55 +10,27 @@ from barca.decorators import OPTIONS
 from barca.errors import UsageError, suggest
 from barca.periods import MAX_KEYS
 from barca.planner.analysis.modules import Module
-from barca.planner.analysis.names import Names
+from barca.planner.analysis.names import NODE_KINDS, Links, Names
 from barca.planner.analysis.reach import Reach
-from barca.planner.analysis.shapes import assigned_value
-from barca.planner.analysis.source import Function, Source, Statement, dotted, error_at
-from barca.planner.declarations.annotations import wanted
-from barca.planner.declarations.constants import Constants, NodeRef, TooManyKeys, Unresolved, binding_in_force
+from barca.planner.analysis.source import Definition, Function, Ref, Source, Statement, dotted, error_at
+from barca.planner.analysis.syntax import assigned_value
+from barca.planner.declarations.constants import Constants, TooManyKeys, Unresolved, binding_in_force
 from barca.planner.declarations.groups import Declared, read_group
-from barca.planner.declarations.hidden import refuse_hidden_nodes
-from barca.planner.declarations.resources import NEEDS_OPTIONS, needs_from
-from barca.planner.declarations.unused import unused_parameters
+from barca.planner.declarations.options import (
+    NEEDS_OPTIONS,
+    PLAIN_OPTIONS,
+    is_names,
+    is_seconds,
+    is_whole,
+    needs_from,
+)
+from barca.planner.declarations.parameters import unused_parameters, wanted
 from barca.planner.keys import checked_keys
-from barca.planner.nodes import Expression, Input, Node, Sink, Upstream
-
-
-def _is_whole(value: object) -> bool:
-    return type(value) is int and value >= 1
-
-
-def _is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
-def _is_names(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, str) and item for item in value)
-
+from barca.planner.nodes import Expression, Input, Node, NodeRef, Sink, Upstream
 
 _NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
-_FORMATS = ("json", "pickle", "parquet", "csv")
-_PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
-    "name": (
-        lambda v: isinstance(v, str) and v.isprintable() and v and "," not in v,
-        "a string with no comma",
-    ),
-    "serializer": (lambda v: v in _FORMATS, "one of " + ", ".join(map(repr, _FORMATS))),
-    "timeout_seconds": (lambda v: _is_seconds(v) and v > 0, "a number of seconds above 0"),
-    "retries": (lambda v: type(v) is int and v >= 0, "a whole number of attempts"),
-    "retry_backoff": (_is_seconds, "a number of seconds"),
-    "description": (lambda v: isinstance(v, str), "a string"),
-    "tags": (lambda v: isinstance(v, dict) and _is_names(list(v)), "a dict with names for keys"),
-    "env": (_is_names, "a list of variable names"),
-    "weight": (_is_whole, "a whole number of at least 1"),
-    **NEEDS_OPTIONS,
-    "deterministic": (lambda v: isinstance(v, bool), "True or False"),
-    "cutoff": (lambda v: isinstance(v, bool), "True or False"),
-    "isolated": (lambda v: isinstance(v, bool), "True or False"),
-    "covers": (_is_names, "a list of paths or glob patterns"),
-    "blocking": (lambda v: isinstance(v, bool), "True or False"),
-}
+_FIX = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
 
 
 class _Unreadable(UsageError):
@@ -140,7 +110,7 @@ class Declarations:
         given: dict[str, ast.expr],
     ) -> Node:
         options: dict[str, Any] = {}
-        for name, (is_valid, description) in _PLAIN_OPTIONS.items():
+        for name, (is_valid, description) in PLAIN_OPTIONS.items():
             if name in given and (value := self._value(statement, name, given[name])) is not None:
                 if not is_valid(value):
                     raise error_at(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
@@ -224,14 +194,14 @@ class Declarations:
             if fault := cron_fault(value.cron):
                 cause = f"Schedule({value.cron!r}) {fault}"
                 raise BadCron(*error_at(statement, expression, cause, 'Write it like "0 5 * * *".').args)
-            if not (value.batch in (None, "none", "all") or _is_whole(value.batch)):
+            if not (value.batch in (None, "none", "all") or is_whole(value.batch)):
                 fix = 'Use a whole number of at least 1, "all" or "none".'
                 raise error_at(statement, expression, f"the schedule's batch= is {value.batch!r}", fix)
-            if not _is_whole(value.max_failures) and value.max_failures != 0:
+            if not is_whole(value.max_failures) and value.max_failures != 0:
                 raise error_at(
                     statement, expression, "max_failures= is not a count", "Make it a whole number."
                 )
-            if value.timeout_seconds is not None and not _is_seconds(value.timeout_seconds):
+            if value.timeout_seconds is not None and not is_seconds(value.timeout_seconds):
                 raise error_at(
                     statement, expression, "timeout_seconds= is not a time", "Make it a number of seconds."
                 )
@@ -245,7 +215,7 @@ class Declarations:
 
     def _inputs(self, statement: Statement, expression: ast.expr) -> list[Input]:
         value = self._value(statement, "inputs", expression) or {}
-        if not isinstance(value, dict) or not _is_names(list(value)):
+        if not isinstance(value, dict) or not is_names(list(value)):
             raise error_at(
                 statement,
                 expression,
@@ -262,7 +232,7 @@ class Declarations:
     def _dimensions(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
         value = self._with_deferred_keys(statement, expression) or {}
         fix = 'Write partitions={"name": partitions([...])}, or use partitions_from(...) or daily(...).'
-        if not isinstance(value, dict) or not _is_names(list(value)):
+        if not isinstance(value, dict) or not is_names(list(value)):
             raise error_at(statement, expression, "partitions= is not a dict of names", fix)
         dimensions: dict[str, Any] = {}
         for name, spec in value.items():
@@ -318,7 +288,7 @@ class Declarations:
                 value = None
             return value if isinstance(value, markers.batches) else Expression(ast.unparse(expression))
         value = self._value(statement, "batch", expression)
-        if value is None or value == "all" or _is_whole(value) or isinstance(value, markers.batches):
+        if value is None or value == "all" or is_whole(value) or isinstance(value, markers.batches):
             return value
         fix = 'Use a whole number of at least 1, "all", batches([...]) or batches_by(function).'
         raise error_at(statement, expression, f"batch= is {value!r}", fix)
@@ -386,3 +356,55 @@ def _too_many(statement: Statement, expression: ast.expr) -> UsageError:
     return error_at(
         statement, expression, f"this makes more than {MAX_KEYS:,} keys", "Use fewer, coarser keys."
     )
+
+
+def refuse_hidden_nodes(names: Names, loaded: list[Module], statement: Statement) -> None:
+    facts, tree = names.facts(statement), statement.tree
+    if found := _node_decorators_in(names, statement):
+        ref, use = found
+        for node in ast.walk(tree):
+            for decorator in node.decorator_list if isinstance(node, Definition) else ():
+                if dotted(getattr(decorator, "func", decorator)) == ref:
+                    cause = (
+                        f"`{getattr(node, 'name', '')}` is not a top-level function, so it cannot be a node"
+                    )
+                    raise error_at(statement, decorator, cause, _FIX)
+        cause = f"`{'.'.join(ref)}` is not used as a decorator here, so no node can be read"
+        raise error_at(statement, use, cause, _FIX)
+    for ref in facts.decorators:
+        if ref[-1] in NODE_KINDS and _is_unbound(names, statement, ref):
+            fix = f"Add `from barca import {ref[-1]}`, and write @{ref[-1]}."
+            raise error_at(statement, tree, f"`{'.'.join(ref)}` is not imported from Barca", fix)
+    if facts.runs or facts.decorators:  # the factory may be in a file that is not read for nodes
+        links = Links(names, loaded)
+        for ref in facts.runs | facts.decorators:
+            elsewhere = [
+                s for s in names.meaning_in(statement, ref).statements if s.source is not statement.source
+            ]
+            for each in elsewhere and links.closure(elsewhere):
+                if _node_decorators_in(names, each):
+                    place = f"{each.source.label}:{each.line}"
+                    cause = f"`{'.'.join(ref)}` makes a node (see {place}) that cannot be read"
+                    raise error_at(statement, tree, cause, _FIX)
+
+
+def _is_unbound(names: Names, statement: Statement, ref: Ref) -> bool:
+    """Not defined at all, or reached through a copy of the module, as after `b = barca`."""
+    meaning = names.meaning_in(statement, ref)
+    copies = (dotted(getattr(each.tree, "value", each.tree)) for each in meaning.statements)
+    return not meaning.size or any(
+        ("barca",) in names.meaning(statement.source, copy).external for copy in copies if copy
+    )
+
+
+def _node_decorators_in(names: Names, statement: Statement) -> tuple[Ref, ast.AST] | None:
+    """A use of `asset`, `task` or `sensor` other than as the statement's own decorator."""
+    uses = names.facts(statement).uses
+    refs = {ref for ref in uses if names.barca_name(names.meaning_in(statement, ref)) in NODE_KINDS}
+    if not refs:
+        return None
+    nodes = list(ast.walk(statement.tree))
+    # A loop variable, a field or a parameter may be called `task` too.
+    refs -= {(n.id,) for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    refs -= {(n.arg,) for n in nodes if isinstance(n, ast.arg)}
+    return next(((ref, node) for node in nodes if (ref := dotted(node)) and ref in refs), None)

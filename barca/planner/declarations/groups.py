@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from barca.errors import UsageError
 from barca.planner.analysis.names import Names
-from barca.planner.analysis.shapes import assigned_value
 from barca.planner.analysis.source import Definition, Statement, dotted, error_at
-from barca.planner.declarations.constants import NodeRef, shorten
+from barca.planner.analysis.syntax import assigned_value
+from barca.planner.declarations.constants import shorten
+from barca.planner.nodes import NodeRef
 
 Member = NodeRef | str
 """A node, or the id of a group."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from barca.planner.declarations.annotations import LAZY_READERS
+from barca.planner.nodes import LAZY_READERS
 from barca.planner.records import Artifact
 from barca.runtime.worker.tracebacks import Unreadable
 from barca.settings.config import Settings

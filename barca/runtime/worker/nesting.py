@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from barca.planner.analysis.reach import Code
-from barca.planner.sensor_coverage import NOTHING
+from barca.planner.changes import NOTHING
 from barca.runtime import ray_compat
 from barca.runtime.messages import NodeSpec, Result, Seen
 from barca.runtime.worker.channel import Channel

@@ -1,19 +1,97 @@
-"""What a key's earlier result means apart from the cache: a pin, a sensor's last word, a sign of drift."""
+"""x"""
+
+import os
+from collections.abc import Container, Iterable, Iterator
 
 from barca.errors import UsageError
+from barca.planner import observed, paths
 from barca.planner.cache_reader import CacheReader
-from barca.planner.changes import MAX_CHANGES
-from barca.planner.hashing import bytes_digest, same_result
+from barca.planner.changes import MAX_CHANGES, NOTHING, Cover
+from barca.planner.hashing import bytes_digest, changed_parts, same_result
 from barca.planner.keys import text_of
-from barca.planner.lookup import changed_reads
 from barca.planner.node_state import NodeState, Step
-from barca.planner.nodes import Node
+from barca.planner.nodes import Mode, Node
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Scope
+from barca.settings.config import normal_package_name
 
+_SHOWN_AS = {
+    **dict.fromkeys((observed.PATH, observed.SIZE, observed.TIME, observed.DOTENV, observed.CODE), "file"),
+    **dict.fromkeys((observed.GLOB, observed.NAMES), "files"),
+    observed.OUTPUT: "written file",
+    observed.TREE: "a file in the project",
+}
 _NONE = bytes_digest(b"null")
 """A step that returns None runs for an effect, of which its result says nothing."""
+
+
+def changed_reads(cache: CacheReader, state: NodeState, ids: Iterable[str]) -> frozenset[observed.Item]:
+    changed = cache.changes.changed(ids, cover_of(state, cache.changes.fingerprints))
+    if not cache.ignored_packages or len(changed) >= MAX_CHANGES:  # the rest was not looked at
+        return changed
+    return frozenset(
+        (kind, name)
+        for kind, name in changed
+        if kind != observed.PACKAGE or normal_package_name(name.split()[0]) not in cache.ignored_packages
+    )
+
+
+def newest_match(
+    cache: CacheReader, state: NodeState, ids: list[int], tokens: list[str], excused: Container[str]
+) -> Record | None:
+    """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
+    for record in map(cache.record, ids):
+        if list(record.inputs) != tokens and not all(
+            same_result(then, now) or link.edge.upstream in excused
+            for link, then, now in zip(state.links, record.inputs, tokens, strict=False)
+        ):
+            continue
+        reads = record.outcome.reads
+        if not (reads and (changed_reads(cache, state, reads) or _overwritten(cache, record))):
+            return record
+    return None
+
+
+def _overwritten(cache: CacheReader, record: Record) -> bool:
+    """After a revert, the files that the step left may be those of its later run."""
+    is_latest = cache.candidates(record.node, record.key)[0][1] == record.id
+    return not is_latest and cache.changes.rewritten(record.outcome.reads)
+
+
+def differences(cache: CacheReader, state: NodeState, record: Record, index: int) -> tuple[str, ...]:
+    """What has changed for row `index` since `record` was made, in the words shown to the user."""
+    changed: list[str] = []
+    if record.definition != state.definition:
+        changed += changed_parts(cache.definition(record.definition), state.parts)
+    changed += sorted(
+        f"{_SHOWN_AS.get(kind, kind)} {name.replace(paths.NOT_HIDDEN, '*')}".strip()
+        for kind, name in changed_reads(cache, state, record.outcome.reads)
+    )
+    if len(record.inputs) == len(state.links):
+        for link, token in zip(state.links, record.inputs, strict=True):
+            if link.token(index) != token:
+                kind = "value" if link.listing else "sensor" if link.source.node.kind == "sensor" else "input"
+                changed.append(f"{kind} {link.edge.upstream}")
+    return tuple(dict.fromkeys(changed))
+
+
+def since_failure(cache: CacheReader, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
+    """Of a check's passes, those that no later failure on the same result has overruled.
+
+    The failure stays in the table until the row settles. A check that failed before its input was
+    written knew only the input's run hash, which is the start of its token.
+    """
+    state = step.node_state
+    for run_hash, record_id in cache.failures(state.node.id, step.key):
+        if run_hash == step.run_hash and _stands(cache, state, failure := cache.record(record_id), tokens[0]):
+            state.failures[step.row] = failure
+            return [each for each in ids if cache.record(each).created > failure.created]
+    return ids
+
+
+def _stands(cache: CacheReader, state: NodeState, failure: Record, token: str) -> bool:
+    return token.startswith(failure.inputs[0]) and not changed_reads(cache, state, failure.outcome.reads)
 
 
 def standing_record(step: Step, scope: Scope, cache: CacheReader, progress: Progress) -> Record | None:
@@ -122,3 +200,34 @@ def compare_with_previous(node: Node, record: Record, cache: CacheReader) -> Non
     elif node.kind == "asset" and node.deterministic and node.freshness != "manual":
         same_cause = (previous.inputs, previous.outcome.reads) == (record.inputs, outcome.reads)
         record.bytes_changed = same_cause and previous.artifact.digest != record.artifact.digest
+
+
+def cover_of(state: NodeState, fingerprints: observed.Fingerprints) -> Cover:
+    """What the sensors above a node cover, as far as they have been run."""
+    if not state.sensors:
+        return NOTHING
+    if state.cover is None:
+        root, home = fingerprints.root, fingerprints.home
+        patterns = (each for sensor in state.sensors for each in sensor.node.covers or ())
+        cover = Cover(
+            frozenset().union(*[each.sensed for each in _sensors_of_keys(state) if each.node.covers is None]),
+            tuple(sorted({_as_evidence_names_it(pattern, root, home) for pattern in patterns})),
+        )
+        if not state.links:  # it has not been opened yet
+            return cover
+        state.cover = cover
+    return state.cover
+
+
+def _sensors_of_keys(state: NodeState) -> Iterator[NodeState]:
+    """The sensors whose version of a key reaches this node's step for that key."""
+    for link in state.links:
+        if link.listing and link.source.node.kind == "sensor":
+            yield link.source
+        elif link.edge.mode is Mode.SAME_KEY and not link.source.node.by_value:
+            yield from _sensors_of_keys(link.source)
+
+
+def _as_evidence_names_it(pattern: str, root: str, home: str) -> str:
+    full = os.path.normpath(os.path.join(root, home + pattern[1:] if pattern[:2] == "~/" else pattern))
+    return "." if full == root else full.removeprefix(os.path.join(root, ""))
