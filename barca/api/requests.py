@@ -4,17 +4,19 @@ import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert, to_builtins
 
 from barca.api.context import ApiContext
-from barca.commands.history import History, RunDetail, Stats
-from barca.commands.reports.listing import bounded
-from barca.commands.reports.outputs import outputs_of, pointers_in
+from barca.commands.history import History, RunDetail
+from barca.commands.plan import ColdPlan
+from barca.commands.report import paginate
 from barca.commands.reports.results import SENT_WHOLE
 from barca.commands.reports.wording import Document
 from barca.commands.results import Query
 from barca.commands.run import RunRequest
-from barca.commands.status import ColdPlan, Status
+from barca.commands.run_report import RunReport, artifacts_in
+from barca.commands.stats import Stats
+from barca.commands.status import Status
 from barca.errors import StepFailed, UsageError
 from barca.planner.records import Artifact
 from barca.planner.selection import Selection, parse_selection
@@ -90,7 +92,7 @@ class OfUpdate(Arguments, kw_only=True):
     def _places(self, asked: ApiContext, report: Document) -> Any:
         """Each target's path or link or, if it is partitioned, a dict of them."""
         root, found = "" if asked.on_server else asked.settings.root, {}
-        for name, output in outputs_of(report).items():
+        for name, output in convert(report, RunReport).outputs().items():
             if output and "_barca_partitions" in output:
                 raise UsageError(
                     f"output={self.output!r} cannot list all {output['_barca_partitions']['keys']:,} keys",
@@ -98,7 +100,7 @@ class OfUpdate(Arguments, kw_only=True):
                 )
             places = {
                 key: pointer["url"] if self.output == "url" else os.path.join(root, pointer["path"])
-                for key, pointer in pointers_in(output)
+                for key, pointer in artifacts_in(output)
             }
             found[asked.named.targets.get(name or next(iter(asked.named.targets), ""))] = places.get(
                 "", places
@@ -110,7 +112,7 @@ class OfPlan(Arguments, kw_only=True):
     partition: Partition
 
     def answer(self, asked: ApiContext) -> Document:
-        return asked.ask(ColdPlan(files=asked.files, selection=_selection(self.partition)), here=True)
+        return asked.ask(ColdPlan(files=asked.files, partition=_selection(self.partition)), here=True)
 
 
 class OfStatus(Arguments, kw_only=True):
@@ -124,10 +126,13 @@ class OfStatus(Arguments, kw_only=True):
             files=asked.files,
             targets=list(asked.named.targets),
             sample=self.sample,
-            states=_listed(self.state),
+            state=_listed(self.state),
             problems=self.problems,
         )
-        return bounded(asked.ask(question), "nodes", self.limit)
+        page: Document = to_builtins(
+            paginate(question.parse_report(asked.ask(question)), "nodes", self.limit)
+        )
+        return page
 
 
 class OfHistory(Arguments, kw_only=True):
@@ -146,7 +151,7 @@ class OfHistory(Arguments, kw_only=True):
         statuses, triggers = _listed(self.status), _listed(self.triggered_by)
         since = _duration(self.since)
         return asked.ask(
-            History(statuses=statuses, target=self.target, triggers=triggers, since=since, limit=self.limit)
+            History(status=statuses, target=self.target, triggered_by=triggers, since=since, limit=self.limit)
         )
 
 

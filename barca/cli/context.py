@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
+from msgspec import to_builtins
 
 from barca.cli.console import Console
 from barca.cli.progress import Progress
 from barca.commands.base import Command, CommandContext, Report
-from barca.commands.reports.listing import bounded
-from barca.commands.reports.wording import Document, check_choices
+from barca.commands.report import check_choices
 from barca.errors import UsageError
 from barca.planner.declarations.discovery import is_path_argument
 from barca.runtime.events import Observer
@@ -93,23 +93,17 @@ class Context:
     def limit(self, limit: int | None, everything: bool, in_table: int) -> int | None:
         return None if everything else limit if limit is not None or self.console.json else in_table
 
-    def show(self, report: Document, key: str, render: Callable[[Document], str]) -> None:
-        """`key` names the report's list, to whose entries `--fields` applies."""
+    def show(self, report: Report, key: str, render: Callable[[Report], str]) -> None:
+        """Print a report as text or JSON. `key` names its list, to whose entries `--fields` applies."""
         if not self.console.json:
             self.console.result(render(report))
-            if "hint" in report:
-                self.console.say(f"[barca] {report['hint']}")
+            if hint := getattr(report, "hint", None):
+                self.console.say(f"[barca] {hint}")
             return
+        document = to_builtins(report)
         if self.fields:
-            report = report | {
-                key: [{f: entry[f] for f in self.fields if f in entry} for entry in report[key]]
-            }
-        self.console.result_json(report)
-
-    def show_nodes(
-        self, report: Document, limit: int | None, everything: bool, render: Callable[[Document], str]
-    ) -> None:
-        self.show(bounded(report, "nodes", self.limit(limit, everything, 100)), "nodes", render)
+            document[key] = [{f: entry[f] for f in self.fields if f in entry} for entry in document[key]]
+        self.console.result_json(document)
 
 
 def names(text: str | None, what: str) -> list[str]:

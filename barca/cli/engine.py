@@ -2,9 +2,9 @@
 
 import click
 
-from barca.cli import render
 from barca.cli.context import Context, format_options
 from barca.commands.reports.wording import Document
+from barca.text.tables import table
 
 
 @click.group()
@@ -32,7 +32,7 @@ def status(context: Context, as_json: bool, pretty: bool) -> None:
         ]
         header = ("PID", "UP FOR", "PROCESSES", "MEMORY", "FOLDER")
         return (
-            render.table(header, rows)
+            table(header, rows)
             if rows
             else "No engine is up. The next run that has a step to execute starts one."
         )

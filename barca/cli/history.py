@@ -5,9 +5,8 @@ import time
 from typing import Any
 
 import click
-from msgspec import structs
+from msgspec import structs, to_builtins
 
-from barca.cli import render_history
 from barca.cli.context import (
     Context,
     env_option,
@@ -17,20 +16,34 @@ from barca.cli.context import (
     output_options,
     server_options,
 )
-from barca.commands.history import LISTED_STEPS, History, Logs, Reconcile, RunDetail, Stats
-from barca.commands.reports import history as reports
-from barca.commands.reports.stats import EXECUTION_FIELDS
-from barca.commands.reports.wording import Document
+from barca.commands.history import (
+    LISTED_STEPS,
+    RUN_STATUSES,
+    TRIGGERS,
+    History,
+    HistoryReport,
+    Reconcile,
+    RecordedStep,
+    RunDetail,
+    RunDetailReport,
+    RunEntry,
+)
+from barca.commands.logs import LogLine, Logs
+from barca.commands.stats import Execution, Stats, StatsReport
 from barca.errors import Cancelled, StepFailed, UsageError
+from barca.settings.sizes import human
+from barca.text.formats import count
+from barca.text.tables import table
+from barca.text.terminal import escape_controls
 
 _POLL_SECONDS = 0.1
 
 
 @click.command()
 @click.argument("run_id", required=False)
-@click.option("--status", "statuses", metavar="A,B", help=f"Only these: {', '.join(reports.RUN_STATUSES)}.")
+@click.option("--status", "statuses", metavar="A,B", help=f"Only these: {', '.join(RUN_STATUSES)}.")
 @click.option("--target", metavar="NAME", help="Only the runs that were asked for this node.")
-@click.option("--triggered-by", metavar="A,B", help=f"Only these: {', '.join(reports.TRIGGERS)}.")
+@click.option("--triggered-by", metavar="A,B", help=f"Only these: {', '.join(TRIGGERS)}.")
 @click.option("--since", metavar="WHEN", help="Only from then on: 30m, 24h, 7d, 2w, a UTC date or a time.")
 @click.option("--reconcile", metavar="RUN_ID", help="Confirm that a run was killed, and show it.")
 @output_options
@@ -53,11 +66,11 @@ def history(
     **output: Any,
 ) -> None:
     """Show past and current runs, newest first. With RUN_ID, that run's steps and errors."""
-    context.choose_output(**output, valid=reports.RUN_FIELDS)
+    context.choose_output(**output, valid=RunEntry.__struct_fields__)
     wanted = History(
-        statuses=names(statuses, "--status"),
+        status=names(statuses, "--status"),
         target=target,
-        triggers=names(triggered_by, "--triggered-by"),
+        triggered_by=names(triggered_by, "--triggered-by"),
         since=since,
     )
     filtered = wanted != History()
@@ -67,12 +80,13 @@ def history(
         raise UsageError("--reconcile cannot go with filters, --limit or --all", "Leave them out.")
     if run_id is not None:
         most = None if everything else LISTED_STEPS if limit is None else limit
-        report = context.ask(RunDetail(run_id=run_id, limit=most), env)
-    elif reconcile is not None:
+        context.show(context.ask(RunDetail(run_id=run_id, limit=most), env), "steps", _run_text)
+        return
+    if reconcile is not None:
         report = context.ask(Reconcile(run_id=reconcile), env, here=True)
     else:
         report = context.ask(structs.replace(wanted, limit=context.limit(limit, everything, 10)), env)
-    context.show(report, "runs", render_history.runs if run_id is None else render_history.one_run)
+    context.show(report, "runs", _runs_text)
 
 
 @click.command()
@@ -100,34 +114,32 @@ def logs(
     context.choose_output(**output)
     console = context.console
 
-    def show_text(lines: list[Document]) -> None:
-        if lines:
-            console.result("\n".join(f"{e['ts']} {e['line']}" if timestamps else e["line"] for e in lines))
+    def show(lines: list[LogLine]) -> None:
+        if console.json and not follow:
+            console.result_json(to_builtins(lines))
+        elif console.json and lines:
+            console.result("\n".join(json.dumps(each, ensure_ascii=False) for each in to_builtins(lines)))
+        elif lines:
+            console.result("\n".join(f"{e.ts} {e.line}" if timestamps else e.line for e in lines))
 
     report = context.ask(Logs(run_id=run_id, step=step, stream=stream, prefer_running=follow), env)
     if run_id is None:
         console.say(
-            f"barca: logs of the most recent run: {report['run_id']} ({report['command']} "
-            f"{report['target'] or 'all'}, {report['status']}, started {report['started_at']} UTC)"
+            f"barca: logs of the most recent run: {report.run_id} ({report.command} "
+            f"{report.target or 'all'}, {report.status}, started {report.started_at} UTC)"
         )
-    if report["dropped"]:
+    if report.dropped:
         console.say("barca: the lines of runs this old were dropped to keep within [history] keep_log_mb")
+    show(report.logs)
     if not follow:
-        (console.result_json if console.json else show_text)(report["logs"])
         return 0
     console.flush()
-    while True:
-        if console.json and report["logs"]:
-            console.result("\n".join(json.dumps(each, ensure_ascii=False) for each in report["logs"]))
-        elif not console.json:
-            show_text(report["logs"])
-        if report["status"] not in ("pending", "running"):
-            break
+    while report.status in ("pending", "running"):
         time.sleep(_POLL_SECONDS)
-        question = Logs(run_id=report["run_id"], step=step, stream=stream, after=report["next"])
-        report = context.ask_again(question)
-    console.say(f"barca: run {report['run_id']} ended: {report['status']}")
-    return {"success": 0, "cancelled": Cancelled.code}.get(report["status"], StepFailed.code)
+        report = context.ask_again(Logs(run_id=report.run_id, step=step, stream=stream, after=report.next))
+        show(report.logs)
+    console.say(f"barca: run {report.run_id} ended: {report.status}")
+    return {"success": 0, "cancelled": Cancelled.code}.get(report.status, StepFailed.code)
 
 
 @click.command()
@@ -139,6 +151,97 @@ def logs(
 @click.pass_obj
 def stats(context: Context, /, target: str, files: tuple[str, ...], env: str | None, **output: Any) -> None:
     """Show the time, CPU time and peak memory of a node's executions."""
-    context.choose_output(**output, valid=EXECUTION_FIELDS)
+    context.choose_output(**output, valid=Execution.__struct_fields__)
     report = context.ask(Stats(target=target, files=list(files)), env)
-    context.show(report, "recent_runs", render_history.stats)
+    context.show(report, "recent_runs", _stats_text)
+
+
+def _runs_text(report: HistoryReport) -> str:
+    rows = [
+        (
+            *(run.run_id, run.command, run.target or "all", run.status),
+            *(run.steps_executed, run.steps_cached, _seconds(run.elapsed_seconds), f"{run.started_at} UTC"),
+            run.error and ": ".join(filter(None, (run.failed_node, run.error))),
+        )
+        for run in report.runs
+    ]
+    header = ("RUN_ID", "CMD", "TARGET", "STATUS", "STEPS", "CACHED", "TIME", "STARTED", "ERROR")
+    return table(header, rows) if rows or report.total else "No runs."
+
+
+def _run_text(report: RunDetailReport) -> str:
+    run, steps, page = report.run, report.steps, report.steps_page
+    took = f" in {_seconds(run.elapsed_seconds)}" if run.finished_at else ""
+    lines = [
+        f"Run {run.run_id} | {run.command} {escape_controls(run.target or 'all')} | {run.status}{took}",
+        f"Started {run.started_at} UTC ({run.triggered_by}) | "
+        f"{count(run.steps_executed, 'step')} executed, {run.steps_cached:,} cached",
+    ]
+    if run.error and not run.failed_node:
+        lines.append(escape_controls(run.error))
+    rows = [
+        (
+            step.node_id,
+            step.status,
+            *_costs(step),
+            step.artifact_size_bytes and human(step.artifact_size_bytes),
+        )
+        for step in steps
+    ]
+    if rows:
+        lines += ["", table(("STEP", "STATUS", "ATTEMPTS", "TIME", "CPU", "PEAK_RSS", "SIZE"), rows)]
+    if page.truncated:
+        lines.append(f"showing {len(steps):,} of {page.total:,} steps; pass --limit N, or --all")
+    for step in steps:
+        if step.error:
+            lines += _failure_lines(step.node_id, step.error_traceback or step.error, step.output_tail or [])
+    return "\n".join(lines)
+
+
+def _failure_lines(step: str, traceback: str, tail: list[str]) -> list[str]:
+    error = traceback.split("\n")
+    if tail[-len(error) :] == error[-len(tail) :]:  # the log ends with the traceback too
+        tail = tail[: -len(error)]
+    lines = ["", f"{step} failed:", *(f"  {line}" for line in error)]
+    if tail:
+        lines += ["Before that it printed:", *(f"  {line}" for line in tail)]
+    return list(map(escape_controls, lines))
+
+
+def _stats_text(report: StatsReport) -> str:
+    if not report.total_runs:
+        return f"{escape_controls(report.id)} has no recorded execution."
+    lines = [
+        f"{escape_controls(report.id)}: {count(report.total_runs, 'execution')}, "
+        f"{report.failed_runs:,} failed, "
+        f"{report.cache_hit_rate:.0%} with the code and inputs of an earlier one"
+    ]
+    if report.median_elapsed_seconds is not None:
+        lines += [
+            f"  time         median {_seconds(report.median_elapsed_seconds)}, "
+            f"avg {_seconds(report.avg_elapsed_seconds)}, p95 {_seconds(report.p95_elapsed_seconds)}, "
+            f"max {_seconds(report.max_elapsed_seconds)}",
+            f"  CPU          median {_seconds(report.median_cpu_seconds)}, "
+            f"max {_seconds(report.max_cpu_seconds)}",
+        ]
+    if report.median_max_rss_bytes and report.max_rss_bytes:
+        lines.append(
+            f"  peak memory  median {human(report.median_max_rss_bytes)}, max {human(report.max_rss_bytes)}"
+        )
+    rows = [
+        (e.run_id, e.partition_key, e.status, *_costs(e), f"{e.created_at} UTC", e.error_message)
+        for e in report.recent_runs
+    ]
+    header = ("RUN_ID", "KEY", "STATUS", "ATTEMPTS", "TIME", "CPU", "PEAK_RSS", "RECORDED", "ERROR")
+    return "\n".join([*lines, "", table(header, rows)])
+
+
+def _costs(step: RecordedStep | Execution) -> tuple[object, ...]:
+    memory = step.max_rss_bytes and human(step.max_rss_bytes)
+    return step.attempts, _seconds(step.elapsed_seconds), _seconds(step.cpu_seconds), memory
+
+
+def _seconds(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return f"{seconds * 1000:.1f}ms" if seconds < 0.1 else f"{seconds:.2f}s"

@@ -1,10 +1,11 @@
 """`list`, `plan` and `status`: they run no step and write nothing."""
 
+import json
 from typing import Any
 
 import click
+from msgspec import to_builtins
 
-from barca.cli import render
 from barca.cli.context import (
     Context,
     env_option,
@@ -15,12 +16,16 @@ from barca.cli.context import (
     partition_option,
     server_options,
 )
-from barca.commands.reports.listing import LIST_FIELDS
-from barca.commands.reports.status import STATUS_FIELDS
-from barca.commands.status import ColdPlan, ListNodes, Status
+from barca.commands.list_nodes import ListEntry, ListGroups, ListNodes, ListReport
+from barca.commands.plan import ColdPlan
+from barca.commands.report import paginate
+from barca.commands.status import ScheduleInfo, Shape, Status, StatusEntry, StatusReport
 from barca.errors import UsageError
 from barca.planner.selection import parse_selection
+from barca.text.formats import count
+from barca.text.tables import table
 
+_LISTED_NODES = 100
 _files_argument = click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 
 
@@ -41,18 +46,19 @@ def list_nodes(
     **output: Any,
 ) -> None:
     """List the assets, tasks and sensors, with their inputs."""
-    context.choose_output(**output, valid=LIST_FIELDS)
+    context.choose_output(**output, valid=ListEntry.__struct_fields__)
     if groups:
         from barca.cli import render_graph
-        from barca.commands.graph import ListGroups
 
         if context.fields or limit is not None:
             raise UsageError("--groups cannot go with --fields or --limit", "Leave one of them out.")
-        report = context.ask(ListGroups(files=list(files)), None, here=context.server_flag is None)
-        context.show(report, "groups", render_graph.groups)
+        found = context.ask(ListGroups(files=list(files)), None, here=context.server_flag is None)
+        context.show(found, "groups", render_graph.groups)
         return
     report = context.ask(ListNodes(files=list(files)), None, here=context.server_flag is None)
-    context.show_nodes(report, limit, everything, render.nodes)
+    context.show(
+        paginate(report, "nodes", context.limit(limit, everything, _LISTED_NODES)), "nodes", _list_text
+    )
 
 
 @click.command()
@@ -63,8 +69,8 @@ def list_nodes(
 def plan(context: Context, /, files: tuple[str, ...], partition: tuple[str, ...], **_: Any) -> None:
     """Print, as JSON, the steps that would run with an empty cache."""
     context.choose_output(as_json=True, pretty=False)
-    report = context.ask(ColdPlan(files=list(files), selection=parse_selection(partition)), None, here=True)
-    context.console.result_json(report, indent=2)
+    report = context.ask(ColdPlan(files=list(files), partition=parse_selection(partition)), None, here=True)
+    context.console.result_json(to_builtins(report), indent=2)
 
 
 @click.command()
@@ -92,9 +98,79 @@ def status(
     **output: Any,
 ) -> None:
     """Show whether each node is cached and why not, its last run, and the shape of its result."""
-    context.choose_output(**output, valid=STATUS_FIELDS)
+    context.choose_output(**output, valid=StatusEntry.__struct_fields__)
     targets, files = context.targets_and_files(arguments)
-    question = Status(
-        files=files, targets=targets, sample=sample, states=names(state, "--state"), problems=problems
+    command = Status(
+        files=files, targets=targets, sample=sample, state=names(state, "--state"), problems=problems
     )
-    context.show_nodes(context.ask(question, env), limit, everything, render.status)
+    report = paginate(context.ask(command, env), "nodes", context.limit(limit, everything, _LISTED_NODES))
+    context.show(report, "nodes", _status_text)
+
+
+def _list_text(report: ListReport) -> str:
+    rows = [
+        (n.id, n.kind, f"cron: {n.schedule}" if n.schedule else n.freshness, n.next_fire, n.inputs, n.env)
+        for n in report.nodes
+    ]
+    return table(("NAME", "KIND", "FRESHNESS", "NEXT FIRE (LOCAL TIME)", "DEPS", "ENV"), rows)
+
+
+def _status_text(report: StatusReport) -> str:
+    header = ["NAME", "KIND", "STATE", "WHY", "LAST RUN", "KEYS", "SHAPE", "DEPS", "SCHEDULE"]
+    lines = [table(header if report.nodes else header[:-1], list(map(_status_row, report.nodes)))]
+    for node in report.nodes:
+        if node.shape and "sample" in node.shape:
+            sample = (
+                node.shape["sample"] if isinstance(node.shape["sample"], list) else [node.shape["sample"]]
+            )
+            lines += ["", f"{node.name}:", *(f"  {json.dumps(row, ensure_ascii=False)}" for row in sample)]
+    summary = ", ".join(f"{n} {state.replace('_', ' ')}" for state, n in report.summary.items() if n)
+    if failed := sum(node.check.state == "failed" for node in report.nodes if node.check):
+        summary += f"; {count(failed, 'check')} failed"
+    return "\n".join([*lines, "", summary])
+
+
+def _status_row(node: StatusEntry) -> tuple[object, ...]:
+    cache, last, check = node.cache, node.last_materialization, node.check
+    state = cache.state.replace("_", "-")
+    why = cache.detail if cache.state not in ("cached", "always_runs") else None
+    if last and last.error and cache.state != "cached" and cache.reason != "failed":
+        why = "; ".join(filter(None, (why, f"last run failed: {last.error}")))
+    if node.schedule and node.schedule.failing:
+        why = why or f"last tick failed: {node.schedule.last_error}"
+    if check and check.state in ("passed", "failed"):
+        state, why = check.state, check.error or ""
+        if check.failures and check.failed_keys:
+            why = f"{count(check.failures, 'key')}, first {check.failed_keys[0]}: {why}"
+    return (
+        node.name,
+        node.kind,
+        state,
+        why,
+        last and f"{last.status} {last.created_at} UTC {last.elapsed_seconds:.2f}s",
+        node.partitions and count(node.partitions.total, "key"),
+        node.shape and _shape_text(node.shape),
+        [name.rpartition(":")[2] for name in node.inputs],
+        node.schedule and _schedule_text(node.schedule),
+    )
+
+
+def _schedule_text(schedule: ScheduleInfo) -> str:
+    if schedule.paused:
+        state = f"paused until {schedule.paused_until}" if schedule.paused_until else "paused"
+    elif schedule.failing:
+        state = f"failing {schedule.failures}/{schedule.max_failures}"
+    else:
+        failures = f"{count(schedule.failures, 'failure')}, " if schedule.failures else ""
+        state = f"{failures}next {schedule.next_fire}"
+    return f"{schedule.cron}; {state}"
+
+
+def _shape_text(shape: Shape) -> str:
+    if shape.get("type") == "table":
+        return f"{count(shape['rows'], 'row')} x {count(len(shape['columns']), 'col')}"
+    if "keys" in shape:
+        return f"dict ({count(shape.get('key_count', len(shape['keys'])), 'key')})"
+    if "rows" in shape:
+        return f"list ({count(shape['rows'], 'row')})"
+    return str(shape.get("type") or shape["note"])

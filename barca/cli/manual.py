@@ -14,6 +14,7 @@ import click
 import barca
 from barca.cli.context import Context, output_options
 from barca.errors import InfraError, UsageError, suggest
+from barca.text.tables import align
 
 _SUMMARISED_SECTIONS = 3
 _CODE_OR_HEADING = re.compile(r"^```.*?^```$|^(#+) ([^\n]+)", re.MULTILINE | re.DOTALL)
@@ -118,10 +119,8 @@ def _entry(name: str, text: str, with_content: bool) -> dict[str, str]:
 
 
 def _index(pages: list[dict[str, str]]) -> str:
-    width = max(len(page["name"]) for page in pages)
-    lines = [f"  {page['name']:{width}}  {page['summary']}" for page in pages]
     usage = "`barca docs TOPIC` prints one of these pages, or the section with that word in its heading."
-    return "\n".join([usage, "", *lines])
+    return "\n".join([usage, "", align(("", page["name"], page["summary"]) for page in pages)])
 
 
 def _whole(pages: list[dict[str, str]]) -> str:

@@ -4,7 +4,9 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from barca.commands.reports.wording import Document
+from barca.commands.graph import GraphNode, GraphReport
+from barca.commands.list_nodes import GroupsReport
+from barca.planner.declarations.groups import Group
 from barca.text.formats import count
 from barca.text.terminal import escape_controls
 
@@ -19,17 +21,17 @@ _PLAIN = "#eceef1"
 _OPEN, _NODE, _CLOSE = range(3)
 
 
-def tree(report: Document) -> str:
+def tree(report: GraphReport) -> str:
     """From each final node up through its inputs. A node is spelled out once, and referred to afterwards."""
-    nodes, names = {node["id"]: node for node in report["nodes"]}, _names(report)
-    groups = {group["id"]: group["name"] for group in report["groups"]}
+    nodes, names = {node.id: node for node in report.nodes}, _names(report)
+    groups = {group.id: group.name for group in report.groups}
     branches: dict[str, list[str]] = {node: [] for node in nodes}
     for node in nodes.values():
-        if node["kind"] == "check":
-            branches[node["inputs"][0]].append(node["id"])
+        if node.kind == "check":
+            branches[node.inputs[0]].append(node.id)
     for node in nodes.values():
-        if node["kind"] != "check":
-            branches[node["id"]] += node["inputs"]
+        if node.kind != "check":
+            branches[node.id] += node.inputs
     inner = {branch for each in branches.values() for branch in each}
     roots, shown, lines = deque(node for node in nodes if node not in inner), set(), []
     while roots:
@@ -44,39 +46,39 @@ def tree(report: Document) -> str:
                 roots.appendleft(node_id)
             else:
                 shown.add(node_id)
-                group = f"  [{groups[node['group']]}]" if "group" in node else ""
-                why = f": {node['detail']}" if node["state"] in ("stale", "failed", "unknown") else ""
+                group = f"  [{groups[node.group]}]" if node.group else ""
+                why = f": {node.detail}" if node.state in ("stale", "failed", "unknown") else ""
                 lines.append(f"{lead}{names[node_id]}{group}  {_state(node)}{why}")
                 waiting += [(each, indent + "└─ ", indent + "   ") for each in below[-1:]]
                 waiting += [(each, indent + "├─ ", indent + "│  ") for each in reversed(below[:-1])]
     return "\n".join(map(_one_line, lines))
 
 
-def mermaid(report: Document) -> str:
+def mermaid(report: GraphReport) -> str:
     def text(words: str) -> str:
         return re.sub(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])", lambda m: f"#{ord(m[0])};", _one_line(words))
 
-    def box(name: str, label: str, node: Document) -> str:
+    def box(name: str, label: str, node: GraphNode) -> str:
         start, end = {"sensor": ("([", "])"), "task": ("[[", "]]"), "check": ("{{", "}}")}.get(
-            node["kind"], ("[", "]")
+            node.kind, ("[", "]")
         )
-        return f'{name}{start}"{text(label)}<br>{text(_state(node))}"{end}:::{node["state"]}'
+        return f'{name}{start}"{text(label)}<br>{text(_state(node))}"{end}:::{node.state}'
 
     lines = _drawing(
         report, lambda name, label: f'subgraph {name}["{text(label)}"]', box, "end", "{} --> {}", "{} -.-> {}"
     )
-    states = sorted({node["state"] for node in report["nodes"]})
+    states = sorted({node.state for node in report.nodes})
     lines += [f"classDef {state} fill:{_COLOURS.get(state, _PLAIN)},color:#111" for state in states]
     return "\n  ".join(["flowchart LR", *lines])
 
 
-def dot(report: Document) -> str:
+def dot(report: GraphReport) -> str:
     def text(words: str) -> str:
         return _one_line(words).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
-    def box(name: str, label: str, node: Document) -> str:
-        shape = {"sensor": "ellipse", "task": "component", "check": "hexagon"}.get(node["kind"], "box")
-        colour = _COLOURS.get(node["state"], _PLAIN)
+    def box(name: str, label: str, node: GraphNode) -> str:
+        shape = {"sensor": "ellipse", "task": "component", "check": "hexagon"}.get(node.kind, "box")
+        colour = _COLOURS.get(node.state, _PLAIN)
         return f'{name} [label="{text(label)}\\n{text(_state(node))}", shape={shape}, fillcolor="{colour}"]'
 
     def cluster(name: str, label: str) -> str:
@@ -86,47 +88,47 @@ def dot(report: Document) -> str:
     return "\n  ".join(["digraph barca {", "rankdir=LR", "node [style=filled]", *lines]) + "\n}"
 
 
-def groups(report: Document) -> str:
+def groups(report: GroupsReport) -> str:
     lines = []
-    for event, depth, member, group in _nested(report["groups"]):
+    for event, depth, member, group in _nested(report.groups):
         if event != _CLOSE:
-            line = f"{group['name']} [{member}] → {group['output']}" if event == _OPEN else member
+            line = f"{group.name} [{member}] → {group.output}" if event == _OPEN else member
             lines.append("  " * depth + _one_line(line))
     return "\n".join(lines) or "No groups: see `barca docs graph`."
 
 
 def _drawing(
-    report: Document,
+    report: GraphReport,
     start: Callable[[str, str], str],
-    box: Callable[[str, str, Document], str],
+    box: Callable[[str, str, GraphNode], str],
     end: str,
     arrow: str,
     check_arrow: str,
 ) -> list[str]:
     """Boxes are numbered, so that the user's names appear only inside quoted labels."""
-    nodes, names = {node["id"]: node for node in report["nodes"]}, _names(report)
+    nodes, names = {node.id: node for node in report.nodes}, _names(report)
     numbers = {node: f"n{number}" for number, node in enumerate(nodes)}
     boxes = {each: box(numbers[each], names[each], node) for each, node in nodes.items()}
-    lines = [boxes[each] for each, node in nodes.items() if "group" not in node]
-    for event, _, member, group in _nested(report["groups"]):
+    lines = [boxes[each] for each, node in nodes.items() if not node.group]
+    for event, _, member, group in _nested(report.groups):
         lines.append(
-            start(f"g{len(lines)}", group["name"])
+            start(f"g{len(lines)}", group.name)
             if event == _OPEN
             else boxes[member]
             if event == _NODE
             else end
         )
     for each, node in nodes.items():
-        form = check_arrow if node["kind"] == "check" else arrow
-        lines += [form.format(numbers[upstream], numbers[each]) for upstream in node["inputs"]]
+        form = check_arrow if node.kind == "check" else arrow
+        lines += [form.format(numbers[upstream], numbers[each]) for upstream in node.inputs]
     return lines
 
 
-def _nested(listed: list[Document]) -> Iterator[tuple[int, int, str, Document]]:
+def _nested(listed: list[Group]) -> Iterator[tuple[int, int, str, Group]]:
     """Each group's opening, members and close, with their depth."""
-    by_id = {group["id"]: group for group in listed}
-    inner = {member for group in listed for member in group["members"]}
-    waiting = [(_OPEN, 0, group["id"], group) for group in reversed(listed) if group["id"] not in inner]
+    by_id = {group.id: group for group in listed}
+    inner = {member for group in listed for member in group.members}
+    waiting = [(_OPEN, 0, group.id, group) for group in reversed(listed) if group.id not in inner]
     while waiting:
         event, depth, member, group = item = waiting.pop()
         yield item
@@ -134,21 +136,21 @@ def _nested(listed: list[Document]) -> Iterator[tuple[int, int, str, Document]]:
             waiting.append((_CLOSE, depth, member, group))
             waiting += [
                 (_OPEN if each in by_id else _NODE, depth + 1, each, by_id.get(each, group))
-                for each in reversed(group["members"])
+                for each in reversed(group.members)
             ]
 
 
-def _names(report: Document) -> dict[str, str]:
-    uses = Counter(node["name"] for node in report["nodes"])
-    return {node["id"]: node["name" if uses[node["name"]] == 1 else "id"] for node in report["nodes"]}
+def _names(report: GraphReport) -> dict[str, str]:
+    uses = Counter(node.name for node in report.nodes)
+    return {node.id: node.name if uses[node.name] == 1 else node.id for node in report.nodes}
 
 
-def _state(node: Document) -> str:
-    words = [node["kind"]] if node["kind"] != "asset" else []
-    if keys := node.get("partitions"):
-        some_of = f"{keys['cached']:,} of " if node["state"] == "partial" else ""
-        words.append(some_of + count(keys["total"], "key"))
-    return ", ".join([*words, node["state"].replace("_", " ")])
+def _state(node: GraphNode) -> str:
+    words = [node.kind] if node.kind != "asset" else []
+    if keys := node.partitions:
+        some_of = f"{keys.cached:,} of " if node.state == "partial" else ""
+        words.append(some_of + count(keys.total, "key"))
+    return ", ".join([*words, node.state.replace("_", " ")])
 
 
 def _one_line(text: str) -> str:

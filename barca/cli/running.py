@@ -21,10 +21,9 @@ from barca.cli.context import (
 )
 from barca.cli.progress import Progress
 from barca.commands.accept import accept as accept_results
-from barca.commands.reports.outputs import outputs_of, pointers_in
-from barca.commands.reports.steps import STEP_FIELDS
 from barca.commands.reports.wording import Document
 from barca.commands.run import RunRequest
+from barca.commands.run_report import DryRunReport, RunReport, StepEntry, artifacts_in
 from barca.errors import BarcaError, StepFailed, UsageError
 from barca.text.formats import count
 
@@ -125,7 +124,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
     as_json = given["as_json"] or output == "json"
     bare = output in ("path", "value", "url") and not as_json and not given["fields"]
     context.choose_output(
-        as_json, given["pretty"] or output == "pretty" or bare, given["fields"], STEP_FIELDS
+        as_json, given["pretty"] or output == "pretty" or bare, given["fields"], StepEntry.__struct_fields__
     )
     targets, files = context.targets_and_files(given["arguments"])
     if context.ray_flag and context.server_flag is not None:
@@ -148,21 +147,21 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
     except BarcaError as raised:
         if raised.report is None:
             raise
-        report, error = raised.report, raised
+        report, error = run_command.parse_report(raised.report), raised
     finally:
         console.show_bar("")
-    if request.dry_run:
+    if isinstance(report, DryRunReport):
         context.show(report, "steps", render.dry_run)
         return 0
     root = context.settings(given["env"]).root if context.server_flag is None else None
-    if console.json and report["status"] != "cancelled":
+    if console.json and report.status != "cancelled":
         context.show(report, "steps", str)
     elif not error or (len(targets) > 1 and isinstance(error, StepFailed)):
         _show_text(context, report, request, root, output if bare else None)
     if error:
         console.error(error)
     if isinstance(error, StepFailed):
-        skipped = sum(step.get("reason") == "upstream_failed" for step in report["steps"])
+        skipped = sum(step.reason == "upstream_failed" for step in report.steps)
         progress.note(
             f"run failed: step '{error.node}' failed; {count(skipped, 'downstream step')} skipped (exit 1)"
         )
@@ -170,16 +169,16 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
 
 
 def _show_text(
-    context: Context, report: Document, request: RunRequest, root: str | None, only: str | None
+    context: Context, report: RunReport, request: RunRequest, root: str | None, only: str | None
 ) -> None:
-    outputs = outputs_of(report)
+    outputs = report.outputs()
     if only == "value":
         context.console.result(render.value(outputs.get("", outputs)))
     elif only == "url":
-        links = [artifact["url"] for output in outputs.values() for _, artifact in pointers_in(output)]
+        links = [artifact["url"] for output in outputs.values() for _, artifact in artifacts_in(output)]
         context.console.result("\n".join(links))
     elif only == "path":
-        paths = [artifact["path"] for output in outputs.values() for _, artifact in pointers_in(output)]
+        paths = [artifact["path"] for output in outputs.values() for _, artifact in artifacts_in(output)]
         # From another folder a path relative to the root would not open.
         shown = (os.path.relpath(f"{root}/{path}", context.cwd) if root else path for path in paths)
         context.console.result("\n".join(shown))

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from barca.cli import render
 from barca.cli.context import Context, env_option, format_options, ray_option, server_options
 from barca.cli.progress import Progress
 from barca.cli.server_log import ServerLog
@@ -14,6 +13,7 @@ from barca.errors import UsageError
 from barca.planner.declarations.discovery import find_files
 from barca.runtime.project import check_environment
 from barca.settings.config import cores
+from barca.text.tables import table
 
 _SECONDS = click.FloatRange(0, 10**9)
 
@@ -116,4 +116,4 @@ def _as_text(report: Document) -> str:
     keys = ("position", "run_id", "status", "command", "target", "triggered_by", "queued_at")
     rows = [[run[key] for key in keys] for run in (*report["running"], *report["queued"])]
     header = ("#", "RUN", "STATUS", "COMMAND", "TARGET", "TRIGGER", "QUEUED")
-    return f"{render.table(header, rows)}\n\n{summary}" if rows else summary
+    return f"{table(header, rows)}\n\n{summary}" if rows else summary

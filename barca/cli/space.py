@@ -2,7 +2,6 @@
 
 import click
 
-from barca.cli import render
 from barca.cli.context import Context, format_options
 from barca.cli.progress import Progress
 from barca.commands.reports.wording import Document
@@ -10,6 +9,7 @@ from barca.runtime.events import Observer
 from barca.runtime.project import open_ledger
 from barca.settings.sizes import human, parse_limit
 from barca.text.formats import count
+from barca.text.tables import table
 
 _HOLDERS = {
     "results": "results",
@@ -62,7 +62,7 @@ def _as_text(report: Document) -> str:
         lines = [
             f"{'Would evict' if report['dry_run'] else 'Evicted'} {what}, leaving {left}.",
             "",
-            render.table(("WHAT", "FILES", "SIZE"), rows),
+            table(("WHAT", "FILES", "SIZE"), rows),
             "",
         ]
     short = limit and after > report["target_bytes"]

@@ -8,11 +8,17 @@ import msgspec
 
 from barca.cli.context import Context, env_option, format_options, server_options
 from barca.cli.progress import Progress
-from barca.commands.reports.listing import bounded
+from barca.commands.report import Page, paginate
 from barca.runtime.project import open_ledger
+from barca.text.tables import align
 from barca.text.terminal import escape_controls
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+class SqlReport(Page):
+    columns: list[str]
+    rows: list[Any]
 
 
 @click.command()
@@ -50,30 +56,24 @@ def sql(
     with open_ledger(settings, progress) as ledger:
         answer = run_query(settings, files, ledger, query, lambda rows: answer_of(rows, most), progress)
     columns, rows, total = answer or Answer([], [], 0)
-    report = bounded({"columns": columns, "rows": rows}, "rows", most, total)
+    report = paginate(SqlReport(columns, rows), "rows", most, total)
     if console.json:
-        console.result(
-            _encode(report | {"rows": [dict(zip(columns, row, strict=True)) for row in rows]}).decode()
-        )
+        report.rows = [dict(zip(columns, row, strict=True)) for row in rows]
+        console.result(_encode(report).decode())
         return
     if columns == ["explain_key", "explain_value"]:
         console.result("\n".join(escape_controls(line) for _, plan in rows for line in plan.splitlines()))
     elif columns:
         console.result(_table(columns, rows))
-    if "hint" in report:
-        console.say(f"[barca] {report['hint']}")
+    if report.hint:
+        console.say(f"[barca] {report.hint}")
 
 
 def _table(names: list[str], rows: list[list[Any]]) -> str:
-    """No cell is cut short, and numbers are aligned on the right."""
-    columns = []
-    for position, name in enumerate(names):
-        cells = [row[position] for row in rows]
-        texts = list(map(_text, (name, *cells)))
-        numeric = set(map(type, cells)) - {type(None)} <= {int, float, Decimal}
-        width = max(map(len, texts))
-        columns.append([text.rjust(width) if numeric else text.ljust(width) for text in texts])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    """Format rows with no cell cut short, and with numbers aligned on the right."""
+    numbers = {int, float, Decimal, type(None)}
+    numeric = [at for at in range(len(names)) if {type(row[at]) for row in rows} <= numbers]
+    return align((list(map(_text, row)) for row in (names, *rows)), right=numeric)
 
 
 def _text(cell: Any) -> str:

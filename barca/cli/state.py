@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from barca.cli import render
 from barca.cli.context import Context, env_option, format_options, options
 from barca.cli.progress import Progress
 from barca.commands.reports.wording import Document
@@ -17,6 +16,7 @@ from barca.runtime.project import check_environment, open_ledger
 from barca.settings.config import Settings
 from barca.settings.sizes import human
 from barca.store.ledger.database import translate_errors
+from barca.text.tables import table
 
 _state_options = options(format_options, env_option, click.pass_obj)
 
@@ -113,4 +113,4 @@ def _as_text(report: Document) -> str:
         )
         for each in report["backups"]
     ]
-    return render.table(("#", "NAME", "WHERE", "SIZE", "ROWS", "RUN", "TAKEN"), rows)
+    return table(("#", "NAME", "WHERE", "SIZE", "ROWS", "RUN", "TAKEN"), rows)

@@ -12,7 +12,8 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from barca.commands.reports.wording import Document, verdict_detail
+from barca.commands.explain import describe_status
+from barca.commands.reports.wording import Document
 from barca.commands.run import with_the_team
 from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
@@ -117,7 +118,7 @@ class _Adopter:
     def reasons(self, plan: Plan, nodes: Iterable[str]) -> dict[str, str]:
         """For each of these that is still to run, why its result was not kept."""
         wanted, found = set(nodes), {}
-        for node, verdict in node_statuses(plan).items():
+        for node, status in node_statuses(plan).items():
             state = plan.states[node]
             shown = state.node.kind == "asset" or (state.node.kind == "task" and state.results)
             if node not in wanted or state.ended or not shown:
@@ -128,8 +129,8 @@ class _Adopter:
             )
             if state in self._refused:
                 found[node] = self._refused[state]
-            elif verdict.unknown or not waits_for:
-                found[node] = verdict_detail(plan, node, verdict)
+            elif status.unknown or not waits_for:
+                found[node] = describe_status(plan, node, status)
             else:
                 found[node] = f"its input '{plan.states[waits_for].node.name}' has to run first"
         return found

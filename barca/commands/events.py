@@ -11,10 +11,11 @@ import json
 import time
 from collections.abc import Callable
 
-from barca.commands.reports.wording import Document, shown_env
+from barca.commands.reports.wording import Document
 from barca.planner.node_state import NodeState, step_id
 from barca.planner.plan import Plan
 from barca.planner.records import Record
+from barca.planner.variables import shown
 from barca.runtime.events import Observer
 from barca.runtime.run import total_steps
 
@@ -116,5 +117,5 @@ def _env(state: NodeState) -> str:
     def text(value: str | None) -> str:
         return "<unset>" if value is None else json.dumps(value) if len(value.split()) != 1 else value
 
-    pairs = [f"{name}={text(value)}" for name, value in shown_env(state.env).items()]
+    pairs = [f"{name}={text(shown(name, value))}" for name, value in state.env.items()]
     return " env " + " ".join(pairs) if pairs else ""

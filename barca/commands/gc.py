@@ -12,7 +12,7 @@ from barca.planner.planning import input_rows
 from barca.planner.records import RUN_SHIFT
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.runtime.size_limit import sources_of_keys
+from barca.runtime.size_limit import CacheUsage, sources_of_keys
 from barca.settings.config import Settings
 from barca.settings.sizes import Limit, human
 from barca.store.eviction import meter
@@ -80,19 +80,19 @@ class _Pins:
 
 def evict_after_run(
     project: Project, plan: Plan, run: Run, reading: meter.Reading, limit: int, observer: Observer
-) -> Document:
+) -> CacheUsage | None:
     settings, ledger = project.settings, project.cache.ledger
     if reading.is_stuck(limit, settings.max_size.text):
         assert reading.stuck
         if not reading.stuck.by_a_run:
             observer.note(_working_set_warning(reading.size, limit))
-            return _cache_key(reading.size, limit, [])
+            return CacheUsage(reading.size, limit)
         with every_ledger(settings, ledger) as (ledgers, _), is_alone(ledgers) as alone:
             if not alone:
-                return _cache_key(reading.size, limit, [])
+                return CacheUsage(reading.size, limit)
     with sweeping(settings, ledger, wait=False) as sweep:
         if sweep is None:
-            return {}
+            return None
         before = sweep.size
         if before > limit:
             used = _used_records(plan, run)
@@ -106,7 +106,7 @@ def evict_after_run(
         stuck = sweep.size > limit and not sweep.out_of_time
         sweep.record_size(meter.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None)
     if before <= limit:
-        return {}
+        return None
     for error in sweep.unreadable:
         observer.note(f"warning: nothing is evicted from one environment: {error.message}")
     if tiers := _tiers(sweep.evicted):
@@ -119,7 +119,7 @@ def evict_after_run(
     _warn_of_failures(sweep, observer)
     if stuck and sweep.alone:
         observer.note(_working_set_warning(sweep.size, limit))
-    return _cache_key(sweep.size, limit, sweep.evicted)
+    return CacheUsage(sweep.size, limit, len(sweep.evicted), sum(freed for _, freed in sweep.evicted))
 
 
 def collect(
@@ -174,10 +174,6 @@ def _used_records(plan: Plan, run: Run) -> set[int]:
         ran = [row for row, record in enumerate(state.index.ids) if record >> RUN_SHIFT == run.number]
         used.update(source.index.ids[row] for source, row in input_rows(state, [*ran, *state.steps]))
     return used
-
-
-def _cache_key(size: int, limit: int, evicted: list[tuple[Item, int]]) -> Document:
-    return {"cache": {"size_bytes": size, "limit_bytes": limit, **_totals(evicted)}}
 
 
 def _totals(evicted: list[tuple[Item, int]]) -> Document:

@@ -1,25 +1,56 @@
-"""`graph` and `list --groups`: how a project's nodes are joined and arranged."""
+"""`barca graph`: the targets and everything upstream of them, each with its state."""
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.reports.lineage import groups_report, lineage_report
-from barca.commands.reports.status import status_report
-from barca.commands.reports.wording import Document
+from barca.commands.list_nodes import groups_of
+from barca.commands.report import JsonObject
+from barca.commands.status import StatusEntry, status_entries
+from barca.planner.declarations.groups import Group
 from barca.planner.graph import Graph
 from barca.planner.scope import Request
 
 
-class ListGroups(ProjectCommand[Document], frozen=True, kw_only=True):
-    def execute(self, context: CommandContext) -> Document:
-        settings = context.settings
-        return groups_report(Graph(settings, self.files, tolerant=settings.served))
+class KeyCounts(JsonObject):
+    total: int
+    cached: int
 
 
-class Lineage(ProjectCommand[Document], frozen=True, kw_only=True):
-    """The targets and all above them, each with its state."""
+class GraphNode(JsonObject):
+    id: str
+    name: str
+    kind: str
+    inputs: list[str]
+    state: str  # as in `barca status`, or "failed", or for a check "passed"
+    detail: str
+    partitions: KeyCounts | None = None
+    group: str | None = None
 
+
+class GraphReport(JsonObject):
+    targets: list[str]
+    nodes: list[GraphNode]
+    groups: list[Group]
+
+
+class Lineage(ProjectCommand[GraphReport], frozen=True, kw_only=True):
     targets: list[str] = []
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> GraphReport:
         with context.project(self.files) as project:
             plan = project.plan(Request(command="status", targets=self.targets))
-            return lineage_report(project.graph, status_report(project, plan, 0))
+            nodes = [_node(project.graph, entry) for entry in status_entries(project, plan)]
+        return GraphReport(list(plan.scope.targets), nodes, groups_of(project.graph, plan.states))
+
+
+def key_counts(entry: StatusEntry) -> KeyCounts | None:
+    return KeyCounts(entry.partitions.total, entry.partitions.cached) if entry.partitions else None
+
+
+def _node(graph: Graph, entry: StatusEntry) -> GraphNode:
+    state, detail, check = entry.cache.state, entry.cache.detail, entry.check
+    error = entry.last_materialization.error if entry.last_materialization else None
+    if check and check.state in ("passed", "failed"):
+        state, detail = check.state, check.error or detail
+    elif entry.cache.reason == "failed" or (state == "always_runs" and error):
+        state, detail = "failed", (error or detail).partition("\n")[0]
+    group = graph.parents.get(entry.id)
+    return GraphNode(entry.id, entry.name, entry.kind, entry.inputs, state, detail, key_counts(entry), group)

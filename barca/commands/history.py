@@ -1,73 +1,253 @@
-"""`history`, `logs` and `stats`: what past and current runs did."""
+"""`barca history`: the list of runs, and one run in detail."""
 
-from barca.commands.base import Command, CommandContext, Count, ProjectCommand
-from barca.commands.reports import history as reports
-from barca.commands.reports.logs import logs_report
-from barca.commands.reports.stats import stats_report
-from barca.commands.reports.wording import Document, check_choices
+import shlex
+import sys
+import time
+from collections import deque
+from datetime import UTC, datetime
+from itertools import islice
+
+from barca.commands.base import Command, CommandContext, Count
+from barca.commands.report import JsonObject, Page, check_choices, paginate
+from barca.errors import UsageError
+from barca.planner.node_state import step_id
+from barca.planner.records import Record
 from barca.runtime.backups import export_at_end
+from barca.settings.durations import parse_duration
+from barca.store.ledger import history
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.runs import Run
+from barca.text.formats import utc
 
+RUN_STATUSES = ("success", "failed", "cancelled", "error", "running", "interrupted")
+TRIGGERS = ("manual", "api", "schedule", "client")
 LISTED_STEPS = 1000
+_TAIL_LINES = 20
 
 
-class History(Command[Document], frozen=True, kw_only=True):
-    statuses: list[str] = []
+class RunFailure(JsonObject):
+    node: str
+    error: str | None  # only its first line
+
+
+class RunEntry(JsonObject):
+    run_id: str
+    command: str
+    target: str | None
+    job: str
+    files: list[str]
+    status: str
+    started_at: str
+    finished_at: str | None
+    elapsed_seconds: float | None
+    steps_total: int
+    steps_executed: int
+    steps_cached: int
+    attempts: int
+    triggered_by: str
+    scheduled_at: str | None
+    schedule_id: str | None
+    client_run_id: str | None
+    failure: RunFailure | None
+    failed_node: str | None
+    error: str | None
+
+
+class HistoryReport(Page):
+    runs: list[RunEntry]
+
+
+class RecordedStep(JsonObject, gc=False):
+    node_id: str
+    partition_key: str | None
+    status: str
+    attempts: int
+    elapsed_seconds: float
+    cpu_seconds: float
+    max_rss_bytes: int | None
+    run_hash: str
+    artifact_path: str | None
+    artifact_format: str | None
+    artifact_size_bytes: int | None
+    error: str | None
+    error_type: str | None
+    error_message: str | None
+    error_traceback: str | None
+    worker_exit: str | None
+    output_tail: list[str] | None
+
+
+class StepsPage(JsonObject):
+    total: int
+    truncated: bool
+
+
+class RunDetailReport(JsonObject):
+    run: RunEntry
+    steps: list[RecordedStep]
+    steps_page: StepsPage
+    hint: str | None = None  # the command that prints the first failed step's stderr
+
+
+class History(Command[HistoryReport], frozen=True, kw_only=True):
+    """List runs, newest first. With no filter, only the listed runs are read."""
+
+    status: list[str] = []
     target: str | None = None
-    triggers: list[str] = []
+    triggered_by: list[str] = []
     since: str | None = None
     limit: Count | None = None
 
-    def execute(self, context: CommandContext) -> Document:
-        wanted = reports.RunFilter(
-            check_choices(self.statuses, "--status", reports.RUN_STATUSES),
-            self.target,
-            check_choices(self.triggers, "--triggered-by", reports.TRIGGERS),
-            None if self.since is None else reports.parse_since(self.since),
-        )
+    def execute(self, context: CommandContext) -> HistoryReport:
+        statuses = check_choices(self.status, "--status", RUN_STATUSES)
+        triggers = check_choices(self.triggered_by, "--triggered-by", TRIGGERS)
+        since = None if self.since is None else _parse_since(self.since)
+
+        def matches(run: Run) -> bool:
+            return (
+                (not statuses or run.status in statuses)
+                and (not triggers or run.triggered_by in triggers)
+                and (since is None or run.started >= since)
+                and (self.target is None or _has_target(run, self.target))
+            )
+
         with context.ledger() as ledger:
             export_at_end(ledger, context.observer)  # so that SQL agrees about a run that was killed
-            return reports.history_report(ledger, wanted, self.limit)
+            if self == History(limit=self.limit):
+                runs = list(islice(ledger.runs(), self.limit and min(self.limit, sys.maxsize)))
+                total = ledger.count("runs")
+            else:
+                runs = list(filter(matches, ledger.runs()))
+                total = len(runs)
+        return paginate(HistoryReport(list(map(run_entry, runs[: self.limit]))), "runs", self.limit, total)
 
 
-class RunDetail(Command[Document], frozen=True, kw_only=True):
+class RunDetail(Command[RunDetailReport], frozen=True, kw_only=True):
+    """Show one run and its steps. Failed steps are listed whatever the limit."""
+
     run_id: str
     limit: Count | None = LISTED_STEPS
 
-    def execute(self, context: CommandContext) -> Document:
-        settings = context.settings
+    def execute(self, context: CommandContext) -> RunDetailReport:
         with context.ledger() as ledger:
             export_at_end(ledger, context.observer)
-            env = settings.env if settings.env_source == "--env" and not settings.served else None
-            return reports.run_detail(ledger, self.run_id, self.limit, env)
+            run = history.find_run(ledger, self.run_id)
+            records = list(history.records_of_run(ledger, run.number))
+            failed = [record for record in records if record.outcome.failure]
+            tails = _output_tails(ledger, run, failed)
+        spare = len(records) if self.limit is None else self.limit - len(failed)
+        listed = [record for record in records if record.outcome.failure or (spare := spare - 1) >= 0]
+        report = RunDetailReport(
+            run=run_entry(run),
+            steps=[_recorded_step(record, tails) for record in listed],
+            steps_page=StepsPage(len(records), truncated=len(listed) < len(records)),
+        )
+        if failed:
+            settings, step = context.settings, step_id(failed[0].node, failed[0].key)
+            env = ("--env", settings.env) if settings.env_source == "--env" and not settings.served else ()
+            command = ["barca", "logs", run.run_id, "--step", step if tails[step] else failed[0].node]
+            report.hint = shlex.join([*command, "--stream", "stderr", *env])
+        return report
 
 
-class Reconcile(Command[Document], frozen=True, kw_only=True):
+class Reconcile(Command[HistoryReport], frozen=True, kw_only=True):
+    """Confirm that a run was killed. Nothing needs repair: a run whose lock is free reads as interrupted."""
+
     run_id: str
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> HistoryReport:
         with context.ledger() as ledger:
             export_at_end(ledger, context.observer)
-            return reports.reconciled_report(ledger, self.run_id)
+            run = history.find_run(ledger, self.run_id)
+        if run.status == "running":
+            raise UsageError(f"run {run.run_id} is still running", "Stop it with Ctrl-C, or wait for it.")
+        if run.status != "interrupted":
+            raise UsageError(f"run {run.run_id} has ended: {run.status}", "There is nothing to reconcile.")
+        return paginate(HistoryReport([run_entry(run)]), "runs", None)
 
 
-class Logs(Command[Document], frozen=True, kw_only=True):
-    """With no `run_id`, of the latest run. To follow one, ask again `after` the answer's `next`."""
+def run_entry(run: Run) -> RunEntry:
+    first_line = run.error and run.error.partition("\n")[0]
+    return RunEntry(
+        run_id=run.run_id,
+        command=run.command,
+        target=run.target,
+        job=run.job,
+        files=run.files,
+        status=run.status,
+        started_at=utc(run.started),
+        finished_at=utc(run.finished) if run.finished else None,
+        elapsed_seconds=run.finished - run.started if run.finished else None,
+        steps_total=run.steps_total,
+        steps_executed=run.steps_executed,
+        steps_cached=run.steps_cached,
+        attempts=run.attempts,
+        triggered_by=run.triggered_by,
+        scheduled_at=run.scheduled_at,
+        schedule_id=run.schedule_id,
+        client_run_id=run.client_run_id,
+        failure=RunFailure(run.failed_node, first_line) if run.failed_node else None,
+        failed_node=run.failed_node,
+        error=run.error,
+    )
 
-    run_id: str | None = None
-    step: str | None = None
-    stream: str | None = None
-    prefer_running: bool = False
-    after: Count | None = None
 
-    def execute(self, context: CommandContext) -> Document:
-        check_choices([self.stream] if self.stream else [], "--stream", ("stdout", "stderr"))
-        with context.ledger() as ledger:
-            return logs_report(ledger, self.run_id, self.prefer_running, self.step, self.stream, self.after)
+def matches_node(name: str, node: str) -> bool:
+    """Tell whether `name` is the node's id or the end of it: its function, perhaps with its file."""
+    return node == name or node.endswith((f":{name}", f"/{name}"))
 
 
-class Stats(ProjectCommand[Document], frozen=True, kw_only=True):
-    target: str
+def _parse_since(text: str) -> float:
+    if (seconds := parse_duration(text)) is not None:
+        return time.time() - seconds
+    try:
+        moment = datetime.fromisoformat(text)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except ValueError:
+        raise UsageError(
+            f"invalid value '{text}' for --since",
+            "Give a duration (30m, 24h, 7d, 2w), a UTC date (2026-10-22) or a time (2026-10-22T08:00:00Z).",
+        ) from None
 
-    def execute(self, context: CommandContext) -> Document:
-        with context.project(self.files) as project:
-            return stats_report(project.cache.ledger, project.graph.find(self.target).id)
+
+def _has_target(run: Run, name: str) -> bool:
+    return run.target is not None and (
+        name in run.target.split(",") or any(matches_node(name, node) for node in run.job.split(","))
+    )
+
+
+def _output_tails(ledger: Ledger, run: Run, failed: list[Record]) -> dict[str | None, deque[str]]:
+    """Return the last lines that each failed step printed, by step id."""
+    tails: dict[str | None, deque[str]] = {
+        step_id(record.node, record.key): deque(maxlen=_TAIL_LINES) for record in failed
+    }
+    for chunk in history.log_chunks(ledger, run.number) if failed else ():
+        for burst in chunk:
+            if burst.step in tails:
+                tails[burst.step].extend(burst.lines)
+    return tails
+
+
+def _recorded_step(record: Record, tails: dict[str | None, deque[str]]) -> RecordedStep:
+    outcome, name = record.outcome, step_id(record.node, record.key)
+    artifact, failure = outcome.artifact, outcome.failure
+    error_type, error_message = failure.type_and_message if failure else (None, None)
+    return RecordedStep(
+        node_id=name,
+        partition_key=record.key or None,
+        status="failed" if failure else "success",
+        attempts=record.attempts,
+        elapsed_seconds=outcome.elapsed,
+        cpu_seconds=outcome.cpu,
+        max_rss_bytes=outcome.peak_memory,
+        run_hash=record.run_hash,
+        artifact_path=artifact.path if artifact else None,
+        artifact_format=artifact.format if artifact else None,
+        artifact_size_bytes=artifact.size if artifact else None,
+        error=failure.error if failure else None,
+        error_type=error_type,
+        error_message=error_message,
+        error_traceback=failure.traceback if failure else None,
+        worker_exit=failure.worker_exit if failure else None,
+        output_tail=list(tails[name]) if failure else None,
+    )

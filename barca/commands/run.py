@@ -10,13 +10,19 @@ API, HTTP, `--server` and the server's queue accept it. Give it a spelling in `b
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from msgspec import field, structs
+from msgspec import convert, field, structs, to_builtins
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.reports.outputs import outputs_of, pointers_in
 from barca.commands.reports.results import results_report
-from barca.commands.reports.steps import dry_run_report, notes_before, run_error, run_report
-from barca.commands.reports.wording import Document
+from barca.commands.run_report import (
+    DryRunReport,
+    RunReport,
+    add_links,
+    dry_run_report,
+    notes_before,
+    run_error,
+    run_report,
+)
 from barca.errors import BarcaError, InfraError, UsageError
 from barca.planner.plan import Plan
 from barca.planner.scope import Request, RunFlags, parse_batches
@@ -26,9 +32,12 @@ from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, bare_ledger, check_environment
 from barca.runtime.run import NeedsEngine, begin_run, end_run
-from barca.runtime.size_limit import keep_under_limit
+from barca.runtime.size_limit import CacheUsage
 from barca.settings.config import DEFAULT_ENV, FROM_TOML, Settings
+from barca.store.eviction import meter
+from barca.store.ledger.database import translate_errors
 from barca.store.ledger.runs import Run
+from barca.system import timing
 
 if TYPE_CHECKING:
     from barca.client.team.posting import Poster
@@ -79,7 +88,7 @@ class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True
         return RunCommand(files=self.files, request=request, output=Output(self.values, links, expires))
 
 
-class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
+class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=True):
     """A checked `get` or `run`. A server's queue stores it by field name."""
 
     request: Request
@@ -98,7 +107,7 @@ class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
             agent=agent,
         )
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> RunReport | DryRunReport:
         """Run what is stale. A run that fails or is cancelled raises an error whose `report` is set."""
         settings, observer = context.settings, context.observer
         check_environment(settings, observer)
@@ -110,7 +119,10 @@ class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
                     export_at_end(ledger, observer)
                 back_up_at_end(settings, ledger, observer)
 
-    def _plan_and_run(self, context: CommandContext, project: Project) -> Document:
+    def parse_report(self, document: Any) -> RunReport | DryRunReport:
+        return convert(document, DryRunReport) if self.request.dry_run else convert(document, RunReport)
+
+    def _plan_and_run(self, context: CommandContext, project: Project) -> RunReport | DryRunReport:
         observer, request = context.observer, self.request
         if self.output.links:
             from barca.store.remote.links import lifetime
@@ -128,8 +140,7 @@ class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
             for note in notes_before(project, plan, self.shared_capacity):
                 observer.note(note)
             if request.dry_run:
-                report = dry_run_report(project, plan)
-                return sinks.preview(plan, report) if sinks else report
+                return dry_run_report(project, plan, sinks)
             plan, run = self._execute_plan(context, project, plan, sinks, poster)
         if project.cache.ledger.locks.is_gone():
             raise InfraError(
@@ -141,20 +152,15 @@ class RunCommand(ProjectCommand[Document], frozen=True, kw_only=True):
                 plan.progress.tallies[node].bytes_changed = True
         for name, text in plan.expander.unmatched():
             observer.note(f"warning: --partition {name}={text} names a key that does not exist")
-        report = run_report(project, plan, run, self.output.values, observer)
-        if sinks:
-            sinks.add_removals(report)
+        report = run_report(project, plan, run, sinks, self.output.values, observer)
         if self.output.links and run.status != "cancelled":
-            from barca.runtime.uploads import add_links
-
-            pointers = [each for output in outputs_of(report).values() for _, each in pointers_in(output)]
-            add_links(project, plan, pointers, link_seconds)
+            add_links(project, plan, report, link_seconds)
         if request.loads and run.status == "success":
-            report["results"] = results_report(project, plan)
+            report.results = results_report(project, plan)
         observer.finished(plan, run.status)
-        report |= keep_under_limit(project, plan, run, observer)
+        report.cache = _keep_under_limit(project, plan, run, observer)
         if error := run_error(project, plan, run):
-            error.report = report
+            error.report = to_builtins(report)
             raise error
         return report
 
@@ -246,6 +252,27 @@ def with_the_team(
 def _has_steps_to_run(project: Project, plan: Plan) -> bool:
     """Return whether any step has to run, even downstream of nodes whose sinks are not yet inspected."""
     return bool(plan.ready or project.plan(structs.replace(plan.scope.request, dry_run=True)).ready)
+
+
+def _keep_under_limit(project: Project, plan: Plan, run: Run, observer: Observer) -> CacheUsage | None:
+    """Evict results if `.barca/` is over its size limit. An error here never fails the run."""
+    settings, ledger = project.settings, project.cache.ledger
+    try:
+        with translate_errors(f"{settings.root}/.barca"):
+            limit = settings.max_size.bytes_at(ledger.folder)
+            if limit is None or run.status == "cancelled":
+                return None
+            reading = meter.read(settings.root, settings.state_folder, ledger)
+            if reading.size <= limit and not reading.is_old():
+                return None
+            from barca.commands.gc import evict_after_run
+
+            return evict_after_run(project, plan, run, reading, limit, observer)
+    except BarcaError as error:
+        observer.note(f"warning: the cache size limit was not applied: {error.message}")
+        return None
+    finally:
+        timing.mark("check size")
 
 
 def _send_telemetry(project: Project, plan: Plan, run: Run, observer: Observer) -> None:

@@ -1,21 +1,17 @@
 """What the source and the ledger say about a schedule: is its node being run, and has it been mended?"""
 
-import time
 from collections.abc import Iterable
 from itertools import takewhile
 
-from barca.commands.reports.wording import Document
 from barca.commands.timetable import ScheduleStatus
 from barca.planner import hashing
-from barca.planner.declarations.cron import next_fire
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
 from barca.planner.scope import updated_by
 from barca.runtime.project import Project
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
-from barca.store.schedules import JobState, ScheduleFile
-from barca.text.formats import zulu
+from barca.store.schedules import JobState
 
 
 def sight(project: Project, node: Node, state: JobState, going: Iterable[tuple[str, str]]) -> ScheduleStatus:
@@ -33,37 +29,6 @@ def running(ledger: Ledger) -> list[tuple[str, str]]:
     """Whoever started them. A run that was killed holds no lock, and is not among them."""
     runs = filter(None, map(ledger.run, sorted(ledger.running())))
     return [(run.run_id, run.job) for run in runs if run.status == "running"]
-
-
-def add_schedules(project: Project, entries: list[Document]) -> None:
-    """The `schedule` of each scheduled node in a `status` report."""
-    file, now = ScheduleFile(project.settings), time.time()
-    states, live = file.load(), file.is_held()
-    for entry in entries:
-        node = project.graph.nodes[entry["id"]]
-        if not node.schedule:
-            continue
-        state, cron = states.get(node.id, JobState()), node.schedule.cron
-        is_live, paused = live and state.cron == cron, state.is_paused(now)
-        mended = not is_live and state.failures and sight(project, node, state, ()).recovered
-        entry["schedule"] = {
-            "cron": cron,
-            "next_fire": _stamp(state.next_fire if is_live else next_fire(cron, now)),
-            "last_fired": _stamp(state.last_fired),
-            "last_status": state.last_status,
-            "last_error": None if mended else state.last_error,
-            "failures": 0 if mended else state.failures,
-            "max_failures": node.schedule.max_failures,
-            "failing": not mended and state.is_failing(node.schedule.max_failures),
-            "paused": paused,
-            "paused_until": _stamp(state.paused_until) if paused else None,
-            "skip_reason": state.skip_reason,
-            "live": is_live,
-        }
-
-
-def _stamp(seconds: float | None) -> str | None:
-    return None if seconds is None else zulu(seconds)
 
 
 def _is_of(job: str, node: Node) -> bool:

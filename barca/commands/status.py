@@ -1,55 +1,342 @@
-"""`list`, `plan` and `status`: they run no step and write nothing."""
+"""`barca status`: whether each node is cached and why not, its last run, and the shape of its result."""
 
+import json
+import os
+import time
+from collections import Counter
+from typing import Any
+
+from msgspec import structs
+
+from barca.commands import explain
 from barca.commands.base import CommandContext, Count, ProjectCommand
-from barca.commands.reports.listing import list_report, plan_report
-from barca.commands.reports.status import STATES, needs_attention, status_report
-from barca.commands.reports.wording import Document, check_choices
-from barca.planner.graph import Graph
+from barca.commands.explain import CheckInfo
+from barca.commands.report import JsonObject, Page, check_choices
+from barca.planner.node_state import NodeState, step_id
+from barca.planner.node_status import NodeStatus, node_statuses
+from barca.planner.plan import Plan
+from barca.planner.records import Artifact, Record
 from barca.planner.scope import Request
-from barca.planner.selection import Selection
 from barca.runtime.project import Project
-from barca.store.ledger.ledger import Ledger
+from barca.store import artifacts
+from barca.text.formats import utc, zulu
+
+STATES = ("cached", "unsynced", "stale", "never_run", "partial", "unknown", "always_runs")
+Shape = dict[str, Any]
+"""A description of a value, as `barca.store.values` makes it. Its keys depend on the value's format."""
 
 
-class ListNodes(ProjectCommand[Document], frozen=True, kw_only=True):
-    def execute(self, context: CommandContext) -> Document:
-        settings = context.settings
-        return list_report(settings, Graph(settings, self.files, tolerant=settings.served))
+class CacheState(JsonObject):
+    state: str  # one of STATES
+    reason: str
+    detail: str
+    changed: list[str] = []
+    run_hash: str | None = None
+    artifact: str | None = None
+
+    def mark_unsynced(self, reason: str, detail: str) -> None:
+        self.state, self.reason, self.detail = "unsynced", reason, detail
 
 
-class ColdPlan(ProjectCommand[Document], frozen=True, kw_only=True):
-    """The steps that would run with an empty cache."""
+class Materialization(JsonObject):
+    status: str
+    created_at: str
+    elapsed_seconds: float
+    run_hash: str
+    artifact: str | None
+    format: str | None
+    size_bytes: int | None
+    content_hash: str | None = None
+    error: str | None = None
+    partition: str | None = None
+    accepted: bool = False
 
-    selection: Selection = {}
 
-    def execute(self, context: CommandContext) -> Document:
-        settings = context.settings
-        project = Project(settings, self.files, Ledger(settings.root, None))
-        report = plan_report(settings, project.plan(Request(command="status", selection=self.selection)))
-        for warning in report["warnings"]:
-            context.observer.note(f"warning: {warning['message']}")
-        return report
+class PartitionCounts(JsonObject):
+    total: int
+    cached: int
+    missing: int
+    missing_keys: list[str]  # only the first few
+    changed: dict[str, list[str]] = {}
 
 
-class Status(ProjectCommand[Document], frozen=True, kw_only=True):
-    targets: list[str] = []
-    sample: Count = 0
+class BytesChange(JsonObject):
+    """The last time that a step returned a different result for the same code and inputs."""
+
+    node_id: str
+    run_hash: str
+    content_hash: str
+    created_at: str
+
+
+class ScheduleInfo(JsonObject):
+    cron: str
+    next_fire: str | None
+    last_fired: str | None
+    last_status: str | None
+    last_error: str | None
+    failures: int
+    max_failures: int | None
+    failing: bool
+    paused: bool
+    paused_until: str | None
+    skip_reason: str | None
+    live: bool  # whether a server is running this schedule
+
+
+class StatusEntry(JsonObject):
+    id: str
+    name: str
+    kind: str
+    inputs: list[str]
+    partitioned: bool
+    env: list[str]
+    cache: CacheState
+    last_materialization: Materialization | None
+    shape: Shape | None
+    check: CheckInfo | None = None
+    checks: list[str] | None = None
+    partitions: PartitionCounts | None = None
+    last_bytes_change: BytesChange | None = None
+    schedule: ScheduleInfo | None = None
+    local: bool | None = None  # with a team's server: whether this machine has the result
+
+    def needs_attention(self) -> bool:
+        if self.schedule and (self.schedule.failing or self.schedule.paused):
+            return True
+        if self.cache.state == "always_runs":
+            return bool(self.last_materialization and self.last_materialization.status == "failed")
+        return self.cache.state != "cached"
+
+
+class StatusFilter(JsonObject):
     states: list[str] = []
     problems: bool = False
 
-    def execute(self, context: CommandContext) -> Document:
-        check_choices(self.states, "--state", STATES)
+
+class StatusReport(Page):
+    target: str | None
+    targets: list[str]
+    root: str
+    nodes: list[StatusEntry]
+    summary: dict[str, int]  # the number of nodes in each state, before any filter
+    filter: StatusFilter | None = None
+
+
+class Status(ProjectCommand[StatusReport], frozen=True, kw_only=True):
+    targets: list[str] = []
+    sample: Count = 0
+    state: list[str] = []
+    problems: bool = False
+
+    def execute(self, context: CommandContext) -> StatusReport:
+        check_choices(self.state, "--state", STATES)
         with context.project(self.files) as project:
             plan = project.plan(Request(command="status", targets=self.targets))
-            return self.filtered(status_report(project, plan, self.sample))
+            nodes, targets = status_entries(project, plan, self.sample), list(plan.scope.targets)
+        target = targets[0] if len(targets) == 1 else None
+        return self.summarise(StatusReport(target, targets, context.settings.root, nodes, summary={}))
 
-    def filtered(self, report: Document) -> Document:
-        states = check_choices(self.states, "--state", STATES)
-        if not (states or self.problems):
-            return report
-        kept = [node for node in report["nodes"] if not states or node["cache"]["state"] in states]
-        filters = {"states": states, "problems": self.problems}
-        return report | {
-            "nodes": list(filter(needs_attention, kept)) if self.problems else kept,
-            "filter": {name: given for name, given in filters.items() if given},
-        }
+    def summarise(self, report: StatusReport) -> StatusReport:
+        """Count the states of all the report's nodes, then keep the nodes that pass the filters."""
+        states = check_choices(self.state, "--state", STATES)
+        counts = Counter(node.cache.state for node in report.nodes)
+        return structs.replace(
+            report,
+            nodes=[
+                node
+                for node in report.nodes
+                if (not states or node.cache.state in states)
+                and (not self.problems or node.needs_attention())
+            ],
+            summary={state: counts[state] for state in STATES},
+            filter=StatusFilter(states, self.problems) if states or self.problems else None,
+        )
+
+
+def status_entries(project: Project, plan: Plan, sample: int = 0) -> list[StatusEntry]:
+    """Describe each node of a plan, with `sample` rows of its result."""
+    statuses, stale_manual = node_statuses(plan), explain.stale_manual_assets(project, plan)
+    entries = [
+        _entry(project, plan, state, statuses[node], stale_manual.get(node), sample)
+        for node, state in plan.states.items()
+    ]
+    if project.settings.remote:
+        _mark_unsynced(project, plan, entries)
+    if any(state.node.schedule for state in plan.states.values()):
+        _add_schedules(project, entries)
+    return entries
+
+
+def materialization_of(record: Record) -> Materialization:
+    artifact, failure = record.outcome.artifact, record.outcome.failure
+    return Materialization(
+        status="failed" if failure else "success",
+        created_at=utc(record.created),
+        elapsed_seconds=record.outcome.elapsed,
+        run_hash=record.run_hash,
+        artifact=artifact.path if artifact else None,
+        format=artifact.format if artifact else None,
+        size_bytes=artifact.size if artifact else None,
+        content_hash=artifact.digest if artifact else None,
+        error="\n".join(filter(None, (failure.error, failure.traceback))) if failure else None,
+        partition=record.key or None,
+        accepted=record.accepted,
+    )
+
+
+def shape_of(project: Project, artifact: Artifact, sample: int) -> Shape:
+    from barca.store import values
+
+    root = project.settings.root
+    try:
+        shape = artifact.shape or values.shape_of_json(json.loads(artifacts.read_bytes(root, artifact)))
+        if sample and artifact.format != "pickle":
+            if not artifacts.intact(root, artifact):
+                raise artifacts.Damaged(artifact)
+            shape = shape | {"sample": values.sample(f"{root}/{artifact.path}", artifact.format, sample)}
+    except artifacts.Damaged:
+        if project.cache.stored(artifact):
+            return artifact.shape or {"note": "its file is in the store"}
+        return {"note": "its file is missing or damaged"}
+    return shape
+
+
+def _entry(
+    project: Project, plan: Plan, state: NodeState, status: NodeStatus, stale_manual: str | None, sample: int
+) -> StatusEntry:
+    node, cache = state.node, project.cache
+    history = cache.history(node.id)
+    last = state.record
+    if history.last and not (last and last.id == history.last):
+        last = cache.record(history.last)
+    served = state.record or last
+    if node.dimensions and state.opened and (newest := max(state.index.ids, default=0)):
+        served = cache.record(newest)  # after a revert, the last result is no longer served
+    entry = StatusEntry(
+        id=node.id,
+        name=node.name,
+        kind=node.kind,
+        inputs=project.graph.inputs(node.id),
+        partitioned=bool(node.dimensions),
+        env=node.env,
+        cache=CacheState(*_cache_state(plan, state, status, last, stale_manual), list(status.why.changed)),
+        last_materialization=materialization_of(last) if last else None,
+        shape=None,
+        check=explain.check_result(plan, state),
+        checks=project.graph.checks.get(node.id),
+    )
+    if served and served.outcome.artifact and node.kind != "check":
+        entry.shape = shape_of(project, served.artifact, sample)
+    if not node.dimensions and state.opened:
+        if served and status.action == "cached":
+            entry.cache.run_hash, entry.cache.artifact = served.run_hash, served.artifact.path
+        elif state.steps:
+            entry.cache.run_hash = state.steps[0].run_hash or None
+    if node.dimensions and state.has_keys and not status.unknown:
+        missing = {state.keys.label(row): list(why.changed) for row, why in status.reasons.items()}
+        entry.partitions = PartitionCounts(
+            total=status.total,
+            cached=status.total - status.will_run,
+            missing=status.will_run,
+            missing_keys=list(missing),
+            changed={key: what for key, what in missing.items() if what},
+        )
+    if history.bytes_changed:
+        record = cache.record(history.bytes_changed)
+        entry.last_bytes_change = BytesChange(
+            step_id(record.node, record.key), record.run_hash, record.artifact.digest, utc(record.created)
+        )
+    return entry
+
+
+def _cache_state(
+    plan: Plan, state: NodeState, status: NodeStatus, last: Record | None, stale_manual: str | None
+) -> tuple[str, str, str]:
+    """Return a node's state, the reason for it as a code, and the reason in words."""
+    node, why = state.node, status.why
+    if stale_manual and status.action == "cached":
+        return "stale", "changed", f"{stale_manual}; Manual, so its last result is served until --refresh"
+    if status.action == "cached":
+        return "cached", "materialized", explain.sensor_assumption(plan, node.id) or "up to date"
+    detail = explain.describe_status(plan, node.id, status)
+    if not node.is_cached and not status.failed_check:
+        return "always_runs", node.kind, detail
+    if status.unknown:
+        return "unknown", status.unknown, detail
+    if status.action == "partial":
+        cached = status.total - status.will_run
+        return "partial", "partitions_missing", f"{cached} of {status.total} keys cached; {detail}"
+    if node.kind == "check":
+        last = next(iter(state.failures.values()), None)
+    if last and last.outcome.failure and any(step.run_hash == last.run_hash for step in state.steps.values()):
+        return "stale" if state.results else "never_run", "failed", f"failed: {last.outcome.failure.error}"
+    if not state.results:
+        return "never_run", "no_record", "it has never succeeded"
+    if why.reason in ("artifact_missing", "evicted"):
+        return "stale", why.reason, detail
+    if status.waits_for and all(cause.startswith("input ") for cause in why.changed):
+        upstream = plan.scope.graph.nodes[status.waits_for]
+        return "stale", "upstream_stale", f"its input '{upstream.name}' will run"
+    return "stale", "changed", detail
+
+
+def _mark_unsynced(project: Project, plan: Plan, entries: list[StatusEntry]) -> None:
+    """Mark the cached nodes that are not both here and in the remote store. It uses no network."""
+    from barca.store.remote.uploads import Backlog
+
+    store, backlog = project.cache.remote, Backlog(project.settings, project.cache.ledger)
+    assert store
+    pending = {upload.node for upload in backlog.uploads.values()}
+    for entry in entries:
+        if entry.cache.state != "cached":
+            continue
+        if entry.partitioned:
+            is_local, is_remote = True, entry.id not in pending
+        else:
+            artifact = (record := project.cache.record(plan.states[entry.id].index.ids[0])).artifact
+            is_local, is_remote = store.is_here(artifact), store.holds(artifact)
+            if record.is_foreign and is_remote:  # a teammate's result need not be on this machine
+                continue
+        if is_local and not is_remote:
+            why = f" ({backlog.account.error})" if backlog.account.error else ""
+            entry.cache.mark_unsynced("local_only", f"local only: the next run uploads it{why}")
+        elif is_remote and not is_local and os.path.lexists(f"{project.settings.root}/{artifact.path}"):
+            detail = "mismatch: the file here is damaged, and is fetched when it is read"
+            entry.cache.mark_unsynced("mismatch", detail)
+        elif is_remote and not is_local:
+            entry.cache.mark_unsynced("store_only", "store only: it is fetched when it is read")
+
+
+def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
+    from barca.commands.schedule_status import sight
+    from barca.planner.declarations.cron import next_fire
+    from barca.store.schedules import JobState, ScheduleFile
+
+    file, now = ScheduleFile(project.settings), time.time()
+    jobs, server_is_up = file.load(), file.is_held()
+    for entry in entries:
+        node = project.graph.nodes[entry.id]
+        if not node.schedule:
+            continue
+        job, cron = jobs.get(node.id, JobState()), node.schedule.cron
+        live, paused = server_is_up and job.cron == cron, job.is_paused(now)
+        recovered = not live and job.failures and sight(project, node, job, ()).recovered
+        entry.schedule = ScheduleInfo(
+            cron=cron,
+            next_fire=_timestamp(job.next_fire if live else next_fire(cron, now)),
+            last_fired=_timestamp(job.last_fired),
+            last_status=job.last_status,
+            last_error=None if recovered else job.last_error,
+            failures=0 if recovered else job.failures,
+            max_failures=node.schedule.max_failures,
+            failing=not recovered and job.is_failing(node.schedule.max_failures),
+            paused=paused,
+            paused_until=_timestamp(job.paused_until) if paused else None,
+            skip_reason=job.skip_reason,
+            live=live,
+        )
+
+
+def _timestamp(seconds: float | None) -> str | None:
+    return None if seconds is None else zulu(seconds)

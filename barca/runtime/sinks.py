@@ -16,7 +16,6 @@ from functools import partial
 
 from msgspec import structs
 
-from barca.commands.reports.wording import Document
 from barca.errors import BarcaError, Cancelled, join_truncated
 from barca.planner.declarations.sinks import is_url, locate, sinks_in
 from barca.planner.graph import Graph
@@ -43,7 +42,6 @@ from barca.text.redaction import redact
 
 _MANY_FILES = 1000
 _WAIT_SECONDS = 0.05
-_LISTED = 20
 
 
 class _Copy:
@@ -86,8 +84,8 @@ class Sinks:
             others = join_truncated([env for env in owners if env != settings.env])
             self._say(mirror, f"env {settings.env} {verb} it over from {others}")
 
-    def preview(self, plan: Plan, report: Document) -> Document:
-        """Add to a dry run's report the keys that sinks would lose, where the keys are known."""
+    def preview(self, plan: Plan) -> None:
+        """Work out for a dry run which keys the sinks would lose, where the keys are known."""
         for mirror in self._all_mirrors():
             state = plan.states[mirror.node.id]
             if state.has_keys and state.selected is None and not mirror.fault:
@@ -100,17 +98,14 @@ class Sinks:
                     (mirror.refused if refused else mirror.removed).extend(removal.stems)
             if mirror.fault:
                 self._say(mirror, redact(mirror.fault), "warning: ")
-        self.add_removals(report)
-        return report
 
-    def add_removals(self, report: Document) -> None:
-        """Give each step of a report the `sinks` from which keys went, or were not allowed to."""
-        for step in report["steps"]:
-            for mirror in self._mirrors.get(step["id"], ()):
-                if stems := mirror.refused or mirror.removed:
-                    numbers = {"removed": len(mirror.removed), "refused": len(mirror.refused)}
-                    entry = {"path": redact(mirror.sink.path), **numbers, "names": stems[:_LISTED]}
-                    step.setdefault("sinks", []).append(entry)
+    def removals(self, node: str) -> list[tuple[str, list[str], list[str]]]:
+        """List each of a node's sinks that loses keys: its path, the keys removed, and those refused."""
+        return [
+            (redact(mirror.sink.path), mirror.removed, mirror.refused)
+            for mirror in self._mirrors.get(node, ())
+            if mirror.removed or mirror.refused
+        ]
 
     def catch_up(self, plan: Plan) -> Plan:
         """Do all that can be done before any step runs. A lost artifact takes a new plan."""

@@ -1,20 +1,26 @@
-"""Keeping `.barca/` under its limit: what a run has used, and the check that follows it."""
+"""Keeping `.barca/` under its limit: recording what a run has used, which guides eviction."""
 
 from collections.abc import Iterator
 
-from barca.commands.reports.wording import Document
-from barca.errors import BarcaError
+from msgspec import Struct
+
 from barca.planner.node_state import NodeState
 from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
-from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.store.eviction import meter
-from barca.store.ledger.database import translate_errors
 from barca.store.ledger.runs import Run
-from barca.system import timing
 
 _KEYS_NOTED_SINGLY = 256
+
+
+class CacheUsage(Struct):
+    """The size of `.barca/` after a run that found it over its limit, and what was evicted."""
+
+    size_bytes: int
+    limit_bytes: int
+    evicted_files: int = 0
+    evicted_bytes: int = 0
 
 
 def note_begun(project: Project, plan: Plan, run: Run) -> None:
@@ -34,27 +40,6 @@ def note_ended(project: Project, plan: Plan, run: Run) -> None:
     usage.note_evicted((), plan.progress.partly_evicted)
     whole = (t.node.id for t in outputs if t.node.dimensions and t.selected is None and t.ended)
     usage.note_whole(whole if run.status == "success" and plan.scope.request.executes else ())
-
-
-def keep_under_limit(project: Project, plan: Plan, run: Run, observer: Observer) -> Document:
-    """The `cache` key of a run's result, if `.barca/` was over its limit. It never fails the run."""
-    settings, ledger = project.settings, project.cache.ledger
-    try:
-        with translate_errors(f"{settings.root}/.barca"):
-            limit = settings.max_size.bytes_at(ledger.folder)
-            if limit is None or run.status == "cancelled":
-                return {}
-            reading = meter.read(settings.root, settings.state_folder, ledger)
-            if reading.size <= limit and not reading.is_old():
-                return {}
-            from barca.commands.gc import evict_after_run
-
-            return evict_after_run(project, plan, run, reading, limit, observer)
-    except BarcaError as error:
-        observer.note(f"warning: the cache size limit was not applied: {error.message}")
-        return {}
-    finally:
-        timing.mark("check size")
 
 
 def sources_of_keys(plan: Plan) -> Iterator[NodeState]:

@@ -4,16 +4,11 @@ The work is done when the steps are. An upload that fails is a warning, and is t
 the next run.
 """
 
-import os
 import time
 from collections.abc import Callable
 
-from barca.commands.reports.wording import Document
 from barca.errors import join_truncated
-from barca.planner.plan import Plan
-from barca.planner.planning import is_listed
-from barca.planner.progress import LISTED_KEYS
-from barca.planner.records import Artifact, Record
+from barca.planner.records import Record
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.sizes import human
@@ -21,7 +16,7 @@ from barca.store.ledger.runs import Run
 from barca.store.remote import catalog, connections
 from barca.store.remote.uploads import Backlog, Upload, Uploader
 from barca.system import timing
-from barca.text.formats import count, zulu
+from barca.text.formats import count
 
 _REPORT_SECONDS = 10
 _BACKLOG_SECONDS, _BACKLOG_BYTES_PER_SECOND = 5, 20 << 20
@@ -111,59 +106,3 @@ class Sync:
             return False
         largest = max((each.artifact.size for each in uploads), default=0)
         return seconds > _BACKLOG_SECONDS + largest / _BACKLOG_BYTES_PER_SECOND
-
-
-def pending_report(project: Project) -> Document:
-    """The `uploads` key of a result, if anything is pending."""
-    backlog = Backlog(project.settings, project.cache.ledger)
-    steps = sorted({upload.step for upload in backlog.uploads.values()})[:LISTED_KEYS]
-    report = {"pending": len(backlog.uploads), "error": backlog.account.error, "nodes": steps}
-    return {"uploads": report} if steps else {}
-
-
-def mark_unsynced(project: Project, plan: Plan, nodes: list[Document]) -> None:
-    """Of the entries of `status`, those that are cached but not in both places. No network is asked."""
-    store, backlog = project.cache.remote, Backlog(project.settings, project.cache.ledger)
-    assert store
-    waiting = {upload.node for upload in backlog.uploads.values()}
-    for node in nodes:
-        state = plan.states[node["id"]]
-        if node["cache"]["state"] != "cached":
-            continue
-        if state.node.dimensions:
-            here, there = True, state.node.id not in waiting
-        else:
-            artifact = (record := plan.cache.record(state.index.ids[0])).artifact
-            here, there = store.is_here(artifact), store.holds(artifact)
-            if record.is_foreign and there:  # the store is where a teammate's result belongs
-                continue
-        if here and not there:
-            why = f" ({backlog.account.error})" if backlog.account.error else ""
-            reason, detail = "local_only", f"local only: the next run uploads it{why}"
-        elif there and not here and os.path.lexists(f"{project.settings.root}/{artifact.path}"):
-            reason, detail = "mismatch", "mismatch: the file here is damaged, and is fetched when it is read"
-        elif there and not here:
-            reason, detail = "store_only", "store only: it is fetched when it is read"
-        else:
-            continue
-        node["cache"] |= {"state": "unsynced", "reason": reason, "detail": detail}
-
-
-def add_links(project: Project, plan: Plan, pointers: list[Document], seconds: int) -> None:
-    """Gives each `_barca_artifact` of the outputs its `url` and `url_expires_at`."""
-    from barca.store.remote.links import link
-
-    named: dict[str, tuple[Artifact, str]] = {}
-    for node in plan.scope.outputs:
-        state, tally = plan.states[node], plan.progress.tallies.get(node)
-        listed = state.rows if state.opened and is_listed(state) else ()
-        records = [plan.cache.record(state.index.ids[row]) for row in listed if row not in state.steps]
-        for record in (*records, *(tally.records if tally else ())):
-            named[record.artifact.path] = record.artifact, f"{state.node.name}_{record.key}".rstrip("_")
-
-    def sign(pointer: Document) -> None:
-        expiry = zulu(time.time() + seconds)
-        pointer["url"] = link(project.settings, *named[pointer["path"]], seconds)
-        pointer["url_expires_at"] = expiry
-
-    connections.each(sign, pointers, project.settings.access)

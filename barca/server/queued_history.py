@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from msgspec import to_builtins
+
 from barca.commands.base import Command
-from barca.commands.history import History, Logs, RunDetail
-from barca.commands.reports.history import run_entry
+from barca.commands.history import History, RunDetail, run_entry
+from barca.commands.logs import Logs
 from barca.commands.reports.wording import Document
+from barca.commands.web_ui import Timeline
 from barca.errors import NotFound
 from barca.server.queue import Entry
 from barca.server.runner_client import Hear
@@ -23,7 +26,7 @@ def queued_runs(service: Service) -> list[Document]:
 
 async def ask_with_queue(service: Service, question: Command[Any], hear: Hear = lambda _: None) -> Document:
     """A run in the queue exists, and has not ended, whatever the ledger says of an earlier attempt."""
-    if not isinstance(question, History | Logs | RunDetail):
+    if not isinstance(question, History | Logs | RunDetail | Timeline):
         return await service.ask(question, hear)
     queue = service.queue
     if service.options.read_only:
@@ -63,4 +66,5 @@ def _as_run(service: Service, entry: Entry) -> Document:
         status=_status(service, entry),
     )
     order.ticket.stamp(run)
-    return run_entry(run)
+    document: Document = to_builtins(run_entry(run))
+    return document

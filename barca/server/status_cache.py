@@ -11,11 +11,10 @@ import time
 from contextlib import suppress
 from hashlib import sha256
 
-from msgspec import Raw, json
+from msgspec import Raw, json, to_builtins
 
-from barca.commands.reports.overview import NO_NODES
 from barca.commands.reports.wording import Document
-from barca.commands.web_ui import Overview
+from barca.commands.web_ui import NO_NODES, Overview
 from barca.errors import BarcaError, NotFound
 from barca.planner.declarations.discovery import find_files
 from barca.planner.observed import FILE, Fingerprints
@@ -37,7 +36,7 @@ class StatusCache:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.settings
         self._folder = progress_file.folder_of(service.settings)
-        self._report = NO_NODES
+        self._report: Document = to_builtins(NO_NODES)
         self._nodes = Raw(b"[]")
         self._error: Document | None = None
         self._version = ""

@@ -1,9 +1,10 @@
 """`group()`: read from source, checked, and of no account to the cache."""
 
 import pytest
+from msgspec import structs
 from support.sources import graph_of, write
 
-from barca.commands.reports.lineage import groups_report
+from barca.commands.list_nodes import groups_of
 from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.settings.config import load_settings
@@ -21,7 +22,7 @@ def test_groups_nest_take_nodes_from_other_files_and_change_no_hash(tmp_path):
         "two = barca.group('Two', members=[one], output=pipeline.b)\n",
     )
     assert [each.definition for each in graph.wirings.values()] == before
-    assert [list(group.values()) for group in groups_report(graph)["groups"]] == [
+    assert [list(structs.astuple(group)) for group in groups_of(graph, graph.nodes)] == [
         ["group:pipeline.py:inner", "Inner", "", ["pipeline.py:a"], "pipeline.py:a"],
         ["group:views.py:one", "One", "b alone", ["pipeline.py:b"], "pipeline.py:b"],
         ["group:views.py:two", "Two", "", ["group:views.py:one"], "pipeline.py:b"],

@@ -4,9 +4,10 @@ import os
 from random import Random
 
 import pytest
+from msgspec import to_builtins
 from support.simulation import World
 
-from barca.commands.reports.steps import _happened
+from barca.commands.run_report import finished_step
 from barca.planner import hashing
 from barca.runtime.attempts import RunAttempt
 
@@ -141,7 +142,10 @@ def test_a_manual_node_blocks_its_readers_until_it_is_computed_and_then_pins(wor
     first = run_tick(world, feed=1)
     run = first.project.cache.ledger.current_run
     assert (run.status, run.command, run.job) == ("success", "get", "pipeline.py:feed")
-    steps = {state.node.name: _happened(first.plan, state, run) for state in first.plan.states.values()}
+    steps = {
+        state.node.name: to_builtins(finished_step(first.plan, state.node.id, run))
+        for state in first.plan.states.values()
+    }
     assert [name for name, step in steps.items() if step.get("reason") == "blocked"] == [
         "baseline",
         "report",

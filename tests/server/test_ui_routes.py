@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+from msgspec import to_builtins
 from support.harness import until
 
 import barca.server
-from barca.commands.reports.preview import as_text
+from barca.commands.web_ui import format_sample
 
 PIPELINE = """
 class Loud:
@@ -129,8 +130,8 @@ def test_the_page_parses_no_markup_and_names_no_other_host():
 
 
 def test_a_sample_is_a_table_only_if_it_is_a_list_of_objects():
-    assert as_text([{"a": 2**70, "b": None}, {"c": ["é"], "b": "x" * 999}])["table"] == {
+    assert to_builtins(format_sample([{"a": 2**70, "b": None}, {"c": ["é"], "b": "x" * 999}])) == {
         "columns": ["a", "b", "c"],
         "rows": [[str(2**70), None, None], [None, "x" * 300 + "…", '["é"]']],
     }
-    assert [as_text(each) for each in ([], None, [{}])] == [{"text": t} for t in ("[]", "null", "[\n  {}\n]")]
+    assert [format_sample(each) for each in ([], None, [{}])] == ["[]", "null", "[\n  {}\n]"]

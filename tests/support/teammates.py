@@ -7,6 +7,7 @@ its inputs and a number that no other execution has, so a value tells which exec
 import itertools
 
 import msgspec
+from msgspec import to_builtins
 
 from barca.client.http import Server, Unreachable
 from barca.commands.base import CommandContext
@@ -84,7 +85,7 @@ class Machine(Observer):
 
     def ask(self, question, local=False):
         settings = load_settings(str(self.root), self.environ, local=local, served=self._served)
-        return question.execute(CommandContext(settings, self, workers=self))
+        return to_builtins(question.execute(CommandContext(settings, self, workers=self)))
 
     def update(self, *targets, local=False, command="get", **request):
         self.notes, self.ran = [], []

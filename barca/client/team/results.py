@@ -12,7 +12,7 @@ from barca.client.team.status import add_local
 from barca.commands.base import ProjectCommand
 from barca.commands.reports.wording import Document
 from barca.commands.sql.results import Shown
-from barca.commands.status import Status
+from barca.commands.status import Status, StatusEntry, StatusReport
 from barca.commands.team import Contents, HistoryRows, ResultOf, Viewable
 from barca.errors import InfraError, UsageError
 from barca.planner.records import Artifact
@@ -50,10 +50,10 @@ class TeamResults:
     def with_results(self) -> list[str]:
         return self._contents.with_results
 
-    def status(self) -> list[Document]:
-        nodes: list[Document] = self._ask(Status(files=self._theirs), Document)["nodes"]
+    def status(self) -> list[StatusEntry]:
+        nodes = self._ask(Status(files=self._theirs), StatusReport).nodes
         add_local(self._ledger, nodes)
-        return [node | {"cache": node["cache"] | {"local": node["local"]}} for node in nodes]
+        return nodes
 
     def history(self, table: HistoryTable) -> Rows:
         rows = self._ask(HistoryRows(table=table), Rows)

@@ -1,18 +1,18 @@
 """A server's answers, with what this machine holds laid over them."""
 
 import os
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from msgspec import structs
+from msgspec import structs, to_builtins
 
 from barca.commands.base import Command
-from barca.commands.history import Logs, RunDetail
-from barca.commands.reports.status import STATES
-from barca.commands.reports.wording import Document, check_choices
-from barca.commands.status import Status
+from barca.commands.history import RunDetail
+from barca.commands.logs import Logs
+from barca.commands.report import check_choices
+from barca.commands.reports.wording import Document
+from barca.commands.status import STATES, Status, StatusEntry
 from barca.errors import NotFound, UsageError
 from barca.runtime.project import bare_ledger
 from barca.settings.config import Settings
@@ -25,12 +25,12 @@ UNSENT = "not in ledger: computed on this machine, and sent by the next `get` or
 
 def team_status(settings: Settings, question: Status, ask: Callable[[Status], Document]) -> Document:
     """The filters apply here, since the states are not final until then."""
-    check_choices(question.states, "--state", STATES)
-    report = ask(structs.replace(question, states=[], problems=False))
+    check_choices(question.state, "--state", STATES)
+    report = question.parse_report(ask(structs.replace(question, state=[], problems=False)))
     with bare_ledger(settings) as ledger:
-        add_local(ledger, report["nodes"])
-    counts = Counter(node["cache"]["state"] for node in report["nodes"])
-    return question.filtered(report | {"summary": {state: counts[state] for state in STATES}})
+        add_local(ledger, report.nodes)
+    document: Document = to_builtins(question.summarise(report))
+    return document
 
 
 def pointing_here(settings: Settings, question: Command[Any], error: NotFound) -> NotFound:
@@ -45,20 +45,20 @@ def pointing_here(settings: Settings, question: Command[Any], error: NotFound) -
     return error
 
 
-def add_local(ledger: Ledger, nodes: list[Document]) -> None:
+def add_local(ledger: Ledger, nodes: list[StatusEntry]) -> None:
     """A result made here with other code than the server's leaves the server's state as it is."""
     unsent = outbox.unsent_by_node(ledger)
     for node in nodes:
-        cache, mine = node["cache"], unsent.get(node["id"], [])
-        node["local"] = "artifact" in cache and os.path.isfile(f"{ledger.root}/{cache['artifact']}")
-        if node["partitioned"]:
-            missing = set(node.get("partitions", {}).get("missing_keys", ()))
+        cache, mine = node.cache, unsent.get(node.id, [])
+        node.local = bool(cache.artifact) and os.path.isfile(f"{ledger.root}/{cache.artifact}")
+        if node.partitioned:
+            missing = set(node.partitions.missing_keys if node.partitions else ())
             is_unsent = any(record.key in missing for record in mine)
         else:
             is_unsent = any(
-                record.run_hash == cache.get("run_hash") and record.artifact.path != cache.get("artifact")
+                record.run_hash == cache.run_hash and record.artifact.path != cache.artifact
                 for record in mine
             )
         if is_unsent:
-            cache |= {"state": "unsynced", "reason": "not_in_ledger", "detail": UNSENT}
-            node["local"] = not node["partitioned"]
+            cache.mark_unsynced("not_in_ledger", UNSENT)
+            node.local = not node.partitioned

@@ -6,7 +6,7 @@ is enough to make it so. Its last result stands in, and the user is told.
 
 from typing import NamedTuple
 
-from barca.commands.reports.commands import command_to_debug, command_to_make
+from barca.commands.explain import command_to_compute, command_to_debug
 from barca.errors import UsageError, join_truncated
 from barca.planner.cache_reader import Need
 from barca.planner.node_state import NodeState, Step, step_id
@@ -59,7 +59,7 @@ def _keys_unknown(project: Project, plan: Plan, state: NodeState) -> UsageError:
         return _keys_unknown(project, plan, source)
     return UsageError(
         f"the keys of '{state.node.name}' are not known until '{source.node.name}' is up to date",
-        f"Run `{command_to_make(project, source.node)}`.",
+        f"Run `{command_to_compute(project, source.node)}`.",
     )
 
 
@@ -139,5 +139,5 @@ def _record(project: Project, source: NodeState, row: int) -> Record:
 def _not_cached(project: Project, source: NodeState, row: int, why: str) -> UsageError:
     return UsageError(
         f"the input {step_id(source.node.id, source.keys.label(row))} {why}, and `debug` runs no other step",
-        f"Run `{command_to_make(project, source.node)}` first.",
+        f"Run `{command_to_compute(project, source.node)}` first.",
     )

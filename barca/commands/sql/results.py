@@ -5,9 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from barca.commands.reports.commands import command_to_make
-from barca.commands.reports.status import status_report
-from barca.commands.reports.wording import Document
+from barca.commands.explain import command_to_compute
+from barca.commands.status import CacheState, StatusEntry, status_entries
 from barca.errors import UsageError
 from barca.planner.node_state import NodeState
 from barca.planner.records import Artifact
@@ -37,7 +36,7 @@ class Results(Protocol):
 
     def with_results(self) -> list[str]: ...
 
-    def status(self) -> list[Document]: ...
+    def status(self) -> list[StatusEntry]: ...
 
     def history(self, table: HistoryTable) -> Rows: ...
 
@@ -59,10 +58,9 @@ class LedgerResults:
     def with_results(self) -> list[str]:
         return sorted(name for name, (node, _) in self.names.items() if self.project.cache.has_result(node))
 
-    def status(self) -> list[Document]:
+    def status(self) -> list[StatusEntry]:
         project = self.project
-        nodes: list[Document] = status_report(project, project.plan(Request(command="status")), 0)["nodes"]
-        return nodes
+        return status_entries(project, project.plan(Request(command="status")))
 
     def history(self, table: HistoryTable) -> Rows:
         return history_rows(self.project.cache.ledger, table)
@@ -71,7 +69,7 @@ class LedgerResults:
         project = self.project
         node = project.graph.find(self.names[name][0] if name in self.names else name)
         plan = project.plan(Request(command="status", targets=[node.id]))
-        state, fix = plan.states[node.id], f"Run `{command_to_make(project, node)}`."
+        state, fix = plan.states[node.id], f"Run `{command_to_compute(project, node)}`."
         if not state.has_keys:
             source = next(iter(project.graph.wirings[node.id].key_sources.values()))
             raise UsageError(
@@ -81,14 +79,14 @@ class LedgerResults:
         if not parts:
             why = "has no result yet" if len(state.keys) else "has no keys, so its columns are not known"
             raise UsageError(f"'{name}' {why}", fix)
-        entry = next(each for each in status_report(project, plan, 0)["nodes"] if each["id"] == node.id)
+        entry = next(each for each in status_entries(project, plan) if each.id == node.id)
         copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
         return Shown(
             node.id,
             list(parts) if node.dimensions else None,
             list(parts.values()),
             [(copy or RemoteCopy()).pack for copy in copies],
-            _staleness(name, entry["cache"], len(state.keys) - len(parts)),
+            _staleness(name, entry.cache, len(state.keys) - len(parts)),
             fix,
         )
 
@@ -110,11 +108,11 @@ class LedgerResults:
         return found
 
 
-def _staleness(name: str, cache: Document, missing: int) -> str | None:
-    if cache["state"] not in ("stale", "partial", "unknown", "never_run") and not missing:
+def _staleness(name: str, cache: CacheState, missing: int) -> str | None:
+    if cache.state not in ("stale", "partial", "unknown", "never_run") and not missing:
         return None
     lacking = f"; {missing:,} of its keys {'have' if missing > 1 else 'has'} no rows yet" if missing else ""
     return (
-        f"'{name}' {'may be' if cache['state'] == 'unknown' else 'is'} stale ({cache['detail']}), so "
+        f"'{name}' {'may be' if cache.state == 'unknown' else 'is'} stale ({cache.detail}), so "
         f"this is its last result{lacking}"
     )

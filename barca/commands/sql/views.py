@@ -21,17 +21,17 @@ TABLES = ("materializations", "nodes", "runs")
 _RUNS = """* REPLACE (from_json(files, '["VARCHAR"]') AS files),
     CASE WHEN failed_node IS NOT NULL THEN {node: failed_node, error: error} END AS failure"""
 _TEXT = "VARCHAR"
-_NODE_COLUMNS: dict[tuple[str, str], dict[str, str]] = {
-    ("", ""): dict.fromkeys(("id", "name", "kind"), _TEXT)
-    | {"partitioned": "BOOLEAN", "inputs": "VARCHAR[]", "env": "VARCHAR[]"},
-    ("cache", ""): dict.fromkeys(("state", "reason", "detail", "run_hash", "artifact"), _TEXT)
-    | {"local": "BOOLEAN"},
-    ("partitions", "partitions_"): dict.fromkeys(("total", "cached", "missing"), "BIGINT"),
-    ("last_materialization", "last_"): {"status": _TEXT, "created_at": _TEXT, "elapsed_seconds": "DOUBLE"}
-    | dict.fromkeys(("run_hash", "artifact", "format"), _TEXT)
-    | {"size_bytes": "BIGINT", "content_hash": _TEXT, "error": _TEXT},
-}
-"""By the part of a `status` entry and the prefix of its columns: each key's type."""
+_NODE_COLUMNS = [
+    ("", "", dict.fromkeys(("id", "name", "kind"), _TEXT)),
+    ("", "", {"partitioned": "BOOLEAN", "inputs": "VARCHAR[]", "env": "VARCHAR[]"}),
+    ("cache", "", dict.fromkeys(("state", "reason", "detail", "run_hash", "artifact"), _TEXT)),
+    ("", "", {"local": "BOOLEAN"}),
+    ("partitions", "partitions_", dict.fromkeys(("total", "cached", "missing"), "BIGINT")),
+    ("last_materialization", "last_", {"status": _TEXT, "created_at": _TEXT, "elapsed_seconds": "DOUBLE"}),
+    ("last_materialization", "last_", dict.fromkeys(("run_hash", "artifact", "format"), _TEXT)),
+    ("last_materialization", "last_", {"size_bytes": "BIGINT", "content_hash": _TEXT, "error": _TEXT}),
+]
+"""The columns of `barca.nodes`: a part of `StatusEntry`, its columns' prefix, and its fields' SQL types."""
 
 
 class Views:
@@ -48,10 +48,11 @@ class Views:
             )
             return relation.project(_RUNS) if name == "runs" else relation
         nodes, types, cells = self._results.status(), {}, []
-        for (part, prefix), keys in _NODE_COLUMNS.items():
-            for key, kind in keys.items():
-                types[prefix + key] = kind
-                cells.append([((node.get(part) or {}) if part else node).get(key) for node in nodes])
+        for part, prefix, fields in _NODE_COLUMNS:
+            parts = [getattr(node, part) if part else node for node in nodes]
+            for field, sql_type in fields.items():
+                types[prefix + field] = sql_type
+                cells.append([each and getattr(each, field) for each in parts])
         return self._session.rows(types, cells)
 
     def view(self, name: str) -> duckdb.DuckDBPyRelation:

@@ -3,16 +3,20 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
-from msgspec import structs
+from msgspec import structs, to_builtins
 
 from barca.commands.base import Command, ProjectCommand
-from barca.commands.graph import Lineage, ListGroups
-from barca.commands.history import History, Logs, RunDetail, Stats
-from barca.commands.reports.listing import bounded
+from barca.commands.graph import Lineage
+from barca.commands.history import History, RunDetail
+from barca.commands.list_nodes import ListGroups, ListNodes
+from barca.commands.logs import Logs
+from barca.commands.plan import ColdPlan
+from barca.commands.report import paginate
 from barca.commands.reports.wording import Document
 from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunCommand
-from barca.commands.status import ColdPlan, ListNodes, Status
+from barca.commands.stats import Stats
+from barca.commands.status import Status
 from barca.commands.team import HistoryRows, ResultOf, Viewable
 from barca.errors import NotFound, UsageError, join_truncated
 from barca.server.queued_history import ask_with_queue
@@ -61,10 +65,10 @@ async def nodes(
         files=service.deployed(listed(files)),
         targets=listed(targets),
         sample=sample,
-        states=listed(state),
+        state=listed(state),
         problems=problems,
     )
-    return Json(bounded(await ask_with_queue(service, question), "nodes", limit))
+    return Json(to_builtins(paginate(question.parse_report(await service.ask(question)), "nodes", limit)))
 
 
 @router.get("/history")
@@ -79,9 +83,9 @@ async def history(
 ) -> Json:
     """`barca history`."""
     question = History(
-        statuses=listed(status),
+        status=listed(status),
         target=target,
-        triggers=listed(triggered_by),
+        triggered_by=listed(triggered_by),
         since=since,
         limit=None if everything else limit,
     )

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 from msgspec import json, structs
 
-from barca.commands.history import LISTED_STEPS, History, Logs, RunDetail
+from barca.commands.history import LISTED_STEPS, History, RunDetail
+from barca.commands.logs import Logs
 from barca.commands.maintenance import CheckRun, Fetch
 from barca.commands.reports.wording import Document
 from barca.commands.run import RunRequest
@@ -53,7 +54,7 @@ async def runs(service: Served, status: str = "", limit: Limit = 100, everything
     live = {run["run_id"]: run for run in queued_runs(service) if not wanted or run["status"] in wanted}
     past: Document = {"runs": [], "total": 0}
     if recorded or not wanted:
-        past = await ask_with_queue(service, History(statuses=recorded, limit=most))
+        past = await ask_with_queue(service, History(status=recorded, limit=most))
     known = {run["run_id"] for run in past["runs"]}
     new = [run for run_id, run in reversed(live.items()) if run_id not in known]
     shown, total = [*new, *past["runs"]][:most], past["total"] + len(new)

@@ -5,12 +5,12 @@ import re
 from barca.errors import UsageError
 from barca.planner.records import Artifact
 from barca.settings.config import Settings
+from barca.settings.durations import parse_duration
 from barca.store.remote import connections
 from barca.store.remote.downloads import object_url
 from barca.store.remote.uploads import send
 from barca.text.redaction import redact
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 7 * 86400
 _DISPOSITION = {
     "s3": "ResponseContentDisposition",
@@ -52,8 +52,8 @@ def link_to_object(settings: Settings, url: str, expires: str | None) -> str:
 
 
 def _seconds(expires: str | None) -> int:
-    found = re.fullmatch(r"(\d{1,9})([smhd]?)", "1h" if expires is None else expires)
-    if not found or not 0 < (seconds := int(found[1]) * _UNITS[found[2]]) <= _LONGEST:
+    seconds = parse_duration("1h" if expires is None else expires, default_unit="s")
+    if not seconds or seconds > _LONGEST:
         raise UsageError(
             f"invalid --expires {expires!r}",
             "Give seconds, or a time such as 30m, 12h or 7d. The most is 7d.",

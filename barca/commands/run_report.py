@@ -1,0 +1,567 @@
+"""The report of `barca get` and `barca run`, and of their `--dry-run`: one entry per node."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+
+from msgspec import UNSET, UnsetType
+
+from barca.commands import explain
+from barca.commands.explain import CheckInfo, PartitionSelection, PlanWarning
+from barca.commands.report import JsonObject
+from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
+from barca.planner.declarations.options import needs_text
+from barca.planner.graph import Graph
+from barca.planner.node_state import NodeState, StaleReason, step_id
+from barca.planner.node_status import NodeStatus, node_statuses
+from barca.planner.nodes import Expression
+from barca.planner.plan import Plan
+from barca.planner.planning import is_listed
+from barca.planner.progress import LISTED_KEYS
+from barca.planner.records import BREAKPOINT, SINK_ERROR, Artifact, Record
+from barca.planner.variables import shown
+from barca.runtime.events import Observer
+from barca.runtime.project import Project
+from barca.runtime.size_limit import CacheUsage
+from barca.store import artifacts
+from barca.store.ledger.runs import Run
+from barca.text.formats import count, zulu
+
+if TYPE_CHECKING:
+    from barca.runtime.sinks import Sinks
+
+_LISTED_REMOVALS = 20
+
+
+class StepPartitions(JsonObject):
+    total: int
+    cached: int
+    will_run: int
+    will_run_keys: list[str]  # only the first few
+    changed: dict[str, list[str]] = {}
+
+
+class Batching(JsonObject):
+    grouping: str
+    keys: int
+    calls: int | None  # None if only the user's code can tell, since a dry run imports none
+
+
+class SinkRemoval(JsonObject):
+    """The partition keys that a sink loses, or would lose with `--prune`."""
+
+    path: str
+    removed: int
+    refused: int
+    names: list[str]
+
+
+class StepEntry(JsonObject):
+    id: str
+    kind: str
+    check: CheckInfo | None = None
+    checks: list[str] | None = None
+    reason: str | None = None
+    detail: str | None = None
+    changed: list[str] = []
+    partitions: StepPartitions | None = None
+    run_hash: str | None = None
+    artifact: str | None = None
+    env: dict[str, str | None] = {}
+    warning: str | None = None
+    # Only in a dry run:
+    action: str | None = None
+    weight: int = 1
+    batch: Batching | None = None
+    # Only in a real run:
+    status: str | None = None
+    elapsed_seconds: float | None = None
+    attempts: int | None = None
+    bytes_changed: bool = False
+    # In both:
+    sinks: list[SinkRemoval] = []
+
+
+class PendingUploads(JsonObject):
+    pending: int
+    error: str | None
+    nodes: list[str]
+
+
+class StepCounts(JsonObject):
+    will_run: int
+    cached: int
+    unknown: int
+
+
+class TargetSummary(JsonObject):
+    summary: StepCounts
+
+
+class DryRunReport(JsonObject, kw_only=True):
+    dry_run: bool
+    command: str
+    capacity: int | None
+    target: str | UnsetType | None = UNSET  # absent if there are several
+    targets: dict[str, TargetSummary] = {}
+    steps: list[StepEntry]
+    summary: StepCounts
+    warnings: list[PlanWarning]
+    partition_selection: PartitionSelection | None = None
+    uploads: PendingUploads | None = None
+
+
+class TargetOutcome(JsonObject):
+    status: str
+    final_output: Any
+    failed_node: str | None = None
+    error: str | None = None
+
+
+class RunReport(JsonObject, kw_only=True):
+    """With one target, its outcome is in `final_output`, `failed_node` and `error`, not in `targets`."""
+
+    status: str
+    run_id: str
+    elapsed_seconds: float
+    steps_executed: int
+    phases: int
+    steps: list[StepEntry]
+    final_output: Any = UNSET
+    failed_node: str | None = None
+    error: str | None = None
+    targets: dict[str, TargetOutcome] = {}
+    warnings: list[PlanWarning]
+    partition_selection: PartitionSelection | None = None
+    uploads: PendingUploads | None = None
+    results: Any = None  # only for the Python API: see `barca.commands.results`
+    cache: CacheUsage | None = None
+
+    def outputs(self) -> dict[str, Any]:
+        """Return each target's `final_output` by its name, or under "" if there is only one."""
+        return {name: each.final_output for name, each in self.targets.items()} or {"": self.final_output}
+
+
+class ArtifactRef(TypedDict):
+    """What `final_output` has under `_barca_artifact` in place of a value. Like values, it is a dict."""
+
+    path: str
+    format: str
+    size_bytes: int
+    url: NotRequired[str]
+    url_expires_at: NotRequired[str]
+
+
+def dry_run_report(project: Project, plan: Plan, sinks: "Sinks | None") -> DryRunReport:
+    scope, statuses = plan.scope, node_statuses(plan)
+
+    def counts(nodes: list[str]) -> StepCounts:
+        planned = [statuses[node] for node in nodes if node in statuses]
+        return StepCounts(
+            will_run=sum(status.will_run for status in planned if not status.unknown),
+            cached=sum(status.total - status.will_run for status in planned),
+            unknown=sum(status.will_run for status in planned if status.unknown),
+        )
+
+    report = DryRunReport(
+        dry_run=True,
+        command=scope.request.command,
+        capacity=None if project.settings.follows_cluster else project.settings.capacity,
+        steps=[_predicted_step(project, plan, node, statuses.get(node)) for node in scope.order],
+        summary=counts(scope.order),
+        warnings=explain.plan_warnings(plan),
+        partition_selection=explain.partition_selection(plan),
+        uploads=_pending_uploads(project),
+    )
+    if len(scope.targets) > 1:
+        for name, node in scope.targets.items():
+            report.targets[name] = TargetSummary(counts(project.graph.cone([node.id])))
+    else:
+        report.target = next(iter(scope.targets), None)
+    if sinks:
+        sinks.preview(plan)
+        _add_removals(report.steps, sinks)
+    return report
+
+
+def run_report(
+    project: Project, plan: Plan, run: Run, sinks: "Sinks | None", as_values: bool, observer: Observer
+) -> RunReport:
+    scope, failed = plan.scope, list(plan.progress.failed.values())
+    report = RunReport(
+        status=run.status,
+        run_id=run.run_id,
+        elapsed_seconds=(run.finished or run.started) - run.started,
+        steps_executed=run.steps_executed,
+        phases=max(explain.phases(plan).values(), default=0) + 1,
+        steps=[finished_step(plan, node, run) for node in scope.order],
+        warnings=explain.plan_warnings(plan),
+        partition_selection=explain.partition_selection(plan),
+        uploads=_pending_uploads(project),
+    )
+    for step in report.steps:
+        if step.warning:
+            observer.note(f"warning: {step.warning}")
+    _note_other_failures(failed, observer)
+
+    def outcome(node: str | None, failures: list[Record]) -> TargetOutcome:
+        output = _final_output(project, plan, plan.states[node], as_values, observer) if node else None
+        for first in failures:
+            return TargetOutcome("failed", output, step_id(first.node, first.key), explain.error_of(first))
+        return TargetOutcome("success", output)
+
+    if len(scope.targets) > 1:
+        for name, node in scope.targets.items():
+            upstream = set(project.graph.cone([node.id]))
+            report.targets[name] = outcome(node.id, [record for record in failed if record.node in upstream])
+    else:
+        only = outcome(scope.outputs[-1] if scope.outputs else None, failed)
+        report.final_output, report.failed_node, report.error = (
+            only.final_output,
+            only.failed_node,
+            only.error,
+        )
+    if sinks:
+        _add_removals(report.steps, sinks)
+    return report
+
+
+def _pending_uploads(project: Project) -> PendingUploads | None:
+    if not project.settings.remote:
+        return None
+    from barca.store.remote.uploads import Backlog
+
+    backlog = Backlog(project.settings, project.cache.ledger)
+    steps = sorted({upload.step for upload in backlog.uploads.values()})[:LISTED_KEYS]
+    return PendingUploads(len(backlog.uploads), backlog.account.error, steps) if steps else None
+
+
+# The entry of each node
+
+
+def _predicted_step(project: Project, plan: Plan, node_id: str, status: NodeStatus | None) -> StepEntry:
+    if status is None:
+        entry = _unselected_step(plan, node_id)
+        entry.action = "skipped"
+        return entry
+    state = plan.states[node_id]
+    node, entry = state.node, _step(plan, state, status.reasons, status.will_run)
+    entry.action, entry.weight = status.action, node.weight
+    if status.unknown:
+        entry.reason, entry.detail = status.unknown, explain.describe_status(plan, node.id, status)
+        entry.partitions = None
+    elif state.failures:
+        entry.detail = f"it failed on this result: {explain.error_of(state.failures[min(state.failures)])}"
+    elif status.action == "cached" and state.sensors:
+        entry.detail = entry.detail or explain.sensor_assumption(plan, node.id)
+    if node.batch is not None and status.will_run and not status.unknown:
+        from barca.runtime.dispatch.batching import group
+
+        batch = plan.scope.batch.get(node.id) or node.batch
+        rows = sorted(state.steps if state.opened else state.rows)
+        entry.batch = Batching(
+            grouping=str(batch) if isinstance(batch, int | str) else "groups",
+            keys=status.will_run,
+            calls=None if isinstance(batch, Expression) else len(group(state, rows, batch, project.ask)),
+        )
+    return entry
+
+
+def finished_step(plan: Plan, node_id: str, run: Run) -> StepEntry:
+    """Describe what became of a node in a run that has ended."""
+    state, tally = plan.states.get(node_id), plan.progress.tallies.get(node_id)
+    if state is None or (tally is None and not state.ended):
+        entry = _unselected_step(plan, node_id) if state is None else _unreached_step(plan, state, run)
+        entry.status = "skipped"
+        return entry
+    if tally is None:
+        entry = _step(plan, state, {}, 0)
+        entry.status = "cached"
+        return entry
+    uncached = min(len(state.rows), tally.successes + max(tally.failures, len(state.steps)))
+    entry = _step(plan, state, plan.progress.reasons.get(node_id, {}), uncached)
+    entry.status = "failed" if tally.failures else "ran" if tally.successes >= len(state.rows) else "partial"
+    entry.elapsed_seconds, entry.attempts = tally.elapsed, tally.attempts
+    if tally.bytes_changed:
+        entry.bytes_changed = True
+        entry.warning = (
+            f"'{state.node.name}' returned a different result for the same code and inputs; if that is "
+            "expected, add deterministic=False"
+        )
+    if state.failures and not state.node.blocking:  # a check that failed without failing the run
+        message = _check_failure(plan.scope.graph, state.failures[min(state.failures)])
+        more = f" (and on {count(len(state.failures) - 1, 'more key')})" if len(state.failures) > 1 else ""
+        entry.warning = message.partition("\n")[0] + more
+    return entry
+
+
+def _step(plan: Plan, state: NodeState, reasons: dict[int, StaleReason], uncached: int) -> StepEntry:
+    """Fill in the fields that a dry run and a real run share. `uncached` counts the node's keys to run."""
+    node, graph = state.node, plan.scope.graph
+    entry = StepEntry(node.id, node.kind, explain.check_result(plan, state), graph.checks.get(node.id))
+    if why := next(iter(reasons.values()), None):
+        entry.reason, entry.detail = why.reason, explain.describe_reason(plan, node.id, why)
+        entry.changed = list(why.changed)
+    if state.keys.dimensions:
+        by_key = {state.keys.label(row): each for row, each in reasons.items() if row < len(state.keys)}
+        entry.partitions = StepPartitions(
+            total=len(state.rows),
+            cached=len(state.rows) - uncached,
+            will_run=uncached,
+            will_run_keys=list(by_key),
+            changed={key: list(each.changed) for key, each in by_key.items() if each.changed},
+        )
+    elif record := state.record:
+        entry.run_hash, entry.artifact = record.run_hash, None if uncached else record.artifact.path
+    elif state.opened:
+        entry.run_hash = state.steps[0].run_hash or None
+    if state.env:
+        entry.env = {name: shown(name, value) for name, value in state.env.items()}
+    if not uncached and node.id in plan.scope.pinned:
+        entry.detail = f"{node.freshness.title()}: its last result is served as it is"
+    if not uncached and node.id in plan.scope.not_cascaded:
+        refreshed = graph.nodes[plan.scope.not_cascaded[node.id]].name
+        entry.warning = (
+            f"'{node.name}' came from the cache and does not reflect the refresh of '{refreshed}'; "
+            "the next run without --no-cascade updates it"
+        )
+    return entry
+
+
+def _unselected_step(plan: Plan, node: str) -> StepEntry:
+    detail = "it depends on every key; run without --partition to update it"
+    return StepEntry(node, plan.scope.graph.nodes[node].kind, reason="partition_selection", detail=detail)
+
+
+def _unreached_step(plan: Plan, state: NodeState, run: Run) -> StepEntry:
+    node, scope = state.node, plan.scope
+    reason = "cancelled" if run.status == "cancelled" else "upstream_failed"
+    if scope.tick and reason == "upstream_failed" and (missing := _missing_pinned_input(plan, node.id)):
+        detail = f"'{missing}' has yet to be computed, which this tick never does"
+        return StepEntry(node.id, node.kind, reason="blocked", detail=detail)
+    check, checks = explain.check_result(plan, state), scope.graph.checks.get(node.id)
+    return StepEntry(node.id, node.kind, check, checks, reason, reason.replace("_", " "))
+
+
+def _missing_pinned_input(plan: Plan, node: str) -> str:
+    """Name the pinned upstream node whose lack of a result blocked a tick, unless a failure did."""
+    scope = plan.scope
+    upstream = scope.graph.cone([node], filter(scope.is_whole_pin, scope.pinned))
+    if any(plan.progress.tallies[n].failures for n in upstream if plan.progress.has_run(n)):
+        return ""
+    pinned = (plan.states[n] for n in upstream if n in scope.pinned)
+    return next((state.node.name for state in pinned if not state.ended), "")
+
+
+def _add_removals(steps: list[StepEntry], sinks: "Sinks") -> None:
+    for step in steps:
+        step.sinks = [
+            SinkRemoval(path, len(removed), len(refused), (refused or removed)[:_LISTED_REMOVALS])
+            for path, removed, refused in sinks.removals(step.id)
+        ]
+
+
+# The targets' outputs
+
+
+def _final_output(project: Project, plan: Plan, state: NodeState, as_values: bool, observer: Observer) -> Any:
+    """Return a target's result or a reference to its artifact, or with many keys a summary of them.
+
+    A task's small results are always given as values, since nobody reads them from the cache.
+    """
+    if not state.opened:
+        return None
+    node, tally = state.node, plan.progress.tallies.get(state.node.id)
+    summarised = state.selected is None and len(state.keys) > LISTED_KEYS
+    if summarised:
+        found = {record.key: record.artifact for record in (tally.records if tally else ())}
+    else:
+        rows = [row for row in state.rows if row not in state.steps]
+        found = {state.keys.label(row): project.cache.record(state.index.ids[row]).artifact for row in rows}
+
+    def is_inlined(artifact: Artifact) -> bool:
+        small = artifact.format == "json" or (bool(node.dimensions) and artifact.format != "pickle")
+        return as_values or (node.kind == "task" and small)
+
+    loaded = _load_values(project, list(filter(is_inlined, found.values())), observer)
+    outputs = {key: loaded[a.path] if a.path in loaded else _reference(a) for key, a in found.items()}
+    if not node.dimensions:
+        return outputs.get("")
+    if not summarised:
+        return outputs
+    computed = tally.successes if tally else 0
+    summary = {
+        "keys": len(state.keys),
+        "computed": computed,
+        "cached": len(state.keys) - len(state.steps) - computed,
+        "truncated": computed > len(outputs),
+        "outputs": outputs,
+        "hint": (
+            f"with over {LISTED_KEYS} keys, only those that this run computed are listed; "
+            "name others with --partition"
+        ),
+    }
+    return {"_barca_partitions": summary}
+
+
+def _reference(artifact: Artifact) -> dict[str, ArtifactRef]:
+    return {
+        "_barca_artifact": {"path": artifact.path, "format": artifact.format, "size_bytes": artifact.size}
+    }
+
+
+def artifacts_in(output: Any) -> Iterator[tuple[str, ArtifactRef]]:
+    """Yield the partition key and the reference of each artifact in a `final_output` of `get`."""
+    output = output or {}
+    output = output.get("_barca_partitions", {}).get("outputs", output)
+    for key, each in [("", output)] if "_barca_artifact" in output else output.items():
+        yield key, each["_barca_artifact"]
+
+
+def _load_values(project: Project, wanted: list[Artifact], observer: Observer) -> dict[str, Any]:
+    """Load artifacts as JSON values, by path. Pickles are loaded in another process."""
+    if not wanted:
+        return {}
+    from barca.store import values
+
+    root, loaded = project.settings.root, {}
+    for artifact in wanted:
+        if not artifacts.intact(root, artifact, thorough=True):
+            raise InfraError(
+                f"{artifact.path} was changed or removed while the command ran", "Run the command again."
+            )
+        if artifact.format != "pickle":
+            value = values.load(f"{root}/{artifact.path}", artifact.format, "arrow")
+            loaded[artifact.path] = value if artifact.format == "json" else values.jsonable(value)
+    if pickles := [artifact.path for artifact in wanted if artifact.format == "pickle"]:
+        from barca.runtime.probe import Unanswered
+
+        try:
+            loaded.update(zip(pickles, project.ask("printable", pickles), strict=True))
+        except Unanswered as error:
+            observer.note(f"warning: cannot load {pickles[0]}, so its path is given instead: {error}")
+    return loaded
+
+
+def add_links(project: Project, plan: Plan, report: RunReport, seconds: int) -> None:
+    """Give each artifact in the report's outputs a signed URL that works for `seconds`."""
+    from barca.store.remote import connections
+    from barca.store.remote.links import link
+
+    named: dict[str, tuple[Artifact, str]] = {}
+    for node in plan.scope.outputs:
+        state, tally = plan.states[node], plan.progress.tallies.get(node)
+        listed = state.rows if state.opened and is_listed(state) else ()
+        records = [project.cache.record(state.index.ids[row]) for row in listed if row not in state.steps]
+        for record in (*records, *(tally.records if tally else ())):
+            named[record.artifact.path] = record.artifact, f"{state.node.name}_{record.key}".rstrip("_")
+
+    def sign(reference: ArtifactRef) -> None:
+        expiry = zulu(time.time() + seconds)
+        reference["url"] = link(project.settings, *named[reference["path"]], seconds)
+        reference["url_expires_at"] = expiry
+
+    references = [each for output in report.outputs().values() for _, each in artifacts_in(output)]
+    connections.each(sign, references, project.settings.access)
+
+
+# Notes and errors
+
+
+def notes_before(project: Project, plan: Plan, shared_capacity: int | None) -> list[str]:
+    """Return the warnings and notes to print before anything runs."""
+    settings = project.settings
+    scope, nodes, capacity = plan.scope, project.graph.nodes, settings.capacity
+    if shared_capacity:
+        capacity = min(capacity, shared_capacity)
+    notes = [f"warning: {warning.message}" for warning in explain.plan_warnings(plan)]
+    if not scope.targets:
+        notes += [f"warning: not loaded, so left out: {each.error.message}" for each in project.graph.faults]
+    if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
+        notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
+    for state in plan.states.values():
+        node = state.node
+        if state.steps and not settings.cluster and (named := [n for n in node.needs if n[0] != "memory"]):
+            notes.append(
+                f"note: '{node.name}' asks for {needs_text(tuple(named))}, which only a cluster "
+                "allocates. Here, steps that ask for the same take turns"
+            )
+        if node.weight > capacity and not settings.follows_cluster:
+            notes.append(
+                f"warning: '{node.name}' has weight={node.weight}, over the capacity of {capacity}, "
+                "so it runs alone"
+            )
+    if scope.skipped:
+        names = ", ".join(nodes[n].name for n in scope.order if n in scope.skipped)
+        notes.append(f"note: --partition leaves out what depends on every key: {names}")
+    for node_id, reasons in plan.reasons.items() if scope.request.executes else ():
+        if any(why.reason == "evicted" for why in reasons.values()):
+            notes.append(
+                f"{node_id}: its cached result was evicted to stay under the cache limit; computing it again"
+            )
+    for node_id, cause in explain.stale_manual_assets(project, plan).items():
+        name = nodes[node_id].name
+        notes.append(
+            f"note: {name} is Manual and stale ({cause}); `barca get {name} --refresh {name}` "
+            "computes it again"
+        )
+    return notes
+
+
+def _note_other_failures(failed: list[Record], observer: Observer) -> None:
+    """Print a line for each node that failed besides the first, whose failure is the run's error."""
+    by_node: dict[str, list[Record]] = {}
+    for record in failed:
+        by_node.setdefault(record.node, []).append(record)
+    for position, (first, *others) in enumerate(by_node.values()):
+        name, cause = step_id(first.node, first.key), explain.error_of(first).partition("\n")[0]
+        if position:
+            more = f" and {count(len(others), 'more key')}" if others else ""
+            observer.note(f"also failed: {name}{more}: {cause}")
+        elif others:
+            observer.note(f"{count(len(others) + 1, 'key')} of {first.node} failed")
+
+
+def run_error(project: Project, plan: Plan, run: Run) -> BarcaError | None:
+    """Return the error of a run that was cancelled or failed: its first failure, with a fix to suggest."""
+    if run.status == "cancelled":
+        return Cancelled()
+    if not (record := next(iter(plan.progress.failed.values()), None)):
+        return None
+    graph, failure, name = project.graph, record.outcome.failure, step_id(record.node, record.key)
+    assert failure
+    if failure.machine:
+        cause, _, fix = failure.error.partition("\n")
+        return InfraError(
+            f"step '{name}' {cause}",
+            fix or "Free some disk space, or make the folder writable, and run the command again.",
+        )
+    folder = artifacts.node_folder(project.settings.state_folder, record.node, graph.nodes)
+    error = StepFailed(name, failure.error, failure.traceback, folder)
+    error.raised = plan.progress.raised.get(failure, b"")
+    if graph.nodes[record.node].kind == "check":  # the fault is more often in the data than in the check
+        error.message = _check_failure(graph, record)
+        error.remediation = (
+            f"The result is kept: query it as `{graph.checked(record.node).name}` in `barca sql`. "
+            "Fix the data, the code or the check, and run the same command again."
+        )
+    elif failure.error.startswith(SINK_ERROR):
+        error.remediation = "Fix the sink and run the same command again: the step's result is cached."
+    elif failure.error == BREAKPOINT:
+        state = plan.states[record.node]
+        row = next((row for row, step in state.steps.items() if step.key == record.key), 0)
+        error.remediation = f"Run `{explain.command_to_debug(project, state, row)}` to stop there."
+    elif _missing_module_is_in_src(project.settings.root, failure.error):
+        error.remediation = "That module is in src/. Run `pip install -e .`, or set PYTHONPATH=src."
+    return error
+
+
+def _check_failure(graph: Graph, record: Record) -> str:
+    checked = graph.checked(record.node).name + (f"[{record.key}]" if record.key else "")
+    return f"check '{graph.nodes[record.node].name}' failed on '{checked}': {explain.error_of(record)}"
+
+
+def _missing_module_is_in_src(root: str, error: str) -> bool:
+    name = error.partition("ModuleNotFoundError: No module named ")[2].strip("'")
+    return name.isidentifier() and any(os.path.exists(f"{root}/src/{name}{end}") for end in ("/", ".py"))
