@@ -78,7 +78,7 @@ def asset(function: F, /) -> F: ...
 @overload
 def asset(**options: Unpack[AssetOptions]) -> Callable[[F], F]: ...
 def asset(function: object = None, /, **options: Unpack[AssetOptions]) -> object:
-    """A result that is cached until its code, its inputs or something it read changes."""
+    """Declare a result that is cached until its code, its inputs or something that it read changes."""
     return _mark("asset", function, options)
 
 
@@ -87,7 +87,7 @@ def task(function: F, /) -> F: ...
 @overload
 def task(**options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
 def task(function: object = None, /, **options: Unpack[TaskOptions]) -> object:
-    """An action that runs every time `barca run` needs it."""
+    """Declare an action that runs every time `barca run` needs it."""
     return _mark("task", function, options)
 
 
@@ -96,20 +96,20 @@ def sensor(function: F, /) -> F: ...
 @overload
 def sensor(**options: Unpack[SensorOptions]) -> Callable[[F], F]: ...
 def sensor(function: object = None, /, **options: Unpack[SensorOptions]) -> object:
-    """A look at the outside world, taken on every run. Its readers rerun when its value changes."""
+    """Declare a function that observes external state on every run. A new value reruns downstream steps."""
     return _mark("sensor", function, options)
 
 
 def check(
     node: Callable[..., object] | markers.asset_ref, /, **options: Unpack[CheckOptions]
 ) -> Callable[[F], F]:
-    """A test of each result of `node`. If it raises or returns False, that result goes no further."""
+    """Declare a test of each result of `node`. If it raises or returns False, downstream does not run."""
     _mark("check", None, options)
     return _unchanged
 
 
 def unsafe(function: F, /) -> F:
-    """Tells a reader that the function is not pure. Barca treats it like any other."""
+    """Document that the function is not pure. Barca treats it like any other."""
     return function
 
 
@@ -132,7 +132,7 @@ def sink(
 
 
 def duckdb_connection() -> DuckDBPyConnection:
-    """The connection that DuckDB inputs arrive on, which is also the one behind `duckdb.sql`."""
+    """Return the connection that DuckDB inputs use, which is also the one behind `duckdb.sql`."""
     import duckdb
 
     return duckdb.default_connection()

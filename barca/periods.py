@@ -15,6 +15,7 @@ MAX_KEYS = 5_000_000
 def period_keys(
     period: str, start: str | date, end: str | date | None, tz: str, now: datetime | None = None
 ) -> list[str]:
+    """Return the partition keys from `start` to `end` or, with no `end`, to the last complete period."""
     zone = ZoneInfo(tz)
     first = _moment(start, zone, time.min)
     last = (now or datetime.now(UTC)).astimezone(zone) if end is None else _moment(end, zone, time.max)

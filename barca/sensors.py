@@ -1,4 +1,4 @@
-"""Ready-made looks at the outside world, to call inside a `@sensor`."""
+"""Helpers that observe external state, to call inside a `@sensor`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the planner needs to know of the world. `barca.store.cache` answers from the ledger and the disk."""
+"""The planner's interface to the ledger and the artifacts. `barca.store.cache` implements it."""
 
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +11,7 @@ from barca.planner.records import Artifact, NodeHistory, Reads, Record
 
 
 class Listing(NamedTuple):
-    """The result of a node that gives another its keys. A dict also has a value and a version per key."""
+    """The result of a node that provides partition keys. A dict also has a value and a version per key."""
 
     keys: list[Any]
     values: list[Any] | None = None
@@ -34,10 +34,10 @@ class CacheReader(Protocol):
     def history(self, node: str) -> NodeHistory: ...
 
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
-        """The run hash and id of each recent success of this key, newest first."""
+        """Return the run hash and id of each recent success of this key, newest first."""
 
     def failures(self, node: str, key: str) -> list[tuple[str, int]]:
-        """The same for a check's recent failures."""
+        """Return the run hash and id of each recent failure of a check for this key, newest first."""
 
     def record(self, record_id: int) -> Record: ...
 
@@ -46,32 +46,35 @@ class CacheReader(Protocol):
     def definition(self, definition_hash: str) -> dict[str, str]: ...
 
     def partition_index(self, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
-        """The stored sheet in the order of `keys`, if it has this shared_hash and no record is newer."""
+        """Return the stored index in the order of `keys`, if it has this hash and no record is newer."""
 
-    def intact(self, artifact: Artifact) -> bool: ...
+    def intact(self, artifact: Artifact) -> bool:
+        """Return whether the artifact is on this disk and undamaged."""
 
     def stored(self, artifact: Artifact) -> bool:
-        """Whether the remote store has confirmed it."""
+        """Return whether the remote store has confirmed that it holds the artifact."""
 
     def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
-        """The paths of those that can be had from the remote store. A run fetches them now."""
+        """Return the paths of the absent artifacts that the remote store has. A run downloads them now."""
 
     def suspect(self, path: str) -> bool:
-        """A worker could not read it. True if the next plan can still look for it in the remote store."""
+        """Note that a worker could not read this artifact. Return whether the remote store may still have
+        it.
+        """
 
     def evicted(self, record_id: int) -> bool:
-        """Whether the size limit deleted its artifact."""
+        """Return whether the size limit deleted the record's artifact."""
 
     def partly_evicted(self, node: str) -> bool:
-        """Whether the size limit may have deleted the current result of some of its keys."""
+        """Return whether the size limit may have deleted the current result of some of the node's keys."""
 
     def listing(self, artifact: Artifact, owner: str) -> Listing | None:
-        """None when the artifact is missing or damaged."""
+        """Load the keys that an artifact provides. Return None if it is missing or damaged."""
 
     def evaluate_keys(self, node: Node, expression: Expression) -> list[Any]: ...
 
     def promote(self, record: Record) -> None:
-        """Make this its key's first candidate: after a revert, the current result is not the newest."""
+        """Make the record its key's first candidate. After a revert, the current result is not the newest."""
 
     def add(self, record: Record, parts: dict[str, str]) -> None:
-        """Give the record its id and hold it, with its definition, for the next commit."""
+        """Assign the record its id, and queue it with its definition for the next commit."""

@@ -1,4 +1,10 @@
-"""Comparing a record's evidence with the files, variables and packages of now."""
+"""Compare a record's observed dependencies with the current files, environment variables and packages.
+
+A file that a sensor *covers* is not compared, since the sensor's value reports its changes, and only the
+keys whose version changed have to rerun. By default a sensor covers the databases and tables that it read,
+and only for steps partitioned by its `{key: version}` dict. With `covers=` it covers the paths named there,
+for every downstream step.
+"""
 
 import os
 from bisect import bisect_left
@@ -13,12 +19,14 @@ from barca.planner.records import Reads
 MAX_CHANGES = 20
 """After this many changes in one chain of reads, the rest are not looked at."""
 CLUSTER_NODE = "a node of the cluster"
-"""In place of a machine's name in `ORIGIN`."""
+"""The machine name in `ORIGIN` for reads that were made on a cluster."""
 _DATA = (*observed.CONTENTS, observed.NAMES, observed.SIZE, observed.TIME, observed.OUTPUT)
 """A sensor never covers code or a `.env` file."""
 
 
 class Cover(NamedTuple):
+    """The files that a node's upstream sensors cover, by name and by pattern."""
+
     names: frozenset[str] = frozenset()
     patterns: tuple[str, ...] = ()
 
@@ -34,7 +42,7 @@ NOTHING = Cover()
 
 
 def covered_by_default(read: Iterable[tuple[str, str, str]]) -> set[str]:
-    """The databases, their journals, and the table files and datasets among what a sensor read."""
+    """Return the databases, their journals, and the table files and datasets that a sensor read."""
     names = {name for kind, name, _ in read if kind in (*observed.CONTENTS, observed.NAMES)}
     return {
         name
@@ -47,7 +55,7 @@ def covered_by_default(read: Iterable[tuple[str, str, str]]) -> set[str]:
 
 
 class ChangeDetector:
-    """Tells which recorded reads no longer hold. Each distinct item is checked once, until `forget`."""
+    """Finds the observed dependencies that have changed. Each is checked once, until `forget` is called."""
 
     def __init__(
         self, fingerprints: Fingerprints, load: Callable[[str], Reads], files: written_files.WrittenFiles
@@ -61,16 +69,17 @@ class ChangeDetector:
         return list(self._now)
 
     def forget(self) -> None:
-        """A step has run, and may have written files."""
+        """Drop the cached fingerprints. Call this after a step has run, since it may have written files."""
         self._now.clear()
         self._changed.clear()
 
     def changed(self, ids: Iterable[str], cover: Cover = NOTHING) -> frozenset[Item]:
+        """Return the changed dependencies of the reads `ids` and of their parents."""
         checked = self._changed.setdefault(cover, {"": frozenset()})
         return frozenset().union(*[self._changed_in(each, checked, cover) for each in ids])
 
     def rewritten(self, ids: Iterable[str]) -> bool:
-        """Whether any file is not exactly as the step left it, even if its write may stand."""
+        """Return whether any output file differs from how the step left it, even if its write is intact."""
         return any(self._take(observed.OUTPUT, name) != output.left for name, output in self._outputs(ids))
 
     def has_outputs(self, ids: Iterable[str]) -> bool:
@@ -105,11 +114,11 @@ class ChangeDetector:
                     break
                 is_covered = cover is not NOTHING and cover.has(kind, name)
                 if kind == observed.OUTPUT:
-                    fresh = [] if self._stands(name, then, is_covered, reads) else [(kind, name)]
+                    fresh = [] if self._is_write_intact(name, then, is_covered, reads) else [(kind, name)]
                 elif is_covered or kind == ORIGIN[0]:
                     continue
                 elif origin and name[:1] == "/" and then != UNKNOWN:
-                    fresh = [] if self._holds_from(origin, kind, name, then) else [(kind, name)]
+                    fresh = [] if self._is_same_here(origin, kind, name, then) else [(kind, name)]
                 else:
                     fresh = self._differences(kind, name, then)
                 changed = changed.union(fresh) if fresh else changed
@@ -121,16 +130,16 @@ class ChangeDetector:
             self._now[kind, name] = self.fingerprints.take(kind, name)
         return self._now[kind, name]
 
-    def _stands(self, name: str, then: str, is_covered: bool, reads: Reads) -> bool:
+    def _is_write_intact(self, name: str, then: str, is_covered: bool, reads: Reads) -> bool:
         output, now = written_files.Output.parse(then), self._take(observed.OUTPUT, name)
         if now == output.left and self._are_journals_as_left(name, reads):
             return True
-        return written_files.stands(
+        return written_files.is_write_intact(
             self._files, name, output, self.fingerprints.signature(name), now, is_covered
         )
 
     def _are_journals_as_left(self, name: str, reads: Reads) -> bool:
-        """A write may have been only in a journal, and then the database's own file says nothing of it."""
+        """Check a database's journals, since a write may not have reached the main file yet."""
         for journal in (name + suffix for suffix in paths.JOURNALS):
             position = bisect_left(reads.items, (observed.OUTPUT, journal))
             for kind, found, then in reads.items[position : position + 1]:
@@ -140,15 +149,15 @@ class ChangeDetector:
         return True
 
     def _other_origin(self, reads: Reads) -> list[str]:
-        """The machine, root and home directory of reads that were made elsewhere."""
+        """Return the machine, root and home directory of reads that were made elsewhere, or else []."""
         origin = next((then for kind, _, then in reads.items if kind == ORIGIN[0]), "")
         return origin.split("\n") if origin.count("\n") == 2 and origin != self._take(*ORIGIN) else []
 
-    def _holds_from(self, origin: list[str], kind: str, name: str, then: str) -> bool:
-        """Whether a path outside the project, which was read elsewhere, is the same here or is not here.
+    def _is_same_here(self, origin: list[str], kind: str, name: str, then: str) -> bool:
+        """Return whether a path outside the project that was read elsewhere is unchanged or absent here.
 
-        The step may have reached it from its project or its home directory, so it is also looked for
-        beside those of this machine.
+        The step may have derived the path from its project or its home directory, so the path is also
+        looked up relative to those of this machine.
         """
         (machine, root, home), here = origin, self.fingerprints
         names = {name, os.path.normpath(os.path.join(here.root, os.path.relpath(name, root)))}

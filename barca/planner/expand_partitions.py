@@ -1,4 +1,4 @@
-"""Opening a table: its keys, which rows of its inputs each key reads, and which rows need a decision."""
+"""Expand a node into rows: find its partition keys, the upstream rows that each reads, and the stale rows."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,24 +17,24 @@ from barca.planner.staleness import changed_reads
 
 
 class PartitionExpander:
-    """A source of keys whose artifact is found to be gone is added to the run's `lost`."""
+    """Opens the nodes of one plan. If the artifact of a source of keys is gone, it is marked as lost."""
 
     def __init__(
         self, scope: Scope, cache: CacheReader, states: dict[str, NodeState], progress: Progress
     ) -> None:
         self._scope, self._cache, self._states, self._lost = scope, cache, states, progress.lost
-        # A task that an earlier plan or attempt ran stands for this run, though its inputs may be new.
-        self._excepted = {*scope.pinned, *scope.not_cascaded, *filter(progress.has_run, scope.following)}
+        # A task that an earlier plan or attempt ran is not run again, even if its inputs are new.
+        self._without_index = {*scope.pinned, *scope.not_cascaded, *filter(progress.has_run, scope.following)}
         self._listings: dict[str, Listing] = {}
         self._matched: set[tuple[str, str]] = set()
         self.lost_a_source = False
 
     def find_keys(self, state: NodeState) -> bool:
-        """Give the table its keys, if they can be known yet."""
+        """Set the node's partition keys if they can be known yet, and return whether it has them."""
         if not state.has_keys:
             node, scope = state.node, self._scope
             sources = {name: self._states[n] for name, n in scope.graph.wirings[node.id].key_sources.items()}
-            if not all(map(self._gives_keys, sources.values())):
+            if not all(map(self._has_provided_keys, sources.values())):
                 return False
             state.keys = self._keys_of(node, sources)
             if node.id in scope.narrowed:
@@ -42,32 +42,31 @@ class PartitionExpander:
         return True
 
     def open(self, state: NodeState) -> Iterable[int]:
-        """Give a table that has keys its links and its sheet. Returns the rows that the sheet leaves open."""
+        """Link a node whose keys are known and load its partition index. Return the rows to look up."""
         cache, node = self._cache, state.node
         if not self._scope.is_whole_pin(node.id):
             self.link(state)
         shared_hash = (
             state.shared_hash() if node.dimensions and state.results and self.keeps_index(state) else None
         )
-        sheet = cache.partition_index(node.id, shared_hash, state.keys) if shared_hash else None
-        state.index = sheet or PartitionIndex(len(state.keys))
-        if sheet is None or node.id in self._scope.forced:
+        index = cache.partition_index(node.id, shared_hash, state.keys) if shared_hash else None
+        state.index = index or PartitionIndex(len(state.keys))
+        if index is None or node.id in self._scope.forced:
             return state.rows
-        stale = sheet.stale(
+        stale = index.stale(
             state.input_hashes(), lambda ids: not changed_reads(cache, state, ids.split()), self._lost
         )
         for link in state.links:
-            if (
-                link.barrier is not link.source and link.barrier.steps
-            ):  # these stand only if their checks pass
+            if link.barrier is not link.source and link.barrier.steps:  # waiting for checks
                 stale = sorted({*stale, *filter(link.step, state.rows)})
         return stale if state.selected is None else sorted(set(stale).intersection(state.selected))
 
     def keeps_index(self, state: NodeState) -> bool:
-        return bool(state.node.dimensions) and state.reusable and state.node.id not in self._excepted
+        """Return whether the node's partition index is read and saved in this plan."""
+        return bool(state.node.dimensions) and state.reusable and state.node.id not in self._without_index
 
     def unmatched(self) -> list[tuple[str, str]]:
-        """The `--partition` values that are no key, as far as the keys are known."""
+        """Return the `--partition` values that match no key, among the dimensions whose keys are known."""
         return [
             (name, piece)
             for name, piece in unmatched(self._scope.request.selection, self._matched)
@@ -75,7 +74,7 @@ class PartitionExpander:
         ]
 
     def check_selection(self) -> None:
-        """Refuse a `--partition` value that is no key, unless a sensor may yet make it one."""
+        """Reject a `--partition` value that matches no key, unless a sensor may still add that key."""
         for name, text in self.unmatched():
             states = self._with_dimension(name)
             if not any(
@@ -83,14 +82,14 @@ class PartitionExpander:
             ):
                 keys = [text_of(key) for key in states[0].keys.axes[name]]
                 raise UsageError(
-                    f"--partition {name}={text} names a key that does not exist",
+                    f"unknown partition key in --partition {name}={text}",
                     f"The keys are: {join_truncated(keys)}.",
                 )
 
     def _with_dimension(self, name: str) -> list[NodeState]:
         return [state for state in self._states.values() if name in state.node.dimensions]
 
-    def _gives_keys(self, source: NodeState) -> bool:
+    def _has_provided_keys(self, source: NodeState) -> bool:
         node = source.node
         if node.dimensions:
             return source.has_keys
@@ -128,6 +127,7 @@ class PartitionExpander:
         return Keys(axes, f"{node.place}: {node.name}")
 
     def link(self, state: NodeState) -> None:
+        """Create the node's links to its upstream nodes."""
         keys = state.keys
         for edge in state.edges:
             source = self._states[edge.upstream]
@@ -141,7 +141,7 @@ class PartitionExpander:
                 axis = Keys({edge.dimension: keys.axes[edge.dimension]})
                 positions = keys.positions_in(axis) if len(keys.dimensions) > 1 else None
                 state.links.append(Link(edge, source, positions, listing))
-            elif edge.parameter or not edge.dimension:  # a list that only gives keys is no input
+            elif edge.parameter or not edge.dimension:  # a list that only provides keys is not an input
                 state.links.append(Link(edge, source))
         for link in state.links:
             link.barrier = state.waits_at(link.source)
@@ -152,7 +152,7 @@ def _positions(state: NodeState, source: NodeState) -> list[int] | None:
         return state.keys.positions_in(source.keys)
     except KeyError as missing:
         raise UsageError(
-            f"{state.node.place}: {state.node.name} has the key {missing.args[0]}, which its "
-            f"input {source.node.name} lacks",
+            f"{state.node.place}: {state.node.name} has the partition key {missing.args[0]}, which its "
+            f"upstream {source.node.name} does not have",
             f"Take the keys from it with partitions_from({source.node.function}).",
         ) from None

@@ -25,11 +25,11 @@ _linked: dict[str, tuple[list[Declarations], dict[str, Node], dict[str, list[Edg
 
 
 class NoNodes(UsageError):
-    """The files declare nothing."""
+    """The files declare no nodes."""
 
 
 class Fault(Struct):
-    """What a tolerant graph left out, and why. A file that cannot be read names no nodes."""
+    """A file or nodes that a tolerant graph left out, and why. `nodes` is empty for an unreadable file."""
 
     file: str
     error: UsageError
@@ -37,9 +37,11 @@ class Fault(Struct):
 
 
 class Graph:
-    """`nodes` has each upstream, then its checks, before its readers. `own` are in the files asked for.
+    """The nodes declared in some files, or in the whole project, and all that is upstream of them.
 
-    A `tolerant` one, as a server needs, leaves out a broken file or node and all that depends on it.
+    In `nodes`, each node comes before its checks, and those before its downstream nodes. `own` lists the
+    nodes in the requested files. A `tolerant` graph, as a server needs, leaves out a broken file or node
+    and everything downstream of it, instead of raising.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class Graph:
         read: dict[str, int | UsageError] | None = None,
         tolerant: bool = False,
     ) -> None:
-        """`read` is given each file's count of nodes, or its error, which is then not raised."""
+        """If `read` is given, it receives each file's node count or error, and no such error is raised."""
         self.modules = Modules(settings.root, settings.cwd, settings.environ, settings.ignored_packages)
         self.files: dict[str, Declarations] = {}
         self.nodes: dict[str, Node] = {}
@@ -96,7 +98,7 @@ class Graph:
         self.own = [node_id for node_id in own if node_id in self.nodes]
 
     def find(self, name: str) -> Node:
-        """The node that a user means by an id, a name or a function name."""
+        """Return the node that a user means by an id, a name or a function name."""
         found = self._matching(name, lambda node: node.id in self.nodes)
         if len(found) > 1:
             raise UsageError(
@@ -116,7 +118,10 @@ class Graph:
         return self.nodes[found[0].id]
 
     def cone(self, targets: Iterable[str], stops: Iterable[str] = ()) -> list[str]:
-        """The targets, all above them and their checks, in dependency order, not looking above `stops`."""
+        """Return the targets, their upstream nodes and all their checks, in dependency order.
+
+        The walk does not continue upstream of `stops`.
+        """
         reached, waiting, stops = set(), list(targets), set(stops)
         while waiting:
             node_id = waiting.pop()
@@ -131,10 +136,11 @@ class Graph:
         return list(dict.fromkeys(edge.upstream for edge in self.edges[node_id]))
 
     def checked(self, check_id: str) -> Node:
+        """Return the node that a check checks."""
         return self.nodes[self.edges[check_id][0].upstream]
 
     def _link_all(self, own: list[str]) -> None:
-        """Kept until a file is read again, if it depended on nothing but the files that were found."""
+        """Link the nodes. The result is cached until a file changes, unless it needed other files."""
         found, before = list(self.files.values()), _linked.get(self.modules.root)
         if before and before[0] == found and not self.faults:
             self.nodes, self.edges, self.wirings = before[1].copy(), before[2].copy(), before[3].copy()
@@ -145,6 +151,7 @@ class Graph:
             _linked[self.modules.root] = found, self.nodes.copy(), self.edges.copy(), self.wirings.copy()
 
     def _leave_out(self, file: str, error: UsageError, node_ids: Iterable[str]) -> None:
+        """Raise the error or, in a tolerant graph, note it and exclude these nodes."""
         if not self._tolerant:
             raise error
         fault = next((each for each in self.faults if each.error.message == error.message), None)
@@ -171,7 +178,7 @@ class Graph:
         }
 
     def _load_checks(self, settings: Settings) -> None:
-        """A check guards its node from anywhere in the project, whichever files were asked for."""
+        """Load the checks of the whole project, since they apply whichever files were requested."""
         for path in find_files(settings, ()):
             if (
                 path not in self.files
@@ -213,7 +220,7 @@ class Graph:
                 self._leave_out(declared.file, error, [declared.id])
 
     def _leave_out_unguarded(self, root: str) -> None:
-        """A node whose blocking check is not loaded must not run without it."""
+        """Exclude each node whose blocking check could not be loaded, so that it does not run unchecked."""
         loaded = {(node.file, node.function) for node in self.nodes.values()}
         for fault in self.faults[:]:
             path = os.path.normpath(os.path.join(root, fault.file))
@@ -225,6 +232,7 @@ class Graph:
                     self._leave_out(fault.file, fault.error, guarded)
 
     def _pipeline_source(self, path: str, named: bool) -> Source | None:
+        """Parse a file if it may declare nodes, or else return None."""
         data = self.modules.read(path)
         if named or _IMPORTS_BARCA.search(data):
             return self.modules.source(path)
@@ -232,12 +240,12 @@ class Graph:
             raise UsageError(f"{path} is saved as UTF-16, which Python cannot import", "Save it as UTF-8.")
         refs = {tuple(name.decode().split(".")) for name in _MAY_DECORATE.findall(data)}
         try:  # the decorator may be Barca's, imported from a module of the project, or another library's
-            meanings = [self._names.meaning(self._module_source(path), ref) for ref in refs]
+            resolutions = [self._names.resolve(self._module_source(path), ref) for ref in refs]
         except UsageError:
             if b"barca" in data:  # its import line may be what is broken
                 raise
             return None
-        return self.modules.source(path) if any(map(self._names.barca_name, meanings)) else None
+        return self.modules.source(path) if any(map(self._names.barca_name, resolutions)) else None
 
     def _module_source(self, path: str) -> Source:
         source = self.modules.source(path)
@@ -264,12 +272,12 @@ class Graph:
             raise file_read.faults[ref.function]
         return file_read.nodes[ref.function]
 
-    def _resolve(self, reader: Node, upstream: Upstream) -> Node:
+    def _resolve(self, downstream: Node, upstream: Upstream) -> Node:
         if isinstance(upstream, NodeRef):
             return self._declared(upstream)
         file, _, function = upstream.name.rpartition(":")
         self._looked_for_a_file |= file.endswith(".py")
-        for folder in (self.modules.root, os.path.dirname(reader.path)):
+        for folder in (self.modules.root, os.path.dirname(downstream.path)):
             if file.endswith(".py") and os.path.isfile(path := os.path.normpath(os.path.join(folder, file))):
                 self._load(self.modules.source(path))
                 found = [node for node in self._by_name.get(function, ()) if node.path == path]
@@ -284,7 +292,7 @@ class Graph:
                 else "is not an asset, task or sensor"
             )
             raise UsageError(
-                f"{reader.place}: {reader.name} reads asset_ref({upstream.name!r}), which {what}",
+                f"{downstream.place}: {downstream.name} reads asset_ref({upstream.name!r}), which {what}",
                 f'Write it as asset_ref("path/from/root.py:function"). {_LIST_HINT}',
             )
         return found[0]
@@ -304,7 +312,7 @@ class Graph:
             self._leave_out(self._by_id[next(reversed(path))].file, error, reversed(path))
 
     def _descend(self, path: dict[str, Iterator[Edge]]) -> None:
-        """Depth first without recursion, since a chain may be thousands of nodes long."""
+        """Add nodes depth first. It does not recurse, since a chain may be thousands of nodes long."""
         while path:
             node_id = next(reversed(path))
             edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
@@ -316,7 +324,7 @@ class Graph:
             elif edge.upstream in path:
                 cycle = [*list(path)[list(path).index(edge.upstream) :], edge.upstream]
                 raise UsageError(
-                    f"{self._by_id[node_id].place}: these read each other in a circle: {' -> '.join(cycle)}",
+                    f"{self._by_id[node_id].place}: dependency cycle: {' -> '.join(cycle)}",
                     "Remove one of those inputs.",
                 )
             else:

@@ -1,9 +1,12 @@
 """Every digest that decides a cache hit. Changing one empties users' caches, so tests pin them.
 
-A *token* is what a step depends on of one input. Its first 32 characters go into the consumer's
-run hash, and its last 32 are the consumer's evidence. An ordinary result's token is its run hash
-followed by its result id; that of a value compared by meaning is the value's digest alone. A record
-keeps its token whether or not its node has `cutoff=True` now, so adding or removing that changes none.
+A step's *definition* is a dict of named parts: its code, each helper and package, and its wiring. The
+names let `changed_parts` tell the user what changed.
+
+A *token* is what a step depends on of one input. Its first 32 characters go into the downstream step's
+run hash, and its last 32 are compared with those in that step's records. An ordinary result's token is its
+run hash followed by its result id. For a sensor or a cutoff asset it is the digest of the value alone. A
+record keeps its token whether or not its node has `cutoff=True` now, so toggling that changes no token.
 """
 
 import os
@@ -13,7 +16,7 @@ from hashlib import sha256
 
 WIDTH = 32
 ALIAS = "alias of "
-"""Starts a part of a definition that gives a file the name under which it is hashed, wherever it is."""
+"""The prefix of a definition's part that gives a file a name for hashing, independent of its path."""
 _IN_A_FILE = re.compile(r"(helper |module-level code in )(.+\.py)(:\w+|)")
 TRACKING = "Barca's version"
 ORDER, IMPORTS, DOCSTRINGS = "statement order", "imports", "docstrings"
@@ -32,7 +35,7 @@ def bytes_digest(data: bytes) -> str:
 
 
 def file_digest(path: str) -> str:
-    """The same as `bytes_digest` of the file's content. `hashlib.file_digest` takes 30 µs to get going."""
+    """Return `bytes_digest` of a file's content. This saves the 30 µs set-up of `hashlib.file_digest`."""
     content, descriptor = sha256(), os.open(path, os.O_RDONLY)
     try:
         while block := os.read(descriptor, 1 << 16):
@@ -53,7 +56,7 @@ def file_aliases(parts: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_files_renamed(parts: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
-    """The parts, less the aliases, with each file that is in `names` called by its name there."""
+    """Return the parts without the aliases, and with each file in `names` given its name from there."""
     renamed = {}
     for label, value in parts.items():
         if found := _IN_A_FILE.fullmatch(label):
@@ -72,7 +75,7 @@ def result_id(run: str, tokens: Iterable[str], reads: Iterable[str], content: st
 
 
 def collected_token(keys: str, tokens: list[str]) -> str:
-    """The token of every key of a node at once."""
+    """Return the token of a `collect()` input, which covers every key of a node."""
     hashes, results = [token[:WIDTH] for token in tokens], [token[-WIDTH:] for token in tokens]
     return digest("collect/1", keys, *hashes) + digest("collect/1", keys, *results)
 
@@ -86,7 +89,10 @@ def same_result(token: str, other: str) -> bool:
 
 
 def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A helper or a package that the step merely starts or stops using is named only if nothing else is."""
+    """Describe for the user which parts of a definition have changed.
+
+    A helper or a package that the step merely starts or stops using is named only if nothing else changed.
+    """
     rerouted = file_aliases(then) != file_aliases(now) and definition_hash(then) != definition_hash(now)
     then, now = with_files_renamed(then, moved_files(then, now)), with_files_renamed(now, {})
     parts = sorted(
@@ -115,7 +121,7 @@ def changed_parts(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def moved_files(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
-    """Between two definitions, the new path of each file by its old one."""
+    """Map the old path of each file that moved between two definitions to its new path."""
     old, new = file_aliases(then), file_aliases(now)
     appeared = {alias: file for file, alias in new.items() if file not in old}
     return {file: appeared[alias] for file, alias in old.items() if file not in new and alias in appeared}

@@ -21,13 +21,13 @@ _KEY_TYPES = {str, int, float, bool, date, datetime}
 
 
 def text_of(value: object) -> str:
-    """A lone surrogate, which `os.listdir` gives for a name that is not UTF-8, is spelled as its escape."""
+    """Format a key. A lone surrogate, as in a file name that is not UTF-8, is written as its escape."""
     text = value.isoformat() if isinstance(value, datetime) else str(value)
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def checked_keys(keys: Any, owner: str) -> list[Any]:
-    """One dimension's keys as a list, or an error that starts with `owner`."""
+    """Validate one dimension's keys and return them as a list. Error messages start with `owner`."""
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise UsageError(
             f"{owner} is a {type(keys).__name__}, not a list of keys", "Give a list, even of one key."
@@ -44,9 +44,9 @@ def checked_keys(keys: Any, owner: str) -> list[Any]:
     if isinstance(keys, set | frozenset):
         values.sort(key=text_of if len(types) > 1 else None)
     if types != {str} or not all(map(str.isascii, values)):
-        _refuse_repeats(list(map(text_of, values)), values, owner)
+        _reject_duplicates(list(map(text_of, values)), values, owner)
     if not isinstance(keys, Mapping):
-        _refuse_repeats(values, values, owner)  # 1 and 1.0 print apart, yet are one key of a dict
+        _reject_duplicates(values, values, owner)  # 1 and 1.0 print differently, but are equal
     return values
 
 
@@ -58,14 +58,14 @@ def check_count(size: int, owner: str) -> None:
         )
 
 
-def _refuse_repeats(identities: list[Any], values: list[Any], owner: str) -> None:
+def _reject_duplicates(identities: list[Any], values: list[Any], owner: str) -> None:
     if len(set(identities)) < len(identities):
         counts = Counter(identities)
         repeated = [
             repr(value) for identity, value in zip(identities, values, strict=True) if counts[identity] > 1
         ]
         raise UsageError(
-            f"{owner} has keys that are the same or print alike: {join_truncated(repeated)}",
+            f"{owner} has duplicate partition keys, or keys that print alike: {join_truncated(repeated)}",
             "Keep one of each.",
         )
 
@@ -84,7 +84,7 @@ class Keys:
         if list(axes) != list(self.dimensions):
             self.values = list(map(itemgetter(*map(list(axes).index, self.dimensions)), self.values))
         if any("," in value for axis in axes.values() for value in axis if isinstance(value, str)):
-            _refuse_repeats([self.label(i) for i in range(len(self))], self.values, owner)
+            _reject_duplicates([self.label(i) for i in range(len(self))], self.values, owner)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -94,7 +94,7 @@ class Keys:
         return digest("keys/1", repr(self.axes))
 
     def parts(self, index: int) -> tuple[Any, ...]:
-        """The key's value in each dimension."""
+        """Return a key's value in each dimension."""
         value = self.values[index]
         return (value,) if len(self.dimensions) == 1 else value
 
@@ -109,16 +109,16 @@ class Keys:
         )
 
     def positions_in(self, other: "Keys") -> list[int] | None:
-        """For each key, where its part stands in `other`, which has some of these dimensions.
+        """Return the position of each key in `other`, which has a subset of these dimensions.
 
-        None when every key stands in the same place. A KeyError spells a key that `other` lacks.
+        Return None if all positions are the same. Raise a KeyError for a key that `other` does not have.
         """
         if other is self or (other.dimensions == self.dimensions and other.digest == self.digest):
             return None
         values = self.values
         if other.dimensions != self.dimensions:
             values = list(map(itemgetter(*map(self.dimensions.index, other.dimensions)), values))
-        # By their spelling, since 1, 1.0 and True are equal and yet different keys.
+        # Compare by repr, since 1, 1.0 and True are equal and yet different keys.
         where = dict(zip(map(repr, other.values), count()))
         return list(map(where.__getitem__, map(repr, values)))
 

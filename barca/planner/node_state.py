@@ -1,4 +1,4 @@
-"""A plan's view of each node: a row per key, and a `Step` for each row that is not settled yet."""
+"""A plan's state for each node: one row per partition key, and a `Step` for each unsettled row."""
 
 import time
 from enum import Enum
@@ -17,19 +17,23 @@ from barca.planner.wiring import Wiring
 
 
 class State(Enum):
-    """PENDING -> DUE -> RUNNING -> COMPUTED -> settled, or PENDING -> settled on a cache hit."""
+    """The states of a step: PENDING -> DUE -> RUNNING -> COMPUTED -> SETTLED, or straight to SETTLED on a
+    hit.
+    """
 
     PENDING = "may be cached, depending on inputs that do not exist yet"
     DUE = "sure to run"
     RUNNING = "handed to a worker"
     COMPUTED = "its value can be read, but its artifact or an input's is still being written"
-    SINKING = "has a record, which its sinks have yet to hold"
+    SINKING = "has a record, which is still being written to its sinks"
     SETTLED = "has a record"
     FAILED = "failed"
     BLOCKED = "cannot run in this plan, because of an input"
 
 
 class Step:
+    """One node for one partition key, from when the plan considers it until it is settled."""
+
     __slots__ = (
         "attempts",
         "by_value",
@@ -43,11 +47,11 @@ class Step:
         "unsettled",
     )
 
-    def __init__(self, state: "NodeState", index: int) -> None:
-        self.node_state, self.row = state, index
+    def __init__(self, state: "NodeState", row: int) -> None:
+        self.node_state, self.row = state, row
         self.state = State.PENDING
         self.run_hash = ""
-        self.by_value = state.node.by_value  # its token cannot be told from its run hash
+        self.by_value = state.node.by_value  # its token cannot be derived from its run hash
         self.unsettled = 0  # inputs without a record
         self.unavailable = 0  # inputs without a value
         self.dependents: list[Step] = []
@@ -63,13 +67,16 @@ class Step:
         return step_id(self.node_state.node.id, self.key)
 
     def tokens(self) -> list[str]:
-        """An unsettled input stands by its run hash, or by "" when its value is what counts."""
+        """Return one token per input (see `hashing`).
+
+        An unsettled input is represented by its run hash, or by "" if the step depends on its value.
+        """
         tokens = []
         for link in self.node_state.links:
             token = link.token(self.row)
             if token is None:
-                above = link.step(self.row)
-                token = above.run_hash if above and not above.by_value else ""
+                upstream = link.step(self.row)
+                token = upstream.run_hash if upstream and not upstream.by_value else ""
             tokens.append(token)
         return tokens
 
@@ -78,13 +85,13 @@ class Step:
         self.run_hash = hashing.run_hash(state.definition, repr(state.keys.values[self.row]), tokens)
 
     def stop(self, state: State) -> None:
-        """It has failed or is blocked, which blocks all that waits for it."""
+        """Mark the step as failed or blocked, and block everything that waits for it."""
         self.state, waiting = state, list(self.dependents)
         while waiting:
-            below = waiting.pop()
-            if below.state not in (State.BLOCKED, State.FAILED):
-                below.state = State.BLOCKED
-                waiting += below.dependents
+            downstream = waiting.pop()
+            if downstream.state not in (State.BLOCKED, State.FAILED):
+                downstream.state = State.BLOCKED
+                waiting += downstream.dependents
 
     def new_record(self, tokens: tuple[str, ...], result: str, outcome: Outcome) -> Record:
         node, definition = self.node_state.node.id, self.node_state.definition
@@ -98,13 +105,13 @@ def step_id(node: str, key: str) -> str:
 
 
 def split_step_id(step: str) -> tuple[str, str]:
-    """Into node and key. A file's path may have brackets too."""
+    """Split a step id into its node id and its `[key]`. A file's path may contain brackets too."""
     start = step.find("[", step.find(".py:") + 1)
     return (step[:start], step[start:]) if start > 0 and step.endswith("]") else (step, "")
 
 
 class Link:
-    """An edge between two opened tables: which row of `source` each key reads, and its token."""
+    """An edge between two opened nodes, which maps each row of the downstream node to a row of `source`."""
 
     __slots__ = ("edge", "listing", "barrier", "per_key", "positions", "source")
 
@@ -116,41 +123,43 @@ class Link:
         listing: Listing | None = None,
     ) -> None:
         self.edge, self.source, self.positions = edge, source, positions
-        self.barrier = source  # the table whose steps its reader waits for
+        self.barrier = source  # whose steps the downstream node waits for
         self.listing = listing  # of a `{key: version}` source
         self.per_key = listing is not None or edge.mode is Mode.SAME_KEY
 
-    def row(self, index: int) -> int:
-        return 0 if not self.per_key else index if self.positions is None else self.positions[index]
+    def row(self, row: int) -> int:
+        return 0 if not self.per_key else row if self.positions is None else self.positions[row]
 
-    def step(self, index: int) -> Step | None:
-        """The unsettled step that key `index` waits for."""
-        return self.barrier.steps.get(self.row(index)) if self.barrier.steps else None
+    def step(self, row: int) -> Step | None:
+        """Return the unsettled upstream step that the downstream `row` waits for, if any."""
+        return self.barrier.steps.get(self.row(row)) if self.barrier.steps else None
 
-    def token(self, index: int) -> str | None:
+    def token(self, row: int) -> str | None:
         if self.edge.mode is Mode.COLLECT:
             return self.source.collected_token
         if self.listing and self.listing.versions:
-            return hashing.version_token(self.listing.versions[self.row(index)])
-        token: str | None = self.source.index.tokens[self.row(index)]
+            return hashing.version_token(self.listing.versions[self.row(row)])
+        token: str | None = self.source.index.tokens[self.row(row)]
         return token
 
     def input_hashes(self) -> list[Any]:
-        """For a per-key link, what each key depends on."""
+        """Return the version or token of each upstream row. Only for a per-key link."""
         return (self.listing.versions or []) if self.listing else self.source.index.tokens
 
-    def rows_read(self, index: int) -> range:
-        """The rows of `source` whose artifacts key `index` loads."""
+    def rows_read(self, row: int) -> range:
+        """Return the rows of `source` whose artifacts the downstream `row` loads."""
         if not self.edge.loaded or self.listing:
             return range(0)
         return (
             range(len(self.source.keys))
             if self.edge.mode is Mode.COLLECT
-            else range(row := self.row(index), row + 1)
+            else range(row := self.row(row), row + 1)
         )
 
 
 class NodeState:
+    """Everything that a plan knows about one node: its keys, its results and its unsettled steps."""
+
     def __init__(self, wiring: Wiring, rank: int, env: dict[str, str | None]) -> None:
         self.node, self.edges, self.rank, self.env = wiring.node, wiring.edges, rank, env
         self.keys: Keys = UNPARTITIONED
@@ -159,18 +168,18 @@ class NodeState:
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
         self.opened = False
-        self.reusable = self.node.is_cached  # an earlier result may stand; a tick adds some tasks
+        self.reusable = self.node.is_cached  # also set for a schedule's conditional tasks
         self.record: Record | None = None  # of an unpartitioned node, once it is settled
         self.in_sinks: list[int] | None = None  # in a run, the record that all its sinks hold for each row
-        self.barrier = self  # or its gate, if it has blocking checks
+        self.barrier = self  # or its `CheckBarrier`, if it has blocking checks
         self.failures: dict[int, Record] = {}  # for a check: the rows on whose current result it failed
-        self.blockers = 0  # upstream tables that must open or finish before it can open
+        self.blockers = 0  # upstream nodes that must open or finish before it can open
         self.awaiting_open: list[NodeState] = []
         self.awaiting_end: list[NodeState] = []
-        self.results = 0  # how many the ledger should hold, if no other run adds any
-        self.sensors: frozenset[NodeState] = frozenset()  # above it
+        self.results = 0  # its number of results in the ledger, unless another run adds some
+        self.sensors: frozenset[NodeState] = frozenset()  # upstream of it
         self.sensed: set[str] = set()  # for a sensor: what it covers by default
-        self.cover: Cover | None = None  # what the sensors above it cover, once that is known
+        self.cover: Cover | None = None  # what its upstream sensors cover, once that is known
         self.may_hold_code = wiring.may_hold_code
         self.parts, self.definition = wiring.parts, wiring.definition
         if env:
@@ -192,12 +201,15 @@ class NodeState:
         return self.opened and not self.steps
 
     def waits_at(self, source: "NodeState") -> "NodeState":
-        """A check reads a result as soon as it is made, and any other step once it has passed."""
+        """Return the state that this node waits for in order to read `source`.
+
+        A check reads a result as soon as it is computed. Any other step waits until the checks have passed.
+        """
         return source if self.node.kind == "check" else source.barrier
 
     @property
     def failed_check(self) -> str:
-        """See `Gate`."""
+        """The id of a blocking check that has failed. Only a `CheckBarrier` has one."""
         return ""
 
     @cached_property
@@ -205,14 +217,14 @@ class NodeState:
         return hashing.collected_token(self.keys.digest, self.index.tokens)
 
     def shared_hash(self) -> str | None:
-        """What all its keys have in common, once that is settled."""
+        """Hash the definition and the inputs that all keys share. Return None while one is unsettled."""
         shared = [link.token(0) for link in self.links if not link.per_key]
         if None in shared:
             return None
         return hashing.digest("basis/2", self.definition, *filter(None, shared))
 
     def input_hashes(self) -> list[Any]:
-        """Each key's own inputs in one text, or None while one of them is unsettled."""
+        """Return each key's own inputs as one string, or None for a key with an unsettled input."""
         columns = [
             link.input_hashes()
             if link.positions is None
@@ -224,8 +236,8 @@ class NodeState:
             return columns[0]
         return list(map(_joined, zip(*columns, strict=True))) if columns else [""] * len(self.keys)
 
-    def input_hash(self, index: int) -> str | None:
-        return _joined([link.input_hashes()[link.row(index)] for link in self.links if link.per_key])
+    def input_hash(self, row: int) -> str | None:
+        return _joined([link.input_hashes()[link.row(row)] for link in self.links if link.per_key])
 
 
 def _joined(input_hashes: Any) -> str | None:
@@ -233,6 +245,15 @@ def _joined(input_hashes: Any) -> str | None:
 
 
 class CheckBarrier(NodeState):
+    """Holds back a node's results from downstream steps and sinks until its blocking checks have passed.
+
+    Nothing runs in a barrier: a row settles once that row of the node and of each check has settled.
+    Downstream steps take their values from the node, but wait for the barrier. A check is in no other
+    step's hash, so adding or editing one recomputes nothing else.
+
+    A dry run runs no check, so it assumes that each passes unless it has failed on that very result.
+    """
+
     def __init__(self, wiring: Wiring, checked: NodeState, previewing: bool) -> None:
         super().__init__(wiring, checked.rank, {})
         self.checked, self._previewing = checked, previewing
@@ -260,15 +281,15 @@ class CheckBarrier(NodeState):
         """Make the step wait for its row of the node and of each check, or block it."""
         row = step.row
         waits = [self.checked] if self._previewing else [self.checked, *self.checks]
-        for above in filter(None, (state.steps.get(row) for state in waits)):
-            if above.state in (State.FAILED, State.BLOCKED):
+        for upstream in filter(None, (state.steps.get(row) for state in waits)):
+            if upstream.state in (State.FAILED, State.BLOCKED):
                 step.state = State.BLOCKED
-            above.dependents.append(step)
+            upstream.dependents.append(step)
             step.unsettled += 1
         if self._previewing and any(row in check.failures for check in self.checks):
             step.state = State.BLOCKED
-        if made := self.checked.steps.get(row):
-            step.run_hash, step.by_value = made.run_hash, made.by_value
+        if checked_step := self.checked.steps.get(row):
+            step.run_hash, step.by_value = checked_step.run_hash, checked_step.by_value
 
     def _open_after(self, state: NodeState) -> None:
         state.awaiting_open.append(self)
@@ -276,6 +297,7 @@ class CheckBarrier(NodeState):
 
 
 def barrier_of(state: NodeState, graph: Graph, previewing: bool) -> CheckBarrier:
+    """Return the node's barrier, creating it for the first blocking check."""
     outlet = state.barrier
     return (
         outlet
@@ -285,5 +307,7 @@ def barrier_of(state: NodeState, graph: Graph, previewing: bool) -> CheckBarrier
 
 
 class StaleReason(NamedTuple):
+    """Why a step has to run: a reason code, and a description of each thing that changed."""
+
     reason: str
     changed: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""A plan that has not run, summed up per node. `--dry-run` and `status` both show these."""
+"""A summary per node of a plan that has not run, as shown by `--dry-run` and `status`."""
 
 from itertools import islice
 
@@ -17,52 +17,53 @@ CHECK_FAILED = "check_failed"
 class NodeStatus(Struct):
     action: str  # "cached", "run", "partial" or "unknown"
     total: int = 1
-    will_run: int = 0  # or, when unknown, may
+    will_run: int = 0  # for "unknown", the number that may run
     reasons: dict[int, StaleReason] = {}  # for the first of the rows that will run
     waits_for: str = ""  # the upstream node that has to run first
-    unknown: str = ""  # why nothing can be told until then
+    unknown: str = ""  # why the action is unknown until then
 
     @property
     def why(self) -> StaleReason:
+        """The reason for the first row that will run."""
         return next(iter(self.reasons.values()), StaleReason(self.unknown))
 
     @property
     def failed_check(self) -> str:
-        """The check above it that has failed, if any."""
+        """The id of the upstream check that has failed, if any."""
         return self.waits_for if self.unknown == CHECK_FAILED else ""
 
 
 def node_statuses(plan: Plan) -> dict[str, NodeStatus]:
-    found = _each(plan)
+    found = _statuses(plan)
     if plan.scope.not_cascaded:
-        # What --no-cascade leaves behind is pending in the plan, yet will overlook the new results.
-        after = _each(make_plan(plan.scope, plan.cache, Progress(as_if_refreshed=True)))
+        # With --no-cascade, downstream nodes are pending in the plan, but will ignore the new results.
+        after = _statuses(make_plan(plan.scope, plan.cache, Progress(as_if_refreshed=True)))
         found |= {n: after[n] for n in plan.scope.not_cascaded if n in found and not found[n].unknown}
     return found
 
 
-def _each(plan: Plan) -> dict[str, NodeStatus]:
+def _statuses(plan: Plan) -> dict[str, NodeStatus]:
     found: dict[str, NodeStatus] = {}
     for node_id, state in plan.states.items():
-        found[node_id] = _verdict(plan, state, found)
+        found[node_id] = _status_of(plan, state, found)
     return found
 
 
-def _verdict(plan: Plan, state: NodeState, above: dict[str, NodeStatus]) -> NodeStatus:
+def _status_of(plan: Plan, state: NodeState, upstream: dict[str, NodeStatus]) -> NodeStatus:
     node = state.node
     if state.ended and node.is_cached:
         return NodeStatus("cached", len(state.rows))
     unsettled = [
         edge
         for edge in state.edges
-        if edge.upstream in above and not state.waits_at(plan.states[edge.upstream]).ended
+        if edge.upstream in upstream and not state.waits_at(plan.states[edge.upstream]).ended
     ]
     has_keys = state.has_keys
     if not state.opened or any(step.state is State.BLOCKED for step in state.steps.values()):
         for edge in unsettled:
             if (
                 check := state.waits_at(plan.states[edge.upstream]).failed_check
-                or above[edge.upstream].failed_check
+                or upstream[edge.upstream].failed_check
             ):
                 return _unknown(state, check, CHECK_FAILED)
     if not node.is_cached and has_keys:
@@ -78,16 +79,17 @@ def _verdict(plan: Plan, state: NodeState, above: dict[str, NodeStatus]) -> Node
         by_value = (
             "sensor_output_unknown" if source.kind == "sensor" else "cutoff_pending" if source.cutoff else ""
         )
-        if reason := above[edge.upstream].unknown or (
+        if reason := upstream[edge.upstream].unknown or (
             "partitions_unknown" if edge.mode is Mode.SOURCE else by_value
         ):
-            first = above[edge.upstream]
+            first = upstream[edge.upstream]
             return _unknown(state, first.waits_for if first.unknown else edge.upstream, reason)
     rows = state.steps if state.opened else state.rows
     decided = plan.reasons.get(node.id, {})
     waits_for = unsettled[0].upstream if unsettled else ""
     reasons = {
-        row: decided.get(row) or _pending(plan, state, row, waits_for) for row in islice(rows, EXPLAINED_KEYS)
+        row: decided.get(row) or _pending_reason(plan, state, row, waits_for)
+        for row in islice(rows, EXPLAINED_KEYS)
     }
     action = "run" if len(rows) == len(state.rows) else "partial"
     return NodeStatus(action, len(state.rows), len(rows), reasons, waits_for)
@@ -98,7 +100,7 @@ def _unknown(state: NodeState, waits_for: str, reason: str) -> NodeStatus:
     return NodeStatus("unknown", total, len(state.steps) if state.opened else total, {}, waits_for, reason)
 
 
-def _pending(plan: Plan, state: NodeState, row: int, waits_for: str) -> StaleReason:
+def _pending_reason(plan: Plan, state: NodeState, row: int, waits_for: str) -> StaleReason:
     if state.node.id in plan.scope.forced:
         return StaleReason(plan.scope.forced[state.node.id][0])
     candidates = plan.cache.candidates(state.node.id, state.keys.label(row))

@@ -1,4 +1,4 @@
-"""A node as it is declared, before anything is known about the cache."""
+"""Nodes and edges as they are declared, before anything is known about the cache."""
 
 from enum import Enum
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from barca.planner.analysis.reach import Code
 
 
 class NodeRef(NamedTuple):
-    """A decorated function, as the value of its name."""
+    """A reference to a decorated function: the value of its name in a decorator's arguments."""
 
     path: str
     module: str
@@ -21,6 +21,8 @@ LAZY_READERS = ("duckdb", "lazy")
 
 
 class Wanted(NamedTuple):
+    """The form in which a parameter's annotation asks for its input."""
+
     form: str = ""  # "table", "list", "dict", "scalar", or "" for anything else
     reader: str | None = None  # of the table, or of the tables in the list or dict
 
@@ -49,7 +51,7 @@ class Sink(Struct, frozen=True):
     partition_by: tuple[str, ...] = ()
     rows_per_file: int | None = None
     envs: tuple[str, ...] = ()  # the environments that write it, if not all
-    prune: bool = False  # whether any number of its keys may go in one run
+    prune: bool = False  # whether one run may remove any number of its keys
 
     def is_written_in(self, env: str) -> bool:
         return not self.envs or env in self.envs
@@ -90,7 +92,7 @@ class Node(Struct, frozen=True, kw_only=True):
     deterministic: bool = True
     cutoff: bool = False
     isolated: bool = False  # whether each of its steps gets a process of its own
-    covers: list[str] | None = None  # the files whose changes a sensor's value stands for, if it names them
+    covers: list[str] | None = None  # the files whose changes a sensor reports, if it names them
     sinks: tuple[Sink, ...] = ()
     blocking: bool = True  # whether its failure fails the run, which only a check can turn off
 
@@ -107,7 +109,7 @@ class Node(Struct, frozen=True, kw_only=True):
 
     @property
     def by_value(self) -> bool:
-        """Whether its readers depend on the value it gave rather than on how it was computed."""
+        """Whether downstream steps depend on its value rather than on how it was computed."""
         return self.cutoff or self.kind == "sensor"
 
 

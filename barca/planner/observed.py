@@ -1,11 +1,11 @@
-"""Fingerprints of what a step read and wrote: files, folders, patterns, variables and packages.
+"""Fingerprints of a step's observed dependencies: files, folders, patterns, variables and packages.
 
-A worker takes each one, and the planner takes it again to see whether the result still holds (see
-`changes`). A path in the project is named relative to its root, and any other is absolute.
+A worker takes each fingerprint, and the planner takes it again to see whether the result is still valid
+(see `changes`). A path in the project is relative to its root, and any other is absolute.
 
-Content decides. A file's digest is reused while its size, inode and times stand, unless it changed so
-recently that a second change could hide behind the same timestamp. A large file outside the project is
-never read: its size and times decide.
+Files are compared by content. A file's digest is reused while its size, inode and times are unchanged,
+unless it changed so recently that a second change could have the same timestamp. A large file outside the
+project is never read: it is compared by size and times.
 """
 
 import os
@@ -27,7 +27,7 @@ TREE = "project"
 PATH, SIZE, TIME = "path", "size", "time"
 """Less than a file's content: that it exists, its size, and its size with its modification time."""
 OUTPUT = "output"
-"""A file that the step left. Its value is an `outputs.Output`."""
+"""A file that the step wrote. Its fingerprint is a `written_files.Output`."""
 VARIABLE, ENVIRONMENT, PACKAGE = "env", "environment", "package"
 CONTENTS = (FILE, GLOB)
 ON_DISK = (*CONTENTS, FOLDER, NAMES, TREE, PATH, SIZE, TIME, DOTENV, OUTPUT)
@@ -47,7 +47,7 @@ Item = tuple[str, str]
 State = dict[str, str]
 """By path, something cheap that differs after any change, even one that is undone."""
 Digests = dict[str, tuple[str, str]]
-"""By file name: its signature, and its digest while that signature stands."""
+"""By file name: its signature, and its digest while that signature is unchanged."""
 
 
 def signature(status: os.stat_result) -> str:
@@ -59,7 +59,7 @@ def reads_id(reads: Reads) -> str:
 
 
 def folder_state(name: str, entries: list[str] | None) -> State:
-    """The state of a folder with these entries. None stands for one that cannot be listed."""
+    """Return the state of a folder with these entries. Pass None for one that cannot be listed."""
     start = "" if name == "." else os.path.join(name, "")
     if entries is None:
         return {start: ""}
@@ -77,6 +77,7 @@ class Fingerprints:
         self.learned: Digests = {}  # of large files, for the ledger
 
     def take(self, kind: str, name: str) -> str:
+        """Return the current fingerprint of a dependency."""
         if kind in (VARIABLE, ENVIRONMENT, PACKAGE):
             if (kind, name) not in self._constant:
                 self._constant[kind, name] = self._of_environment(kind, name)
@@ -93,7 +94,7 @@ class Fingerprints:
         return self.root if (kind, name) == ROOT else self._of_path(kind, name)
 
     def retake(self, kind: str, name: str, then: str) -> str:
-        """The value with which a recorded item would hold now."""
+        """Return the fingerprint that would make a recorded dependency current, as `accept` needs."""
         now = self.take(kind, name)
         return str(Output.parse(then)._replace(left=now)) if kind == OUTPUT else now
 
@@ -105,23 +106,23 @@ class Fingerprints:
         return {name: self.take(kind, name) if kind in (PATH, SIZE) else self.signature(name)}
 
     def examine(self, items: list[Item]) -> list[tuple[str, State]]:
-        """Each item's fingerprint, and its state after that was taken."""
-        return [self._known_file(*item) or (self.take(*item), self.state(*item)) for item in items]
+        """Return each item's fingerprint, and its state after the fingerprint was taken."""
+        return [self._cached_file(*item) or (self.take(*item), self.state(*item)) for item in items]
 
-    def _known_file(self, kind: str, name: str) -> tuple[str, State] | None:
-        """One look is enough for a file whose digest has been taken already."""
+    def _cached_file(self, kind: str, name: str) -> tuple[str, State] | None:
+        """Examine a small file with one `stat` call, if its digest is cached and still valid."""
         known = self._digests.get(name) if kind == FILE else None
         if known and int(known[0].partition(":")[0]) < LARGE_FILE and self.signature(name) == known[0]:
             return known[1], {name: known[0]}
         return None
 
     def variables_in(self, names: list[str], is_program: bool) -> list[str]:
-        """The variables that these files name: as placeholders, or as a program would if `is_program`."""
+        """Return the variables that these files name as placeholders or, if `is_program`, in code."""
         found = (variables.named_in(self.path(name), is_program) for name in names)
         return sorted({variable for each in found for variable in each})
 
     def signature(self, name: str) -> str:
-        """Empty for anything but a regular file."""
+        """Return a file's size, inode and times, or "" for anything but a regular file."""
         status = self._status(name)
         return signature(status) if status and stat.S_ISREG(status.st_mode) else ""
 
@@ -155,13 +156,13 @@ class Fingerprints:
             if kind == DOTENV:
                 with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
                     return variables.dotenv_fingerprint(file.read(), self._environ)
-            if size >= LARGE_FILE and kind in (FILE, OUTPUT) and self._goes_unread(kind, name, size):
+            if size >= LARGE_FILE and kind in (FILE, OUTPUT) and self._is_too_large_to_hash(kind, name, size):
                 return f"{size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
             return str(size) if kind == SIZE else self._content(name, path, status)
         except OSError:
             return "unreadable"
 
-    def _goes_unread(self, kind: str, name: str, size: int) -> bool:
+    def _is_too_large_to_hash(self, kind: str, name: str, size: int) -> bool:
         if kind == OUTPUT and size >= _LARGE_DATABASE and paths.is_database(name):
             return True
         inside = os.path.join(os.path.realpath(self.root), "")
@@ -182,7 +183,9 @@ class Fingerprints:
             return None
 
     def _listing(self, name: str) -> list[str]:
-        """A folder's entries, with a slash after each folder. A missing folder is not an empty one."""
+        """List a folder's entries, with a slash after each folder. A missing folder differs from an empty
+        one.
+        """
         try:
             with os.scandir(self.path(name)) as entries:
                 kept = (each for each in entries if each.name not in paths.IGNORED_FOLDERS)

@@ -1,4 +1,4 @@
-"""Which places are watched, what a file's name says about it, and which files a pattern matches."""
+"""Which paths are tracked, what a file's name says about its type, and which files a pattern matches."""
 
 import os
 import re
@@ -21,11 +21,11 @@ _SYSTEM_FOLDERS = (
     "Applications Library System private/etc"
 )
 _LIBRARY_CACHES = ("polars-", "hsperfdata_", "joblib_memmapping_", "matplotlib-", "pymp-", "torchinductor_")
-"""How the names start of what libraries keep for themselves in a temporary folder."""
+"""The name prefixes of libraries' own files in a temporary folder."""
 
 
 def unwatched_prefixes(environ: Mapping[str, str]) -> list[str]:
-    """How the paths start that belong to the system, to Python, or to the user's tools and their caches."""
+    """Return the path prefixes of the system, of Python, and of the user's tools and their caches."""
     folders = {*(f"/{name}" for name in _SYSTEM_FOLDERS.split()), sys.prefix, sys.base_prefix}
     folders.update(filter(None, map(environ.get, ("XDG_CACHE_HOME", "XDG_RUNTIME_DIR", "CONDA_PREFIX"))))
     folders -= {"/", "/usr", home := home_of(environ)}
@@ -41,7 +41,7 @@ def home_of(environ: Mapping[str, str]) -> str:
 
 
 def database_of(name: str) -> str:
-    """The database that a journal belongs to. Any other name stays as it is."""
+    """Return the database that a journal file belongs to. Any other name is returned unchanged."""
     return name[:-4] if name.endswith(JOURNALS) else name
 
 
@@ -54,7 +54,7 @@ def is_table(name: str) -> bool:
 
 
 def is_log(name: str) -> bool:
-    """Going by its own name and that of its folder. A table in `logs/` is data."""
+    """Guess from its name and its folder's whether a file is a log. A table in `logs/` is not one."""
     return bool(re.search(_LOG, "/".join(name.split("/")[-2:]))) and not (is_table(name) or is_database(name))
 
 
@@ -63,15 +63,15 @@ def has_wildcard(text: str) -> bool:
 
 
 def fixed_folder(pattern: str) -> str:
-    """The start of a pattern, up to and with the last slash before any wildcard."""
+    """Return a pattern's prefix up to and including the last slash before any wildcard."""
     fixed = re.split(r"[*?[]", pattern, maxsplit=1)[0]
     return fixed[: fixed.rfind("/") + 1]
 
 
 def matches(root: str, pattern: str, listed: set[str] | None = None) -> list[str]:
-    """The paths that a pattern matches, hidden ones too, sorted. The folders read are added to `listed`.
+    """Return the sorted paths that match, hidden ones included. The folders read are added to `listed`.
 
-    `**` stands for any number of folders, but for Python environments and `IGNORED_FOLDERS`.
+    `**` matches any number of folders, except Python environments and `IGNORED_FOLDERS`.
     """
     folder = fixed_folder(pattern)
     parts = pattern.removeprefix(folder).split("/")
@@ -79,7 +79,10 @@ def matches(root: str, pattern: str, listed: set[str] | None = None) -> list[str
 
 
 def _matches(root: str, folder: str, parts: list[str], listed: set[str], above: set[str]) -> Iterator[str]:
-    """`folder` is empty or ends in a slash. `above` has the links that led here, so that a cycle ends."""
+    """Yield the matches below `folder`, which is empty or ends in a slash.
+
+    `above` has the targets of the symlinks that led here, which stops a cycle.
+    """
     part, *rest = parts
     path = os.path.join(root, folder)
     if not has_wildcard(part):
@@ -111,7 +114,7 @@ def _matches(root: str, folder: str, parts: list[str], listed: set[str], above: 
 
 
 def is_within(name: str, pattern: str) -> bool:
-    """Whether the pattern matches this path or a folder above it."""
+    """Return whether the pattern matches this path or one of its parent folders."""
     return pattern == "." or _starts_with(name.split("/"), pattern.split("/"))
 
 

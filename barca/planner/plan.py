@@ -1,16 +1,17 @@
-"""The plan: every decision about what runs, as a state machine that does no I/O of its own.
+"""The plan: a state machine that makes every decision about what runs, and does no I/O of its own.
 
-`get`, `run`, `--dry-run`, `status` and `accept` all build one with `planning.make_plan`. A preview only
-reads it. A run takes steps from `ready`, and tells the plan when each is `made` or has `failed`.
+`get`, `run`, `--dry-run`, `status` and `accept` all build one with `planning.make_plan`. A dry run only
+reads it. A run takes steps from `ready`, and reports each as `computed` or `failed`.
 
-A table opens once its keys and all that its run hashes need are known. A step is then a hit, due
-or pending. A due step starts as soon as its inputs have values, written or not; it is recorded,
-and so settled, only after they are. When a needed artifact turns out to be gone, the plan is
-`outdated`: the run lets its steps end and makes another, which `Progress` carries across.
+A node is *opened* once its partition keys and everything that its run hashes need are known. Each of its
+steps is then a cache hit, due or pending (see `State`). A due step starts as soon as its inputs have
+values, written or not. It is recorded, and so *settled*, only after they are. If a needed artifact turns
+out to be gone, the plan is `outdated`: the run lets its steps finish and makes a new plan, and `Progress`
+carries over what has been done.
 
-In a run, a table with sinks opens only once they have been surveyed, and a step of it settles only
-once they hold its result. So nothing below is decided or started before the files are in place.
-Blocking checks come between the two: see `checks`.
+In a run, a node with sinks opens only once they have been inspected, and its steps settle only once the
+sinks hold their results. So nothing downstream is decided or started before the files are in place.
+Blocking checks run before the sinks are written: see `CheckBarrier`.
 """
 
 import time
@@ -35,15 +36,15 @@ from barca.planner.staleness import (
     differences,
     last_success_if_current,
     newest_match,
+    passes_since_failure,
+    record_served_as_is,
     result_of_equal_rerun,
-    since_failure,
-    standing_record,
     token_of_equal_previous,
 )
 from barca.planner.variables import declared_values
 
 EXPLAINED_KEYS = 20
-"""How many of a node's keys keep the reason why they run."""
+"""The number of a node's partition keys for which the plan keeps the reason why they run."""
 
 
 class Plan:
@@ -55,12 +56,12 @@ class Plan:
         self.sinks_to_inspect: list[NodeState] = []
         self.sinks_to_write: list[tuple[Step, Record]] = []
         self.suspect_inputs: list[tuple[NodeState, int]] = []  # the inputs of steps that could not read one
-        self.awaited_sinks = 0  # how many of those two have had no answer
+        self.awaited_sinks = 0  # inspections and writes that have not been reported yet
         self.reasons: dict[str, dict[int, StaleReason]] = {}
         self.expander = PartitionExpander(scope, cache, self.states, progress)
         self._deferred = False
         self._previewing = not scope.request.executes
-        self._excused = {*scope.forced, *scope.not_cascaded} if scope.not_cascaded else set()
+        self._not_cascaded_from = {*scope.forced, *scope.not_cascaded} if scope.not_cascaded else set()
         self._openable: deque[NodeState] = deque()
         self._inputs_settled: deque[Step] = deque()
         for node_id in scope.order:
@@ -68,44 +69,46 @@ class Plan:
                 self._add_node(node_id)
         self._advance()
         for state in () if scope.tick else self.states.values():
-            self.expander.find_keys(state)  # keys that are wrong are refused before anything runs
+            self.expander.find_keys(state)  # so that invalid keys are rejected before anything runs
 
     @property
     def outdated(self) -> bool:
+        """Whether a needed artifact was found missing, so that the run has to make a new plan."""
         return self._deferred or self.expander.lost_a_source
 
     def start(self, step: Step) -> None:
         step.state = State.RUNNING
 
     def reset(self, step: Step) -> None:
-        """The step did not start, or is to be tried again. If it is ready, the caller queues it."""
+        """Make a step that did not start, or is retried, due again. The caller requeues it if it is ready."""
         if step.state is State.RUNNING:
             step.state = State.DUE
 
     def computed(self, step: Step, outcome: Outcome) -> None:
-        """The step has a value. A large one is told twice: without its artifact, then with it."""
+        """Report a step's value. A large one is reported twice: first without its artifact, then with it."""
         if step.state is State.BLOCKED:
             return
         step.outcome = outcome
         if step.state is not State.COMPUTED:
             step.state = State.COMPUTED
             if step.node_state.in_sinks is None:
-                self._offer(step)
+                self._mark_available(step)
         if outcome.artifact and not step.unsettled:
             self._record(step)
             self._advance()
 
     def failed(self, step: Step, outcome: Outcome) -> None:
+        """Record a step's failure, and block everything downstream of it."""
         if step.state is not State.BLOCKED:
             is_check = step.node_state.node.kind == "check"
             record = step.new_record(tuple(step.tokens()) if is_check else (), "", outcome)
             if is_check:
                 step.node_state.failures[step.row] = record
-            self._enter(step, record)
+            self._add_record(step, record)
             step.stop(State.FAILED)
 
     def defer(self, step: Step) -> None:
-        """The step needs an artifact that is gone. The next plan takes it up again."""
+        """Leave a step to the next plan, because it needs an artifact that is gone."""
         self._deferred = True
         step.stop(State.BLOCKED)
 
@@ -139,17 +142,18 @@ class Plan:
         self._record(step, adopted=record)
         self._advance()
 
-    def sinks_inspected(self, state: NodeState, sunk: list[int], failure: Failure | None) -> None:
-        """With a failure the table never opens, so nothing below it runs."""
+    def sinks_inspected(self, state: NodeState, in_sinks: list[int], failure: Failure | None) -> None:
+        """Report which record the node's sinks hold for each row. After a failure the node never opens."""
         self.awaited_sinks -= 1
         if failure:
             self.fail(state, "", failure)
             return
-        state.in_sinks = sunk
+        state.in_sinks = in_sinks
         self._openable.append(state)
         self._advance()
 
     def sinks_written(self, step: Step, record: Record, failure: Failure | None) -> None:
+        """Report that a step's result has been written to its sinks, or that writing failed."""
         self.awaited_sinks -= 1
         if failure:
             self.progress.note_fault(structs.replace(record, outcome=Outcome(failure=failure)))
@@ -161,12 +165,13 @@ class Plan:
         self._advance()
 
     def lost_before_sinks(self, step: Step, record: Record) -> None:
+        """Report that the artifact to be written to a step's sinks is missing or damaged."""
         self.awaited_sinks -= 1
         self.progress.lost.add(record.id)
         self.defer(step)
 
     def indexes_to_save(self) -> Iterable[tuple[NodeState, str]]:
-        """The tables whose sheet is worth storing, each with its shared_hash."""
+        """Yield each node whose partition index has changed, with its shared hash."""
         for state in self.states.values():
             changed = state.index.dirty or not state.index.version
             if (
@@ -201,13 +206,14 @@ class Plan:
             barrier_of(source, graph, self._previewing).add_check(state)
 
     def _advance(self) -> None:
+        """Open nodes and decide steps until nothing more can be done without a new result."""
         while self._inputs_settled or self._openable:
             if not self._inputs_settled:
                 state = self._openable.popleft()
                 try:
                     self._open(state)
                 except UsageError as error:
-                    self._refuse(state, "", error)
+                    self._raise_or_fail(state, "", error)
                 continue
             step = self._inputs_settled.popleft()
             if step.state is State.PENDING:
@@ -216,9 +222,9 @@ class Plan:
                 self._record(step)
 
     def _open(self, state: NodeState) -> None:
-        gate = state if isinstance(state, CheckBarrier) else None
-        if gate:
-            gate.take_keys()
+        barrier = state if isinstance(state, CheckBarrier) else None
+        if barrier:
+            barrier.take_keys()
         elif not self.expander.find_keys(state):
             return
         has_sinks = state.node.sinks and state.node.has_sinks_in(
@@ -228,30 +234,37 @@ class Plan:
             self.sinks_to_inspect.append(state)
             self.awaited_sinks += 1
             return
-        rows = gate.unsettled_rows() if gate else self.expander.open(state)
-        if (sunk := state.in_sinks) and sunk != (ids := (gate.checked if gate else state).index.ids):
-            rows = sorted({*rows, *(row for row in state.rows if sunk[row] != ids[row])})
-        for index in rows:
-            self._consider(Step(state, index))
+        rows = barrier.unsettled_rows() if barrier else self.expander.open(state)
+        if (in_sinks := state.in_sinks) and in_sinks != (
+            ids := (barrier.checked if barrier else state).index.ids
+        ):
+            rows = sorted({*rows, *(row for row in state.rows if in_sinks[row] != ids[row])})
+        for row in rows:
+            self._consider(Step(state, row))
         state.opened = True
         self._release(state.awaiting_open)
         if not state.steps:
             self._release(state.awaiting_end)
 
     def _consider(self, step: Step) -> None:
-        state, index = step.node_state, step.row
-        state.steps[index] = step
+        """Settle or stop a new step if that is possible at once, or else link it to its inputs and decide
+        it.
+        """
+        state, row = step.node_state, step.row
+        state.steps[row] = step
         if isinstance(state, CheckBarrier):
             state.hold(step)
             if step.state is State.PENDING and not step.unsettled:
                 self._decide(step)
             return
-        if state.index.ids[index]:
-            state.index.put(index, BLANK, None, 0, "")
+        if state.index.ids[row]:
+            state.index.put(row, BLANK, None, 0, "")
         try:
-            record = standing_record(step, self.scope, self.cache, self.progress) if state.results else None
+            record = (
+                record_served_as_is(step, self.scope, self.cache, self.progress) if state.results else None
+            )
         except UsageError as error:
-            self._refuse(state, step.key, error)
+            self._raise_or_fail(state, step.key, error)
             record = None
         if record:
             self._settle(step, record)
@@ -259,36 +272,39 @@ class Plan:
         progress = self.progress
         if (progress.failed or progress.tolerated) and (failure := progress.failure(state.node.id, step.key)):
             if state.node.kind == "check":
-                state.failures[index] = failure
+                state.failures[row] = failure
             step.stop(State.FAILED)
             return
-        if self.scope.tick and state.node.id in self.scope.pinned:  # with no result, and not a tick's to run
+        if self.scope.tick and state.node.id in self.scope.pinned:  # a schedule never runs a pinned node
             step.stop(State.BLOCKED)
             return
         for link in state.links:
-            if above := link.step(index):
-                if above.state in (State.FAILED, State.BLOCKED):
+            if upstream := link.step(row):
+                if upstream.state in (State.FAILED, State.BLOCKED):
                     step.stop(State.BLOCKED)
                     return
-                above.dependents.append(step)
+                upstream.dependents.append(step)
                 step.unsettled += 1
-                step.unavailable += above.state is not State.COMPUTED or above.node_state.in_sinks is not None
+                step.unavailable += (
+                    upstream.state is not State.COMPUTED or upstream.node_state.in_sinks is not None
+                )
         self._decide(step)
 
-    def _refuse(self, state: NodeState, key: str, error: UsageError) -> None:
-        """Wrong keys or a lost pin end a command. In a tick they stop only what depends on them."""
+    def _raise_or_fail(self, state: NodeState, key: str, error: UsageError) -> None:
+        """Raise a usage error, except in a scheduled run, where it fails only this node."""
         if not self.scope.tick:
             raise error
         self.fail(state, key, Failure(str(error)))
 
     def fail(self, state: NodeState, key: str, failure: Failure) -> None:
-        """Fail the run for a reason that is not a step's own."""
+        """Fail the run for a reason other than a step's own failure."""
         outcome = Outcome(failure=failure)
         self.progress.note_fault(
             Record(0, state.node.id, key, state.definition, "", (), "", outcome, time.time())
         )
 
     def _decide(self, step: Step) -> None:
+        """Settle a step from the cache, mark it due, or leave it pending until its inputs are settled."""
         state, node = step.node_state, step.node_state.node
         if isinstance(state, CheckBarrier):
             self._settle(step, state.checked.record or self.cache.record(state.checked.index.ids[step.row]))
@@ -299,9 +315,9 @@ class Plan:
         step.set_run_hash(tokens)
         if not node.is_cached:
             if not state.reusable:
-                self._explain(step, StaleReason(node.kind))
+                self._mark_due(step, StaleReason(node.kind))
             elif not step.unsettled:
-                self._follow(step, tokens)
+                self._decide_conditional_task(step, tokens)
             return
         candidates = self.cache.candidates(node.id, step.key) if state.results else []
         ids = [record_id for run_hash, record_id in candidates if run_hash == step.run_hash]
@@ -310,76 +326,78 @@ class Plan:
                 self._settle(step, self.cache.record(ids[0]))
                 return
             ids = [record_id for record_id in ids if record_id >> RUN_SHIFT == self.progress.run]
-        if ids and (
-            step.unsettled or state.in_sinks is not None
-        ):  # its readers are decided before it settles
+        if ids and (step.unsettled or state.in_sinks is not None):  # downstream is decided before it settles
             step.by_value |= any(
                 not self.cache.record(each).token(False).startswith(step.run_hash) for each in ids
             )
         if ids and step.unsettled:
             return
-        excused = self._excused if node.id in self.scope.not_cascaded else ()
-        record = self._match(step, ids, tokens, excused)
+        ignored = self._not_cascaded_from if node.id in self.scope.not_cascaded else ()
+        record = self._match(step, ids, tokens, ignored)
         if record and record.id not in self.progress.lost:
             if record.id != candidates[0][1]:
                 self._revert_to(record)
             self._settle(step, record)
         elif node.id in self.scope.forced:
-            self._explain(step, StaleReason(self.scope.forced[node.id][0]))
+            self._mark_due(step, StaleReason(self.scope.forced[node.id][0]))
         elif record:
-            self._explain(
+            self._mark_due(
                 step, StaleReason("evicted" if self.cache.evicted(record.id) else "artifact_missing")
             )
         else:
-            self._explain(
+            self._mark_due(
                 step,
                 StaleReason("not_materialized"),
                 ids[0] if ids else candidates[0][1] if candidates else 0,
             )
 
-    def _follow(self, step: Step, tokens: list[str]) -> None:
+    def _decide_conditional_task(self, step: Step, tokens: list[str]) -> None:
+        """Mark a task due only if its code or inputs differ from those of its last success."""
         if record := last_success_if_current(step, tokens, self.cache):
             self._settle(step, record)
         else:
-            earlier = self.cache.candidates(step.node_state.node.id, step.key)
-            self._explain(step, StaleReason("task"), earlier[0][1] if earlier else 0)
+            previous = self.cache.candidates(step.node_state.node.id, step.key)
+            self._mark_due(step, StaleReason("task"), previous[0][1] if previous else 0)
 
-    def _match(self, step: Step, ids: list[int], tokens: list[str], excused: Container[str]) -> Record | None:
+    def _match(self, step: Step, ids: list[int], tokens: list[str], ignored: Container[str]) -> Record | None:
         if step.node_state.node.kind == "check" and not step.unsettled:
-            ids = since_failure(self.cache, step, tokens, ids)
-        return newest_match(self.cache, step.node_state, ids, tokens, excused) if ids else None
+            ids = passes_since_failure(self.cache, step, tokens, ids)
+        return newest_match(self.cache, step.node_state, ids, tokens, ignored) if ids else None
 
     def _revert_to(self, record: Record) -> None:
+        """Make an older record its key's current result again."""
         if record.key and self.cache.evicted(record.id):
             self.progress.partly_evicted.add(record.node)
         if not self._previewing:
             self.cache.promote(record)
 
-    def _explain(self, step: Step, why: StaleReason, earlier: int = 0) -> None:
-        """The step is due, for this reason and for what has changed since the `earlier` record."""
+    def _mark_due(self, step: Step, reason: StaleReason, previous: int = 0) -> None:
+        """Mark a step as due, and note why, including what has changed since the `previous` record."""
         reasons = self.reasons.setdefault(step.node_state.node.id, {})
         if len(reasons) < EXPLAINED_KEYS:
             changed = (
-                differences(self.cache, step.node_state, self.cache.record(earlier), step.row)
-                if earlier
+                differences(self.cache, step.node_state, self.cache.record(previous), step.row)
+                if previous
                 else ()
             )
-            reasons[step.row] = StaleReason(why.reason, changed)
+            reasons[step.row] = StaleReason(reason.reason, changed)
         step.state = State.DUE
         if not step.unavailable:
             self.ready.append(step)
 
-    def _offer(self, step: Step) -> None:
-        for below in step.dependents:
-            below.unavailable -= 1
-            if not below.unavailable and below.state is State.DUE:
-                self.ready.append(below)
+    def _mark_available(self, step: Step) -> None:
+        """Tell a step's dependents that its value can be read, and queue those that become ready."""
+        for downstream in step.dependents:
+            downstream.unavailable -= 1
+            if not downstream.unavailable and downstream.state is State.DUE:
+                self.ready.append(downstream)
 
     def _record(self, step: Step, adopted: Record | None = None) -> None:
+        """Create the record of a computed step whose inputs are settled, and settle the step."""
         state, node, outcome = step.node_state, step.node_state.node, step.outcome
         assert outcome and outcome.artifact
         tokens = tuple(step.tokens())
-        # Each run of a task is news to the tasks that follow it, whatever it returned.
+        # Each run of a task counts as a new input for downstream tasks, whatever it returned.
         content = outcome.artifact.digest + (f" {self.progress.run}" if node.kind == "task" else "")
         result = (
             adopted.result if adopted else hashing.result_id(step.run_hash, tokens, outcome.reads, content)
@@ -393,18 +411,19 @@ class Plan:
             record.inherited_token = token_of_equal_previous(state, record, self.cache)
         if node.kind == "sensor" or node.id in self.scope.forced or self.progress.lost:
             compare_with_previous(node, record, self.cache)
-        self._enter(step, record)
+        self._add_record(step, record)
         state.results += 1
         if len(state.steps) == 1:
             self.cache.changes.forget()
         self._settle(step, record)
 
-    def _enter(self, step: Step, record: Record) -> None:
+    def _add_record(self, step: Step, record: Record) -> None:
         self.cache.add(record, step.node_state.parts)
         self.progress.note(record, step.node_state.node.blocking)
         self.recorded.append((step, record))
 
     def _settle(self, step: Step, record: Record) -> None:
+        """Make `record` the step's result, once its sinks hold it, and wake whatever waits for the step."""
         state, node, reads = step.node_state, step.node_state.node, record.outcome.reads
         if state.in_sinks and state.in_sinks[step.row] != record.id:
             step.state = State.SINKING
@@ -412,8 +431,8 @@ class Plan:
             self.awaited_sinks += 1
             return
         input_hash, state.record = (state.input_hash(step.row), None) if node.dimensions else (BLANK, record)
-        watched = "" if node.kind == "task" else " ".join(reads)
-        state.index.put(step.row, input_hash, record.token(node.kind == "sensor"), record.id, watched)
+        read_ids = "" if node.kind == "task" else " ".join(reads)
+        state.index.put(step.row, input_hash, record.token(node.kind == "sensor"), record.id, read_ids)
         if node.kind == "sensor" and reads and not node.dimensions:
             state.sensed = covered_by_default(
                 i for each in filter(None, reads) for i in self.cache.reads(each).items
@@ -422,12 +441,12 @@ class Plan:
         if state.failures:
             state.failures.pop(step.row, None)
         if step.state is not State.COMPUTED:
-            self._offer(step)
+            self._mark_available(step)
         step.state, step.outcome = State.SETTLED, None
-        for below in step.dependents:
-            below.unsettled -= 1
-            if not below.unsettled:
-                self._inputs_settled.append(below)
+        for downstream in step.dependents:
+            downstream.unsettled -= 1
+            if not downstream.unsettled:
+                self._inputs_settled.append(downstream)
         if state.ended:
             self._release(state.awaiting_end)
 

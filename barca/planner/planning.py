@@ -1,8 +1,8 @@
-"""Making a plan in which every artifact that will be read is there to read.
+"""`make_plan`, which builds a plan and verifies that every artifact it will read exists.
 
-Only needed artifacts are checked: the outputs, and the cached inputs of steps that will run. One
-that is missing or damaged, here and in the remote store, is lost. Its step has to run, which makes
-its own inputs needed.
+Only needed artifacts are checked: the outputs, and the cached inputs of steps that will run. One that is
+missing or damaged, both here and in the remote store, is *lost*. Its step has to run again, so that step's
+inputs are needed in turn.
 """
 
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ Row = tuple[NodeState, int]
 
 
 def make_plan(scope: Scope, cache: CacheReader, progress: Progress) -> Plan:
+    """Build a plan, and build it again for as long as that finds more lost artifacts."""
     while True:
         plan = Plan(scope, cache, progress)
         if is_sound(plan):
@@ -26,35 +27,36 @@ def make_plan(scope: Scope, cache: CacheReader, progress: Progress) -> Plan:
 
 
 def is_sound(plan: Plan) -> bool:
-    """Whether a plan in which no step has started can go ahead. If not, another has to be made."""
+    """Return whether a plan that has not started has all its artifacts. If not, make a new plan."""
     if not plan.progress.executed:
         plan.expander.check_selection()
     return not find_lost(plan, [*output_rows(plan), *_inputs_of_due_steps(plan)]) and not plan.outdated
 
 
 def output_rows(plan: Plan) -> list[Row]:
-    """The results that the command hands to the user."""
+    """Return the results that the command delivers to the user, and which therefore have to exist."""
     rows: list[Row] = []
     for node_id in plan.scope.outputs:
         state = plan.states[node_id]
         if not state.opened or state.node.kind == "task":
             continue
-        thinned = node_id in plan.progress.partly_evicted or plan.cache.partly_evicted(node_id)
-        if _is_read(plan, state) or thinned or _seems_wiped(plan, state):
+        partly_evicted = node_id in plan.progress.partly_evicted or plan.cache.partly_evicted(node_id)
+        if _is_loaded(plan, state) or partly_evicted or _sample_is_missing(plan, state):
             rows += [(state, index) for index in state.rows]
     return rows
 
 
 def is_listed(state: NodeState) -> bool:
+    """Return whether the command's output lists the node's keys one by one."""
     return state.selected is not None or len(state.keys) <= LISTED_KEYS
 
 
-def _is_read(plan: Plan, state: NodeState) -> bool:
+def _is_loaded(plan: Plan, state: NodeState) -> bool:
     return plan.scope.request.loads or is_listed(state)
 
 
-def _seems_wiped(plan: Plan, state: NodeState) -> bool:
-    """A tick cannot afford to check every key, but two are enough to notice an emptied folder."""
+def _sample_is_missing(plan: Plan, state: NodeState) -> bool:
+    """Check the first and last artifacts, which detects an emptied folder without checking every key."""
     cache, ids = plan.cache, state.index.ids
     samples = {next(filter(None, ids), 0), next(filter(None, reversed(ids)), 0)} - {0}
     found = [cache.record(record_id).artifact for record_id in samples]
@@ -62,6 +64,7 @@ def _seems_wiped(plan: Plan, state: NodeState) -> bool:
 
 
 def input_rows(state: NodeState, indexes: Iterable[int]) -> list[Row]:
+    """Return the upstream results that these rows of a node load."""
     rows: list[Row] = []
     for link in state.links:
         if link.source.results and link.edge.loaded:
@@ -73,7 +76,7 @@ def input_rows(state: NodeState, indexes: Iterable[int]) -> list[Row]:
 
 
 def is_run_here(plan: Plan, state: NodeState) -> bool:
-    """Whether it is a task whose results are this run's own, and not served from an earlier one."""
+    """Return whether the node is a task that this run executes, not one served from an earlier run."""
     served = state.node.id in plan.scope.pinned or (
         state.reusable and not plan.progress.has_run(state.node.id)
     )
@@ -81,9 +84,10 @@ def is_run_here(plan: Plan, state: NodeState) -> bool:
 
 
 def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
-    """Check these results, and the inputs of any that are lost. `damaged` is a path known to be.
+    """Check these results and the inputs of any that are lost, and return whether any was newly lost.
 
-    A task is never repeated for its result. If that is gone, its reader fails.
+    `damaged` is the path of an artifact that is known to be damaged. A task is never rerun for its result:
+    if that is gone, the downstream step fails.
     """
     cache, lost, checked = plan.cache, plan.progress.lost, set()
     before = len(lost)
@@ -110,13 +114,13 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
 
 
 def _needs(plan: Plan) -> dict[NodeState, Need]:
-    """The inputs of a step that has only just been found lost are left to the next plan."""
+    """Return how much of each node's artifacts is needed. Newly lost steps are left to the next plan."""
     needs = dict.fromkeys(plan.states.values(), Need.NOTHING)
     for link in (link for state in needs if state.steps for link in state.links if link.edge.loaded):
         lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.INPUT
         needs[link.source] = Need.RANGES if lazy else Need.INPUT
     outputs = (plan.states[node] for node in plan.scope.outputs)
-    return needs | {state: Need.WHOLE for state in outputs if state.opened and _is_read(plan, state)}
+    return needs | {state: Need.WHOLE for state in outputs if state.opened and _is_loaded(plan, state)}
 
 
 def _inputs_of_due_steps(plan: Plan) -> list[Row]:

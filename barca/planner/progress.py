@@ -4,11 +4,11 @@ from barca.planner.node_state import StaleReason
 from barca.planner.records import Failure, Record
 
 LISTED_KEYS = 1000
-"""Output names no more of a node's keys than this, unless `--partition` selected them."""
+"""The most partition keys of a node that output lists, unless `--partition` selected them."""
 
 
 class Tally:
-    """The steps of one node that ran."""
+    """Counts for the steps of one node that ran."""
 
     __slots__ = ("attempts", "bytes_changed", "elapsed", "failures", "records", "successes")
 
@@ -23,7 +23,7 @@ class Tally:
 
 class Progress:
     def __init__(self, as_if_refreshed: bool = False) -> None:
-        self.as_if_refreshed = as_if_refreshed  # in a preview: the last results stand for the new ones
+        self.as_if_refreshed = as_if_refreshed  # in a dry run, take the last results for the new ones
         self.run = -1  # its number in the ledger, once it has one
         self.tallies: dict[str, Tally] = {}
         self.executed = 0
@@ -31,9 +31,7 @@ class Progress:
         self.failed: dict[tuple[str, str], Record] = {}
         self.tolerated: dict[tuple[str, str], Record] = {}  # the failures of checks that do not block
         self.raised: dict[Failure | None, bytes] = {}  # packed exceptions, up to the first failure
-        self.reasons: dict[
-            str, dict[int, StaleReason]
-        ] = {}  # by node and row, from the plan that first ran it
+        self.reasons: dict[str, dict[int, StaleReason]] = {}  # by node and row, from its first plan
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
         self.partly_evicted: set[str] = set()  # nodes with a key that has gone back to an evicted result
 
@@ -44,11 +42,12 @@ class Progress:
         return self.failed.get((node, key)) or self.tolerated.get((node, key))
 
     def note_fault(self, record: Record) -> None:
-        """A failure that is not the function's, such as a sink's. This record is never stored."""
+        """Note a failure outside the step's function, such as a sink's. The record is never stored."""
         self.tallies.setdefault(record.node, Tally()).failures += 1
         self.failed[record.node, record.key] = record
 
     def note(self, record: Record, blocking: bool = True) -> None:
+        """Count a step that has succeeded or failed."""
         tally = self.tallies.get(record.node) or self.tallies.setdefault(record.node, Tally())
         self.executed += 1
         self.attempts += record.attempts

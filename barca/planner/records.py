@@ -1,4 +1,4 @@
-"""What the ledger remembers. These are stored by position: add fields at the end, with a default."""
+"""The records that the ledger stores. They are stored by position: add fields at the end, with a default."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 RUN_SHIFT = 32
 """A record's id is its run's number followed by a counter, so runs need not agree on ids."""
 SINK_ERROR = "SinkError: "
-"""Starts the failure of a step that has a result, which one of its sinks lacks."""
+"""The prefix of the error of a step whose result could not be written to a sink."""
 BREAKPOINT = "Breakpoint: it reached a breakpoint, and a run has no terminal"
 """The failure of a step that opened pdb. Trying again would not help."""
 
@@ -17,7 +17,7 @@ class Artifact(Struct, frozen=True, array_like=True, gc=False):
     format: str
     size: int
     digest: str
-    stamp: int  # the file's change time: while that stands, the digest need not be checked
+    stamp: int  # the file's ctime: while that is unchanged, the digest need not be checked
     shape: dict[str, Any] | None  # None for JSON that is quicker to read than to describe
 
 
@@ -29,13 +29,13 @@ class Failure(Struct, frozen=True, array_like=True):
 
     @property
     def type_and_message(self) -> tuple[str | None, str]:
-        """There is a type when the step raised."""
+        """The exception's type, or None if the step did not raise, and the message."""
         kind, _, message = self.error.partition(": ")
         return (kind, message) if kind.isidentifier() else (None, self.error)
 
 
 class Reads(Struct, frozen=True, array_like=True):
-    """Things that code was seen to read, as (kind, name, fingerprint), on top of those of `parent`."""
+    """Observed dependencies as (kind, name, fingerprint), in addition to those of the `parent` reads."""
 
     items: tuple[tuple[str, str, str], ...]
     parent: str = ""
@@ -47,20 +47,22 @@ class Outcome(Struct, array_like=True, gc=False):
     artifact: Artifact | None = None
     failure: Failure | None = None
     reads: tuple[str, ...] = ()  # ids of `Reads`: the step's own (or ""), then those it inherited
-    value: str = ""  # the digest of its meaning, for a sensor or a cutoff asset
-    unchanged: bool = False  # a sensor said so
+    value: str = ""  # the digest of the value rather than of its bytes, for a sensor or a cutoff asset
+    unchanged: bool = False  # a sensor reported no change
     elapsed: float = 0
     cpu: float = 0
     memory: int = 0
-    reader: str = ""  # for a table, the one that gives it back as the step returned it
+    reader: str = ""  # for a table, the reader that loads it as the type that the step returned
 
     @property
     def peak_memory(self) -> int | None:
-        """None where it could not be measured."""
+        """The step's peak memory in bytes, or None if it could not be measured."""
         return self.memory if self.memory > 1 else None
 
 
 class Record(Struct, array_like=True, gc=False):
+    """One execution of a step, successful or not."""
+
     id: int
     node: str
     key: str
@@ -74,7 +76,7 @@ class Record(Struct, array_like=True, gc=False):
     accepted: bool = False
     bytes_changed: bool = False
     is_foreign: bool = False  # another machine of the team made it
-    inherited_token: str = ""  # for a cutoff asset: that of the result before it, whose value was the same
+    inherited_token: str = ""  # for a cutoff asset: the token of the previous, equal result
 
     @property
     def artifact(self) -> Artifact:
@@ -86,7 +88,9 @@ class Record(Struct, array_like=True, gc=False):
         return self.created - self.outcome.elapsed
 
     def token(self, by_value: bool) -> str:
-        """What its readers depend on. With `by_value`, its bytes stand in for a value with no digest."""
+        """Return what downstream steps depend on. With `by_value`, use the bytes if the value has no
+        digest.
+        """
         return (
             self.inherited_token
             or self.outcome.value
@@ -97,5 +101,5 @@ class Record(Struct, array_like=True, gc=False):
 class NodeHistory(Struct, array_like=True):
     results: int = 0  # how many successes are recorded, over all keys
     last: int = 0  # the id of the latest record, success or failure
-    bytes_changed: int = 0  # the id of the latest record that gave other bytes than its predecessor
+    bytes_changed: int = 0  # the id of the latest record that differed for the same code and inputs
     succeeded: float = 0  # when the latest success was recorded

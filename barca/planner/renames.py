@@ -1,8 +1,8 @@
-"""Telling that a node which has appeared is one that has gone, renamed or moved.
+"""Detect that a new node is an old one that was renamed or moved.
 
-It is the same node if it is the same function of the same file, as after adding `name=`, or else if it
-has the same code and inputs. Where several fit, the function's name decides, and failing that none
-is matched: a pin must never pass to another step.
+It is the same node if it is the same function in the same file, as after adding `name=`, or else if it has
+the same code and inputs. If several nodes fit, the function's name decides. Failing that none is matched,
+since a pinned result must never pass to another step.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 
 class Identity(Struct, frozen=True, array_like=True):
-    """What a node is recognised by under another name. Stored by position: add fields at the end."""
+    """What identifies a node across renames. Stored by position: add fields at the end."""
 
     kind: str
     file: str
@@ -32,7 +32,7 @@ _SAME_IF: tuple[Callable[[Identity], Hashable], ...] = (
 
 
 def find_renames(gone: Mapping[str, Identity], appeared: Mapping[str, Identity]) -> dict[str, str]:
-    """The old id by the new. `appeared` is in dependency order."""
+    """Map each renamed node's new id to its old id. `appeared` must be in dependency order."""
     renames: dict[str, str] = {}
     while any(_match(gone, appeared, key, renames) for key in _SAME_IF):
         pass
@@ -45,7 +45,7 @@ def _match(
     key: Callable[[Identity], Hashable],
     renames: dict[str, str],
 ) -> bool:
-    """Add to `renames` the pairs that alone have their key, and return whether there were any."""
+    """Add the unambiguous matches by `key` to `renames`, and return whether there were any."""
     taken, before = set(renames.values()), len(renames)
     candidates: dict[Hashable, list[str]] = {}
     for old in gone.keys() - taken:

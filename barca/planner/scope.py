@@ -1,4 +1,10 @@
-"""What a command is about: its targets, the nodes above them, and the user's exceptions to the cache."""
+"""The nodes that a command covers: its targets, their upstream nodes, and the user's overrides of the cache.
+
+A schedule's *tick* updates the scheduled node as `get` or `run` would, and every `Always` node downstream
+of it. The walk downstream passes through a `Manual` node, and stops at a node with its own schedule. A task
+that is not the scheduled node or upstream of it is *conditional*: it runs only if its code or inputs differ
+from those of its last success.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -41,11 +47,16 @@ class Request(RunFlags, frozen=True, kw_only=True):
 
 
 def parse_batches(arguments: Iterable[str]) -> dict[str, str]:
-    """Each is `SIZE` or `NODE=SIZE`."""
+    """Parse `--batch` arguments, each of which is `SIZE` or `NODE=SIZE`."""
     return {name: size for name, _, size in (each.rpartition("=") for each in arguments)}
 
 
 class Scope:
+    """The nodes of one request in dependency `order`, and which are pinned, forced to run or skipped.
+
+    A *pinned* node, such as a `Manual` one, is served its last result whatever has changed.
+    """
+
     def __init__(
         self, graph: Graph, request: Request, has_result: Callable[[str], bool], pins: bool = True
     ) -> None:
@@ -63,20 +74,20 @@ class Scope:
         stops = [] if request.command == "status" else list(filter(self.is_whole_pin, self.pinned))
         self.order = graph.cone(roots, stops)
         if self.targets and request.command in ("get", "run"):
-            self._refuse_unpinned([nodes[n] for n in self.order if n in manual - self.pinned])
+            self._reject_uncomputed_manual([nodes[n] for n in self.order if n in manual - self.pinned])
         self.forced: dict[str, tuple[str, str]] = {}  # node -> reason, and the node it cascaded from
-        self.not_cascaded: dict[str, str] = {}  # served from cache although this refreshed node is above it
-        self._force()
+        self.not_cascaded: dict[str, str] = {}  # served from cache despite this refreshed upstream node
+        self._apply_refresh()
         self.narrowed = {
             n for n in self.order if not nodes[n].dimensions.keys().isdisjoint(request.selection)
         }
         self.skipped = self._skipped_by_selection()
-        makers = [n for n in self.order if n not in self.skipped and nodes[n].kind != "check"]
-        read = {edge.upstream for n in makers for edge in graph.edges[n]}
-        self.outputs = roots if self.targets else [n for n in makers if n not in read]
-        self.following: set[str] = set()  # tasks that run only if something changed since their last success
+        producers = [n for n in self.order if n not in self.skipped and nodes[n].kind != "check"]
+        consumed = {edge.upstream for n in producers for edge in graph.edges[n]}
+        self.outputs = roots if self.targets else [n for n in producers if n not in consumed]
+        self.following: set[str] = set()  # the conditional tasks
         if self.tick:
-            self.outputs = [*(n for n in roots[1:] if n not in read), self.tick.id]
+            self.outputs = [*(n for n in roots[1:] if n not in consumed), self.tick.id]
             tasks = {n for n in self.order if nodes[n].kind == "task"}
             self.following = tasks - self.pinned - set(graph.cone([self.tick.id], stops))
         elif request.command == "accept":
@@ -84,11 +95,11 @@ class Scope:
         self.batch = self._batch_overrides()
 
     def is_whole_pin(self, node_id: str) -> bool:
-        """Whether the node's one result is served with no look at its inputs."""
+        """Return whether the node is pinned and unpartitioned, so that its inputs are not planned at all."""
         return node_id in self.pinned and not self.graph.nodes[node_id].dimensions
 
     def _may_pin(self, node: Node, roots: list[str]) -> bool:
-        if self.tick and keeps_to_its_own_ticks(node, self.tick):
+        if self.tick and _has_another_schedule(node, self.tick):
             return True
         if self.request.command == "accept" and node.kind == "task":
             return node.freshness != "always"
@@ -96,7 +107,7 @@ class Scope:
             return False
         return node.id not in roots if node.kind == "task" else not self.request.refresh_all
 
-    def _refuse_unpinned(self, nodes: list[Node]) -> None:
+    def _reject_uncomputed_manual(self, nodes: list[Node]) -> None:
         for node in nodes:
             if not node.dimensions:
                 how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
@@ -104,7 +115,7 @@ class Scope:
                     f"'{node.name}' is Manual and has never been computed", f"Compute it with `barca {how}`."
                 )
 
-    def _force(self) -> None:
+    def _apply_refresh(self) -> None:
         nodes, request = self.graph.nodes, self.request
         assets = [n for n in self.order if nodes[n].is_cached]
         if not request.cascade and not request.refresh:
@@ -120,12 +131,12 @@ class Scope:
             if request.refresh_all or node in self._named:
                 self.forced[node] = ("refresh_all" if request.refresh_all else "refresh", node)
                 continue
-            above = [
+            upstream = [
                 edge.upstream
                 for edge in self.graph.edges[node]
                 if not nodes[edge.upstream].cutoff or not request.cascade
             ]
-            origins = [self.forced[n][1] if n in self.forced else self.not_cascaded.get(n) for n in above]
+            origins = [self.forced[n][1] if n in self.forced else self.not_cascaded.get(n) for n in upstream]
             origin = next(filter(None, origins), None)
             if origin and node not in self.pinned:
                 if request.cascade:
@@ -134,14 +145,14 @@ class Scope:
                     self.not_cascaded[node] = origin
 
     def _skipped_by_selection(self) -> set[str]:
-        """A fan-in over some of the keys would be another result, so it and all below it are left out."""
+        """Return the nodes that `--partition` skips: fan-ins, which need every key, and their downstream."""
         nodes, skipped = self.graph.nodes, set[str]()
         dimensions = sorted({dimension for n in self.order for dimension in nodes[n].dimensions})
         for name in self.request.selection:
             if name not in dimensions:
                 raise UsageError(
-                    f"--partition names `{name}`, which is no dimension of this run",
-                    f"The dimensions are: {join_truncated(dimensions)}.",
+                    f"unknown partition dimension `{name}` in --partition",
+                    f"The dimensions of this run are: {join_truncated(dimensions)}.",
                 )
         for node in self.order if self.narrowed else ():
             edges = [] if self.is_whole_pin(node) else self.graph.edges[node]
@@ -190,7 +201,7 @@ def _target(graph: Graph, command: str, name: str) -> Node:
 
 
 def updated_by(graph: Graph, scheduled: Node) -> list[str]:
-    """The scheduled node, then the `Always` nodes below it."""
+    """Return the ids of the scheduled node and of the `Always` nodes downstream of it."""
     reached = {scheduled.id: scheduled}
     for node in graph.nodes.values():
         if node.kind == "check":  # it joins whichever run has its node
@@ -200,6 +211,6 @@ def updated_by(graph: Graph, scheduled: Node) -> list[str]:
     return [node.id for node in reached.values() if node is scheduled or node.freshness == "always"]
 
 
-def keeps_to_its_own_ticks(node: Node, scheduled: Node) -> bool:
-    """Another schedule's task acts only at its own times, so a tick reads its last result."""
+def _has_another_schedule(node: Node, scheduled: Node) -> bool:
+    """Return whether the node is a task that only its own schedule may run."""
     return node.kind == "task" and node.schedule is not None and node is not scheduled

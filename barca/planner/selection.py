@@ -1,4 +1,4 @@
-"""`--partition`: which keys of each dimension a command is about."""
+"""Parse `--partition`, and select the partition keys that it names."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -33,7 +33,7 @@ def parse_selection(arguments: Iterable[str | dict[str, Any]]) -> Selection:
 
 
 def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> list[int]:
-    """The positions of the selected keys. Each key or range that found a key is added to `matched`."""
+    """Return the positions of the selected keys. Each key or range that matched is added to `matched`."""
     chosen: list[int] | range = range(len(keys))
     for place, dimension in enumerate(keys.dimensions):
         if dimension in selection:
@@ -50,7 +50,7 @@ def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> l
 
 
 def unmatched(selection: Selection, matched: set[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Each dimension with a key or range that found no key in any node."""
+    """Return the (dimension, text) of each key or range that matched no key in any node."""
     whole = [(name, text_of(text)) for name, texts in selection.items() for text in texts]
     pieces = [
         (name, piece) for name, text in whole if (name, text) not in matched for piece in text.split(",")
@@ -69,7 +69,7 @@ def _matching(by_text: dict[str, Any], piece: str) -> list[Any]:
 
 
 def _range(low: str, high: str) -> Callable[[object, str], bool]:
-    """Numbers compare as numbers, times as times, and any other key as text."""
+    """Return a test for `low..high`. Numbers compare as numbers, times as times, and other keys as text."""
     from decimal import Decimal  # exact for long ids, which a float is not
 
     def within(value: object, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Packing the source that was hashed, so that workers run those very bytes."""
+"""A snapshot of the source that was hashed, so that workers run exactly those bytes."""
 
 import ast
 

@@ -1,4 +1,15 @@
-"""x"""
+"""The rules that decide whether a stored result can be reused, and that explain why a step is stale.
+
+A step's run hash finds its candidate records. The newest candidate is a cache hit if it was computed from
+the very results that the step would get now, and the files and environment variables that it used are
+unchanged. `Plan._decide` applies the rules.
+
+A new rule goes into `newest_match`, with its explanation in `differences`. If it depends only on the
+source, make it a part of the definition in `wiring` instead, and it changes the run hash.
+
+The rest of this module has the exceptions: failed checks, pinned results, tasks, reruns that return the
+same value, and files that a sensor covers.
+"""
 
 import os
 from collections.abc import Container, Iterable, Iterator
@@ -23,12 +34,13 @@ _SHOWN_AS = {
     observed.TREE: "a file in the project",
 }
 _NONE = bytes_digest(b"null")
-"""A step that returns None runs for an effect, of which its result says nothing."""
+"""The digest of a None result. Such a step runs for its side effects, so equal results prove nothing."""
 
 
 def changed_reads(cache: CacheReader, state: NodeState, ids: Iterable[str]) -> frozenset[observed.Item]:
+    """Return the observed dependencies in the reads `ids` that have changed since they were recorded."""
     changed = cache.changes.changed(ids, cover_of(state, cache.changes.fingerprints))
-    if not cache.ignored_packages or len(changed) >= MAX_CHANGES:  # the rest was not looked at
+    if not cache.ignored_packages or len(changed) >= MAX_CHANGES:  # the list may be incomplete
         return changed
     return frozenset(
         (kind, name)
@@ -38,12 +50,15 @@ def changed_reads(cache: CacheReader, state: NodeState, ids: Iterable[str]) -> f
 
 
 def newest_match(
-    cache: CacheReader, state: NodeState, ids: list[int], tokens: list[str], excused: Container[str]
+    cache: CacheReader, state: NodeState, ids: list[int], tokens: list[str], ignored: Container[str]
 ) -> Record | None:
-    """`excused` are the nodes whose new results may be overlooked, for `--no-cascade`."""
+    """Return the first of the records `ids` whose inputs and observed dependencies are unchanged.
+
+    New results of the `ignored` nodes do not count as changes, which implements `--no-cascade`.
+    """
     for record in map(cache.record, ids):
         if list(record.inputs) != tokens and not all(
-            same_result(then, now) or link.edge.upstream in excused
+            same_result(then, now) or link.edge.upstream in ignored
             for link, then, now in zip(state.links, record.inputs, tokens, strict=False)
         ):
             continue
@@ -54,13 +69,13 @@ def newest_match(
 
 
 def _overwritten(cache: CacheReader, record: Record) -> bool:
-    """After a revert, the files that the step left may be those of its later run."""
+    """Return whether a later run of the step has overwritten this record's files, as after a revert."""
     is_latest = cache.candidates(record.node, record.key)[0][1] == record.id
     return not is_latest and cache.changes.rewritten(record.outcome.reads)
 
 
 def differences(cache: CacheReader, state: NodeState, record: Record, index: int) -> tuple[str, ...]:
-    """What has changed for row `index` since `record` was made, in the words shown to the user."""
+    """Describe for the user what has changed for one row since `record` was made."""
     changed: list[str] = []
     if record.definition != state.definition:
         changed += changed_parts(cache.definition(record.definition), state.parts)
@@ -76,31 +91,37 @@ def differences(cache: CacheReader, state: NodeState, record: Record, index: int
     return tuple(dict.fromkeys(changed))
 
 
-def since_failure(cache: CacheReader, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
-    """Of a check's passes, those that no later failure on the same result has overruled.
+def passes_since_failure(cache: CacheReader, step: Step, tokens: list[str], ids: list[int]) -> list[int]:
+    """Filter a check's passing records, keeping those newer than its last failure on the same input.
 
-    The failure stays in the table until the row settles. A check that failed before its input was
-    written knew only the input's run hash, which is the start of its token.
+    The failure is also noted in the node's state until the row settles. A check that failed before its
+    input was written knew only the input's run hash, which is a prefix of its token.
     """
     state = step.node_state
     for run_hash, record_id in cache.failures(state.node.id, step.key):
-        if run_hash == step.run_hash and _stands(cache, state, failure := cache.record(record_id), tokens[0]):
+        if run_hash == step.run_hash and _failure_applies(
+            cache, state, failure := cache.record(record_id), tokens[0]
+        ):
             state.failures[step.row] = failure
             return [each for each in ids if cache.record(each).created > failure.created]
     return ids
 
 
-def _stands(cache: CacheReader, state: NodeState, failure: Record, token: str) -> bool:
+def _failure_applies(cache: CacheReader, state: NodeState, failure: Record, token: str) -> bool:
     return token.startswith(failure.inputs[0]) and not changed_reads(cache, state, failure.outcome.reads)
 
 
-def standing_record(step: Step, scope: Scope, cache: CacheReader, progress: Progress) -> Record | None:
-    """A result that is served whatever its code and inputs are now."""
+def record_served_as_is(step: Step, scope: Scope, cache: CacheReader, progress: Progress) -> Record | None:
+    """Return the record to serve regardless of the step's current code and inputs, if there is one.
+
+    That is a pinned result, a sensor's last value in a dry run, or the result of a task or a sensor that
+    has already run in this run.
+    """
     node = step.node_state.node
     pinned = node.id in scope.pinned
     assumed = node.kind == "sensor" and not scope.request.executes
     if node.id in scope.following and progress.lost:
-        _refuse_to_repeat(step, cache, progress)
+        _reject_lost_task_result(step, cache, progress)
     if not (pinned or assumed or (not node.is_cached and progress.has_run(node.id))):
         return None
     candidates = cache.candidates(node.id, step.key)
@@ -126,17 +147,20 @@ def standing_record(step: Step, scope: Scope, cache: CacheReader, progress: Prog
     return None
 
 
-def _refuse_to_repeat(step: Step, cache: CacheReader, progress: Progress) -> None:
+def _reject_lost_task_result(step: Step, cache: CacheReader, progress: Progress) -> None:
     node = step.node_state.node
     if any(record_id in progress.lost for _, record_id in cache.candidates(node.id, step.key)[:1]):
         raise UsageError(
             f"the last result of the task '{step.id}' is missing or damaged, and another task reads it",
-            f"A tick never repeats a task for its result: run it with `barca run {node.name}`.",
+            f"A schedule never reruns a task just for its result: run it with `barca run {node.name}`.",
         )
 
 
 def last_success_if_current(step: Step, tokens: list[str], cache: CacheReader) -> Record | None:
-    """A task's last success, if it had this code and these inputs. An earlier one has been acted over."""
+    """Return a task's last success if it had this code and these inputs.
+
+    Older successes never count, since the task has had other side effects since then.
+    """
     for run_hash, record_id in cache.candidates(step.node_state.node.id, step.key)[:1]:
         if run_hash == step.run_hash and all(
             map(same_result, (last := cache.record(record_id)).inputs, tokens)
@@ -146,10 +170,10 @@ def last_success_if_current(step: Step, tokens: list[str], cache: CacheReader) -
 
 
 def token_of_equal_previous(state: NodeState, record: Record, cache: CacheReader) -> str:
-    """The token of the key's last result, if it had this record's value.
+    """Return the token of the key's previous result if it had the same value, or else "".
 
-    A result from before `cutoff=True` was added has no digest of its value, so its bytes decide,
-    unless they are a pickle that may name the project's code.
+    A result from before `cutoff=True` was added has no digest of its value, so its bytes are compared,
+    unless they are a pickle that may refer to the project's code.
     """
     for _, record_id in cache.candidates(record.node, record.key)[:1]:
         previous = cache.record(record_id)
@@ -166,30 +190,31 @@ def token_of_equal_previous(state: NodeState, record: Record, cache: CacheReader
 
 
 def result_of_equal_rerun(state: NodeState, record: Record, cache: CacheReader) -> str:
-    """The id of the key's last result, if this one has the same bytes and is no news to the steps below.
+    """Return the id of the key's previous result if downstream steps need not see this one as new, or "".
 
-    That is so when the step has only put its files back as they were. It is also so when it has read a
-    database again because another step wrote to it: the steps below would write again, and so on for ever.
+    The bytes must be the same, and the step must have rerun for one of two reasons. Either it restored its
+    output files, or it reread a database that another step wrote to. In that case the downstream steps
+    would otherwise write again, which would make this step stale again, without end.
     """
     for run_hash, record_id in cache.candidates(record.node, record.key)[:1]:
         if run_hash != record.run_hash:
             break
-        previous, evidence = cache.record(record_id), cache.changes
+        previous, changes = cache.record(record_id), cache.changes
         if (previous.inputs, previous.artifact.digest) != (record.inputs, record.artifact.digest):
             break
         then, is_equal = previous.outcome.reads, False
-        if evidence.has_outputs(record.outcome.reads):
-            is_equal = evidence.has_outputs(then) and not evidence.rewritten(then)
+        if changes.has_outputs(record.outcome.reads):
+            is_equal = changes.has_outputs(then) and not changes.rewritten(then)
             is_equal = is_equal and not changed_reads(cache, state, then)
-        elif record.artifact.digest != _NONE and evidence.reads_what_steps_wrote(then):
+        elif record.artifact.digest != _NONE and changes.reads_what_steps_wrote(then):
             changed = changed_reads(cache, state, then)
-            is_equal = 0 < len(changed) < MAX_CHANGES and all(map(evidence.is_written_by_steps, changed))
+            is_equal = 0 < len(changed) < MAX_CHANGES and all(map(changes.is_written_by_steps, changed))
         return previous.result if is_equal else ""
     return ""
 
 
 def compare_with_previous(node: Node, record: Record, cache: CacheReader) -> None:
-    """Give an unchanged sensor its previous value, and mark an asset that gave other bytes."""
+    """Give an unchanged sensor its previous value, and flag an asset that was not deterministic."""
     outcome = record.outcome
     same = (i for run_hash, i in cache.candidates(node.id, record.key) if run_hash == record.run_hash)
     previous = next(map(cache.record, same), None)
@@ -203,7 +228,7 @@ def compare_with_previous(node: Node, record: Record, cache: CacheReader) -> Non
 
 
 def cover_of(state: NodeState, fingerprints: observed.Fingerprints) -> Cover:
-    """What the sensors above a node cover, as far as they have been run."""
+    """Return the files that a node's upstream sensors cover, going by the sensors that have run."""
     if not state.sensors:
         return NOTHING
     if state.cover is None:
@@ -211,7 +236,7 @@ def cover_of(state: NodeState, fingerprints: observed.Fingerprints) -> Cover:
         patterns = (each for sensor in state.sensors for each in sensor.node.covers or ())
         cover = Cover(
             frozenset().union(*[each.sensed for each in _sensors_of_keys(state) if each.node.covers is None]),
-            tuple(sorted({_as_evidence_names_it(pattern, root, home) for pattern in patterns})),
+            tuple(sorted({_as_recorded_path(pattern, root, home) for pattern in patterns})),
         )
         if not state.links:  # it has not been opened yet
             return cover
@@ -220,7 +245,7 @@ def cover_of(state: NodeState, fingerprints: observed.Fingerprints) -> Cover:
 
 
 def _sensors_of_keys(state: NodeState) -> Iterator[NodeState]:
-    """The sensors whose version of a key reaches this node's step for that key."""
+    """Yield the sensors whose version of a key is an input of this node's step for that key."""
     for link in state.links:
         if link.listing and link.source.node.kind == "sensor":
             yield link.source
@@ -228,6 +253,7 @@ def _sensors_of_keys(state: NodeState) -> Iterator[NodeState]:
             yield from _sensors_of_keys(link.source)
 
 
-def _as_evidence_names_it(pattern: str, root: str, home: str) -> str:
+def _as_recorded_path(pattern: str, root: str, home: str) -> str:
+    """Spell a `covers=` pattern as recorded paths are: relative inside the project, else absolute."""
     full = os.path.normpath(os.path.join(root, home + pattern[1:] if pattern[:2] == "~/" else pattern))
     return "." if full == root else full.removeprefix(os.path.join(root, ""))

@@ -15,12 +15,12 @@ _CREDENTIAL = re.compile(
     r"|(API|ACCESS|SECRET|PRIVATE|ACCOUNT|AUTH|LICENSE|SAS)_KEY(_ID)?)$",
     re.IGNORECASE,
 )
-"""Narrow, since a variable wrongly taken for a credential is a stale result: SORT_KEY is not one."""
+"""Kept narrow, since mistaking a variable for a credential causes stale results: SORT_KEY is not one."""
 _MAYBE_SECRET = re.compile(
     r"TOKEN|SECRET|PASS|PWD|CREDENTIAL|AUTH|COOKIE|WEBHOOK|DSN|BEARER|PRIVATE|SIG(NATURE)?=|KEY(\b|_)|_PAT$|@",
     re.IGNORECASE,
 )
-"""Wide, and tried on both name and value, since hiding too much costs nothing."""
+"""Kept broad, and tried on both name and value, since hiding too much costs nothing."""
 _PLAIN_WORD = r"[A-Z]?[a-z]{1,19}|[A-Z]{1,20}|[0-9]{1,8}|[A-Za-z0-9]{0,6}"
 _WEB_PATH = r"(?i)(http|ws)s?://[^/]*/."
 _MACHINE_FACT = re.compile(
@@ -33,7 +33,7 @@ _PASSWORD_INSIDE = re.compile(
     r"|\b(password|passwd|pwd|\w*secret|(?:access_|auth_|api_)?token|api_?key|accountkey|sig|signature)=[^&;,\s]*",
     re.IGNORECASE,
 )
-"""Narrow again: all of a value that is not a password must count."""
+"""Kept narrow, since everything in a value that is not a password must affect its fingerprint."""
 _SETTINGS_LIBRARY = re.compile(
     r"(\w*settings|\w*decouple|environs?|envyaml|dynaconf|omegaconf|confuse|jinja2|mako|string|configparser"
     r"|collections|starlette\.config)(\.|$)"
@@ -48,7 +48,7 @@ UNSET = "unset"
 
 @cache
 def counts(name: str) -> bool:
-    """Whether reading this variable makes a result depend on it, when it is not declared."""
+    """Return whether reading this variable, without declaring it, makes a result depend on it."""
     return not is_credential(name) and not is_of_machine(name)
 
 
@@ -61,22 +61,22 @@ def is_of_machine(name: str) -> bool:
 
 
 def quoted_words(source: bytes) -> set[str]:
-    """The strings of a source file that could be a variable's name."""
+    """Return the string literals in a source file that could be a variable's name."""
     return {word.decode() for word in re.findall(rb"""["'](\w+)(?=["'])""", source)}
 
 
 def is_settings_library(module: str) -> bool:
-    """Whether this module reads the variables that it is asked for, and none for its own ends."""
+    """Return whether this module reads only the variables that its caller asks for."""
     return bool(_SETTINGS_LIBRARY.match(module))
 
 
 def fingerprint(name: str, value: str | None) -> str:
-    """Leaves out a password inside the value, so that rotating one reruns nothing."""
+    """Hash a variable without any password inside its value, so that rotating one reruns nothing."""
     return UNSET if value is None else digest("variable/1", name, _PASSWORD_INSIDE.sub(r"\1\2", value))[:16]
 
 
 def shown(name: str, value: str | None) -> str | None:
-    """The value if it is only ordinary words and numbers, and nothing about it suggests a secret."""
+    """Return the value for display, or redact it unless it is plain words and nothing suggests a secret."""
     if not value:
         return value
     is_suspect = _MAYBE_SECRET.search(name) or _MAYBE_SECRET.search(value) or re.search(_WEB_PATH, value)
@@ -86,14 +86,14 @@ def shown(name: str, value: str | None) -> str | None:
 
 @cache
 def vocabulary(words: frozenset[str]) -> str:
-    """A step's words in the form that `named_by` takes."""
+    """Encode the words in a step's code in the form that `named_by` takes."""
     return ",".join(sorted({word.lower() for word in words if 1 < len(word) <= _MAX_WORD}))
 
 
 def named_in(path: str, is_program: bool) -> list[str]:
-    """The variables that a template could take from a copy of the environment, as in `{REGION}`.
+    """Return the variables that a template file could take from the environment, as in `{REGION}`.
 
-    A file that a child process read `is_program`, and may also name them as `env_var('REGION')` does.
+    With `is_program`, for a file that a child process read, also find forms such as `env_var('REGION')`.
     """
     if not os.path.isfile(path) or os.path.getsize(path) > _MAX_TEMPLATE or not os.access(path, os.R_OK):
         return []
@@ -109,15 +109,15 @@ def named_in(path: str, is_program: bool) -> list[str]:
 
 
 def time_zone(environ: Mapping[str, str]) -> str:
-    """The name of the local time zone: `TZ`, or else the system's."""
+    """Return the name of the local time zone: `TZ`, or else the system's."""
     system = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
     return environ.get("TZ", system).removeprefix(":").removeprefix("Etc/") or "UTC"
 
 
 def named_by(words: str, environ: Mapping[str, str]) -> list[str]:
-    """The variables that code holding these words could pick out of a copy of the environment.
+    """Return the variables that code containing these words could pick from a copy of the environment.
 
-    A settings class reads `APP_REGION` or `DB__HOST` for its field `region` or `db`.
+    For example, a settings class reads `APP_REGION` or `DB__HOST` for its field `region` or `db`.
     """
     wanted = set(words.split(","))
     names = []
@@ -136,7 +136,7 @@ def is_dotenv(path: str) -> bool:
 
 
 def dotenv_fingerprint(text: str, environ: Mapping[str, str]) -> str:
-    """A digest of a `.env` file and the variables that it expands, less its credentials and comments."""
+    """Hash a `.env` file and the variables that it expands, without its credentials and comments."""
     from dotenv.parser import parse_stream
 
     parts = []
@@ -153,7 +153,7 @@ def dotenv_fingerprint(text: str, environ: Mapping[str, str]) -> str:
 
 
 def read_dotenv(path: str) -> dict[str, str | None]:
-    """The variables of a `.env` file as they are written, even if it is not all UTF-8."""
+    """Read the variables of a `.env` file without expanding them, even if it is not all UTF-8."""
     from dotenv.parser import parse_stream
 
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -161,7 +161,7 @@ def read_dotenv(path: str) -> dict[str, str | None]:
 
 
 def declared_values(names: list[str], root: str, environ: Mapping[str, str]) -> dict[str, str | None]:
-    """The values of `env=` variables: from the environment, or else from the project's `.env`."""
+    """Return the values of `env=` variables: from the environment, or else from the project's `.env`."""
     values = {name: environ.get(name) for name in sorted(names)}
     if None in values.values() and os.path.isfile(path := os.path.join(root, ".env")):
         try:

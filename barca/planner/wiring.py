@@ -1,4 +1,4 @@
-"""A node joined to its upstreams: how it reads each one, and the definition that this completes."""
+"""Connect a node to its upstream nodes, validate the connections, and complete its definition hash."""
 
 import sys
 from operator import is_
@@ -12,11 +12,13 @@ from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
 from barca.planner.renames import Identity
 
 _TRACKING_VERSION = "2"
-"""Raised when Barca watches more closely, so that results recorded with less evidence are no hits."""
+"""Increase this when tracking observes more, so that results with fewer dependencies recorded are stale."""
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 class Wiring:
+    """A node with its edges, and the `parts` and hash of its definition."""
+
     def __init__(self, node: Node, upstreams: list[Node]) -> None:
         self.declared, self.upstreams = node, upstreams
         if node.kind == "check":
@@ -51,7 +53,7 @@ class Wiring:
         self.packed_identity = msgpack.encode(self.identity)
 
     def inherit(self, upstreams: list["Wiring"]) -> None:
-        """Take in what inputs may bring: the project's objects, and one that reads their docstrings."""
+        """Account for project objects that inputs may carry, and for code that reads their docstrings."""
         code = self.node.code
         self.may_hold_code = code.makes_objects or any(each.may_hold_code for each in upstreams)
         self._reads_docstrings = code.reads_docstrings or any(each._reads_docstrings for each in upstreams)
@@ -68,7 +70,7 @@ class Wiring:
 
 
 def _filled_parameters(node: Node, edges: list[Edge]) -> str:
-    """What goes into which parameter. An input's is named by position, unless SQL or `**` sees its name."""
+    """Describe which parameter each input fills: by position, unless SQL or `**kwargs` sees its name."""
     positions = {name: str(position) for position, name in enumerate(node.parameters)}
     inputs = [
         str(e.parameter if e.wanted.reader == "duckdb" else positions.get(e.parameter or "", e.parameter))
@@ -78,7 +80,7 @@ def _filled_parameters(node: Node, edges: list[Edge]) -> str:
 
 
 def upstreams_of(node: Node) -> list[Upstream]:
-    """Those of its inputs, then those that give it keys."""
+    """Return the node's inputs, then the nodes that provide its partition keys."""
     sources = [spec for spec in node.dimensions.values() if isinstance(spec, Upstream)]
     return [each.upstream for each in node.inputs] + sources
 
@@ -87,7 +89,7 @@ _wired: dict[tuple[str, str], Wiring] = {}
 
 
 def wire(node: Node, upstreams: list[Node]) -> Wiring:
-    """Kept for as long as the node and its upstreams have not been read again."""
+    """Return the node's wiring, which is cached until the node or an upstream node is read again."""
     before = _wired.get((node.path, node.function))
     if not (before and before.declared is node and all(map(is_, before.upstreams, upstreams))):
         before = _wired[node.path, node.function] = Wiring(node, upstreams)
@@ -95,7 +97,7 @@ def wire(node: Node, upstreams: list[Node]) -> Wiring:
 
 
 def _completed_check(check: Node, checked: Node) -> Node:
-    """It has the keys of the node that it checks, and takes the value in its first other parameter."""
+    """Give a check the dimensions of the checked node, and its first other parameter as the input."""
     if checked.kind in ("task", "check"):
         raise UsageError(
             f"{check.place}: {check.name} checks the {checked.kind} {checked.name}",
@@ -141,7 +143,7 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
         if upstream.kind == "check":
             raise UsageError(
                 f"{node.place}: {node.name} reads the check {upstream.name}, which has no value",
-                "Read the asset that it checks: its readers wait for the check.",
+                "Read the asset that it checks: downstream steps wait for the check.",
             )
         if upstream.kind == "task" and node.kind != "task":
             raise UsageError(

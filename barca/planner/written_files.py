@@ -1,10 +1,10 @@
 """Files that steps write: how they were left, and whether a step's write is still in its file.
 
-A step's evidence has an `Output` for each file that it left. If the file is still like that, the
-write stands. Otherwise the file's `History` decides, which all environments share. Several steps may
-write one file, as they do a database. Their writes form a *span* for as long as each finds the file
-as the one before left it, and all the writes of the latest span stand while the file is as that ended.
-A change by anything else starts a new span, so every earlier writer runs again.
+A step's record has an `Output` for each file that it wrote. If the file is unchanged, the write is intact.
+Otherwise the file's `History` decides, which all environments share. Several steps may write one file, as
+with a database. Their writes form a *span* for as long as each finds the file as the previous one left it,
+and all the writes of the latest span are intact while the file is as that span left it. A change by
+anything else starts a new span, so every earlier writer runs again.
 """
 
 from typing import NamedTuple, Protocol
@@ -12,7 +12,11 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 NAMED, NEEDED, INCIDENTAL = "named", "needed", "incidental"
-"""The result names the file; the step read it or returned nothing; neither, so only a reader needs it."""
+"""The role of an output file.
+
+NAMED: the step's result names it. NEEDED: the step read it, or returned None. INCIDENTAL: neither, so it
+matters only if another step reads it.
+"""
 TEMPORARY = "temporary"
 """A log or a temporary file. Until another step reads it, it does not matter who wrote it last."""
 _KEPT_SPANS = 16
@@ -21,7 +25,7 @@ _KEPT_SPANS = 16
 
 class Output(NamedTuple):
     role: str
-    writer: str  # stands for the step, and is the same in every environment
+    writer: str  # identifies the step, and is the same in every environment
     left: str  # the file's fingerprint
 
     @classmethod
@@ -57,7 +61,7 @@ class History(Struct, array_like=True):
     is_read: bool = False  # by a step that did not write it
 
     def add(self, write: Write, earlier: Span | None, run_started: float) -> None:
-        """`earlier` is the same step's previous write."""
+        """Merge a write into the spans. `earlier` is the same step's previous write."""
         merged: list[Span] = []
         for span in sorted([*self.spans, write.span], key=lambda each: each.started):
             if not merged or (span.started > merged[-1].ended and span.before != merged[-1].after):
@@ -67,12 +71,12 @@ class History(Struct, array_like=True):
         self.spans = merged[-_KEPT_SPANS:]
         if write.replaces:
             self.replaced = max(self.replaced, write.span.ended)
-            # Two steps that only put their own content back would otherwise take turns for ever.
+            # Two steps that only put their own content back would otherwise keep invalidating each other.
             if not earlier or earlier.left != write.span.left:
                 self.superseded = max(self.superseded, run_started)
 
     def has(self, write: Span, role: str, signature: str, fingerprint: str) -> bool:
-        """Whether the write is still in the file, which now has this signature and fingerprint."""
+        """Return whether the write is still in the file, which now has this signature and fingerprint."""
         latest = self.spans[-1]
         overwritten = self.replaced if role == NAMED else self.superseded if self.is_read else 0
         is_as_left = signature == latest.after or fingerprint == latest.left
@@ -85,10 +89,10 @@ class WrittenFiles(Protocol):
     def last_write(self, name: str, writer: str) -> Span | None: ...
 
 
-def stands(
+def is_write_intact(
     files: WrittenFiles, name: str, output: Output, signature: str, fingerprint: str, is_covered: bool
 ) -> bool:
-    """Whether a write stands although the file is no longer as the step left it."""
+    """Return whether a step's write is intact although the file is no longer as the step left it."""
     write, history = files.last_write(name, output.writer), files.history(name)
     if output.role == TEMPORARY and not (history and history.is_read):
         return True

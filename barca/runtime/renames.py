@@ -1,6 +1,6 @@
-"""Following nodes that were renamed or moved, before any command looks at their results.
+"""Move the results of renamed or moved nodes to their new ids, before any command looks at them.
 
-A preview does so too, so that it agrees with the run. Renaming a node back follows in the same way.
+A dry run does this too, so that it agrees with the run. Renaming a node back works in the same way.
 """
 
 import os
@@ -19,7 +19,7 @@ from barca.store.ledger.ledger import Ledger
 
 class Renames:
     def __init__(self, settings: Settings, graph: Graph, is_whole: bool, ledger: Ledger) -> None:
-        """`is_whole` says that the graph is of the whole project, and not of some files."""
+        """`is_whole` says whether the graph covers the whole project, rather than some of its files."""
         self._settings, self._graph, self._is_whole, self._ledger = settings, graph, is_whole, ledger
         self._identities = Identities(ledger)
         self._postponed: dict[str, str] = {}
@@ -30,14 +30,14 @@ class Renames:
         return _identities_of(self._graphs(()))
 
     def follow(self) -> None:
-        """While a run in progress uses one of the old names, this is left to a later command."""
+        """Apply renames to the ledger. If a running run uses an old id, leave them to a later command."""
         identities, nodes = self._identities, self._graph.nodes
         if identities.stored.keys() <= nodes.keys():
             return
-        if not (likely := identities.renames(_identities_of([self._graph]))):
+        if not (candidates := identities.renames(_identities_of([self._graph]))):
             return
         # A node that this graph lacks may be alive in a file that was not asked for, or cannot be read.
-        graphs = self._graphs(identities.files(likely.values()))
+        graphs = self._graphs(identities.files(candidates.values()))
         unreadable = {fault.file for graph in graphs for fault in graph.faults}
         found, in_use = (
             identities.renames(_identities_of(graphs), unreadable),
@@ -52,18 +52,18 @@ class Renames:
             self._identities = Identities(self._ledger)
 
     def note_run(self, planned: list[str]) -> None:
-        """Have the run store how its nodes, and those of earlier runs, are declared now."""
+        """Store the current identities of the planned nodes, and of the nodes that have run before."""
         for node in filter(self._postponed.get, planned) if self._postponed else ():
             raise UsageError(
                 f"'{self._postponed[node]}' is now '{node}', and a run in progress still uses the old names",
-                "Wait for that run to end, so that its results can follow.",
+                "Wait for that run to end, so that its results can be moved to the new names.",
             )
         identities, graph = self._identities, self._graph
         for node in {*planned, *(identities.stored.keys() & graph.nodes.keys())}:
             identities.keep(node, graph.wirings[node].packed_identity)
 
     def _graphs(self, files: Iterable[str]) -> list[Graph]:
-        """Of the whole project, and of those of `files` that exist."""
+        """Return this command's graph, that of the whole project, and one for each of `files` that exists."""
         paths = {os.path.join(self._settings.root, file) for file in files}.difference(self._graph.files)
         wanted = [[path] for path in filter(os.path.isfile, paths)] + ([] if self._is_whole else [[]])
         graphs = [self._graph]

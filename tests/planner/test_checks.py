@@ -94,7 +94,7 @@ def test_a_failure_overrules_an_earlier_pass_of_the_same_result(world):
     assert ran(run(world, {"a": 1})) == []
 
 
-def test_so_it_does_when_its_run_is_cut_off(world):
+def test_a_failure_overrules_an_earlier_pass_also_when_its_run_is_interrupted(world):
     world.write(KEYED + CHECK.format("the_time_of_day"))
     run(world, {"a": 1})
     failing = {"versions": lambda: {"a": 1}, "small": lambda value: None}
@@ -169,7 +169,7 @@ ROWS = "@asset\ndef rows(): return 1\n"
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("@check\ndef c(v): pass", "pipeline.py:4: @check takes the one asset"),
         ("@check(rows, rows)\ndef c(v): pass", "@check takes the one asset"),
@@ -187,10 +187,10 @@ ROWS = "@asset\ndef rows(): return 1\n"
         ("for n in (1, 2):\n    @check(rows)\n    def c(v): pass", "not a top-level function"),
     ],
 )
-def test_a_wrong_check_is_refused(tmp_path, text, said):
+def test_a_wrong_check_is_refused(tmp_path, text, message):
     with pytest.raises(UsageError) as raised:
         graph_of(tmp_path, ROWS + text)
-    assert said in str(raised.value)
+    assert message in str(raised.value)
 
 
 ELSEWHERE = f"""{ROWS}@asset(inputs={{"n": rows}})
@@ -239,7 +239,7 @@ def test_a_server_does_not_run_a_node_whose_check_is_broken(tmp_path, files):
         ("# @check(rows)\ndef c(n): return n <", False),
     ],
 )
-def test_a_broken_check_guards_its_node_however_it_is_written(tmp_path, text, guards):
+def test_a_broken_check_blocks_its_node_however_it_is_written(tmp_path, text, guards):
     imports = "from barca import *\nfrom pipeline import apart, rows"
     write(tmp_path, f"{ROWS}@asset\ndef apart(): return 2\n--- quality.py\n{imports}\n{text}\n")
     graph = Graph(load_settings(str(tmp_path), {}), [], tolerant=True)

@@ -37,7 +37,7 @@ def test_which_files_are_read(tmp_path, toml, files, expected):
     assert found(tmp_path, toml, *files) == expected
 
 
-def test_links_that_loop_or_dangle_are_passed_over(tmp_path):
+def test_links_that_loop_or_dangle_are_skipped(tmp_path):
     write(tmp_path, "--- a.py\n" + NODE)
     for name, target in {"self": "self", "up": ".", "gone.py": "nowhere", "loop.py": "loop.py"}.items():
         (tmp_path / name).symlink_to(target)
@@ -110,7 +110,7 @@ def test_a_target_is_an_id_a_name_or_a_function(tmp_path):
         graph.find("ordres")
 
 
-def test_a_file_with_a_broken_import_line_is_not_passed_over(tmp_path):
+def test_a_file_with_a_broken_import_line_is_not_skipped(tmp_path):
     with pytest.raises(UsageError, match="b.py:1: SyntaxError: invalid non-printable character"):
         graph_of(tmp_path, f"--- a.py\n{NODE}--- b.py\n" + NODE.replace(" ", "\N{NO-BREAK SPACE}"))
 

@@ -34,7 +34,7 @@ def test_keys_that_are_the_same_or_print_alike_are_named(given):
 
 
 @pytest.mark.parametrize("given", ["abc", None, 3, [None], [("a", 1)], [b"a"]])
-def test_what_is_no_list_of_keys_is_refused(given):
+def test_a_value_that_is_not_a_list_of_keys_is_refused(given):
     with pytest.raises(UsageError):
         checked_keys(given, "k")
 

@@ -111,10 +111,10 @@ def test_a_task_is_not_repeated_by_a_second_plan_when_another_run_has_run_it_too
     assert ran(run) == [("data", ()), ("last", ()), ("once", ())]
 
 
-def test_a_mistyped_key_is_refused_before_the_sensor_above_it_runs(world):
+def test_a_mistyped_key_is_refused_before_its_upstream_sensor_runs(world):
     world.write(
         "@sensor()\ndef poll(): pass\n"
         "@asset(partitions={'k': partitions(['a'])}, inputs={'_poll': poll})\ndef part(k, _poll): pass"
     )
-    with pytest.raises(UsageError, match="k=b names a key that does not exist"):
+    with pytest.raises(UsageError, match="unknown partition key in --partition k=b"):
         world.run({}, "part", selection={"k": ["a,b"]})

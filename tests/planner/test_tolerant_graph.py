@@ -30,7 +30,7 @@ def tolerant(root, text):
         ("@asset(weight=0)\ndef broken(): pass", "weight= is 0"),
         ("@asset()\ndef broken(x): pass", "has no input"),
         ('@asset(inputs={"x": asset_ref("gone")})\ndef broken(x): pass', "is not an asset"),
-        ('@asset(inputs={"x": asset_ref("reader")})\ndef broken(x): pass', "in a circle"),
+        ('@asset(inputs={"x": asset_ref("reader")})\ndef broken(x): pass', "dependency cycle: "),
         ('@asset()\n@sink(".barca/x.json")\ndef broken(): pass', "is in .barca/"),
     ],
 )

@@ -3,7 +3,7 @@
 - A change to a plain list, dict or set counts for the steps that reach that container.
 - A call or decorator whose result is bound to a name counts for the steps that reach anything
   mutable which the call could touch, or that use a library whose hidden state it may advance.
-- Reading through an iterator counts for the steps that reach the iterator.
+- Consuming an iterator counts for the steps that reach the iterator.
 - Every other effect (a library setting, a patched attribute, a bare call) counts for every step.
   So does a call that could run a large part of the project, which keeps this linear.
 """
@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from barca.planner.analysis.facts import ANYTHING, Facts
 from barca.planner.analysis.libraries import has_hidden_state, is_setter, is_setting, is_unknown
-from barca.planner.analysis.names import Links, Meaning, TooWide
+from barca.planner.analysis.names import ClosureTooLarge, Links, Resolution
 from barca.planner.analysis.source import Definition, Function, Ref, Statement, dotted
 from barca.planner.analysis.syntax import (
     assigned_value,
@@ -26,45 +26,47 @@ from barca.planner.analysis.syntax import (
     may_make_iterator,
 )
 
-_WIDEST = 400
-"""Statements that one call at import is followed through."""
+_MAX_STATEMENTS = 400
+"""The most statements that one call at import is followed through."""
 EVERY_LIBRARY = "*"
-_UNDONE = re.compile(
+_REVERSIBLE = re.compile(
     r"(os\.environ|sys\.(path|std)|pandas\.options|matplotlib|seaborn|logging|sklearn\.set_config)"
     r"|torch\.(.*seed|set_default_dtype)|faker\."
 )
-"""What a worker can put back, or need not."""
+"""Library settings that a worker can restore, or that need no restoring."""
 _CONFIGURES = ("update", "init", "apply")
 
 
 class Effects:
+    """The side effects of importing one pipeline file, and the statements that each affects."""
+
     def __init__(self, links: Links) -> None:
         self._links, self._names = links, links.names
         self._changers: dict[Statement, list[Statement]] = {}
-        self._companions: dict[Statement, list[Statement]] = {}  # count with it, and leave its value alone
-        self._last_changers: dict[str, Statement] = {}  # by library. Each has the one before as a companion
+        self._related: dict[Statement, list[Statement]] = {}  # hashed with it, but not changing its value
+        self._last_changers: dict[str, Statement] = {}  # by library. Each is related to the one before
         self._makes_iterator: dict[Statement, bool] = {}
         self.everywhere: list[Statement] = []
         self.outward: list[Statement] = []  # others that change another file's object or a library's state
         self.active: set[Statement] = set()  # the statements that change something
         self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
         self.reassigned: set[Statement] = set()  # from outside their module, as in `lib.RATE = 3`
-        wide = []
+        too_large = []
         for module in links.loaded:
             for statement in self._names.executing(module):
                 try:
                     self._note(statement)
-                except TooWide:
-                    wide.append(statement)
-        self.everywhere += wide
-        self.active.update(wide)
+                except ClosureTooLarge:
+                    too_large.append(statement)
+        self.everywhere += too_large
+        self.active.update(too_large)
         self._note_star_imports()
-        for each in links.closure(wide):
+        for each in links.closure(too_large):
             self.reassigned.update(self.bound_to(each, self._names.facts(each).assigns))
 
     def changers(self, statement: Statement) -> list[Statement]:
-        """The statements that could alter what this one binds, or a library that it uses."""
-        found = self._changers.get(statement, []) + self._companions.get(statement, [])
+        """Return the statements that could alter what this one binds, or a library that it uses."""
+        found = self._changers.get(statement, []) + self._related.get(statement, [])
         if self._last_changers:
             found += filter(
                 None, (self._last_changers.get(ref[0]) for ref in self._links.of(statement).external)
@@ -76,20 +78,20 @@ class Effects:
 
     def is_mutable(self, statement: Statement, facts: Facts | None = None) -> bool:
         facts = facts or self._names.facts(statement)
-        if facts.remembers or (facts.shape == "class" and self._lists_subclasses):
+        if facts.may_memoize or (facts.shape == "class" and self._lists_subclasses):
             return True
-        if facts.shape in ("value", "class") and facts.runs | facts.trusts:
-            called = self.bound_to(statement, facts.runs | facts.trusts)
+        if facts.shape in ("value", "class") and facts.runs | facts.assumed_pure:
+            called = self.bound_to(statement, facts.runs | facts.assumed_pure)
             if any(isinstance(each.tree, Function) for each in called):  # the project's own `join`, say
                 return True
         if facts.shape in ("value", "class"):  # what it is made of may be a library's own object
             made_of = facts.runs if facts.shape == "class" else facts.uses
-            external = (name for ref in made_of for name in self._names.meaning_in(statement, ref).external)
+            external = (name for ref in made_of for name in self._names.resolve_in(statement, ref).external)
             return not all(is_stateless_library_name(name[-1]) for name in external)
         return facts.shape not in ("constant", "import", "function")
 
     def bound_to(self, statement: Statement, refs: Iterable[Ref]) -> list[Statement]:
-        return [each for ref in refs for each in self._names.meaning_in(statement, ref).statements]
+        return [each for ref in refs for each in self._names.resolve_in(statement, ref).statements]
 
     @cached_property
     def _lists_subclasses(self) -> bool:
@@ -97,17 +99,17 @@ class Effects:
 
     def _note(self, statement: Statement) -> None:
         names, facts = self._names, self._names.facts(statement)
-        for iterator in self._iterators_behind(self.bound_to(statement, facts.consumes)):
+        for iterator in self._iterators_in(self.bound_to(statement, facts.consumes)):
             if iterator is not statement:
-                self._companions.setdefault(iterator, []).append(statement)
+                self._related.setdefault(iterator, []).append(statement)
                 self.active.add(statement)
-        if not (facts.acts or statement.imports):
+        if not (facts.has_effects or statement.imports):
             return
-        passed = [names.meaning_in(statement, ref) for ref in facts.passes]
-        self.wrapped.update(each for meaning in passed for each in meaning.statements)
+        passed = [names.resolve_in(statement, ref) for ref in facts.passes]
+        self.wrapped.update(each for resolved in passed for each in resolved.statements)
         executed, libraries = self._executed(statement, facts)
         called = self._library_calls(statement, facts)
-        changed = [names.meaning_in(statement, ref) for ref in facts.changes]
+        changed = [names.resolve_in(statement, ref) for ref in facts.changes]
         patches = facts.patches or any(each.patches for each in executed.values())
         for each, its_facts in ((statement, facts), *executed.items()):
             self.reassigned.update(self.bound_to(each, its_facts.assigns))
@@ -115,9 +117,9 @@ class Effects:
             ANYTHING in facts.changes
             or any(map(is_setting, called))
             or not all(map(self._is_container, changed))
-            or any(meaning.modules or (patches and meaning.external) for meaning in passed)
+            or any(resolved.modules or (patches and resolved.external) for resolved in passed)
             or any(
-                is_setter(ref[-1]) and names.meaning(statement.source, ref).external
+                is_setter(ref[-1]) and names.resolve(statement.source, ref).external
                 for ref in facts.decorators
             )
             or self._imports_on_a_condition(statement)
@@ -129,8 +131,8 @@ class Effects:
         targets = [each for each, its_facts in executed.items() if self.is_mutable(each, its_facts)]
         if patches:
             targets += [each for each in executed if names.facts(each).shape in ("function", "class")]
-        targets += [s for meaning in passed for s in meaning.statements if names.facts(s).shape == "class"]
-        targets += [each for meaning in changed for each in meaning.statements]
+        targets += [s for resolved in passed for s in resolved.statements if names.facts(s).shape == "class"]
+        targets += [each for resolved in changed for each in resolved.statements]
         if targets and facts.decorators:  # whoever calls it through a registry makes its changes
             inside = self._closure([statement])
             later = [s for each in inside for s in self.bound_to(each, names.facts(each).changes_later)]
@@ -147,12 +149,12 @@ class Effects:
         unknown = () if isinstance(statement.tree, Definition) else filter(is_unknown, called)
         for library in {name[0] for name in (*filter(has_hidden_state, libraries), *unknown)}:
             if earlier := self._last_changers.get(library):
-                self._companions.setdefault(statement, []).append(earlier)
+                self._related.setdefault(statement, []).append(earlier)
             self._last_changers[library] = statement
             self.active.add(statement)
 
     def _note_star_imports(self) -> None:
-        """A package's `__all__` decides which of its modules `import *` runs."""
+        """Link effects to a package's `__all__`, which decides which modules `import *` runs."""
         names, modules = self._names, self._names.modules
         packages = {
             package
@@ -167,19 +169,19 @@ class Effects:
             further = {each for child in children for each in modules.loaded_with(child)}
             for module in further.difference(modules.loaded_with(package)).union(children):
                 for statement in self.active.intersection(names.executing(module)):
-                    self._companions.setdefault(statement, []).extend(names.export_list(package))
+                    self._related.setdefault(statement, []).extend(names.export_list(package))
 
     def _library_calls(self, statement: Statement, facts: Facts) -> list[Ref]:
-        """Those that it makes at import, itself or through the project's code."""
+        """Return the library calls that a statement makes at import, directly or through project code."""
         names, now = self._names, facts.calls & facts.runs
         calls = {each: names.facts(each).calls for each in self._closure(self.bound_to(statement, now))}
         calls[statement] = now
         return [
-            name for each in calls for ref in calls[each] for name in names.meaning_in(each, ref).external
+            name for each in calls for ref in calls[each] for name in names.resolve_in(each, ref).external
         ]
 
-    def _iterators_behind(self, waiting: list[Statement]) -> list[Statement]:
-        """Among these statements and the values that they are made of."""
+    def _iterators_in(self, waiting: list[Statement]) -> list[Statement]:
+        """Return the possible iterators among these statements and the values that they are built from."""
         seen: dict[Statement, None] = {}
         while waiting:
             if (statement := waiting.pop()) not in seen:
@@ -199,14 +201,14 @@ class Effects:
         return self._makes_iterator[statement]
 
     def _executed(self, statement: Statement, facts: Facts) -> tuple[dict[Statement, Facts], list[Ref]]:
-        """The project's code and the library names that may run when this statement does."""
+        """Return the project code and the library names that may run when this statement does."""
         links, names = self._links, self._names
         # What is stored in a container can be changed or called through it afterwards.
         refs = facts.runs | (facts.uses if facts.changes else set())
         if facts.runs_items:
             flat = {ref for ref in facts.uses if all(map(self._is_flat, self.bound_to(statement, [ref])))}
             refs |= facts.uses - flat if facts.loops_over_names else facts.uses
-        for ref in facts.trusts:
+        for ref in facts.assumed_pure:
             owners = self._closure(self.bound_to(statement, [ref]))
             if any(ref[-1] in names.facts(owner).defines for owner in owners):
                 refs |= facts.uses
@@ -226,17 +228,21 @@ class Effects:
         return executed, [*starts.external, *(name for each in whole for name in links.of(each).external)]
 
     def _closure(self, starts: list[Statement]) -> dict[Statement, None]:
-        return self._links.closure(starts, limit=_WIDEST)
+        return self._links.closure(starts, limit=_MAX_STATEMENTS)
 
     def _is_flat(self, statement: Statement) -> bool:
-        """Whether it binds a list of literals, which nothing done to its items can change."""
+        """Return whether the statement binds a list of literals, which nothing done to its items can
+        change.
+        """
         value = assigned_value(statement.tree)
         literal = isinstance(value, ast.List) and all(isinstance(item, ast.Constant) for item in value.elts)
         return literal and not self.is_changed(statement)
 
-    def _is_container(self, meaning: Meaning) -> bool:
-        shapes = {self._names.facts(statement).shape for statement in meaning.statements}
-        return shapes <= {"container", "constant", "import"} and not meaning.external and not meaning.modules
+    def _is_container(self, resolved: Resolution) -> bool:
+        shapes = {self._names.facts(statement).shape for statement in resolved.statements}
+        return (
+            shapes <= {"container", "constant", "import"} and not resolved.external and not resolved.modules
+        )
 
     def _imports_on_a_condition(self, statement: Statement) -> bool:
         tree = statement.tree
@@ -246,16 +252,21 @@ class Effects:
 
     def _changes_a_module(self, statement: Statement, facts: Facts) -> bool:
         for ref in facts.changes_later:
-            meaning = self._names.meaning_in(statement, ref)
-            if meaning.modules or any(
+            resolved = self._names.resolve_in(statement, ref)
+            if resolved.modules or any(
                 name[0] != "builtins" or name[1] in ("setattr", "delattr", "globals", "exec")
-                for name in meaning.external
+                for name in resolved.external
             ):
                 return True
         return any(self._names.modules.chain(statement.source, each) for each in statement.local_imports)
 
 
 class ImportEffects(Struct, frozen=True):
+    """What importing a pipeline file changes outside its own modules, which other files must not notice.
+
+    A worker lets files with equal effects share one import of the project. None of this enters a hash.
+    """
+
     files: tuple[str, ...] = ()  # in the order that they run: those that have effects or run before one
     lasting: frozenset[tuple[str, str]] = frozenset()
     """Each library that is changed in a way that cannot be undone, with the file that does it.
@@ -267,7 +278,7 @@ class ImportEffects(Struct, frozen=True):
 def import_effects(
     links: Links, effects: Effects, statements: list[Statement], ranks: Callable[[], dict[Statement, int]]
 ) -> ImportEffects:
-    """`statements` have the effects, and `ranks` gives the order in which statements run."""
+    """Summarise the effects of `statements`. `ranks` gives the order in which statements run."""
     if not statements:
         return ImportEffects()
     order = ranks()
@@ -291,13 +302,13 @@ def _lasting(links: Links, effects: Effects, statement: Statement) -> Iterator[t
     for each in (statement, *links.closure(effects.bound_to(statement, facts.calls & facts.runs))):
         its, file = names.facts(each), statement.source.label
         for ref in its.assigns:
-            for name in names.meaning_in(each, ref).external:
-                if name[0] != "builtins" and not _UNDONE.match(".".join(name)):
+            for name in names.resolve_in(each, ref).external:
+                if name[0] != "builtins" and not _REVERSIBLE.match(".".join(name)):
                     wraps = each.source.data.count(".".join(ref).encode()) > 1
                     yield name[0], "" if wraps else file
         for ref in its.calls & its.runs if each is statement else its.calls:
-            for name in names.meaning_in(each, ref).external:
-                if (is_unknown(name) or name[0] == "yaml") and not _UNDONE.match(".".join(name)):
+            for name in names.resolve_in(each, ref).external:
+                if (is_unknown(name) or name[0] == "yaml") and not _REVERSIBLE.match(".".join(name)):
                     if is_setting(name):
                         yield EVERY_LIBRARY if is_unknown(name) else name[0], file
                     elif is_setter(name[-1]) or name[-1] in _CONFIGURES:

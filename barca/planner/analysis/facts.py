@@ -1,7 +1,7 @@
-"""What one top-level statement says: its normalised digest, the names it uses, and what it changes.
+"""Facts about one top-level statement: its normalised digest, the names it uses, and what it changes.
 
-Every answer errs towards "uses" and "changes": an extra dependency costs a recomputation, and a
-missed one is a stale result. Nothing here recurses, since a method chain or a sum may be deep.
+Every answer errs towards "uses" and "changes": an extra dependency costs a recomputation, and a missed one
+is a stale result. Nothing here recurses, since a method chain or a sum may be deep.
 """
 
 import ast
@@ -22,16 +22,16 @@ from barca.planner.analysis.source import (
     mangled,
 )
 from barca.planner.analysis.syntax import (
+    CONSUMING_NODES,
     CONTAINERS,
-    KEEP_NOTHING,
-    READERS,
+    STATELESS_DECORATORS,
+    consumed_names,
     is_formula,
     is_type_alias,
     last_name,
     names_in_annotation,
     names_in_formula,
     names_in_query,
-    read_through,
     shape_of,
 )
 from barca.planner.hashing import digest
@@ -59,47 +59,50 @@ _MUTATORS = frozenset(
     "add append appendleft clear discard extend insert pop popitem remove reverse "
     "setdefault sort update".split()
 )
-_ONLY_REPORT = frozenset(["print", "debug", "info", "warn", "warning", "error", "exception", "critical"])
+_LOGGING_CALLS = frozenset(["print", "debug", "info", "warn", "warning", "error", "exception", "critical"])
 _WORD = re.compile(r"[^\W\d]\w*")
 ANYTHING: Ref = ("",)
-"""Stands for an object that is changed but has no plain name, as in `a["x"]["y"] = 1`."""
+"""A placeholder for an object that is changed but has no plain name, as in `a["x"]["y"] = 1`."""
 
 # When a piece of a statement is evaluated: at import, at import inside a call, or in a function's body.
-_NOW, _IN_CALL, _LATER = range(3)
+_AT_IMPORT, _IN_CALL, _IN_FUNCTION = range(3)
 _Pieces = list[tuple[ast.AST, int]]
 # Built once, since every node is tested against them.
-_PARTS, _SCOPES = ast.Attribute | ast.Subscript, Definition | ast.Lambda
+_ACCESSORS, _SCOPES = ast.Attribute | ast.Subscript, Definition | ast.Lambda
 _DEFINITIONS = frozenset((ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
 _SAME_PATH = ("Path", "resolve", "absolute", "abspath", "realpath")
 _ASSIGNMENTS, _OUTER_NAMES = ast.Assign | ast.AnnAssign, ast.Global | ast.Nonlocal
 
 
 class Facts:
-    """`dropped` are the positions of Barca's own decorators, whose arguments count on their own terms.
+    """The result of analysing one statement's syntax, without looking at any other statement.
 
-    `harmless` are the names in this file that can be called without changing anything.
-    Docstrings are left out unless it is `documented`.
+    `barca_decorators` are the positions of Barca's own decorators, which are left out since their arguments
+    are hashed separately. `pure_names` are the names in this file that can be called without side effects.
+    Docstrings are left out unless `documented` is set.
     """
 
     def __init__(
         self,
         statement: Statement,
-        dropped: tuple[int, ...],
-        harmless: frozenset[str],
+        barca_decorators: tuple[int, ...],
+        pure_names: frozenset[str],
         wrappers: bool = True,
         documented: bool = False,
     ) -> None:
         self.uses: set[Ref] = set()
-        self.calls: set[Ref] = set()  # of those, the ones that it calls, now or later
+        self.calls: set[Ref] = set()  # of those, the ones that it calls, at import or later
         self.holds: set[Ref] = set()  # and the ones that it does anything else with
         self.keeps: set[Ref] = set()  # of those, the ones not merely handed to a call that runs them
         self.attributes: set[str] = set()  # that it looks up on what has no plain name
-        self.consumes: set[Ref] = set()  # read through while the module is imported
+        self.consumes: set[Ref] = set()  # iterated over while the module is imported
         self.hints: set[Ref] = set()  # quoted in its functions' annotations
         self.annotated: set[str] = set()  # its functions and classes that have annotations
         self.runs: set[Ref] = set()  # called, or passed to a call, while the module is imported
         self.passes: set[Ref] = set()  # of those, the ones passed
-        self.trusts: set[Ref] = set()  # methods called at import whose names, like `get`, sound harmless
+        self.assumed_pure: set[Ref] = (
+            set()
+        )  # methods called at import whose names, like `get`, suggest no effect
         self.decorators: set[Ref] = set()  # applied while the module is imported
         self.changes: set[Ref] = set()  # changed in place while the module is imported
         self.changes_later: set[Ref] = set()  # changed in place when its functions are called
@@ -108,42 +111,40 @@ class Facts:
         self.words: set[str] = set()  # in its strings, and the fields of its classes
         self.quoted: set[Ref] = set()  # what its strings name as code: `x > @limits.LOW`, `y ~ scale(x)`
         self.queries = False
-        self.computed_queries: list[
-            Ref | None
-        ] = []  # the text of each that is no literal, by its name if any
+        self.computed_queries: list[Ref | None] = []  # the variable, if any, of each non-literal query
         self.docstrings: list[Definition] = []  # the definitions that have one
         self.location_uses = 0  # how often it reads `__name__` or `__file__`, other than to name a logger
         self.folder_uses = 0  # of those, how often it takes only the folder of `__file__`
         self.parameters: list[str] = []  # of a top-level function
         self._documented = documented
         self._only_run: set[ast.AST] = set()
-        self.remembers = False  # may keep what it computed from one call to the next
+        self.may_memoize = False  # may keep what it computed from one call to the next
         self.patches = False  # may set an attribute of anything that it is given
         self.calls_argument = False
         self.loops_over_names = True  # each comprehension, if any, reads a plain name
         self._loop_variables: set[str] = set()
         self._loops = 0
         self._classes: list[str] = []
-        self._made_from = (statement, dropped, harmless)
-        self._harmless, self._wrappers, self._has_wrapper = harmless, wrappers, False
+        self._arguments = (statement, barca_decorators, pure_names)
+        self._pure_names, self._wrappers, self._has_wrapper = pure_names, wrappers, False
         tree = statement.tree
         if statement.is_import:
             self.digest = self.nameless_digest = digest(statement.text)
             self.shape = "import"
             return
         text = statement.text
-        if dropped and isinstance(tree, Function):
+        if barca_decorators and isinstance(tree, Function):
             # Without its decorators, which halves the parsing of a small step.
             text = text.split("\n", tree.lineno - statement.line)[-1]
             tree = type(tree)(**vars(tree))
-            tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in dropped]
+            tree.decorator_list = [d for i, d in enumerate(tree.decorator_list) if i not in barca_decorators]
         parameters = [*tree.args.args, *tree.args.kwonlyargs] if isinstance(tree, Function) else []
         self.digest = self.nameless_digest = _syntax_digest(tree, documented, parameters)
         if isinstance(tree, Function):
             self.parameters = [each.arg for each in parameters]
             self.digest = digest(tree.name, self.digest, *self.parameters)
         self.shape = shape_of(tree)
-        self._own_decorators = tree.decorator_list if dropped and isinstance(tree, Function) else []
+        self._own_decorators = tree.decorator_list if barca_decorators and isinstance(tree, Function) else []
         self._definition = text if isinstance(tree, Definition) else None
         may_mean_others = "global" in text or "class" in text or statement.local_imports
         self._surely_local = () if may_mean_others else self.parameters
@@ -153,34 +154,34 @@ class Facts:
         if self._classes and "__" in text:
             self._add_mangled_names()
         self.runs_items = any(ref[0] in self._loop_variables for ref in self.runs)  # `[f() for f in ALL]`
-        thrown_away = statement.binds == ["_"] and not isinstance(tree, Definition)
-        if self.runs and (thrown_away or (isinstance(tree, ast.Expr) and not self.changes)):
+        is_discarded = statement.binds == ["_"] and not isinstance(tree, Definition)
+        if self.runs and (is_discarded or (isinstance(tree, ast.Expr) and not self.changes)):
             self.changes.add(ANYTHING)
 
     @property
-    def acts(self) -> bool:
-        """Whether it calls or changes anything while the module is imported."""
-        return bool(self.runs or self.changes or self.decorators or self.trusts)
+    def has_effects(self) -> bool:
+        """Whether the statement calls or changes anything while the module is imported."""
+        return bool(self.runs or self.changes or self.decorators or self.assumed_pure)
 
     @cached_property
     def as_decorator(self) -> "Facts | None":
-        """Without the wrapper that it returns, which runs only when the decorated function is called."""
-        return Facts(*self._made_from, wrappers=False) if self._has_wrapper else None
+        """The facts of a decorator without its wrapper function, which does not run at import."""
+        return Facts(*self._arguments, wrappers=False) if self._has_wrapper else None
 
     @cached_property
     def documented(self) -> "Facts":
-        """The same with its docstrings, for code that reads them."""
-        return Facts(*self._made_from, documented=True) if self.docstrings else self
+        """The same facts including docstrings, for code that reads them."""
+        return Facts(*self._arguments, documented=True) if self.docstrings else self
 
     @cached_property
     def names(self) -> set[str]:
-        """Every name and attribute in it, and the special ones that its strings mention."""
+        """Every name and attribute in the statement, and the dunder names in its strings."""
         special = (word for word in self.words if word.startswith("__"))
         return self.attributes.union(*self.uses, special)
 
     @property
     def shows_parameters(self) -> bool:
-        """Whether its function may see its parameters' names, or uses one for something outside it."""
+        """Whether the function may see its parameters' names, or also uses one as a global name."""
         return any(ref[0] in ("locals", "dir", *self.parameters) for ref in self.uses)
 
     @property
@@ -189,16 +190,16 @@ class Facts:
 
     @cached_property
     def _visible(self) -> set[str]:
-        """What a definition looks up outside itself. Finding out takes a second parse of its text."""
-        return global_names(self._definition or "") | {i.name for i in self._made_from[0].local_imports}
+        """The global names that a definition uses. Finding them takes a second parse of its text."""
+        return global_names(self._definition or "") | {i.name for i in self._arguments[0].local_imports}
 
     def _walk(self, tree: ast.stmt) -> None:
-        waiting: _Pieces = [(tree, _NOW)]
+        waiting: _Pieces = [(tree, _AT_IMPORT)]
         while waiting:
             waiting += self._visit(*waiting.pop())
 
     def _add_hidden_globals(self, tree: ast.stmt) -> None:
-        """From Python 3.12, a comprehension's variable hides from `symtable` a global that another reads."""
+        """Add the globals that `symtable` misses, from Python 3.12, if a loop variable shares the name."""
         if self._definition is None:
             return
         if hidden := (free_in_comprehensions(tree) & self._loop_variables) - self._visible:
@@ -216,11 +217,18 @@ class Facts:
             self.runs,
             self.passes,
         )
-        for refs in (*used, self.trusts, self.decorators, self.changes, self.changes_later, self.assigns):
+        for refs in (
+            *used,
+            self.assumed_pure,
+            self.decorators,
+            self.changes,
+            self.changes_later,
+            self.assigns,
+        ):
             refs |= {tuple(mangled(name, owner) for name in ref) for ref in refs for owner in self._classes}
 
     def _visit(self, node: ast.AST, when: int) -> _Pieces:
-        """Notes what `node` says, and returns the pieces of it that are still to be visited."""
+        """Note the facts of `node`, and return its children that are still to be visited."""
         if isinstance(node, ast.Constant):
             if isinstance(node.value, str):
                 self._note_text(node.value)
@@ -229,7 +237,7 @@ class Facts:
             if not isinstance(node.ctx, ast.Store):
                 self._use((node.id,), when, kept=node not in self._only_run)
             return []
-        if isinstance(node, _PARTS) and not isinstance(node.ctx, ast.Load):
+        if isinstance(node, _ACCESSORS) and not isinstance(node.ctx, ast.Load):
             self._change(node.value, when)
             if isinstance(node, ast.Attribute) and dotted(node.value) != ("self",):
                 self.patches = True
@@ -242,12 +250,12 @@ class Facts:
             self.folder_uses += node.attr in ("parent", "parents") and _is_own_path(node.value)
         if isinstance(node, _SCOPES):
             return self._visit_definition(node, when)
-        if when == _NOW and type(node) in READERS:
-            self.consumes.update(read_through(node))
+        if when == _AT_IMPORT and type(node) in CONSUMING_NODES:
+            self.consumes.update(consumed_names(node))
         if isinstance(node, ast.Call):
             return self._visit_call(node, when)
         if isinstance(node, ast.Expr):
-            self._note_dropped_value(node.value, when)
+            self._note_discarded_value(node.value, when)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             self._use((node.target.id,), when)
             self._change(node.target, when)
@@ -255,11 +263,11 @@ class Facts:
             self._loops += 1
             self.loops_over_names &= bool(dotted(node.iter))
             self._loop_variables.update(n.id for n in ast.walk(node.target) if isinstance(n, ast.Name))
-        elif when == _NOW and isinstance(node, _ASSIGNMENTS):
+        elif when == _AT_IMPORT and isinstance(node, _ASSIGNMENTS):
             if node.value and is_type_alias(node):
                 self.uses.update(names_in_annotation(node.value))
         elif isinstance(node, _OUTER_NAMES):
-            self.remembers = True
+            self.may_memoize = True
         return [(child, when) for child in children(node)]
 
     def _note_text(self, text: str) -> None:
@@ -272,10 +280,10 @@ class Facts:
 
     def _use(self, ref: Ref, when: int, called: bool = False, kept: bool = False) -> None:
         self.location_uses += ref[0] in ("__name__", "__file__")
-        if when == _LATER and not self._is_global(ref):
+        if when == _IN_FUNCTION and not self._is_global(ref):
             self.attributes.update(ref[1:])
         else:
-            self.uses.add(("globals",) if ref == ("locals",) and when != _LATER else ref)
+            self.uses.add(("globals",) if ref == ("locals",) and when != _IN_FUNCTION else ref)
             if called:
                 self.calls.add(ref)
             if not called or "__annotations__" in ref:
@@ -330,22 +338,22 @@ class Facts:
             return pieces + [(member, when) for member in self._body(node)]
         pieces.append((node.args, when))
         defaults = (*node.args.defaults, *node.args.kw_defaults)
-        self.remembers |= any(isinstance(default, CONTAINERS) for default in defaults)
+        self.may_memoize |= any(isinstance(default, CONTAINERS) for default in defaults)
         if isinstance(node, ast.Lambda):
             return [*pieces, (node.body, when)]
         self.defines.add(node.name)
         self._note_annotations(node)
         if node.returns:
             pieces.append((node.returns, when))
-        if when == _LATER and self._is_wrapper(node):
+        if when == _IN_FUNCTION and self._is_wrapper(node):
             self._has_wrapper = True
             if not self._wrappers:
                 return pieces
         # A function inside a function may keep results in a variable of the outer one.
-        self.remembers |= when == _LATER and any(
+        self.may_memoize |= when == _IN_FUNCTION and any(
             isinstance(inner, ast.Subscript) and isinstance(inner.ctx, ast.Store) for inner in ast.walk(node)
         )
-        return pieces + [(child, _LATER) for child in self._body(node)]
+        return pieces + [(child, _IN_FUNCTION) for child in self._body(node)]
 
     def _note_annotations(self, function: Function) -> None:
         given = function.args
@@ -359,8 +367,8 @@ class Facts:
     def _visit_decorator(self, decorator: ast.expr, when: int) -> _Pieces:
         call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
         name, ref = last_name(call.func), dotted(call.func)
-        self.remembers |= name not in KEEP_NOTHING and decorator not in self._own_decorators
-        if when == _LATER or not ref:
+        self.may_memoize |= name not in STATELESS_DECORATORS and decorator not in self._own_decorators
+        if when == _IN_FUNCTION or not ref:
             return [(decorator, max(when, _IN_CALL))]
         self.uses.add(ref)
         self.decorators.add(ref)
@@ -369,11 +377,11 @@ class Facts:
 
     def _is_wrapper(self, function: Function) -> bool:
         wraps = any(last_name(getattr(each, "func", each)) == "wraps" for each in function.decorator_list)
-        called = self._made_from[0].text.count(function.name + "(") > 1
+        called = self._arguments[0].text.count(function.name + "(") > 1
         return bool(wraps or function.args.vararg) and not called
 
     def _note_call(self, call: ast.Call, ref: Ref | None, when: int) -> bool:
-        """Returns whether the call runs at import and could change what it is given."""
+        """Note a call, and return whether it runs at import and could change its arguments."""
         name = last_name(call.func)
         self.queries |= name in QUERY_CALLS
         self.patches |= name in ("setattr", "delattr")
@@ -381,17 +389,17 @@ class Facts:
             self._change(call.func.value, when)
         elif is_setter(name):
             self._note_effect(call, when)
-        if when == _LATER:
+        if when == _IN_FUNCTION:
             self.calls_argument |= bool(ref and len(ref) == 1 and not self._is_global(ref))
             return False
         calls_a_key = any(
-            each.arg == "key" and last_name(each.value) not in self._harmless for each in call.keywords
+            each.arg == "key" and last_name(each.value) not in self._pure_names for each in call.keywords
         )
-        harmless = ref and ref[0] in self._harmless and not (ref[1:] and ref[0] in PURE_BUILTINS)
-        if harmless and name != "duckdb_connection" and not calls_a_key:
+        is_pure = ref and ref[0] in self._pure_names and not (ref[1:] and ref[0] in PURE_BUILTINS)
+        if is_pure and name != "duckdb_connection" and not calls_a_key:
             return False
-        if isinstance(call.func, ast.Attribute) and (name in PURE_METHODS or name in _ONLY_REPORT):
-            self.trusts.update(filter(None, [ref]))
+        if isinstance(call.func, ast.Attribute) and (name in PURE_METHODS or name in _LOGGING_CALLS):
+            self.assumed_pure.update(filter(None, [ref]))
             return False
         self._note_passed(call)
         return True
@@ -399,23 +407,23 @@ class Facts:
     def _note_passed(self, call: ast.Call) -> None:
         self.passes.update(filter(None, map(dotted, (*call.args, *(k.value for k in call.keywords)))))
 
-    def _note_dropped_value(self, value: ast.expr, when: int) -> None:
-        """A call or an operator whose result is dropped is there for its effect."""
+    def _note_discarded_value(self, value: ast.expr, when: int) -> None:
+        """Note a call or an operator whose result is discarded, and which so must have an effect."""
         if isinstance(value, ast.BinOp):
             self._change(value.left, when)
         elif isinstance(value, ast.Call):
             name, method = last_name(value.func), isinstance(value.func, ast.Attribute)
-            if name not in _ONLY_REPORT and not (method and name in _MUTATORS):
+            if name not in _LOGGING_CALLS and not (method and name in _MUTATORS):
                 self._note_effect(value, when)
 
     def _note_effect(self, call: ast.Call, when: int) -> None:
-        if when == _LATER:
+        if when == _IN_FUNCTION:
             self._change(call.func, when)
         else:
             self.changes.add(ANYTHING)
 
     def _change(self, target: ast.AST, when: int) -> None:
-        if when != _LATER:
+        if when != _IN_FUNCTION:
             self.changes.add(dotted(target) or ANYTHING)
             return
         while not (ref := dotted(target)):
@@ -427,7 +435,7 @@ class Facts:
                 return
         if self._is_global(ref):
             self.changes_later.add(ref)
-        self.remembers |= ref[0] == "cls"
+        self.may_memoize |= ref[0] == "cls"
 
     def _is_global(self, ref: Ref) -> bool:
         if ref[0] in self._surely_local:
@@ -437,20 +445,20 @@ class Facts:
         return ref[0][:2] == "__" and any(mangled(ref[0], owner) in self._visible for owner in self._classes)
 
 
-_known: dict[tuple[str, int, tuple[int, ...], frozenset[str]], Facts] = {}
+_cache: dict[tuple[str, int, tuple[int, ...], frozenset[str]], Facts] = {}
 
 
-def facts_of(statement: Statement, dropped: tuple[int, ...], harmless: frozenset[str]) -> Facts:
-    """Kept by text, so that an edit to one function leaves the rest of its file analysed."""
-    key = (statement.text, statement.tree.col_offset, dropped, harmless)
-    facts = _known.get(key)
+def facts_of(statement: Statement, barca_decorators: tuple[int, ...], pure_names: frozenset[str]) -> Facts:
+    """Return a statement's facts. They are cached by text, so an edit reanalyses only what it changed."""
+    key = (statement.text, statement.tree.col_offset, barca_decorators, pure_names)
+    facts = _cache.get(key)
     if facts is None:
-        facts = _known[key] = Facts(statement, dropped, harmless)
+        facts = _cache[key] = Facts(statement, barca_decorators, pure_names)
     return facts
 
 
 def _is_own_path(node: ast.expr) -> bool:
-    """Whether it is `__file__`, as it is or made absolute."""
+    """Return whether the expression is `__file__`, possibly made absolute."""
     while isinstance(node, ast.Call) and last_name(node.func) in _SAME_PATH and len(node.args) < 2:
         node = node.args[0] if node.args else getattr(node.func, "value", node.func)
     return dotted(node) == ("__file__",)
@@ -462,7 +470,7 @@ def _has_docstring(node: Definition) -> bool:
 
 
 def _syntax_digest(tree: ast.AST, documented: bool, parameters: list[ast.arg]) -> str:
-    """A top-level function's own name is left out, and its `parameters` stand by their positions."""
+    """Hash a syntax tree, without a top-level function's name and with `parameters` as positions."""
     positions = {each.arg: f"#{position}" for position, each in enumerate(parameters)}
     words: list[str] = []
     waiting: list[Any] = [tree]

@@ -1,10 +1,10 @@
 """Whether code can see docstrings, or the names of the step, its parameters and its files.
 
-None of these counts otherwise.
+These enter a step's hash only if it can, so that editing a docstring or renaming a file reruns nothing.
 
-A function that is only ever called shows none of them. One that is passed on or decorated, and any
-class, shows its docstring to whatever reads docstrings, and its module's name to `pickle` and `repr`.
-Code that looks at frames or at a whole module sees them all.
+A function that is only ever called exposes none of them. One that is passed on or decorated, and any
+class, exposes its docstring to whatever reads docstrings, and its module's name to `pickle` and `repr`.
+Code that inspects frames or a whole module sees them all.
 """
 
 import ast
@@ -45,7 +45,9 @@ _MAKE_A_CLASS = frozenset(
 _SEARCHES_FROM_ITS_CALLER = re.compile(r"(dotenv|decouple|dynaconf|environs|hydra)\b")
 
 
-class Seen(Struct):
+class Visibility(Struct):
+    """The docstrings and names that a step's code can see."""
+
     docstrings: Collection[Statement] = ()  # the statements whose docstrings other code could get at
     reads_docstrings: bool = False
     step_name: bool = False
@@ -54,13 +56,13 @@ class Seen(Struct):
     makes_objects: bool = False
 
 
-class _Shown(Struct):
-    """What one statement lets code see."""
+class _Exposed(Struct):
+    """What one statement exposes to introspection."""
 
     named: frozenset[Statement]
     held: list[Statement]  # of those, the ones whose objects it does more with than call them
     kept: list[Statement]  # and of those, the ones that could end up in a value
-    place: str | None  # the path of its file, or only the folder, as far as it could tell them
+    place: str | None  # its file's path, or only the folder, if it can see that
     makes_a_class: bool
     is_registered: bool  # a decorator of the project gets its function, and may store it
     reads_docstrings: bool
@@ -70,9 +72,9 @@ class _Shown(Struct):
 class Introspection:
     def __init__(self, links: Links) -> None:
         self._links, self._names = links, links.names
-        self._shown: dict[Statement, _Shown] = {}
+        self._exposed: dict[Statement, _Exposed] = {}
 
-    def of(self, step: Statement, reached: Collection[Statement], external: set[Ref]) -> Seen:
+    def of(self, step: Statement, reached: Collection[Statement], external: set[Ref]) -> Visibility:
         facts = self._names.facts
         held: set[Statement] = set()
         kept: set[Statement] = set()
@@ -80,16 +82,16 @@ class Introspection:
         places: set[tuple[Source, str]] = set()
         everything = reads_docstrings = names_the_step = False
         for statement in reached:
-            shown = self._shown.get(statement) or self._shown_by(statement)
-            held.update(shown.held)
-            kept.update(shown.kept)
-            everything |= shown.everything
-            reads_docstrings |= shown.reads_docstrings
-            names_the_step |= step in shown.named
-            if shown.makes_a_class or (shown.is_registered and statement is not step):
+            exposed = self._exposed.get(statement) or self._exposed_by(statement)
+            held.update(exposed.held)
+            kept.update(exposed.kept)
+            everything |= exposed.everything
+            reads_docstrings |= exposed.reads_docstrings
+            names_the_step |= step in exposed.named
+            if exposed.makes_a_class or (exposed.is_registered and statement is not step):
                 objects.add(statement)
-            if shown.place is not None:
-                places.add((statement.source, shown.place))
+            if exposed.place is not None:
+                places.add((statement.source, exposed.place))
         if held and any(facts(each).defines & CALL_THEIR_ARGUMENT for each in reached):
             kept = held  # the project's own `apply` may do anything with a function
         objects.update(each for each in (reached if everything else kept) if facts(each).defines)
@@ -101,7 +103,7 @@ class Introspection:
         if is_decorated:  # its decorator gets the function
             names_the_step |= reads_docstrings or any("__name__" in facts(each).names for each in reached)
         documented = (each for each in reached if facts(each).docstrings)
-        return Seen(
+        return Visibility(
             [each for each in documented if everything or each in held or self._shows_docstring(each)],
             reads_docstrings,
             names_the_step or step in objects,
@@ -111,11 +113,11 @@ class Introspection:
         )
 
     def _shows_docstring(self, statement: Statement) -> bool:
-        """Whether it has one other than that of a plain top-level function."""
+        """Return whether the statement has a docstring other than that of a plain top-level function."""
         facts = self._names.facts(statement)
         return facts.shape != "function" or len(facts.docstrings) > 1 or facts.docstrings[0].col_offset > 0
 
-    def _shown_by(self, statement: Statement) -> _Shown:
+    def _exposed_by(self, statement: Statement) -> _Exposed:
         facts, links = self._names.facts(statement), self._links.of(statement)
         external = [".".join(ref) for ref in links.external if ref not in _SHOW_NOTHING]
         sees_a_module = bool(links.modules) or any(map(_SEES_THE_MODULE.match, external))
@@ -130,7 +132,7 @@ class Introspection:
             owners = [ref[:-1] for ref in facts.calls if ref[1:]]  # as in `f.__doc__.strip()`
             held = self._bound_to(statement, [*facts.holds, *owners])
             kept = self._bound_to(statement, facts.keeps)
-        shown = self._shown[statement] = _Shown(
+        exposed = self._exposed[statement] = _Exposed(
             frozenset(links.statements),
             held,
             kept,
@@ -145,14 +147,14 @@ class Introspection:
             or any(map(_READS_DOCSTRINGS.match, external)),
             bool(facts.names & _SHOW_EVERYTHING) or any(map(_SEES_FRAMES.match, external)),
         )
-        return shown
+        return exposed
 
     def _bound_to(self, statement: Statement, refs: Collection[Ref]) -> list[Statement]:
-        return [each for ref in refs for each in self._names.meaning_in(statement, ref).statements]
+        return [each for ref in refs for each in self._names.resolve_in(statement, ref).statements]
 
 
 def loads_code(name: Ref) -> bool:
-    """Whether the library function may import what cannot be seen from the source."""
+    """Return whether the library function may import code that cannot be found from the source."""
     return name[:2] in _LOAD_CODE or name[0] in _LOADERS
 
 

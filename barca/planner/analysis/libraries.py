@@ -1,7 +1,7 @@
-"""What a call into a library may leave behind in the process, whatever becomes of its result.
+"""Which library calls may change the state of the process, whatever happens to their result.
 
-Python's own modules and the common data libraries change little, and that is listed here. A call
-into any other library may change what the same library does later.
+Python's own modules and the common data libraries change little, and that is listed here. A call into any
+other library may change what the same library does later.
 """
 
 import re
@@ -41,12 +41,12 @@ _OWN_STATE = ("default_rng", "RandomState", "Generator", "Random")
 
 
 def is_setter(name: str) -> bool:
-    """Going by the name of a function or a method alone."""
+    """Guess from its name alone whether a function or a method changes a setting."""
     return name != "set" and bool(_SETTER.match(name)) and not _RETURNS_A_TABLE.match(name)
 
 
 def is_setting(name: Ref) -> bool:
-    """Whether even a step that never names the library could notice the call."""
+    """Return whether the call could affect even a step that never names the library."""
     return bool(_KNOWN_SETTING.match(".".join(name)) or (is_unknown(name) and _PATCHER.match(name[-1])))
 
 

@@ -1,6 +1,6 @@
-"""What passes between libraries and the project's code with no name in the step leading to it.
+"""Dependencies through libraries that no name in the step leads to.
 
-- A package that is imported and never named is there for its effect, so its version counts.
+- A package that is imported and never named is there for its side effects, so its version counts.
 - So is a call into a library at import whose result nothing uses. It counts for the steps that use
   a library with which that one shares a package.
 - A query whose text is not in the source may name any table that its file holds in a variable.
@@ -42,12 +42,12 @@ class LibraryEffects:
         }
 
     def imported_inside(self, statement: Statement) -> list[str]:
-        """The packages that its functions import, whether or not they go on to name them."""
+        """Return the packages that the statement's functions import, whether or not they use them."""
         chain, source = self._names.modules.chain, statement.source
         return [each.module[0] for each in statement.local_imports if not (each.level or chain(source, each))]
 
     def affecting(self, external: set[Ref]) -> list[Statement]:
-        """The statements that count for a step which uses these library names."""
+        """Return the statements that count for a step which uses these library names."""
         if any(_FETCHES_BY_NAME.match(".".join(ref)) for ref in external):
             return [
                 each
@@ -61,11 +61,11 @@ class LibraryEffects:
         return [each for each, packages in self._calls_for_effect.items() if not used.isdisjoint(packages)]
 
     def tables_for(self, statement: Statement) -> list[Statement]:
-        """The variables that a query of this statement could name, if its text is not in the source."""
+        """Return the variables that its queries could name, if their text is not in the source."""
         names, source = self._names, statement.source
 
         def is_literal(ref: Ref | None) -> bool:
-            bound = names.meaning_in(statement, ref).statements if ref else []
+            bound = names.resolve_in(statement, ref).statements if ref else []
             return bool(bound) and all(names.facts(each).shape in ("constant", "import") for each in bound)
 
         if all(map(is_literal, names.facts(statement).computed_queries)):
@@ -76,7 +76,7 @@ class LibraryEffects:
                 if "*" in source.bindings
                 else source.bindings
             )
-            bound = (names.meaning(source, (name,)).statements for name in visible)
+            bound = (names.resolve(source, (name,)).statements for name in visible)
             self._tables[source] = [
                 each for found in bound if any(map(self._may_be_table, found)) for each in found
             ]
@@ -94,7 +94,7 @@ class LibraryEffects:
 
     @cached_property
     def _calls_for_effect(self) -> dict[Statement, set[str]]:
-        """Each with the packages that it may have changed."""
+        """The library calls at import whose results are unused, with the packages that each may change."""
         found = {}
         for statement in self._effects.active.difference(self._effects.everywhere):
             if statement.binds and not isinstance(statement.tree, Definition):

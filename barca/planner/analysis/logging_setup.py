@@ -1,7 +1,7 @@
 """Module-level code that only sets up logging or silences warnings, and the steps that could notice it.
 
-Such code counts only for a step that does more with logging or warnings than emit them. A filter that
-may turn warnings into errors is no such code: it counts for every step, and so then do the other filters.
+Such code counts only for a step that does more with logging or warnings than emit them. A filter that may
+turn warnings into errors is different: it counts for every step, and then so do the other filters.
 """
 
 import ast
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from barca.planner.analysis.facts import PURE_BUILTINS, PURE_METHODS
-from barca.planner.analysis.names import Links, TooWide
+from barca.planner.analysis.names import ClosureTooLarge, Links
 from barca.planner.analysis.source import Function, Ref, Statement, dotted
 from barca.planner.analysis.syntax import last_name
 
@@ -28,14 +28,14 @@ _SETTINGS = ("propagate", "disabled", "level", "handlers")
 _STATE = frozenset("isEnabledFor getEffectiveLevel addHandler removeHandler addFilter hasHandlers".split())
 _SILENT_ACTIONS = ("ignore", "default", "once", "always", "module")
 _CHANGE_THINGS = (ast.AugAssign, ast.ClassDef, ast.Delete, ast.Global, ast.Nonlocal, ast.With, ast.Starred)
-_WIDEST = 40
+_MAX_STATEMENTS = 40
 
 
 def only_sets_up_logging(links: Links, statement: Statement) -> bool:
-    """Going by all the code that it reaches, which may use nothing that could hold a result's state."""
+    """Return whether the statement, and all the code that it reaches, only configures logging."""
     try:
-        involved = links.closure([statement], limit=_WIDEST)
-    except TooWide:
+        involved = links.closure([statement], limit=_MAX_STATEMENTS)
+    except ClosureTooLarge:
         return False
     external = [".".join(ref) for each in involved for ref in links.of(each).external]
     return (
@@ -46,7 +46,7 @@ def only_sets_up_logging(links: Links, statement: Statement) -> bool:
 
 
 def observes_logging(links: Links, reached: Iterable[Statement], external: set[Ref]) -> bool:
-    """Whether this code could tell how logging and warnings are set up."""
+    """Return whether this code could detect how logging and warnings are set up."""
     used = [ref for ref in external if ref[0] in _LIBRARIES]
     if any(ref[-1] not in (*_EMIT, "getLogger", "get_logger") for ref in used):
         return True
@@ -59,7 +59,7 @@ def observes_logging(links: Links, reached: Iterable[Statement], external: set[R
 
 
 def _reads_a_logger(links: Links, statement: Statement) -> bool:
-    """Whether it may do more with a logger than emit a message or change a setting."""
+    """Return whether the statement may do more with a logger than emit a message or change a setting."""
     facts = links.names.facts(statement)
     if not facts.names.isdisjoint(_STATE):
         return True
@@ -68,7 +68,7 @@ def _reads_a_logger(links: Links, statement: Statement) -> bool:
     return any(
         _makes_a_logger(links, each)
         for ref in facts.holds
-        for each in links.names.meaning_in(statement, ref).statements
+        for each in links.names.resolve_in(statement, ref).statements
     )
 
 
@@ -97,9 +97,9 @@ def _changes_only_loggers(links: Links, statement: Statement) -> bool:
 
 
 def _is_logger(links: Links, statement: Statement, node: ast.expr) -> bool:
-    """Or a local variable, or the result of a call, which here can be nothing else that has attributes."""
+    """Return whether the expression is a logger. In logging code, so is a local or a call's result."""
     ref = dotted(node)
-    bound = links.names.meaning_in(statement, ref).statements if ref else []
+    bound = links.names.resolve_in(statement, ref).statements if ref else []
     return all(
         each.is_import or _makes_a_logger(links, each) and not isinstance(each.tree, Function)
         for each in bound
@@ -108,8 +108,8 @@ def _is_logger(links: Links, statement: Statement, node: ast.expr) -> bool:
 
 def _is_harmless_call(links: Links, statement: Statement, call: ast.Call) -> bool:
     name, ref = last_name(call.func), dotted(call.func)
-    meaning = links.names.meaning_in(statement, ref) if ref else None
-    called = [".".join(each) for each in meaning.external] if meaning else []
+    resolved = links.names.resolve_in(statement, ref) if ref else None
+    called = [".".join(each) for each in resolved.external] if resolved else []
     if any(each.startswith("warnings.") for each in called):
         actions = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "action")]
         is_filter = called[0] in ("warnings.filterwarnings", "warnings.simplefilter")
@@ -117,9 +117,9 @@ def _is_harmless_call(links: Links, statement: Statement, call: ast.Call) -> boo
     if called and all(map(_SETS_UP.match, called)):
         return True
     is_own = (
-        meaning
+        resolved
         and ref
         and not ref[1:]
-        and any(isinstance(each.tree, Function) for each in meaning.statements)
+        and any(isinstance(each.tree, Function) for each in resolved.statements)
     )
     return bool(is_own) or name in _CALLS

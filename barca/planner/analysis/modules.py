@@ -1,9 +1,8 @@
-"""Which file an import means, found the way a worker's Python will find it.
+"""Resolve imports to files, in the same way as a worker's Python will.
 
-The search order is the importing file's own folder (unless it is inside a package), the project
-root, `PYTHONPATH`, then the interpreter's path. Whatever is not part of Python or of an installed
-package is first-party, wherever it lives. Each file is read once per command, and workers run
-those same bytes.
+The search order is the importing file's own folder (unless it is inside a package), the project root,
+`PYTHONPATH`, then the interpreter's path. Whatever is not part of Python or of an installed package is
+first-party, wherever it lives. Each file is read once per command, and workers run those same bytes.
 """
 
 import os
@@ -33,7 +32,7 @@ class Module:
 
     @cached_property
     def content(self) -> object:
-        """Equal from one command to the next while the module is the same."""
+        """A value that is equal between commands for as long as the module is unchanged."""
         return self.name, self.source or (self.path and self._modules.read(self.path))
 
     @cached_property
@@ -91,13 +90,13 @@ class Modules:
         return self._sources[path]
 
     def of_file(self, source: Source) -> Module:
-        """The module under which a worker imports a pipeline file."""
+        """Return the module under which a worker imports a pipeline file."""
         if source not in self._of_file:
             self._of_file[source] = self._name_file(source)
         return self._of_file[source]
 
     def _name_file(self, source: Source) -> Module:
-        """Its dotted path from the root or, in a `src/` layout, the one that other files import it by."""
+        """Name a file by its dotted path from the root or, in a `src/` layout, as other files import it."""
         parts = source.label.removesuffix(".py").removesuffix("/__init__").split("/")
         roots = {*self.python_path, *self._interpreter_folders}
         starts = [n for n in range(1, len(parts)) if os.path.join(self.root, *parts[:n]) in roots]
@@ -110,7 +109,7 @@ class Modules:
         return self._register("_pipeline_" + "_".join(parts).replace(".", "_"), source.path, None)
 
     def chain(self, importer: Source | None, imported: Import) -> list[Module]:
-        """The first-party modules that an import loads, outermost first. Empty for any other import."""
+        """Return the first-party modules that an import loads, outermost first, or else []."""
         key = (importer, imported.level, imported.module)
         if chain := self._chains.get(key):
             return chain
@@ -138,7 +137,7 @@ class Modules:
         return chain
 
     def sibling_folder(self, importer: Source | None) -> str | None:
-        """The folder that comes first for this file's imports, as it would for a script."""
+        """Return the folder that is searched first for this file's imports, as it would be for a script."""
         if importer is None or not importer.path.startswith(self.root + os.sep):
             return None
         folder = os.path.dirname(importer.path)
@@ -149,7 +148,7 @@ class Modules:
         return self._regular(*where) or self._namespace(*where)
 
     def loaded_by(self, source: Source, imported: Import) -> list[Module]:
-        """The first-party modules that one import runs, in order."""
+        """Return the first-party modules that one import runs, in order."""
         chain = self.chain(source, imported).copy()
         if chain and len(imported.target) > len(imported.module):
             chain += filter(None, [self.submodule(chain[-1], imported.target[-1])])
@@ -158,7 +157,7 @@ class Modules:
         return chain
 
     def imported_by(self, source: Source) -> list[Module]:
-        """What the file's imports load, and the submodules that it names as attributes of those."""
+        """Return the modules that the file's imports load, and the submodules that it uses as attributes."""
         if source not in self._imported:
             found: list[Module] = []
             for imported in source.imports:
@@ -180,7 +179,7 @@ class Modules:
         return [self.by_name[".".join(parts[: n + 1])] for n in range(len(parts))]
 
     def loaded_with(self, module: Module) -> list[Module]:
-        """The module, its packages, and every first-party module that importing it may load."""
+        """Return the module, its packages, and every first-party module that importing it may load."""
         found = self.packages_and(module)
         seen = set(found)
         for each in found:
@@ -192,7 +191,7 @@ class Modules:
 
     @cached_property
     def _interpreter_folders(self) -> list[str]:
-        """Editable installs, which put their source folder on the interpreter's path."""
+        """The source folders that editable installs have put on the interpreter's path."""
         entries = sys.path if sys.flags.safe_path else sys.path[1:]
         return [entry for entry in entries if entry and not is_installed_path(entry)]
 

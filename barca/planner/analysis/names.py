@@ -1,4 +1,6 @@
-"""What a name in a file stands for, followed through imports to the statements that bind it."""
+"""Resolve names through imports to the statements that bind them (`Names`), and follow those links
+(`Links`).
+"""
 
 import builtins
 import math
@@ -14,111 +16,117 @@ from barca.planner.analysis.source import Import, Ref, Source, Statement
 NODE_KINDS = ("asset", "task", "sensor", "check")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
 _BARCA_MODULES = ("decorators", "markers", "branches", "sensors")
-_SEE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {("sys", "modules")}
+_EXPOSE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {
+    ("sys", "modules")
+}
 
 
-class Meaning(NamedTuple):
-    """A name may have several: `try` and `if` leave it open which binding wins."""
+class Resolution(NamedTuple):
+    """Everything that a name may refer to. With `try` and `if`, more than one binding may win."""
 
     statements: list[Statement]  # that bind it, the imports on the way included
     modules: list[Module]  # when it is a first-party module itself
     external: list[Ref]  # its full names in Python or an installed package
-    export_lists: list[Statement]  # each `__all__` that has a say in it
+    export_lists: list[Statement]  # each `__all__` that affects it
 
     @property
     def size(self) -> int:
         return len(self.statements) + len(self.modules) + len(self.external)
 
 
-class _Studied:
-    """What is known of a file's statements. It holds for as long as its decorators mean the same."""
+class _FileFacts:
+    """The facts of a file's statements, which are valid while its decorators resolve to the same things."""
 
     def __init__(self, source: Source, decorators: dict[Ref, str | None]) -> None:
-        self.source, self.meanings = source, decorators
-        self.decorators = {each: _barcas_decorators(each, decorators) for each in source.statements}
-        self._harmless = _harmless_in(source)
+        self.source, self.resolutions = source, decorators
+        self.decorators = {each: _barca_decorators(each, decorators) for each in source.statements}
+        self._pure_names = _pure_names_in(source)
         self._facts: dict[Statement, Facts] = {}
 
     def facts(self, statement: Statement) -> Facts:
         facts = self._facts.get(statement)
         if facts is None:
-            dropped = tuple(self.decorators[statement])
-            facts = self._facts[statement] = facts_of(statement, dropped, self._harmless)
+            positions = tuple(self.decorators[statement])
+            facts = self._facts[statement] = facts_of(statement, positions, self._pure_names)
         return facts
 
     @cached_property
     def executing(self) -> list[Statement]:
         found = ((each, self.facts(each)) for each in self.source.statements if not each.is_import)
-        return [each for each, facts in found if facts.acts or facts.consumes or each.imports]
+        return [each for each, facts in found if facts.has_effects or facts.consumes or each.imports]
 
     @cached_property
     def has_string_annotations(self) -> bool:
-        return bool(self.source.postponing) or any(self.facts(each).hints for each in self.source.statements)
+        return bool(self.source.future_annotations) or any(
+            self.facts(each).hints for each in self.source.statements
+        )
 
 
-_studied_before: dict[str, _Studied] = {}
+_file_facts_cache: dict[str, _FileFacts] = {}
 
 
 class Names:
+    """Resolves the names in a project's files, and caches the facts of their statements."""
+
     def __init__(self, modules: Modules) -> None:
         self.modules = modules
-        self._meanings: dict[tuple[Source, Ref], Meaning] = {}
-        self._studied: dict[Source, _Studied] = {}
+        self._resolutions: dict[tuple[Source, Ref], Resolution] = {}
+        self._file_facts: dict[Source, _FileFacts] = {}
 
-    def meaning(self, source: Source, ref: Ref) -> Meaning:
-        meaning = self._meanings.get((source, ref))
-        if meaning is None:
-            meaning = self._meanings[source, ref] = Meaning([], [], [], [])
-            self._in_source(source, ref, meaning, set())
-            if not any(meaning) and hasattr(builtins, ref[0]):
-                meaning.external.append(("builtins", *ref))
-        return meaning
+    def resolve(self, source: Source, ref: Ref) -> Resolution:
+        resolved = self._resolutions.get((source, ref))
+        if resolved is None:
+            resolved = self._resolutions[source, ref] = Resolution([], [], [], [])
+            self._in_source(source, ref, resolved, set())
+            if not any(resolved) and hasattr(builtins, ref[0]):
+                resolved.external.append(("builtins", *ref))
+        return resolved
 
-    def meaning_in(self, statement: Statement, ref: Ref) -> Meaning:
-        """As seen from inside a statement, whose functions may have imports of their own."""
-        meaning = self.meaning(statement.source, ref)
+    def resolve_in(self, statement: Statement, ref: Ref) -> Resolution:
+        """Resolve a name as seen from inside a statement, whose functions may have their own imports."""
+        resolved = self.resolve(statement.source, ref)
         local = [imported for imported in statement.local_imports if imported.name == ref[0]]
         if local:
-            meaning = Meaning._make(each[:] for each in meaning)
+            resolved = Resolution._make(each[:] for each in resolved)
             for imported in local:
-                self._through(statement.source, imported, ref[1:], meaning, set())
-        return meaning
+                self._through(statement.source, imported, ref[1:], resolved, set())
+        return resolved
 
     def export_list(self, module: Module) -> list[Statement]:
         source = module.source
         return (
-            self.meaning(source, ("__all__",)).statements if source and "__all__" in source.bindings else []
+            self.resolve(source, ("__all__",)).statements if source and "__all__" in source.bindings else []
         )
 
-    def barca_name(self, meaning: Meaning) -> str | None:
-        """`asset` for something that is `barca.asset`, under whatever alias."""
-        return next((ref[1] for ref in meaning.external if ref[0] == "barca" and len(ref) == 2), None)
+    def barca_name(self, resolved: Resolution) -> str | None:
+        """Return the public name of Barca that this resolves to, such as `asset`, under whatever alias."""
+        return next((ref[1] for ref in resolved.external if ref[0] == "barca" and len(ref) == 2), None)
 
     def decorators(self, statement: Statement) -> dict[int, str]:
-        """Barca's decorators on a function, by position."""
-        return self._study(statement.source).decorators[statement]
+        """Return Barca's decorators on a function, by position."""
+        return self._facts_of_file(statement.source).decorators[statement]
 
     def facts(self, statement: Statement) -> Facts:
-        return self._study(statement.source).facts(statement)
+        return self._facts_of_file(statement.source).facts(statement)
 
     def executing(self, module: Module) -> list[Statement]:
-        """The statements that do more, at import, than bind a name."""
-        return self._study(module.source).executing if module.source else []
+        """Return the statements that do more at import than bind a name."""
+        return self._facts_of_file(module.source).executing if module.source else []
 
     def has_string_annotations(self, module: Module) -> bool:
-        return module.source is not None and self._study(module.source).has_string_annotations
+        return module.source is not None and self._facts_of_file(module.source).has_string_annotations
 
-    def _study(self, source: Source) -> _Studied:
-        studied = self._studied.get(source)
-        if studied is None:
-            meanings = {ref: self.barca_name(self.meaning(source, ref)) for ref in source.decorators}
-            studied = _studied_before.get(source.path)
-            if not (studied and studied.source is source and studied.meanings == meanings):
-                studied = _studied_before[source.path] = _Studied(source, meanings)
-            self._studied[source] = studied
-        return studied
+    def _facts_of_file(self, source: Source) -> _FileFacts:
+        file_facts = self._file_facts.get(source)
+        if file_facts is None:
+            resolutions = {ref: self.barca_name(self.resolve(source, ref)) for ref in source.decorators}
+            file_facts = _file_facts_cache.get(source.path)
+            if not (file_facts and file_facts.source is source and file_facts.resolutions == resolutions):
+                file_facts = _file_facts_cache[source.path] = _FileFacts(source, resolutions)
+            self._file_facts[source] = file_facts
+        return file_facts
 
-    def _in_source(self, source: Source, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
+    def _in_source(self, source: Source, ref: Ref, into: Resolution, seen: set[tuple[Source, Ref]]) -> None:
         if (source, ref) in seen:
             return
         seen.add((source, ref))
@@ -142,7 +150,7 @@ class Names:
         imported: Import,
         ref: Ref,
         bound: bool,
-        into: Meaning,
+        into: Resolution,
         seen: set[tuple[Source, Ref]],
     ) -> None:
         chain: list[Module] = []
@@ -161,7 +169,7 @@ class Names:
                 into.export_lists.extend(self.export_list(chain[-1]))
 
     def _through(
-        self, source: Source, imported: Import, rest: Ref, into: Meaning, seen: set[tuple[Source, Ref]]
+        self, source: Source, imported: Import, rest: Ref, into: Resolution, seen: set[tuple[Source, Ref]]
     ) -> None:
         chain = self.modules.chain(source, imported)
         path = (*imported.target, *rest)
@@ -174,7 +182,7 @@ class Names:
             inner = path[0] == "barca" and len(path) > 2 and path[1] in _BARCA_MODULES
             into.external.append(("barca", *path[2:]) if inner else path)
 
-    def _in_module(self, module: Module, ref: Ref, into: Meaning, seen: set[tuple[Source, Ref]]) -> None:
+    def _in_module(self, module: Module, ref: Ref, into: Resolution, seen: set[tuple[Source, Ref]]) -> None:
         source = module.source
         if not ref or (module.path and not source):
             into.modules.append(module)
@@ -194,15 +202,15 @@ class Names:
             into.modules.append(module)
 
 
-def _barcas_decorators(statement: Statement, meanings: dict[Ref, str | None]) -> dict[int, str]:
-    names = [meanings[ref] if ref else None for ref in statement.decorators]
+def _barca_decorators(statement: Statement, resolutions: dict[Ref, str | None]) -> dict[int, str]:
+    names = [resolutions[ref] if ref else None for ref in statement.decorators]
     found = {position: name for position, name in enumerate(names) if name and name in _BARCA_DECORATORS}
     is_helper = set(found.values()) == {"unsafe"} and names[1:]  # whose other decorators are not a step's
     return {} if is_helper else found
 
 
-def _harmless_in(source: Source) -> frozenset[str]:
-    """The pure built-ins that the file does not shadow, and its names for Barca's helpers."""
+def _pure_names_in(source: Source) -> frozenset[str]:
+    """Return the pure built-ins that the file does not shadow, and its names for Barca's helpers."""
     ours = {i.name for i in source.imports if not i.level and i.module[0] == "barca"}
     if "*" in ours:
         ours.update(name for name in barca.__all__ if name not in source.bindings)
@@ -211,67 +219,70 @@ def _harmless_in(source: Source) -> frozenset[str]:
 
 
 def _all_decides(source: Source | None, name: str) -> bool:
-    """Whether `import *` may treat the name otherwise than it would with no `__all__`."""
+    """Return whether `__all__` may change how `import *` treats the name."""
     if not source or "__all__" not in source.bindings or name == "__all__":
         return False
     return source.exported is None or (name in source.exported) == name.startswith("_")
 
 
 def _hides_its_module(package: Source, name: str) -> bool:
-    """After `from .clean import clean` in a package, `clean` is the function."""
+    """Return whether a name shadows its submodule, as after `from .clean import clean`."""
     imports = (statement.imports[0] for statement in package.bindings.get(name, ()) if statement.is_import)
     return any(imported.target[-2:] == (name, name) == (*imported.module[-1:], name) for imported in imports)
 
 
-class TooWide(Exception):
-    """A closure has passed the limit that its caller set."""
+class ClosureTooLarge(Exception):
+    """A closure has exceeded the limit that its caller set."""
 
 
 class Links:
-    """`loaded` are the first-party modules that one pipeline file may load."""
+    """The references between statements, in the first-party modules `loaded` by one pipeline file."""
 
     def __init__(self, names: Names, loaded: list[Module]) -> None:
         self.names, self.loaded = names, loaded
-        self._annotations: dict[Statement, Meaning] = {}
-        self._links: dict[Statement, Meaning] = {}
+        self._annotations: dict[Statement, Resolution] = {}
+        self._links: dict[Statement, Resolution] = {}
 
-    def of(self, statement: Statement) -> Meaning:
+    def of(self, statement: Statement) -> Resolution:
+        """Return everything that the statement's names refer to."""
         links = self._links.get(statement)
         if links is None:
             links = self._links[statement] = self.through(statement, self.names.facts(statement).uses)
         return links
 
-    def annotations(self, statement: Statement) -> Meaning:
-        """What gives a meaning to the annotations that it could show to a library.
+    def annotations(self, statement: Statement) -> Resolution:
+        """Return what the annotations refer to that this statement could expose to a library.
 
-        Those of a plain function stay unseen for as long as it is only ever called.
+        Those of a plain function are not exposed as long as it is only ever called.
         """
         if statement in self._annotations:
             return self._annotations[statement]
         names, links, facts = self.names, self.of(statement), self.names.facts(statement)
-        found = self._annotations[statement] = Meaning([], [], [], [])
-        shown = [each for ref in facts.holds for each in names.meaning_in(statement, ref).statements]
+        found = self._annotations[statement] = Resolution([], [], [], [])
+        shown = [each for ref in facts.holds for each in names.resolve_in(statement, ref).statements]
         if facts.shape != "function" or facts.annotated - {statement.label}:
             shown.append(statement)
         for each in shown + links.statements if links.modules else shown:
             if (its := names.facts(each)).annotated:
                 quoted = self.through(each, its.hints)
-                found.statements.extend((*each.source.postponing, *quoted.statements, *quoted.export_lists))
+                found.statements.extend(
+                    (*each.source.future_annotations, *quoted.statements, *quoted.export_lists)
+                )
                 found.external.extend(quoted.external)
         return found
 
-    def through(self, statement: Statement, refs: Iterable[Ref]) -> Meaning:
-        """What some of a statement's names lead to."""
-        links = Meaning([], [], [], [])
+    def through(self, statement: Statement, refs: Iterable[Ref]) -> Resolution:
+        """Return what some of a statement's names refer to."""
+        links = Resolution([], [], [], [])
         for ref in refs:
-            found = self.names.meaning_in(statement, ref)
+            found = self.names.resolve_in(statement, ref)
             links.statements.extend(found.statements)
             links.modules.extend(found.modules)
             links.external.extend(found.external)
             links.export_lists.extend(found.export_lists)
         if ("barca", "duckdb_connection") in links.external:
             links.external.append(("duckdb", "default_connection"))
-        if any(ref[:2] in _SEE_THE_MODULE for ref in links.external):
+        if any(ref[:2] in _EXPOSE_THE_MODULE for ref in links.external):
             links.modules.extend(self._add_all_of(statement.source, links))
         seen = set(links.modules)
         for module in links.modules:  # one that is passed around could have any of its names looked up
@@ -288,20 +299,21 @@ class Links:
         also: Callable[[Statement], Iterable[Statement]] | None = None,
         limit: float = math.inf,
     ) -> dict[Statement, None]:
+        """Return `known` and all the statements reachable from `starts`, by their names or through `also`."""
         reached, waiting = dict(known or {}), list(starts)
         while waiting:
             statement = waiting.pop()
             if statement not in reached:
                 reached[statement] = None
                 if len(reached) > limit:
-                    raise TooWide
+                    raise ClosureTooLarge
                 waiting += self.of(statement).statements
                 if also:
                     waiting += also(statement)
         return reached
 
-    def _add_all_of(self, source: Source, links: Meaning) -> list[Module]:
-        """Returns the modules that the file imports."""
+    def _add_all_of(self, source: Source, links: Resolution) -> list[Module]:
+        """Add all of a file's statements and libraries to `links`, and return the modules that it imports."""
         modules = self.names.modules
         links.statements.extend(source.statements)
         links.external.extend(

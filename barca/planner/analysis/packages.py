@@ -17,12 +17,12 @@ _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MUL
 _OF_THIS_INSTALL = re.compile(r"^\.\./|\.dist-info/|\.pyc,")
 _TOP_LEVEL_CODE = re.compile(r"^(\w+)(?:[./][^,\n]*)?\.(?:py|so),", re.MULTILINE)
 _ABOUT_PACKAGES = (".pth", ".egg-link", ".egg-info", ".dist-info")
-"""An editable install leaves `shop.pth` here, and `shop` is then the user's own source."""
+"""Suffixes of metadata. An editable install leaves `shop.pth`, and `shop` is then the user's own source."""
 ABSENT = "absent"
 
 
 def is_installed_path(path: str) -> bool:
-    """Whether `path` belongs to Python or an installed package, and so not to the user."""
+    """Return whether `path` belongs to Python or an installed package, rather than to the user."""
     return "/site-packages" in path or "/dist-packages" in path or path.startswith(_installed_prefixes)
 
 
@@ -31,7 +31,7 @@ _installed_prefixes: tuple[str, ...] = _STDLIB
 
 
 def count_as_installed(paths: Iterable[str]) -> None:
-    """In a process that serves one run: what its `PYTHONPATH` holds of `Packages.targeted`."""
+    """Treat these paths from `Packages.targeted` as installed. Only for a process with one run."""
     global _installed_prefixes
     _installed_prefixes = (*_STDLIB, *(path + end for path in paths for end in (os.sep, ".")))
 
@@ -57,7 +57,7 @@ class Packages:
                     )
 
     def _add_target(self, folder: str) -> None:
-        """Only what a RECORD lists is installed here: the rest of the folder may be the user's own."""
+        """Add the packages of a `pip install --target` folder. What no RECORD lists is the user's."""
         found: dict[str, list[str]] = {}
         for entry in sorted(os.listdir(folder)):
             if entry.endswith(".dist-info") and (record := _read(f"{folder}/{entry}", "RECORD")):
@@ -80,11 +80,11 @@ class Packages:
         return name in self._distributions
 
     def metadata_folder(self, name: str) -> str | None:
-        """The `.dist-info` folder of a distribution, if it is installed."""
+        """Return the `.dist-info` folder of a distribution, if it is installed."""
         return self._distributions[name][1] if name in self._distributions else None
 
     def version_of(self, name: str) -> str:
-        """Of one of the names that `versions` gives."""
+        """Return the version of one of the names that `versions` returns."""
         if name in self._distributions:
             return _exact_version(*self._distributions[name])
         return "unversioned" if self.has(name) else ABSENT
@@ -94,7 +94,9 @@ class Packages:
         return {name: _exact_version(*found) for name, found in self._distributions.items()}
 
     def versions(self, module: str, ignored: frozenset[str] = frozenset()) -> dict[str, str]:
-        """The distributions that provide a top-level module and all they require, less the `ignored`."""
+        """Return the versions of the distributions that provide a module and all they require, except
+        `ignored`.
+        """
         if (module, ignored) not in self._versions:
             found: dict[str, str] = {}
             waiting = self._providers(module)
@@ -126,7 +128,7 @@ class Packages:
 
 
 def installed(extra_folders: tuple[str, ...] = ()) -> Packages:
-    """The packages as they are now. The same object is returned until one is added or removed."""
+    """Return the installed packages. The object is cached until a package is added or removed."""
     folders = [
         f for f in (*extra_folders, *(p for p in sys.path if p.endswith("-packages"))) if os.path.isdir(f)
     ]
@@ -139,7 +141,7 @@ def _packages(folders: tuple[str, ...], _modified: tuple[int, ...]) -> Packages:
 
 
 def _exact_version(version: str, folder: str) -> str:
-    """A package installed from git, a folder or a file keeps its version number from edit to edit."""
+    """Extend the version of a package from git, a folder or a file, whose number survives edits."""
     if not version:
         stated = re.search(r"^Version: *(\S+)", _read(folder, "PKG-INFO"), re.MULTILINE)
         version = stated[1] if stated else "unversioned"

@@ -1,7 +1,7 @@
-"""The code that a step's result can depend on, and its digests.
+"""Find the code that a step's result can depend on, and hash it.
 
-A step reaches the statements that bind the names it uses, and so on from those. It also reaches
-what runs at import and could change them (see `effects`), in any module that its own module loads.
+A step *reaches* the statements that bind the names it uses, and so on transitively. It also reaches code
+that runs at import and could change them (see `effects`), in any module that its own module loads.
 """
 
 import ast
@@ -36,7 +36,9 @@ _DATA = ("container", "constant", "value", "other")
 
 
 class Code(Struct, frozen=True):
-    parts: dict[str, str]  # what to call each piece when it changes, and its digest or version
+    """The code that one step reaches: the parts of its definition, and what a worker needs to know."""
+
+    parts: dict[str, str]  # each piece's name as shown to the user, and its digest or version
     places: frozenset[Place]
     remembering: frozenset[Place]  # a read made under one of these may be served from memory later
     words: frozenset[str]
@@ -49,10 +51,17 @@ class Code(Struct, frozen=True):
     libraries: frozenset[str] = frozenset()  # that it names, Python's own included
 
 
-_of_lone_steps: dict[tuple[str, str], tuple[object, Code]] = {}
+_self_contained_cache: dict[tuple[str, str], tuple[object, Code]] = {}
 
 
-class Files:
+class _FileAliases:
+    """The names under which a step's files are hashed, so that moving a file changes no hash.
+
+    The step's own file is `.`. A file that it gets names from with `from ... import` is numbered in the
+    order in which those imports lead to it. Any other kind of import puts a module's name in the code that
+    uses it, so then the other files keep their paths.
+    """
+
     def __init__(self, modules: Modules, step: Statement, reached: Collection[Statement]) -> None:
         self._aliases = {step.source: "."}
         self.imports: dict[Statement, str] = {}  # the digests of imports, without the path of their module
@@ -93,7 +102,7 @@ class Files:
 
 
 def _origin(modules: Modules, statement: Statement) -> Source | None:
-    """For `from module import name`, the project's file that binds the name, if it is no package."""
+    """For `from module import name`, return the project file that binds the name, unless it is a package."""
     if not statement.is_import or statement.rebinds:
         return None
     imported = statement.imports[0]
@@ -106,7 +115,7 @@ def _origin(modules: Modules, statement: Statement) -> Source | None:
 
 
 class Reach:
-    """The reach of the steps in `module`."""
+    """Finds the code that each step in `module` reaches."""
 
     def __init__(self, names: Names, module: Module, loaded: list[Module]) -> None:
         self._names, self._module = names, module
@@ -120,7 +129,7 @@ class Reach:
         self._shared = self._closure([each for each in everywhere if each not in self._logging], {})
 
     def may_change(self, statement: Statement) -> bool:
-        """Whether something that runs at import could alter the object that `statement` binds."""
+        """Return whether something that runs at import could alter the object that `statement` binds."""
         return self._effects.is_changed(statement) or statement in self._shared
 
     def is_reassigned(self, statement: Statement) -> bool:
@@ -136,18 +145,20 @@ class Reach:
         )
 
     def of(self, step: Statement) -> Code:
-        """The code of a step that stands alone is kept, so that an edit to its neighbour costs it little."""
-        if not self._stands_alone(step):
+        """Return a step's code. That of a self-contained step is cached across edits to the rest of its
+        file.
+        """
+        if not self._is_self_contained(step):
             return self._analyse(step)
         name = (step.source.path, step.label)
         key = (self._names.facts(step), step.source.label, step.line, *self._links.of(step).external)
-        before = _of_lone_steps.get(name)
+        before = _self_contained_cache.get(name)
         if before is None or before[0] != key:
-            before = _of_lone_steps[name] = (key, self._analyse(step))
+            before = _self_contained_cache[name] = (key, self._analyse(step))
         return before[1]
 
-    def _stands_alone(self, step: Statement) -> bool:
-        """Whether it uses only built-ins, and nothing else in its file or its imports counts for it."""
+    def _is_self_contained(self, step: Statement) -> bool:
+        """Return whether the step uses only built-ins, and no other statement or import affects it."""
         facts, links = self._names.facts(step), self._links.of(step)
         return not (
             self._shared
@@ -156,7 +167,7 @@ class Reach:
             or self._libraries.imported_for_effect
             or self._implied_by(step)
             or facts.queries
-            or facts.acts
+            or facts.has_effects
             or step.local_imports
             or step.rebinds
             or step in self._effects.wrapped
@@ -165,7 +176,7 @@ class Reach:
 
     def _analyse(self, step: Statement) -> Code:
         reached, size = self._closure([step], self._shared), 0
-        while size < len(reached):  # what is found late, as a variable that a query names, may lead on
+        while size < len(reached):  # an implicit dependency may have dependencies of its own
             size = len(reached)
             external = self._external(reached)
             seen = self._introspection.of(step, reached, external)
@@ -173,9 +184,9 @@ class Reach:
             if seen.reads_docstrings:
                 facts |= {each: facts[each].documented for each in seen.docstrings}
             words = frozenset().union(*[fact.words for fact in facts.values()])
-            if unnamed := self._unnamed(facts, words, external):
-                reached = self._closure(unnamed, reached)
-        files = Files(self._names.modules, step, reached)
+            if implicit := self._implicit_dependencies(facts, words, external):
+                reached = self._closure(implicit, reached)
+        files = _FileAliases(self._names.modules, step, reached)
         parts = self._digests(step, reached, files) | self._order(step, reached, files) | files.parts
         identity = definition_hash(parts)
         if (
@@ -195,7 +206,7 @@ class Reach:
         return Code(
             parts=parts | self._versions({ref[0] for ref in external} | self._side_effect_packages(reached)),
             places=frozenset([(s.source.path, s.line) for s in reached]),
-            remembering=frozenset([(s.source.path, s.line) for s in reached if self._remembers(s)]),
+            remembering=frozenset([(s.source.path, s.line) for s in reached if self._may_memoize(s)]),
             words=words,
             loads_code=any(map(loads_code, external)),
             identity=identity,
@@ -218,16 +229,16 @@ class Reach:
             external.update(ref for each in reached for ref in self._links.annotations(each).external)
         return external
 
-    def _unnamed(
+    def _implicit_dependencies(
         self, facts: dict[Statement, Facts], words: frozenset[str], external: set[Ref]
     ) -> list[Statement]:
-        """What a library could find, or be affected by, although none of the step's names leads there."""
+        """Return the statements that a library could find or be affected by, though no name leads there."""
         found = self._libraries.affecting(external)
         if self._logging and observes_logging(self._links, facts, external):
             found += self._logging
         if querying := [each for each, fact in facts.items() if fact.queries]:
             quoted = {ref for fact in facts.values() for ref in fact.quoted}
-            found += [s for each in querying for s in self._named(each, words, quoted)]
+            found += [s for each in querying for s in self._named_by_queries(each, words, quoted)]
             found += [s for each in querying for s in self._libraries.tables_for(each)]
         return found
 
@@ -239,38 +250,40 @@ class Reach:
         return self._links.closure(starts, known, self._implied_by)
 
     def _implied_by(self, statement: Statement) -> list[Statement]:
-        """What counts with a statement although none of its names leads there."""
+        """Return the statements that count along with this one, though none of its names leads there."""
         implied = self._effects.changers(statement) + self._links.of(statement).export_lists
         return implied + self._links.annotations(statement).statements if self._has_strings else implied
 
-    def _remembers(self, statement: Statement) -> bool:
+    def _may_memoize(self, statement: Statement) -> bool:
         facts, effects = self._names.facts(statement), self._effects
         changed = effects.bound_to(statement, facts.changes_later)
         return (
-            facts.remembers
+            facts.may_memoize
             or statement in effects.wrapped
             or any(self._holds_state(each, facts.patches) for each in changed)
         )
 
     def _holds_state(self, statement: Statement, patched: bool) -> bool:
         facts = self._names.facts(statement)
-        return facts.remembers or (
+        return facts.may_memoize or (
             patched if facts.shape == "function" else facts.shape not in ("constant", "import")
         )
 
-    def _named(self, statement: Statement, words: frozenset[str], quoted: set[Ref]) -> Iterator[Statement]:
-        """What a query could name: a variable, as in `select * from rates`, or anything that is `quoted`."""
+    def _named_by_queries(
+        self, statement: Statement, words: frozenset[str], quoted: set[Ref]
+    ) -> Iterator[Statement]:
+        """Yield what a query could name: a variable, as in `select * from rates`, or anything `quoted`."""
         names, bindings = self._names, statement.source.bindings
         for word in words if "*" in bindings else bindings.keys() & words:
-            found = names.meaning(statement.source, (word,)).statements
+            found = names.resolve(statement.source, (word,)).statements
             if any(names.facts(each).shape in _DATA for each in found):
                 yield from found
         for ref in quoted:
-            found = names.meaning_in(statement, ref).statements
+            found = names.resolve_in(statement, ref).statements
             if not all(each.is_import for each in found):
                 yield from found
 
-    def _digests(self, step: Statement, reached: Iterable[Statement], files: Files) -> dict[str, str]:
+    def _digests(self, step: Statement, reached: Iterable[Statement], files: _FileAliases) -> dict[str, str]:
         named: dict[str, list[str]] = {}
         for statement in reached:
             facts, file = self._names.facts(statement), statement.source.label
@@ -284,25 +297,25 @@ class Reach:
                     named[f"helper {module.name}"] = [bytes_digest(self._names.modules.read(module.path))]
         return {name: digest(*sorted(each)) if each[1:] else each[0] for name, each in sorted(named.items())}
 
-    def _digest(self, step: Statement, statement: Statement, files: Files) -> str:
+    def _digest(self, step: Statement, statement: Statement, files: _FileAliases) -> str:
         facts = self._names.facts(statement)
         return facts.nameless_digest if statement is step else files.imports.get(statement, facts.digest)
 
-    def _order(self, step: Statement, reached: Iterable[Statement], files: Files) -> dict[str, str]:
-        """Order counts only against a statement that changes or rebinds something: the rest is layout."""
-        turning_points = {s for s in reached if s in self._effects.active or s.rebinds}
-        if not turning_points:
+    def _order(self, step: Statement, reached: Iterable[Statement], files: _FileAliases) -> dict[str, str]:
+        """Hash the order of statements, but only relative to those that change or rebind something."""
+        mutating = {s for s in reached if s in self._effects.active or s.rebinds}
+        if not mutating:
             return {}
         ranks = self._ranks
         ordered = sorted(
-            (s for s in reached if s in turning_points or self._looks_at_import(s)),
+            (s for s in reached if s in mutating or self._reads_at_import(s)),
             key=lambda s: (ranks.get(s, len(ranks)), files.alias(s.source), s.position),
         )
         order: list[str] = []
         between: set[str] = set()
         for statement in ordered:
             own = files.alias(statement.source) + self._digest(step, statement, files)
-            if statement in turning_points:
+            if statement in mutating:
                 certain = "!" if statement in ranks else "?"
                 order += [*sorted(between), certain + own]
                 between.clear()
@@ -310,7 +323,7 @@ class Reach:
                 between.add(own)
         return {ORDER: digest(*order)}
 
-    def _looks_at_import(self, statement: Statement) -> bool:
+    def _reads_at_import(self, statement: Statement) -> bool:
         facts, tree = self._names.facts(statement), statement.tree
         if "*" in statement.source.bindings:
             return True

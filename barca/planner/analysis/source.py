@@ -56,7 +56,7 @@ class Statement:
 
     @property
     def decorators(self) -> list[Ref | None]:
-        """For a function, the name of each that has one."""
+        """The dotted name of each of a function's decorators, or None for one with no name."""
         decorators = self.tree.decorator_list if isinstance(self.tree, Function) else ()
         return [dotted(getattr(each, "func", each)) for each in decorators]
 
@@ -66,7 +66,7 @@ class Statement:
 
     @property
     def rebinds(self) -> bool:
-        """Whether another statement may give one of its names another meaning."""
+        """Whether another statement may bind one of its names to something else."""
         return not self.source.ambiguous.isdisjoint(self.binds)
 
 
@@ -91,7 +91,7 @@ class Source:
         }
 
     def attributes_of(self, name: str) -> list[list[str]]:
-        """The attribute paths that follow `name` anywhere in the text."""
+        """Return the attribute paths that follow `name` anywhere in the text."""
         if name not in self._attributes:
             paths = re.findall(rf"\b{re.escape(name)}\.([\w.]+)", source_text(self.data))
             self._attributes[name] = [path.split(".") for path in sorted(set(paths))]
@@ -102,7 +102,7 @@ class Source:
         return {ref for statement in self.statements for ref in statement.decorators if ref}
 
     @cached_property
-    def postponing(self) -> list[Statement]:
+    def future_annotations(self) -> list[Statement]:
         """The import, if any, that turns the file's annotations into strings."""
         return [s for s in self.statements if s.imports and s.imports[0].target == _POSTPONED]
 
@@ -121,7 +121,7 @@ class Source:
         return marshal.dumps(self._compile(self.data, 0))
 
     def _compile(self, data: bytes, flags: int) -> Any:
-        """Never optimised, or PYTHONOPTIMIZE would make every check that asserts pass."""
+        """Compile without optimisation, since PYTHONOPTIMIZE would make every check that asserts pass."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 return compile(data, self.path, "exec", flags, dont_inherit=True, optimize=0)
@@ -184,7 +184,7 @@ def parse(path: str, label: str, data: bytes) -> Source:
 
 
 def source_text(data: bytes) -> str:
-    """Before 3.14, Python compiles a file whose comments are not UTF-8, but will not decode it."""
+    """Decode a source file. Before 3.14, Python accepts comments that are not UTF-8, so this does too."""
     try:
         return decode_source(data)
     except (SyntaxError, UnicodeDecodeError):
@@ -196,7 +196,7 @@ def error_at(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageEr
 
 
 def dotted(node: ast.AST) -> Ref | None:
-    """The name, if `node` is nothing but a name and attributes."""
+    """Return the dotted name if `node` consists only of a name and attributes."""
     attributes = []
     while isinstance(node, ast.Attribute):
         attributes.append(node.attr)
@@ -205,7 +205,7 @@ def dotted(node: ast.AST) -> Ref | None:
 
 
 def children(node: ast.AST) -> list[ast.AST]:
-    """What `ast.iter_child_nodes` gives, in half the time."""
+    """Return the same nodes as `ast.iter_child_nodes`, in half the time."""
     found: list[ast.AST] = []
     for field in node._fields:
         value = getattr(node, field, None)
@@ -218,7 +218,7 @@ def children(node: ast.AST) -> list[ast.AST]:
 
 
 def walk_scope(tree: ast.AST) -> Iterator[ast.AST]:
-    """`tree` and what is in it, without entering functions, classes or a comprehension's variables."""
+    """Yield `tree` and its descendants, without entering functions, classes or comprehension targets."""
     stack = [tree]
     while stack:
         node = stack.pop()
@@ -256,7 +256,7 @@ def _is_main_guard(tree: ast.stmt) -> bool:
 
 
 def global_names(text: str) -> set[str]:
-    """The names that the bodies in a definition look up outside themselves."""
+    """Return the global names that the bodies in a definition use."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tables = symtable.symtable(text, "<definition>", "exec").get_children()
@@ -274,7 +274,7 @@ def global_names(text: str) -> set[str]:
 
 
 def free_in_comprehensions(tree: ast.AST) -> set[str]:
-    """The names that comprehensions read and do not bind."""
+    """Return the names that comprehensions read and do not bind."""
     free: set[str] = set()
     waiting: list[tuple[ast.AST, set[str]]] = [(tree, set())]
     while waiting:
@@ -288,5 +288,5 @@ def free_in_comprehensions(tree: ast.AST) -> set[str]:
 
 
 def mangled(name: str, owner: str) -> str:
-    """Inside `class A`, Python reads `__x` as `_A__x`."""
+    """Apply Python's name mangling: inside `class A`, `__x` means `_A__x`."""
     return f"_{owner.lstrip('_')}{name}" if name.startswith("__") and not name.endswith("__") else name

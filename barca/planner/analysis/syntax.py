@@ -1,4 +1,4 @@
-"""x"""
+"""Questions that syntax alone answers: what a statement creates, what it iterates over, what strings name."""
 
 import ast
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from barca.planner.analysis.source import Function, Ref, Statement, dotted, walk_scope
 
 CONTAINERS = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.SetComp
-KEEP_NOTHING = frozenset(
+STATELESS_DECORATORS = frozenset(
     "staticmethod classmethod property setter dataclass contextmanager asynccontextmanager wraps overload "
     "abstractmethod override".split()
 )
@@ -23,11 +23,11 @@ _PLAIN_BASES = frozenset(
     "BaseModel str int".split()
 )
 _MAKE_STATE = CONTAINERS | ast.GeneratorExp | ast.Lambda | ast.NamedExpr
-READERS = frozenset((ast.For, ast.comprehension, ast.Call, ast.Compare, ast.Starred, ast.Assign))
-_READ_THROUGH = frozenset("all any dict fromkeys frozenset join list max min set sorted sum tuple".split())
-_MAKE_NONE = (
+CONSUMING_NODES = frozenset((ast.For, ast.comprehension, ast.Call, ast.Compare, ast.Starred, ast.Assign))
+_CONSUMING_CALLS = frozenset("all any dict fromkeys frozenset join list max min set sorted sum tuple".split())
+_RETURN_NO_ITERATOR = (
     VALUE_MAKERS
-    | _READ_THROUGH
+    | _CONSUMING_CALLS
     | frozenset(
         "abs round range format get items keys values lower upper strip replace split splitlines "
         "read read_text readlines load loads safe_load listdir fetchall tolist to_list array DataFrame "
@@ -42,6 +42,15 @@ _GENERICS = frozenset("Union Optional Annotated list List dict Dict tuple Tuple 
 
 
 def shape_of(tree: ast.stmt) -> str:
+    """Classify the object that a top-level statement creates, which decides what could change it later.
+
+    - `constant`: a literal.
+    - `value`: made only of other names and of things that never change.
+    - `container`: a new list, dict or set.
+    - `function`, `class`: a definition with no state of its own.
+    - `object`: any other definition.
+    - `other`: everything else.
+    """
     if isinstance(tree, Function):
         return "object" if tree.decorator_list else "function"
     if isinstance(tree, ast.ClassDef):
@@ -58,7 +67,7 @@ def shape_of(tree: ast.stmt) -> str:
 
 
 def assigned_value(tree: ast.stmt) -> ast.expr | None:
-    """The right-hand side of `name = value`."""
+    """Return the right-hand side if the statement is `name = value`."""
     if not isinstance(tree, ast.Assign | ast.AnnAssign):
         return None
     targets = tree.targets if isinstance(tree, ast.Assign) else [tree.target]
@@ -88,12 +97,15 @@ def _is_plain_class(tree: ast.ClassDef) -> bool:
     )
 
 
-def read_through(node: ast.AST) -> list[Ref]:
-    """The names in whatever one of the `READERS` loops over, unpacks or searches."""
+def consumed_names(node: ast.AST) -> list[Ref]:
+    """Return the names in what one of the `CONSUMING_NODES` loops over, unpacks or searches.
+
+    This matters because merely reading an iterator changes it.
+    """
     parts: list[ast.expr]
     if isinstance(node, ast.For | ast.comprehension):
         parts = [node.iter]
-    elif isinstance(node, ast.Call) and last_name(node.func) in _READ_THROUGH:
+    elif isinstance(node, ast.Call) and last_name(node.func) in _CONSUMING_CALLS:
         compares = last_name(node.func) in ("max", "min") and len(node.args) > 1
         parts = [] if compares else node.args
     elif isinstance(node, ast.Compare) and any(isinstance(op, ast.In | ast.NotIn) for op in node.ops):
@@ -108,7 +120,7 @@ def read_through(node: ast.AST) -> list[Ref]:
 
 
 def may_make_iterator(statement: Statement, own: set[str]) -> bool:
-    """Whether what it binds may be a new iterator, or hold one. `own` are calls into the project."""
+    """Return whether the statement may bind a new iterator, or hold one. `own` are project calls."""
     tree = statement.tree
     if isinstance(tree, Function):
         return bool(statement.binds[1:])  # through `global`
@@ -116,10 +128,10 @@ def may_make_iterator(statement: Statement, own: set[str]) -> bool:
     waiting: list[ast.AST] = [
         node.value for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
     ]
-    make_none = _MAKE_NONE - own
+    return_no_iterator = _RETURN_NO_ITERATOR - own
     while waiting:
         node = waiting.pop()
-        if isinstance(node, ast.Call) and last_name(node.func) in make_none:
+        if isinstance(node, ast.Call) and last_name(node.func) in return_no_iterator:
             waiting += [each.value for each in node.keywords if last_name(node.func) == "dict"]
         elif isinstance(node, ast.Call | ast.GeneratorExp):
             return True
@@ -129,22 +141,23 @@ def may_make_iterator(statement: Statement, own: set[str]) -> bool:
 
 
 def names_in_query(text: str) -> list[Ref]:
-    """As in `x > @limits.LOW`."""
+    """Return the variables that a pandas query names, as in `x > @limits.LOW`."""
     return _refs(rf"(?<!\w)@(?!\d)({_DOTTED})", text)
 
 
 def is_formula(text: str) -> bool:
-    """Such as `y ~ scale(x)`, whose names a statistics library looks up among its caller's."""
+    """Return whether the text is a formula such as `y ~ scale(x)`, whose names a library looks up."""
     return "(" in text and bool(_FORMULA.fullmatch(text))
 
 
 def names_in_formula(text: str) -> list[Ref]:
-    """What it calls, and its dotted names. The rest may be columns."""
+    """Return the functions that a formula calls, and its dotted names. The rest may be columns."""
     found = re.findall(rf"({_DOTTED})(\(?)", text)
     return [tuple(name.split(".")) for name, called in found if called or "." in name]
 
 
 def names_in_annotation(annotation: ast.AST) -> Iterator[Ref]:
+    """Yield the names inside the quoted parts of an annotation."""
     waiting = [annotation]
     while waiting:
         node = waiting.pop()

@@ -33,7 +33,7 @@ _PATH_FIELDS = ("parent", "resolve", "joinpath", "with_suffix")
 
 
 class Unresolved(Exception):
-    """The value is only known by running the user's code. The message says which part."""
+    """The value can only be found by running the user's code. The message says which part."""
 
 
 class TooManyKeys(Exception):
@@ -91,7 +91,7 @@ class Constants:
         self._open: set[Statement] = set()
 
     def evaluate(self, statement: Statement, expression: ast.expr) -> Any:
-        """The value of an expression that stands in a top-level statement."""
+        """Evaluate an expression that is part of a top-level statement."""
         if isinstance(expression, ast.Constant):
             return expression.value
         scope: dict[str, Any] = {"__builtins__": {}}
@@ -116,7 +116,7 @@ class Constants:
             raise Unresolved(f"`{shorten(expression)}` raised {type(error).__name__}: {error}") from None
 
     def _inline(self, statement: Statement, node: Any, variables: set[str], scope: dict[str, Any]) -> Any:
-        """A copy of the tree in which each outside name is a variable of `scope`."""
+        """Copy the tree, replacing each free name with a variable whose value is put in `scope`."""
         if isinstance(node, list):
             return [self._inline(statement, item, variables, scope) for item in node]
         if not isinstance(node, ast.AST) or isinstance(node, ast.Constant):
@@ -140,7 +140,7 @@ class Constants:
     def _check_product(
         self, statement: Statement, loops: list[ast.comprehension], variables: set[str]
     ) -> None:
-        """Loops that are independent and unfiltered can be sized without running them."""
+        """Reject too many keys without running the loops, if those are independent and unfiltered."""
         names = {n.id for loop in loops for n in ast.walk(loop.iter) if isinstance(n, ast.Name)}
         if names.isdisjoint(variables) and not any(loop.ifs for loop in loops):
             values = [self.evaluate(statement, loop.iter) for loop in loops]
@@ -151,27 +151,27 @@ class Constants:
     def _lookup(self, user: Statement, ref: Ref) -> Any:
         if ref == ("__file__",):
             return user.source.path
-        if len(ref) > 1 and _is_harmless(ref[-1]) and not self._names.meaning(user.source, ref[:-1]).modules:
+        if len(ref) > 1 and _is_harmless(ref[-1]) and not self._names.resolve(user.source, ref[:-1]).modules:
             return getattr(self._lookup(user, ref[:-1]), ref[-1])
-        meaning, name = self._names.meaning(user.source, ref), ".".join(ref)
-        if len(ref) == 1 and (latest := binding_in_force(user, name)):
+        resolved, name = self._names.resolve(user.source, ref), ".".join(ref)
+        if len(ref) == 1 and (latest := effective_binding(user, name)):
             return self._value_of(latest, name)
-        bindings = [statement for statement in meaning.statements if not statement.is_import]
-        known = [_EXTERNAL[external] for external in meaning.external if external in _EXTERNAL]
+        bindings = [statement for statement in resolved.statements if not statement.is_import]
+        known = [_EXTERNAL[external] for external in resolved.external if external in _EXTERNAL]
         if not bindings:
-            if ("pathlib", "Path") in meaning.external:
+            if ("pathlib", "Path") in resolved.external:
                 return _pure_path_class()
             if known:
                 return known[0]
             raise Unresolved(
-                f"`{name}` is not " + ("a constant" if meaning.external or meaning.modules else "defined")
+                f"`{name}` is not " + ("a constant" if resolved.external or resolved.modules else "defined")
             )
         binding = bindings[0]
-        if len(set(bindings)) > 1 or (meaning.external and bindings[0].source is user.source):
+        if len(set(bindings)) > 1 or (resolved.external and bindings[0].source is user.source):
             raise Unresolved(f"`{name}` is assigned more than once")
         if binding.source is user.source and binding.position >= user.position:
             raise Unresolved(f"`{name}` is used before it is defined")
-        if len(ref) > 1 and not self._names.meaning(user.source, ref[:-1]).modules:
+        if len(ref) > 1 and not self._names.resolve(user.source, ref[:-1]).modules:
             raise Unresolved(f"`{name}` is an attribute of an object")
         return self._value_of(binding, name)
 
@@ -200,8 +200,8 @@ class Constants:
         return self._values[binding]
 
 
-def binding_in_force(user: Statement, name: str) -> Statement | None:
-    """The `def` or assignment in the same file that `name` is sure to mean when `user` runs."""
+def effective_binding(user: Statement, name: str) -> Statement | None:
+    """Return the `def` or assignment in the same file that `name` is sure to mean when `user` runs."""
     bindings = user.source.bindings
     earlier = bindings.get(name, [])
     earlier = earlier[: bisect_left(earlier, user.position, key=lambda statement: statement.position)]

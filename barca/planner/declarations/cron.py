@@ -1,12 +1,12 @@
 """Cron expressions: five fields, or six with the seconds first.
 
-croniter only matches readings of a wall clock here, since across a change of the clocks it fires a
+croniter only matches wall-clock times here, since across a daylight saving change it fires a
 daily job twice. What a change means is decided below, much as Vixie cron does:
 
 - An *interval* (every hour, or a minute field that starts with `*`) fires whenever the clock shows a
-  match: in both passes of a repeated hour, and never for a reading that is skipped.
-- Any other names *times of day*, each of which fires once: in the first pass of a repeated hour, or
-  at the end of a skipped one.
+  match: in both passes of a repeated hour, and never for a time that is skipped.
+- Any other expression names *times of day*, each of which fires once: in the first pass of a repeated
+  hour, or at the end of a skipped one.
 """
 
 import re
@@ -17,37 +17,37 @@ from functools import lru_cache
 from croniter import CroniterError, croniter
 
 Zone = tzinfo | None
-"""None is the machine's own."""
+"""A time zone, or None for the local one."""
 
 
 def cron_fault(cron: object) -> str | None:
-    """Why the expression cannot be used, if it cannot."""
+    """Return why the expression is invalid, or None if it is valid."""
     if not isinstance(cron, str) or len(cron.split()) not in (5, 6):
         return "does not have five or six fields"
     if re.search(r"\b[RH]\b", cron, re.IGNORECASE):
         return "has a random field"
     try:
-        _next_reading(cron, datetime(2000, 1, 1))
+        _next_wall_time(cron, datetime(2000, 1, 1))
     except CroniterError as error:
         return f"is not valid, or never fires: {error}"
     return None
 
 
 def next_fire(cron: str, after: float, zone: Zone = None) -> float:
-    """The first tick later than `after`. Both are seconds since the epoch."""
+    """Return the first tick later than `after`. Both are seconds since the epoch."""
     after, interval = int(after), _is_interval(cron)
-    reading = _reading(after, zone)
-    first, second = _instants(reading, zone)
+    wall_time = _wall_time(after, zone)
+    first, second = _instants(wall_time, zone)
     if interval and after == first < second:  # the clock is about to go back
         change = _change_between(first, second, zone)
-        if (fire := _search(cron, reading, after, zone)) < change:
+        if (fire := _search(cron, wall_time, after, zone)) < change:
             return fire
-        return _search(cron, _reading(change, zone) - timedelta(seconds=1), change - 1, zone)
-    return _search(cron, reading, after, zone)
+        return _search(cron, _wall_time(change, zone) - timedelta(seconds=1), change - 1, zone)
+    return _search(cron, wall_time, after, zone)
 
 
 def last_fire(cron: str, due: float, now: float, zone: Zone = None) -> float:
-    """The latest tick from `due`, which is one, up to `now`. The cost hardly grows with their number."""
+    """Return the latest tick up to `now`, given the earlier tick `due`, without visiting all between."""
     span = 1
     while now - span > due and next_fire(cron, now - span, zone) > now:
         span *= 2
@@ -57,52 +57,52 @@ def last_fire(cron: str, due: float, now: float, zone: Zone = None) -> float:
     return due
 
 
-def _search(cron: str, reading: datetime, after: int, zone: Zone) -> float:
+def _search(cron: str, wall_time: datetime, after: int, zone: Zone) -> float:
     interval = _is_interval(cron)
     while True:
-        reading = _next_reading(cron, reading)
-        first, second = _instants(reading, zone)
-        if first > second:  # the clock skips this reading
+        wall_time = _next_wall_time(cron, wall_time)
+        first, second = _instants(wall_time, zone)
+        if first > second:  # the clock skips this time
             change = _change_between(second, first, zone)
             if not interval:
                 return change
-            reading = _reading(change, zone) - timedelta(seconds=1)
+            wall_time = _wall_time(change, zone) - timedelta(seconds=1)
         elif first > after:
             return first
         elif interval and second > after:
             return second
 
 
-def _next_reading(cron: str, after: datetime) -> datetime:
-    fire: datetime = croniter(_plain(cron), after, second_at_beginning=True).get_next(datetime)
+def _next_wall_time(cron: str, after: datetime) -> datetime:
+    fire: datetime = croniter(_without_equal_ranges(cron), after, second_at_beginning=True).get_next(datetime)
     return fire
 
 
-def _plain(cron: str) -> str:
-    """croniter reads a range with equal ends, such as 5-5, as "every"."""
+def _without_equal_ranges(cron: str) -> str:
+    """Rewrite a range such as 5-5 as 5, since croniter reads it as "every"."""
     return re.sub(r"\b(\w+)-\1\b(/\d+)?", r"\1", cron)
 
 
 @lru_cache(1024)
 def _is_interval(cron: str) -> bool:
-    hours = croniter(_plain(cron), second_at_beginning=True).expanded[1]
+    hours = croniter(_without_equal_ranges(cron), second_at_beginning=True).expanded[1]
     return hours == ["*"] or len(hours) == 24 or cron.split()[-5].startswith("*")
 
 
-def _reading(instant: int, zone: Zone) -> datetime:
+def _wall_time(instant: int, zone: Zone) -> datetime:
     return datetime.fromtimestamp(instant, zone).replace(tzinfo=None, fold=0)
 
 
-def _instants(reading: datetime, zone: Zone) -> tuple[int, int]:
-    """Equal for most readings, rising for a repeated one and falling for a skipped one."""
-    first, second = (int(reading.replace(tzinfo=zone, fold=fold).timestamp()) for fold in (0, 1))
+def _instants(wall_time: datetime, zone: Zone) -> tuple[int, int]:
+    """Return a wall time's two possible instants: usually equal, rising if repeated, falling if skipped."""
+    first, second = (int(wall_time.replace(tzinfo=zone, fold=fold).timestamp()) for fold in (0, 1))
     return first, second
 
 
 def _change_between(start: int, end: int, zone: Zone) -> int:
-    """The first second with the offset from UTC that `end` has."""
+    """Return the first second that has the same offset from UTC as `end`."""
 
     def offset(instant: int) -> timedelta:
-        return _reading(instant, zone) - datetime.min - timedelta(seconds=instant)
+        return _wall_time(instant, zone) - datetime.min - timedelta(seconds=instant)
 
     return start + bisect_left(range(start, end), True, key=lambda each: offset(each) == offset(end))

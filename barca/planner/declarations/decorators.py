@@ -1,4 +1,4 @@
-"""The nodes that one file declares, read from its decorators. What cannot be read is an error."""
+"""Read the nodes that one file declares from its decorators. Anything that cannot be read is an error."""
 
 import ast
 import time
@@ -14,7 +14,7 @@ from barca.planner.analysis.names import NODE_KINDS, Links, Names
 from barca.planner.analysis.reach import Reach
 from barca.planner.analysis.source import Definition, Function, Ref, Source, Statement, dotted, error_at
 from barca.planner.analysis.syntax import assigned_value
-from barca.planner.declarations.constants import Constants, TooManyKeys, Unresolved, binding_in_force
+from barca.planner.declarations.constants import Constants, TooManyKeys, Unresolved, effective_binding
 from barca.planner.declarations.groups import Declared, read_group
 from barca.planner.declarations.options import (
     NEEDS_OPTIONS,
@@ -30,11 +30,11 @@ from barca.planner.nodes import Expression, Input, Node, NodeRef, Sink, Upstream
 
 _NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
-_FIX = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
+_HIDDEN_NODE_FIX = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
 
 
 class _Unreadable(UsageError):
-    """Importing the file may fail on this too, so it takes out the whole file."""
+    """An argument that cannot be read. Importing may fail on it too, so the whole file is left out."""
 
 
 class BadCron(UsageError):
@@ -42,7 +42,7 @@ class BadCron(UsageError):
 
 
 class Declarations:
-    """`nodes` by function name, and what a worker must know before it imports their file."""
+    """One file's `nodes` by function name, its groups, and what a worker must know before importing it."""
 
     def __init__(self, names: Names, module: Module, source: Source, loaded: list[Module]) -> None:
         self._names, self._module, self._loaded = names, module, loaded
@@ -65,7 +65,7 @@ class Declarations:
         return Reach(self._names, self._module, self._loaded)
 
     def _read(self, statement: Statement) -> None:
-        refuse_hidden_nodes(self._names, self._loaded, statement)
+        _reject_hidden_nodes(self._names, self._loaded, statement)
         decorators, tree = self._names.decorators(statement), statement.tree
         if not isinstance(tree, Function):
             if group := read_group(self._names, statement, self.groups, partial(self._value, statement)):
@@ -146,7 +146,7 @@ class Declarations:
             unused=unused_parameters(
                 function, [i.parameter for i in inputs if not i.parameter.startswith("_")]
             ),
-            inputs=[self._checked(statement, decorator)] if kind == "check" else inputs,
+            inputs=[self._checked_input(statement, decorator)] if kind == "check" else inputs,
             dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
             code=self._reach.of(statement),
@@ -154,8 +154,10 @@ class Declarations:
             **options,
         )
 
-    def _checked(self, statement: Statement, decorator: ast.expr) -> Input:
-        """Which parameter takes the value depends on the node's dimensions, so wiring names it."""
+    def _checked_input(self, statement: Statement, decorator: ast.expr) -> Input:
+        """Return a check's input. Its parameter depends on the node's dimensions, so `wiring` fills that
+        in.
+        """
         if not isinstance(decorator, ast.Call) or len(decorator.args) != 1:
             cause = "@check takes the one asset to check"
             raise _Unreadable(*error_at(statement, decorator, cause, "Write @check(orders).").args)
@@ -203,7 +205,10 @@ class Declarations:
                 )
             if value.timeout_seconds is not None and not is_seconds(value.timeout_seconds):
                 raise error_at(
-                    statement, expression, "timeout_seconds= is not a time", "Make it a number of seconds."
+                    statement,
+                    expression,
+                    "timeout_seconds= is not a duration",
+                    "Make it a number of seconds.",
                 )
             return {"freshness": "schedule", "schedule": value}
         for marker in (markers.Always, markers.Manual):
@@ -252,7 +257,7 @@ class Declarations:
         return dimensions
 
     def _with_deferred_keys(self, statement: Statement, expression: ast.expr) -> Any:
-        """The value of `partitions=`, in which keys that only the module can compute stay as text."""
+        """Evaluate `partitions=`, leaving keys that only the module can compute as an `Expression`."""
         try:
             return self._constants.evaluate(statement, expression)
         except TooManyKeys:
@@ -263,25 +268,34 @@ class Declarations:
                     self._value(statement, "partitions", key): self._with_deferred_keys(statement, value)
                     for key, value in zip(filter(None, expression.keys), expression.values, strict=True)
                 }
-            if self._helper(statement, expression) in ("partitions", "hourly", "daily", "weekly", "monthly"):
+            if self._barca_call(statement, expression) in (
+                "partitions",
+                "hourly",
+                "daily",
+                "weekly",
+                "monthly",
+            ):
                 return Expression(ast.unparse(expression))
-            if binding := self._sole_assignment(statement, expression):
+            if binding := self._only_assignment(statement, expression):
                 return self._with_deferred_keys(*binding)
             raise _unreadable(statement, "partitions", expression, reason) from None
 
-    def _sole_assignment(self, user: Statement, expression: ast.expr) -> tuple[Statement, ast.expr] | None:
-        binding = binding_in_force(user, expression.id) if isinstance(expression, ast.Name) else None
+    def _only_assignment(self, user: Statement, expression: ast.expr) -> tuple[Statement, ast.expr] | None:
+        binding = effective_binding(user, expression.id) if isinstance(expression, ast.Name) else None
         value = assigned_value(binding.tree) if binding else None
         if not binding or not value or (isinstance(value, ast.Dict) and self._reach.may_change(binding)):
             return None
         return binding, value
 
-    def _helper(self, statement: Statement, expression: ast.expr) -> str | None:
+    def _barca_call(self, statement: Statement, expression: ast.expr) -> str | None:
         ref = dotted(expression.func) if isinstance(expression, ast.Call) else None
-        return self._names.barca_name(self._names.meaning(statement.source, ref)) if ref else None
+        return self._names.barca_name(self._names.resolve(statement.source, ref)) if ref else None
 
     def _batch(self, statement: Statement, expression: ast.expr) -> Any:
-        if self._helper(*self._sole_assignment(statement, expression) or (statement, expression)) in _GROUPS:
+        if (
+            self._barca_call(*self._only_assignment(statement, expression) or (statement, expression))
+            in _GROUPS
+        ):
             try:
                 value = self._constants.evaluate(statement, expression)
             except (Unresolved, TooManyKeys):
@@ -294,13 +308,13 @@ class Declarations:
         raise error_at(statement, expression, f"batch= is {value!r}", fix)
 
 
-_read_before: dict[str, tuple[object, Declarations]] = {}
+_cache: dict[str, tuple[object, Declarations]] = {}
 
 
 def declarations_of(names: Names, source: Source) -> Declarations:
-    """Kept until the file, a module that it loads or the installed packages change.
+    """Return a file's declarations, cached until it, a module that it loads or a package changes.
 
-    The clock counts too, since `list(daily(...))` grows: every period ends on a quarter of an hour.
+    The cache also expires every quarter of an hour, since `list(daily(...))` grows when a period ends.
     """
     module = names.modules.of_file(source)
     loaded = names.modules.loaded_with(module)
@@ -310,9 +324,9 @@ def declarations_of(names: Names, source: Source) -> Declarations:
         [each.content for each in loaded],
         time.time() // 900,
     )
-    before = _read_before.get(source.path)
+    before = _cache.get(source.path)
     if before is None or before[0] != key:
-        before = _read_before[source.path] = (key, Declarations(names, module, source, loaded))
+        before = _cache[source.path] = (key, Declarations(names, module, source, loaded))
     return before[1]
 
 
@@ -358,7 +372,8 @@ def _too_many(statement: Statement, expression: ast.expr) -> UsageError:
     )
 
 
-def refuse_hidden_nodes(names: Names, loaded: list[Module], statement: Statement) -> None:
+def _reject_hidden_nodes(names: Names, loaded: list[Module], statement: Statement) -> None:
+    """Reject a node that the planner could not list: one made in a factory, a loop or a class."""
     facts, tree = names.facts(statement), statement.tree
     if found := _node_decorators_in(names, statement):
         ref, use = found
@@ -368,9 +383,9 @@ def refuse_hidden_nodes(names: Names, loaded: list[Module], statement: Statement
                     cause = (
                         f"`{getattr(node, 'name', '')}` is not a top-level function, so it cannot be a node"
                     )
-                    raise error_at(statement, decorator, cause, _FIX)
+                    raise error_at(statement, decorator, cause, _HIDDEN_NODE_FIX)
         cause = f"`{'.'.join(ref)}` is not used as a decorator here, so no node can be read"
-        raise error_at(statement, use, cause, _FIX)
+        raise error_at(statement, use, cause, _HIDDEN_NODE_FIX)
     for ref in facts.decorators:
         if ref[-1] in NODE_KINDS and _is_unbound(names, statement, ref):
             fix = f"Add `from barca import {ref[-1]}`, and write @{ref[-1]}."
@@ -379,28 +394,28 @@ def refuse_hidden_nodes(names: Names, loaded: list[Module], statement: Statement
         links = Links(names, loaded)
         for ref in facts.runs | facts.decorators:
             elsewhere = [
-                s for s in names.meaning_in(statement, ref).statements if s.source is not statement.source
+                s for s in names.resolve_in(statement, ref).statements if s.source is not statement.source
             ]
             for each in elsewhere and links.closure(elsewhere):
                 if _node_decorators_in(names, each):
                     place = f"{each.source.label}:{each.line}"
                     cause = f"`{'.'.join(ref)}` makes a node (see {place}) that cannot be read"
-                    raise error_at(statement, tree, cause, _FIX)
+                    raise error_at(statement, tree, cause, _HIDDEN_NODE_FIX)
 
 
 def _is_unbound(names: Names, statement: Statement, ref: Ref) -> bool:
-    """Not defined at all, or reached through a copy of the module, as after `b = barca`."""
-    meaning = names.meaning_in(statement, ref)
-    copies = (dotted(getattr(each.tree, "value", each.tree)) for each in meaning.statements)
-    return not meaning.size or any(
-        ("barca",) in names.meaning(statement.source, copy).external for copy in copies if copy
+    """Return whether the name is undefined, or reached through an alias of the module (`b = barca`)."""
+    resolved = names.resolve_in(statement, ref)
+    copies = (dotted(getattr(each.tree, "value", each.tree)) for each in resolved.statements)
+    return not resolved.size or any(
+        ("barca",) in names.resolve(statement.source, copy).external for copy in copies if copy
     )
 
 
 def _node_decorators_in(names: Names, statement: Statement) -> tuple[Ref, ast.AST] | None:
-    """A use of `asset`, `task` or `sensor` other than as the statement's own decorator."""
+    """Find a use of `asset`, `task` or `sensor` other than as the statement's own decorator."""
     uses = names.facts(statement).uses
-    refs = {ref for ref in uses if names.barca_name(names.meaning_in(statement, ref)) in NODE_KINDS}
+    refs = {ref for ref in uses if names.barca_name(names.resolve_in(statement, ref)) in NODE_KINDS}
     if not refs:
         return None
     nodes = list(ast.walk(statement.tree))

@@ -1,4 +1,7 @@
-"""Which files may hold nodes: a walk of the project, shaped by `[discovery]`, or the files named."""
+"""Find the files that may declare nodes, and scan the text of unparsed files for checks.
+
+The files are those named on the command line, or else those of the project that `[discovery]` allows.
+"""
 
 import os
 import re
@@ -11,21 +14,21 @@ from barca.settings.config import Settings
 _SKIPPED_FOLDERS = {"__pycache__", "venv", "node_modules", "site-packages", "build", "dist", "tests", "test"}
 DATASET_MARKER = "_barca_sink.json"
 _HOLD_NO_SOURCE = ("pyvenv.cfg", "conda-meta", DATASET_MARKER)
-"""What marks an environment or a dataset, either of which may have thousands of folders."""
+"""Files that mark a Python environment or a dataset, either of which may have thousands of folders."""
 _SKIPPED_FILES = re.compile(r"test_.*|.*_test\.py|conftest\.py|setup\.py|\..*")
 _MAY_CHECK = re.compile(rb"@(?:\w+\.)*check\b|\bcheck[ \t]+as\b")
 _STRING = r"""'[^'\n]*'|"[^"\n]*\""""
 
 
 def is_path_argument(argument: str, cwd: str) -> bool:
-    """Whether the first argument of a command is a file or folder, and so not a target."""
+    """Return whether a command's first argument is a file or a folder, rather than a target."""
     if argument.endswith((".py", "/")) or argument in (".", ".."):
         return True
     return "/" in argument and os.path.isdir(os.path.join(cwd, argument))
 
 
 def find_files(settings: Settings, arguments: Sequence[str]) -> dict[str, bool]:
-    """Absolute paths in a stable order, each with whether the user named it."""
+    """Return absolute paths in a stable order, each with whether the user named it."""
     found: dict[str, bool] = {}
     for argument in arguments or [settings.root]:
         folder, name = os.path.split(os.path.normpath(os.path.join(settings.cwd, argument)))
@@ -83,7 +86,7 @@ def _walk(settings: Settings, folder: str, links_followed: set[str]) -> Iterator
 
 
 def is_excluded(patterns: list[str], name: str) -> bool:
-    """Whether one of the patterns matches this path, which is relative to the root."""
+    """Return whether one of the patterns matches this path, which is relative to the root."""
     return any(_matches(_segments(pattern), name.split(os.sep)) for pattern in patterns)
 
 
@@ -105,12 +108,12 @@ def _segments(pattern: str) -> list[str]:
 
 
 def _with_contents(pattern: list[str]) -> list[str]:
-    """A pattern that ends in a folder's name means all that is in it."""
+    """Extend a pattern that ends in a folder's name to match everything in that folder."""
     return pattern if pattern and re.search(r"[*?[]", pattern[-1]) else [*pattern, "**"]
 
 
 def _matches(pattern: list[str], parts: list[str], or_below: bool = False) -> bool:
-    """Whether the path matches or, with `or_below`, something inside it could."""
+    """Return whether the path matches or, with `or_below`, whether something inside it could."""
     if not parts:
         return or_below or all(segment == "**" for segment in pattern)
     if not pattern:
@@ -125,7 +128,10 @@ def may_have_checks(data: bytes) -> bool:
 
 
 def blocking_checks(data: bytes) -> Iterator[tuple[str, set[str]]]:
-    """The function of each, if it has one, and the names that its node may have. In doubt, too many."""
+    """Yield each blocking check's function and the names that its node may have, erring towards more.
+
+    This reads only the text, so that it works on a file with a syntax error.
+    """
     text = re.sub(rf"({_STRING})|#.*", r"\1", data.decode(errors="replace"))
     decorators = "|".join(["check", *re.findall(r"\bcheck\s+as\s+(\w+)", text)])
     for below in re.split(rf"(?m)^[ \t]*@ *(?:\w+\.)*(?:{decorators})\b", text)[1:]:

@@ -1,4 +1,4 @@
-"""`name = group(...)`: how a project's nodes are arranged for a reader. No plan or hash sees it."""
+"""`name = group(...)`, which arranges nodes for display. Groups affect no plan and no hash."""
 
 import ast
 from collections.abc import Callable, Container
@@ -19,6 +19,8 @@ _FORM = 'At the top level of the file, write `sales = group("Sales", members=[or
 
 
 class Declared(Struct, frozen=True):
+    """A group as it is written, before its members are resolved to ids."""
+
     id: str
     file: str
     place: str
@@ -39,7 +41,10 @@ class Group(Struct, frozen=True):
 def read_group(
     names: Names, statement: Statement, earlier: Container[str], value: Callable[[str, ast.expr], Any]
 ) -> Declared | None:
-    """`earlier` are the ids of the file's groups so far, and `value` evaluates an argument."""
+    """Return the group that a statement declares, if any.
+
+    `earlier` are the ids of the file's groups so far, and `value` evaluates an argument.
+    """
     source, call = statement.source, _group_call(names, statement)
     if call is None:
         return None
@@ -82,7 +87,7 @@ def read_group(
 
 
 def link_group(declared: Declared, id_of: Callable[[Member], str], parents: dict[str, str]) -> Group:
-    """Its members are entered in `parents`, which has those of the groups before it."""
+    """Resolve and validate a group's members, and add them to `parents`, which has the earlier groups."""
     members, output, mine = list(map(id_of, declared.members)), id_of(declared.output), dict[str, str]()
     for member in members:
         if other := parents.get(member) or mine.get(member):
@@ -106,6 +111,6 @@ def _group_call(names: Names, statement: Statement) -> ast.Call | None:
     if isinstance(statement.tree, Definition) or statement.is_import:
         return None
     uses = names.facts(statement).uses
-    refs = {ref for ref in uses if names.barca_name(names.meaning(statement.source, ref)) == "group"}
+    refs = {ref for ref in uses if names.barca_name(names.resolve(statement.source, ref)) == "group"}
     calls = (node for node in (ast.walk(statement.tree) if refs else ()) if isinstance(node, ast.Call))
     return next((call for call in calls if dotted(call.func) in refs), None)

@@ -1,4 +1,7 @@
-"""x"""
+"""Validation of the decorator arguments that are plain values.
+
+`gpus=`, `memory=` and `resources=` say where a step can run, and are not part of its hash.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,8 +10,8 @@ from typing import Any
 from barca.planner.nodes import Needs
 from barca.settings.sizes import human, parse_size
 
-_FINEST = 0.0001
-_RAYS_OWN = ("CPU", "GPU", "memory", "object_store_memory", "bundle")
+_SMALLEST_FRACTION = 0.0001
+_BUILT_IN_RESOURCES = ("CPU", "GPU", "memory", "object_store_memory", "bundle")
 
 
 def is_whole(value: object) -> bool:
@@ -27,15 +30,15 @@ _FORMATS = ("json", "pickle", "parquet", "csv")
 
 
 def _is_amount(value: Any) -> bool:
-    """Ray hands out whole units, or a part of one."""
+    """Return whether Ray accepts this amount of a resource: whole units, or a fraction of one."""
     if type(value) not in (int, float) or not 0 <= value < math.inf:
         return False
-    return bool(value == int(value) or _FINEST <= value < 1)
+    return bool(value == int(value) or _SMALLEST_FRACTION <= value < 1)
 
 
 def _is_resources(value: Any) -> bool:
     return isinstance(value, dict) and all(
-        isinstance(name, str) and name and name not in _RAYS_OWN and _is_amount(amount)
+        isinstance(name, str) and name and name not in _BUILT_IN_RESOURCES and _is_amount(amount)
         for name, amount in value.items()
     )
 
@@ -78,7 +81,7 @@ def needs_from(gpus: float | None, memory: str | int | None, resources: dict[str
 
 
 def needs_text(needs: Needs) -> str:
-    """As a decorator would ask for them."""
+    """Format resources as the decorator arguments that request them."""
     asked = dict(needs)
     words = [f"gpus={asked.pop('GPU'):g}"] if "GPU" in asked else []
     words += [f'memory="{human(asked.pop("memory"))}"'] if "memory" in asked else []

@@ -1,4 +1,4 @@
-"""x"""
+"""A step's parameters: the type that each annotation asks for, and which parameters are never used."""
 
 import ast
 import re
@@ -24,6 +24,8 @@ _SEE_LOCALS = frozenset("locals vars eval exec currentframe _getframe f_locals f
 
 
 def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int = 0) -> Wanted:
+    """Return the form and the table library that an annotation asks for."""
+
     def inner(node: ast.expr) -> Wanted:
         return wanted(names, source, node, depth + 1)
 
@@ -46,13 +48,13 @@ def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int
     ref = dotted(annotation)
     if ref is None:
         return Wanted()
-    meaning = names.meaning(source, ref)
-    for statement in meaning.statements:
+    resolved = names.resolve(source, ref)
+    for statement in resolved.statements:
         if alias := getattr(statement.tree, "value", None):
             return wanted(names, statement.source, alias, depth + 1)
     # A name that only a type checker sees may have no import at all.
-    unimported: list[Ref] = [] if meaning.statements else [(_USUAL_ALIASES.get(ref[0], ref[0]), *ref[1:])]
-    for name in meaning.external or unimported:
+    unimported: list[Ref] = [] if resolved.statements else [(_USUAL_ALIASES.get(ref[0], ref[0]), *ref[1:])]
+    for name in resolved.external or unimported:
         if reader := _READERS.get((name[0], name[-1])):
             return Wanted("table", reader)
         if name[-1] in ("Optional", "Union", "Annotated"):
@@ -68,6 +70,7 @@ def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int
 
 
 def unused_parameters(function: Function, candidates: list[str]) -> list[str]:
+    """Return the `candidates` that the function never uses. In doubt, return none."""
     body = [s for s in function.body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
     if not candidates or function.args.kwarg or all(isinstance(s, ast.Pass | ast.Raise) for s in body):
         return []

@@ -27,20 +27,20 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 def read_sink(place: str, decorator: ast.expr, value_of: Callable[[str, ast.expr], Any]) -> Sink:
-    """`value_of` gives the value of an argument, from its name and its expression."""
+    """Read one `@sink` decorator. `value_of` evaluates an argument, given its name and its expression."""
 
-    def refuse(cause: str, fix: str) -> UsageError:
+    def invalid(cause: str, fix: str) -> UsageError:
         return UsageError(f"{place}: {cause}", fix)
 
     if not isinstance(decorator, ast.Call) or len(decorator.args) != 1:
-        raise refuse(
+        raise invalid(
             "@sink takes one argument by position, its path",
             'Write @sink("out/data.json"), and name the others: serializer="json".',
         )
     given = {}
     for keyword in decorator.keywords:
         if keyword.arg not in _OPTIONS:
-            raise refuse(
+            raise invalid(
                 f"`{keyword.arg or '**'}` is not an argument of @sink, which accepts: {', '.join(_OPTIONS)}",
                 f"Remove or rename it.{suggest(keyword.arg or '', list(_OPTIONS))}",
             )
@@ -49,18 +49,20 @@ def read_sink(place: str, decorator: ast.expr, value_of: Callable[[str, ast.expr
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     serializer, columns, rows, envs, prune = (given.get(name) for name in _OPTIONS)
     if not isinstance(path, str) or not path.isprintable() or not path.strip("./"):
-        raise refuse(f"the path of @sink is {path!r}", 'Name a file, or a folder of its own: "out/orders/".')
+        raise invalid(f"the path of @sink is {path!r}", 'Name a file, or a folder of its own: "out/orders/".')
     if serializer not in (None, *_EXTENSIONS):
-        raise refuse(f"serializer= is {serializer!r}", f"Make it one of {', '.join(map(repr, _EXTENSIONS))}.")
+        raise invalid(
+            f"serializer= is {serializer!r}", f"Make it one of {', '.join(map(repr, _EXTENSIONS))}."
+        )
     listed = isinstance(envs, list | tuple) and envs
     if envs is not None and not (listed and all(isinstance(env, str) and is_env_name(env) for env in envs)):
-        raise refuse(f"envs= is {envs!r}", 'Make it a list of the names of environments: ["prod"].')
+        raise invalid(f"envs= is {envs!r}", 'Make it a list of the names of environments: ["prod"].')
     if prune is not None and type(prune) is not bool:
-        raise refuse(f"prune= is {prune!r}", "Make it True or False.")
+        raise invalid(f"prune= is {prune!r}", "Make it True or False.")
     declared = partial(Sink, path, place, envs=tuple(envs or ()), prune=bool(prune))
     if not path.endswith("/"):
         if columns is not None or rows is not None:
-            raise refuse(
+            raise invalid(
                 f"partition_by= and rows_per_file= are for a dataset, and {path} is a file",
                 'End the path with `/`. A Path drops it, so write f"{folder}/".',
             )
@@ -68,18 +70,18 @@ def read_sink(place: str, decorator: ast.expr, value_of: Callable[[str, ast.expr
         return declared(serializer or (_BY_EXTENSION.get(extension, "raw") if extension else None))
     if serializer in ("pickle", "raw"):
         parts = "pickles" if serializer == "pickle" else "raw bytes"
-        raise refuse(f"a dataset cannot be made of {parts}", "Use parquet, csv or json, or name a file.")
+        raise invalid(f"a dataset cannot be made of {parts}", "Use parquet, csv or json, or name a file.")
     columns = () if columns is None else columns
     named = isinstance(columns, list | tuple) and all(isinstance(name, str) and name for name in columns)
     if not named or len(set(columns)) < len(columns):
-        raise refuse(f"partition_by= is {columns!r}", "Make it a list of column names, each given once.")
+        raise invalid(f"partition_by= is {columns!r}", "Make it a list of column names, each given once.")
     if rows is not None and (type(rows) is not int or rows < 1):
-        raise refuse(f"rows_per_file= is {rows!r}", "Make it a whole number of at least 1.")
+        raise invalid(f"rows_per_file= is {rows!r}", "Make it a whole number of at least 1.")
     return declared(serializer, tuple(columns), rows)
 
 
 def sinks_in(env: str, node: Node) -> list[Sink]:
-    """The sinks that a node has in this environment, with its name in place of `{env}`."""
+    """Return a node's sinks in this environment, with the environment's name in place of `{env}`."""
     return [
         structs.replace(sink, path=sink.path.replace("{env}", env))
         for sink in node.sinks
@@ -92,7 +94,7 @@ def is_url(location: str) -> bool:
 
 
 def locate(sink: Sink, root: str, environ: Mapping[str, str]) -> str:
-    """A URL or an absolute path, with no `/` at its end."""
+    """Return a sink's URL or absolute path, with no trailing slash."""
     path = sink.path.removeprefix("file://")
     if is_url(path):
         return path.rstrip("/")
@@ -102,13 +104,14 @@ def locate(sink: Sink, root: str, environ: Mapping[str, str]) -> str:
 
 
 def folded(name: str) -> str:
-    """Two names with the same folded form are one file on some filesystems."""
+    """Fold case and Unicode forms. Two names with the same result are one file on some filesystems."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFKD", name).casefold()
 
 
 def sink_faults(
     nodes: Iterable[Node], root: str, environ: Mapping[str, str]
 ) -> Iterator[tuple[Node, UsageError]]:
+    """Yield an error for each node whose sink has an invalid path or collides with another sink."""
     claims: list[tuple[str, str, Node, Sink]] = []
     state = folded(os.path.realpath(f"{root}/.barca")) + "/"
     for node in nodes:
@@ -121,10 +124,13 @@ def sink_faults(
 
 
 def _claim(node: Node, sink: Sink, start: str, state: str) -> tuple[str, str]:
-    """A sink claims its path and all below it. A partitioned file claims every name a key could give it."""
+    """Return the prefix and the suffix of the paths that a sink may write.
+
+    A sink claims its path and all below it. A partitioned file claims every name that a key could give it.
+    """
     if repeated := [name for name in sink.partition_by if name in node.dimensions]:
         raise UsageError(
-            f"{sink.place}: `{repeated[0]}` is a dimension of {node.name}, so it is a level already",
+            f"{sink.place}: `{repeated[0]}` is a dimension of {node.name}, which already splits the dataset",
             "Remove it from partition_by=.",
         )
     end = ""
@@ -144,7 +150,7 @@ def _claim(node: Node, sink: Sink, start: str, state: str) -> tuple[str, str]:
 
 
 def _overlaps(claims: list[tuple[str, str, Node, Sink]]) -> Iterator[tuple[Node, UsageError]]:
-    """A claim is how its paths start and, if a key follows, how the name with the key in it ends."""
+    """Yield an error for both nodes of each pair of overlapping claims, which are sorted by prefix."""
     for position, (start, end, node, sink) in enumerate(claims):
         for other_start, other_end, other_node, other in claims[position + 1 :]:
             if not other_start.startswith(start):
