@@ -1,11 +1,13 @@
 """The Python API. `barca.get` and the rest load this package when they are first used.
 
-    __init__   the functions, and their types
-    asking     sending a request to another process, and waiting for the answer
-    answering  that other process: from a request to a question, and the answer back
-    showing    progress and steps' output
-    loading    from results to values
-    unpickling the project's classes, and a step's exception, in the caller
+    __init__    the functions and their types
+    caller      sends a function's arguments to a runner, and waits for the report
+    handler     in the runner: builds and executes the command
+    targets     in the runner: finds the project, nodes and files that the arguments name
+    display     shows progress and the steps' output
+    loading     reads the results' files as values
+    unpickling  rebuilds the project's classes, and a step's exception, in the caller
+    queries     reads the rows of `barca.sql`
 
 Most of a cached call in a script is imports, so until there is a table or a pickle to load the
 caller imports only what is built into the interpreter.
@@ -13,8 +15,7 @@ caller imports only what is built into the interpreter.
 
 from __future__ import annotations
 
-from barca.api.rpc_client import ask
-from barca.api.updating import update
+from barca.api.caller import call, get_or_run
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def get(target_or_file: Targets | File | None = None, *files: File, **options: A
     The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
     dry_run, prune, take_over, output, expires, agent, env, server and local. `quiet=True` prints nothing.
     """
-    return update("get", target_or_file, files, options)
+    return get_or_run("get", target_or_file, files, options)
 
 
 @overload
@@ -101,14 +102,14 @@ def run(
 def run(target: Targets, *files: File, **options: Unpack[AnyRun]) -> Any: ...
 def run(target: Targets, *files: File, **options: Any) -> Any:
     """Run a task, on cached assets where it can, and return its value. See `get` for the keywords."""
-    return update("run", target, files, options)
+    return get_or_run("run", target, files, options)
 
 
 def plan(
     file: File | None = None, *files: File, partition: Partition | None = None, **where: Unpack[Where]
 ) -> Document:
     """The steps that would run with an empty cache, as `barca plan` prints them."""
-    return ask("plan", {"files": files if file is None else (file, *files), "partition": partition}, where)
+    return call("plan", {"files": files if file is None else (file, *files), "partition": partition}, where)
 
 
 def status(
@@ -122,7 +123,7 @@ def status(
 ) -> Document:
     """Whether each node is cached and why not, as `barca status --json` prints it."""
     options = {"sample": sample, "state": state, "problems": problems, "limit": limit}
-    return ask("status", {"targets": target_or_file, "files": files, **options}, where)
+    return call("status", {"targets": target_or_file, "files": files, **options}, where)
 
 
 @overload
@@ -149,13 +150,13 @@ def history(
 ) -> Any:
     """The latest runs, newest first, or with `limit=None` all. With `run_id`, that run and its steps."""
     filters = {"status": status, "target": target, "triggered_by": triggered_by, "since": since}
-    report = ask("history", {"limit": limit, "run_id": run_id, **filters}, where)
+    report = call("history", {"limit": limit, "run_id": run_id, **filters}, where)
     return report["runs"] if run_id is None else report
 
 
 def stats(target: Target, file: File | None = None, *files: File, **where: Unpack[Where]) -> Document:
     """A node's times and memory over its past runs, as `barca stats --json` prints them."""
-    return ask("stats", {"targets": target, "files": files if file is None else (file, *files)}, where)
+    return call("stats", {"targets": target, "files": files if file is None else (file, *files)}, where)
 
 
 @overload
@@ -178,11 +179,11 @@ def sql(
     query: str, *files: File, limit: int | None = None, reader: str = "pandas", **where: Unpack[Where]
 ) -> Any:
     """Query cached results and history with DuckDB. No step runs, and every row is returned."""
-    from barca.api.querying import rows_of
+    from barca.api.queries import rows_of
 
     return rows_of({"query": query, "files": files, "limit": limit}, reader, where)
 
 
 def signed_url(uri: str, expires: str | float | timedelta = 3600) -> str:
     """A link with which anyone can download this object of S3, GCS or Azure, for `expires` seconds."""
-    return str(ask("signed_url", {"uri": uri, "expires": expires}, {})["url"])
+    return str(call("signed_url", {"uri": uri, "expires": expires}, {})["url"])

@@ -1,4 +1,4 @@
-"""From the results that a report names to their values, verified and read as a step's inputs are."""
+"""Loading the results that a report names. They are verified and read just as a step's inputs are."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,23 +14,23 @@ _EAGER = {"lazy": "polars", "duckdb": "arrow"}
 
 
 class Gone(InfraError):
-    """A result's file is not as it was a moment ago."""
+    """A result's file was changed or removed after the report named it."""
 
 
 def load_files(report: dict[str, Any], reader: str | None) -> None:
-    """Fill in the `values` of each of its results."""
+    """Read the `files` of each result in the report into its `values`."""
     classes = Classes(report["modules"])
     for result in report["results"].values():
         for key, ((path, format, size, digest, stamp), returned) in result["files"].items():
             artifact = Artifact(path, format, size, digest, stamp, None)
-            with explained(f"the result of {result['node']}"):
+            with translate_load_errors(f"the result of {result['node']}"):
                 result["values"][key] = _value(
                     report, artifact, classes, reader, returned, result["as_returned"]
                 )
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def translate_load_errors(what: str) -> Iterator[None]:
     try:
         yield
     except (artifacts.Damaged, FileNotFoundError):
@@ -68,7 +68,7 @@ def _value(
 
 
 def _writer_of(path: str) -> str:
-    """For a record that does not say what its step returned, as those of Barca 0.1.0 do not."""
+    """Infer which library wrote a table. Records from Barca 0.1.0 do not say what their step returned."""
     with parquet.open_file(path) as file:
         if arrow.NOTES in (file.schema_arrow.metadata or {}):
             return "pandas"

@@ -42,29 +42,28 @@ class Context:
         return self._settings
 
     def ask(
-        self, question: Command[Report], env: str | None, here: bool = False, progress: Progress | None = None
+        self, command: Command[Report], env: str | None, here: bool = False, progress: Progress | None = None
     ) -> Report:
-        """A server answers, if there is one, unless the question is one for `here`."""
+        """Execute the command on the server if there is one. Otherwise, or with `here`, execute it here."""
         settings, progress = self.settings(env), progress or Progress(self.console)
         if here or not settings.server:
-            return question.execute(CommandContext(settings, progress, self.workers, self.started))
-        from barca.client.routing import put_to_server
+            return command.execute(CommandContext(settings, progress, self.workers, self.started))
+        from barca.commands.remote import execute_on_server
 
-        return question.parse_report(
-            put_to_server(settings, question, progress, self.server_flag is not None)
-        )
+        key, is_retry = self.environ.get("_BARCA_IDEMPOTENCY_KEY", ""), "_BARCA_RETRY" in self.environ
+        explicit = self.server_flag is not None
+        return execute_on_server(settings, command, progress, explicit, key, is_retry)
 
-    def ask_again(self, question: Command[Report]) -> Report:
-        """Where the last question went, with none of its notes, and waiting for a server that restarts."""
+    def ask_again(self, command: Command[Report]) -> Report:
+        """Execute a command where the last one ran, with no notes, waiting for a server that restarts."""
         settings = self.settings(None)
         if not settings.server:
-            return question.execute(CommandContext(settings, Observer()))
+            return command.execute(CommandContext(settings, Observer()))
         from barca.client.http import Server
+        from barca.commands.remote import fetch_report
 
-        server = Server(settings)
-        return question.parse_report(
-            server.patiently(lambda: server.ask(question, lambda _: None), Progress(self.console).show)
-        )
+        server, note = Server(settings), Progress(self.console).note
+        return server.until_reachable(lambda: fetch_report(server, command, lambda _: None), note)
 
     @contextmanager
     def project(self, env: str | None, files: Sequence[str]) -> Iterator[Project]:

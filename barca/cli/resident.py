@@ -20,18 +20,10 @@ def _load_command() -> "Command":
     import dotenv  # noqa: F401
 
     import barca
-    from barca.api import rpc_client, rpc_handler
+    from barca.api import handler
     from barca.cli.main import main
-    from barca.client import (
-        routing,
-        runs,  # noqa: F401
-    )
-    from barca.client.team import (
-        sharing,
-        status,  # noqa: F401
-    )
-    from barca.commands import schedules  # noqa: F401
-    from barca.daemon import calls  # noqa: F401
+    from barca.commands import remote, schedules  # noqa: F401
+    from barca.daemon import rpc, rpc_handler
     from barca.planner.declarations import cron  # noqa: F401
     from barca.runtime import (
         sinks,
@@ -43,7 +35,7 @@ def _load_command() -> "Command":
 
     for name in barca.__all__:  # each is looked up when first asked for
         getattr(barca, name)
-    marked: dict[str, Command] = {calls.MARK: calls.answer_call, rpc_client.MARK: rpc_handler.answer}
+    marked: dict[str, Command] = {rpc.COMMAND: rpc_handler.handle_command, rpc.PYTHON_API: handler.handle}
 
     def command(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
         return marked.get(argv[0] if argv else "", main)(argv, cwd, environ, workers)

@@ -91,8 +91,7 @@ def queue(context: Context, /, action: str | None, env: str | None, **output: An
             "`barca queue` needs a server", "Pass --server URL, or set BARCA_SERVER or [server] url."
         )
     server = Server(settings)
-    if announcement := server.announcement():
-        Progress(context.console).note(announcement)
+    server.announce(Progress(context.console).note)
     report = server.request("POST", f"/queue/{action}") if action else server.request("GET", "/queue")
     context.show(report, "queued", _as_text)
 

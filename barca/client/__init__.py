@@ -1,1 +1,1 @@
-"""Asking a `barca serve`: the requests, following a run there, and which answers this machine adds to."""
+"""The client of a `barca serve`: HTTP requests, following a run there, and sharing results with a team."""

@@ -6,12 +6,14 @@ runner (`barca.daemon.rpc`) or on a server (`barca.commands.remote`).
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar, get_type_hints
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar, get_type_hints
 
-from msgspec import Meta, Struct, convert, field
+from msgspec import Meta, Struct, convert, field, structs
 
+from barca.planner.selection import Selection, parse_selection
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, open_ledger
 from barca.runtime.run import Workers
@@ -19,7 +21,7 @@ from barca.settings.config import Settings
 from barca.store.ledger.ledger import Ledger
 
 if TYPE_CHECKING:
-    import socket
+    from barca.runtime.dispatch.capacity_client import Caller
 
 Report = TypeVar("Report")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -32,7 +34,7 @@ class CommandContext(Struct):
     observer: Observer
     workers: Workers | None = None  # None when no engine is up
     started: float = field(default_factory=time.time)
-    caller: "socket.socket | None" = None  # the socket of the RPC that sent the command
+    caller: "Caller | None" = None  # the server, if it sent the command
 
     def ledger(self) -> AbstractContextManager[Ledger]:
         return open_ledger(self.settings, self.observer)
@@ -49,6 +51,20 @@ class Command(Struct, Generic[Report], frozen=True, kw_only=True, forbid_unknown
     def execute(self, context: CommandContext) -> Report:
         raise NotImplementedError
 
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any], strict: bool = True) -> Self:
+        """Build the command from the keywords of an API call or, if not `strict`, from a URL's query.
+
+        Arguments that name no field are ignored. A list of names may be one string with commas.
+        """
+        given = {name: arguments[name] for name in _field_types(cls) if name in arguments}
+        for name, value in given.items():
+            if _field_types(cls)[name] == list[str] and isinstance(value, str | None):
+                given[name] = [each.strip() for each in (value or "").split(",") if each.strip()]
+            elif _field_types(cls)[name] == Selection:
+                given[name] = parse_selection(as_list(value))
+        return convert(given, cls, strict=strict)
+
     def parse_report(self, document: Any) -> Report:
         """Rebuild the typed report from the JSON form in which another process sent it."""
         report: Report = convert(document, get_type_hints(self.execute)["return"])
@@ -59,3 +75,13 @@ class ProjectCommand(Command[Report], frozen=True, kw_only=True):
     """A command that reads the project's source: the given `files`, or the whole project."""
 
     files: list[str] = []
+
+
+def as_list(given: object) -> list[Any]:
+    """Return an argument that may be absent, one value or a list, as a list."""
+    return [] if given is None else given if isinstance(given, list) else [given]
+
+
+@cache
+def _field_types(kind: type[Struct]) -> dict[str, Any]:
+    return {each.encode_name: each.type for each in structs.fields(kind)}

@@ -1,17 +1,28 @@
-"""What a Python caller asks for, to end up with values: results to load, and a query's rows."""
+"""Results and query rows in the form that the Python API loads as values.
 
-from contextlib import chdir
+Every partition key is listed. Small JSON is sent as its value, so that the caller need import nothing.
+Any other result is named in `files`.
+"""
+
+from contextlib import chdir, suppress
 from functools import partial
 
-from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.reports.results import results_report
+from barca.commands.base import CommandContext, Count, ProjectCommand
 from barca.commands.reports.wording import Document
+from barca.errors import Conflict
+from barca.planner.node_state import NodeState
+from barca.planner.plan import Plan
+from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Request
+from barca.runtime.project import Project
+from barca.store import artifacts, values
 from barca.store.ledger import history
+
+SENT_WHOLE = 1 << 20
 
 
 class ResultsOfRun(ProjectCommand[Document], frozen=True, kw_only=True):
-    """What a run that has succeeded gave for its targets."""
+    """The results that a successful run gave for its targets."""
 
     run_id: str
     command: str
@@ -26,10 +37,10 @@ class ResultsOfRun(ProjectCommand[Document], frozen=True, kw_only=True):
 
 
 class Query(ProjectCommand[Document], frozen=True, kw_only=True):
-    """The rows, if there are any, are written to the file `into`."""
+    """A SQL query whose rows, if there are any, are written to the file `into`."""
 
     query: str
-    limit: int | None = None
+    limit: Count | None = None
     into: str
 
     def execute(self, context: CommandContext) -> Document:
@@ -40,3 +51,53 @@ class Query(ProjectCommand[Document], frozen=True, kw_only=True):
         settings = context.settings
         with context.ledger() as ledger, chdir(settings.cwd):
             return run_query(settings, self.files, ledger, self.query, write, context.observer) or {}
+
+
+def results_report(project: Project, plan: Plan, run: int = 0) -> dict[str, Document]:
+    """Return each target's results, by the name that it was given. Results of run number `run` are
+    preferred.
+    """
+    scope = plan.scope
+    nodes = {name: node.id for name, node in scope.targets.items()}
+    if not nodes and scope.outputs:
+        nodes[""] = scope.outputs[-1]
+    return {name: _results(project, plan.states[node], run) for name, node in nodes.items()}
+
+
+def _results(project: Project, state: NodeState, run: int) -> Document:
+    found: Document = {}
+    files: Document = {}
+    if not state.has_keys:
+        raise _changed(state)
+    for row in state.rows:
+        key = state.keys.label(row)
+        record = _record(project, state, row, run)
+        artifact, found[key] = record.artifact, None
+        if artifact.format == "json" and artifact.size <= SENT_WHOLE:
+            with suppress(artifacts.Damaged):
+                found[key] = values.decode(
+                    artifacts.read_bytes(project.settings.root, artifact), "json", None
+                )
+                continue
+        fields = (artifact.path, artifact.format, artifact.size, artifact.digest, artifact.stamp)
+        files[key] = (fields, record.outcome.reader)
+    return {
+        "node": state.node.id,
+        "partitioned": bool(state.node.dimensions),
+        "values": found,
+        "files": files,
+    }
+
+
+def _record(project: Project, state: NodeState, row: int, run: int) -> Record:
+    current = state.index.ids[row] if state.opened else 0
+    if run:
+        known = [each for _, each in project.cache.candidates(state.node.id, state.keys.label(row))]
+        current = next((each for each in known if each >> RUN_SHIFT == run), current or (known or [0])[0])
+    if not current:
+        raise _changed(state)
+    return project.cache.record(current)
+
+
+def _changed(state: NodeState) -> Conflict:
+    return Conflict(f"the keys of '{state.node.name}' have changed since it ran", "Ask for it again.")

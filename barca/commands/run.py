@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import convert, field, structs, to_builtins
 
-from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.reports.results import results_report
+from barca.commands.base import CommandContext, ProjectCommand, as_list
+from barca.commands.results import results_report
 from barca.commands.run_report import (
     DryRunReport,
     RunReport,
@@ -40,7 +40,7 @@ from barca.store.ledger.runs import Run
 from barca.system import timing
 
 if TYPE_CHECKING:
-    from barca.client.team.posting import Poster
+    from barca.client.team import Poster
     from barca.runtime.dispatch.capacity_client import CapacityClient
     from barca.runtime.sinks import Sinks
 
@@ -81,8 +81,8 @@ class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True
             batch = [f"{node}={size}" for node, size in batch.items()]
         request = Request(
             **_flags_of(structs.replace(self, targets=list(dict.fromkeys(self.targets)))),
-            selection=parse_selection(_as_list(self.partition)),
-            batch=parse_batches(map(str, _as_list(batch))),
+            selection=parse_selection(as_list(self.partition)),
+            batch=parse_batches(map(str, as_list(batch))),
             loads=loads,
         )
         return RunCommand(files=self.files, request=request, output=Output(self.values, links, expires))
@@ -184,7 +184,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         if project.settings.remote:
             from barca.runtime.uploads import Sync
 
-            sync = Sync(project, observer, poster.post_meanwhile if poster else None)
+            sync = Sync(project, observer, poster.post_progress if poster else None)
         run = begin_run(project, plan, context.started, self.attempt)
         try:
             if plan.ready and workers:
@@ -217,10 +217,6 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         return CapacityClient(context.caller, self.shared_capacity)
 
 
-def _as_list(given: object) -> list[Any]:
-    return [] if given is None else given if isinstance(given, list) else [given]
-
-
 def _flags_of(flags: RunFlags) -> dict[str, Any]:
     return {name: getattr(flags, name) for name in RunFlags.__struct_fields__}
 
@@ -244,7 +240,7 @@ def with_the_team(
     """With a server configured, use the team's results and post this run to the server."""
     if not project.settings.server:
         return nullcontext()
-    from barca.client.team.sharing import sharing
+    from barca.client.team import sharing
 
     return sharing(project, request, observer)
 

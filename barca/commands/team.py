@@ -1,33 +1,27 @@
-"""What a server answers for the machines that use its ledger."""
+"""The commands that a server executes for the machines that use its ledger."""
 
-from typing import Annotated
+from msgspec import Struct, json
 
-from msgspec import Meta, Struct, json, to_builtins
-
-from barca.client.team.place import Place, shared_store
+from barca.client.team import LookupRequest, Place, RecordRequest, shared_store
 from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.commands.reports.wording import Document
-from barca.commands.sql.results import LedgerResults
+from barca.commands.sql.results import LedgerResults, Shown
 from barca.errors import UsageError
 from barca.planner.graph import Graph
-from barca.store.sql.history import HistoryTable, history_rows
+from barca.store.sql.history import HistoryTable, Rows, history_rows
 from barca.store.team.listing import listing
 from barca.store.team.receiving import receive
-from barca.store.team.translation import Declared, Translation
-from barca.store.team.wire import Name, Post, Want
+from barca.store.team.translation import Translation
+from barca.store.team.wire import Receipt
 
 HISTORY_ROWS = 100_000
 
 
-class LookUp(Command[Document], frozen=True, kw_only=True):
-    """The answer's `json` is a `Listing`, as text so that whoever passes it on need not parse it."""
-
-    place: Place
-    ledger: Name = ""  # the server's, as the client last knew it
-    wants: Annotated[list[Want], Meta(max_length=100_000)]
-    nodes: Declared = {}
+class LookUp(LookupRequest, Command[Document], frozen=True, kw_only=True):
+    """Find the records of these nodes that a client has not seen."""
 
     def execute(self, context: CommandContext) -> Document:
+        """The report's `json` is a `Listing`, as text, so that the server passes it on without parsing it."""
         store = shared_store(Place.of(context.settings), self.place)
         with context.ledger() as ledger:
             names = Translation(ledger, self.nodes)
@@ -35,18 +29,18 @@ class LookUp(Command[Document], frozen=True, kw_only=True):
             return {"json": json.encode(names.listing(found)).decode()}
 
 
-class RecordRun(ProjectCommand[Document], frozen=True, kw_only=True):
-    place: Place
-    post: Post
-    nodes: Declared = {}
+class RecordRun(RecordRequest, Command[Receipt], frozen=True, kw_only=True):
+    """Record a client's run, with some or all of its results."""
 
-    def execute(self, context: CommandContext) -> Document:
+    files: list[str] = []  # the server replaces these with the files that it serves
+
+    def execute(self, context: CommandContext) -> Receipt:
         shared_store(Place.of(context.settings), self.place)
         pins = self._pins(context) if self.post.bundle.records else set()
         with context.ledger() as ledger:
             names = Translation(ledger, self.nodes)
             receipt = receive(context.settings, ledger, names.post(self.post), names.pins(pins))
-            return _document(names.receipt(receipt))
+            return names.receipt(receipt)
 
     def _pins(self, context: CommandContext) -> set[str]:
         try:
@@ -56,37 +50,36 @@ class RecordRun(ProjectCommand[Document], frozen=True, kw_only=True):
         return {node.id for node in nodes.values() if node.freshness == "manual"}
 
 
-class Contents(Struct):
+class Views(Struct):
     place: Place
     names: dict[str, tuple[str, str]]
     with_results: list[str]
 
 
-class Viewable(ProjectCommand[Document], frozen=True, kw_only=True):
+class ListViews(ProjectCommand[Views], frozen=True, kw_only=True):
     """The names of `barca sql`'s views. The server never runs a query."""
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Views:
         with context.project(self.files) as project:
             results = LedgerResults(project)
-            return _document(Contents(Place.of(project.settings), results.names, results.with_results()))
+            return Views(Place.of(project.settings), results.names, results.with_results())
 
 
-class ResultOf(ProjectCommand[Document], frozen=True, kw_only=True):
+class ViewResult(ProjectCommand[Shown], frozen=True, kw_only=True):
+    """The result that one view of `barca sql` reads."""
+
     name: str
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Shown:
         with context.project(self.files) as project:
-            return _document(LedgerResults(project).shown(self.name))
+            return LedgerResults(project).shown(self.name)
 
 
-class HistoryRows(Command[Document], frozen=True, kw_only=True):
+class HistoryRows(Command[Rows], frozen=True, kw_only=True):
+    """The newest rows of one history table of `barca sql`."""
+
     table: HistoryTable
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> Rows:
         with context.ledger() as ledger:
-            return _document(history_rows(ledger, self.table, HISTORY_ROWS))
-
-
-def _document(answer: Struct) -> Document:
-    document: Document = to_builtins(answer)
-    return document
+            return history_rows(ledger, self.table, HISTORY_ROWS)

@@ -12,7 +12,7 @@ from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.auth import AuthMiddleware, Tokens
 from barca.server.metrics import Metrics
 from barca.server.refusals import Refusal
-from barca.server.routes import artifacts, control, ledger, metrics, questions, runs, schedule, ui
+from barca.server.routes import control, ledger, metrics, reports, runs, schedule, ui
 from barca.server.routes.shared import Json, refusal
 from barca.server.service import Service
 
@@ -20,11 +20,10 @@ _ROUTERS = [
     control.router,
     runs.router,
     schedule.router,
-    questions.router,
+    reports.router,
     metrics.router,
     ledger.router,
     ui.router,
-    artifacts.router,
 ]
 _ENVELOPE = {
     "type": "object",

@@ -110,7 +110,9 @@ class Metrics:
 
     async def _ask(self) -> None:
         try:
-            self._vitals = vitals = await self._service.ask(MetricsQuery(files=self._service.options.files))
+            self._vitals = vitals = await self._service.execute(
+                MetricsQuery(files=self._service.options.files)
+            )
         except BarcaError as error:
             if self._vitals != {}:
                 self._service.say(f"warning: the metrics cannot read the project: {error.message}")

@@ -16,7 +16,7 @@ from msgspec import structs
 from barca.commands.maintenance import CloseRun
 from barca.commands.reports.wording import Document
 from barca.commands.run import RunCommand
-from barca.daemon.calls import Call
+from barca.daemon.rpc import Call
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError, unexpected
 from barca.runtime.attempts import RunAttempt
 from barca.server.capacity import Capacity
@@ -210,7 +210,7 @@ class Queue:
         update = structs.replace(
             order.update, attempt=ticket, shared_capacity=self.capacity and self.capacity.total
         )
-        with await self._asker.call(update, order.agent, True) as call:
+        with await self._asker.start(update, order.agent, True) as call:
             entry.call, loop = call, asyncio.get_running_loop()
             if entry.stop:
                 self.stop(entry, entry.stop)
@@ -251,7 +251,7 @@ class Queue:
     async def _close(self, order: QueuedRun, status: str | None, cause: str) -> str:
         question = CloseRun(ticket=order.ticket, request=order.update.request, error=cause, status=status)
         try:
-            return str((await self._asker.ask(question))["status"])
+            return str((await self._asker.execute(question))["status"])
         except BarcaError as error:
             self._say(f"warning: the end of run {order.run_id} is not in the history: {error.message}")
             return status or "error"

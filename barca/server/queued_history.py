@@ -11,7 +11,7 @@ from barca.commands.reports.wording import Document
 from barca.commands.web_ui import Timeline
 from barca.errors import NotFound
 from barca.server.queue import Entry
-from barca.server.runner_client import Hear
+from barca.server.runner_client import OnEvents
 from barca.server.service import Service
 from barca.store.ledger.runs import Run
 
@@ -24,16 +24,18 @@ def queued_runs(service: Service) -> list[Document]:
     return [_as_run(service, entry) for entry in (*queue.running.values(), *queue.pending.values())]
 
 
-async def ask_with_queue(service: Service, question: Command[Any], hear: Hear = lambda _: None) -> Document:
+async def execute_with_queue(
+    service: Service, question: Command[Any], hear: OnEvents = lambda _: None
+) -> Document:
     """A run in the queue exists, and has not ended, whatever the ledger says of an earlier attempt."""
     if not isinstance(question, History | Logs | RunDetail | Timeline):
-        return await service.ask(question, hear)
+        return await service.execute(question, hear)
     queue = service.queue
     if service.options.read_only:
         queue.observe()
     before = queue.running | queue.pending  # one that ends meanwhile may have been read before it did
     try:
-        report = await service.ask(question, hear)
+        report = await service.execute(question, hear)
     except NotFound:
         run_id = "" if isinstance(question, History) else question.run_id or ""
         if not (entry := before.get(run_id) or queue.find(run_id)):

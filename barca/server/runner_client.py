@@ -1,43 +1,57 @@
-"""Calls to the engine's runners, from the event loop."""
+"""Executing commands in the engine's runners (`barca.daemon.rpc`), without blocking the event loop."""
 
 import asyncio
+import pickle
+import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from barca.commands.base import Command
 from barca.commands.reports.wording import Document
-from barca.daemon.calls import Call
-from barca.daemon.rpc import READ_BYTES
+from barca.daemon import rpc
 from barca.settings.config import Settings
 
-Hear = Callable[[list[Document]], None]
-_QUESTIONS_AT_ONCE = 4
-"""Each takes a process."""
+OnEvents = Callable[[list[Document]], None]
+_COMMANDS_AT_ONCE = 4
+"""The limit for one client. Each command takes a process."""
 
 
 class RunnerClient:
     def __init__(self, settings: Settings) -> None:
         self._root = settings.root
         self._environ = {name: value for name, value in settings.environ.items() if name != "BARCA_TOKEN"}
-        # Named, so that an edit to `default_env` cannot move a live server to another ledger.
-        self._flags: dict[str, object] = {"env_flag": settings.env, "served": True}
-        self._turns = asyncio.Semaphore(_QUESTIONS_AT_ONCE)
+        # Named in each call, so that an edit to `default_env` cannot move a live server to another ledger.
+        self._env = settings.env
+        self._slots = asyncio.Semaphore(_COMMANDS_AT_ONCE)
 
-    async def ask(self, question: Command[Any], hear: Hear = lambda _: None) -> Document:
-        async with self._turns:
-            with await self.call(question) as call:
-                return await follow(call, hear)
+    async def execute(self, command: Command[Any], on_events: OnEvents = lambda _: None) -> Document:
+        """Execute a command that runs no step, and return its report as JSON data."""
+        async with self._slots:
+            with await self.start(command) as call:
+                return await follow(call, on_events)
 
-    async def call(self, question: Command[Any], agent: bool = False, steps: bool = False) -> Call:
-        return await asyncio.to_thread(Call, question, self._root, self._environ, self._flags, agent, steps)
+    async def start(self, command: Command[Any], agent: bool = False, steps: bool = False) -> rpc.Call:
+        """Hand the command to a runner. `agent` and `steps` ask for a line, and an event, for each step."""
+        arguments = pickle.dumps(command), self._env, agent, steps
+        return await asyncio.to_thread(self._send, arguments)
+
+    def _send(self, arguments: object) -> rpc.Call:
+        call = rpc.Call(rpc.COMMAND, arguments, self._root, self._environ)
+        try:
+            call.send_to_engine()
+        except BaseException:
+            call.close()
+            raise
+        return call
 
 
-async def follow(call: Call, hear: Hear) -> Document:
+async def follow(call: rpc.Call, on_events: OnEvents) -> Document:
+    """Pass on the call's events as they come, and return its report."""
     loop = asyncio.get_running_loop()
     call.socket.setblocking(False)
     with suppress(ConnectionResetError):
-        while data := await loop.sock_recv(call.socket, READ_BYTES):
-            hear(call.parse(data))
-            await asyncio.sleep(0)  # or a run that never pauses would keep requests waiting
+        while data := await loop.sock_recv(cast(socket.socket, call.socket), rpc.READ_BYTES):
+            on_events(call.parse(data))
+            await asyncio.sleep(0)  # or a run that never pauses would keep HTTP requests waiting
     return call.result()

@@ -47,7 +47,7 @@ class Service:
         folder = settings.state_path
         self.book = QueueStore(f"{folder}/queue.db", options.read_only)
         # An asker each, so that slow requests hold up neither a tick nor the end of a run.
-        self.ask = RunnerClient(settings).ask
+        self.execute = RunnerClient(settings).execute
         self.queue = Queue(self.book, RunnerClient(settings), folder, options.max_runs, say)
         if total := options.capacity[0]:
             self.queue.capacity = Capacity(total, options.capacity[1])
@@ -98,7 +98,7 @@ class Service:
                 self.say(event["line"].removeprefix("[barca] "))
 
         try:
-            self.cache = await self.ask(Maintenance(last=last), hear)
+            self.cache = await self.execute(Maintenance(last=last), hear)
         except BarcaError as error:
             self.say(f"warning: the size limit and the backup were not seen to: {error.message}")
 

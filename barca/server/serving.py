@@ -69,7 +69,7 @@ async def _serve(service: Service, home: StateDir, tokens: Tokens, listening: so
         headers=[("X-Content-Type-Options", "nosniff")],
         timeout_graceful_shutdown=_CONNECTIONS_SECONDS,
     )
-    await service.ask(History(limit=0))  # a ledger that cannot be used ends it here
+    await service.execute(History(limit=0))  # a ledger that cannot be used ends it here
     await service.start()
     if not service.options.read_only:
         service.in_background(

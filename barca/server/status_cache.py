@@ -108,7 +108,7 @@ class StatusCache:
         """After an error the last nodes stay, so that a slip in an editor does not blank the page."""
         began, good_for = time.monotonic(), _OLDEST_SECONDS
         try:
-            self._report = await self._service.ask(Overview(files=self._service.options.files))
+            self._report = await self._service.execute(Overview(files=self._service.options.files))
             self._nodes, self._error = Raw(json.encode(self._report["nodes"])), None
         except BarcaError as error:
             self._error, good_for = error.envelope(), _RETRY_SECONDS

@@ -236,7 +236,7 @@ def test_mistakes_are_named(project, inside):
     assert "not found" in failure(module.trace).message
     assert "top level of a file" in failure(lambda: 1).message
     assert "as a list" in failure(module.one, module.one).remediation
-    assert "3 is no target" in failure(3).message
+    assert "3 is not a target" in failure(3).message
     assert "invalid refresh_all=" in failure("one", refresh_all="no").message
     assert "invalid limit=" in failure(-1, call=barca.history).message
     assert "invalid reader=" in failure("one", reader="panda").message

@@ -146,7 +146,7 @@ def test_every_route_but_two_needs_the_token(served):
     paths = server.json("GET", "/openapi.json")["paths"]
     assert {"/runs", "/runs/{run_id}/events", "/queue", "/health"} <= set(paths)
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods]
-    for method, path in [*routes, ("GET", "/openapi.json"), ("POST", "/questions/Status"), ("GET", "/none")]:
+    for method, path in [*routes, ("GET", "/openapi.json"), ("GET", "/none")]:
         for token in (None, "wrong", TOKEN + "x"):
             status, headers, _ = server.request(method, re.sub("{.*?}", "x", path), token=token)
             assert status == (200 if path in ("/health", "/metrics") else 401), path
@@ -179,9 +179,17 @@ def test_a_chosen_token_stays_out_of_the_log_and_of_health(served):
         ("POST", "/runs", {"command": "get", "files": ["../outside"]}, 400),
         ("POST", "/runs", {"command": "get", "files": ["a\0.py"]}, 400),
         ("POST", "/runs", {"command": "get", "partition": "colour=red"}, 400),
-        ("POST", "/questions/RunCommand", {"request": {"command": "run", "targets": ["ping"]}}, 400),
-        ("POST", "/questions/Upkeep", {}, 404),
-        ("POST", "/questions/History", {"limit": -1}, 400),
+        ("POST", "/runs", {"command": "run", "targets": ["ping"], "tick": "ping"}, 400),
+        ("GET", "/history?limit=-1", None, 400),
+        ("GET", "/history/nothing", None, 404),
+        ("GET", "/logs?after=-1", None, 400),
+        ("GET", "/nodes?problems=perhaps", None, 400),
+        ("GET", "/nodes?sample=10001", None, 400),
+        ("GET", "/nodes?targets=[%22raw%22,1]", None, 400),
+        ("GET", "/list?files=../outside", None, 400),
+        ("GET", "/plan?partition={", None, 400),
+        ("GET", "/ledger/history?table=secrets", None, 400),
+        ("GET", "/ledger/view", None, 400),
         ("GET", "/runs?limit=many", None, 400),
         ("GET", "/runs?status=fine", None, 400),
         ("GET", "/runs/nothing", None, 404),

@@ -1,4 +1,4 @@
-"""`get --server` and `run --server` start one run and show it once, whatever is lost on the way."""
+"""`get --server` and `run --server` start one run and follow it to its end, whatever is lost on the way."""
 
 import json
 import os
@@ -11,8 +11,6 @@ from pathlib import Path
 
 import pytest
 from support.harness import TOKEN, Project, alive, until
-
-from barca.client.resume_token import ResumeToken
 
 PIPELINE = """
 @task()
@@ -48,10 +46,6 @@ def engine_pid(project):
     return engine["pid"]
 
 
-def bookmarks(project):
-    return list(Path(project.env["BARCA_ENGINE_DIR"]).glob("*.bookmark"))
-
-
 def test_a_request_that_is_repeated_with_its_key_is_one_run(served):
     project, server = served
 
@@ -72,18 +66,14 @@ def test_a_request_that_is_repeated_with_its_key_is_one_run(served):
 
 
 @contextmanager
-def losing_a_reply(server, seems_older=False):
+def losing_a_reply(server):
     """The URL of a proxy, and the id of the run whose acceptance it lost."""
     lost = []
 
     class Proxy(BaseHTTPRequestHandler):
         def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if seems_older:
-                del self.headers["Idempotency-Key"]
             status, _, reply = server.request(self.command, self.path, body, **self.headers)
-            if seems_older:
-                reply = reply.replace(b"idempotency_keys", b"other")
             if self.command == "POST" and not lost:
                 lost.append(json.loads(reply)["run_id"])
             else:
@@ -104,33 +94,27 @@ def test_a_lost_reply_leaves_no_run_behind(served):
     assert ([report["run_id"]], project.lines("pings")) == (lost, ["x"])
 
 
-def test_a_server_that_ignores_the_key_is_not_asked_twice(served, tmp_path):
-    project, server = served
-    with losing_a_reply(server, seems_older=True) as (url, lost):
-        for _ in "first", "taking over":
-            env = {"BARCA_ENGINE": "off", "_BARCA_BOOKMARK": str(tmp_path / "bookmark")}
-            assert (
-                "may have accepted the run" in project.error("run", "ping", "--server", url, **env)["error"]
-            )
-    assert (server.outcome(lost[0])["status"], project.lines("pings")) == ("success", ["x"])
+def test_a_server_that_is_down_is_an_error_at_once(project):
+    done = project.cli("get", "--server", "http://127.0.0.1:1", BARCA_SERVER_RECONNECT="600")
+    assert (done.returncode, "may have accepted" in done.stderr) == (3, False)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_a_client_goes_on_from_where_its_engine_was_lost(served, lone_project, how):
+def test_a_client_follows_the_same_run_after_its_engine_was_lost(served, lone_project, how):
     project, server = served
     lone_project.pipeline(PIPELINE)
     lone_project.json("run", "ping")
     client = lone_project.start("run", "held", "-o", "value", "--server", server.url, BARCA_TOKEN=TOKEN)
     until(lambda: lone_project.lines("log0"))
     pid = engine_pid(lone_project)
-    assert bookmarks(lone_project)
     os.kill(pid, how)
     until(lambda: not alive(pid))
     (project.outside / "go").touch()
     assert client.wait(30) == 0
     shown = [line.rpartition("] ")[2] for line in lone_project.lines("log0") if "steps |" not in line]
-    assert shown == ["before the gate", "after the gate", "7"]
-    assert (project.lines("held"), bookmarks(lone_project)) == (["x"], [])
+    assert "shown again from its start" in shown[1]
+    assert shown[:1] + shown[2:] == ["before the gate", "before the gate", "after the gate", "7"]
+    assert project.lines("held") == ["x"]
 
 
 def test_a_client_outlasts_a_restart_that_takes_the_engine_too(lone_project):
@@ -155,12 +139,3 @@ def test_a_client_outlasts_a_restart_that_takes_the_engine_too(lone_project):
     until(lambda: server.json("GET", "/queue")["queued"])
     server.json("POST", "/queue/resume")
     until(lambda: not all(each.exists() for each in warm))
-
-
-def test_a_report_that_was_cut_off_is_not_printed_twice(served, tmp_path):
-    project, server = served
-    bookmark = ResumeToken(path := str(tmp_path / "bookmark"))
-    bookmark.run_id, bookmark.ended = "abc", True
-    bookmark.save()
-    error = project.error("run", "ping", "--server", server.url, BARCA_ENGINE="off", _BARCA_BOOKMARK=path)
-    assert (error["remediation"], project.lines("pings")) == ("See `barca history abc --server`.", [])

@@ -46,11 +46,11 @@ class Server:
         self.queue = queue.Queue(self.book, self, str(folder), 1, self.said.append)
         self.queue.resume()
 
-    async def call(self, update, *_):
+    async def start(self, update, *_):
         self.runners.append(Runner(update.attempt))
         return self.runners[-1]
 
-    async def ask(self, close_run):
+    async def execute(self, close_run):
         return {"status": close_run.status}
 
     async def runner(self, number=0):

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 from support.teammates import Team
 
+from barca.client import team as posting
 from barca.client.http import Unreachable
-from barca.client.team import posting
 from barca.commands.status import Status
 from barca.commands.team import RecordRun
 from barca.errors import BarcaError, Conflict, InfraError, UsageError
@@ -320,7 +320,7 @@ def test_an_object_that_the_store_lost_later_is_computed_for_everyone(team, ann,
 
 def test_a_long_run_shares_its_results_before_it_ends(team, ann, bob, monkeypatch):
     everywhere(KEYED, team, ann, bob)
-    monkeypatch.setattr(posting, "MEANWHILE_SECONDS", 0)
+    monkeypatch.setattr(posting, "PROGRESS_SECONDS", 0)
     monkeypatch.setattr(uploads, "_SAVE_SECONDS", 0)
     team.refuse_posts()
     team.lingers = lambda: not (team.posts or time.sleep(0.01))

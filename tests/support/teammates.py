@@ -36,7 +36,7 @@ class Team:
         self.failing = set()
         self.lingers = lambda: False  # whether a run is to stay between two steps
         self.executions = itertools.count(1)
-        monkeypatch.setattr(Server, "exchange", lambda _, *arguments: self._exchange(*arguments))
+        monkeypatch.setattr(Server, "post_typed", lambda _, *arguments: self._exchange(*arguments))
         monkeypatch.setattr(driver, "Driver", _Driver)
 
     def write(self, source):
@@ -65,8 +65,7 @@ class Team:
             self.listed.append(len(listing.bundle.records))
             return listing
         self.posts.append(data)
-        answer = self.on_post(lambda: self.server.ask(msgspec.json.decode(data, type=RecordRun)))
-        return msgspec.convert(answer, kind)
+        return self.on_post(lambda: self.server.ask(msgspec.json.decode(data, type=RecordRun)))
 
 
 class Machine(Observer):

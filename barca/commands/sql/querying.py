@@ -43,7 +43,7 @@ def run_query(
     """What `take` makes of the last statement's rows, if any. With a server, the results are its own."""
     results: Results
     if settings.server:
-        from barca.client.team.results import TeamResults
+        from barca.commands.sql.team_results import TeamResults
 
         results = TeamResults(settings, files, ledger, observer)
     else:

@@ -5,18 +5,26 @@ weighs. A byte comes back when that step may start. Weight that comes free is al
 that the run takes its turn again behind those who were waiting.
 """
 
-import json
 import select
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any, Protocol
 
 from barca.runtime.dispatch.running_task import RunningTask, Work, Write, name_of, node_state_of
 
 
+class Caller(Protocol):
+    """The RPC by which the server started this run."""
+
+    socket: socket.socket
+
+    def send(self, events: list[dict[str, Any]]) -> None: ...
+
+
 class CapacityClient:
-    def __init__(self, server: socket.socket, total: int) -> None:
-        self.server, self.total = server, total
+    def __init__(self, server: Caller, total: int) -> None:
+        self.server, self._send, self.total = server.socket, server.send, total
         self._held = 0  # as the server counts it
         self._asked = 0
 
@@ -35,8 +43,7 @@ class CapacityClient:
             self._asked = wanted
             event |= {"wanted": wanted, "step": name_of(head)}
         if change or "wanted" in event:
-            with suppress(OSError):
-                self.server.sendall(f"{json.dumps([event])}\n".encode())
+            self._send([event])
         return admitted
 
     def _hear(self) -> bool:

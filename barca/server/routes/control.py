@@ -24,7 +24,6 @@ async def health(service: Served, request: Request) -> Json:
         "status": "draining" if queue.pop("draining") else "ok",
         "version": __version__,
         "api_version": API_VERSION,
-        "idempotency_keys": True,
         "started_at": precise(service.started_at),
         "read_only": service.options.read_only,
         "queue": queue,

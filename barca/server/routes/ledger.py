@@ -3,22 +3,22 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import structs
 
-from barca.commands.team import LookUp, RecordRun
+from barca.commands.team import HistoryRows, ListViews, LookUp, RecordRun, ViewResult
 from barca.server.refusals import Refusal
-from barca.server.routes.shared import Json, Served, body_as, takes
+from barca.server.routes.shared import Json, Served, body_as, command_route, parse_query, report_of, takes
 
 MAX_BODY_BYTES = 32 << 20
-router = APIRouter(tags=["team"], prefix="/ledger")
+router = APIRouter(tags=["team"])
 
 
-@router.post("/lookup", openapi_extra=takes(LookUp))
+@router.post("/ledger/lookup", openapi_extra=takes(LookUp))
 async def lookup(service: Served, request: Request) -> Response:
     """The candidate records of these nodes that a client has not seen, with their evidence."""
-    answer = await service.ask(await body_as(request, LookUp, MAX_BODY_BYTES))
+    answer = await service.execute(await body_as(request, LookUp, MAX_BODY_BYTES))
     return Response(answer["json"], media_type=Json.media_type)
 
 
-@router.post("/runs", status_code=201, openapi_extra=takes(RecordRun))
+@router.post("/ledger/runs", status_code=201, openapi_extra=takes(RecordRun))
 async def record(service: Served, request: Request) -> Json:
     """Record a client's run with some or all of its results. If the store lacks one, 409 and none."""
     # First, or a client that is still sending would not hear a refusal.
@@ -26,4 +26,22 @@ async def record(service: Served, request: Request) -> Json:
     service.check_writable()
     if service.queue.draining:
         raise Refusal(503, "the server is stopping", "Send the run again once it is back.")
-    return Json(await service.ask(structs.replace(posted, files=service.deployed([]))), 201)
+    return Json(await service.execute(structs.replace(posted, files=service.deployed([]))), 201)
+
+
+@command_route(router, ListViews)
+async def views(service: Served, request: Request, notes: bool = False) -> Json:
+    """The views of `barca sql`, and which of them have results. A client runs its queries itself."""
+    return Json(await report_of(service, parse_query(request, ListViews), notes))
+
+
+@command_route(router, ViewResult)
+async def view(service: Served, request: Request, notes: bool = False) -> Json:
+    """The artifacts that one view reads, for the client to fetch from the store."""
+    return Json(await report_of(service, parse_query(request, ViewResult), notes))
+
+
+@command_route(router, HistoryRows)
+async def history_rows(service: Served, request: Request, notes: bool = False) -> Json:
+    """The newest rows of one history table of `barca sql`."""
+    return Json(await report_of(service, parse_query(request, HistoryRows), notes))

@@ -13,11 +13,12 @@ from barca.commands.history import LISTED_STEPS, History, RunDetail
 from barca.commands.logs import Logs
 from barca.commands.maintenance import CheckRun, Fetch
 from barca.commands.reports.wording import Document
+from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunRequest
 from barca.errors import BarcaError, Conflict, NotFound
 from barca.server.event_stream import framed, run_finished
-from barca.server.queued_history import ask_with_queue, queued_runs
-from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed, takes
+from barca.server.queued_history import execute_with_queue, queued_runs
+from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed, report_of, takes
 from barca.server.service import Service
 
 router = APIRouter(tags=["runs"])
@@ -26,7 +27,9 @@ _MEDIA_TYPES = {"json": "application/json", "parquet": "application/vnd.apache.p
 
 
 @router.post("/runs", status_code=202, openapi_extra=takes(RunRequest))
-async def start(service: Served, request: Request, idempotency_key: Annotated[str, Header()] = "") -> Json:
+async def start(
+    service: Served, request: Request, idempotency_key: Annotated[str, Header()] = "", notes: bool = False
+) -> Json:
     """Queue a run, which is on disk before this answers. A dry run is answered at once, with 200.
 
     The same request with the same `Idempotency-Key` is answered with the same run.
@@ -34,11 +37,11 @@ async def start(service: Served, request: Request, idempotency_key: Annotated[st
     body = await body_as(request, RunRequest)
     update = structs.replace(body, files=service.deployed(body.files)).to_command()
     if body.dry_run:
-        return Json(await service.ask(update))
+        return Json(await report_of(service, update, notes))
     service.check_writable()
     key = idempotency_key and sha256(json.encode((idempotency_key, body))).hexdigest()
     if not (run_id := service.book.run_with_key(key)):
-        nodes = (await service.ask(CheckRun(files=update.files, request=update.request)))["nodes"]
+        nodes = (await service.execute(CheckRun(files=update.files, request=update.request)))["nodes"]
         run_id = service.book.run_with_key(key)  # its repeat may have overtaken it
     if not run_id:
         timeout = service.options.run_timeout
@@ -54,7 +57,7 @@ async def runs(service: Served, status: str = "", limit: Limit = 100, everything
     live = {run["run_id"]: run for run in queued_runs(service) if not wanted or run["status"] in wanted}
     past: Document = {"runs": [], "total": 0}
     if recorded or not wanted:
-        past = await ask_with_queue(service, History(status=recorded, limit=most))
+        past = await execute_with_queue(service, History(status=recorded, limit=most))
     known = {run["run_id"] for run in past["runs"]}
     new = [run for run_id, run in reversed(live.items()) if run_id not in known]
     shown, total = [*new, *past["runs"]][:most], past["total"] + len(new)
@@ -72,7 +75,7 @@ async def run(
     service: Served, run_id: str, limit: Limit = LISTED_STEPS, everything: Everything = False
 ) -> Json:
     """A run, its recorded steps, and its `outcome`: what `--json` printed, with the error's `envelope`."""
-    detail = await ask_with_queue(service, RunDetail(run_id=run_id, limit=None if everything else limit))
+    detail = await execute_with_queue(service, RunDetail(run_id=run_id, limit=None if everything else limit))
     found = detail.pop("run")
     return Json(found | detail | {"outcome": service.book.outcome(found["run_id"])})
 
@@ -82,7 +85,7 @@ async def cancel(service: Served, run_id: str) -> Json:
     """Stop a run, or take it off the queue. Its finished steps stay cached."""
     service.check_writable()
     if not (entry := service.queue.find(run_id)):
-        status = (await service.ask(RunDetail(run_id=run_id, limit=0)))["run"]["status"]
+        status = (await service.execute(RunDetail(run_id=run_id, limit=0)))["run"]["status"]
         if status == "running":
             raise Conflict(
                 f"the server did not start run {run_id}",
@@ -99,7 +102,7 @@ async def logs(
     service: Served, run_id: str, step: str | None = None, stream: str | None = None, after: Limit = None
 ) -> Json:
     """What its steps have printed. For the lines since an answer, pass that one's `next` as `after`."""
-    return Json(await ask_with_queue(service, Logs(run_id=run_id, step=step, stream=stream, after=after)))
+    return Json(await execute_with_queue(service, Logs(run_id=run_id, step=step, stream=stream, after=after)))
 
 
 @router.get("/runs/{run_id}/events", response_class=StreamingResponse)
@@ -111,7 +114,7 @@ async def events(
     if not service.options.read_only and (feed := service.queue.feed(run_id)):
         stream = feed.read(after)
     else:
-        first = await ask_with_queue(service, Logs(run_id=run_id))
+        first = await execute_with_queue(service, Logs(run_id=run_id))
         stream = _from_history(service, first | {"logs": []} if after else first)
     return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
 
@@ -129,9 +132,22 @@ async def output(service: Served, run_id: str) -> Response:
     if not (isinstance(value, dict) and isinstance(pointer := value.get("_barca_artifact"), dict)):
         return Json(value)
     nodes = [step["id"] for step in outcome["steps"]]
-    await service.ask(Fetch(nodes=nodes, path=str(pointer.get("path"))))
+    await service.execute(Fetch(nodes=nodes, path=str(pointer.get("path"))))
     media_type = _MEDIA_TYPES.get(pointer["format"], "application/octet-stream")
     return FileResponse(f"{service.settings.root}/{pointer['path']}", media_type=media_type)
+
+
+@router.post("/results", openapi_extra=takes(ResultsOfRun))
+async def results(service: Served, request: Request) -> Json:
+    """The results of a successful run, by target and key: small values, and the artifacts of the others."""
+    return Json(await report_of(service, await body_as(request, ResultsOfRun)))
+
+
+@router.get("/artifact", response_class=Response)
+async def artifact(service: Served, node: str, path: str, key: str = "") -> Response:
+    """An artifact's bytes. It must be a file that the ledger has for this node and key."""
+    await service.execute(Fetch(nodes=[node], key=key, path=path))
+    return FileResponse(f"{service.settings.root}/{path}", media_type="application/octet-stream")
 
 
 def _standing(service: Service, run_id: str) -> Document:
@@ -152,7 +168,7 @@ async def _from_history(service: Service, report: Document) -> AsyncIterator[byt
         if service.queue.draining:
             return
         try:
-            report = await ask_with_queue(service, Logs(run_id=run_id, after=report["next"]))
+            report = await execute_with_queue(service, Logs(run_id=run_id, after=report["next"]))
         except BarcaError:
             return
     outcome = service.book.outcome(run_id) or {"run_id": run_id, "status": report["status"]}

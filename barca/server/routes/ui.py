@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from barca.commands.web_ui import Grid, Preview, Timeline
 from barca.errors import NotFound
-from barca.server.queued_history import ask_with_queue
+from barca.server.queued_history import execute_with_queue
 from barca.server.routes.shared import Json, Served
 from barca.server.status_cache import StatusCache
 
@@ -67,19 +67,19 @@ async def sample(
     service: Served, node_id: NodeId, key: str = "", rows: Annotated[int, Query(ge=1, le=1000)] = 20
 ) -> Json:
     """The schema and first rows of a node's result, or of one key's."""
-    return Json(await service.ask(Preview(files=service.options.files, node=node_id, key=key, rows=rows)))
+    return Json(await service.execute(Preview(files=service.options.files, node=node_id, key=key, rows=rows)))
 
 
 @router.get("/node/partitions")
 async def partitions(service: Served, node_id: NodeId, known: str = "") -> Json:
     """The state of every key. Pass an answer's `digest` as `known`, and the same keys are not sent again."""
-    return Json(await service.ask(Grid(files=service.options.files, node=node_id, known_keys=known)))
+    return Json(await service.execute(Grid(files=service.options.files, node=node_id, known_keys=known)))
 
 
 @router.get("/runs/{run_id}/timeline")
 async def timeline(service: Served, run_id: str) -> Json:
     """When each node of a run was at work, and its failures."""
-    report = await ask_with_queue(service, Timeline(run_id=run_id))
+    report = await execute_with_queue(service, Timeline(run_id=run_id))
     ours = service.queue.find(report["run"]["run_id"]) is not None
     return Json({"lanes": [], "failures": [], "failed": 0} | report | {"cancellable": ours})
 

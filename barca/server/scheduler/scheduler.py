@@ -187,7 +187,7 @@ class Scheduler:
     async def _survey(self, about: list[str], refuse_bad_cron: bool = False) -> Surveyed:
         states = {job: structs.replace(self.timetable.states[job]) for job in about}
         question = Survey(files=self._options.files, about=states, refuse_bad_cron=refuse_bad_cron)
-        surveyed = msgspec.convert(await self._asker.ask(question), Surveyed)
+        surveyed = msgspec.convert(await self._asker.execute(question), Surveyed)
         for each in surveyed.load_errors:
             if each not in self.load_errors:
                 without = (

@@ -1,6 +1,6 @@
-"""Which project a request is about, and which of its nodes and files.
+"""Finding the project, nodes and files that the arguments of an API call name.
 
-A function comes as its file and its name. It belongs to the project around that file, wherever the
+A function arrives as its file and its name. It belongs to the project around that file, wherever the
 caller's directory is.
 """
 
@@ -13,7 +13,7 @@ from barca.planner.declarations.discovery import is_path_argument
 from barca.settings.config import find_root
 
 
-class Named:
+class Targets:
     def __init__(self, cwd: str, targets: Any, files: list[Any], refresh: Any) -> None:
         for file in files:
             if not isinstance(file, str):
@@ -29,15 +29,15 @@ class Named:
         self.cwd = _directory_for(paths[0], cwd) if paths else cwd
         self._root = find_root(self.cwd)
         self.files = files if self.cwd == cwd else [os.path.join(cwd, file) for file in files]
-        self.holding = paths
+        self.defining_files = paths
         """The functions' own files, which discovery may pass over, as it does a test's."""
         if paths and not files and _is_project(self._root):
-            self.holding = [self._root, *paths]
+            self.defining_files = [self._root, *paths]
         labels = {self._name(each): each[1] if isinstance(each, tuple) else each for each in wanted}
         uses = Counter(labels.values())
-        self.targets = {name: label if uses[label] == 1 else name for name, label in labels.items()}
-        """By the name that the planner is given: the one that the caller gets its result under."""
-        self.by_function = {self._name(each) for each in wanted if isinstance(each, tuple)}
+        self.labels = {name: label if uses[label] == 1 else name for name, label in labels.items()}
+        """For each target as the planner names it, the name under which the caller gets its result."""
+        self.given_as_functions = {self._name(each) for each in wanted if isinstance(each, tuple)}
         self.single = not isinstance(targets, list) and len(wanted) <= 1
         self.refresh = list(map(self._name, _each(refresh, "name in refresh=")))
 
@@ -51,12 +51,12 @@ def _each(given: Any, what: str) -> list[str | tuple[str, str]]:
     found = [] if given is None else given if isinstance(given, list) else [given]
     for each in found:
         if not isinstance(each, str | tuple):
-            raise UsageError(f"{each!r:.80} is no {what}", "Give a function or a name, or a list of them.")
+            raise UsageError(f"{each!r:.80} is not a {what}", "Give a function or a name, or a list of them.")
     return found
 
 
 def _real(path: str) -> str:
-    """The file itself may be a link, which is how the project knows it."""
+    """Resolve links in the folder only. The file itself may be a link, which is how the project knows it."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
@@ -65,6 +65,7 @@ def _is_project(folder: str) -> bool:
 
 
 def _directory_for(path: str, cwd: str) -> str:
+    """Return the directory to work from, for a function in the file `path` and a caller in `cwd`."""
     around, here = find_root(os.path.dirname(path)), find_root(cwd)
     if _is_project(around):
         return cwd if around == here else around

@@ -1,4 +1,4 @@
-"""A run's notes, its steps' output and its progress, on `sys.stderr`, which a notebook shows in the cell."""
+"""Showing a run's notes, output and progress on `sys.stderr`, which a notebook shows in the cell."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _NOTEBOOK_COLUMNS = 100
 
 
 class Display:
-    """The bar is wiped with spaces, since a notebook knows a carriage return but not a terminal's codes."""
+    """Prints events and a progress bar. The bar is erased with spaces, since a notebook has no escape
+    codes.
+    """
 
     def __init__(self) -> None:
         self._started = time.monotonic()
@@ -46,7 +48,7 @@ class Display:
 
 
 def _columns() -> int:
-    """0 where there is to be no bar."""
+    """Return the width of the progress bar, or 0 for no bar."""
     if type(sys.stderr).__module__.startswith("ipykernel"):
         return _NOTEBOOK_COLUMNS
     try:

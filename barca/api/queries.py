@@ -1,4 +1,4 @@
-"""`sql`, in the caller. The query runs in another process, so the caller's own DuckDB is left alone."""
+"""The caller's side of `barca.sql`. The query runs in another process, not in the caller's DuckDB."""
 
 import os
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from importlib import import_module
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from barca.api.rpc_client import ask
+from barca.api.caller import call
 from barca.errors import UsageError
 
 _LIBRARIES = {"pandas": "pandas", "polars": "polars", "arrow": "pyarrow"}
@@ -20,13 +20,13 @@ def rows_of(options: dict[str, Any], reader: str, where: Mapping[str, object]) -
         )
     with TemporaryDirectory(prefix="barca-") as folder:
         path = os.path.join(folder, "rows")
-        written = ask("sql", options | {"into": path}, where, lambda: import_module(_LIBRARIES[reader]))
+        written = call("sql", options | {"into": path}, where, lambda: import_module(_LIBRARIES[reader]))
         table = _read(path, written)
 
-    from barca.api.loading import explained
+    from barca.api.loading import translate_load_errors
     from barca.store.values.tables import convert
 
-    with explained("the query's result"):
+    with translate_load_errors("the query's result"):
         return convert(table, reader)
 
 

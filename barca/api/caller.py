@@ -1,0 +1,209 @@
+"""The caller's side of the Python API: sending the arguments to a runner, and loading the results.
+
+With no engine up, a process's first call goes to a child process that has no Ray, so a script that finds
+everything cached starts no engine. A second call suggests that more will follow, and starts one.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from barca import branches
+from barca.daemon import rpc
+from barca.errors import InfraError, StepFailed, UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from types import FrameType
+    from typing import Any
+
+    from barca.api.display import Display
+
+    Document = dict[str, Any]
+
+_CHILD = "from barca.api.handler import handle_without_engine; handle_without_engine()"
+_PLAIN_TYPES = (type(None), bool, int, float, str)
+_has_called = False
+
+
+def get_or_run(function: str, targets: object, files: tuple[object, ...], keywords: Document) -> Any:
+    """Carry out `barca.get` or `barca.run`, and return what that function returns."""
+    if branches.in_barcas_process and not keywords.get("dry_run"):
+        raise _nested_call_error(function)
+    arguments = {"targets": targets, "files": files}
+    if keywords.get("dry_run") or keywords.get("output", "value") != "value":
+        return call(function, arguments, keywords)["returned"]
+    if not keywords.get("server"):
+        return _load_values(function, arguments, keywords)
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(prefix="barca-") as folder:
+        return _load_values(function, arguments | {"downloads": folder}, keywords)
+
+
+def call(
+    function: str,
+    arguments: Document,
+    keywords: Mapping[str, object],
+    while_waiting: Callable[[], object] = lambda: None,
+) -> Document:
+    """Have `handler.py` carry out an API function, and return its report.
+
+    `arguments` are the function's named parameters, and `keywords` its `**` ones, which the handler checks.
+    """
+    global _has_called
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise InfraError("the current directory no longer exists", "Change to one that does.") from None
+    request = rpc.PYTHON_API, (function, _plain(arguments), _plain(keywords)), cwd, dict(os.environ)
+    mode, listener = os.environ.get("BARCA_ENGINE") or "on", _Listener(bool(keywords.get("quiet")))
+    may_use_child, _has_called = mode == "off" or (mode == "on" and not _has_called), True
+    with rpc.Call(*request) as first:
+        if mode != "on" or not first.send_if_engine_is_up():
+            first.send_to_child(_CHILD) if may_use_child else first.send_to_engine()
+        listener.wait_for(first, while_waiting)
+        if not listener.needs_engine:
+            return listener.report_of(first)
+    with rpc.Call(*request) as second:
+        second.send_to_engine()
+        listener.wait_for(second, while_waiting)
+        return listener.report_of(second)
+
+
+class _Listener:
+    """Shows a call's events, and keeps those that the handler meant for this module."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.needs_engine = False
+        self._quiet = quiet
+        self._display: Display | None = None
+        self._raised: Document = {}  # the exception of a step that failed
+
+    def wait_for(self, call: rpc.Call, while_waiting: Callable[[], object]) -> None:
+        """Wait for the answer. Ctrl-C cancels the run, a second stops its steps, a third stops waiting."""
+        try:
+            try:
+                while_waiting()
+                call.wait(self._on_events)
+            finally:
+                if self._display:
+                    self._display.clear()
+        except BaseException:
+            try:
+                call.cancel_and_wait()
+            except KeyboardInterrupt:
+                call.cancel_and_wait()
+            raise
+
+    def report_of(self, call: rpc.Call) -> Document:
+        try:
+            report = call.result()
+        except StepFailed as error:
+            from barca.api.unpickling import exception_of
+
+            raise error from exception_of(error, self._raised)
+        if "type_error" in report:
+            raise TypeError(report["type_error"])
+        return report
+
+    def _on_events(self, events: list[Document]) -> None:
+        if events and events[-1]["type"] == "needs_engine":
+            self.needs_engine = bool(events.pop())
+        if events and events[-1]["type"] == "raised":
+            self._raised = events.pop()
+        if events and not self._quiet:
+            from barca.api.display import Display
+
+            self._display = self._display or Display()
+            self._display.show(events)
+
+
+def _load_values(function: str, arguments: Document, keywords: Document, may_retry: bool = True) -> Any:
+    report = call(function, arguments, keywords)
+    results = report["results"]
+    if any(result["pickles"] for result in results.values()):
+        from barca.api.unpickling import load_pickles
+
+        load_pickles(report)
+    if any(result["files"] for result in results.values()):
+        from barca.api.loading import Gone, load_files
+
+        try:
+            load_files(report, keywords.get("reader"))
+        except Gone:  # another process evicted it just now. A task is never repeated unasked
+            if function == "run" or not may_retry:
+                raise
+            no_refresh = {"refresh": None, "refresh_all": False, "cascade": True}
+            return _load_values(function, arguments, keywords | no_refresh, may_retry=False)
+    values = {
+        name: each["values"] if each["partitioned"] else each["values"][""] for name, each in results.items()
+    }
+    return next(iter(values.values()), None) if report["single"] else values
+
+
+def _nested_call_error(function: str) -> UsageError:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (frame.f_code.co_name != "<module>" or frame.f_globals.get("__name__") == "__main__"):
+        frame = frame.f_back
+    if frame:
+        return UsageError(
+            f"{frame.f_code.co_filename}:{frame.f_lineno}: barca.{function}() is called when this file is "
+            "imported, and Barca imports it to run its steps",
+            'Put the call under `if __name__ == "__main__":`.',
+        )
+    return UsageError(
+        f"barca.{function}() is called inside a step, where Barca cannot see what depends on what",
+        "Name the other node in `inputs=`, or call its function as plain Python.",
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Convert an argument to data that marshal can send. Only a function becomes a tuple: its file and
+    name.
+    """
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if isinstance(value, str):  # a subclass, such as an enum or numpy's
+        return str.__str__(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value) + "/" * os.path.isdir(value)
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if hasattr(value, "keys"):
+        return {str(name): _plain(value[name]) for name in value}
+    if hasattr(value, "__iter__"):
+        return [_plain(each) for each in value]
+    if callable(value):
+        return _file_and_name(value)
+    if hasattr(value, "total_seconds"):
+        return value.total_seconds()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _file_and_name(function: Any) -> tuple[str, str]:
+    """Locate a function. Barca runs what is in the file, so the function only says where to look."""
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    name, code = getattr(function, "__qualname__", ""), getattr(function, "__code__", None)
+    path = code.co_filename if code else ""
+    if code and (not os.path.isfile(path) or _is_notebook_cell(function)):
+        raise UsageError(
+            f"`{name}` is defined in a notebook cell or at a prompt, where no worker can import it",
+            "Move it to a .py file, such as pipeline.py (in Jupyter, `%%writefile pipeline.py`), and import "
+            "it from there.",
+        )
+    if not (code and name.isidentifier()):
+        raise UsageError(
+            f"{name or repr(function)} is not a function at the top level of a file, so it is no node",
+            'Define it there. If a decorator without functools.wraps hides it, give its name: "total".',
+        )
+    return os.path.abspath(path), name
+
+
+def _is_notebook_cell(function: Any) -> bool:
+    """Recognise the files to which Jupyter's debugger saves cells."""
+    folder = os.path.basename(os.path.dirname(function.__code__.co_filename))
+    return "ipykernel" in sys.modules and folder.startswith("ipykernel_")
