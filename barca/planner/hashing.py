@@ -59,7 +59,7 @@ def with_files_renamed(parts: Mapping[str, str], names: Mapping[str, str]) -> di
     """Return the parts without the aliases, and with each file in `names` given its name from there."""
     renamed = {}
     for label, value in parts.items():
-        if found := _IN_A_FILE.fullmatch(label):
+        if ".py" in label and (found := _IN_A_FILE.fullmatch(label)):
             renamed[found[1] + names.get(found[2], found[2]) + found[3]] = value
         elif not label.startswith(ALIAS):
             renamed[label] = value

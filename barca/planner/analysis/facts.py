@@ -70,6 +70,23 @@ _Pieces = list[tuple[ast.AST, int]]
 # Built once, since every node is tested against them.
 _ACCESSORS, _SCOPES = ast.Attribute | ast.Subscript, Definition | ast.Lambda
 _DEFINITIONS = frozenset((ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
+_PLAIN_NODES = frozenset(
+    (
+        *(
+            ast.arguments,
+            ast.arg,
+            ast.keyword,
+            ast.Return,
+            ast.If,
+            ast.IfExp,
+            ast.BinOp,
+            ast.BoolOp,
+            ast.UnaryOp,
+        ),
+        *(ast.Dict, ast.List, ast.Tuple, ast.JoinedStr, ast.FormattedValue),
+    )
+)
+"""Common nodes that say nothing themselves, so that `_visit` can go straight to their children."""
 _SAME_PATH = ("Path", "resolve", "absolute", "abspath", "realpath")
 _ASSIGNMENTS, _OUTER_NAMES = ast.Assign | ast.AnnAssign, ast.Global | ast.Nonlocal
 
@@ -229,12 +246,14 @@ class Facts:
 
     def _visit(self, node: ast.AST, when: int) -> _Pieces:
         """Note the facts of `node`, and return its children that are still to be visited."""
-        if isinstance(node, ast.Constant):
+        if type(node) in _PLAIN_NODES:
+            return [(child, when) for child in children(node)]
+        if type(node) is ast.Constant:
             if isinstance(node.value, str):
                 self._note_text(node.value)
             return []
-        if isinstance(node, ast.Name):
-            if not isinstance(node.ctx, ast.Store):
+        if type(node) is ast.Name:
+            if type(node.ctx) is not ast.Store:
                 self._use((node.id,), when, kept=node not in self._only_run)
             return []
         if isinstance(node, _ACCESSORS) and not isinstance(node.ctx, ast.Load):

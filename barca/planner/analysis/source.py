@@ -21,6 +21,9 @@ Definition = Function | ast.ClassDef
 ImportStatement = ast.Import | ast.ImportFrom
 Ref = tuple[str, ...]
 """A dotted name as written: `lib.scale` is `("lib", "scale")`."""
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+_LEAF_FIELDS = frozenset(("ctx", "op", "ops", "id", "arg", "attr", "type_comment"))
 _POSTPONED = ("__future__", "annotations")
 
 
@@ -198,21 +201,23 @@ def error_at(statement: Statement, at: ast.AST, cause: str, fix: str) -> UsageEr
 def dotted(node: ast.AST) -> Ref | None:
     """Return the dotted name if `node` consists only of a name and attributes."""
     attributes = []
-    while isinstance(node, ast.Attribute):
+    while type(node) is ast.Attribute:
         attributes.append(node.attr)
         node = node.value
-    return (node.id, *reversed(attributes)) if isinstance(node, ast.Name) else None
+    return (node.id, *reversed(attributes)) if type(node) is ast.Name else None
 
 
 def children(node: ast.AST) -> list[ast.AST]:
-    """Return the same nodes as `ast.iter_child_nodes`, in half the time."""
+    """Return a node's children, without operators and contexts, faster than `ast.iter_child_nodes`."""
     found: list[ast.AST] = []
     for field in node._fields:
+        if field in _LEAF_FIELDS:
+            continue
         value = getattr(node, field, None)
         if type(value) is list:
             if value:
                 found += [item for item in value if isinstance(item, ast.AST)]
-        elif isinstance(value, ast.AST):
+        elif value is not None and isinstance(value, ast.AST):
             found.append(value)
     return found
 
@@ -225,14 +230,14 @@ def walk_scope(tree: ast.AST) -> Iterator[ast.AST]:
         yield node
         if isinstance(node, ast.comprehension):
             stack += [node.iter, *node.ifs]
-        elif not isinstance(node, Definition | ast.Lambda):
+        elif not isinstance(node, _SCOPES):
             stack += children(node)
 
 
 def _bound(node: ast.AST) -> list[str]:
     if isinstance(node, ast.Name):
         return [] if isinstance(node.ctx, ast.Load) else [node.id]
-    if isinstance(node, Definition | ast.ExceptHandler | ast.MatchAs | ast.MatchStar):
+    if isinstance(node, _NAMED):
         return [node.name] if node.name else []
     return [node.rest] if isinstance(node, ast.MatchMapping) and node.rest else []
 
