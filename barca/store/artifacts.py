@@ -1,8 +1,8 @@
-"""Artifact files: where they go, and writing them so that no reader sees a part of one.
+"""Naming, writing and verifying artifacts, the files that hold results.
 
-A file is named by its run hash and the start of its content's digest, so a name always means the
-same bytes and a refresh never overwrites what someone is reading. Files are not synced to disk:
-their digest is checked on reading, and one that a power cut damaged is computed again.
+A file is named by its run hash and the start of its content's digest, so a name always means the same bytes
+and a refresh never overwrites what someone is reading. Files are not synced to disk: their digest is
+checked on reading, and one that a power cut damaged is computed again.
 """
 
 import os
@@ -36,17 +36,17 @@ class Damaged(Exception):
 
 
 def node_folder(state_folder: str, node_id: str, nodes: Mapping[str, "Node"]) -> str:
-    """`pipeline.py:sales` is `pipeline.py--sales`. A name that would not survive gets a digest."""
+    """Return a node's folder: `pipeline.py--sales` for `pipeline.py:sales`. An unsafe name gets a digest."""
     pieces = node_id.replace("/", ":").split(":")
     name = "--".join(pieces)
     plain = node_id.count(":") == (len(pieces) > 1) and all(map(_PLAIN_NODE.fullmatch, pieces))
     if not plain or len(name) > _MAX_PLAIN or _looks_like_a_key(nodes[node_id], nodes):
-        name = _marked(name, node_id)
+        name = _with_digest(name, node_id)
     return f"{state_folder}/artifacts/{name}"
 
 
 def _looks_like_a_key(node: "Node", nodes: Mapping[str, "Node"]) -> bool:
-    """Whether its folder could be that of another node's key, as `sales_k_a` is for `sales` by `k`."""
+    """Return whether a node's folder could be that of another's key, as `sales_k_a` is for `sales`."""
 
     def start(each: "Node") -> str:
         return f"{each.id}_{min(each.dimensions).lower()}_" if each.dimensions else each.id
@@ -60,19 +60,19 @@ def _looks_like_a_key(node: "Node", nodes: Mapping[str, "Node"]) -> bool:
 
 
 def key_suffix(dimensions: tuple[str, ...], parts: tuple[object, ...]) -> str:
-    """What a key adds to its node's folder: `_region_emea`.
+    """Return what a partition key adds to its node's folder name, such as `_region_emea`.
 
-    Only lower-case ASCII without `_` is left as it is. Anything else could meet another key on a
+    Only lower-case ASCII without `_` is left as it is. Anything else could collide with another key on a
     filesystem that folds case or Unicode forms, so it gets a digest.
     """
     texts = [part if type(part) is str else text_of(part) for part in parts]
     suffix = "".join([f"_{dimension}_{text}" for dimension, text in zip(dimensions, texts, strict=True)])
     if len(suffix) <= _MAX_PLAIN and all(map(_PLAIN_KEY.fullmatch, texts)) and suffix.isascii():
         return suffix
-    return _marked(suffix, repr(texts))
+    return _with_digest(suffix, repr(texts))
 
 
-def _marked(name: str, *identity: str) -> str:
+def _with_digest(name: str, *identity: str) -> str:
     return f"{_UNSAFE.sub('-', name)[:60].lstrip('.')}~{digest(*identity)[:16]}"
 
 
@@ -97,7 +97,7 @@ def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
 
 
 def _make_folder(directory: str) -> bool:
-    """Whether it is new."""
+    """Create a folder if need be, and return True only if it is certainly new."""
     try:
         os.mkdir(directory)
     except FileExistsError:
@@ -140,6 +140,7 @@ def restore(path: str, data: bytes) -> None:
 
 
 def read_bytes(root: str, artifact: Artifact) -> bytes:
+    """Return an artifact's content, or raise `Damaged` if it does not have the recorded digest."""
     try:
         with open(f"{root}/{artifact.path}", "rb", buffering=0) as file:
             data = file.read()
@@ -151,7 +152,11 @@ def read_bytes(root: str, artifact: Artifact) -> bytes:
 
 
 def intact(root: str, artifact: Artifact, thorough: bool = False) -> bool:
-    """A file's change time cannot be set back, so while it stands a large file is not read."""
+    """Return whether an artifact is on this disk with the recorded content.
+
+    A file's change time cannot be set back, so a large file with the recorded time is read only if
+    `thorough`.
+    """
     path = f"{root}/{artifact.path}"
     try:
         status = os.stat(path)

@@ -79,7 +79,7 @@ class Cache:
 
     def _basis(self, basis: str) -> str:
         """A sheet is a shortcut past the candidates, so it holds only for the same choice of them."""
-        return f"{basis} team {self._replica.state.era}" if self._replica else basis
+        return f"{basis} team {self._replica.state.epoch}" if self._replica else basis
 
     def intact(self, artifact: Artifact) -> bool:
         return self.remote.is_here(artifact) if self.remote else artifacts.intact(self.ledger.root, artifact)

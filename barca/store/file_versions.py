@@ -1,10 +1,10 @@
-"""The files that a pattern matches, each with a version that follows its content.
+"""Listing the files that a pattern matches, each with a version that follows its content.
 
-A bucket's own checksum or tag is taken where there is one. Anything else is read and digested, since
-sizes and times can stay the same through an edit, and differ between two checkouts.
+A bucket's own checksum or tag is used where there is one. Anything else is read and digested, since sizes
+and times can stay the same through an edit, and differ between two checkouts.
 
-A key that is left out has its files removed from sinks. So a listing is whole or an error, and a place
-that is missing is an error too.
+A key that is left out has its files removed from sinks. So a listing is complete or an error, and a missing
+folder or bucket is an error too.
 """
 
 import fnmatch
@@ -35,7 +35,11 @@ def versions_of(
     fingerprints: Fingerprints | None,
     untracked: connections.Untracked = nullcontext,
 ) -> dict[str, str]:
-    """`project` is any folder of it. `fingerprints` spare reading a large local file that has not changed."""
+    """Return the version of each file that a pattern matches.
+
+    `project` is any folder of the project. `fingerprints` save reading a large local file that has not
+    changed, and `untracked` is a worker's context in which reads are not tracked.
+    """
     if not pattern:
         raise ValueError('file_versions() got an empty pattern. Give one such as "drop/*.csv".')
     pattern = re.sub(r"^(file|local)://", "", pattern)
@@ -74,7 +78,7 @@ def _local(pattern: str, fingerprints: Fingerprints) -> dict[str, str]:
 
 
 def _matching_files(path: str, parts: list[str]) -> Iterator[str]:
-    """The files that `glob.iglob` finds below `path`, except that what cannot be listed is an error."""
+    """Yield the files that `glob.iglob` finds below `path`, but raise where a folder cannot be listed."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if not parts:
             if stat.S_ISREG(os.stat(path).st_mode):
@@ -102,7 +106,7 @@ def _in_bucket(url: str, access: Access) -> dict[str, str]:
 
 
 def _elsewhere(url: str, access: Access) -> dict[str, str]:
-    """Any other filesystem of fsspec's, or a chain such as `zip://*.csv::s3://bucket/all.zip`."""
+    """List any other fsspec filesystem, or a chain such as `zip://*.csv::s3://bucket/all.zip`."""
     from fsspec.core import url_to_fs
 
     fresh = {"skip_instance_cache": True, "use_listings_cache": False}
@@ -118,7 +122,7 @@ def _elsewhere(url: str, access: Access) -> dict[str, str]:
 
 
 def _remote(url: str, fs: Any, call: Callable[..., Any]) -> dict[str, str]:
-    """`call(url, method, **options)` runs a method of the filesystem."""
+    """List a pattern's versions. `call(url, method, **options)` runs a method of the filesystem."""
     listed: Listed
     if url.endswith("/") or _WILDCARD.search(url):
         listed = call(url + "**" if url.endswith("/") else url, "glob", detail=True)
@@ -154,6 +158,6 @@ def _version(fs: Any, path: str, details: dict[str, Any]) -> str:
 
 
 def _fixed_folder(pattern: str) -> str:
-    """Up to and with the last slash before any wildcard."""
+    """Return a pattern up to and including the last slash before any wildcard."""
     fixed = _WILDCARD.split(pattern, maxsplit=1)[0]
     return fixed[: fixed.rfind("/") + 1]

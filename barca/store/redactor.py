@@ -30,7 +30,7 @@ _QUOTED = re.compile(
     r"""(?i)((?:password|passwd|secret|secret_(?:access_)?key|api_?key|(?:access|auth|refresh)_token)"""
     r"""["']? ?[=:] ?(["']))(?:(?!\2)[^\\\n]|\\.)+(?=\2)"""
 )
-"""As in `password='x'`, or in a dict that is printed."""
+"""A quoted secret, as in `password='x'`, or in a dict that is printed."""
 _QUOTED_WORDS = ("passw", "secret", "key", "_token")
 _SECRET_IN_NAME = re.compile(
     r"(?i)(^|_)(TOKEN|SECRETS?|PASS(WORD)?|PWD?|CREDENTIALS?|AUTH|AUTHORIZATION|COOKIE|WEBHOOK|DSN|BEARER|KEY)"
@@ -39,7 +39,7 @@ _SECRET_IN_NAME = re.compile(
 _PASSWORD_IN_NAME = re.compile(
     r"(?i)(^|_)(PASSWORD|PASSWD|SECRET_KEY|API_KEY|PW)(_(?!.*(NAME|FILE|FIELD|COLUMN|HEADER)$)|$)"
 )
-"""As in DB_PASSWORD_PROD, whose value need not look random."""
+"""A name such as DB_PASSWORD_PROD, whose value need not look random."""
 _TOKEN_IN_PATH = re.compile(r"[\w-]{20,}")
 _NOT_SECRET = frozenset(("true", "false", "none", "null"))
 _QUOTED_DOTENV = re.compile(rb"""["']([\w./-]{0,200}\.env[\w.]*)["']""")
@@ -50,7 +50,7 @@ class Redactor:
     """Replaces the secrets in a text. It looks for them only when it is first given one."""
 
     def __init__(self, project: Snapshot, *settings: Mapping[str, Any]) -> None:
-        """`settings` are variables or storage options. The project says where its `.env` files are."""
+        """Take secrets from `settings` (variables or storage options) and the project's `.env` files."""
         self._project, self._settings = project, settings
 
     def __call__(self, text: str) -> str:
@@ -77,7 +77,7 @@ class Redactor:
 
     @cached_property
     def _secrets(self) -> list[str]:
-        """Longest first, since one may contain another."""
+        """All the secrets, longest first, since one may contain another."""
         found = {secret for each in self._settings for secret in secrets_in(each)}
         for path in _dotenv_files(self._project):
             with suppress(OSError):  # nor can a step read it
@@ -86,7 +86,7 @@ class Redactor:
 
 
 def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
-    """The secrets among variables or nested options, each in the forms in which programs print it."""
+    """Yield the secrets among variables or nested options, in each form in which programs print them."""
     for name, value in settings.items():
         if isinstance(value, dict):
             yield from secrets_in(value)
@@ -97,7 +97,10 @@ def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _secrets_of(name: str, value: str) -> Iterator[str]:
-    """A name such as SORT_KEY only hints at a secret, so then the value must look like one too."""
+    """Yield the secrets in one value.
+
+    If the name only hints at one, as SORT_KEY does, it must look random.
+    """
     is_secret = (
         variables.is_credential(name)
         or (_PASSWORD_IN_NAME.search(name) and len(value) >= _SHORTEST_GUESS)
@@ -136,7 +139,7 @@ def _printed_forms(secret: str) -> set[str]:
 
 
 def _dotenv_files(project: Snapshot) -> set[str]:
-    """Those at the root, those that a module names, and those that `load_dotenv` finds above a module."""
+    """Find the `.env` files at the root, those that a module names, and those above a module."""
     root, found, folders = project.root, set[str](), set[str]()
     with suppress(OSError):
         found |= {os.path.join(root, name) for name in os.listdir(root) if variables.is_dotenv(name)}

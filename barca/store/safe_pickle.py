@@ -16,7 +16,7 @@ _FACTORIES = ("int", "float", "str", "list", "dict")  # of a defaultdict
 
 
 class NotPlain(Exception):
-    """The pickle holds something else, which the message describes."""
+    """A pickle holds more than plain data. The message says what."""
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -29,7 +29,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _zone_maker(owner: Any, name: str) -> Any:
-    """A `ZoneInfo` is pickled as `getattr(ZoneInfo, "_unpickle")`. No other attribute is handed out."""
+    """Allow only `getattr(ZoneInfo, "_unpickle")`, which is how a time zone is pickled."""
     if not (isinstance(owner, type) and (owner.__name__, name) == ("ZoneInfo", "_unpickle")):
         raise NotPlain("method")
     return getattr(owner, name)

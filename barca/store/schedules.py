@@ -1,6 +1,6 @@
-"""What the scheduler remembers: `schedules.json` beside the ledger, which the server never opens.
+"""The scheduler's state, in `schedules.json` beside the ledger, which the server never opens.
 
-Only a server writes it, and whole. While its scheduler runs it also holds a lock on `schedules.lock`.
+Only a server writes the file, and atomically. While its scheduler runs it holds a lock on `schedules.lock`.
 """
 
 import fcntl
@@ -16,7 +16,7 @@ from barca.system.files import StagedFile, write_bytes
 
 
 class JobState(msgspec.Struct, omit_defaults=True):
-    """Times are seconds since the epoch."""
+    """One scheduled job's state, stored by field name. Times are seconds since the epoch."""
 
     cron: str = ""
     handled: float = 0  # every tick up to this time has been fired or skipped
@@ -68,13 +68,14 @@ class ScheduleFile:
             staged.commit(sync=True)
 
     def hold(self) -> BinaryIO:
-        """Say that a scheduler is running, until what this returns is closed."""
+        """Mark a scheduler as running, until the returned file is closed."""
         os.makedirs(self._folder, exist_ok=True)
         file = open(self._lock, "ab")  # noqa: SIM115
         fcntl.flock(file, fcntl.LOCK_EX)
         return file
 
     def is_held(self) -> bool:
+        """Return whether a scheduler is running."""
         try:
             with open(self._lock, "rb") as file:
                 return is_locked(file.fileno())

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class WrittenFiles:
-    """Changes are held until `commit`, or until a question needs them."""
+    """The database of written files. Changes are buffered until `commit`, or until a query needs them."""
 
     def __init__(self, root: str) -> None:
         self._root, self._folder = root, os.path.join(root, ".barca", "written")
@@ -33,7 +33,7 @@ class WrittenFiles:
         self._reads: list[Reads] = []
 
     def note(self, writes: Iterable[Write], reads: Iterable[Reads]) -> None:
-        """Take in what a step wrote and read."""
+        """Buffer what a step wrote and read."""
         self._writes += writes
         self._reads += reads
 

@@ -206,5 +206,5 @@ def test_a_run_keeps_its_lines_up_to_the_cap_and_then_says_so(monkeypatch):
     log = logs.Log()
     log.add("a", "stdout", ["x" * 30, "y" * 30, "z" * 30, ""])
     log.add("a", "stdout", ["later"])
-    kept, note = log.held
+    kept, note = log.buffered
     assert (kept.lines, note.step) == (["x" * 30, "y" * 30], None)

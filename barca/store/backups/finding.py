@@ -17,36 +17,40 @@ from barca.store.remote.connections import each
 
 
 class BackupCopy(Struct):
+    """One copy of a backup, on this disk or in the store."""
+
     source: str  # a path or a URL
     size: int
     sidecar: names.Sidecar
 
 
 Backups = dict[str, dict[str, BackupCopy]]
-"""By name, newest first, then by place: "local" ahead of "store"."""
+"""The copies of each backup, by name (newest first) and then by location ("local" before "store")."""
 
 
 def find_backups(settings: Settings) -> tuple[Backups, remote.StoreError | None]:
-    """And why the store could not be listed."""
-    places, failure = {"local": _local(names.local_folder(settings))}, None
+    """Return all backups, and the error if the store could not be listed."""
+    locations, failure = {"local": _local(names.local_folder(settings))}, None
     try:
         if store := names.store_folder(settings):
-            places["store"] = _stored(store, settings)
+            locations["store"] = _stored(store, settings)
     except remote.StoreError as error:
         failure = error
-    found = sorted({name for copies in places.values() for name in copies}, reverse=True)
-    return {n: {place: copies[n] for place, copies in places.items() if n in copies} for n in found}, failure
+    found = sorted({name for copies in locations.values() for name in copies}, reverse=True)
+    return {
+        n: {location: copies[n] for location, copies in locations.items() if n in copies} for n in found
+    }, failure
 
 
-def bring(place: str, copy: BackupCopy, to: str, settings: Settings) -> None:
-    """Raises `Unusable` unless it is the file that its sidecar describes."""
+def bring(location: str, copy: BackupCopy, to: str, settings: Settings) -> None:
+    """Copy a backup to the path `to`. Raises `Unusable` unless it is the file that its sidecar describes."""
     files.remove(to)
     try:
-        if place == "store":
+        if location == "store":
             remote.get(copy.source, to, settings)
         else:
             shutil.copyfile(copy.source, to)
-            if place == "file" and os.path.exists(f"{copy.source}-wal"):
+            if location == "file" and os.path.exists(f"{copy.source}-wal"):
                 shutil.copyfile(f"{copy.source}-wal", f"{to}-wal")
     except FileNotFoundError:
         raise Unusable("is gone") from None
@@ -84,7 +88,7 @@ def _stored(store: str, settings: Settings) -> dict[str, BackupCopy]:
 
 
 def _sidecar(data: bytes) -> names.Sidecar:
-    """A backup can do without one."""
+    """Decode a sidecar. A missing or damaged one reads as empty, since a backup does not depend on it."""
     try:
         return json.decode(data, type=names.Sidecar)
     except (DecodeError, UnicodeError):

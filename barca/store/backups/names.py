@@ -1,4 +1,7 @@
-"""A backup is `<time>-<origin>.db` with a sidecar `.json`. Only files named like that are ever removed."""
+"""The names of backups, and which ones are kept.
+
+A backup is `<time>-<origin>.db` with a sidecar `.json`. Only files named like that are ever removed.
+"""
 
 import os
 import re
@@ -17,6 +20,8 @@ _NAME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z-[0-9a-f]{8})\.db")
 
 
 class Sidecar(Struct):
+    """The description of a backup, which is stored beside it as JSON."""
+
     run_id: str | None = None
     rows: int | None = None
     digest: str | None = None
@@ -35,7 +40,10 @@ def store_folder(settings: Settings) -> str | None:
 
 
 def origin(root: str, ledger_identity: bytes) -> str:
-    """It differs for a new ledger in the same place, whose first runs must not push out the lost one's."""
+    """Identify the ledger that a backup is of.
+
+    A new ledger differs, so its backups do not displace a lost one's.
+    """
     return digest(os.uname().nodename, root, ledger_identity.hex())[:8]
 
 
@@ -44,13 +52,13 @@ def origin_of(name: str) -> str:
 
 
 def backups_among(paths: Iterable[str]) -> list[str]:
-    """Their names without `.db`, newest first."""
+    """Return the names of the backups among these paths, without `.db` and newest first."""
     found = (_NAME.fullmatch(os.path.basename(path)) for path in paths)
     return sorted({match[1] for match in found if match}, reverse=True)
 
 
 def surplus(names: list[str], newest: str) -> list[str]:
-    """All but `newest` and the next four, and the last of each other origin that is under a week old."""
+    """Return the backups to remove: all but the newest five, and other origins' last within a week."""
     others = [name for name in names if name != newest]
     since = iso(time.time() - _OTHERS_KEPT_SECONDS).replace(":", "-")
     last = {origin_of(name): name for name in reversed(others) if name >= since}

@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
-from msgspec import DecodeError, Struct, json, structs
+from msgspec import DecodeError, Struct, field, json, structs
 
 from barca import __version__
 from barca.planner.hashing import file_digest
@@ -25,67 +25,68 @@ from barca.store.backups import names
 from barca.store.ledger.database import FORMAT
 from barca.store.ledger.export import Note, export, files, locked
 from barca.store.ledger.ledger import Ledger
-from barca.store.remote.catalog import account_of, unmounted
+from barca.store.remote.catalog import unmounted, upload_state
 from barca.store.remote.connections import each
 from barca.system.file_locks import locked_file
 from barca.system.files import StagedFile
 
+_STATE_FILE = "pace.json"
 _SLOW_SECONDS = 1
-_HURRIED_SECONDS, _CACHED_RUN_SECONDS = 2, 10
+_URGENT_SECONDS, _CACHED_RUN_SECONDS = 2, 10
 """The timeout after Ctrl-C, or when the store may have just used up its whole timeout."""
 
 
 class BackupState(Struct):
-    """What `backups/pace.json` remembers of the last backup."""
+    """What is remembered of the last backup, to decide when the next is due. It is stored by field name."""
 
     at: float = 0
     seconds: float = 0
     uploads: int = 0  # how many results the store had confirmed: only those survive the machine
     store: str | None = None
-    owed: bool = False  # something has been recorded since
+    outdated: bool = field(default=False, name="owed")  # something has been recorded since
 
     @property
     def interval(self) -> int:
         return 60 * math.ceil(self.seconds) if self.seconds > _SLOW_SECONDS else 0
 
 
-def back_up_if_due(settings: Settings, ledger: Ledger, note: Note, least_pause: int = 0) -> None:
-    """Raises a `StoreError` if the store did not get it. The next command then tries again."""
+def back_up_if_due(settings: Settings, ledger: Ledger, note: Note, min_interval: int = 0) -> None:
+    """Take a backup if one is due. After a `StoreError`, the next command uploads it."""
     folder = names.local_folder(settings)
-    pace = _read_pace(folder)
-    if pace.store != (store := names.store_folder(settings)):
-        pace = BackupState(store=store, owed=True)
-    if ledger.has_news or pace.owed or pace.uploads != ledger.count("uploads"):
-        if not 0 <= time.time() - pace.at < max(pace.interval, least_pause):
+    state = _read_state(folder)
+    if state.store != (store := names.store_folder(settings)):
+        state = BackupState(store=store, outdated=True)
+    if ledger.has_news or state.outdated or state.uploads != ledger.count("uploads"):
+        if not 0 <= time.time() - state.at < max(state.interval, min_interval):
             back_up(settings, ledger, note)
             return
-        _write_pace(folder, structs.replace(pace, owed=True))
-        if ledger.has_news and not least_pause:
+        _write_state(folder, structs.replace(state, outdated=True))
+        if ledger.has_news and not min_interval:
             note(
-                f"not backed up yet: a backup takes {pace.seconds:.1f}s, so there is one every "
-                f"{pace.interval // 60} minutes at most. `barca state backup` takes one now"
+                f"not backed up yet: a backup takes {state.seconds:.1f}s, so there is one every "
+                f"{state.interval // 60} minutes at most. `barca state backup` takes one now"
             )
     elif unsent := names.backups_among(f"{path.stem}.db" for path in Path(folder).glob("*.unsent")):
         _send(settings, ledger, unsent[0], note, 0)
 
 
 def back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
-    """Returns its name. With no store there is only the local copy."""
+    """Take a backup now, upload it if there is a store, and return its name."""
     folder, started = names.local_folder(settings), time.monotonic()
     os.makedirs(folder, exist_ok=True)
     name = f"{files.stamp()}-{names.origin(settings.root, ledger.identity)}"
-    pace = BackupState(time.time(), uploads=ledger.count("uploads"), store=names.store_folder(settings))
+    state = BackupState(time.time(), uploads=ledger.count("uploads"), store=names.store_folder(settings))
     _write(settings, ledger, f"{folder}/{name}", note)
     for old in names.surplus(names.backups_among(os.listdir(folder)), name):
         for suffix in (".unsent", ".db", ".json"):
             Path(f"{folder}/{old}{suffix}").unlink(missing_ok=True)
-    pace.seconds = time.monotonic() - started
+    state.seconds = time.monotonic() - started
     try:
         if names.store_folder(settings):
             Path(f"{folder}/{name}.unsent").touch()
-            pace.seconds = _send(settings, ledger, name, note, pace.seconds)
+            state.seconds = _send(settings, ledger, name, note, state.seconds)
     finally:
-        _write_pace(folder, pace)
+        _write_state(folder, state)
     return name
 
 
@@ -105,7 +106,10 @@ def _write(settings: Settings, ledger: Ledger, stem: str, note: Note) -> None:
 
 
 def _copy_export(ledger: Ledger, to: str, note: Note) -> None:
-    """VACUUM walks every table, so damage that no update has met yet is found here, and not copied."""
+    """Copy the export with VACUUM, which reads every table.
+
+    So damage is found and repaired, and not copied.
+    """
 
     def copy() -> None:
         files.remove(to)
@@ -122,21 +126,24 @@ def _copy_export(ledger: Ledger, to: str, note: Note) -> None:
 
 
 def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: float) -> float:
-    """Upload, then prune. Returns the seconds that the whole backup took, connecting aside."""
+    """Upload a backup and remove old ones.
+
+    Return the seconds that the whole backup took, without connecting.
+    """
     folder, store, access = names.local_folder(settings), names.store_folder(settings), settings.access
     assert store and settings.remote
     if error := unmounted(ledger, settings.remote.artifacts):
         raise error
     run = ledger.current_run
-    is_hurried = run and (run.status in ("error", "cancelled") or account_of(ledger).error)
-    if is_hurried or (run and not run.steps_executed):  # a hung store must not hold up a cached `get`
+    is_urgent = run and (run.status in ("error", "cancelled") or upload_state(ledger).error)
+    if is_urgent or (run and not run.steps_executed):  # a hung store must not hold up a cached `get`
         remote.disconnect()
-        limit = _HURRIED_SECONDS if is_hurried else _CACHED_RUN_SECONDS
+        limit = _URGENT_SECONDS if is_urgent else _CACHED_RUN_SECONDS
         access = structs.replace(access, timeout=min(access.timeout, limit))
     remote.filesystem(store, access)
     started, found = time.monotonic(), list[str]()
 
-    def look() -> None:
+    def list_stored() -> None:
         with suppress(FileNotFoundError):
             found.extend(remote.call(store, access, "ls", detail=False))
 
@@ -147,7 +154,7 @@ def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: floa
     requests: list[Callable[[], None]] = [
         partial(remote.put, f"{folder}/{name}{s}", f"{store}/{name}{s}", access) for s in (".db", ".json")
     ]
-    requests.append(look)
+    requests.append(list_stored)
     try:
         each(lambda request: request(), requests, access)
     except FileNotFoundError:
@@ -179,12 +186,12 @@ def _warn_of_others(stored: list[str], name: str, store: str, note: Note) -> Non
         note(f"note: {store} also has backups of another or a lost .barca/: see `barca state backups`")
 
 
-def _read_pace(folder: str) -> BackupState:
+def _read_state(folder: str) -> BackupState:
     try:
-        return json.decode(Path(folder, "pace.json").read_bytes(), type=BackupState)
+        return json.decode(Path(folder, _STATE_FILE).read_bytes(), type=BackupState)
     except (OSError, DecodeError):
         return BackupState()
 
 
-def _write_pace(folder: str, pace: BackupState) -> None:
-    Path(folder, "pace.json").write_bytes(json.encode(pace))
+def _write_state(folder: str, state: BackupState) -> None:
+    Path(folder, _STATE_FILE).write_bytes(json.encode(state))

@@ -1,1 +1,4 @@
-"""The size limit of `.barca/`. `eviction` has the policy, and `meter` the check that follows a command."""
+"""Keeping `.barca/` under its size limit.
+
+`disk_scan` finds every file and what it is, `policy` chooses which to delete, and `sweep` deletes them.
+"""

@@ -14,16 +14,20 @@ from barca.planner.records import Record
 from barca.store.eviction.policy import Item, Kind
 from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
-from barca.store.remote.catalog import account_of, holds
+from barca.store.remote.catalog import holds, upload_state
 
 _AWAITING_RECORD = 60
-"""Seconds for which a file that no record names is given the benefit of the doubt."""
+"""Seconds for which a file that no record names is kept, since its record may be about to be committed."""
 
 
-def identify(ledger: Ledger, files: dict[str, Item], surveyed: float, store: str | None) -> None:
-    """`store` is where this environment's results are sent. One that has not arrived there is kept."""
+def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: str | None) -> None:
+    """Find out from a ledger whether each of its artifact files is current, superseded or unrecorded.
+
+    Several records may name one file, which is current if any of them is. `store` is where this
+    environment's results are uploaded, and one that has not arrived there is kept.
+    """
     usage = Usage(ledger)
-    confirmed_there = account_of(ledger).store == store
+    confirmed_there = upload_state(ledger).store == store
     in_use = usage.nodes_in_use()  # first: a run that ends now is then seen in the records
     decode, node_read = msgpack.Decoder(Record).decode, cache(lambda node: usage.last_read(node, ""))
     shared = set()  # by two nodes: one was renamed, and the other took its name and gave the same bytes
@@ -36,7 +40,7 @@ def identify(ledger: Ledger, files: dict[str, Item], surveyed: float, store: str
             item.node, item.key, item.artifact = record.node, record.key, artifact
             item.used = max(item.used, record.created) if item.records else record.created
             item.records.append(record.id)
-    recent = max(surveyed - _AWAITING_RECORD, _created(ledger))
+    recent = max(scanned_at - _AWAITING_RECORD, _created(ledger))
     for item in files.values():
         if not item.artifact:
             item.kept = item.used >= recent
@@ -55,7 +59,7 @@ def is_current(ledger: Ledger, item: Item) -> bool:
 
 
 def _created(ledger: Ledger) -> float:
-    """No file older than the ledger can be waiting for a record in it. `claims` is never written to."""
+    """Return when a ledger was created, by its lock file. No older file can be waiting for its record."""
     try:
         return os.path.getmtime(f"{ledger.folder}/claims")
     except OSError:

@@ -1,8 +1,8 @@
-"""The size of `.barca/` without walking it: the last measurement, plus what has been added since.
+"""An estimate of the size of `.barca/` that needs no walk: the last measurement, plus growth since.
 
-`.barca/gc-state.json` holds the sum. Each environment has a gauge that is cheap to read and rises
-with what it stores, and a command adds however far its own gauge has moved, so the results of a
-killed run are counted by the next. The sum errs upwards, which at worst brings a measurement on early.
+`.barca/gc-state.json` holds the sum. Each environment has a gauge that is cheap to read and rises with what
+it stores. A command adds the rise of its own gauge, so the results of a killed run are counted by the next.
+The sum errs upwards, which at worst causes an early measurement.
 """
 
 import os
@@ -22,7 +22,7 @@ _RETRY_AFTER = 600
 
 
 class Stuck(Struct):
-    """An eviction that ended over the limit."""
+    """An eviction that could not get under the limit. `by_a_run` says that another command held it back."""
 
     limit: str
     size: int
@@ -30,6 +30,8 @@ class Stuck(Struct):
 
 
 class Reading(Struct):
+    """The content of `gc-state.json`, which is stored by field name."""
+
     size: int = 0
     measured_at: float = 0
     gauges: dict[str, int] = {}  # by state folder
@@ -39,14 +41,14 @@ class Reading(Struct):
         return abs(time.time() - self.measured_at) > seconds
 
     def is_stuck(self, limit: int, limit_text: str) -> bool:
-        """Whether evicting has just failed to reach this limit, and little has been added since."""
+        """Return whether eviction has just failed to reach this limit, and little was added since."""
         if not self.stuck or self.stuck.limit != limit_text or self.is_old(_RETRY_AFTER):
             return False
         return self.size - self.stuck.size <= max(limit // 5, self.stuck.size // 10)
 
 
 def start(root: str, state_folder: str) -> None:
-    """A new `.barca/` is known to be empty, which saves its first run a walk of all that it wrote."""
+    """Note that a new `.barca/` is empty, which saves its first run a walk of all that it wrote."""
     try:
         os.mkdir(f"{root}/.barca")
         with updating(root) as reading:
@@ -56,13 +58,14 @@ def start(root: str, state_folder: str) -> None:
 
 
 def forget(root: str, state_folder: str) -> None:
-    """The environment has another ledger, whose gauge starts lower and would hide what it adds."""
+    """Reset the gauge of an environment with a new ledger, which starts lower and would hide its growth."""
     with suppress(OSError), updating(root) as reading:
         reading.gauges.pop(state_folder, None)
         reading.stuck = None
 
 
 def read(root: str, state_folder: str, ledger: Ledger) -> Reading:
+    """Add this environment's growth to the estimate, and return it."""
     with updating(root) as reading:
         now = gauge(ledger)
         reading.size += max(0, now - reading.gauges.get(state_folder, 0))
@@ -78,6 +81,7 @@ def note_files(root: str, sizes: list[int]) -> None:
 
 
 def gauge(ledger: Ledger) -> int:
+    """Return a number that rises by at least the disk space that an environment adds."""
     folder = os.path.dirname(ledger.folder)
     paths = [f"{ledger.folder}/data.mdb", f"{ledger.folder}/lock.mdb", f"{folder}/metadata.db"]
     with suppress(OSError):
@@ -91,7 +95,10 @@ def gauge(ledger: Ledger) -> int:
 
 @contextmanager
 def updating(root: str) -> Iterator[Reading]:
-    """A file that is missing or torn reads as never measured."""
+    """Yield the estimate under a lock, and save any change.
+
+    A missing or torn file reads as never measured.
+    """
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     with locked_file(f"{root}/.barca/gc-state.json", flags=flags) as descriptor:
         before = os.read(descriptor, os.fstat(descriptor).st_size)

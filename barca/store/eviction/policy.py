@@ -1,14 +1,14 @@
 """What to delete when `.barca/` is over its limit. No I/O.
 
-Files go in the order of what it costs to need them again, until 80% of the limit is reached:
+Files are evicted in the order of what it costs to need them again, until 80% of the limit is reached:
 
 1. leftovers, which nothing names: free;
 2. superseded results, oldest first: a recompute, if code and inputs ever return to that state;
 3. local copies of what the remote store holds, least recently read first: a download;
 4. current results, least recently read first: a recompute.
 
-Never deleted: a file that is `kept`, a pin that the store does not hold, and while another command
-is using `.barca/` anything but superseded results and the leftovers that no run could be writing.
+Never deleted: a file that is `kept`, or a Manual result that the store does not hold. While another
+command is using `.barca/`, only superseded results go, and leftovers that no run could be writing.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ TIERS = ("leftovers", "superseded", "store_held", "current")
 
 
 class Kind(IntEnum):
-    """In the order of eviction."""
+    """What a file is, in the order of eviction."""
 
     STAGING = 0
     MOVED_ASIDE = 1
@@ -39,13 +39,13 @@ class Kind(IntEnum):
         return TIERS[max(0, self - Kind.RANGES)]
 
     @property
-    def needs_solitude(self) -> bool:
-        """Whether another command could be reading it, or writing it before its record."""
+    def needs_exclusive_lock(self) -> bool:
+        """Whether another command could be reading such a file, or be about to record it."""
         return self in (Kind.STAGING, Kind.UNRECORDED, Kind.STORE_HELD, Kind.CURRENT)
 
 
 class Folder(Struct, gc=False):
-    """A node's or a key's folder, which goes with its last file."""
+    """A node's or a key's folder, which is deleted with its last file."""
 
     path: str
     size: int
@@ -53,7 +53,7 @@ class Folder(Struct, gc=False):
 
 
 class Item(Struct, gc=False):
-    """A file, or a folder that goes as a whole."""
+    """A file, or a folder that is deleted as a whole."""
 
     path: str  # relative to the project root
     kind: Kind
@@ -70,18 +70,22 @@ class Item(Struct, gc=False):
 
 
 def target_of(limit: int | None) -> int | None:
+    """Return the size down to which files are evicted."""
     return None if limit is None else limit * 4 // 5
 
 
 def choose(
     items: Iterable[Item], size: int, limit: int | None, alone: bool, is_pin: Callable[[Item], bool]
 ) -> list[tuple[Item, int]]:
-    """Each with the bytes that it frees. With no limit: all that costs no current result."""
+    """Return the items to evict, each with the bytes that it frees.
+
+    With no limit, all but current results.
+    """
     target, chosen, taken = target_of(limit), [], Counter[str]()
     for item in sorted(items, key=lambda item: (item.kind, item.used, item.records, item.path)):
         if item.kind > Kind.SUPERSEDED if target is None else size <= target:
             break
-        if item.kept or (item.kind.needs_solitude and not alone):
+        if item.kept or (item.kind.needs_exclusive_lock and not alone):
             continue
         if item.kind >= Kind.STORE_HELD and is_pin(item):
             continue

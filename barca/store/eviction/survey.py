@@ -1,7 +1,7 @@
-"""Walking `.barca/`: its size, and every item that could be deleted.
+"""Walking `.barca/` to find its size and every item that could be deleted, and classifying the artifacts.
 
-Sizes are those on disk, since a 20-byte result in a folder of its own takes two blocks. A symbolic
-link below `.barca/` is neither followed nor offered for deletion.
+Sizes are those on disk, since a 20-byte result in a folder of its own takes two blocks. A symbolic link
+below `.barca/` is neither followed nor offered for deletion.
 """
 
 import os
@@ -21,64 +21,66 @@ Entry = tuple[str, os.stat_result]
 
 
 class DiskScan:
-    """Every artifact is `UNRECORDED` until `identify` says otherwise."""
+    """One walk of `.barca/`. Every artifact is `UNRECORDED` until `identify` classifies it."""
 
     def __init__(self, root: str) -> None:
         self._root, self._now = root, time.time()
         self.items: list[Item] = []
         self.artifacts: dict[str, dict[str, Item]] = {}  # by state folder, then by path
-        self.fixed = Counter[str]()  # the bytes of no item: "metadata", "db_copies", "backups" or "other"
+        self.fixed = Counter[
+            str
+        ]()  # bytes that are never evicted: "metadata", "db_copies", "backups" or "other"
         self.size = 0
         if os.path.isdir(f"{root}/{_TOP}"):
             self._state_folder(_TOP)
 
-    def _state_folder(self, home: str) -> None:
-        self.artifacts[home] = {}
-        for path, status in self._entries(home):
+    def _state_folder(self, state_folder: str) -> None:
+        self.artifacts[state_folder] = {}
+        for path, status in self._entries(state_folder):
             name, is_folder = os.path.basename(path), S_ISDIR(status.st_mode)
             if is_folder and (
                 name in ("artifacts", "staging", "sql-cache", "range-cache") or path == ".barca/envs"
             ):
                 self.fixed["other"] += disk_size(status)
                 for entry in self._entries(path):
-                    self._content(home, name, *entry)
+                    self._content(state_folder, name, *entry)
             else:
-                self.fixed[_holder(name)] += self._tree(path, status)[0]
+                self.fixed[_category(name)] += self._tree(path, status)[0]
 
-    def _content(self, home: str, parent: str, path: str, status: os.stat_result) -> None:
+    def _content(self, state_folder: str, parent: str, path: str, status: os.stat_result) -> None:
         is_folder = S_ISDIR(status.st_mode)
         if parent == "sql-cache":
             self._sql_copies(path, status)
         elif parent == "artifacts" and is_folder:
-            self._artifact_folder(home, path, status)
+            self._artifact_folder(state_folder, path, status)
         elif parent == "artifacts":
-            self._artifact(home, path, status, None)
+            self._artifact(state_folder, path, status, None)
         elif not is_folder:
             self.fixed["other"] += disk_size(status)
         elif parent == "envs":
             self.fixed["other"] += disk_size(status)
             self._state_folder(path)
         elif parent == "staging":
-            self._whole(path, status, Kind.STAGING).kept = is_running(os.path.basename(path))
+            self._add_folder(path, status, Kind.STAGING).kept = is_running(os.path.basename(path))
         else:
-            item = self._whole(path, status, Kind.RANGES)
+            item = self._add_folder(path, status, Kind.RANGES)
             item.kept = self._now - item.used < _RECENTLY_USED
 
-    def _artifact_folder(self, home: str, path: str, status: os.stat_result) -> None:
+    def _artifact_folder(self, state_folder: str, path: str, status: os.stat_result) -> None:
         entries = self._entries(path)
         if entries:
             folder = Folder(path, disk_size(status), len(entries))
             for entry in entries:
-                self._artifact(home, *entry, folder)
+                self._artifact(state_folder, *entry, folder)
         else:
             self._add(path, status, Kind.UNRECORDED).folder = Folder(path, 0, 1)
 
-    def _artifact(self, home: str, path: str, status: os.stat_result, folder: Folder | None) -> None:
+    def _artifact(self, state_folder: str, path: str, status: os.stat_result, folder: Folder | None) -> None:
         if S_ISREG(status.st_mode):
-            item = self.artifacts[home][path] = self._add(path, status, Kind.UNRECORDED)
-            item.folder, item.home = folder, home
+            item = self.artifacts[state_folder][path] = self._add(path, status, Kind.UNRECORDED)
+            item.folder, item.home = folder, state_folder
         elif S_ISDIR(status.st_mode) and ".moved-aside" in os.path.basename(path):
-            self._whole(path, status, Kind.MOVED_ASIDE).folder = folder
+            self._add_folder(path, status, Kind.MOVED_ASIDE).folder = folder
         else:
             self.fixed["other"] += self._tree(path, status)[0]
 
@@ -95,13 +97,13 @@ class DiskScan:
         self.items.append(item := Item(path, kind, disk_size(status), status.st_mtime, status.st_ctime_ns))
         return item
 
-    def _whole(self, path: str, status: os.stat_result, kind: Kind) -> Item:
+    def _add_folder(self, path: str, status: os.stat_result, kind: Kind) -> Item:
         item = self._add(path, status, kind)
         item.size, item.used = self._tree(path, status)
         return item
 
     def _tree(self, path: str, status: os.stat_result) -> tuple[int, float]:
-        """Its size, and when anything in it was last modified."""
+        """Return the size of a file or folder, and when anything in it was last modified."""
         size, used = disk_size(status), status.st_mtime
         for entry in self._entries(path) if S_ISDIR(status.st_mode) else ():
             below = self._tree(*entry)
@@ -109,7 +111,7 @@ class DiskScan:
         return size, used
 
     def _entries(self, folder: str) -> list[Entry]:
-        """Counts them too. Other commands may be adding and removing files meanwhile."""
+        """List a folder and add its entries to the size. Other commands may be adding and removing files."""
         found = []
         with suppress(OSError), os.scandir(f"{self._root}/{folder}") as entries:
             for entry in entries:
@@ -123,11 +125,12 @@ class DiskScan:
 
 
 def disk_size(status: os.stat_result) -> int:
-    """Some filesystems report a new file's blocks only once it is flushed."""
+    """Return the space that a file takes. Some filesystems report its blocks only once it is flushed."""
     return max(status.st_blocks * 512, status.st_size)
 
 
 def is_running(pid: str) -> bool:
+    """Return whether this text is the id of a running process."""
     if not re.fullmatch(r"[1-9][0-9]{0,8}", pid):
         return False
     try:
@@ -137,7 +140,7 @@ def is_running(pid: str) -> bool:
     return True
 
 
-def _holder(name: str) -> str:
+def _category(name: str) -> str:
     if _COPY.fullmatch(name):
         return "db_copies"
     if name == "ledger" or name.startswith("metadata.db"):

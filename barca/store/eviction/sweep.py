@@ -1,8 +1,8 @@
-"""One eviction over every environment: measure, choose, delete.
+"""One eviction across all environments: scan, choose, delete.
 
-Other commands go on meanwhile. Each announces itself with a shared lock (`Locks.enter`), and what
-one of them might need is deleted only in short turns under the exclusive lock. A file that has
-been written again, or has become current again, since it was measured is passed over.
+Other commands keep running meanwhile. Each holds a shared lock (`Locks.enter`), and files that one of them
+might need are deleted only in short turns under the exclusive lock. A file that has been written again, or
+has become current again, since the scan is skipped.
 """
 
 import os
@@ -22,7 +22,7 @@ from barca.store.eviction.survey import DiskScan
 from barca.store.eviction.usage import Usage
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import Ledger
-from barca.store.remote.catalog import account_of
+from barca.store.remote.catalog import upload_state
 from barca.store.remote.downloads import Downloads
 from barca.system.file_locks import locked_folder
 
@@ -37,9 +37,9 @@ class Sweep:
         self._gauges = {home: meter.gauge(ledger) for home, ledger in ledgers.items()}
         with is_alone(ledgers) as alone:
             self.alone = alone
-        self._surveyed = time.time()
-        self.survey = DiskScan(self._root)
-        self.size = self.survey.size
+        self._scanned_at = time.time()
+        self._scan = DiskScan(self._root)
+        self.size = self._scan.size
         self.evicted: list[tuple[Item, int]] = []  # each with the bytes that it freed
         self.failed: list[tuple[Item, str]] = []
         self.out_of_time = False
@@ -48,18 +48,22 @@ class Sweep:
     def choose(
         self, limit: int | None, spare: Callable[[Item], bool], is_pin: Callable[[Item], bool]
     ) -> list[tuple[Item, int]]:
-        """`spare` is asked about every recorded file, and `is_pin` only about those next in line."""
-        for home, files in self.survey.artifacts.items():
+        """Choose what to evict.
+
+        `spare` is asked about every recorded file, `is_pin` only about those next in line.
+        """
+        for home, files in self._scan.artifacts.items():
             if ledger := self.ledgers.get(home):
                 with translate_errors(ledger.folder):
                     using = self._with_store(home)
                     store = using.remote.artifacts if using and using.remote else None
-                    identify(ledger, files, self._surveyed, store)
+                    identify(ledger, files, self._scanned_at, store)
             for item in files.values():
                 item.kept = item.kept or not ledger or bool(item.records and spare(item))
-        return choose(self.survey.items, self.size, limit, self.alone, is_pin)
+        return choose(self._scan.items, self.size, limit, self.alone, is_pin)
 
     def pretend(self, chosen: list[tuple[Item, int]]) -> None:
+        """Count these items as evicted without deleting them, for a dry run."""
         self.evicted = chosen
         self.size -= sum(freed for _, freed in chosen)
 
@@ -71,37 +75,37 @@ class Sweep:
                     end = time.monotonic() + _TURN_SECONDS
                     while waiting and time.monotonic() < end:
                         item = waiting.popleft()
-                        if alone or not item.kind.needs_solitude:
+                        if alone or not item.kind.needs_exclusive_lock:
                             self._delete(item, alone)
                         else:
                             self.alone = False
             self.out_of_time = bool(waiting)
         finally:
             with suppress(InfraError):  # on a disk that is still full, deleting was what mattered
-                self._remember()
+                self._record_evictions()
 
     def record_size(self, stuck: meter.Stuck | None) -> None:
         with suppress(OSError), meter.updating(self._root) as reading:
-            reading.size, reading.measured_at = self.size, self._surveyed
+            reading.size, reading.measured_at = self.size, self._scanned_at
             reading.gauges, reading.stuck = self._gauges, stuck
 
     def held(self) -> Counter[str]:
-        """What makes up the size that is left."""
+        """Return the size that remains, by category."""
         held, gone = Counter[str](), {item.path for item, _ in self.evicted}
         folders = set()
-        for item in self.survey.items:
+        for item in self._scan.items:
             if item.path not in gone:
                 what = "results" if item.records else "unreferenced" if item.home else "other"
                 held[what] += item.size
                 if item.folder and item.folder.path not in folders:
                     folders.add(item.folder.path)
                     held[what] += item.folder.size
-        held += self.survey.fixed
+        held += self._scan.fixed
         held["other"] += self.size - held.total()
         return +held
 
     def is_in_store(self, item: Item) -> bool:
-        """Asks the store, since a lifecycle rule may have deleted what it once confirmed."""
+        """Ask the store whether it can return an item. A lifecycle rule may have deleted or archived it."""
         if item.home not in self._downloads:
             settings = self._with_store(item.home)
             assert settings
@@ -110,11 +114,11 @@ class Sweep:
         return self._downloads[item.home].is_there(item.artifact)
 
     def _with_store(self, home: str) -> Settings | None:
-        """Another environment has the configured store only if it has been using it."""
+        """Return an environment's settings, if it uploads to the store that is configured now."""
         settings = self._settings
         if not settings.remote or home == settings.state_folder:
             return settings if settings.remote else None
-        if used := account_of(self.ledgers[home]).store:
+        if used := upload_state(self.ledgers[home]).store:
             with suppress(UsageError):  # the folder was renamed by hand
                 theirs = load_settings(settings.cwd, settings.environ, env_of(home))
                 return theirs if theirs.remote and theirs.remote.artifacts == used else None
@@ -145,7 +149,7 @@ class Sweep:
         self.evicted.append((item, freed))
         self.size -= freed
 
-    def _remember(self) -> None:
+    def _record_evictions(self) -> None:
         for home, ledger in self.ledgers.items():
             if mine := [item for item, _ in self.evicted if item.home == home and item.records]:
                 with translate_errors(ledger.folder):
@@ -160,14 +164,19 @@ class Sweep:
 
 @contextmanager
 def is_alone(ledgers: dict[str, Ledger]) -> Iterator[bool]:
-    """Whether no other command is using any of them. If so, none starts until the block ends."""
+    """Yield whether no other command uses any of these ledgers.
+
+    If none does, none starts until the block ends.
+    """
     with ExitStack() as stack:
-        yield all(stack.enter_context(each.locks.solitude()) for each in ledgers.values() if each.exists)
+        yield all(
+            stack.enter_context(each.locks.exclusive_lock()) for each in ledgers.values() if each.exists
+        )
 
 
 @contextmanager
 def sweeping(settings: Settings, own: Ledger, wait: bool) -> Iterator[Sweep | None]:
-    """One at a time. None if another is under way and `wait` is false."""
+    """Yield a sweep, of which only one runs at a time. Without `wait`, yield None if another is running."""
     with ExitStack() as stack:
         try:
             with suppress(FileNotFoundError):
@@ -180,7 +189,7 @@ def sweeping(settings: Settings, own: Ledger, wait: bool) -> Iterator[Sweep | No
 
 @contextmanager
 def every_ledger(settings: Settings, own: Ledger) -> Iterator[tuple[dict[str, Ledger], list[InfraError]]]:
-    """By state folder, and the errors of those that cannot be opened."""
+    """Yield every environment's ledger by its state folder, and the errors of those that cannot be opened."""
     ledgers, errors = {settings.state_folder: own}, []
     named = f"{settings.root}/.barca/envs"
     homes = [f".barca/envs/{name}" for name in (os.listdir(named) if os.path.isdir(named) else ())]

@@ -1,11 +1,11 @@
-"""The ledger's `usage` database: what the size limit needs to remember. Losing it loses no result.
+"""The ledger's `usage` database: what eviction needs to remember. Losing it loses no result.
 
-    w                  -> the disk that all results ever recorded took
+    w                  -> the disk space of all results ever recorded
     r, node (and key)  -> when it was last read
     m, node            -> it was Manual when it last took part in a run
     l, run number      -> the nodes of a run that has not ended
     e, record id       -> its file was evicted
-    t, node            -> a current result was evicted, and not every key has been checked since
+    t, node            -> some keys were evicted, and not every key has been checked since
 
 Everything is written in transactions that a run commits anyway.
 """
@@ -20,7 +20,7 @@ from barca.planner.records import Record
 from barca.store.ledger.ledger import Ledger, name_key
 from barca.store.ledger.runs import Run
 
-_WRITTEN, _READ, _MANUAL, _LIVE, _EVICTED, _THINNED = b"w", b"r", b"m", b"l", b"e", b"t"
+_WRITTEN, _READ, _MANUAL, _LIVE, _EVICTED, _PARTLY_EVICTED = b"w", b"r", b"m", b"l", b"e", b"t"
 OVERHEAD = 8192
 """What a file may take beyond its length: the rest of its last block, and a folder of its own."""
 
@@ -29,7 +29,7 @@ class Usage:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._growth = 0
-        self._held: dict[bytes, bytes | None] = {}  # None deletes
+        self._buffered: dict[bytes, bytes | None] = {}  # None deletes
         self._run: Run | None = None
         self._nodes: list[str] = []
 
@@ -38,58 +38,58 @@ class Usage:
             self._growth += artifact.size + OVERHEAD
 
     def note_read(self, names: Iterable[tuple[str, str]]) -> None:
-        """Each is a node and a key. The key "" stands for all of the node's keys."""
+        """Note that these (node, key) pairs were read now. The key "" stands for all of a node's keys."""
         now = msgpack.encode(time.time())
-        self._held.update({_READ + name_key(f"{node}\0{key}"): now for node, key in names})
+        self._buffered.update({_READ + name_key(f"{node}\0{key}"): now for node, key in names})
 
     def note_begun(self, run: Run, nodes: list[str], manual: Iterable[str]) -> None:
         self._run, self._nodes = run, nodes
-        self._held.update({_MANUAL + name_key(node): b"1" for node in manual})
+        self._buffered.update({_MANUAL + name_key(node): b"1" for node in manual})
 
     def note_whole(self, checked: Iterable[str]) -> None:
-        """Every key of these nodes is known to have its file."""
-        self._held.update({_THINNED + name_key(node): None for node in checked})
+        """Note that every key of these nodes has its file."""
+        self._buffered.update({_PARTLY_EVICTED + name_key(node): None for node in checked})
 
-    def note_evicted(self, records: Iterable[int], thinned: Iterable[str]) -> None:
-        self._held.update({_EVICTED + record.to_bytes(8): b"1" for record in records})
-        self._held.update({_THINNED + name_key(node): b"1" for node in thinned})
+    def note_evicted(self, records: Iterable[int], partly_evicted: Iterable[str]) -> None:
+        self._buffered.update({_EVICTED + record.to_bytes(8): b"1" for record in records})
+        self._buffered.update({_PARTLY_EVICTED + name_key(node): b"1" for node in partly_evicted})
 
     def note_renamed(self, old: str, new: str, keys: Iterable[str]) -> None:
-        endings = [(_MANUAL, ""), (_THINNED, ""), *((_READ, f"\0{key}") for key in {"", *keys})]
+        endings = [(_MANUAL, ""), (_PARTLY_EVICTED, ""), *((_READ, f"\0{key}") for key in {"", *keys})]
         for kind, ending in endings:
             if value := self._ledger.get("usage", name := kind + name_key(old + ending)):
-                self._held |= {name: None, kind + name_key(new + ending): value}
+                self._buffered |= {name: None, kind + name_key(new + ending): value}
 
     def prune(self) -> None:
         """Forget the runs that were killed, and the records that the ledger has dropped."""
         for key, _ in self._entries(_EVICTED):
             if self._ledger.get("records", key) is None:
-                self._held[_EVICTED + key] = None
+                self._buffered[_EVICTED + key] = None
         for key, _ in self._entries(_LIVE):
             if not self._ledger.locks.is_held(int.from_bytes(key)):
-                self._held[_LIVE + key] = None
+                self._buffered[_LIVE + key] = None
 
     def commit(self, transaction: lmdb.Transaction) -> None:
         database = self._ledger.database("usage")
         if self._growth:
             before = int(transaction.get(_WRITTEN, b"0", db=database))
-            self._held[_WRITTEN] = b"%d" % (before + self._growth)
+            self._buffered[_WRITTEN] = b"%d" % (before + self._growth)
         if self._run and self._run.status != "running":
-            self._held[_LIVE + self._run.number.to_bytes(8)] = None
+            self._buffered[_LIVE + self._run.number.to_bytes(8)] = None
         elif self._run and self._nodes:
-            self._held[_LIVE + self._run.number.to_bytes(8)] = msgpack.encode(self._nodes)
+            self._buffered[_LIVE + self._run.number.to_bytes(8)] = msgpack.encode(self._nodes)
             self._nodes = []
-        for key, value in self._held.items():
+        for key, value in self._buffered.items():
             if value is None:
                 transaction.delete(key, db=database)
             else:
                 transaction.put(key, value, db=database)
         self._growth = 0
-        self._held.clear()
+        self._buffered.clear()
 
     def save(self) -> None:
-        """Commit, outside a run."""
-        if self._held:
+        """Commit the buffered changes in a transaction of their own, outside a run."""
+        if self._buffered:
             with self._ledger.writing() as transaction:
                 self.commit(transaction)
 
@@ -107,10 +107,10 @@ class Usage:
         return self._ledger.get("usage", _EVICTED + record.to_bytes(8)) is not None
 
     def partly_evicted(self, node: str) -> bool:
-        return self._ledger.get("usage", _THINNED + name_key(node)) is not None
+        return self._ledger.get("usage", _PARTLY_EVICTED + name_key(node)) is not None
 
     def nodes_in_use(self) -> set[str]:
-        """Those of the runs in progress in other processes."""
+        """Return the nodes of the runs that other processes are executing."""
         return {
             node
             for key, data in self._entries(_LIVE)

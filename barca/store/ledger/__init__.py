@@ -1,1 +1,1 @@
-"""The ledger: every run and result in LMDB, and its export to SQLite."""
+"""The ledger, which records every run and result, with its locks, retention and export to SQLite."""

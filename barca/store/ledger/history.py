@@ -1,4 +1,4 @@
-"""Reading the past from the ledger: one run, its records and its lines, and a node's executions."""
+"""Queries of the ledger's history: a run, its records and its log, and the executions of a node."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from barca.store.ledger.runs import Run
 
 
 def find_run(ledger: Ledger, run_id: str) -> Run:
-    """By its id, or by a start of it that no other run shares."""
+    """Find a run by its id, or by a prefix that no other run shares."""
     wanted, found = run_id.encode(errors="replace"), []
     for _, data in ledger.scan("runs", backwards=True) if run_id else ():
         if wanted in data and (run := decode_run(data)).run_id.startswith(run_id):
@@ -30,13 +30,13 @@ def find_run(ledger: Ledger, run_id: str) -> Run:
 
 
 def records_of_run(ledger: Ledger, number: int) -> Iterator[Record]:
-    """In the order of their recording."""
+    """Iterate over a run's records in the order in which they were made."""
     first, end = ((each << RUN_SHIFT).to_bytes(8) for each in (number, number + 1))
     return (decode_record(data) for _, data in ledger.between("records", first, end))
 
 
 def records_of_node(ledger: Ledger, node: str) -> list[Record]:
-    """Oldest first. Only the records whose bytes mention the node are decoded."""
+    """Return a node's records, oldest first. Only those whose bytes mention the node are decoded."""
     mention = msgpack.encode(node)
     records = (decode_record(data) for _, data in ledger.scan("records") if mention in data)
     return [record for record in records if record.node == node]

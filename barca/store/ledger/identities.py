@@ -1,4 +1,4 @@
-"""The ledger's `identities`: each node as it was when a run last saw it, to recognise it after a rename."""
+"""The ledger's `identities` database: each node as a run last saw it, to recognise it after a rename."""
 
 from collections.abc import Container, Iterable, Mapping
 
@@ -16,7 +16,7 @@ class Identities:
         self.stored = {key.decode(errors="replace"): data for key, data in ledger.scan("identities")}
 
     def keep(self, node: str, packed: bytes) -> None:
-        """The next commit stores it. A node whose id is too long for a key is never recognised."""
+        """Store an identity with the next commit. A node whose id is too long for a key is left out."""
         if self.stored.get(node) != packed and (key := name_key(node)).decode(errors="replace") == node:
             self._ledger.new_identities[key] = packed
 
@@ -28,7 +28,7 @@ class Identities:
         return [node for node in nodes if name_key(node) not in recorded]
 
     def renames(self, live: Mapping[str, Identity], unreadable: Container[str] = ()) -> dict[str, str]:
-        """The old id by the new. A node of an `unreadable` file may still be there."""
+        """Map each renamed node's new id to its old one. Nodes of `unreadable` files do not count as gone."""
         gone = {node: _decode(self.stored[node]) for node in self.stored.keys() - live.keys()}
         gone = {node: identity for node, identity in gone.items() if identity.file not in unreadable}
         return find_renames(gone, {node: live[node] for node in self._without_history(live)}) if gone else {}

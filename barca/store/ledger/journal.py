@@ -22,7 +22,7 @@ Changes = dict[str, list[bytes]]
 
 
 class Journalled:
-    """Stands in for a write transaction, and notes each key that it puts or deletes."""
+    """A write transaction that records in the journal each key that it puts or deletes."""
 
     def __init__(
         self, transaction: lmdb.Transaction, databases: dict[str, Any], committed: Callable[[], None]
@@ -89,13 +89,13 @@ class _Cursor:
 
 
 def position(transaction: lmdb.Transaction, journal: Any) -> bytes:
-    """The number and token of the latest entry."""
+    """Return the number and token of the journal's latest entry."""
     cursor = transaction.cursor(journal)
     return bytes(cursor.key()) + cursor.value()[:_TOKEN] if cursor.last() else b""
 
 
 def changes_since(transaction: lmdb.Transaction, journal: Any, since: bytes) -> Changes | None:
-    """None when the journal has no such position."""
+    """Return the keys touched since a position, by database, or None if the journal lacks that position."""
     cursor = transaction.cursor(journal)
     if not (since and cursor.set_key(since[:-_TOKEN]) and cursor.value()[:_TOKEN] == since[-_TOKEN:]):
         return None

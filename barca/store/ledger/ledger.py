@@ -1,21 +1,24 @@
-"""The ledger: every run and every result, in LMDB.
+"""The ledger: every run and every result, in these LMDB databases.
 
     runs         run number            -> Run
     records      record id             -> Record
     index        node and key          -> its recent successes: run hash and record id, newest first
                  (and under another name, a check's recent failures)
     nodes        node                  -> NodeHistory
-    identities   node                  -> what tells it again under another name (see renaming.py)
+    identities   node                  -> what identifies it after a rename (see identities.py)
     definitions  definition hash       -> the digests of its parts, to say what changed
     reads        reads id              -> Reads
     digests      file name             -> its signature and digest
-    sheets       node, then a page     -> a partitioned node's columns (derived; see planner/sheet.py)
+    sheets       node, then a page     -> its partition index (see partition_indexes.py)
     logs         run number and chunk  -> what its steps printed (see logs.py)
-    team         on a client, what it has from the server and owes it (see team/replica.py)
+    uploads      artifact path         -> where the remote store has it (see remote/catalog.py)
+    sinks        sink, then a key      -> the files written for it (see sinks/manifest.py)
+    usage        see usage.py          -> what eviction needs to know
+    team         see team/replica.py   -> what a client has received from its server, and has yet to post
     journal      transaction number    -> the keys that it touched (see journal.py)
-    meta         the format, the ledger's identity, the runs that have not ended, and retention's place
+    meta         the format, the ledger's identity, the unfinished runs and the progress of retention
 
-Records are held in memory and committed in batches. Reads see held records as if committed.
+Records are buffered in memory and committed in batches. Reads see buffered records as if committed.
 A ledger that does not exist yet reads as empty, and is created by the first write.
 """
 
@@ -51,6 +54,8 @@ ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
 _FAILED = "\0"
+UPLOAD_STATE_KEY = b"\0"
+"""The one entry of `uploads` that is not about an artifact."""
 _encode = msgpack.Encoder().encode
 decode_record = msgpack.Decoder(Record).decode
 decode_history = msgpack.Decoder(NodeHistory).decode
@@ -58,8 +63,9 @@ decode_run = msgpack.Decoder(Run).decode
 
 
 class Ledger:
+    """One environment's ledger. With no `state_folder` it is empty, and must not be written."""
+
     def __init__(self, root: str, state_folder: str | None) -> None:
-        """With no `state_folder`, an empty ledger."""
         self.root = root
         self.folder = os.path.join(root, state_folder, "ledger") if state_folder else ""
         self.new_reads: dict[str, Reads] = {}
@@ -102,20 +108,23 @@ class Ledger:
 
     @property
     def has_uncommitted(self) -> bool:
-        return bool(self._records or self.log.held)
+        return bool(self._records or self.log.buffered)
 
     def history(self, node: str) -> NodeHistory:
+        """Return a node's count of results and its latest records."""
         data = self.get("nodes", name_key(node))
         history = decode_history(data) if data else NodeHistory()
         history.results += self._results.get(node, 0)
         return history
 
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
+        """Return the run hash and record id of each recent success of a key, newest first."""
         name = name_key(f"{node}\0{key}")
         entries = self._entries.get(name, b"") + (self.get("index", name) or b"")
         return [(run_hash.decode(), record_id) for run_hash, record_id in ENTRY.iter_unpack(entries)]
 
     def failures(self, node: str, key: str) -> list[tuple[str, int]]:
+        """Return the run hash and record id of each recent failure of a check, newest first."""
         return self.candidates(_FAILED + node, key)
 
     def record(self, record_id: int) -> Record:
@@ -127,8 +136,8 @@ class Ledger:
         )
 
     def definition(self, definition_hash: str) -> dict[str, str]:
-        held = self._definitions.get(definition_hash)
-        return held or msgpack.decode(
+        buffered = self._definitions.get(definition_hash)
+        return buffered or msgpack.decode(
             self._require("definitions", definition_hash.encode()), type=dict[str, str]
         )
 
@@ -137,14 +146,14 @@ class Ledger:
         return {name: (signature, digest) for name, signature, digest in rows}
 
     def runs(self) -> Iterator[Run]:
-        """Newest first."""
+        """Yield all runs, newest first."""
         for _, data in self.scan("runs", backwards=True):
             run = decode_run(data)
             yield (self.run(run.number) or run) if run.status == "running" else run
 
     def run(self, number: int) -> Run | None:
-        """A run that says it is running but holds no lock was killed."""
-        alive = self._is_alive(number)  # first, since a run records its end before it lets go
+        """Return a run by its number. One that is recorded as running but holds no lock is `interrupted`."""
+        alive = self._is_alive(number)  # first, since a run records its end before it releases its lock
         data = self.get("runs", number.to_bytes(8))
         run = decode_run(data) if data else None
         if run and run.status == "running" and not alive:
@@ -152,16 +161,16 @@ class Ledger:
         return run
 
     def run_id_of(self, record_id: int) -> str | None:
-        """None once retention has dropped the run."""
+        """Return the id of the run that made a record, or None if retention has dropped that run."""
         data = self.get("runs", (record_id >> RUN_SHIFT).to_bytes(8))
         return decode_run(data).run_id if data else None
 
     def running(self) -> set[int]:
-        """The numbers of the runs that have not recorded an end."""
+        """Return the numbers of the runs that have not recorded an end."""
         return _numbers(self.get("meta", b"running"))
 
     def close_killed_runs(self) -> None:
-        """Record them as interrupted. It writes only if there is one."""
+        """Record killed runs as interrupted. Nothing is written if there is none."""
         if not all(map(self._is_alive, self.running())):
             with self.writing() as transaction:
                 self._track_running(transaction)
@@ -173,6 +182,7 @@ class Ledger:
             return int(transaction.stat(self._databases[database])["entries"])
 
     def add(self, record: Record, parts: dict[str, str]) -> None:
+        """Give a record its id, and buffer it for the next commit with the `parts` of its definition."""
         self.has_news = self.has_news or not self._repeats_a_value(record)
         self._next_id += 1
         record.id = self._next_id
@@ -185,6 +195,7 @@ class Ledger:
             self._index(_FAILED + record.node, record)
 
     def promote(self, record: Record) -> None:
+        """Make a record the first candidate of its key."""
         self._index(record.node, record)
 
     def _index(self, node: str, record: Record) -> None:
@@ -192,11 +203,11 @@ class Ledger:
         self._entries[name] = ENTRY.pack(record.run_hash.encode(), record.id) + self._entries.get(name, b"")
 
     def begin(self, run: Run) -> None:
-        """The next commit gives the run its number, which its records need."""
+        """Make this the current run. The next commit gives it its number, which its records need."""
         self.current_run = run
 
     def resume(self, run: Run) -> None:
-        """Carry on a run that an earlier process began. It is marked as running by the next commit."""
+        """Continue a run that an earlier process began. The next commit marks it as running."""
         self.current_run, number = run, run.number
         self.locks.take(number)
         first, end = ((each << RUN_SHIFT).to_bytes(8) for each in (number, number + 1))
@@ -206,7 +217,7 @@ class Ledger:
         self.log.chunks = sum(1 for _ in self.between("logs", chunk_key(number, 0), chunk_key(number + 1, 0)))
 
     def commit(self, transaction: lmdb.Transaction) -> None:
-        """Write what is held, and the run as it stands now."""
+        """Write everything that is buffered, and the current run as it stands now."""
         databases = self._databases
         if self.current_run and not self.current_run.number:
             cursor = transaction.cursor(databases["runs"])
@@ -235,8 +246,8 @@ class Ledger:
                 max(before.succeeded, succeeded.get(node, 0)),
             )
             self.put(transaction, "nodes", name_key(node), history)
-        for database, held in (("definitions", self._definitions), ("reads", self.new_reads)):
-            for key, value in held.items():
+        for database, buffered in (("definitions", self._definitions), ("reads", self.new_reads)):
+            for key, value in buffered.items():
                 transaction.put(key.encode(), _encode(value), overwrite=False, db=databases[database])
         for name, identity in self.new_identities.items():
             transaction.put(name, identity, db=databases["identities"])
@@ -245,7 +256,7 @@ class Ledger:
         if self.current_run:
             self.put(transaction, "runs", self.current_run.number.to_bytes(8), self.current_run)
             self._track_running(transaction)
-            if self.log.held:
+            if self.log.buffered:
                 transaction.put(*self.log.take_chunk(self.current_run.number), db=databases["logs"])
         for each in (
             self._records,
@@ -259,7 +270,7 @@ class Ledger:
             each.clear()
 
     def writing(self) -> lmdb.Transaction:
-        """A transaction that commits when its `with` block ends."""
+        """Begin a write transaction, which commits when its `with` block ends."""
         transaction = (self._environment or self._open(create=True)).begin(write=True)
         return cast(lmdb.Transaction, Journalled(transaction, self._databases, self._note_change))
 
@@ -294,7 +305,7 @@ class Ledger:
                 yield from transaction.cursor().iterprev() if backwards else transaction.cursor()
 
     def between(self, database: str, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
-        """The entries from the key `start` up to, and without, `end`."""
+        """Yield the entries from the key `start` up to, but not including, `end`."""
         with self.reading() as transaction:
             cursor = transaction.cursor(self._databases[database])
             for key, data in cursor if cursor.set_range(start) else ():
@@ -303,7 +314,7 @@ class Ledger:
                 yield bytes(key), bytes(data)
 
     def _repeats_a_value(self, record: Record) -> bool:
-        """As a sensor does on most polls."""
+        """Return whether a record has the same value as its key's last, as most polls of a sensor do."""
         earlier = self.candidates(record.node, record.key) if record.outcome.value else []
         return (
             bool(earlier and record.outcome.artifact) and self.record(earlier[0][1]).result == record.result
@@ -316,7 +327,7 @@ class Ledger:
         return bool(self.current_run and self.current_run.number == number) or self.locks.is_held(number)
 
     def _track_running(self, transaction: lmdb.Transaction) -> None:
-        """Keep the list of runs that have not ended, and close those on it that were killed."""
+        """Update the list of unfinished runs, and record those that were killed as interrupted."""
         before = _numbers(transaction.get(b"running", db=self._databases["meta"]))
         running = set(filter(self._is_alive, before))
         for number in before - running:
@@ -374,7 +385,10 @@ def _numbers(data: bytes | memoryview | None) -> set[int]:
 def index_of(
     ledger: Ledger, transaction: lmdb.Transaction, node: str, start: bytes = b""
 ) -> Iterator[tuple[bytes, bytes]]:
-    """The index entries of a node's keys. A very long id may bring those of a node that starts alike."""
+    """Iterate over the index entries of a node's keys.
+
+    A very long id may also match a node that starts alike.
+    """
     prefix = f"{node}\0".encode("utf-8", "surrogatepass")[: _MAX_KEY - 32]
     cursor = transaction.cursor(ledger.database("index"))
     rows = cursor if cursor.set_range(max(prefix, start)) else ()
@@ -382,6 +396,9 @@ def index_of(
 
 
 def name_key(name: str) -> bytes:
-    """LMDB limits a key's length. Short names stay as they are, so a node's keys share pages."""
+    """Turn a name into a key that LMDB accepts.
+
+    Short names stay as they are, so a node's keys share pages.
+    """
     key = name.encode("utf-8", "surrogatepass")
     return key if len(key) <= _MAX_KEY else key[: _MAX_KEY - 32] + sha256(key).digest()

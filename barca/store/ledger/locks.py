@@ -1,7 +1,7 @@
-"""Locks between commands: one per live run, and one per result that a run is computing.
+"""Locks between commands: one per running run, and one per result that a run is computing.
 
-Each is a byte of one empty file, so the kernel frees them however their holder ends. A node's
-keys lie side by side, which lets the kernel merge a chunk's locks into one.
+Each is a byte of one empty file, so the kernel frees them however their holder ends. A node's keys are
+adjacent, which lets the kernel merge the locks of many keys into one.
 """
 
 import fcntl
@@ -13,7 +13,7 @@ from barca.errors import InfraError
 from barca.planner.hashing import digest
 
 SERVE_LOCK = "serve.lock"
-_PRESENCE = 0
+_ARTIFACTS = 0
 """Shared by every command that relies on artifacts staying where they are."""
 _KEY_BITS = 23
 _CLAIMS_FROM = 1 << 61
@@ -27,40 +27,41 @@ class Locks:
         self._path, self._entered = path, False
 
     def enter(self) -> None:
-        """Keep eviction off current results until this is closed. Waits for a turn of it to end."""
+        """Declare that this command uses the artifacts, which keeps eviction off current results."""
         if not self._entered:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _PRESENCE)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _ARTIFACTS)
             self._entered = True
 
     @contextmanager
-    def solitude(self) -> Iterator[bool]:
-        """Whether no other process has entered. If so, none can until the block ends."""
+    def exclusive_lock(self) -> Iterator[bool]:
+        """Yield whether no other process uses the artifacts. If none does, none can until the block ends."""
         try:
-            yield self.take(_PRESENCE)
+            yield self.take(_ARTIFACTS)
         finally:
             if self._entered:
-                self._try(fcntl.LOCK_SH, _PRESENCE)
+                self._try(fcntl.LOCK_SH, _ARTIFACTS)
             else:
-                self.release(_PRESENCE)
+                self.release(_ARTIFACTS)
 
-    def take(self, place: int) -> bool:
-        return self._try(fcntl.LOCK_EX, place)
+    def take(self, offset: int) -> bool:
+        """Try to lock the byte at this offset, and return whether that succeeded."""
+        return self._try(fcntl.LOCK_EX, offset)
 
-    def release(self, *places: int) -> None:
-        """With one call for each row of neighbours."""
-        given = set(places)
-        firsts = sorted(place for place in given if place - 1 not in given)
-        lasts = sorted(place for place in given if place + 1 not in given)
+    def release(self, *offsets: int) -> None:
+        """Unlock these bytes, with one system call for each range of adjacent ones."""
+        given = set(offsets)
+        firsts = sorted(offset for offset in given if offset - 1 not in given)
+        lasts = sorted(offset for offset in given if offset + 1 not in given)
         for first, last in zip(firsts, lasts, strict=True):
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, last - first + 1, first)
 
     def release_claims(self) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN, _LEDGER - _CLAIMS_FROM, _CLAIMS_FROM)
 
-    def is_held(self, place: int) -> bool:
-        """By another process."""
-        if free := self._try(fcntl.LOCK_SH, place):
-            self.release(place)
+    def is_held(self, offset: int) -> bool:
+        """Return whether another process has locked the byte at this offset."""
+        if free := self._try(fcntl.LOCK_SH, offset):
+            self.release(offset)
         return not free
 
     def share_ledger(self) -> None:
@@ -70,13 +71,13 @@ class Locks:
         return self.take(_LEDGER)
 
     def is_alone(self) -> bool:
-        """Whether no other process shares the ledger, which this one does."""
+        """Return whether this is the only process that has the ledger open."""
         alone = self.take_ledger()
         self.share_ledger()
         return alone
 
     def is_gone(self) -> bool:
-        """Whether the ledger's folder has been deleted or moved since this was opened."""
+        """Return whether the ledger's folder has been deleted or moved since it was opened."""
         try:
             return not os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
         except FileNotFoundError:
@@ -85,27 +86,30 @@ class Locks:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _try(self, mode: int, place: int) -> bool:
+    def _try(self, mode: int, offset: int) -> bool:
         try:
-            fcntl.lockf(self._descriptor, mode | fcntl.LOCK_NB, 1, place)
+            fcntl.lockf(self._descriptor, mode | fcntl.LOCK_NB, 1, offset)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
 
 @contextmanager
-def without_a_server(home: str) -> Iterator[None]:
-    """Holds `serve.lock` in an environment's folder: as its server, or to keep one from starting."""
-    with open(f"{home}/{SERVE_LOCK}", "a") as file:
+def without_a_server(state_path: str) -> Iterator[None]:
+    """Hold an environment's `serve.lock`, either as its server or to keep one from starting."""
+    with open(f"{state_path}/{SERVE_LOCK}", "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InfraError(
-                f"`barca serve` is running on {home}", "Stop it first, or use another --env."
+                f"`barca serve` is running on {state_path}", "Stop it first, or use another --env."
             ) from None
         yield
 
 
 def claims_place(node: str, identity: str) -> int:
-    """Where the claim on a node's first key is. Run locks lie below all claims, at their number."""
+    """Return the offset of the lock on a node's first key.
+
+    A run's lock is at its number, below all of these.
+    """
     return _CLAIMS_FROM + (int(digest(node, identity)[:9], 16) << _KEY_BITS)

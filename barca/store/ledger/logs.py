@@ -1,4 +1,4 @@
-"""What steps printed. A run's lines go into the ledger as it commits, in numbered chunks.
+"""The log of what a run's steps printed, which each commit adds to the ledger as a numbered chunk.
 
 A chunk is JSON, so that the export can show its lines as rows without storing them twice.
 """
@@ -33,7 +33,7 @@ class Log:
     """A run's lines that are not committed yet."""
 
     def __init__(self) -> None:
-        self.held: list[Burst] = []
+        self.buffered: list[Burst] = []
         self._room = MAX_RUN_BYTES
         self.chunks = 0
 
@@ -43,16 +43,16 @@ class Log:
         now, room = time.time_ns() // 1_000_000, self._room - len(step) - _BURST_OVERHEAD
         self._room = room - len("".join(lines).encode()) - _LINE_OVERHEAD * len(lines)
         if self._room >= 0:
-            self.held.append(Burst(step, stream, now, lines))
+            self.buffered.append(Burst(step, stream, now, lines))
             return
         fitting = [line for line in lines if (room := room - len(line.encode()) - _LINE_OVERHEAD) >= 0]
-        self.held += [Burst(step, stream, now, fitting), Burst(None, "stderr", now, [_CAP_NOTE])]
+        self.buffered += [Burst(step, stream, now, fitting), Burst(None, "stderr", now, [_CAP_NOTE])]
 
     def take_chunk(self, run: int) -> tuple[bytes, bytes]:
-        """The key and value that store what is held."""
-        chunk = chunk_key(run, self.chunks), json.encode(self.held)
+        """Empty the buffer, and return the key and value under which its lines are stored."""
+        chunk = chunk_key(run, self.chunks), json.encode(self.buffered)
         self.chunks += 1
-        self.held.clear()
+        self.buffered.clear()
         return chunk
 
 

@@ -1,4 +1,4 @@
-"""Sheets in the ledger: a header per node, then pages of rows and pages of keys."""
+"""Partition indexes as the ledger stores them: a header per node, then pages of rows and pages of keys."""
 
 import os
 from collections.abc import Iterator
@@ -17,40 +17,41 @@ _ROWS, _KEYS = b"r", b"k"
 
 
 class _Header(Struct, array_like=True):
-    basis: str
+    shared_hash: str
     keys: str
     pages: int
-    results: int  # the node's count of results: if it has moved on, another run knows better
+    results: int  # the node's count of results: if it differs now, another run has added some
     version: str
-    reopened: list[str] = []  # the keys that a teammate has had a result for since
+    reopened: list[str] = []  # the keys for which a teammate's result has arrived since
 
 
-def load_index(ledger: Ledger, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
+def load_index(ledger: Ledger, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
+    """Return a node's stored index in the order of `keys`, unless its hash or its results have changed."""
     prefix, database = digest(node).encode(), ledger.database("sheets")
     results = ledger.history(node).results
     with ledger.reading() as transaction:
         header = _header(transaction, database, prefix)
-        if header is None or (header.basis, header.results) != (basis, results):
+        if header is None or (header.shared_hash, header.results) != (shared_hash, results):
             return None
 
         def pages(kind: bytes, size: int = header.pages) -> Iterator[Any]:
             for number in range(size):
                 yield msgpack.decode(transaction.get(prefix + kind + number.to_bytes(4), b"", db=database))
 
-        sheet = PartitionIndex.from_pages(pages(_ROWS))
-        sheet.version = header.version
+        index = PartitionIndex.from_pages(pages(_ROWS))
+        index.version = header.version
         if header.keys != keys.digest:
-            sheet = sheet.rearranged([key for page in pages(_KEYS) for key in page], keys)
+            index = index.rearranged([key for page in pages(_KEYS) for key in page], keys)
     if reopened := set(header.reopened):
         for row in compress(count(), map(reopened.__contains__, map(keys.label, range(len(keys))))):
-            sheet.put(row, BLANK, None, 0, "")
-    return sheet
+            index.put(row, BLANK, None, 0, "")
+    return index
 
 
 def reopen_rows(
     ledger: Ledger, transaction: lmdb.Transaction, node: str, labels: list[str], before: int, after: int
 ) -> None:
-    """Keep the sheet of a node whose count of results has grown by these keys alone."""
+    """Keep the index of a node whose new results are all for these keys, and clear only their rows."""
     prefix = digest(node).encode()
     header = _header(transaction, ledger.database("sheets"), prefix)
     if header and header.results == before:
@@ -60,7 +61,7 @@ def reopen_rows(
 
 
 def drop_index(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None:
-    """Its count of results then matches none, and the next save still knows which pages there are."""
+    """Invalidate a node's index. The header stays, so that the next save knows which pages exist."""
     prefix = digest(node).encode()
     if header := _header(transaction, ledger.database("sheets"), prefix):
         header.results = -1
@@ -68,6 +69,7 @@ def drop_index(ledger: Ledger, transaction: lmdb.Transaction, node: str) -> None
 
 
 def move_index(ledger: Ledger, transaction: lmdb.Transaction, old: str, new: str) -> None:
+    """Store a node's index under its new id."""
     start, database = digest(old).encode(), ledger.database("sheets")
     for key, data in list(ledger.between("sheets", start, start + b"\xff")):
         transaction.put(digest(new).encode() + key[len(start) :], data, db=database)
@@ -78,28 +80,31 @@ def save_index(
     ledger: Ledger,
     transaction: lmdb.Transaction,
     node: str,
-    basis: str,
+    shared_hash: str,
     keys: Keys,
-    sheet: PartitionIndex,
+    index: PartitionIndex,
     results: int,
 ) -> None:
+    """Write the pages of an index that have changed since it was loaded."""
     prefix, database = digest(node).encode(), ledger.database("sheets")
     before, pages = _header(transaction, database, prefix), page_count(len(keys))
     new_keys = not before or before.keys != keys.digest
-    for number in sheet.dirty if before and before.version == sheet.version else range(pages):
+    for number in index.dirty if before and before.version == index.version else range(pages):
         if number < pages:
-            place = number.to_bytes(4)
-            ledger.put(transaction, "sheets", prefix + _ROWS + place, sheet.page(number))
+            suffix = number.to_bytes(4)
+            ledger.put(transaction, "sheets", prefix + _ROWS + suffix, index.page(number))
             if new_keys:
                 ledger.put(
-                    transaction, "sheets", prefix + _KEYS + place, identities(keys.values[rows_of(number)])
+                    transaction, "sheets", prefix + _KEYS + suffix, identities(keys.values[rows_of(number)])
                 )
     for number in range(pages, before.pages if before else 0):
         for kind in (_ROWS, _KEYS):
             transaction.delete(prefix + kind + number.to_bytes(4), db=database)
-    sheet.version = os.urandom(8).hex()
-    sheet.dirty.clear()
-    ledger.put(transaction, "sheets", prefix, _Header(basis, keys.digest, pages, results, sheet.version))
+    index.version = os.urandom(8).hex()
+    index.dirty.clear()
+    ledger.put(
+        transaction, "sheets", prefix, _Header(shared_hash, keys.digest, pages, results, index.version)
+    )
 
 
 def _header(transaction: lmdb.Transaction, database: Any, prefix: bytes) -> _Header | None:

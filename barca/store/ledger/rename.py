@@ -1,7 +1,7 @@
 """Giving nodes another id throughout the ledger, in one transaction.
 
-Records keep their own ids and their files, so pins, sinks and the remote store need no change. A run
-keeps the target and the files that it was started with.
+Records keep their own ids and their files, so pins, sinks and the remote store need no change. A run keeps
+the target and the files that it was started with.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ from barca.store.team import outbox
 
 
 def rename(ledger: Ledger, renames: Mapping[str, str]) -> None:
-    """`renames` has the old id by the new."""
+    """Rename nodes. `renames` maps each new id to the old one."""
     with ledger.writing() as transaction:
         # Another command may have done it meanwhile.
         names = {
@@ -33,7 +33,7 @@ def rename(ledger: Ledger, renames: Mapping[str, str]) -> None:
 
 
 class _Renaming:
-    """It reads the ledger as it was before the transaction. `names` has the new id by the old."""
+    """One rename, which reads the ledger as it was before the transaction. `names` maps old ids to new."""
 
     def __init__(self, ledger: Ledger, transaction: lmdb.Transaction, names: dict[str, str]) -> None:
         self._ledger, self._transaction, self._names = ledger, transaction, names
@@ -52,12 +52,15 @@ class _Renaming:
         usage.commit(transaction)
         self._runs()
         self._logs()
-        for run, debt in outbox.owed(ledger).items():
-            debt.private, debt.pins = list(map(self._id, debt.private)), list(map(self._id, debt.pins))
-            outbox.keep(ledger, transaction, run, debt)
+        for run, pending in outbox.owed(ledger).items():
+            pending.private, pending.pins = (
+                list(map(self._id, pending.private)),
+                list(map(self._id, pending.pins)),
+            )
+            outbox.keep(ledger, transaction, run, pending)
 
     def _records(self) -> dict[str, set[str]]:
-        """Returns the keys of each node, by its old id."""
+        """Rename the records, and return the partition keys of each node by its old id."""
         keys = defaultdict(set)
         for name, data in self._ledger.scan("records"):
             if (record := decode_record(data)).node in self._names:

@@ -24,9 +24,11 @@ _WAIT_SECONDS = 2
 
 
 class Replacement:
+    """A new ledger that is built in a staging folder and then swapped for the environment's own."""
+
     def __init__(self, settings: Settings) -> None:
         self._root, self._state_folder = settings.root, settings.state_folder
-        self._home = settings.state_path
+        self._state_path = settings.state_path
         self._staging = f"{self._state_folder}/staging/{os.getpid()}"  # where it is evicted if this is killed
         self.folder = f"{self._root}/{self._staging}"
         self.copy = f"{self.folder}/metadata.db"
@@ -41,7 +43,7 @@ class Replacement:
             os.rmdir(os.path.dirname(self.folder))
 
     def build(self, empty: bool = False) -> None:
-        """From the export at `copy`. Raises `Unusable`."""
+        """Build the new ledger from the export at `self.copy`, or an empty one. Raises `Unusable`."""
         shutil.rmtree(f"{self.folder}/ledger", ignore_errors=True)
         with closing(Ledger(self._root, self._staging)) as ledger:
             if empty:
@@ -51,17 +53,20 @@ class Replacement:
                 self._refuse_another_environment(ledger)
 
     def _refuse_another_environment(self, ledger: Ledger) -> None:
-        """Its records name that one's files, which this one would serve and that one evict."""
+        """Refuse another environment's history, whose records name files that its owner may evict."""
         found = (decode_record(data).outcome.artifact for _, data in ledger.scan("records"))
         artifact = next(filter(None, found), None)
-        if artifact and (home := artifact.path.rpartition("/artifacts/")[0]) != self._state_folder:
-            raise Unusable(f"is the history of env {env_of(home)}, not of {env_of(self._state_folder)}")
+        if artifact and (owner := artifact.path.rpartition("/artifacts/")[0]) != self._state_folder:
+            raise Unusable(f"is the history of env {env_of(owner)}, not of {env_of(self._state_folder)}")
 
     def swap(self, suffix: str, note: Note) -> tuple[list[str], str | None]:
-        """Returns where the old export's files went, with `suffix`, and the old ledger if it was kept."""
-        folder, path = f"{self._home}/ledger", f"{self._home}/metadata.db"
+        """Put the new ledger in place.
+
+        Return the old export's new paths, and the old ledger's if it was kept.
+        """
+        folder, path = f"{self._state_path}/ledger", f"{self._state_path}/metadata.db"
         kept = None if self._export_old(note) else f"{folder}.unreadable-{files.stamp()}"
-        with without_a_server(self._home), _alone(folder), locked(path):
+        with without_a_server(self._state_path), _exclusive_ledger(folder), locked(path):
             moved = _move_aside(path, path + suffix) if files.format_of(path) is not None else []
             if kept:
                 os.mkdir(kept)
@@ -76,8 +81,11 @@ class Replacement:
         return moved, kept
 
     def _export_old(self, note: Note) -> bool:
-        """Whether the export now holds all of it. It is checked first, as damage can crash a reader."""
-        folder = f"{self._home}/ledger"
+        """Export the old ledger, and return whether that worked.
+
+        It is verified first, since damage can crash LMDB.
+        """
+        folder = f"{self._state_path}/ledger"
         if not os.path.exists(f"{folder}/data.mdb"):
             return True
         live = []
@@ -94,14 +102,14 @@ class Replacement:
 
 
 def _move_aside(path: str, to: str) -> list[str]:
-    """What an earlier restore replaced may be the only copy of that history."""
+    """Move an export without overwriting what an earlier restore moved, which may be the only copy of it."""
     if os.path.exists(to):
         files.move(to, f"{to}-{files.stamp()}")
     return files.move(path, to)
 
 
 @contextmanager
-def _alone(folder: str) -> Iterator[None]:
+def _exclusive_ledger(folder: str) -> Iterator[None]:
     os.makedirs(folder, exist_ok=True)
     with closing(Locks(f"{folder}/claims")) as locks:
         deadline = time.monotonic() + _WAIT_SECONDS

@@ -1,9 +1,8 @@
-"""Retention: dropping the oldest runs, their lines and their records, a little after each run.
+"""Retention: dropping the oldest runs with their logs and records, a few after each run.
 
-A record outlives its run while the cache can still serve it: while the index has it (and so while
-a sheet or a pin does, since both come from the index), or its node's history names it. Such
-survivors are visited again in rotation, since newer results push them out of the index in time.
-Deletions reach the export through the journal, like any other change.
+A record outlives its run while the cache can still serve it, which is while the index has it or its node's
+history names it. Such survivors are revisited in rotation, since newer results push them out of the index
+in time. Deletions reach the export through the journal, like any other change.
 """
 
 import os
@@ -15,7 +14,7 @@ from msgspec import Struct, msgpack
 
 from barca.planner.records import RUN_SHIFT, Reads, Record
 from barca.settings.config import Retention
-from barca.store.ledger.ledger import Ledger, decode_record, decode_run, name_key
+from barca.store.ledger.ledger import UPLOAD_STATE_KEY, Ledger, decode_record, decode_run, name_key
 
 _AT_A_TIME = 500
 """Runs, chunks of lines or records that one small run pays for. A large run pays in proportion."""
@@ -23,45 +22,49 @@ _SHARED = ("reads", "definitions", "digests", "uploads")
 _MIN_SHARED = 2000
 
 
-class Place(Struct, array_like=True):
-    """How far retention has come."""
+class RetentionProgress(Struct, array_like=True):
+    """How far retention has come. It is stored by position."""
 
     examined: int = 1 << RUN_SHIFT  # every record with a smaller id has been looked at once
     revisit: int = 0  # the next survivor to look at again
     shared: int = 0  # how many shared entries were left when they were last collected
-    logs_from: int = 0  # the lines of earlier runs were dropped for their size
+    logs_from: int = 0  # the lines of parent runs were dropped for their size
 
 
-def place_of(ledger: Ledger) -> Place:
+def place_of(ledger: Ledger) -> RetentionProgress:
+    """Return the stored progress of retention."""
     data = ledger.get("meta", b"retention")
-    return msgpack.decode(data, type=Place) if data else Place()
+    return msgpack.decode(data, type=RetentionProgress) if data else RetentionProgress()
 
 
 def prune(ledger: Ledger, keep: Retention, recorded: int) -> None:
-    """After a run that made `recorded` records. Most of the time it only reads a few entries."""
+    """Apply the limits after a run that made `recorded` records. Usually this only reads a few entries."""
     if not _is_due(ledger, keep):
         return
     budget = _AT_A_TIME + 2 * recorded
     with ledger.writing() as transaction:
-        place = place_of(ledger)  # again, now that no other command can move it
+        progress = place_of(ledger)  # again, now that no other command can move it
         first = _drop_runs(ledger, transaction, keep)
-        _drop_logs(ledger, transaction, keep, first, place)
-        start, horizon = place.examined, first << RUN_SHIFT
-        place.examined, seen = _drop_records(ledger, transaction, start, horizon, budget)
-        place.revisit, _ = _drop_records(ledger, transaction, place.revisit, start, 2 * seen)
-        if place.revisit >= start:
-            place.revisit = 0
+        _drop_logs(ledger, transaction, keep, first, progress)
+        start, horizon = progress.examined, first << RUN_SHIFT
+        progress.examined, seen = _drop_records(ledger, transaction, start, horizon, budget)
+        progress.revisit, _ = _drop_records(ledger, transaction, progress.revisit, start, 2 * seen)
+        if progress.revisit >= start:
+            progress.revisit = 0
         if (
-            _count_shared(ledger, transaction) > max(_MIN_SHARED, 2 * place.shared)
+            _count_shared(ledger, transaction) > max(_MIN_SHARED, 2 * progress.shared)
             and ledger.locks.is_alone()
         ):
             _collect_shared(ledger, transaction)
-            place.shared = _count_shared(ledger, transaction)
-        ledger.put(transaction, "meta", b"retention", place)
+            progress.shared = _count_shared(ledger, transaction)
+        ledger.put(transaction, "meta", b"retention", progress)
 
 
 def _is_due(ledger: Ledger, keep: Retention) -> bool:
-    """The count may pass its limit by a hundredth, so that few runs pay for a second commit."""
+    """Return whether there is anything to drop.
+
+    Runs may exceed their limit by 1%, so that few pay for a commit.
+    """
     with ledger.reading() as transaction:
         runs, logs = (transaction.cursor(ledger.database(name)) for name in ("runs", "logs"))
         if not runs.first():
@@ -81,7 +84,10 @@ def _earliest(keep: Retention) -> float:
 
 
 def _drop_runs(ledger: Ledger, transaction: lmdb.Transaction, keep: Retention) -> int:
-    """Returns the number of the first run left. The last stays, since it numbers the next."""
+    """Drop the oldest runs, and return the number of the first one left.
+
+    The last stays, to number the next.
+    """
     cursor = transaction.cursor(ledger.database("runs"))
     left = transaction.stat(ledger.database("runs"))["entries"]
     least, earliest = max(1, left - max(_AT_A_TIME, keep.runs // 50)), _earliest(keep)
@@ -95,9 +101,12 @@ def _drop_runs(ledger: Ledger, transaction: lmdb.Transaction, keep: Retention) -
 
 
 def _drop_logs(
-    ledger: Ledger, transaction: lmdb.Transaction, keep: Retention, first: int, place: Place
+    ledger: Ledger, transaction: lmdb.Transaction, keep: Retention, first: int, progress: RetentionProgress
 ) -> None:
-    """Those of dropped runs, then the oldest until they fit. A run in progress and the latest keep theirs."""
+    """Drop the logs of dropped runs, then the oldest until the rest fit.
+
+    Running runs and the latest keep theirs.
+    """
     runs, cursor = (transaction.cursor(ledger.database(name)) for name in ("runs", "logs"))
     runs.last()
     spared = min([int.from_bytes(runs.key()), *ledger.running()])
@@ -108,7 +117,7 @@ def _drop_logs(
         if number >= first:
             if number >= spared or _log_bytes(ledger, transaction) <= keep.log_bytes * 0.99:
                 return
-            place.logs_from = number + 1
+            progress.logs_from = number + 1
         while cursor.first() and int.from_bytes(cursor.key()[:8]) == number:
             cursor.delete()
 
@@ -121,7 +130,10 @@ def _log_bytes(ledger: Ledger, transaction: lmdb.Transaction) -> int:
 def _drop_records(
     ledger: Ledger, transaction: lmdb.Transaction, start: int, end: int, budget: int
 ) -> tuple[int, int]:
-    """Look at up to `budget` records from id `start` to `end`. Returns the next id, and how many it saw."""
+    """Drop unneeded records among `budget` ids from `start`.
+
+    Return the next id, and how many were examined.
+    """
     entries = list(islice(ledger.between("records", start.to_bytes(8), end.to_bytes(8)), budget + 1))
     for key, data in entries[:budget]:
         if not _is_needed(ledger, decode_record(data)):
@@ -145,11 +157,9 @@ def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
     """Drop the reads, definitions and uploads that no record names, and the digests of missing files.
 
     It reads every record, so it waits until their number has doubled. No other command may be
-    going, since a run stores its reads ahead of the records that name them.
+    running, since a run stores its reads ahead of the records that name them.
     """
-    from barca.store.remote.catalog import ACCOUNT
-
-    reads, definitions, artifacts = set[str](), set[str](), {ACCOUNT}
+    reads, definitions, artifacts = set[str](), set[str](), {UPLOAD_STATE_KEY}
     for _, data in transaction.cursor(ledger.database("records")):
         record = decode_record(data)
         definitions.add(record.definition)
@@ -158,9 +168,9 @@ def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
             artifacts.add(name_key(record.artifact.path))
     waiting = list(reads)
     while waiting:
-        if (reads_id := waiting.pop()) and (earlier := _earlier(ledger, reads_id)) not in reads:
-            reads.add(earlier)
-            waiting.append(earlier)
+        if (reads_id := waiting.pop()) and (parent := _parent(ledger, reads_id)) not in reads:
+            reads.add(parent)
+            waiting.append(parent)
     for name, used in (
         ("reads", set(map(str.encode, reads))),
         ("definitions", set(map(str.encode, definitions))),
@@ -173,6 +183,6 @@ def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
             transaction.delete(key, db=ledger.database("digests"))
 
 
-def _earlier(ledger: Ledger, reads_id: str) -> str:
+def _parent(ledger: Ledger, reads_id: str) -> str:
     data = ledger.get("reads", reads_id.encode())
     return msgpack.decode(data, type=Reads).parent if data else ""

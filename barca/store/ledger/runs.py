@@ -1,4 +1,4 @@
-"""A run as the ledger remembers it. Stored by position: add fields at the end, with a default."""
+"""The ledger's entry for a run. It is stored by position: add fields at the end, with a default."""
 
 from msgspec import Struct
 
@@ -23,4 +23,4 @@ class Run(Struct, array_like=True, kw_only=True):
     scheduled_at: str | None = None
     schedule_id: str | None = None
     client_run_id: str | None = None
-    tasks_begun: dict[str, int] = {}  # with how many steps each has; noted for a run that may be resumed
+    tasks_begun: dict[str, int] = {}  # each task's number of steps, for a run that may be resumed

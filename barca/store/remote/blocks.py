@@ -20,6 +20,7 @@ def is_read_in_ranges(artifact: Artifact) -> bool:
 
 
 def digests_of(path: str) -> bytes:
+    """Compute the content of a file's companion object."""
     whole, parts = sha256(), []
     with open(path, "rb") as file:
         while block := file.read(SIZE):
@@ -29,9 +30,11 @@ def digests_of(path: str) -> bytes:
 
 
 def describe(digests: bytes, artifact: Artifact) -> bool:
+    """Return whether these block digests are complete, and are those of this artifact."""
     count = -(-artifact.size // SIZE)
     return digests[:_HEADER] == artifact.digest.encode() and len(digests) == _HEADER + count * _DIGEST
 
 
 def matches(digests: bytes, number: int, block: bytes) -> bool:
+    """Return whether a block has the digest that is listed for its number."""
     return digests.startswith(sha256(block).digest()[:_DIGEST], _HEADER + number * _DIGEST)

@@ -195,8 +195,9 @@ def import_library(url: str) -> None:
 
 
 def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
-    """Map a function over items, with as many calls at once as transfers are allowed. The first error ends
-    it.
+    """Map a function over items, with as many calls at once as transfers are allowed.
+
+    The first error ends it.
     """
     from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -239,7 +240,7 @@ class _Connection:
     def __init__(self, url: str, access: Access, find_region: bool) -> None:
         self._access, self._timeout = access, access.timeout
         self._abandoned = threading.Event()
-        self._under_way: set[Future[Any]] = set()
+        self._in_progress: set[Future[Any]] = set()
         options = _options(url, access) | ({"cache_regions": True} if find_region else {})
         self._secrets = [*secrets_in(options), *secrets_in(access.environ)]
         self._loop = None if protocol_of(url) == "file" else _start_loop(access)
@@ -271,7 +272,7 @@ class _Connection:
     def abandon(self) -> None:
         abandoned, self._abandoned = self._abandoned, threading.Event()
         abandoned.set()
-        for future in list(self._under_way):
+        for future in list(self._in_progress):
             future.cancel()
 
     def close(self) -> None:
@@ -294,7 +295,7 @@ class _Connection:
             coroutine = self.fs.async_impl and getattr(self.fs, f"_{method}", None)
             method = coroutine or getattr(self.fs, method)
         future = self._start(method, arguments, options)
-        self._under_way.add(future)
+        self._in_progress.add(future)
         try:
             return future.result(self._timeout)
         except TimeoutError:
@@ -303,12 +304,10 @@ class _Connection:
             raise TimeoutError(f"not done within transfer_timeout ({self._timeout} s)") from None
         finally:
             future.cancel()
-            self._under_way.discard(future)
+            self._in_progress.discard(future)
 
     def _start(self, method: Callable[..., Any], arguments: Any, options: Any) -> "Future[Any]":
-        """Start a call: a coroutine on the loop, and anything else in a thread, which is left behind if a
-        mount hangs.
-        """
+        """Start a coroutine on the loop, or a function in a thread that is left behind if it hangs."""
         from inspect import iscoroutinefunction
 
         if self._loop and iscoroutinefunction(method):

@@ -1,7 +1,7 @@
-"""Bringing artifacts back from the store. Nothing is put in place unless it has the recorded digest.
+"""Downloading artifacts from the store. Nothing is put in place unless it has the recorded digest.
 
-The catalog says where a copy is. Without it, as on a machine that was restored, an artifact is
-looked for as an object of its own and in the packs.
+The catalog says where a copy is. Without it, as on a restored machine, an artifact is looked for as an
+object of its own and in the packs.
 """
 
 import os
@@ -28,7 +28,7 @@ def fetch(
     ledger: Ledger | None = None,
     packs: Mapping[str, str] = {},
 ) -> list[Artifact]:
-    """Makes these artifacts local, and returns those that neither the disk nor the store has whole.
+    """Download the artifacts that are not intact here, and return those that the store lacks too.
 
     With the `ledger`, or the `packs` by path, it need not search the store. An unreachable store is a
     `StoreError`.
@@ -41,7 +41,10 @@ def fetch(
 
 
 def goes_by_store(settings: Settings, artifact: Artifact) -> bool:
-    """Whether a cluster's nodes upload and download it themselves. A directory may not be mounted on them."""
+    """Return whether a cluster's nodes transfer an artifact themselves.
+
+    They may not have a directory store.
+    """
     return bool(settings.remote and "://" in settings.remote.artifacts and artifact.size >= _BY_STORE_FROM)
 
 
@@ -55,21 +58,24 @@ def object_url(settings: Settings, artifact: Artifact, folder: str = "") -> str:
 
 
 class Downloads:
+    """Finds and fetches artifacts. `packs` names the pack of each path, where the caller knows it."""
+
     def __init__(self, settings: Settings, ledger: Ledger | None, packs: Mapping[str, str] = {}) -> None:
         assert settings.remote
-        self._told = packs
+        self._given_packs = packs
         self._settings, self._access, self._store = settings, settings.access, settings.remote.artifacts
-        self._ledger = ledger if ledger and catalog.account_of(ledger).store == self._store else None
+        self._ledger = ledger if ledger and catalog.upload_state(ledger).store == self._store else None
         self._checked = False
         self._sizes: dict[str, int | None] = {}
 
     def known(self, artifact: Artifact) -> RemoteCopy | None:
-        if artifact.path in self._told:
-            return RemoteCopy(self._told[artifact.path])
+        """Return where the store is known to have an artifact, without a request."""
+        if artifact.path in self._given_packs:
+            return RemoteCopy(self._given_packs[artifact.path])
         return catalog.copy_of(self._ledger, artifact) if self._ledger else None
 
     def is_there(self, artifact: Artifact) -> bool:
-        """Whether the store has its object, or its pack, at this moment."""
+        """Ask the store whether it can return the artifact's object, or its pack, right now."""
         pack = (self.known(artifact) or RemoteCopy()).pack
         url = f"{self._store}/{packs.FOLDER}/{pack}" if pack else object_url(self._settings, artifact)
         if url not in self._sizes:
@@ -77,7 +83,7 @@ class Downloads:
         return bool(self._sizes[url]) if pack else self._sizes[url] == artifact.size
 
     def read(self, artifact: Artifact) -> bytes:
-        """The bytes of one that the catalog knows, with nothing written. Raises `Damaged`."""
+        """Return the bytes of an artifact that the catalog knows, without writing it. Raises `Damaged`."""
         copy, name = self.known(artifact), object_name(self._settings, artifact)
         try:
             if copy and copy.pack:
@@ -85,16 +91,16 @@ class Downloads:
             else:
                 data = connections.call(object_url(self._settings, artifact), self._access, "cat_file")
         except FileNotFoundError:
-            self._check_if_lacking({artifact.path: None})
+            self._check_store_if_missing({artifact.path: None})
             raise artifacts.Damaged(artifact) from None
         if bytes_digest(data) != artifact.digest:
             raise artifacts.Damaged(artifact)
         return data
 
     def fetch(self, wanted: list[Artifact]) -> dict[str, RemoteCopy | None]:
-        """By path, where each came from, or None if the store does not have it whole."""
+        """Download artifacts. Return where each path came from, or None if the store has no intact copy."""
         wanted = list({artifact.path: artifact for artifact in wanted}.values())
-        tried = {path: copy or RemoteCopy() for path, copy in self._placed(wanted).items()}
+        tried = {path: copy or RemoteCopy() for path, copy in self._locate(wanted).items()}
         found = self._download([(artifact, tried[artifact.path]) for artifact in wanted])
         elsewhere = [
             (artifact, other)
@@ -103,16 +109,20 @@ class Downloads:
             and (other := RemoteCopy() if tried[artifact.path].pack else self._in_a_pack(artifact))
         ]
         found |= self._download(elsewhere)
-        self._check_if_lacking(found)
+        self._check_store_if_missing(found)
         return found
 
-    def _placed(self, wanted: list[Artifact]) -> dict[str, RemoteCopy | None]:
+    def _locate(self, wanted: list[Artifact]) -> dict[str, RemoteCopy | None]:
+        """Return where to look first for each path. For many unknown small ones, read the packs' lists."""
         found = {artifact.path: self.known(artifact) for artifact in wanted}
         unknown = [a for a in wanted if not found[a.path] and a.size <= packs.SMALL]
         return found | {a.path: self._in_a_pack(a) for a in unknown if len(unknown) > _FEW}
 
-    def _check_if_lacking(self, found: dict[str, RemoteCopy | None]) -> None:
-        """In a store that is gone everything looks missing, and would all be computed again."""
+    def _check_store_if_missing(self, found: dict[str, RemoteCopy | None]) -> None:
+        """If anything is missing, check that the store exists.
+
+        Otherwise everything would be computed again.
+        """
         if self._checked or all(found.values()):
             return
         connections.check(self._store, self._access)
@@ -126,13 +136,15 @@ class Downloads:
             by_pack.setdefault(copy.pack, []).append(artifact)
         jobs = [("", [artifact]) for artifact in by_pack.pop("", [])] + list(by_pack.items())
         found: dict[str, RemoteCopy | None] = {artifact.path: None for artifact, _ in sources}
-        for (pack, _), arrived in zip(jobs, connections.each(self._bring, jobs, self._access), strict=True):
+        for (pack, _), arrived in zip(
+            jobs, connections.each(self._download_job, jobs, self._access), strict=True
+        ):
             for artifact in arrived:
                 found[artifact.path] = RemoteCopy(pack, os.stat(self._local(artifact)).st_ctime_ns)
         meter.note_files(self._settings.root, [a.size for a, _ in sources if found[a.path]])
         return found
 
-    def _bring(self, job: tuple[str, list[Artifact]]) -> list[Artifact]:
+    def _download_job(self, job: tuple[str, list[Artifact]]) -> list[Artifact]:
         pack, wanted = job
         try:
             return self._unpack(pack, wanted) if pack else [self._get(wanted[0])]
@@ -166,6 +178,7 @@ class Downloads:
 
     @cached_property
     def _packed(self) -> dict[str, RemoteCopy]:
+        """The pack of every packed object, by the object's name."""
         folder = f"{self._store}/{packs.FOLDER}"
         try:
             listing = connections.call(folder, self._access, "ls", detail=True)

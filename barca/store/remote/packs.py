@@ -19,7 +19,7 @@ TAIL = 256 << 10
 
 
 def build(members: dict[str, bytes]) -> tuple[str, bytes]:
-    """Its name and its bytes."""
+    """Return the name and the bytes of a pack with these members."""
     from zipfile import ZipFile, ZipInfo
 
     buffer = io.BytesIO()
@@ -30,7 +30,7 @@ def build(members: dict[str, bytes]) -> tuple[str, bytes]:
 
 
 def names(tail: bytes) -> list[str]:
-    """Nothing, if the pack is damaged."""
+    """List a pack's members from its last bytes. A damaged pack has none."""
     from zipfile import ZipFile
 
     try:
@@ -40,7 +40,7 @@ def names(tail: bytes) -> list[str]:
 
 
 def read(data: bytes, wanted: Iterable[str]) -> dict[str, bytes]:
-    """Those of the wanted members that can be read."""
+    """Return the wanted members of a pack, leaving out any that cannot be read."""
     from contextlib import suppress
     from zipfile import ZipFile
 

@@ -19,11 +19,11 @@ from barca.store.remote import blocks, connections
 from barca.store.remote.downloads import object_url
 
 _MAX_BLOCKS = 1024
-"""In one request, so that a large column travels as several."""
+"""The most blocks in one request, so that a large column is downloaded in parallel."""
 
 
 class Ranges:
-    """A `values.distant.Distant`. It may be read from any thread."""
+    """A remote file for `values.remote_parquet`. It may be read from any thread."""
 
     def __init__(self, settings: Settings, artifact: Artifact) -> None:
         self.size = artifact.size
@@ -37,19 +37,19 @@ class Ranges:
             os.utime(self._folder)  # eviction takes the least recently used
             for name in os.listdir(self._folder):
                 if span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", name):
-                    self._note(int(span[1]), min(int(span[2]), self.size // blocks.SIZE + 1), name)
-        self._digests = self._cached("blocks", 0, -1)
+                    self._index_file(int(span[1]), min(int(span[2]), self.size // blocks.SIZE + 1), name)
+        self._digests = self._read_cache("blocks", 0, -1)
         if not blocks.describe(self._digests, artifact):
             self._digests = self._request(blocks.FOLDER)
             if not blocks.describe(self._digests, artifact):
                 raise artifacts.Damaged(artifact)
-            self._keep("blocks", self._digests)
+            self._write_cache("blocks", self._digests)
 
     def unobserved(self) -> AbstractContextManager[Any]:
         return connections.untracked(self._settings.access)
 
     def read(self, spans: list[tuple[int, int]]) -> list[bytes]:
-        """The bytes from each start up to its end."""
+        """Return the bytes of each (start, end) span."""
         try:
             with self.unobserved():
                 return self._read([(start, min(end, self.size)) for start, end in spans])
@@ -76,7 +76,7 @@ class Ranges:
         if number not in self._files:
             return b""
         name, first = self._files[number]
-        block = self._cached(name, (number - first) * blocks.SIZE, blocks.SIZE)
+        block = self._read_cache(name, (number - first) * blocks.SIZE, blocks.SIZE)
         return block if blocks.matches(self._digests, number, block) else b""
 
     def _fetch(self, run: list[int]) -> dict[int, bytes]:
@@ -85,8 +85,8 @@ class Ranges:
         fetched = {n: data[(n - first) * blocks.SIZE : (n - first + 1) * blocks.SIZE] for n in run}
         if not all(blocks.matches(self._digests, number, block) for number, block in fetched.items()):
             raise artifacts.Damaged(self._artifact)
-        self._keep(f"{first}-{end}", data)
-        self._note(first, end, f"{first}-{end}")
+        self._write_cache(f"{first}-{end}", data)
+        self._index_file(first, end, f"{first}-{end}")
         return fetched
 
     def _request(self, folder: str = "", **span: Any) -> bytes:
@@ -101,10 +101,10 @@ class Ranges:
             # Such as a range past the end of an object that was cut short. A download will tell.
             raise artifacts.Damaged(self._artifact) from None
 
-    def _note(self, first: int, end: int, name: str) -> None:
+    def _index_file(self, first: int, end: int, name: str) -> None:
         self._files.update(dict.fromkeys(range(first, end), (name, first)))
 
-    def _cached(self, name: str, offset: int, length: int) -> bytes:
+    def _read_cache(self, name: str, offset: int, length: int) -> bytes:
         try:
             with open(f"{self._folder}/{name}", "rb") as file:
                 file.seek(offset)
@@ -112,7 +112,7 @@ class Ranges:
         except OSError:
             return b""
 
-    def _keep(self, name: str, data: bytes) -> None:
+    def _write_cache(self, name: str, data: bytes) -> None:
         with suppress(OSError):
             artifacts.restore(f"{self._folder}/{name}", data)
             meter.note_files(self._settings.root, [len(data)])

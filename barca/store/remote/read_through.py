@@ -1,8 +1,8 @@
-"""The store as the planner sees it: where a result that is not on this disk may still be.
+"""The remote store as the planner sees it: where a result that is not on this disk may still be.
 
-A preview believes the catalog, and neither downloads nor writes. A run fetches what it will read.
-A copy that the store turns out not to have whole is struck from the catalog, and so is computed
-and uploaded again.
+A preview trusts the catalog, and neither downloads nor writes. A run fetches what it will read. A copy that
+turns out to be missing, archived or damaged is removed from the catalog, and so is computed and uploaded
+again.
 """
 
 import time
@@ -33,29 +33,36 @@ class ReadThrough:
         self._unreachable = False
 
     def reread_catalog(self) -> None:
-        """It may have been about no store, or another, until now."""
+        """Read the catalog again, since it may have been about another store, or none, until now."""
         self._downloads = Downloads(self._settings, self._ledger)
 
     def holds(self, artifact: Artifact) -> bool:
         return self._downloads.known(artifact) is not None
 
     def leaves_to_nodes(self, artifact: Artifact) -> bool:
-        """Whether a cluster's nodes download it for themselves. Once one has failed to, the head does."""
+        """Return whether a cluster's nodes download an artifact themselves.
+
+        After one has failed to, the head does.
+        """
         direct = self._settings.cluster and goes_by_store(self._settings, artifact)
         return bool(direct) and artifact.path not in self.suspects and self.holds(artifact)
 
     def note_uploaded(self, artifact: Artifact) -> None:
-        """By a node."""
+        """Record that a cluster's node has uploaded an artifact."""
         catalog.save(self._ledger, self._store, {artifact.path: RemoteCopy()})
         self._downloads = Downloads(self._settings, self._ledger)
 
     def is_here(self, artifact: Artifact) -> bool:
+        """Return whether an artifact is intact on this disk."""
         if artifact.size > blocks.SIZE and (copy := self._downloads.known(artifact)) and copy.stamp:
             artifact = structs.replace(artifact, stamp=copy.stamp)
         return artifacts.intact(self._settings.root, artifact, thorough=artifact.path in self.suspects)
 
     def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
-        """The paths of those that can be read after all."""
+        """Return the paths of the artifacts that the store can supply.
+
+        With `fetch`, download those that are needed.
+        """
         ready, wanted = set(), []
         for artifact, need in absent:
             lazily = need is Need.RANGES and blocks.is_read_in_ranges(artifact)
@@ -68,7 +75,7 @@ class ReadThrough:
         return ready if self.previewing else ready | {artifact.path for artifact in self._fetch(wanted)}
 
     def read(self, artifact: Artifact) -> bytes:
-        """The bytes of a list of keys, which even a preview needs. Raises `Damaged`."""
+        """Return the bytes of a list of partition keys, which even a preview needs. Raises `Damaged`."""
         with suppress(artifacts.Damaged):
             return artifacts.read_bytes(self._settings.root, artifact)
         if self.previewing and self.holds(artifact):

@@ -1,9 +1,9 @@
-"""Sending results to the store while the run goes on.
+"""Uploading results to the store while the run continues.
 
-A result is sent as soon as a transfer is free. Its name fixes its bytes, so it costs one request
-and no look beforehand. When small results come faster than they can be sent, those that wait go
-together, in packs. Once the store has failed to answer, nothing more is tried for a while: what is
-left stays pending, and the next command finds it in the ledger.
+A result is sent as soon as a transfer slot is free. Its name fixes its bytes, so it costs one request and
+no check beforehand. When small results come faster than they can be sent, those that wait are sent
+together, in packs. After the store has failed to answer, uploads pause for a while: what is left stays
+pending, and the next command finds it in the ledger.
 
 Only the transfers run in other threads. The ledger is used from the caller's.
 """
@@ -21,7 +21,7 @@ from barca.settings.config import Settings
 from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger, decode_record
 from barca.store.remote import blocks, catalog, connections, packs
-from barca.store.remote.catalog import Account, RemoteCopy
+from barca.store.remote.catalog import RemoteCopy, UploadState
 from barca.store.remote.connections import StoreError
 from barca.store.remote.downloads import object_name, object_url
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _PACK_FROM = 32
 """Fewer small results than this go one by one."""
-_REST_SECONDS = 60
+_PAUSE_SECONDS = 60
 _SAVE_SECONDS = 1
 
 
@@ -50,17 +50,17 @@ class Upload(NamedTuple):
 
 
 class Backlog:
-    """What ended runs recorded, this disk still has and the store has not confirmed. It only reads."""
+    """The results of finished runs that are on this disk and not confirmed by the store. It only reads."""
 
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         assert settings.remote
-        account = catalog.account_of(ledger)
+        account = catalog.upload_state(ledger)
         self.is_new_store = account.store != settings.remote.artifacts
-        self.account = account = Account(settings.remote.artifacts) if self.is_new_store else account
+        self.account = account = UploadState(settings.remote.artifacts) if self.is_new_store else account
         self.uploads: dict[str, Upload] = {}
         self.live: set[int] = set()  # other commands' runs, which send their own results
         self.last_run = next((int.from_bytes(key) for key, _ in ledger.scan("runs", backwards=True)), 0)
-        self.is_settled = not account.open_runs  # the account need not be brought forward
+        self.is_settled = not account.open_runs  # the upload state needs no update
         if not ledger.exists:
             return
         running = ledger.running()
@@ -86,6 +86,8 @@ class Backlog:
 
 
 class Uploader:
+    """A queue of uploads, which starts with the backlog and records in the catalog what has arrived."""
+
     def __init__(self, settings: Settings, ledger: Ledger, backlog: Backlog) -> None:
         self._settings, self._ledger, self._backlog = settings, ledger, backlog
         self._store = backlog.account.store
@@ -94,10 +96,10 @@ class Uploader:
         self.count = self.size = 0  # of what has been sent
         self._small: deque[Artifact] = deque()
         self._large: deque[Artifact] = deque()
-        self._under_way: dict[Future[dict[str, RemoteCopy]], list[Artifact]] = {}
+        self._in_progress: dict[Future[dict[str, RemoteCopy]], list[Artifact]] = {}
         self._confirmed: dict[str, RemoteCopy | None] = {}
         self._pool: ThreadPoolExecutor | None = None
-        self._rest_until, self._saved_at = float("inf") if self.error else 0.0, time.monotonic()
+        self._paused_until, self._saved_at = float("inf") if self.error else 0.0, time.monotonic()
         for upload in backlog.uploads.values():
             self.add(upload)
 
@@ -108,24 +110,27 @@ class Uploader:
         self.pending[artifact.path] = upload
 
     def advance(self, wait: float = 0) -> bool:
-        """Take in what has ended and start more. Returns whether any transfer is under way."""
-        if wait and self._under_way:
+        """Collect the transfers that have ended and start more. Return whether any is in progress."""
+        if wait and self._in_progress:
             from concurrent import futures
 
-            futures.wait(self._under_way, wait, futures.FIRST_COMPLETED)
+            futures.wait(self._in_progress, wait, futures.FIRST_COMPLETED)
         self._collect()
         # More are handed over than can be in flight, so that no transfer waits for the next call.
         room = self._settings.access.concurrency + _PACK_FROM
-        while time.monotonic() >= self._rest_until and len(self._under_way) < room and self._start_some():
+        while time.monotonic() >= self._paused_until and len(self._in_progress) < room and self._start_some():
             pass
         if self._confirmed and time.monotonic() >= self._saved_at + _SAVE_SECONDS:
             self._save(None)
-        return bool(self._under_way)
+        return bool(self._in_progress)
 
     def close(self, run: int | None) -> None:
-        """Give up on what is under way. `run` is this command's, if all its results were added."""
-        self._rest_until = float("inf")
-        while self._under_way:
+        """Abandon the transfers in progress and save the catalog.
+
+        `run` is this command's, if it added all results.
+        """
+        self._paused_until = float("inf")
+        while self._in_progress:
             connections.abandon()
             self.advance(0.05)
         if self._pool:
@@ -137,10 +142,12 @@ class Uploader:
         unseen = range(backlog.last_run + 1, last)
         still_open = {*backlog.live, *unseen, *(upload.run for upload in self.pending.values())}
         error = (self.error.message if self.error else "the run was stopped") if self.pending else None
-        self._save(Account(self._store, last + 1, tuple(sorted(n for n in still_open if n <= last)), error))
+        self._save(
+            UploadState(self._store, last + 1, tuple(sorted(n for n in still_open if n <= last)), error)
+        )
 
     def _start_some(self) -> bool:
-        busy = len(self._under_way) >= self._settings.access.concurrency
+        busy = len(self._in_progress) >= self._settings.access.concurrency
         if self._small and not busy and len(self._small) < _PACK_FROM:
             while self._small:
                 self._start([self._small.popleft()])
@@ -160,26 +167,26 @@ class Uploader:
         from concurrent.futures import ThreadPoolExecutor
 
         self._pool = self._pool or ThreadPoolExecutor(self._settings.access.concurrency)
-        self._under_way[self._pool.submit(self._send, members)] = members
+        self._in_progress[self._pool.submit(self._send, members)] = members
 
     def _send(self, members: list[Artifact]) -> dict[str, RemoteCopy]:
-        if time.monotonic() < self._rest_until:
-            raise _Resting
+        if time.monotonic() < self._paused_until:
+            raise _Paused
         try:
             return send(self._settings, members)
         except StoreError as error:
-            if self._rest_until == float("inf"):
-                raise _Resting from None
+            if self._paused_until == float("inf"):
+                raise _Paused from None
             if error.unreachable:
-                self._rest_until = time.monotonic() + _REST_SECONDS
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise
 
     def _collect(self) -> None:
-        for future in [future for future in self._under_way if future.done()]:
-            members = self._under_way.pop(future)
+        for future in [future for future in self._in_progress if future.done()]:
+            members = self._in_progress.pop(future)
             try:
                 copies = future.result()
-            except _Resting:
+            except _Paused:
                 (self._small if members[0].size <= packs.SMALL else self._large).extend(members)
             except StoreError as error:
                 self.error = error
@@ -190,17 +197,17 @@ class Uploader:
                 for artifact in members:  # one that is gone or damaged leaves nothing to send
                     self.pending.pop(artifact.path, None)
 
-    def _save(self, account: Account | None) -> None:
+    def _save(self, account: UploadState | None) -> None:
         catalog.save(self._ledger, self._store, self._confirmed, account)
         self._confirmed, self._saved_at = {}, time.monotonic()
 
 
-class _Resting(Exception):
-    """The transfer was put off."""
+class _Paused(Exception):
+    """A transfer was postponed, because uploads are paused."""
 
 
 def send(settings: Settings, members: list[Artifact]) -> dict[str, RemoteCopy]:
-    """One artifact as an object, or several as a pack. Leaves out any that is not as it was recorded."""
+    """Upload one artifact as an object, or several as a pack. Any that is damaged or missing is left out."""
     assert settings.remote
     try:
         if len(members) == 1:

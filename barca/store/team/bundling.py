@@ -9,7 +9,10 @@ from barca.store.team.wire import Bundle
 
 
 def ledger_name(ledger: Ledger) -> str:
-    """Empty until it exists. A restored ledger may lack results. Its new file gives it a new name."""
+    """Return a name for this ledger, or "" if it does not exist.
+
+    A restore changes it, since results may be lost.
+    """
     with suppress(FileNotFoundError):
         if ledger.exists:
             return f"{ledger.identity.hex()}-{os.stat(f'{ledger.folder}/data.mdb').st_ino:x}"
@@ -17,6 +20,8 @@ def ledger_name(ledger: Ledger) -> str:
 
 
 class Bundler:
+    """Builds a bundle from records, with the reads and definitions that they refer to."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.bundle = Bundle()

@@ -32,7 +32,7 @@ class _Column(Struct):
 
 
 class _Shape(Struct):
-    """What `status` counts on."""
+    """The parts of an artifact's shape that `status` relies on."""
 
     type: str
     rows: int = 0
@@ -42,29 +42,31 @@ class _Shape(Struct):
 
 
 def check(bundle: Bundle, state_folder: str) -> None:
+    """Raise a `UsageError` unless a bundle is well-formed. The sender and the receiver may be any machine."""
     for name, parts in bundle.definitions.items():
         if definition_hash(parts) != name:
-            raise _refusal(f"the definition {name[:40]!r} does not have that hash")
+            raise _malformed(f"the definition {name[:40]!r} does not have that hash")
     for name, reads in bundle.reads.items():
         if observed.reads_id(reads) != name or (reads.parent and reads.parent not in bundle.reads):
-            raise _refusal(f"the reads {name[:40]!r} are not whole")
+            raise _malformed(f"the reads {name[:40]!r} are incomplete")
         if any("\0" in item[1] or ".." in item[1].split("/") for item in reads.items):
-            raise _refusal(f"the reads {name!r} have a path that is not in its normal form")
+            raise _malformed(f"the reads {name!r} have a path that is not in its normal form")
     for record in bundle.records:
-        if fault := _fault_in(record, bundle):
-            raise _refusal(f"a record of {record.node[:200]!r} {fault}")
+        if problem := _problem_in(record, bundle):
+            raise _malformed(f"a record of {record.node[:200]!r} {problem}")
     check_artifacts([record.artifact for record in bundle.records], bundle.packs, state_folder)
 
 
 def check_artifacts(artifacts: list[Artifact], packs: list[str], state_folder: str) -> None:
+    """Raise unless each artifact's path leads to a file under `.barca/` and an object in the store."""
     if len(packs) != len(artifacts) or not all(map(_PACK, set(packs))):
-        raise _refusal("each artifact needs the name of its pack, or an empty one")
+        raise _malformed("each artifact needs the name of its pack, or an empty one")
     for artifact in artifacts:
-        if fault := _fault_in_artifact(artifact, state_folder):
-            raise _refusal(f"{artifact.path[:200]!r} {fault}")
+        if problem := _problem_in_artifact(artifact, state_folder):
+            raise _malformed(f"{artifact.path[:200]!r} {problem}")
 
 
-def _fault_in_artifact(artifact: Artifact, state_folder: str) -> str | None:
+def _problem_in_artifact(artifact: Artifact, state_folder: str) -> str | None:
     if artifact.format not in EXTENSIONS or not _DIGEST(artifact.digest):
         return "has no valid format and digest"
     start, end = f"{state_folder}/artifacts/", artifact.digest[:16] + EXTENSIONS[artifact.format]
@@ -77,26 +79,26 @@ def _fault_in_artifact(artifact: Artifact, state_folder: str) -> str | None:
 
 
 def shape_to_keep(artifact: Artifact) -> dict[str, Any] | None:
-    """A shape only describes, so an odd one is no reason to refuse the result."""
+    """Return an artifact's shape, or a minimal one if it is malformed, since it only describes."""
     if (shape := artifact.shape) is None and artifact.format == "json":
         return None
     with suppress(ValidationError, OverflowError, RecursionError):
-        is_whole = convert(shape, _Shape).type != "table" or {"rows", "columns"} <= set(shape or ())
-        if is_whole and len(msgpack.encode(shape)) <= _MAX_SHAPE:
+        is_complete = convert(shape, _Shape).type != "table" or {"rows", "columns"} <= set(shape or ())
+        if is_complete and len(msgpack.encode(shape)) <= _MAX_SHAPE:
             return shape
     return {"type": artifact.format}
 
 
-def _fault_in(record: Record, bundle: Bundle) -> str | None:
+def _problem_in(record: Record, bundle: Bundle) -> str | None:
     outcome = record.outcome
     if outcome.failure or not outcome.artifact:
-        return "is no success"
+        return "is not a success"
     if not 0 < len(record.node) < _MAX_TEXT or "\0" in record.node or len(record.key) >= _MAX_TEXT:
         return "has no valid node and key"
     if not (_HASH(record.run_hash) and _HASH(record.result) and (not outcome.value or _HASH(outcome.value))):
-        return "has a hash that is not one"
+        return "has an invalid hash"
     if not all(_DIGEST(token) or _HASH(token) for token in (*record.inputs, record.token(False))):
-        return "has an input that is no hash"
+        return "has an input that is not a hash"
     if record.definition not in bundle.definitions or any(r and r not in bundle.reads for r in outcome.reads):
         return "comes without its definition or its reads"
     in_range = (
@@ -110,7 +112,7 @@ def _fault_in(record: Record, bundle: Bundle) -> str | None:
     return None if in_range else "has a number out of range"
 
 
-def _refusal(cause: str) -> UsageError:
+def _malformed(cause: str) -> UsageError:
     return UsageError(
         f"malformed results: {cause}", "Use the same version of Barca on the server and on its clients."
     )

@@ -1,8 +1,8 @@
 """The server's answer to a lookup: the candidates that a client has not seen. It only reads.
 
-The server keeps no account of its clients. A client's `Mark` has a node's count of results, so a
+The server keeps no state of its clients. A client's `Mark` has a node's count of results, so a
 node that has not changed costs one read. If as many records have a higher id than the mark's as the
-count has grown by, those are the news. If not, as when runs overlapped, the node is listed whole.
+count has grown by, those are the start. If not, as when runs overlapped, the node is listed whole.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,12 @@ _PER_NODE = 20_000
 
 
 def listing(ledger: Ledger, store: str, known_as: str, wants: list[Want]) -> Listing:
-    """`known_as` is the name of the ledger that the client's marks are of."""
+    """Answer a client's lookup with the candidates that it has not seen. Nothing is written.
+
+    `known_as` names the ledger that the client's marks refer to. A `Mark` has a node's count of results, so
+    an unchanged node costs one read. If the records with a higher id than the mark's are as many as the
+    count has grown by, those are listed. Otherwise, as when runs overlapped, the whole node is.
+    """
     name = ledger_name(ledger)
     if not ledger.exists:
         return Listing(name, Bundle())
@@ -30,7 +35,7 @@ def listing(ledger: Ledger, store: str, known_as: str, wants: list[Want]) -> Lis
         lister = _Lister(ledger, transaction, store)
         found = Listing(name, lister.bundler.bundle)
         for want in wants:
-            rest = want.rest or lister.news(want)
+            rest = want.rest or lister.start(want)
             if isinstance(reached := rest and lister.gather(want, rest), Rest):
                 found.more.append(Want(want.node, want.definition, want.mark, reached))
             elif reached and reached != want.mark:
@@ -42,10 +47,11 @@ class _Lister:
     def __init__(self, ledger: Ledger, transaction: lmdb.Transaction, store: str) -> None:
         self._ledger, self._transaction = ledger, transaction
         self._records, self.bundler = ledger.database("records"), Bundler(ledger)
-        self._account = catalog.account_of(ledger)
-        self._has_store = self._account.store == store
+        self._upload_state = catalog.upload_state(ledger)
+        self._has_store = self._upload_state.store == store
 
-    def news(self, want: Want) -> Rest | None:
+    def start(self, want: Want) -> Rest | None:
+        """Return where the listing of a node starts, or None if the client has seen all its results."""
         data = self._transaction.get(name_key(want.node), db=self._ledger.database("nodes"))
         results, mark = decode_history(data).results if data else 0, want.mark
         if results == mark.results:
@@ -57,7 +63,10 @@ class _Lister:
         return Rest("", after, depth, Mark(results, max(later, default=mark.newest)))
 
     def gather(self, want: Want, rest: Rest) -> Rest | Mark:
-        """Returns where to go on if the page is full, and else the client's new mark."""
+        """Add a node's records to the page.
+
+        Return where to continue if it is full, or else the client's new mark.
+        """
         bundler, mark = self.bundler, rest.mark
         for key, entries in index_of(self._ledger, self._transaction, want.node, bytes.fromhex(rest.key)):
             if len(bundler.bundle.records) >= PAGE:
@@ -66,7 +75,7 @@ class _Lister:
             while ids and ids[-1] <= rest.after:  # those ahead of a new one come too, to keep their order
                 ids.pop()
             chosen: list[tuple[Record, str]] = []
-            for record in self._of_use(want, ids) if ids else ():
+            for record in self._matching(want, ids) if ids else ():
                 if self._has_store and (copy := catalog.copy_of(self._ledger, record.artifact)):
                     chosen.append((record, copy.pack))
                 elif self._may_yet_arrive(record):
@@ -77,7 +86,7 @@ class _Lister:
                 bundler.add(record, pack)
         return mark
 
-    def _of_use(self, want: Want, ids: list[int]) -> Iterator[Record]:
+    def _matching(self, want: Want, ids: list[int]) -> Iterator[Record]:
         mention = want.definition.encode()
         for each in ids:
             if mention in (data := self._transaction.get(each.to_bytes(8), b"", db=self._records)):
@@ -86,5 +95,5 @@ class _Lister:
                     yield record
 
     def _may_yet_arrive(self, record: Record) -> bool:
-        run, account = record.id >> RUN_SHIFT, self._account
-        return not self._has_store or run >= account.next_run or run in account.open_runs
+        run, state = record.id >> RUN_SHIFT, self._upload_state
+        return not self._has_store or run >= state.next_run or run in state.open_runs

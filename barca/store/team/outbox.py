@@ -1,7 +1,7 @@
-"""The runs that a client made for the team and that the server has yet to record.
+"""The outbox: the runs that a client made for the team and that the server has yet to record.
 
-A result goes only once the store has confirmed it. One that is still on its way keeps the run here,
-and the rest of the run goes without it. One that is lost is left out for good.
+A result is posted only once the store has confirmed it. While one is still being uploaded, the run stays in
+the outbox and its other results are posted. A result that is lost is left out for good.
 """
 
 import time
@@ -19,39 +19,44 @@ from barca.store.remote import catalog
 from barca.store.team.bundling import Bundler, ledger_name
 from barca.store.team.wire import PART, Post, PostedRun
 
-SHARED, _OWED = b"r", b"p"
+SHARED, _PENDING = b"r", b"p"
 _MAX_ERROR = 10_000
 
 
 class PendingUpload(Struct, array_like=True):
+    """A run's entry in the outbox. It is stored by position."""
+
     private: list[str]  # the run's sensors and tasks, whose results are this machine's
     pins: list[str]
     left: list[int] | None = None  # the records still to send, once some have been
     error: str | None = None
 
 
-def enter(ledger: Ledger, transaction: lmdb.Transaction, run: int, debt: PendingUpload) -> None:
+def enter(ledger: Ledger, transaction: lmdb.Transaction, run: int, pending: PendingUpload) -> None:
+    """Mark a run as made for the team, and put it in the outbox."""
     transaction.put(SHARED + run.to_bytes(8), b"1", db=ledger.database("team"))
-    keep(ledger, transaction, run, debt)
+    keep(ledger, transaction, run, pending)
 
 
-def keep(ledger: Ledger, transaction: lmdb.Transaction, run: int, debt: PendingUpload) -> None:
-    ledger.put(transaction, "team", _OWED + run.to_bytes(8), debt)
+def keep(ledger: Ledger, transaction: lmdb.Transaction, run: int, pending: PendingUpload) -> None:
+    """Store a run's entry in the outbox."""
+    ledger.put(transaction, "team", _PENDING + run.to_bytes(8), pending)
 
 
 def settle(ledger: Ledger, transaction: lmdb.Transaction, run: int, has_records: bool) -> None:
-    for kind in (_OWED,) if has_records else (_OWED, SHARED):
+    """Remove a run from the outbox, once the server has recorded all of it."""
+    for kind in (_PENDING,) if has_records else (_PENDING, SHARED):
         transaction.delete(kind + run.to_bytes(8), db=ledger.database("team"))
 
 
 def owed(ledger: Ledger) -> dict[int, PendingUpload]:
-    """By run number, oldest first. Runs that are still going are among them."""
-    entries = ledger.between("team", _OWED, _OWED + b"\xff") if ledger.exists else ()
+    """Return the outbox by run number, oldest first. It includes runs that are still running."""
+    entries = ledger.between("team", _PENDING, _PENDING + b"\xff") if ledger.exists else ()
     return {int.from_bytes(key[1:]): msgpack.decode(data, type=PendingUpload) for key, data in entries}
 
 
-def unsent_records(ledger: Ledger, run: int, debt: PendingUpload) -> Iterator[Record]:
-    private, left = set(debt.private), None if debt.left is None else set(debt.left)
+def unsent_records(ledger: Ledger, run: int, pending: PendingUpload) -> Iterator[Record]:
+    private, left = set(pending.private), None if pending.left is None else set(pending.left)
     for record in history.records_of_run(ledger, run):
         if record.outcome.artifact and record.node not in private and (left is None or record.id in left):
             yield record
@@ -59,22 +64,22 @@ def unsent_records(ledger: Ledger, run: int, debt: PendingUpload) -> Iterator[Re
 
 def unsent_by_node(ledger: Ledger) -> dict[str, list[Record]]:
     found: dict[str, list[Record]] = {}
-    for run, debt in owed(ledger).items():
-        for record in unsent_records(ledger, run, debt):
+    for run, pending in owed(ledger).items():
+        for record in unsent_records(ledger, run, pending):
             found.setdefault(record.node, []).append(record)
     return found
 
 
 class Sending:
-    """One run, sorted into what can go now and what cannot."""
+    """The unsent records of one run, sorted into those that can be posted now and those that must wait."""
 
-    def __init__(self, ledger: Ledger, store: str, run: Run, debt: PendingUpload, sent: set[int]) -> None:
-        self._ledger, self._store, self._run, self._pins = ledger, store, run, debt.pins
+    def __init__(self, ledger: Ledger, store: str, run: Run, pending: PendingUpload, sent: set[int]) -> None:
+        self._ledger, self._store, self._run, self._pins = ledger, store, run, pending.pins
         self.ready: list[tuple[Record, str]] = []  # each with its pack
         self.waiting: list[Record] = []  # for their upload
         self.has_records = next(history.records_of_run(ledger, run.number), None) is not None
-        has_store = catalog.account_of(ledger).store == store
-        for record in unsent_records(ledger, run.number, debt):
+        has_store = catalog.upload_state(ledger).store == store
+        for record in unsent_records(ledger, run.number, pending):
             if record.id in sent:
                 continue
             if has_store and (copy := catalog.copy_of(ledger, record.artifact)):
@@ -83,7 +88,7 @@ class Sending:
                 self.waiting.append(record)
 
     def next_post(self) -> Post:
-        """Of the first of `ready`. The caller takes them off once they are recorded."""
+        """Build a post from the first records of `ready`. The caller removes them once they are recorded."""
         bundler, run = Bundler(self._ledger), self._run
         for record, pack in self.ready[:PART]:
             bundler.add(record, pack)
@@ -98,9 +103,9 @@ class Sending:
         )
 
     def upload_again(self, paths: list[str]) -> None:
-        """The store has lost these, so the next run's uploads look at this run again."""
-        account, number = catalog.account_of(self._ledger), self._run.number
-        if number < account.next_run:
-            account = structs.replace(account, open_runs=tuple(sorted({*account.open_runs, number})))
-        if account.store == self._store:
-            catalog.save(self._ledger, self._store, dict.fromkeys(paths), account)
+        """Note that the store has lost these artifacts, so that the next run uploads them again."""
+        state, number = catalog.upload_state(self._ledger), self._run.number
+        if number < state.next_run:
+            state = structs.replace(state, open_runs=tuple(sorted({*state.open_runs, number})))
+        if state.store == self._store:
+            catalog.save(self._ledger, self._store, dict.fromkeys(paths), state)

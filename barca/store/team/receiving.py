@@ -23,7 +23,7 @@ from barca.store.remote.downloads import object_name, object_url
 from barca.store.remote.uploads import Backlog
 from barca.store.team.bundling import ledger_name
 from barca.store.team.checking import check
-from barca.store.team.intake import Intake, note_copies
+from barca.store.team.intake import Importer, note_copies
 from barca.store.team.wire import PART, Bundle, Mark, Post, Receipt
 from barca.text.formats import count
 
@@ -32,7 +32,13 @@ _COUNTER = (1 << RUN_SHIFT) - 1
 
 
 def receive(settings: Settings, ledger: Ledger, post: Post, pins: set[str]) -> Receipt:
-    """`pins` are Manual in the server's code. A result of code in which one is not would move it unasked."""
+    """Check a client's results, and record them with its run.
+
+    A record keeps the counter of its id under the number that the run gets here, so whatever is sent twice
+    is recorded once. Times are shifted to this machine's clock and order the results of a key, so that a
+    late post does not overrule a newer refresh. `pins` are the nodes that are Manual in the server's code:
+    a result for one is declined unless the client's code has it Manual too.
+    """
     assert settings.remote
     bundle, shift = post.bundle, time.time() - post.sent
     if len(bundle.records) > PART:
@@ -51,25 +57,27 @@ def receive(settings: Settings, ledger: Ledger, post: Post, pins: set[str]) -> R
     differing = set()
     declined = pins.difference(post.pins).intersection(record.node for record in bundle.records)
     with ledger.writing() as transaction:
-        ledger.begin(run := _run_here(post, shift, _recorded(ledger, post.run.run_id)))
+        ledger.begin(run := _local_run(post, shift, _find_client_run(ledger, post.run.run_id)))
         ledger.commit(transaction)
-        intake = Intake(ledger, transaction, bundle)
+        importer = Importer(ledger, transaction, bundle)
         for record in (each for each in bundle.records if each.node not in declined):
-            record.created = _here(record.created, shift)
-            if intake.store(record, run.number << RUN_SHIFT | record.id & _COUNTER):
-                if _differs(record, next(intake.alike(record), None)):
+            record.created = _local_time(record.created, shift)
+            if importer.store(record, run.number << RUN_SHIFT | record.id & _COUNTER):
+                if _differs(record, next(importer.with_same_hash(record), None)):
                     differing.add(record.node)
-                intake.place(record, partial(_is_later, record))
+                importer.insert(record, partial(_is_later, record))
         grown = {
             node: (before, Mark(before + len(records), max(record.id for record in records)))
-            for node, (before, records) in intake.finish().items()
+            for node, (before, records) in importer.finish().items()
         }
     if backlog and not (backlog.uploads or backlog.live) and run.number <= backlog.last_run + 1:
         # Or a server that runs nothing itself would go through ever more records in search of uploads.
         store, through = settings.remote.artifacts, max(run.number, backlog.last_run)
-        catalog.save(ledger, store, {}, catalog.Account(store, through + 1))
+        catalog.save(ledger, store, {}, catalog.UploadState(store, through + 1))
     prune(ledger, settings.retention, len(bundle.records))
-    ledger.current_run = None  # the backup is left to the server's upkeep, so that no client waits for it
+    ledger.current_run = (
+        None  # the backup is left to the server's maintenance, so that no client waits for it
+    )
     return Receipt(
         ledger=ledger_name(ledger),
         run_id=run.run_id,
@@ -80,7 +88,10 @@ def receive(settings: Settings, ledger: Ledger, post: Post, pins: set[str]) -> R
 
 
 def missing_from_store(settings: Settings, bundle: Bundle) -> list[str]:
-    """An object must have the recorded size, and a pack the member. Whoever reads one checks its digest."""
+    """Return the paths of a bundle's artifacts that the store lacks.
+
+    Digests are checked by whoever reads one.
+    """
     by_pack: dict[str, dict[str, Artifact]] = {}
     for record, pack in zip(bundle.records, bundle.packs, strict=True):
         by_pack.setdefault(pack, {})[record.artifact.path] = record.artifact
@@ -106,27 +117,33 @@ def missing_from_store(settings: Settings, bundle: Bundle) -> list[str]:
     return [each.path for absent in connections.each(lacking, jobs, settings.access) for each in absent]
 
 
-def _recorded(ledger: Ledger, client_run_id: str) -> Run | None:
+def _find_client_run(ledger: Ledger, client_run_id: str) -> Run | None:
     mention = client_run_id.encode()
     recent = islice(ledger.scan("runs", backwards=True), _RUNS_SEARCHED)
     runs = (decode_run(data) for _, data in recent if mention in data)
     return next((run for run in runs if run.client_run_id == client_run_id), None)
 
 
-def _run_here(post: Post, shift: float, earlier: Run | None) -> Run:
-    """A run that is posted before its end counts as interrupted until that is posted too."""
+def _local_run(post: Post, shift: float, earlier: Run | None) -> Run:
+    """Build the server's entry for a posted run.
+
+    One that has not ended counts as interrupted until it does.
+    """
     if earlier and earlier.status != "interrupted":
         return earlier
     theirs = post.run
     run = Run(**structs.asdict(theirs), triggered_by="client", client_run_id=theirs.run_id)
     run.number, run.run_id = (earlier.number, earlier.run_id) if earlier else (0, os.urandom(6).hex())
-    run.started = _here(theirs.started, shift)
-    run.finished = theirs.finished and _here(theirs.finished, shift)
+    run.started = _local_time(theirs.started, shift)
+    run.finished = theirs.finished and _local_time(theirs.finished, shift)
     return run
 
 
-def _here(moment: float, shift: float) -> float:
-    """Never in the future, where it would outrank every result to come."""
+def _local_time(moment: float, shift: float) -> float:
+    """Convert a client's time to this clock.
+
+    It is never in the future, where it would outrank later results.
+    """
     return max(0.0, min(moment + shift, time.time()))
 
 

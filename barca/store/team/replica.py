@@ -2,12 +2,12 @@
 
 The `team` database has:
 
-    s              -> State
+    s              -> ReplicaState
     m, node        -> the definition that was last looked up, and its Mark
     r, run number  -> that run was made for the team
     p, run number  -> and the server has yet to record it: see outbox.py
 
-A copy is a record like any other, in the run numbered 0. What `--local` runs made is left out, so
+A copied record is like any other, in the run numbered 0. What `--local` runs made is left out, so
 that a private refresh or pin never passes for the team's. When the server turns out to have another
 ledger, all that came from the old one or went to it is left out as well.
 """
@@ -22,7 +22,7 @@ from msgspec import Struct, msgpack
 from barca.planner.records import RUN_SHIFT, Record
 from barca.store.ledger.ledger import ENTRY, Ledger, index_of, name_key
 from barca.store.team import outbox
-from barca.store.team.intake import Intake, note_copies
+from barca.store.team.intake import Importer, note_copies
 from barca.store.team.outbox import SHARED, PendingUpload
 from barca.store.team.wire import Listing, Mark, Receipt, Want
 
@@ -30,22 +30,25 @@ _STATE, _MARK = b"s", b"m"
 _decode_mark = msgpack.Decoder(tuple[str, Mark]).decode
 
 
-class State(Struct, array_like=True):
+class ReplicaState(Struct, array_like=True):
     ledger: str = ""  # the server's, unless it has none yet
-    era: str = ""  # changes when the server has another ledger
-    first_copy: int = 1  # of this era
+    epoch: str = ""  # changes when the server has another ledger
+    first_copy: int = 1  # of this epoch
     next_copy: int = 1
 
 
 class Replica:
-    def __init__(self, ledger: Ledger, store: str, definitions: dict[str, str], owed: PendingUpload) -> None:
-        """`definitions` are those to look up, by asset. `owed` is what this command's run will owe."""
-        self._ledger, self._store, self._definitions, self._owed = ledger, store, definitions, owed
+    def __init__(
+        self, ledger: Ledger, store: str, definitions: dict[str, str], pending: PendingUpload
+    ) -> None:
+        """Look up `definitions`, which are by asset. `pending` is the outbox entry for this command's run."""
+        self._ledger, self._store, self._definitions, self._pending = ledger, store, definitions, pending
         self.state = _state(ledger.get("team", _STATE))
         self._shared: dict[int, bool] = {}  # by run number
         self._entered = False
 
     def wants(self) -> list[Want]:
+        """Return what to ask the server for: each node's definition, and how much of it has been seen."""
         found = []
         for node, definition in self._definitions.items():
             data = self._ledger.get("team", _MARK + name_key(node))
@@ -54,33 +57,33 @@ class Replica:
         return found
 
     def take(self, listing: Listing) -> None:
-        """With no news it writes nothing."""
+        """Copy a listing's records into the ledger. Nothing is written if it has nothing new."""
         ledger, bundle = self._ledger, listing.bundle
         if not (bundle.records or listing.marks or self.state.ledger not in ("", listing.ledger)):
             return
         note_copies(ledger, self._store, bundle)
         with ledger.writing() as transaction:
-            state = self._follow(transaction, listing.ledger)
-            intake, unsent = Intake(ledger, transaction, bundle), outbox.owed(ledger).keys()
+            state = self._state_for(transaction, listing.ledger)
+            importer, unsent = Importer(ledger, transaction, bundle), outbox.owed(ledger).keys()
             for record in bundle.records:
-                twins = (each for each in intake.alike(record) if each.result == record.result)
+                twins = (each for each in importer.with_same_hash(record) if each.result == record.result)
                 twin = next((each for each in twins if self._is_shared(each.id)), None)
                 if not twin:
-                    intake.store(record, state.next_copy)
+                    importer.store(record, state.next_copy)
                     state.next_copy += 1
-                intake.place(twin or record, partial(_is_later_and_unsent, record, unsent))
-            intake.finish()
+                importer.insert(twin or record, partial(_is_later_and_unsent, record, unsent))
+            importer.finish()
             for node in listing.marks.keys() & self._definitions.keys():
                 self._put_mark(transaction, node, self._definitions[node], listing.marks[node])
             ledger.put(transaction, "team", _STATE, state)
         ledger.locks.enter()
 
     def note_receipt(self, receipt: Receipt) -> None:
-        """Where nobody else has added to a node, this machine's results need not come back to it."""
+        """Advance the marks of nodes that nobody else added to, so that own results do not come back."""
         if not receipt.grown:
             return
         with self._ledger.writing() as transaction:
-            self._ledger.put(transaction, "team", _STATE, self._follow(transaction, receipt.ledger))
+            self._ledger.put(transaction, "team", _STATE, self._state_for(transaction, receipt.ledger))
             for node in receipt.grown.keys() & self._definitions.keys():
                 before, after = receipt.grown[node]
                 data = transaction.get(_MARK + name_key(node), db=self._ledger.database("team"))
@@ -90,9 +93,9 @@ class Replica:
                     self._put_mark(transaction, node, definition, mark)
 
     def enter_run(self, transaction: lmdb.Transaction) -> None:
-        """In its first commit, so that even a run that is killed is posted by a later command."""
+        """Put the run in the outbox at its first commit, so that it is posted even if it is killed."""
         if (run := self._ledger.current_run) and not self._entered:
-            outbox.enter(self._ledger, transaction, run.number, self._owed)
+            outbox.enter(self._ledger, transaction, run.number, self._pending)
             self._entered = True
 
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
@@ -115,12 +118,12 @@ class Replica:
             self._shared[run] = self._ledger.get("team", SHARED + run.to_bytes(8)) is not None
         return self._shared[run]
 
-    def _follow(self, transaction: lmdb.Transaction, name: str) -> State:
-        """The state as it is in this transaction, for the server's ledger of this name."""
+    def _state_for(self, transaction: lmdb.Transaction, name: str) -> ReplicaState:
+        """Read the state in this transaction, starting a new epoch if the server has another ledger."""
         ledger, database = self._ledger, self._ledger.database("team")
         state = self.state = _state(transaction.get(_STATE, db=database))
         if state.ledger not in ("", name):
-            state.era, state.first_copy = os.urandom(8).hex(), state.next_copy
+            state.epoch, state.first_copy = os.urandom(8).hex(), state.next_copy
             unsent = outbox.owed(ledger)
             for key, _ in list(ledger.scan("team")):
                 if key[:1] == SHARED and (run := int.from_bytes(key[1:])) not in unsent:
@@ -135,8 +138,8 @@ class Replica:
         self._ledger.put(transaction, "team", _MARK + name_key(node), (definition, mark))
 
 
-def _state(data: bytes | memoryview | None) -> State:
-    return msgpack.decode(data, type=State) if data else State()
+def _state(data: bytes | memoryview | None) -> ReplicaState:
+    return msgpack.decode(data, type=ReplicaState) if data else ReplicaState()
 
 
 def _is_later_and_unsent(record: Record, unsent: Iterable[int], other: Record) -> bool:

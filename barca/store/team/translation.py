@@ -19,6 +19,11 @@ Declared = Annotated[
 
 
 class Translation:
+    """Translates between a client's node ids and the server's, when only one of them has a rename.
+
+    The server keeps a node's history under the name in its own ledger, until its own code is renamed.
+    """
+
     def __init__(self, ledger: Ledger, declared: Declared) -> None:
         self._identities, self._declared = Identities(ledger), declared
         self._to_server = self._identities.renames(declared)
@@ -35,7 +40,7 @@ class Translation:
         return listing
 
     def post(self, post: Post) -> Post:
-        """The commit that records it also stores how the client declares its nodes."""
+        """Translate a post. The commit that records it also stores how the client declares its nodes."""
         for node, identity in self._declared.items():
             self._identities.keep(
                 self._ours(node), msgpack.encode(identity.with_inputs_renamed(self._to_server))
@@ -46,7 +51,7 @@ class Translation:
         return post
 
     def pins(self, pins: set[str]) -> set[str]:
-        """Of the server's code, which may have the client's names before its ledger does."""
+        """Translate the Manual nodes of the server's code, which may be renamed ahead of its ledger."""
         return set(map(self._ours, pins))
 
     def receipt(self, receipt: Receipt) -> Receipt:

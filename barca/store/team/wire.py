@@ -27,15 +27,17 @@ class Mark(Struct, frozen=True, array_like=True):
 
 
 class Rest(Struct, frozen=True, array_like=True):
-    """Where the listing of a node goes on."""
+    """Where the listing of a node continues on the next page."""
 
     key: Annotated[str, Meta(pattern=r"^([0-9a-f]{2}){0,400}\Z")]  # of the index, in hexadecimal
     after: Count  # records up to this id have been seen
     depth: Count
-    mark: Mark  # for when it is done
+    mark: Mark  # the client's mark once the node is listed
 
 
 class Want(Struct, frozen=True, array_like=True):
+    """A client's request for the records of one node with one definition."""
+
     node: Annotated[str, Meta(min_length=1, max_length=4096)]
     definition: Name
     mark: Mark = Mark()
@@ -43,7 +45,7 @@ class Want(Struct, frozen=True, array_like=True):
 
 
 class Bundle(Struct):
-    """Successes, those of one key oldest first, with all that they refer to."""
+    """Successful records, each key's oldest first, with the reads and definitions that they refer to."""
 
     records: list[Record] = []
     packs: list[str] = []  # for each record, the pack that its artifact is in, or ""
@@ -52,9 +54,11 @@ class Bundle(Struct):
 
 
 class Listing(Struct):
+    """One page of the server's answer to a lookup."""
+
     ledger: Name  # see `ledger_name`
     bundle: Bundle
-    marks: dict[str, Mark] = {}  # of the nodes that are now seen further
+    marks: dict[str, Mark] = {}  # the new marks of the nodes that are listed completely
     more: list[Want] = []
 
 
@@ -79,15 +83,17 @@ class Post(Struct, kw_only=True):
     """A run, with some or all of its results. Sending it again changes nothing."""
 
     ledger: Name  # the client's
-    sent: Time  # by the clock that the other times are by
+    sent: Time  # by the client's clock, like the other times
     run: PostedRun
     bundle: Bundle
     pins: list[Name] = []  # the nodes that are Manual in the client's code
 
 
 class Receipt(Struct, kw_only=True):
+    """The server's answer to a post."""
+
     ledger: Name
     run_id: Name
     grown: dict[str, tuple[int, Mark]] = {}  # by node: its count of results before, and its mark after
-    differing: list[str] = []  # nodes that the team had other bytes of, for the same code and inputs
+    differing: list[str] = []  # nodes whose result differs from the team's, for the same code and inputs
     declined: list[str] = []  # nodes that are Manual only in the server's code

@@ -30,7 +30,7 @@ def export_path(ledger: Ledger) -> str:
 def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2, damaged: bool = False) -> str:
     """Bring the export up to date, and return its path. A ledger that does not exist has no export.
 
-    `wait` is for another program that is writing to it. `damaged` says that it was found to be.
+    `wait` is how long to wait for another program that is writing to it. `damaged` forces a rebuild.
     """
     path = export_path(ledger)
     if not ledger.exists:
@@ -51,7 +51,7 @@ def export(ledger: Ledger, note: Note = lambda _: None, wait: float = 2, damaged
 
 
 def refuse_newer(path: str) -> int | None:
-    """The export's format, if there is one of ours."""
+    """Raise if a newer Barca wrote this export. Return its format, or None if it is not an export."""
     found = files.format_of(path)
     if found and found > FORMAT:
         raise too_new(path, found)
@@ -59,12 +59,12 @@ def refuse_newer(path: str) -> int | None:
 
 
 def locked(path: str, wait: bool = True) -> AbstractContextManager[int]:
-    """Keeps other commands from changing or replacing the export."""
+    """Keep other commands from changing or replacing the export."""
     return locked_file(f"{path}.lock", wait)
 
 
 def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: float) -> str | None:
-    """Apply the journal, or say why that cannot be done."""
+    """Apply the journal to the export, or return the reason why it must be rebuilt."""
     if refuse_newer(path) is None:
         return "foreign" if os.path.exists(path) and os.path.getsize(path) else "missing"
     entries = ledger.database("journal")
@@ -72,7 +72,7 @@ def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: floa
         with closing(files.connect(path, wait)) as connection:
             owner, since = connection.execute("SELECT ledger, position FROM export").fetchone() or (b"", b"")
             if owner != ledger.identity:
-                return "another's"
+                return "other ledger"
             if since == (position := journal.position(transaction, entries)):
                 return None
             if (changes := journal.changes_since(transaction, entries, since)) is None:
@@ -104,7 +104,7 @@ def _rebuild(ledger: Ledger, transaction: lmdb.Transaction, path: str, why: str,
             connection.execute("INSERT INTO export VALUES (?, ?)", (ledger.identity, position))
             connection.execute("COMMIT")
             connection.execute("PRAGMA journal_mode = WAL")  # so that no reader can hold up a run
-        if why in ("foreign", "another's"):
+        if why in ("foreign", "other ledger"):
             files.move(path, path + (aside := f".moved-{files.stamp()}"))
             note(
                 f"{shown} was not written by this Barca, so it is now {shown}{aside}, unchanged"

@@ -1,4 +1,4 @@
-"""A SQLite database as files on disk: telling whose it is, and moving it whole."""
+"""A SQLite database as files on disk: recognising an export, and moving it with its write-ahead log."""
 
 import os
 import sqlite3
@@ -16,7 +16,10 @@ _COMPANIONS = ("-wal", "-shm", "-journal")
 
 
 def format_of(path: str) -> int | None:
-    """None for a file that we did not write. It is not opened with SQLite, which could change it."""
+    """Return an export's format, or None for any other file.
+
+    It avoids SQLite, which could change the file.
+    """
     if not os.path.isfile(path):
         return None
     with open(path, "rb", buffering=0) as file:
@@ -27,7 +30,7 @@ def format_of(path: str) -> int | None:
 
 
 def connect(path: str, wait: float = 2) -> sqlite3.Connection:
-    """With no syncs: an export that a power cut damaged is built again."""
+    """Connect without syncs, since an export that a power cut damaged is rebuilt."""
     connection = sqlite3.connect(path, timeout=wait, isolation_level=None)
     try:
         connection.execute("PRAGMA synchronous = OFF")
@@ -45,7 +48,7 @@ def create(path: str) -> sqlite3.Connection:
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    """Rather than a busy file or a full disk. A table that someone dropped counts."""
+    """Return whether an error means a damaged file or a dropped table, and not a busy file or a full disk."""
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -57,7 +60,7 @@ def remove(path: str) -> None:
 
 
 def move(path: str, to: str) -> list[str]:
-    """With its write-ahead log, which may hold rows. Returns the new paths."""
+    """Move a database with its write-ahead log, which may hold rows, and return the new paths."""
     remove(to)
     moved = [suffix for suffix in ("", *_COMPANIONS) if os.path.lexists(path + suffix)]
     for suffix in moved:
@@ -66,6 +69,6 @@ def move(path: str, to: str) -> list[str]:
 
 
 def stamp() -> str:
-    """The time, in a form that sorts and suits a file's name."""
+    """Return the current time in a form that sorts and suits a file name."""
     seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
     return f"{iso(seconds)}.{milliseconds:03}Z".replace(":", "-")

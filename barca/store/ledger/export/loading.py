@@ -15,7 +15,7 @@ _DECODERS = {"runs": decode_run, "records": decode_record, "logs": decode_chunk}
 
 
 class Unusable(Exception):
-    """Why a file cannot become a ledger, as the end of a sentence about it."""
+    """A file cannot be restored. The message continues a sentence that starts with the file's name."""
 
 
 def load(path: str, ledger: Ledger) -> None:

@@ -69,7 +69,7 @@ def delete(connection: sqlite3.Connection, database: str, keys: list[bytes]) -> 
 
 
 def select(connection: sqlite3.Connection, database: str) -> Iterator[Entry]:
-    """One database's entries, as the ledger had them."""
+    """Iterate over the entries of one of the ledger's databases, as the export has them."""
     if database == "logs":
         rows = connection.execute("SELECT run, chunk, bursts FROM log_chunks")
         return ((run.to_bytes(8) + chunk.to_bytes(4), bursts.encode()) for run, chunk, bursts in rows)
