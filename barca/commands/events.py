@@ -15,7 +15,7 @@ from barca.commands.reports.wording import Document
 from barca.planner.node_state import NodeState, step_id
 from barca.planner.plan import Plan
 from barca.planner.records import Record
-from barca.planner.variables import shown
+from barca.planner.variables import display_value
 from barca.runtime.events import Observer
 from barca.runtime.run import total_steps
 
@@ -117,5 +117,5 @@ def _env(state: NodeState) -> str:
     def text(value: str | None) -> str:
         return "<unset>" if value is None else json.dumps(value) if len(value.split()) != 1 else value
 
-    pairs = [f"{name}={text(shown(name, value))}" for name, value in state.env.items()]
+    pairs = [f"{name}={text(display_value(name, value))}" for name, value in state.env.items()]
     return " env " + " ".join(pairs) if pairs else ""

@@ -20,7 +20,7 @@ from barca.planner.plan import Plan
 from barca.planner.planning import is_listed
 from barca.planner.progress import LISTED_KEYS
 from barca.planner.records import BREAKPOINT, SINK_ERROR, Artifact, Record
-from barca.planner.variables import shown
+from barca.planner.variables import display_value
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.runtime.size_limit import CacheUsage
@@ -317,7 +317,7 @@ def _step(plan: Plan, state: NodeState, reasons: dict[int, StaleReason], uncache
     elif state.opened:
         entry.run_hash = state.steps[0].run_hash or None
     if state.env:
-        entry.env = {name: shown(name, value) for name, value in state.env.items()}
+        entry.env = {name: display_value(name, value) for name, value in state.env.items()}
     if not uncached and node.id in plan.scope.pinned:
         entry.detail = f"{node.freshness.title()}: its last result is served as it is"
     if not uncached and node.id in plan.scope.not_cascaded:
@@ -347,7 +347,7 @@ def _unreached_step(plan: Plan, state: NodeState, run: Run) -> StepEntry:
 def _missing_pinned_input(plan: Plan, node: str) -> str:
     """Name the pinned upstream node whose lack of a result blocked a tick, unless a failure did."""
     scope = plan.scope
-    upstream = scope.graph.cone([node], filter(scope.is_whole_pin, scope.pinned))
+    upstream = scope.graph.cone([node], filter(scope.is_pinned_unpartitioned, scope.pinned))
     if any(plan.progress.tallies[n].failures for n in upstream if plan.progress.has_run(n)):
         return ""
     pinned = (plan.states[n] for n in upstream if n in scope.pinned)

@@ -24,7 +24,11 @@ class PartitionExpander:
     ) -> None:
         self._scope, self._cache, self._states, self._lost = scope, cache, states, progress.lost
         # A task that an earlier plan or attempt ran is not run again, even if its inputs are new.
-        self._without_index = {*scope.pinned, *scope.not_cascaded, *filter(progress.has_run, scope.following)}
+        self._without_index = {
+            *scope.pinned,
+            *scope.not_cascaded,
+            *filter(progress.has_run, scope.conditional_tasks),
+        }
         self._listings: dict[str, Listing] = {}
         self._matched: set[tuple[str, str]] = set()
         self.lost_a_source = False
@@ -44,7 +48,7 @@ class PartitionExpander:
     def open(self, state: NodeState) -> Iterable[int]:
         """Link a node whose keys are known and load its partition index. Return the rows to look up."""
         cache, node = self._cache, state.node
-        if not self._scope.is_whole_pin(node.id):
+        if not self._scope.is_pinned_unpartitioned(node.id):
             self.link(state)
         shared_hash = (
             state.shared_hash() if node.dimensions and state.results and self.keeps_index(state) else None

@@ -28,7 +28,7 @@ class NoNodes(UsageError):
     """The files declare no nodes."""
 
 
-class Fault(Struct):
+class LoadFault(Struct):
     """A file or nodes that a tolerant graph left out, and why. `nodes` is empty for an unreadable file."""
 
     file: str
@@ -57,7 +57,7 @@ class Graph:
         self.nodes: dict[str, Node] = {}
         self.edges: dict[str, list[Edge]] = {}
         self.wirings: dict[str, Wiring] = {}
-        self.faults: list[Fault] = []
+        self.faults: list[LoadFault] = []
         self._tolerant = tolerant
         self._looked_for_a_file = False
         self._left_out: dict[str, UsageError] = {}
@@ -156,7 +156,7 @@ class Graph:
             raise error
         fault = next((each for each in self.faults if each.error.message == error.message), None)
         if fault is None:
-            self.faults.append(fault := Fault(file, error))
+            self.faults.append(fault := LoadFault(file, error))
         for node_id in node_ids:
             if node_id not in self._left_out:
                 self._left_out[node_id] = error

@@ -20,7 +20,7 @@ class NodeRef(NamedTuple):
 LAZY_READERS = ("duckdb", "lazy")
 
 
-class Wanted(NamedTuple):
+class InputType(NamedTuple):
     """The form in which a parameter's annotation asks for its input."""
 
     form: str = ""  # "table", "list", "dict", "scalar", or "" for anything else
@@ -70,7 +70,7 @@ class Node(Struct, frozen=True, kw_only=True):
     line: int
     module: str
     function: str
-    parameters: dict[str, Wanted]
+    parameters: dict[str, InputType]
     required: list[str]  # the parameters with no default
     takes_any_keyword: bool
     unused: list[str]
@@ -124,7 +124,7 @@ class Edge(Struct, frozen=True):
     upstream: str
     mode: Mode
     parameter: str | None  # None when the function takes no value from it
-    wanted: Wanted = Wanted()
+    wanted: InputType = InputType()
     dimension: str | None = None  # the one that a SOURCE gives its keys
 
     @property

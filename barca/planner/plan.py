@@ -188,8 +188,8 @@ class Plan:
         env = declared_values(node.env, modules.root, modules.environ) if node.env else {}
         state = self.states[node_id] = NodeState(graph.wirings[node_id], len(self.states), env)
         state.results = self.cache.history(node_id).results
-        state.reusable |= node_id in self.scope.following
-        for edge in () if self.scope.is_whole_pin(node_id) else state.edges:
+        state.reusable |= node_id in self.scope.conditional_tasks
+        for edge in () if self.scope.is_pinned_unpartitioned(node_id) else state.edges:
             source = self.states[edge.upstream]
             if source.sensors:
                 state.sensors |= source.sensors

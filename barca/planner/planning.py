@@ -22,11 +22,11 @@ def make_plan(scope: Scope, cache: CacheReader, progress: Progress) -> Plan:
     """Build a plan, and build it again for as long as that finds more lost artifacts."""
     while True:
         plan = Plan(scope, cache, progress)
-        if is_sound(plan):
+        if has_needed_artifacts(plan):
             return plan
 
 
-def is_sound(plan: Plan) -> bool:
+def has_needed_artifacts(plan: Plan) -> bool:
     """Return whether a plan that has not started has all its artifacts. If not, make a new plan."""
     if not plan.progress.executed:
         plan.expander.check_selection()

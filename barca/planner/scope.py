@@ -71,7 +71,7 @@ class Scope:
         self._named = {graph.find(name).id for name in request.refresh}
         manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
         self.pinned = manual if self.tick else set(filter(has_result, manual))
-        stops = [] if request.command == "status" else list(filter(self.is_whole_pin, self.pinned))
+        stops = [] if request.command == "status" else list(filter(self.is_pinned_unpartitioned, self.pinned))
         self.order = graph.cone(roots, stops)
         if self.targets and request.command in ("get", "run"):
             self._reject_uncomputed_manual([nodes[n] for n in self.order if n in manual - self.pinned])
@@ -85,16 +85,16 @@ class Scope:
         producers = [n for n in self.order if n not in self.skipped and nodes[n].kind != "check"]
         consumed = {edge.upstream for n in producers for edge in graph.edges[n]}
         self.outputs = roots if self.targets else [n for n in producers if n not in consumed]
-        self.following: set[str] = set()  # the conditional tasks
+        self.conditional_tasks: set[str] = set()  # the conditional tasks
         if self.tick:
             self.outputs = [*(n for n in roots[1:] if n not in consumed), self.tick.id]
             tasks = {n for n in self.order if nodes[n].kind == "task"}
-            self.following = tasks - self.pinned - set(graph.cone([self.tick.id], stops))
+            self.conditional_tasks = tasks - self.pinned - set(graph.cone([self.tick.id], stops))
         elif request.command == "accept":
-            self.following = {n for n in self.order if nodes[n].kind == "task"} - self.pinned
+            self.conditional_tasks = {n for n in self.order if nodes[n].kind == "task"} - self.pinned
         self.batch = self._batch_overrides()
 
-    def is_whole_pin(self, node_id: str) -> bool:
+    def is_pinned_unpartitioned(self, node_id: str) -> bool:
         """Return whether the node is pinned and unpartitioned, so that its inputs are not planned at all."""
         return node_id in self.pinned and not self.graph.nodes[node_id].dimensions
 
@@ -155,7 +155,7 @@ class Scope:
                     f"The dimensions of this run are: {join_truncated(dimensions)}.",
                 )
         for node in self.order if self.narrowed else ():
-            edges = [] if self.is_whole_pin(node) else self.graph.edges[node]
+            edges = [] if self.is_pinned_unpartitioned(node) else self.graph.edges[node]
             if any(
                 e.upstream in skipped or (e.mode is Mode.COLLECT and e.upstream in self.narrowed)
                 for e in edges

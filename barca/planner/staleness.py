@@ -120,7 +120,7 @@ def record_served_as_is(step: Step, scope: Scope, cache: CacheReader, progress: 
     node = step.node_state.node
     pinned = node.id in scope.pinned
     assumed = node.kind == "sensor" and not scope.request.executes
-    if node.id in scope.following and progress.lost:
+    if node.id in scope.conditional_tasks and progress.lost:
         _reject_lost_task_result(step, cache, progress)
     if not (pinned or assumed or (not node.is_cached and progress.has_run(node.id))):
         return None

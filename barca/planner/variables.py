@@ -47,16 +47,16 @@ UNSET = "unset"
 
 
 @cache
-def counts(name: str) -> bool:
+def is_tracked(name: str) -> bool:
     """Return whether reading this variable, without declaring it, makes a result depend on it."""
-    return not is_credential(name) and not is_of_machine(name)
+    return not is_credential(name) and not is_machine_specific(name)
 
 
 def is_credential(name: str) -> bool:
     return bool(_CREDENTIAL.search(name))
 
 
-def is_of_machine(name: str) -> bool:
+def is_machine_specific(name: str) -> bool:
     return bool(_MACHINE_FACT.fullmatch(name))
 
 
@@ -75,7 +75,7 @@ def fingerprint(name: str, value: str | None) -> str:
     return UNSET if value is None else digest("variable/1", name, _PASSWORD_INSIDE.sub(r"\1\2", value))[:16]
 
 
-def shown(name: str, value: str | None) -> str | None:
+def display_value(name: str, value: str | None) -> str | None:
     """Return the value for display, or redact it unless it is plain words and nothing suggests a secret."""
     if not value:
         return value
@@ -105,7 +105,7 @@ def named_in(path: str, is_program: bool) -> list[str]:
     if is_program:
         found += map("".join, re.findall(_IN_A_PROGRAM, text))
         found += re.findall(r"""["']([A-Z][A-Z0-9_]+)["']""", text) if re.search("(?i)env", text) else ()
-    return list(filter(counts, found))
+    return list(filter(is_tracked, found))
 
 
 def time_zone(environ: Mapping[str, str]) -> str:
@@ -121,7 +121,7 @@ def named_by(words: str, environ: Mapping[str, str]) -> list[str]:
     """
     wanted = set(words.split(","))
     names = []
-    for name in filter(counts, sorted(environ)):
+    for name in filter(is_tracked, sorted(environ)):
         pieces = re.split(r"(_)", name.lower())
         spans = (
             "".join(pieces[a:b]) for a in range(0, len(pieces), 2) for b in range(a + 1, len(pieces) + 1)
@@ -146,7 +146,7 @@ def dotenv_fingerprint(text: str, environ: Mapping[str, str]) -> str:
         elif name or is_unparsed:
             # A shell may parse what dotenv cannot, and quotes decide what it expands.
             value = written.strip() if is_unparsed or "$" in (value or "") else value
-            expanded = filter(counts, re.findall(r"\$\{?(\w+)", value or ""))
+            expanded = filter(is_tracked, re.findall(r"\$\{?(\w+)", value or ""))
             parts += [name or "", fingerprint(name or "", value)]
             parts += (fingerprint(each, environ.get(each)) for each in expanded)
     return digest("dotenv/2", *parts)

@@ -22,7 +22,7 @@ from barca.planner.graph import Graph
 from barca.planner.node_state import NodeState, Step
 from barca.planner.nodes import Expression
 from barca.planner.plan import Plan
-from barca.planner.planning import is_sound, make_plan
+from barca.planner.planning import has_needed_artifacts, make_plan
 from barca.planner.records import SINK_ERROR, Failure, Outcome, Record
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
@@ -114,7 +114,7 @@ class Sinks:
                 self._take(plan)
                 self._work()
                 self._answer(plan)
-            if not is_sound(plan):
+            if not has_needed_artifacts(plan):
                 plan = make_plan(plan.scope, plan.cache, plan.progress)
         timing.mark("sinks")
         return plan

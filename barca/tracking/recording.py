@@ -147,7 +147,7 @@ class Recorder:
     # Variables
 
     def variable(self, name: str) -> None:
-        if self._spec and variables.counts(name):
+        if self._spec and variables.is_tracked(name):
             by_the_user = reads_for_the_user()
             self._note(VARIABLE if by_the_user else BY_LIBRARY, name)
             if self._dotenv_files and by_the_user and os.environ.get(name) != self._environ.get(name):

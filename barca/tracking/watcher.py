@@ -251,7 +251,7 @@ class Watcher(Recorder):
     def _named_in(self, code: Code) -> list[Item]:
         """Return the variables that a child process may read, going by the strings in the step's code."""
         words = (word for word in code.words if word.isupper() or word in self._environ)
-        return [_TIME_ZONE, *((VARIABLE, word) for word in words if variables.counts(word))]
+        return [_TIME_ZONE, *((VARIABLE, word) for word in words if variables.is_tracked(word))]
 
     def _hinted_variables(self, hints: set[Item], code: Code, reads: Iterable[Item]) -> list[Item]:
         """Return the variables, of all that libraries and children could see, that the step's files name."""

@@ -7,14 +7,14 @@ from barca.planner import variables
     "name", "API_TOKEN DB_PASSWORD AWS_ACCESS_KEY_ID PGPASSWORD HOME PATH SSH_AUTH_SOCK".split()
 )
 def test_credentials_and_machine_facts_do_not_count(name):
-    assert not variables.counts(name)
+    assert not variables.is_tracked(name)
 
 
 @pytest.mark.parametrize(
     "name", "REGION SORT_KEY MAX_TOKENS BYPASS DATA_PATH SSH_HOST COLUMNS TEMP TZ".split()
 )
 def test_settings_that_only_look_like_them_count(name):
-    assert variables.counts(name)
+    assert variables.is_tracked(name)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_all_of_a_value_counts_but_its_password(one, other, same):
     ],
 )
 def test_what_could_be_a_secret_is_not_shown(name, value):
-    assert variables.shown(name, value) == "<redacted>"
+    assert variables.display_value(name, value) == "<redacted>"
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_what_could_be_a_secret_is_not_shown(name, value):
     [None, "", "eu-west-1", "0.25", "2026-01-02T10:00", "s3://lake/raw", "https://api.example/", "New York"],
 )
 def test_a_plain_value_is_shown(value):
-    assert variables.shown("SETTING", value) == value
+    assert variables.display_value("SETTING", value) == value
 
 
 def test_a_settings_field_names_its_prefixed_and_nested_variables():

@@ -5,7 +5,7 @@ import subprocess
 from support.harness import BARCA
 
 from barca.daemon.prewarm import _suits
-from barca.planner.variables import counts
+from barca.planner.variables import is_tracked
 from barca.runtime.messages import Warm
 
 
@@ -27,7 +27,9 @@ def test_steps_and_key_expressions_have_the_runs_environment(project):
 
 
 def test_reading_it_counts_and_no_package_is_imported_ahead_for_another_environment():
-    assert counts("BARCA_ENV") and not counts("BARCA_ENV_UNNAMED") and not counts("BARCA_POOL_SIZE")
+    assert (
+        is_tracked("BARCA_ENV") and not is_tracked("BARCA_ENV_UNNAMED") and not is_tracked("BARCA_POOL_SIZE")
+    )
     dev, prod = (Warm("/p", 1, {"BARCA_ENV": env}, ["company_db"]) for env in ("dev", "prod"))
     assert _suits(dev, dev, set()) and not _suits(dev, prod, set())
 

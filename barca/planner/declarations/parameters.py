@@ -6,7 +6,7 @@ import re
 from barca.planner.analysis.facts import QUERY_CALLS
 from barca.planner.analysis.names import Names
 from barca.planner.analysis.source import Function, Ref, Source, children, dotted
-from barca.planner.nodes import Wanted
+from barca.planner.nodes import InputType
 
 _READERS = {
     ("pandas", "DataFrame"): "pandas",
@@ -23,22 +23,22 @@ _MAX_ALIASES = 20
 _SEE_LOCALS = frozenset("locals vars eval exec currentframe _getframe f_locals f_back getargvalues".split())
 
 
-def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int = 0) -> Wanted:
+def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int = 0) -> InputType:
     """Return the form and the table library that an annotation asks for."""
 
-    def inner(node: ast.expr) -> Wanted:
+    def inner(node: ast.expr) -> InputType:
         return wanted(names, source, node, depth + 1)
 
-    def either(nodes: list[ast.expr]) -> Wanted:
-        return next((found for node in nodes if (found := inner(node)).form), Wanted())
+    def either(nodes: list[ast.expr]) -> InputType:
+        return next((found for node in nodes if (found := inner(node)).form), InputType())
 
     if annotation is None or depth > _MAX_ALIASES:
-        return Wanted()
+        return InputType()
     if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
         try:
             return inner(ast.parse(annotation.value.strip(), mode="eval").body)
         except SyntaxError:
-            return Wanted()
+            return InputType()
     if isinstance(annotation, ast.BinOp):
         return either([annotation.left, annotation.right])
     arguments: list[ast.expr] = []
@@ -47,7 +47,7 @@ def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int
         annotation = annotation.value
     ref = dotted(annotation)
     if ref is None:
-        return Wanted()
+        return InputType()
     resolved = names.resolve(source, ref)
     for statement in resolved.statements:
         if alias := getattr(statement.tree, "value", None):
@@ -56,17 +56,17 @@ def wanted(names: Names, source: Source, annotation: ast.expr | None, depth: int
     unimported: list[Ref] = [] if resolved.statements else [(_USUAL_ALIASES.get(ref[0], ref[0]), *ref[1:])]
     for name in resolved.external or unimported:
         if reader := _READERS.get((name[0], name[-1])):
-            return Wanted("table", reader)
+            return InputType("table", reader)
         if name[-1] in ("Optional", "Union", "Annotated"):
             return either(arguments[:1] if name[-1] == "Annotated" else arguments)
         if name[-1] in (*_LISTS, *_DICTS):
             element = either(arguments[-1:])
-            return Wanted(
+            return InputType(
                 "list" if name[-1] in _LISTS else "dict", element.reader if element.form == "table" else None
             )
         if name[-1] in _SCALARS:
-            return Wanted("scalar")
-    return Wanted()
+            return InputType("scalar")
+    return InputType()
 
 
 def unused_parameters(function: Function, candidates: list[str]) -> list[str]:

@@ -29,8 +29,8 @@ def travelling(settings: Settings, snapshot: Snapshot, nodes: Collection[Node]) 
         for name, value in settings.environ.items()
         if name in declared
         or name in _ALWAYS
-        or (not variables.is_of_machine(name) and name in quoted)
-        or (variables.counts(name) and name in words)
+        or (not variables.is_machine_specific(name) and name in quoted)
+        or (variables.is_tracked(name) and name in words)
         or (of_store and re.match(of_store, name) and not _OF_THE_HEAD.search(name))
     }
 

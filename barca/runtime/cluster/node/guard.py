@@ -115,7 +115,9 @@ class GuardedWatcher(Watcher):
 
     def variable(self, name: str) -> None:
         # A node may have credentials of its own.
-        needed = variables.counts(name) or not (variables.is_of_machine(name) or name in self._environ)
+        needed = variables.is_tracked(name) or not (
+            variables.is_machine_specific(name) or name in self._environ
+        )
         if self._spec and needed and name in self._withheld and reads_for_the_user():
             self._refuse_withheld([name])
         super().variable(name)
