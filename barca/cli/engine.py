@@ -1,4 +1,4 @@
-"""`engine status` and `engine stop`."""
+"""The commands `engine status` and `engine stop`."""
 
 import click
 

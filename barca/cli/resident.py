@@ -1,43 +1,54 @@
-"""The entry point of an engine, whose runners answer with this package's commands."""
+"""The engine's entry point. It gives the engine the code that its runners execute commands with."""
 
+import pkgutil
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
+import barca
 from barca.daemon.main import run_engine
 
 if TYPE_CHECKING:
-    from barca.daemon.runner import Command
+    from barca.daemon.runner import Handler
     from barca.runtime.run import Workers
 
+_NOT_PRELOADED = (
+    "barca.__main__",
+    "barca.server",
+    "barca.runtime.cluster",
+    "barca.commands.sql",
+    "barca.store.sql",
+)
+"""No local runner needs these, and they import FastAPI and DuckDB, which a worker must not start with."""
+_LAZY_LIBRARIES = ("tomllib", "dotenv")
 
-def serve(listening: int, private: bool, idle_seconds: int, eager: bool) -> None:
-    run_engine(listening, private, idle_seconds, eager, _load_command)
+
+def serve(arguments: list[str]) -> None:
+    """Run an engine, with the arguments that `daemon.control` started this process with."""
+    listening, private, idle_seconds, eager = map(int, arguments)
+    run_engine(listening, bool(private), idle_seconds, bool(eager), load_handler)
 
 
-def _load_command() -> "Command":
-    """Everything that a command may import later is imported now, once for all runners."""
-    import tomllib  # noqa: F401
-
-    import dotenv  # noqa: F401
-
-    import barca
+def load_handler() -> "Handler":
+    """Import all that a command may need, once for all runners, and return the function that executes one."""
     from barca.api import handler
     from barca.cli.main import main
-    from barca.commands import remote, schedules  # noqa: F401
     from barca.daemon import rpc, rpc_handler
-    from barca.planner.declarations import cron  # noqa: F401
-    from barca.runtime import (
-        sinks,
-        uploads,  # noqa: F401
-    )
-    from barca.store.backups import taking  # noqa: F401
-    from barca.store.ledger import export  # noqa: F401
-    from barca.store.remote import read_through  # noqa: F401
 
-    for name in barca.__all__:  # each is looked up when first asked for
+    _import_submodules(barca)
+    for name in _LAZY_LIBRARIES:
+        import_module(name)
+    for name in barca.__all__:  # each is looked up on first use
         getattr(barca, name)
-    marked: dict[str, Command] = {rpc.COMMAND: rpc_handler.handle_command, rpc.PYTHON_API: handler.handle}
+    marked: dict[str, Handler] = {rpc.COMMAND: rpc_handler.handle_command, rpc.PYTHON_API: handler.handle}
 
-    def command(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
+    def handle(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
         return marked.get(argv[0] if argv else "", main)(argv, cwd, environ, workers)
 
-    return command
+    return handle
+
+
+def _import_submodules(package: ModuleType) -> None:
+    for found in pkgutil.iter_modules(getattr(package, "__path__", ()), f"{package.__name__}."):
+        if found.name not in _NOT_PRELOADED:
+            _import_submodules(import_module(found.name))

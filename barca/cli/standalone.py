@@ -1,4 +1,4 @@
-"""A command with no engine up. It runs here, unless a step has to run: then it goes to a new engine."""
+"""Executing a command in the client's process. If a step has to run, the command goes to a new engine."""
 
 import gc
 import io
@@ -19,7 +19,7 @@ _kept_alive: list[object] = []
 
 
 def run(argv: list[str], code: int | None) -> int:
-    """`code` is what came of sending the command to an engine."""
+    """Execute the command if `code` is None, or else report that its runner was lost or cancelled."""
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # as a runner writes them, whatever the locale
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -41,9 +41,10 @@ def _report(argv: list[str], error: BarcaError) -> int:
 
 
 def _report_crashes(argv: list[str]) -> None:
-    """LMDB trusts its pages, so a garbled one can crash it.
+    """Report a crash in native code as an error. LMDB trusts its pages, so a damaged one can crash it.
 
-    Python's own handlers run too late: only after the faulting instruction has been tried again.
+    A handler set with `signal.signal` would run too late: only after the faulting instruction has been
+    tried again.
     """
     import ctypes
 
@@ -57,7 +58,7 @@ def _report_crashes(argv: list[str]) -> None:
 
 
 def _crash(signal_name: str, frame: FrameType | None) -> InfraError:
-    """The error for a crash in native code that `frame` called, or in a library's own thread."""
+    """Return the error for a crash in native code that `frame` called, or in a library's own thread."""
     from barca.store.ledger.database import reads_the_ledger
 
     if frame and reads_the_ledger(frame):
@@ -73,7 +74,7 @@ def _crash(signal_name: str, frame: FrameType | None) -> InfraError:
 
 
 def _run_here_or_start_engine(argv: list[str]) -> int:
-    if argv[:1] not in (["serve"], ["debug"]):  # which last, or run steps
+    if argv[:1] not in (["serve"], ["debug"]):  # these are long-lived, or run steps
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from barca.cli.main import main
     from barca.runtime.run import NeedsEngine

@@ -1,4 +1,4 @@
-"""Starting, inspecting and stopping engines, from outside them."""
+"""Starting, inspecting and stopping engines from another process."""
 
 import os
 import signal
@@ -21,11 +21,13 @@ from barca.daemon.instance import (
     remove_abandoned,
 )
 from barca.errors import InfraError, UsageError
-from barca.system.process_tree import descendants
+from barca.system import log
+from barca.system.permissions import is_private_folder
+from barca.system.process_tree import descendants, memory_of
 
 T = TypeVar("T")
-_ENTRY = "barca.cli.resident"
-"""The module whose `serve` a new engine runs."""
+_RUN_BARCA = "from barca.__main__ import main; main()"
+"""What the `barca` script does. With `-m`, a step's libraries would take Barca for the user's script."""
 _DETACH = "import os; os.fork() and os._exit(0); os.setsid(); "
 _ATTEMPTS = 3
 _IDLE_SECONDS = "600"
@@ -38,10 +40,11 @@ def run_on_engine(argv: list[str], eager: bool) -> int:
 
 
 def connect(attempt: Callable[[str], T | None], outlast: bool = False, eager: bool = False) -> T:
-    """What `attempt` gives for the socket of an engine, which is started if none takes it.
+    """Call `attempt` with an engine's socket and return its result. While that is None, start an engine and
+    retry.
 
-    With `outlast`, a private engine has ended by the time this returns. An `eager` one starts its Ray
-    without waiting for a run to ask.
+    With `outlast`, a private engine has ended by the time this returns. An `eager` engine starts Ray
+    without waiting for a run to need it.
     """
     if not (private := is_private_mode()) and (result := attempt(thin_client.engine_socket())) is not None:
         return result
@@ -50,7 +53,7 @@ def connect(attempt: Callable[[str], T | None], outlast: bool = False, eager: bo
         raise UsageError(f"invalid BARCA_ENGINE_IDLE_SECS={idle!r}", "Make it 1 to 1000000, or unset it.")
     folder = checked_folder(create=True)
     path = f"{folder}/{os.urandom(4).hex()}.private" if private else thin_client.engine_socket()
-    said = ""
+    errors = ""
     for _ in range(_ATTEMPTS):
         awaited = private and outlast
         process = _start_unless_up(path, private, 1 if private else int(idle), eager, detached=not awaited)
@@ -58,34 +61,32 @@ def connect(attempt: Callable[[str], T | None], outlast: bool = False, eager: bo
             result = attempt(path)
             if process and (awaited or result is None):
                 with suppress(subprocess.TimeoutExpired):
-                    said = process.communicate(timeout=_STOP_SECONDS if private else 1)[1].decode(
+                    errors = process.communicate(timeout=_STOP_SECONDS if private else 1)[1].decode(
                         errors="replace"
                     )
         if result is not None:
             return result
-    raise InfraError(
-        f"the engine did not start: {said.strip()[-2000:]}", "Check that Barca and Ray are installed whole."
-    )
+    raise InfraError(f"the engine did not start: {errors.strip()[-2000:]}", "Install Barca and Ray again.")
 
 
 def describe() -> list[dict[str, Any]]:
-    """The engines of this Python environment, with the memory of all their processes."""
+    """Return the engines of this Python environment, with the memory of all their processes."""
     live = [instance for instance in instances(thin_client.engines_folder()) if instance.is_live()]
-    families = {instance.pid: [instance.pid, *descendants(instance.pid)] for instance in live}
+    processes = {instance.pid: [instance.pid, *descendants(instance.pid)] for instance in live}
     return [
         {
             "pid": instance.pid,
             "folder": instance.folder,
             "uptime_seconds": round(time.time() - instance.started),
-            "processes": families[instance.pid],
-            "memory_bytes": sum(map(_proportional_memory, families[instance.pid])),
+            "processes": processes[instance.pid],
+            "memory_bytes": sum(map(memory_of, processes[instance.pid])),
         }
         for instance in live
     ]
 
 
 def stop() -> list[int]:
-    """Cancel their runs and wait for them to end. Returns their pids."""
+    """Cancel the engines' runs, wait for the engines to end, and return their pids."""
     live = [instance for instance in instances(thin_client.engines_folder()) if instance.is_live()]
     for instance in live:
         with suppress(ProcessLookupError):
@@ -104,6 +105,7 @@ def stop() -> list[int]:
 
 
 def is_private_mode() -> bool:
+    """Return whether `BARCA_ENGINE=off` gives each command an engine of its own."""
     mode = os.environ.get("BARCA_ENGINE") or "on"
     if mode not in ("on", "off"):
         raise UsageError(f"invalid BARCA_ENGINE={mode!r}", "Make it on or off, or unset it.")
@@ -111,6 +113,7 @@ def is_private_mode() -> bool:
 
 
 def checked_folder(create: bool) -> str:
+    """Return the engines' folder, or raise an error that says why it cannot be used."""
     folder = thin_client.engines_folder()
     fix = (
         "Set BARCA_ENGINE_DIR to a new folder with an absolute path of at most "
@@ -127,7 +130,7 @@ def checked_folder(create: bool) -> str:
         os.makedirs(folder, 0o700, exist_ok=True)
     except OSError as error:
         raise InfraError(f"cannot create {folder}: {error.strerror}", fix) from None
-    if not thin_client.is_private(folder):
+    if not is_private_folder(folder):
         raise InfraError(
             f"{folder} is not a folder that only you can use", f"Run `chmod 700 {folder}`. Or: {fix}"
         )
@@ -137,7 +140,7 @@ def checked_folder(create: bool) -> str:
 def _start_unless_up(
     path: str, private: bool, idle_seconds: int, eager: bool, detached: bool
 ) -> subprocess.Popen[bytes] | None:
-    """The socket listens from here on, so commands queue on it while the engine starts.
+    """Start an engine unless one is listening. Commands queue on its socket while it starts.
 
     A `detached` engine is no child of this process, which may live long and would have to reap it.
     """
@@ -149,13 +152,19 @@ def _start_unless_up(
         with suppress(FileNotFoundError):
             os.unlink(path)
         with socket.create_server(path, family=socket.AF_UNIX, backlog=1024) as server:
-            # Scrubbed, since every worker of every project starts from it.
+            log.debug("starts an engine at %s", path)
+            # Nearly empty, since every worker of every project inherits it.
             environ = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-            script = (
-                f"from {_ENTRY} import serve; serve({server.fileno()}, {private}, {idle_seconds}, {eager})"
-            )
+            arguments = [str(int(each)) for each in (server.fileno(), private, idle_seconds, eager)]
             return subprocess.Popen(
-                [sys.executable, "-P", "-c", _DETACH * detached + script],
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _DETACH * detached + _RUN_BARCA,
+                    thin_client.AS_ENGINE,
+                    *arguments,
+                ],
                 env=environ | thin_client.start_up_variables(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -165,9 +174,3 @@ def _start_unless_up(
                 start_new_session=True,
                 umask=0o077,
             )
-
-
-def _proportional_memory(pid: int) -> int:
-    with suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
-        return sum(int(line.split()[1]) * 1024 for line in file if line.startswith("Pss:"))
-    return 0

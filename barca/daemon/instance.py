@@ -1,4 +1,6 @@
-"""An engine's private folder: Ray's files, its token and its sockets. It goes when the engine does."""
+"""An engine's private folder, with Ray's files, its token and its sockets. It is removed when the engine
+ends.
+"""
 
 import fcntl
 import os
@@ -11,11 +13,15 @@ from contextlib import AbstractContextManager, suppress
 from barca.system.file_locks import locked_folder
 
 MAX_FOLDER_LENGTH = 30
-"""Ray adds to it, and the path of a socket may not pass about a hundred bytes."""
-_SOCKET = re.compile(r"[0-9a-f]{12,16}\.sock|(\d{1,7})\.(?:private|[0-9a-f]{32}\.bookmark)")
+"""A socket's path may have 103 bytes on macOS and 107 on Linux. Ray adds up to 64, and the pid up to 8."""
+START_FAILED = "!"
+"""If Ray did not start, the address file holds this and the traceback."""
+_SOCKET = re.compile(r"[0-9a-f]{12,16}\.sock|(\d{1,7})\.private")
 
 
 class Instance:
+    """The folder of the engine with this pid, inside the folder that all of a user's engines share."""
+
     def __init__(self, engines: str, pid: int) -> None:
         self.pid = pid
         self.started = 0.0  # known once it is found to be live
@@ -24,6 +30,10 @@ class Instance:
         self.address_file = os.path.join(self.folder, "address")
         self.log = os.path.join(self.folder, "engine.log")
         self._identity = os.path.join(self.folder, "barca-engine")
+
+    def run_socket(self, runner: int) -> str:
+        """Return the path at which the runner with this pid listens for its workers."""
+        return os.path.join(self.folder, f"run-{runner}")
 
     def create(self) -> None:
         """Make the folder, and hold its lock for as long as this process lives."""
@@ -37,16 +47,16 @@ class Instance:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def is_live(self) -> bool:
-        """Whether its engine is running, and serves this Python environment."""
+        """Return whether the engine is running, and serves this Python environment."""
         return self._state() == (sys.prefix, True)
 
     def is_abandoned(self) -> bool:
-        """A folder that does not say that it is an engine's may be the user's, or about to be locked."""
+        """Return whether the engine was killed. A folder with no identity file may be the user's, or new."""
         python, locked = self._state()
         return bool(python) and not locked
 
     def _state(self) -> tuple[str, bool]:
-        """The Python environment that it serves, and whether its engine holds the lock."""
+        """Return the Python environment that the engine serves, and whether it holds its lock."""
         python = ""
         try:
             with open(self._identity, "rb") as file:
@@ -57,7 +67,7 @@ class Instance:
         return python, False
 
     def remove_logs(self, pids: set[int]) -> None:
-        """Ray leaves a dozen files for each job. Those of ended processes tell nobody anything."""
+        """Remove Ray's log files of these ended processes. It leaves a dozen for each job."""
         endings = tuple(
             f"{dash}{pid}.{suffix}" for pid in pids for dash in "-_" for suffix in ("log", "out", "err")
         )
@@ -86,12 +96,12 @@ def is_listening(path: str) -> bool:
 
 
 def exclusively(engines: str) -> AbstractContextManager[int]:
-    """Whoever adds or removes an engine's socket in this folder holds its lock."""
+    """Take the lock that whoever adds or removes an engine's socket in this folder must hold."""
     return locked_folder(engines)
 
 
 def remove_abandoned(engines: str) -> None:
-    """The folders and sockets of engines that were killed, and the bookmarks of clients that were."""
+    """Remove the folders and sockets of engines that were killed."""
     with suppress(OSError), exclusively(engines):
         for instance in instances(engines):
             if instance.is_abandoned():

@@ -1,32 +1,40 @@
-"""The engine process from start to end."""
+"""The start and end of the engine, and of the host: its child that owns the Ray cluster.
+
+The engine, the host and Ray end together, whichever of them goes first.
+"""
 
 import gc
 import os
+import signal
 import socket
+import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from barca.daemon.fork import fork
-from barca.daemon.host import host_ray
-from barca.daemon.instance import Instance
+from barca.daemon import shim
+from barca.daemon.instance import START_FAILED, Instance, remove_abandoned
 from barca.runtime import ray_compat
-from barca.system import process_tree
+from barca.system import linux, process_tree
+from barca.tracking import monitor
 
 if TYPE_CHECKING:
-    from barca.daemon.runner import Command
+    from barca.daemon.runner import Handler
 
 _END_SECONDS = 5
+_LAST_WRITES_SECONDS = 0.2
 
 
 def run_engine(
-    listening: int, private: bool, idle_seconds: int, eager: bool, load_command: Callable[[], "Command"]
+    listening: int, private: bool, idle_seconds: int, eager: bool, load_handler: Callable[[], "Handler"]
 ) -> None:
-    """`listening` is the socket that commands arrive on. A `private` engine ends after the first.
+    """Serve the commands that arrive on the socket `listening`, until the engine is idle or stopped.
 
-    Its Ray starts at once if it is `eager`, or else when a run needs it: one on a cluster never does.
+    A `private` engine ends after one command. An `eager` one starts Ray at once, and any other when a
+    run first needs it, which a run on a cluster never does.
     """
     commands = socket.socket(fileno=listening)
     instance = Instance(os.path.dirname(commands.getsockname()), os.getpid())
@@ -37,29 +45,29 @@ def run_engine(
         ray_compat.import_ray(instance.folder)
         log = os.open(instance.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         ray_ready, ready = os.pipe()
-        engine_alive, to_host = os.pipe()
+        from_engine, to_host = os.pipe()
         start_ray = cache(lambda: os.write(to_host, b"."))
         if eager:
             start_ray()
-        host = fork(lambda: host_ray(instance, ready, engine_alive, log), keep=(ready, engine_alive, log))
+        host = process_tree.fork(
+            lambda: _host_ray(instance, ready, from_engine, log), keep=(ready, from_engine, log)
+        )
         os.close(ready)
-        # Imported while Ray starts.
-        from barca.daemon.server import Server
-        from barca.runtime.dispatch import driver  # noqa: F401
+        from barca.daemon.engine import Engine  # only now, so that it is imported while Ray starts
 
-        server = Server(instance, commands, host, start_ray, ray_ready, load_command(), private)
+        engine = Engine(instance, commands, host, start_ray, ray_ready, load_handler(), private)
         os.dup2(log, 2)  # until here, an error reaches whoever started the engine
         gc.freeze()  # a collection in a child would otherwise copy every page that it shares
-        server.serve(idle_seconds)
+        engine.serve(idle_seconds)
     finally:
         if host:
-            process_tree.kill_group(host)
+            process_tree.kill_tree(host)
         _end_children()
         instance.remove()
 
 
 def _end_children() -> None:
-    """Wait for them, so that none writes a last log file into a folder that is being removed."""
+    """Kill and wait for all children, so that none writes a log file into a folder that is being removed."""
     deadline = time.monotonic() + _END_SECONDS
     with suppress(ChildProcessError):
         while time.monotonic() < deadline:
@@ -67,3 +75,41 @@ def _end_children() -> None:
                 for pid in process_tree.descendants(os.getpid()):
                     process_tree.kill(pid)
                 time.sleep(0.005)
+
+
+def _host_ray(instance: Instance, ready: int, from_engine: int, log: int) -> None:
+    """Start Ray when a byte arrives on `from_engine`, write its address to a file, and close `ready`.
+
+    Return when one of Ray's processes exits. If the engine exits first, kill Ray and remove its files.
+    """
+    wanted = threading.Event()
+
+    def end_with_engine() -> None:
+        while os.read(from_engine, 1):
+            wanted.set()
+        for pid in process_tree.descendants(os.getpid()):
+            process_tree.kill(pid)
+        time.sleep(_LAST_WRITES_SECONDS)
+        instance.remove()
+        remove_abandoned(os.path.dirname(instance.folder))
+        os.killpg(0, signal.SIGKILL)
+
+    os.dup2(log, 2)
+    threading.Thread(target=end_with_engine, daemon=True).start()
+    # Either the engine forks the workers, or Ray starts its own and these variables give each a monitor.
+    os.environ.update(
+        {shim.FORK_SOCKET_VARIABLE: instance.fork_socket} if linux.ENABLED else monitor.WORKER_VARIABLES
+    )
+    wanted.wait()
+    try:
+        address = ray_compat.start(instance.folder, shim.__file__ if linux.ENABLED else None)
+    except Exception:
+        address = START_FAILED + traceback.format_exc()
+    with suppress(FileNotFoundError), open(instance.address_file, "w") as file:
+        file.write(address)
+    os.close(ready)
+    if address.startswith(START_FAILED):
+        signal.pause()  # until a runner has reported the error and stopped the engine
+    os.wait()
+    if os.getppid() != instance.pid:
+        signal.pause()  # `end_with_engine` is cleaning up

@@ -1,34 +1,81 @@
-"""A runner's Ray job: attached, and its workers warmed, before any run asks for them."""
+"""Getting a runner ready for the next run, on the guess that it will be like the last one.
+
+The runner attaches to Ray as a new job, starts workers that import the last run's packages, and analyses
+the project. A run that turns out to differ discards those workers.
+"""
 
 import os
 import signal
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
-from barca.daemon.instance import Instance
-from barca.daemon.prewarm_hint import PrewarmHint
+from msgspec import structs
+
+from barca.daemon.instance import START_FAILED, Instance
 from barca.errors import InfraError
+from barca.planner.analysis.modules import Modules
+from barca.planner.analysis.names import Names
+from barca.planner.declarations.decorators import declarations_of
+from barca.planner.graph import Graph
+from barca.planner.snapshot import snapshot_of
 from barca.runtime import ray_compat
 from barca.runtime.dispatch.output import Printed
 from barca.runtime.dispatch.pool import Pool, Worker
 from barca.runtime.messages import Report, Waiting, Warm
 from barca.runtime.project import Project
+from barca.settings.config import Settings
+from barca.system import linux, log
 
 _MAX_WARM_WORKERS = 8
 _BURST_SECONDS = 0.7
 _START_SECONDS = 10
 _WARM_SECONDS = 20
 _ANSWER_SECONDS = 10
-_SHELL_NOISE = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
-_IGNORE_THEIR_FOLDER = {"numpy", "pandas", "polars", "pyarrow", "duckdb"}
+_IGNORED_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
+_SAME_IN_ANY_FOLDER = {"numpy", "pandas", "polars", "pyarrow", "duckdb"}
 """Packages known to read nothing from the working directory as they are imported."""
 
 
+class PrewarmHint(NamedTuple):
+    """What the last run needed, and so what the next is likely to need."""
+
+    settings: Settings
+    files: list[str]
+    warm: Warm
+    at_once: int  # the most workers that it used
+
+    def for_a_burst(self) -> "PrewarmHint":
+        """Return this hint with no extra worker, since runs that come back to back keep the cores busy."""
+        return self._replace(
+            warm=structs.replace(self.warm, workers=max(1, min(self.at_once, self.warm.workers)))
+        )
+
+    def read_project(self) -> None:
+        """Analyse the project, so that this process and its forks find the unchanged files done."""
+        with suppress(Exception):  # the next command reports any error
+            snapshot_of(Graph(self.settings, self._present_files(), tolerant=self.settings.served))
+
+    def read_file_by_file(self) -> Iterator[object]:
+        """Do the slow part of `read_project`, yielding after each file so that the caller can stop."""
+        with suppress(Exception):
+            modules = Modules(self.settings.root, self.settings.cwd, self.settings.environ)
+            names, files = Names(modules), self._present_files()
+            for source in map(modules.source, files):
+                yield source.code, names.executing(modules.of_file(source))
+            for source in map(modules.source, files):
+                yield declarations_of(names, source)
+
+    def _present_files(self) -> list[str]:
+        return list(filter(os.path.exists, self.files))
+
+
 class PrewarmedJob:
-    """A `running.Workers`, and a `pool.Listener` while it warms."""
+    """A runner's Ray job. It gives a run its `Workers`, and listens to the pool until then."""
 
     def __init__(self, instance: Instance, engine: Connection, ray_ready: int) -> None:
         self._instance, self._engine, self._ray_ready = instance, engine, ray_ready
@@ -39,14 +86,15 @@ class PrewarmedJob:
         self._burst_until = 0.0
         self._sending = threading.Lock()
         self.spent = False
-        self.expected: tuple[PrewarmHint, ...] = ()
-        self.address = os.path.join(instance.folder, f"run-{os.getpid()}")
+        self.next_hint: PrewarmHint | None = None
+        self.address = instance.run_socket(os.getpid())
 
     def warm(self, warm: Warm, in_burst: bool) -> None:
+        """Start workers in the background, unless this job has some already."""
         if not self._thread and not self._pool:
             self._burst_until = time.monotonic() + _BURST_SECONDS * in_burst
             self._warm = warm
-            self._thread = threading.Thread(target=self._warm_up, args=(warm,), daemon=True)
+            self._thread = threading.Thread(target=self._start_workers, args=(warm,), daemon=True)
             self._thread.start()
 
     def tell_engine(self, *message: object) -> None:
@@ -56,7 +104,7 @@ class PrewarmedJob:
     def pool(self, wanted: Warm, pristine: bool, project_modules: set[str]) -> Pool:
         self.spent = True
         if time.monotonic() < self._burst_until or not self._is_warm():
-            self.tell_engine("hurried", wanted.root)
+            self.tell_engine("burst", wanted.root)
         if self._thread:
             self._thread.join()
         pool = self._pool or self._attach()
@@ -64,9 +112,10 @@ class PrewarmedJob:
             pool.poll(0)
             unwanted = self._warming and not set(self._warm.packages) <= {
                 *wanted.packages,
-                *_IGNORE_THEIR_FOLDER,
+                *_SAME_IN_ANY_FOLDER,
             }
             if pristine or unwanted or not _suits(self._warm, wanted, project_modules):
+                log.debug("discards the prewarmed workers, whose imports do not suit this run")
                 self._warming.clear()
                 pool.discard_workers()
         deadline = time.monotonic() + _WARM_SECONDS
@@ -75,6 +124,7 @@ class PrewarmedJob:
         if self._warming:  # an import that hangs is left to a step, which has a timeout and shows its output
             self._warming.clear()
             pool.discard_workers()
+        log.debug("%d prewarmed workers are ready", len(pool.workers))
         return pool
 
     def release(self) -> None:
@@ -85,15 +135,17 @@ class PrewarmedJob:
             ray_compat.detach()
 
     def exit_status(self, pid: int) -> int | None:
-        self.tell_engine("exit", pid)
+        if not linux.ENABLED:
+            return None  # the worker is a child of Ray's, and not of the engine
+        self.tell_engine("exit status", pid)
         while self._engine.poll(_ANSWER_SECONDS):
             kind, *details = self._engine.recv()
-            if kind == "exit" and details[0] == pid:
+            if kind == "exit status" and details[0] == pid:
                 return int(details[1])
         return None
 
     def expect(self, project: Project, wanted: Warm, at_once: int) -> None:
-        self.expected = (PrewarmHint(project.settings, list(project.graph.files), wanted, at_once),)
+        self.next_hint = PrewarmHint(project.settings, list(project.graph.files), wanted, at_once)
 
     def ended(self, task: int, error: BaseException | None) -> None:
         self._warming.discard(task)
@@ -104,10 +156,10 @@ class PrewarmedJob:
         return False
 
     def printed(self, stream: str, printed: Printed) -> None:
-        """What a package prints as it is imported belongs to no run."""
+        """Drop what a package prints as it is imported, which belongs to no run."""
 
     def died(self, worker: Worker) -> None:
-        """Ray starts another when a task needs one."""
+        """Do nothing, since Ray starts another worker when a task needs one."""
 
     def _is_warm(self) -> bool:
         if not (self._pool and self._thread) or self._thread.is_alive():
@@ -116,14 +168,16 @@ class PrewarmedJob:
         return not self._warming
 
     def _attach(self) -> Pool:
-        self.tell_engine("ray")
+        """Wait for Ray to start, attach to it as a new job, and return an empty pool."""
+        self.tell_engine("start ray")
+        log.debug("waits for Ray")
         os.read(self._ray_ready, 1)
         try:
             with open(self._instance.address_file) as file:
                 address = file.read()
-            if address.startswith("!"):
-                raise RuntimeError(address[1:])
-            self.tell_engine("job", ray_compat.attach_to_own(address))
+            if address.startswith(START_FAILED):
+                raise RuntimeError(address.removeprefix(START_FAILED))
+            self.tell_engine("attached", ray_compat.attach_to_own(address))
         except Exception as error:
             if self.spent:
                 os.kill(self._instance.pid, signal.SIGHUP)
@@ -136,7 +190,7 @@ class PrewarmedJob:
         self._pool.listener = self
         return self._pool
 
-    def _warm_up(self, warm: Warm) -> None:
+    def _start_workers(self, warm: Warm) -> None:
         with suppress(InfraError):  # a run will meet the same error, and report it
             pool, count = self._attach(), min(warm.workers, _MAX_WARM_WORKERS)
             self._warming = {pool.submit(warm, 1)[0] for _ in range(count)}
@@ -154,15 +208,15 @@ class PrewarmedJob:
 
 
 def _suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:
-    """Whether packages imported for `warm` are just what the run would get by importing them itself."""
+    """Return whether the packages imported for `warm` are what the run would get by importing them itself."""
     packages = {package.partition(".")[0] for package in warm.packages}
     differing = {name for name, _ in warm.environ.items() ^ wanted.environ.items()}
-    same_place = warm.root == wanted.root or packages <= _IGNORE_THEIR_FOLDER
-    shadowed = not project_modules.isdisjoint(packages | _IGNORE_THEIR_FOLDER)
+    same_place = warm.root == wanted.root or packages <= _SAME_IN_ANY_FOLDER
+    shadowed = not project_modules.isdisjoint(packages | _SAME_IN_ANY_FOLDER)
     return (
         same_place
         and not shadowed
         and not wanted.environ.get("PYTHONPATH")
         and "BARCA_ENV" not in differing
-        and all(name in _SHELL_NOISE or name.startswith("BARCA_") for name in differing)
+        and all(name in _IGNORED_VARIABLES or name.startswith("BARCA_") for name in differing)
     )

@@ -1,6 +1,7 @@
-"""A runner: the process that answers a command.
+"""A runner: the fork of the engine that executes a command.
 
-It answers any number that run no step. The first that does gets its Ray job, and spends it.
+It executes any number of commands that run no step. The first command that runs one gets the runner's
+Ray job. The runner is then *spent*, and the engine ends it, so that no two runs share a worker.
 """
 
 import fcntl
@@ -15,58 +16,56 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from barca.daemon import fd_passing
-from barca.daemon.prewarm import PrewarmedJob
-from barca.daemon.prewarm_hint import PrewarmHint
+from barca.daemon.prewarm import PrewarmedJob, PrewarmHint
 from barca.daemon.thin_client import ACCEPTED
 from barca.errors import Cancelled, InfraError
 from barca.runtime.run import Workers
 from barca.system import log
 
-Command = Callable[[list[str], str, dict[str, str], Workers | None], int]
-"""From arguments, directory and environment to an exit code. It prints to `sys.stdout` and `sys.stderr`."""
-_QUIET_SECONDS = 0.05
-"""Warming takes both cores, so it lets a command that follows straight on the last go first."""
+Handler = Callable[[list[str], str, dict[str, str], Workers | None], int]
+"""Executes a command, given its arguments, directory and environment, and returns the exit code."""
+_PREWARM_DELAY_SECONDS = 0.05
+"""Prewarming keeps the cores busy, so a command that follows straight on the last one goes first."""
 
 
 class Runner:
     def __init__(
-        self, engine: Connection, spare: PrewarmedJob, command: Command, rehearse: Callable[[], None]
+        self, engine: Connection, job: PrewarmedJob, handler: Handler, warm_up: Callable[[], None]
     ) -> None:
-        self._engine, self._spare, self._command = engine, spare, command
-        self._rehearse = rehearse
+        self._engine, self._job, self._handler, self._warm_up = engine, job, handler, warm_up
         self._client: socket.socket | None = None
 
     def serve(self) -> None:
-        signal.signal(signal.SIGIO, self._hear)
-        # A command allocates up to millions of objects that all live until it ends.
-        gc.disable()
-        expected: PrewarmHint | None = None
+        """Do what the engine says, until this runner is spent."""
+        signal.signal(signal.SIGIO, self._check_connections)
+        gc.disable()  # a command allocates up to millions of objects that all live until it ends
+        hint: PrewarmHint | None = None
         in_burst = False
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
-            while not self._spare.spent:
-                if expected and not self._engine.poll(0 if in_burst else _QUIET_SECONDS):
-                    self._spare.warm(expected.warm, in_burst)
-                    expected.read_project()
-                    expected = None
+            while not self._job.spent:
+                if hint and not self._engine.poll(0 if in_burst else _PREWARM_DELAY_SECONDS):
+                    self._job.warm(hint.warm, in_burst)
+                    hint.read_project()
+                    hint = None
                 kind, *details = self._engine.recv()
-                if kind == "warm":
-                    expected, in_burst = details
-                elif kind == "rehearse":
-                    self._rehearse()
+                if kind == "prewarm":
+                    hint, in_burst = details
+                elif kind == "warm up":
+                    self._warm_up()
                 elif kind == "command":
-                    with fd_passing.take(self._engine) as client:
-                        self._answer(client)
-                    self._spare.tell_engine("spent" if self._spare.spent else "idle", *self._spare.expected)
-                    if not self._spare.spent:
+                    with receive_client(self._engine) as client:
+                        self._execute(client)
+                    self._job.tell_engine("done", self._job.spent, self._job.next_hint)
+                    if not self._job.spent:
                         gc.collect()
-            while self._engine.recv():  # the engine ends it, at a low priority
+            while self._engine.recv():  # until the engine kills it, at a low priority
                 pass
 
-    def _answer(self, client: socket.socket) -> None:
+    def _execute(self, client: socket.socket) -> None:
+        """Read a command from the client, execute it on the client's streams, and send the exit code."""
         header, descriptors, _, _ = socket.recv_fds(client, 4, 2)
         if len(descriptors) < 2:
-            return  # only a look at whether the engine is up
+            return  # the client only checked that the engine is listening
         argv, cwd, environ, umask = marshal.loads(client.recv(int.from_bytes(header), socket.MSG_WAITALL))
         client.sendall(ACCEPTED)
         os.umask(umask)
@@ -81,10 +80,12 @@ class Runner:
             for descriptor in (client.fileno(), self._engine.fileno()):
                 fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
                 fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
-            self._hear()
+            self._check_connections()
             with log.to_stderr("runner", environ):
+                latest = self._log_engine_lines(since=0)
                 log.debug("took a command in %s", cwd)
-                code = self._command(argv, cwd, environ, self._spare)
+                code = self._handler(argv, cwd, environ, self._job)
+                self._log_engine_lines(since=latest)
                 log.debug("exit code %d", code)
         finally:
             self._client = None
@@ -92,15 +93,26 @@ class Runner:
             for stream in streams:  # before the exit code, since a caller reads them to their end
                 with suppress(OSError):
                     stream.close()
-        if code in (InfraError.code, Cancelled.code):  # cut short, it may have left the ledger open
-            self._spare.spent = True
+        if code in (InfraError.code, Cancelled.code):  # it was cut short, and may have left the ledger open
+            self._job.spent = True
         client.sendall(bytes([code]))
 
-    def _hear(self, *_: object) -> None:
-        """The client relays Ctrl-C as a byte. If it or the engine is gone, so is the run."""
+    def _log_engine_lines(self, since: float) -> float:
+        """Copy the engine's lines from after that time into the debug log, and return the last one's time."""
+        if log.is_on():
+            self._job.tell_engine("log", since)
+            while (reply := self._engine.recv())[0] != "log":
+                pass
+            for created, message, arguments in reply[1]:
+                log.relay("engine", os.getppid(), created, message % arguments)
+                since = created
+        return since
+
+    def _check_connections(self, *_: object) -> None:
+        """Raise the Ctrl-C that the client relays as a byte, and end the run if it or the engine is gone."""
         if not self._client:
             return
-        if _has_ended(self._engine):
+        if _is_closed(self._engine):
             os._exit(1)
         try:
             relayed = self._client.recv(16, socket.MSG_DONTWAIT)
@@ -109,17 +121,41 @@ class Runner:
         except OSError:
             relayed = b""
         if not relayed:
-            self._client, self._spare.spent = None, True
-            signal.raise_signal(signal.SIGHUP)  # which ends this process, unless the command asked for grace
+            self._client, self._job.spent = None, True
+            signal.raise_signal(signal.SIGHUP)  # which ends this process, unless the command handles it
         for _byte in relayed:
             signal.raise_signal(signal.SIGINT)
 
 
-def _has_ended(connection: Connection) -> bool:
-    with fd_passing.as_socket(connection) as peek:
+def send_client(runner: Connection, client: socket.socket) -> None:
+    """Pass a client's socket from the engine to a runner.
+
+    `multiprocessing` can pass descriptors, but from Python 3.14 it waits for an acknowledgement on the
+    same connection, and mistakes any other message from the runner for one.
+    """
+    runner.send(("command",))
+    with _as_socket(runner) as connection:
+        socket.send_fds(connection, [b"."], [client.fileno()])
+
+
+def receive_client(engine: Connection) -> socket.socket:
+    """Return the socket that follows the engine's `command` message."""
+    with _as_socket(engine) as connection:
+        descriptors = socket.recv_fds(connection, 1, 1)[1]
+    if not descriptors:
+        raise EOFError
+    return socket.socket(fileno=descriptors[0])
+
+
+def _is_closed(connection: Connection) -> bool:
+    with _as_socket(connection) as peek:
         try:
             return not peek.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
             return False
         except OSError:
             return True
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)

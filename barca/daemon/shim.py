@@ -1,8 +1,8 @@
-"""What Ray runs in place of its worker command: it asks the engine to fork the worker.
+"""What Ray runs in place of its worker command on Linux: it asks the engine to fork the worker.
 
-A fork of a process that has imported Ray starts in a tenth of the time, and the engine, as the
-worker's parent, learns how it ended. This script stays for as long as the worker does, so that Ray
-and the engine each notice when the other is gone. It runs as a file, and starts without Barca.
+A fork of a process that has imported Ray starts in a tenth of the time, and the engine, as the worker's
+ancestor, learns how it ended. This script stays for as long as the worker does, so that Ray and the engine
+each notice when the other is gone. It runs as a file, and starts without importing Barca.
 """
 
 import _socket
@@ -34,7 +34,7 @@ def main() -> None:
         from barca.system.process_tree import kill_tree
 
         kill_tree(pid)
-    os._exit(0)  # Python's own clearing up takes 2 ms
+    os._exit(0)  # a normal exit takes 2 ms
 
 
 if __name__ == "__main__":

@@ -10,15 +10,25 @@ import marshal
 import os
 import sys
 
+from barca.system.permissions import is_private_folder, umask
+
 ACCEPTED = b"A"
 """A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""
 LOST, CANCELLED = -1, -2
-"""In place of an exit code, when the runner ended without giving one."""
+"""Returned in place of an exit code when the runner ended without sending one."""
+AS_ENGINE = "--as-engine"
+"""The first argument with which `control` runs `barca` to start an engine."""
 COMPLETING = "_BARCA_COMPLETE"
 """Set by a shell that wants completions. click reads the rest of its request from `os.environ`."""
 BOOKMARK = "_BARCA_BOOKMARK"
-"""Set for a command that only follows a server's run: see `runtime/to_server/bookmark.py`."""
-_START_UP_PREFIXES = ("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_")
+IDEMPOTENCY_KEY = "_BARCA_IDEMPOTENCY_KEY"
+"""Set for a command that only submits a run to a server and follows it."""
+RETRY = "_BARCA_RETRY"
+"""Set when the client executes such a command again itself, because its runner was lost."""
+_START_UP_PREFIXES = (
+    *("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_", "BARCA_PORTABLE"),
+    *("GCSFS_", "GCE_", "NO_GCE_"),  # read as a prewarmed runner imports the library for GCS
+)
 _APPLIED_PER_RUN = (
     "PYTHONPATH",
     "PYTHONUNBUFFERED",
@@ -33,7 +43,7 @@ def engines_folder() -> str:
 
 
 def start_up_variables() -> dict[str, str]:
-    """Those that a process reads once, as it starts, so that an engine serves only one set of them."""
+    """Return the variables that a process reads only as it starts. An engine serves one set of them."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -41,8 +51,8 @@ def start_up_variables() -> dict[str, str]:
     }
 
 
-def _confinement() -> list[object]:
-    """What a process hands down to its children for good: priority, groups, cores, limits and mounts."""
+def _inherited_limits() -> list[object]:
+    """Return what a process's children inherit and cannot undo: priority, groups, cores, limits and mounts."""
     found: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), os.getgid(), os.getgroups()]
     if sys.platform == "linux" and os.path.exists("/proc/self/limits"):
         with open("/proc/self/limits", "rb", 0) as limits:
@@ -52,23 +62,16 @@ def _confinement() -> list[object]:
 
 
 def engine_socket() -> str:
+    """Return the socket of the engine for this Python environment and this shell's start-up settings."""
     variables = sorted(start_up_variables().items())
-    identity = ascii((sys.prefix, sys.version, __file__, variables, _confinement()))
+    identity = ascii((sys.prefix, sys.version, __file__, variables, _inherited_limits()))
     return f"{engines_folder()}/{int.from_bytes(identity.encode()) % (2**64 - 59):x}.sock"
 
 
-def is_private(folder: str) -> bool:
-    """The environment is sent to whoever listens in this folder, so it must be this user's alone."""
-    status = os.lstat(folder)
-    return status.st_uid == os.getuid() and status.st_mode & 0o170077 == 0o040000
-
-
 def send(path: str, argv: list[str]) -> int | None:
-    """The command's exit code, or None if no engine took it."""
-    umask = os.umask(0o077)
-    os.umask(umask)
+    """Have an engine execute the command, and return its exit code, or None if no engine took it."""
     try:
-        connection = hand_over(path, (argv, os.getcwd(), dict(os.environ), umask), (1, 2))
+        connection = hand_over(path, (argv, os.getcwd(), dict(os.environ), umask()), (1, 2))
     except FileNotFoundError:  # the working directory is gone
         return None
     if connection is None:
@@ -80,13 +83,17 @@ def send(path: str, argv: list[str]) -> int | None:
 
 
 def hand_over(path: str, request: tuple[object, ...], streams: tuple[int, int]) -> _socket.socket | None:
-    """`request` is the arguments, directory, environment and umask. None if no engine listens."""
+    """Send the arguments, directory, environment and umask, and two streams. Return None if no engine
+    listens.
+    """
     connection = _socket.socket(_socket.AF_UNIX)
     try:
-        if is_private(os.path.dirname(path)):
+        if is_private_folder(os.path.dirname(path)):  # the environment goes to whoever listens there
             connection.settimeout(None)
-            if BOOKMARK in os.environ:
-                connection.bind("")  # a name tells the engine, which reads no request, that it is a follower
+            if IDEMPOTENCY_KEY in os.environ:
+                # The engine reads no request. A named socket tells it that this command needs no workers.
+                connection.bind(name := f"{path}.{os.getpid()}")
+                os.unlink(name)
             connection.connect(path)
             data = marshal.dumps(request)  # type: ignore[arg-type]
             descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in streams)
@@ -101,6 +108,7 @@ def hand_over(path: str, request: tuple[object, ...], streams: tuple[int, int]) 
 
 
 def _await_exit_code(connection: _socket.socket) -> int | None:
+    """Wait for the runner's reply, relaying Ctrl-C and SIGTERM to it as a byte."""
     interrupted = []
 
     def relay(*_: object) -> None:

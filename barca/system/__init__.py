@@ -1,1 +1,1 @@
-"""Small wrappers over the operating system: file locks, processes and timing."""
+"""Small wrappers over the operating system: locks, permissions, processes, limits, logging and timing."""

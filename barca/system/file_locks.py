@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 @contextmanager
 def locked_file(path: str, wait: bool = True, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
-    """Yields its descriptor. Without `wait`, a lock that another holds is a `BlockingIOError`."""
+    """Hold an exclusive lock, and yield its descriptor. Without `wait`, raise `BlockingIOError` if it is
+    taken.
+    """
     descriptor = os.open(path, flags, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -22,7 +24,9 @@ def locked_folder(path: str, wait: bool = True) -> AbstractContextManager[int]:
 
 
 def is_locked(descriptor: int) -> bool:
-    """By another. If it is not, the descriptor holds a shared lock until it is closed."""
+    """Return whether another process holds the lock. If not, the descriptor has a shared lock until it is
+    closed.
+    """
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:

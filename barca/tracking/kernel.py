@@ -15,6 +15,7 @@ from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
 from barca.planner.analysis.reach import Code
+from barca.system import linux
 from barca.tracking import hooks, listening
 from barca.tracking.cached_reads import Candidate, Holders, process_holder
 from barca.tracking.file_access import WatchedPaths
@@ -46,7 +47,7 @@ class KernelWatch:
     ) -> None:
         self._monitor, self._places, self._holders, self._on_access = monitor, places, holders, on_access
         self.is_on = False
-        self.is_refused = monitor is None
+        self.is_refused = monitor is None or not linux.ENABLED
         self._code: Code | None = None
         self._signals_left = 0
         self._last_call = self._last_spawn = _NO_CAUSE

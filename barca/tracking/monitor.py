@@ -111,7 +111,10 @@ def split(reaps: bool = True) -> None:
         try:
             ours.close()
             _serve_in_a_thread(_Service(worker, theirs, shared).serve)
-            os.waitid(os.P_PID, worker, os.WEXITED | (0 if reaps else os.WNOWAIT))
+            if reaps:
+                os.waitpid(worker, 0)
+            else:  # only for the engine's forks, on Linux
+                os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
         finally:
             os._exit(0)
     os.setpgid(0, 0)  # so that a step's signal to its process group spares the monitor

@@ -159,6 +159,13 @@ def address_of(field):
     return getattr(address, "ipv4_mapped", None) or address
 
 
+def test_the_engine_preloads_every_command_and_no_library_that_a_step_may_configure():
+    script = "import sys; from barca.cli.resident import load_handler; load_handler(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert {"barca.runtime.worker.task", "barca.commands.gc", "barca.store.ledger.export"} <= loaded
+    assert not loaded & {"numpy", "pandas", "polars", "pyarrow", "duckdb", "fsspec", "fastapi", "pydantic"}
+
+
 def test_a_command_that_runs_no_step_never_imports_ray(project):
     project.pipeline("@asset()\ndef a(): return 1\n@asset()\ndef b(): return 2")
     project.executed("a")

@@ -13,7 +13,7 @@ def test_only_the_command_that_asks_gets_a_log_of_every_process(project):
     assert not processes_in(project.cli("run", "hello").stderr)  # the engine is up from here on
     for flags, variables in ((["-v"], {}), ([], {"BARCA_LOG_LEVEL": "DEBUG"})):
         done = project.cli(*flags, "run", "hello", **variables)
-        assert processes_in(done.stderr) == {"runner", "worker"}
+        assert processes_in(done.stderr) == {"engine", "runner", "worker"}
         assert "calling pipeline.hello" in done.stderr
         stored = project.cli("logs", json.loads(done.stdout)["run_id"]).stdout
         assert "printed" in stored and "calling" not in stored

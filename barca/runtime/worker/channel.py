@@ -67,9 +67,8 @@ class Channel:
         # The run holds the reading ends, so a step's last words survive its crash.
         readings, writings = zip(os.pipe(), os.pipe(), strict=True)
         self._socket = call(readings)
-        self._socket.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20
-        )  # so that a busy run stalls no step
+        with suppress(OSError):  # macOS refuses a size above its limit, where Linux lowers it
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # a busy run stalls no step
         _become_plain_process()
         signal.signal(signal.SIGUSR1, self.interruptible.interrupt)
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))

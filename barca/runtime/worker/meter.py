@@ -4,10 +4,13 @@ Asking the kernel costs as much as a cheap step, so it is asked only after a slo
 counts as busy throughout, and as needing the memory that was last seen.
 """
 
+import resource
+import sys
 import time
 from contextlib import suppress
 
 from barca.planner.records import Outcome
+from barca.system import linux
 
 _CHEAP_SECONDS = 0.003
 
@@ -40,7 +43,9 @@ class Meter:
 
 
 def _take_peak_memory() -> int:
-    """The most resident memory since the last call, or 1 where the system does not say."""
+    """Return the peak resident memory in bytes: on Linux since the last call, elsewhere since the start."""
+    if not linux.ENABLED:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = 1
     with suppress(OSError):
         with open("/proc/self/status", "rb") as status:

@@ -11,6 +11,7 @@ from typing import Any
 from barca.runtime.messages import MARK, mark
 
 _LINE_BUFFERED = 1
+_C_STDOUT = "__stdoutp" if sys.platform == "darwin" else "stdout"
 _libc = ctypes.CDLL(None)
 
 
@@ -38,7 +39,7 @@ class Streams:
         self._open()
         sys.stdout, sys.stderr = self._between_tasks
         with suppress(ValueError):  # C holds back what it prints to a pipe, and a crash would lose that
-            _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
+            _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, _C_STDOUT), None, _LINE_BUFFERED, ctypes.c_size_t(0))
 
     def start(self, task: int, position: int) -> None:
         sys.stdout, sys.stderr = self._streams

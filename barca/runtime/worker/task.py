@@ -25,6 +25,8 @@ _SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
 
 class _Worker:
     def __init__(self, address: str) -> None:
+        with suppress(OSError):
+            os.setpgid(0, 0)  # a worker is killed with its group, and one that Ray started may have none yet
         self._channel = Channel(partial(call_here, address))
         self._address = address
         self._environ: dict[str, str] = {}

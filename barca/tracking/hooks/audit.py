@@ -4,6 +4,7 @@ What the import system reads to find and load code, and what is read to show sou
 is not reported. `pkgutil.get_data` and `linecache.getline` on a data file are.
 """
 
+import fcntl
 import glob
 import os
 import re
@@ -78,6 +79,9 @@ def _resolve(path: Any, dir_fd: int | None) -> str:
     name = os.fsdecode(path)
     if dir_fd is None or dir_fd < 0 or os.path.isabs(name):
         return name
+    if sys.platform == "darwin":
+        folder = fcntl.fcntl(dir_fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0]
+        return os.path.join(os.fsdecode(folder), name)
     return os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), name)
 
 

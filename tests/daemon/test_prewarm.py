@@ -1,14 +1,16 @@
-"""The engine analyses the last run's project between commands."""
+"""What the engine and its runners prepare between commands."""
 
 import gc
 import socket
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from support.sources import read, step, write
 
-from barca.daemon.prewarm_hint import PrewarmHint
-from barca.daemon.server import Server
+from barca.daemon import prewarm
+from barca.daemon.engine import Engine
+from barca.daemon.prewarm import PrewarmHint
 from barca.planner.analysis import source
 from barca.runtime.messages import Warm
 from barca.settings.config import load_settings
@@ -24,13 +26,21 @@ def test_it_gives_way_to_a_caller_and_keeps_nothing_that_an_edit_outdates(tmp_pa
     expected = PrewarmHint(load_settings(str(tmp_path), {}), files, Warm(str(tmp_path), 1, {}, []), 1)
     called, quiet = socket.socketpair()
     with called, quiet:
-        engine = SimpleNamespace(_expected=expected, **{"_commands": quiet, "_forks": quiet, caller: called})
+        engine = SimpleNamespace(_hint=expected, **{"_commands": quiet, "_forks": quiet, caller: called})
         quiet.send(b".")
-        assert not Server._read_ahead(engine)
+        assert not Engine._read_ahead(engine)
         assert gc.isenabled() and [file in source._parsed for file in files] == [True, False]
         called.recv(1)
-        assert Server._read_ahead(engine)
+        assert Engine._read_ahead(engine)
         assert files[1] in source._parsed
     before = read(tmp_path).find("v").code.parts
     write(tmp_path, PROJECT, edited=True)
     assert read(tmp_path).find("v").code.parts != before
+
+
+def test_workers_that_never_finish_warming_are_replaced(monkeypatch, tmp_path):
+    monkeypatch.setattr(prewarm, "_WARM_SECONDS", 0.05)
+    workers = prewarm.PrewarmedJob(Mock(folder=str(tmp_path)), Mock(), 0)
+    workers._pool, workers._warming = Mock(workers=[]), {1}
+    pool = workers.pool(Warm(str(tmp_path), 1, {}, []), False, set())
+    pool.discard_workers.assert_called_once()
