@@ -52,7 +52,7 @@ def start_up_variables() -> dict[str, str]:
 
 
 def _inherited_limits() -> list[object]:
-    """Return what a process's children inherit and cannot undo: priority, groups, cores, limits and mounts."""
+    """Return what children inherit and cannot undo: priority, groups, cores, limits and mounts."""
     found: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), os.getgid(), os.getgroups()]
     if sys.platform == "linux" and os.path.exists("/proc/self/limits"):
         with open("/proc/self/limits", "rb", 0) as limits:

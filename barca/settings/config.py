@@ -13,6 +13,7 @@ from barca.settings.remote import Access, Remote, load_options, load_remote
 from barca.settings.server import ServerAddress, Serving, server_address
 from barca.settings.sizes import DEFAULT_LIMIT, Limit, parse_limit
 from barca.settings.telemetry import Datadog, load_telemetry
+from barca.system.limits import cores as cores
 
 _WHOLE = "a whole number of at least 1"
 _PATTERNS = "a list of glob patterns"
@@ -243,10 +244,6 @@ def _remote(
 
 def normal_package_name(name: str) -> str:
     return name.lower().replace("_", "-").replace(".", "-")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _retention(variables: dict[str, str], table: dict[str, int]) -> Retention:

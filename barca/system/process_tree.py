@@ -127,10 +127,18 @@ def kill(pid: int) -> None:
 
 def kill_group(pid: int, unhurried: bool = False) -> None:
     """Kill a process group. Exiting takes milliseconds, which an `unhurried` one spends at low priority."""
+    kill_unadoptable(pid)
     with suppress(ProcessLookupError, PermissionError):
         if unhurried:
             os.setpriority(os.PRIO_PGRP, pid, 19)
         os.killpg(pid, signal.SIGKILL)
+
+
+def kill_unadoptable(pid: int) -> None:
+    """Kill the descendants of a process that is about to end, unless `adopt_orphans` can find them later."""
+    if not linux.ENABLED:
+        for each in descendants(pid):
+            kill(each)
 
 
 def kill_tree(leader: int) -> None:

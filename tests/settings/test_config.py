@@ -3,7 +3,8 @@
 import pytest
 
 from barca.errors import UsageError
-from barca.settings.config import cores, load_settings
+from barca.settings.config import load_settings
+from barca.system.limits import cores
 
 
 def settings(root, toml="", flag=None, **environ):

@@ -135,6 +135,7 @@ class Channel:
     def _finish(self) -> None:
         with self._exiting:
             self._run_exit_handlers()
+        process_tree.kill_unadoptable(os.getpid())
         self._socket.shutdown(socket.SHUT_WR)
         os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
 
