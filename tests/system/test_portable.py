@@ -62,14 +62,16 @@ def test_a_crash_and_a_timeout_fail_only_their_steps(project):
     assert project.executed("fine") == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_ending_a_run_ends_its_steps_and_their_children(project, number):
-    project.pipeline("""
+@pytest.mark.parametrize(("number", "own_session"), [(signal.SIGINT, True), (signal.SIGKILL, False)])
+def test_ending_a_run_ends_its_steps_and_their_children(project, number, own_session):
+    """With no process to adopt orphans, a killed run can find only the children in its workers' groups."""
+    project.pipeline(f"""
         import subprocess
         @task()
         def waits():
-            child = subprocess.Popen(["sleep", "100"], start_new_session=True)
-            trace("pids", f"{os.getpid()}\\n{child.pid}")
+            child = subprocess.Popen(["sleep", "100"], start_new_session={own_session})
+            trace("pids", os.getpid())
+            trace("pids", child.pid)
             gate()
     """)
     run = project.start("run", "waits")
