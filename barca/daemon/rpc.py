@@ -17,6 +17,7 @@ import sys
 
 from barca.daemon import thin_client
 from barca.errors import EngineLost, rebuilt
+from barca.system.permissions import umask
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class Call:
             if self._child:
                 self._child.send_signal(_SIGINT)
             elif self._runner:
-                self._runner.send(b"!", _socket.MSG_NOSIGNAL)
+                self._runner.send(b"!", getattr(_socket, "MSG_NOSIGNAL", 0))
         except OSError:
             pass
 
@@ -151,11 +152,13 @@ class Call:
 
     def _hand_over(self, path: str) -> _socket.socket | None:
         """Return the connection once a runner of the engine at `path` has accepted the call."""
-        nowhere = os.open(os.devnull, os.O_WRONLY)
+        # A call's stderr carries nothing but the debug log.
+        may_log = self._request[2].get("BARCA_LOG_LEVEL") and sys.__stderr__
+        stderr = os.dup(2) if may_log else os.open(os.devnull, os.O_WRONLY)
         try:
-            runner = thin_client.hand_over(path, (*self._request, _umask()), (self._theirs.fileno(), nowhere))
+            runner = thin_client.hand_over(path, (*self._request, umask()), (self._theirs.fileno(), stderr))
         finally:
-            os.close(nowhere)
+            os.close(stderr)
         try:
             if runner and _receive(runner, 1):
                 self._runner = runner
@@ -185,9 +188,3 @@ def _receive(source: _socket.socket, size: int = READ_BYTES) -> bytes:
                 raise
         except ConnectionError:
             return b""
-
-
-def _umask() -> int:
-    """Read the umask. `os.umask` can only do so by changing it, which the caller's threads would see."""
-    with open("/proc/self/status", "rb", 0) as status:
-        return int(status.read(4096).partition(b"\nUmask:")[2].split()[0], 8)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 
 def processes_in(stderr):
@@ -18,6 +20,14 @@ def test_only_the_command_that_asks_gets_a_log_of_every_process(project):
         stored = project.cli("logs", json.loads(done.stdout)["run_id"]).stdout
         assert "printed" in stored and "calling" not in stored
     assert not processes_in(project.cli("run", "hello").stderr)
+
+
+def test_the_python_api_prints_the_runners_log(project):
+    project.pipeline("@task()\ndef hello(): ...")
+    command = [sys.executable, "-c", "import barca; barca.run('hello')"]
+    env = project.env | {"BARCA_LOG_LEVEL": "debug"}
+    done = subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True, check=True)
+    assert processes_in(done.stderr) == {"engine", "runner", "worker"}
 
 
 def test_the_log_and_a_steps_own_logging_leave_each_other_alone(project):
