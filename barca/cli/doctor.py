@@ -20,12 +20,9 @@ def doctor(context: Context, files: tuple[str, ...], as_json: bool, pretty: bool
     It runs no step and changes nothing. Exit 3 if a check fails.
     """
     from barca.commands.doctor import diagnose
-    from barca.daemon.health import ENGINE_EXAM
 
     context.choose_output(as_json, pretty)
-    checks = diagnose(
-        context.cwd, context.environ, env, files, ENGINE_EXAM, context.server_flag, context.local
-    )
+    checks = diagnose(context.cwd, context.environ, env, files, context.server_flag, context.local)
     failed = [check.name for check in checks if not check.ok]
     context.show({"ok": not failed, "checks": [check._asdict() for check in checks]}, "checks", _as_text)
     if failed:

@@ -10,7 +10,8 @@ import marshal
 import os
 import sys
 
-from barca.system.permissions import is_private_folder, umask
+from barca.system.permissions import is_private_folder as is_private_folder
+from barca.system.permissions import umask
 
 ACCEPTED = b"A"
 """A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""

@@ -12,6 +12,7 @@ from barca.settings.config import Settings, find_root, load_settings, settings_f
 from barca.store.backups.names import store_folder
 
 _SECONDS = 30
+_ENGINE_SECONDS = 10
 
 
 def diagnose(
@@ -19,7 +20,6 @@ def diagnose(
     environ: dict[str, str],
     env: str | None,
     files: Sequence[str],
-    engine: Exam,
     server_flag: str | None = None,
     local: bool = False,
 ) -> list[Check]:
@@ -51,7 +51,7 @@ def diagnose(
             "Name fewer files, or add [discovery] exclude.",
         ),
         Exam("python", machine.python, _SECONDS, machine.REINSTALL),
-        engine,
+        Exam("engine", machine.engine, _ENGINE_SECONDS, machine.RESTART),
         Exam("local_cache", partial(storage.local_cache, settings), _SECONDS, storage.CHECK_THE_DISK),
         Exam("ledger", partial(storage.ledger, settings), _SECONDS, storage.ledger_fix(settings)),
         Exam("metadata", partial(storage.metadata, settings), _SECONDS, storage.CHECK_THE_DISK),

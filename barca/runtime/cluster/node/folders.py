@@ -9,9 +9,9 @@ import shutil
 import tempfile
 from contextlib import suppress
 
+from barca.daemon import thin_client
 from barca.errors import InfraError
 from barca.system.file_locks import locked_file
-from barca.system.permissions import is_private_folder
 
 _RUN = "run-"
 
@@ -19,7 +19,7 @@ _RUN = "run-"
 def node_folder() -> str:
     folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"barca-node-{os.getuid()}")
     os.makedirs(folder, 0o700, exist_ok=True)
-    if not is_private_folder(folder):
+    if not thin_client.is_private_folder(folder):
         raise InfraError(f"on a node, {folder} is not a folder that only Ray's user can use", "Remove it.")
     os.makedirs(f"{folder}/parcels", exist_ok=True)
     return folder
