@@ -1,13 +1,13 @@
-"""Which Ray cluster runs the steps, and what of the project travels to its nodes."""
+"""Which Ray cluster runs the steps, and which project files are uploaded to its nodes."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct
 
 from barca.errors import UsageError
 from barca.settings.sizes import parse_size
+from barca.settings.toml_file import TomlFile
 from barca.text.redaction import redact
 
 FROM_CLUSTER = "the cluster's CPUs"
@@ -23,27 +23,30 @@ class Cluster(Struct, frozen=True):
     node_wait: float | None
 
 
-def load_cluster(toml: dict[str, Any], environ: Mapping[str, str]) -> Cluster | None:
-    """None if the steps run on this machine."""
+def load_cluster(toml: TomlFile, environ: Mapping[str, str]) -> Cluster | None:
+    """Return the configured cluster, or None if steps run on this machine."""
     choices = (
         (environ.get("BARCA_RAY_ADDRESS"), "--ray or BARCA_RAY_ADDRESS"),
-        (toml.get("execution", {}).get("ray_address"), "[execution] ray_address"),
+        (toml.execution.ray_address, "[execution] ray_address"),
         (environ.get("RAY_ADDRESS"), "RAY_ADDRESS"),
     )
     address, source = next(((a, source) for a, source in choices if a), ("local", ""))
     if address == "local":
         return None
-    table = toml.get("cluster", {})
-    if not (max_bytes := parse_size(table.get("max_project_size", "100MB"))):
+    table = toml.cluster
+    if not (max_bytes := parse_size(table.max_project_size)):
         raise UsageError(
-            f"invalid [cluster] max_project_size in barca.toml: {table['max_project_size']!r}",
+            f"invalid [cluster] max_project_size in barca.toml: {table.max_project_size!r}",
             'Make it a size such as "500MB".',
         )
-    return Cluster(address, source, table.get("exclude", []), max_bytes, table.get("node_wait"))
+    return Cluster(address, source, table.exclude, max_bytes, table.node_wait)
 
 
 def check_address(cluster: Cluster) -> None:
-    """Only when a step has to run, since Ray's own variable may be set for other programs."""
+    """Reject an address that is not a GCS address.
+
+    Call this only when a step has to run, since `RAY_ADDRESS` may be set for other programs.
+    """
     found = re.fullmatch(_ADDRESS, cluster.address, re.ASCII)
     if not found or int(found[1] or 0) > 65535:
         raise UsageError(

@@ -1,78 +1,50 @@
-"""Settings: a flag beats a variable, which beats `barca.toml`, which beats the default."""
+"""Resolve the settings of one command.
+
+A flag overrides an environment variable, which overrides `barca.toml`, which overrides the default. The
+file's keys and defaults are in `toml_file`.
+"""
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, structs
 
-from barca.errors import UsageError, suggest
+from barca.errors import UsageError
 from barca.settings.cluster import FROM_CLUSTER, Cluster, load_cluster
 from barca.settings.remote import Access, Remote, load_options, load_remote
-from barca.settings.server import ServerAddress, Serving, server_address
+from barca.settings.server import ServerAddress, server_address
 from barca.settings.sizes import DEFAULT_LIMIT, Limit, parse_limit
 from barca.settings.telemetry import Datadog, load_telemetry
+from barca.settings.toml_file import (
+    COUNT,
+    SECONDS,
+    CacheTable,
+    HistoryTable,
+    RemoteTable,
+    ServerTable,
+    TomlFile,
+    read_toml,
+)
 from barca.system.limits import cores as cores
 
-_WHOLE = "a whole number of at least 1"
-_PATTERNS = "a list of glob patterns"
-_PACKAGES = 'a list of package names, such as ["tqdm"]'
-_SECONDS = "a number of seconds"
-_FLAG = "true or false"
-_TEXT = "a string"
-_TABLES = "a table per protocol, such as [remote.storage_options.s3]"
-_SIZE = 'a size such as "20GB" or "10%", a number of bytes, or "off"'
-_KEYS: dict[str, Any] = {
-    "default_env": _TEXT,
-    "require_env": _FLAG,
-    "discovery": {"include": _PATTERNS, "exclude": _PATTERNS},
-    "remote": {
-        "uri": _TEXT,
-        "artifacts_uri": _TEXT,
-        "transfer_concurrency": _WHOLE,
-        "transfer_timeout": _WHOLE,
-        "storage_options": _TABLES,
-    },
-    "cache": {"max_size": _SIZE, "ignore_packages": _PACKAGES},
-    "execution": {"capacity": _WHOLE, "pool_size": _WHOLE, "ray_address": _TEXT},
-    "cluster": {"exclude": _PATTERNS, "max_project_size": _TEXT, "node_wait": _SECONDS},
-    "server": {
-        "url": _TEXT,
-        "drain_timeout": _SECONDS,
-        "max_runs": _WHOLE,
-        "capacity": _WHOLE,
-        "run_timeout_seconds": _SECONDS,
-    },
-    "history": {"keep_runs": _WHOLE, "keep_days": _WHOLE, "keep_log_mb": _WHOLE},
-}
-_CHECKS: dict[str, Callable[[Any], bool]] = {
-    _WHOLE: lambda value: type(value) is int and value >= 1,
-    _PATTERNS: lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
-    _PACKAGES: lambda value: (
-        isinstance(value, list)
-        and all(isinstance(item, str) and re.fullmatch(r"\w[\w.-]*", item) for item in value)
-    ),
-    _TABLES: lambda value: isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()),
-    _SIZE: lambda value: type(value) in (str, int),
-    _SECONDS: lambda value: type(value) in (int, float) and 0 <= value < 10**9,
-    _FLAG: lambda value: isinstance(value, bool),
-    _TEXT: lambda value: isinstance(value, str),
-}
 _UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES", "BARCA_SLACK_WEBHOOK_URL")
-"""Refused rather than ignored: whoever sets one counts on it, for a backup or an alert."""
+"""These are refused rather than ignored, since whoever sets one relies on a backup or an alert."""
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 DEFAULT_ENV = "default"
 FROM_TOML = "default_env in barca.toml"
 BUILT_IN = "built-in default"
 ENV_VARIABLES = ("BARCA_ENV", "BARCA_ENV_UNNAMED")
-"""What a step is given: the run's environment, and the same again if it is only the project's default.
+"""The variables that tell a step its run's environment. The second is set only if no one named it.
 
 A `barca` command inside a step then uses the environment that the user named, or else its own default.
 """
 
 
 class Retention(Struct, frozen=True):
+    """How much run history the ledger keeps."""
+
     runs: int
     days: int | None
     log_bytes: int
@@ -102,10 +74,10 @@ class Settings(Struct, frozen=True):
     access: Access
     telemetry: Datadog | None
     server: ServerAddress | None
-    serving: Serving
+    serving: ServerTable
     is_client: bool  # a server is configured, whether or not this command uses it
     cluster: Cluster | None
-    served: bool = False  # `barca serve` is asking
+    served: bool = False  # the command runs on behalf of `barca serve`
 
     @property
     def env_is_named(self) -> bool:
@@ -140,15 +112,15 @@ def load_settings(
     local: bool = False,
     served: bool = False,
 ) -> Settings:
-    """`server_flag` is "" for a bare `--server`."""
+    """Load the settings of the project that contains `cwd`. `server_flag` is "" for a bare `--server`."""
     root = find_root(cwd)
-    toml = _read_toml(os.path.join(root, "barca.toml"))
+    toml = read_toml(os.path.join(root, "barca.toml"))
     settings = settings_from(toml, root, cwd, environ, env_flag, server_flag, local or served)
     return structs.replace(settings, served=True, is_client=False) if served else settings
 
 
 def settings_from(
-    toml: dict[str, Any],
+    toml: TomlFile,
     root: str,
     cwd: str,
     environ: Mapping[str, str],
@@ -156,6 +128,7 @@ def settings_from(
     server_flag: str | None = None,
     local: bool = False,
 ) -> Settings:
+    """Combine a parsed `barca.toml` with environment variables and flags."""
     variables = {name: value for name, value in environ.items() if name.startswith("BARCA_") and value}
     for name in _UNSUPPORTED:
         if name in variables:
@@ -167,7 +140,7 @@ def settings_from(
     env, env_source = _first(
         (env_flag, "--env"),
         (None if named == unnamed else named, "BARCA_ENV"),
-        (toml.get("default_env"), FROM_TOML),
+        (toml.default_env, FROM_TOML),
         (DEFAULT_ENV, BUILT_IN),
     )
     if not is_env_name(env):
@@ -177,68 +150,61 @@ def settings_from(
     environ = {name: value for name, value in environ.items() if name not in ENV_VARIABLES}
     environ |= dict.fromkeys(ENV_VARIABLES if env_source in (FROM_TOML, BUILT_IN) else ["BARCA_ENV"], env)
 
-    execution, discovery = toml.get("execution", {}), toml.get("discovery", {})
     capacity, capacity_source = _first(
-        (_whole(variables, "BARCA_CAPACITY"), "BARCA_CAPACITY"),
-        (execution.get("capacity"), "[execution] capacity"),
+        (_count(variables, "BARCA_CAPACITY"), "BARCA_CAPACITY"),
+        (toml.execution.capacity, "[execution] capacity"),
         (0, "pool size"),
     )
     available, cluster = cores(), load_cluster(toml, environ)
     pool_size, pool_source = _first(
-        (_whole(variables, "BARCA_POOL_SIZE"), "BARCA_POOL_SIZE"),
-        (execution.get("pool_size"), "[execution] pool_size"),
+        (_count(variables, "BARCA_POOL_SIZE"), "BARCA_POOL_SIZE"),
+        (toml.execution.pool_size, "[execution] pool_size"),
         (capacity if capacity and (cluster or capacity < available) else None, capacity_source),
         (available, FROM_CLUSTER if cluster else "cores"),
     )
-    remote, access = _remote(toml.get("remote", {}), variables, environ, root, env)
+    remote, access = _remote(toml.remote, variables, environ, root, env)
     return Settings(
         cwd=cwd,
         root=root,
         environ=access.environ,
         env=env,
         env_source=env_source,
-        require_env=_boolean(variables, "BARCA_REQUIRE_ENV", toml.get("require_env", False)),
-        include=discovery.get("include"),
-        exclude=discovery.get("exclude", []),
+        require_env=_boolean(variables, "BARCA_REQUIRE_ENV", toml.require_env),
+        include=toml.discovery.include,
+        exclude=toml.discovery.exclude,
         pool_size=pool_size,
         pool_source=pool_source,
         capacity=capacity or pool_size,
         capacity_source=capacity_source,
-        max_size=_max_size(variables, toml.get("cache", {})),
-        ignored_packages=frozenset(
-            map(normal_package_name, toml.get("cache", {}).get("ignore_packages", ()))
-        ),
+        max_size=_max_size(variables, toml.cache),
+        ignored_packages=frozenset(map(normal_package_name, toml.cache.ignore_packages)),
         progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
         dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
-        retention=_retention(variables, toml.get("history", {})),
+        retention=_retention(variables, toml.history),
         remote=remote,
         access=access,
         telemetry=load_telemetry(environ),
         cluster=cluster,
         server=server_address(
-            toml.get("server", {}),
-            variables,
-            server_flag,
-            local,
-            _seconds(variables, "BARCA_SERVER_RECONNECT", 60),
+            toml.server.url, variables, server_flag, local, _seconds(variables, "BARCA_SERVER_RECONNECT", 60)
         ),
-        is_client=bool(variables.get("BARCA_SERVER") or toml.get("server", {}).get("url")),
-        serving=Serving(**{key: value for key, value in toml.get("server", {}).items() if key != "url"}),
+        is_client=bool(variables.get("BARCA_SERVER") or toml.server.url),
+        serving=toml.server,
     )
 
 
 def _remote(
-    table: dict[str, Any], variables: dict[str, str], environ: dict[str, str], root: str, env: str
+    table: RemoteTable, variables: dict[str, str], environ: dict[str, str], root: str, env: str
 ) -> tuple[Remote | None, Access]:
     if "BARCA_REMOTE" in variables:
         if variables["BARCA_REMOTE"] != "off":
             raise _invalid(variables, "BARCA_REMOTE", "off")
-        table, variables = {}, {}
+        table, variables = RemoteTable(), {}
     return load_remote(table, variables, root, env), Access(
         environ,
         load_options(table, variables),
-        _whole(variables, "BARCA_TRANSFER_CONCURRENCY") or table.get("transfer_concurrency", 4),
-        _whole(variables, "BARCA_TRANSFER_TIMEOUT") or table.get("transfer_timeout", 600),
+        _count(variables, "BARCA_TRANSFER_CONCURRENCY") or table.transfer_concurrency,
+        _count(variables, "BARCA_TRANSFER_TIMEOUT") or table.transfer_timeout,
     )
 
 
@@ -246,12 +212,12 @@ def normal_package_name(name: str) -> str:
     return name.lower().replace("_", "-").replace(".", "-")
 
 
-def _retention(variables: dict[str, str], table: dict[str, int]) -> Retention:
-    runs, days, log_mb = (
-        _whole(variables, f"BARCA_HISTORY_{key.upper()}") or table.get(key)
-        for key in ("keep_runs", "keep_days", "keep_log_mb")
+def _retention(variables: dict[str, str], table: HistoryTable) -> Retention:
+    return Retention(
+        runs=_count(variables, "BARCA_HISTORY_KEEP_RUNS") or table.keep_runs,
+        days=_count(variables, "BARCA_HISTORY_KEEP_DAYS") or table.keep_days,
+        log_bytes=(_count(variables, "BARCA_HISTORY_KEEP_LOG_MB") or table.keep_log_mb) * 10**6,
     )
-    return Retention(runs or 10_000, days, (log_mb or 100) * 10**6)
 
 
 def is_env_name(name: str) -> bool:
@@ -267,6 +233,7 @@ def env_of(state_folder: str) -> str:
 
 
 def find_root(cwd: str) -> str:
+    """Return the nearest folder at or above `cwd` that has a `barca.toml`, or else `cwd`."""
     folder = cwd
     while not os.path.isfile(os.path.join(folder, "barca.toml")):
         if folder == os.path.dirname(folder):
@@ -275,38 +242,8 @@ def find_root(cwd: str) -> str:
     return folder
 
 
-def _read_toml(path: str) -> dict[str, Any]:
-    if not (os.path.isfile(path) and os.path.getsize(path)):
-        return {}
-    import tomllib
-
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            toml = tomllib.loads(file.read())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"invalid {path}: {error}", "Correct the file, and save it as UTF-8.") from None
-    _check_table(path, toml, _KEYS, "")
-    return toml
-
-
-def _check_table(path: str, table: dict[str, Any], keys: dict[str, Any], prefix: str) -> None:
-    for name, value in table.items():
-        expected = keys.get(name)
-        if expected is None:
-            raise UsageError(
-                f"invalid {path}: unknown key `{prefix}{name}`, expected one of "
-                + ", ".join(f"`{key}`" for key in keys),
-                f"Remove or rename it.{suggest(name, list(keys))}",
-            )
-        if isinstance(expected, dict) and isinstance(value, dict):
-            _check_table(path, value, expected, f"{name}.")
-        elif isinstance(expected, dict) or not _CHECKS[expected](value):
-            wanted = f"a table, written [{name}]" if isinstance(expected, dict) else expected
-            shown = "not valid" if prefix == "remote." else repr(value)  # it may hold a key
-            raise UsageError(f"invalid {path}: `{prefix}{name}` is {shown}", f"Make it {wanted}.")
-
-
 def _first(*choices: tuple[Any, str]) -> tuple[Any, str]:
+    """Return the first (value, source) pair whose value is set."""
     return next(choice for choice in choices if choice[0] is not None)
 
 
@@ -314,18 +251,18 @@ def _invalid(variables: dict[str, str], name: str, wanted: str) -> UsageError:
     return UsageError(f"invalid {name}={variables[name]!r}", f"Make it {wanted}, or unset it.")
 
 
-def _whole(variables: dict[str, str], name: str) -> int | None:
+def _count(variables: dict[str, str], name: str) -> int | None:
     if name not in variables:
         return None
     if not re.fullmatch(r"0*[1-9]\d{0,8}", variables[name].strip()):
-        raise _invalid(variables, name, _WHOLE)
+        raise _invalid(variables, name, COUNT)
     return int(variables[name])
 
 
-def _max_size(variables: dict[str, str], cache: dict[str, Any]) -> Limit:
+def _max_size(variables: dict[str, str], cache: CacheTable) -> Limit:
     limit = DEFAULT_LIMIT
-    if "max_size" in cache:  # checked even where the variable overrides it
-        limit = parse_limit(cache["max_size"], "[cache] max_size in barca.toml")
+    if cache.max_size is not None:  # checked even where the variable overrides it
+        limit = parse_limit(cache.max_size, "[cache] max_size in barca.toml")
     if "BARCA_CACHE_MAX_SIZE" in variables:
         limit = parse_limit(variables["BARCA_CACHE_MAX_SIZE"], "BARCA_CACHE_MAX_SIZE")
     return limit
@@ -335,7 +272,7 @@ def _seconds(variables: dict[str, str], name: str, default: float) -> float:
     if name not in variables:
         return default
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE]-?\d)?", variables[name].strip()):
-        raise _invalid(variables, name, "a number of seconds")
+        raise _invalid(variables, name, SECONDS)
     return float(variables[name])
 
 

@@ -1,4 +1,4 @@
-"""Where the remote store is, and how it and any other URL are reached."""
+"""The location of the remote store, and the options for connecting to it or to any other URL."""
 
 import os
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import DecodeError, Struct, json
 
 from barca.errors import UsageError
+from barca.settings.toml_file import RemoteTable
 from barca.text.redaction import redact
 
 PROTOCOLS = {
@@ -21,7 +22,7 @@ PROTOCOLS = {
 
 
 class Access(Struct, frozen=True):
-    """All that a transfer needs besides its URL. It holds credentials, so it is never stored."""
+    """The options of a transfer. They include credentials, so they are never stored."""
 
     environ: dict[str, str]
     options: dict[str, dict[str, Any]]  # by protocol, without those of the `FSSPEC_*` variables
@@ -30,38 +31,43 @@ class Access(Struct, frozen=True):
 
 
 class Remote(Struct, frozen=True):
-    """Each place is a URL or an absolute path, with no slash at its end."""
+    """The remote store's locations. Each is a URL or an absolute path, with no trailing slash."""
 
     artifacts: str
-    state: str | None  # `{uri}/{env}/state`; None when only the artifacts have a place
+    state: str | None  # `{uri}/{env}/state`; None when only the artifacts have a location
 
 
-def load_remote(table: dict[str, Any], variables: dict[str, str], root: str, env: str) -> Remote | None:
-    """`table` is `[remote]`. A variable beats it, and a place for artifacts beats the root beside it."""
+def load_remote(table: RemoteTable, variables: dict[str, str], root: str, env: str) -> Remote | None:
+    """Return the configured remote store, if any.
 
-    def place(text: str | None, source: str) -> str | None:
+    A variable overrides `[remote]`, and a location for artifacts overrides the general URI from the same
+    source.
+    """
+
+    def location(text: str | None, source: str) -> str | None:
         return _checked(text, source, root) if text else None
 
-    if artifacts := place(variables.get("BARCA_ARTIFACT_URI"), "BARCA_ARTIFACT_URI"):
+    if artifacts := location(variables.get("BARCA_ARTIFACT_URI"), "BARCA_ARTIFACT_URI"):
         return Remote(artifacts, None)
-    uri = place(variables.get("BARCA_REMOTE_URI"), "BARCA_REMOTE_URI")
-    uri = uri or place(table.get("uri"), "[remote] uri")
-    artifacts = place(table.get("artifacts_uri"), "[remote] artifacts_uri")
+    uri = location(variables.get("BARCA_REMOTE_URI"), "BARCA_REMOTE_URI")
+    uri = uri or location(table.uri, "[remote] uri")
+    artifacts = location(table.artifacts_uri, "[remote] artifacts_uri")
     if uri:
         return Remote(artifacts or f"{uri}/{env}/artifacts", f"{uri}/{env}/state")
     return Remote(artifacts, None) if artifacts else None
 
 
-def load_options(table: dict[str, Any], variables: dict[str, str]) -> dict[str, dict[str, Any]]:
+def load_options(table: RemoteTable, variables: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Merge the storage options of `barca.toml` and `BARCA_STORAGE_OPTIONS`, by protocol."""
     try:
         given = json.decode(variables.get("BARCA_STORAGE_OPTIONS", "{}"), type=dict[str, dict[str, Any]])
-    except (DecodeError, UnicodeError):  # the value is not shown, since it may hold a key
+    except (DecodeError, UnicodeError):  # the value is not shown, since it may hold a credential
         raise UsageError(
             "invalid BARCA_STORAGE_OPTIONS",
             'Make it JSON keyed by protocol, such as {"s3": {"endpoint_url": "https://..."}}, or unset it.',
         ) from None
     merged: dict[str, dict[str, Any]] = {}
-    for protocol, options in (*table.get("storage_options", {}).items(), *given.items()):
+    for protocol, options in (*table.storage_options.items(), *given.items()):
         merged.setdefault(PROTOCOLS.get(protocol, protocol), {}).update(options)
     return merged
 

@@ -1,7 +1,6 @@
-"""The `[server]` settings: which server a command talks to, and the limits of `barca serve` itself."""
+"""Which server a command talks to, and the constants that clients and the server share."""
 
 import re
-from typing import Any
 
 from msgspec import Struct
 
@@ -21,22 +20,16 @@ class ServerAddress(Struct, frozen=True):
     reconnect_seconds: float
 
 
-class Serving(Struct, frozen=True):
-    drain_timeout: float = 30
-    max_runs: int | None = None
-    capacity: int | None = None
-    run_timeout_seconds: float = 0
-
-
 def server_address(
-    table: dict[str, Any], variables: dict[str, str], flag: str | None, local: bool, reconnect_seconds: float
+    toml_url: str, variables: dict[str, str], flag: str | None, local: bool, reconnect_seconds: float
 ) -> ServerAddress | None:
+    """Return the server that this command uses, or None if it runs locally."""
     if local and flag is not None:
         raise UsageError("--local cannot go with --server", "Leave one of them out.")
     choices = (
         (flag, FLAG),
         (variables.get("BARCA_SERVER"), "BARCA_SERVER"),
-        (table.get("url"), "[server] url in barca.toml"),
+        (toml_url, "[server] url in barca.toml"),
     )
     url, source = next((choice for choice in choices if choice[0]), ("", ""))
     if flag is not None and not url:

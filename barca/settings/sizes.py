@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Parse and format sizes such as `20GB`."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from barca.errors import UsageError
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *(%|b?|([kmgt])(i?)b?)", re.ASCII)
+_SIZE = r"(?a)(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *(%|b?|([kmgt])(i?)b?)"
 _FORMS = (
     'Use a size such as "20GB", "500MB" or "20GiB", a number of bytes, "10%" of the filesystem, or "off".'
 )
@@ -38,14 +38,14 @@ def parse_limit(given: object, source: str) -> Limit:
         return Limit("off", source)
     if size := parse_size(text):
         return Limit(text, source, size)
-    if (found := _SIZE.fullmatch(text)) and found[2] == "%" and 0 < float(found[1]) <= 100:
+    if (found := re.fullmatch(_SIZE, text)) and found[2] == "%" and 0 < float(found[1]) <= 100:
         return Limit(text, source, percent=float(found[1]))
     raise UsageError(f"invalid cache size {given!r} ({source})", _FORMS)
 
 
 def parse_size(given: object) -> int:
-    """In bytes, or 0 if it is no size."""
-    found = _SIZE.fullmatch(str(given).strip().lower())
+    """Return a size in bytes, or 0 if the value is not a size."""
+    found = re.fullmatch(_SIZE, str(given).strip().lower())
     if not found or found[2] == "%":
         return 0
     number, _, prefix, binary = found.groups()
@@ -55,7 +55,7 @@ def parse_size(given: object) -> int:
 
 
 def human(size: float) -> str:
-    """Three digits at most: `512 B`, `21.4 GB`."""
+    """Format a size with at most three digits: `512 B`, `21.4 GB`."""
     for unit in ("B", "KB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"

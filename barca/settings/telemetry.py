@@ -40,7 +40,7 @@ def load_telemetry(environ: Mapping[str, str]) -> Datadog | None:
 
 
 def _tags(text: str) -> dict[str, str]:
-    """As in Datadog's libraries, spaces separate tags only where no comma does."""
+    """Parse `DD_TAGS`. As in Datadog's libraries, spaces separate tags only if there is no comma."""
     pairs = (each.strip().partition(":") for each in text.split("," if "," in text else None))
     return {name: value for name, _, value in pairs if name}
 

@@ -1,4 +1,4 @@
-"""A flag beats a variable, which beats `barca.toml`. A wrong setting is named."""
+"""A flag overrides a variable, which overrides `barca.toml`. An error names the wrong setting."""
 
 import pytest
 
@@ -57,11 +57,18 @@ def test_a_file_saved_on_windows_is_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("toml", "environ", "said"),
+    ("toml", "environ", "message"),
     [
         ('defualt_env = "a"', {}, "Did you mean `default_env`"),
         ("[execution]\ncapacty = 1", {}, "unknown key `execution.capacty`"),
         ("[execution]\ncapacity = true", {}, "a whole number"),
+        ("[execution]\ncapacity = 2.0", {}, "`execution.capacity` is 2.0"),
+        ('[cache]\nignore_packages = ["a b"]', {}, "a list of package names"),
+        ("[cache]\nmax_size = 1.5", {}, 'a size such as "20GB"'),
+        ("[discovery]\ninclude = [1]", {}, "`discovery.include` is [1]"),
+        ('[remote.storage_options]\ns3 = "hunter2"', {}, "`remote.storage_options` is not valid"),
+        ("[cluster]\nnode_wait = nan", {}, "a number of seconds"),
+        ("default_env = 2026-01-01", {}, "a string"),
         ("execution = 1", {}, "a table"),
         ('[discovery]\nexclude = "a"', {}, "a list of glob patterns"),
         ("default_env = dev", {}, "line 1"),
@@ -83,7 +90,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path):
         ("[server]\ndrain_timeout = -1", {}, "a number of seconds"),
     ],
 )
-def test_a_wrong_setting_is_named(tmp_path, toml, environ, said):
+def test_a_wrong_setting_is_named(tmp_path, toml, environ, message):
     with pytest.raises(UsageError) as refusal:
         settings(tmp_path, toml, **environ)
-    assert said in str(refusal.value)
+    assert message in str(refusal.value)

@@ -9,6 +9,7 @@ from barca.commands.doctor import machine, project, server, storage
 from barca.commands.doctor.examining import Check, Exam, examine
 from barca.errors import UsageError
 from barca.settings.config import Settings, find_root, load_settings, settings_from
+from barca.settings.toml_file import TomlFile
 from barca.store.backups.names import store_folder
 
 _SECONDS = 30
@@ -80,7 +81,7 @@ def _defaults(cwd: str, root: str, environ: dict[str, str], env: str | None) -> 
         with suppress(UsageError):  # the file may be sound, and only a variable wrong
             return load_settings(cwd, plain, name)
         with suppress(UsageError):
-            return settings_from({}, root, cwd, plain, name)
+            return settings_from(TomlFile(), root, cwd, plain, name)
     raise AssertionError("the defaults are valid")
 
 
