@@ -13,7 +13,7 @@ class BarcaError(Exception):
     kind = "infra"
     code = 3
     report: dict[str, Any] | None = None
-    """What a run that failed or was cancelled did."""
+    """The report of a run that failed or was cancelled."""
     node: str | None = None
     traceback: str | None = None
     artifact_dir: str | None = None
@@ -27,7 +27,7 @@ class BarcaError(Exception):
         return f"{self.message}\n{self.remediation}"
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A subclass's arguments are not its `args`, and a process pool sends errors back by pickle."""
+        """Make the error picklable, as a process pool needs: a subclass's arguments are not its `args`."""
         return _blank, (type(self), self.args), vars(self)
 
     def envelope(self) -> dict[str, object]:
@@ -39,7 +39,7 @@ class InfraError(BarcaError):
 
 
 class EngineLost(InfraError):
-    """The process that was answering ended without an answer."""
+    """The process that was executing the command ended without sending a report."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -60,7 +60,7 @@ class NotFound(UsageError):
 
 
 class Conflict(UsageError):
-    """It cannot be done as things stand."""
+    """The request is valid, but conflicts with the current state."""
 
 
 class Cancelled(BarcaError):
@@ -97,7 +97,7 @@ class StepFailed(BarcaError):
 
 
 class BranchResultError(Exception):
-    """A `parallel` branch returned something that cannot travel back to its caller."""
+    """A `parallel` branch returned a value that cannot be sent back to its caller."""
 
 
 def _blank(kind: type[BarcaError], args: tuple[object, ...]) -> BarcaError:
@@ -105,16 +105,16 @@ def _blank(kind: type[BarcaError], args: tuple[object, ...]) -> BarcaError:
 
 
 def unexpected() -> InfraError:
-    """For the exception that is being handled, which is a fault of Barca's."""
+    """Wrap the exception that is being handled, which is a bug in Barca, with its traceback."""
     import traceback
 
     return InfraError(
-        f"Barca failed unexpectedly:\n{traceback.format_exc()}", "This is a fault in Barca: please report it."
+        f"Barca failed unexpectedly:\n{traceback.format_exc()}", "This is a bug in Barca: please report it."
     )
 
 
 def rebuilt(envelope: dict[str, Any], name: str = "") -> BarcaError:
-    """The error that another process sent. `name` is that of its class, which may say more than its kind."""
+    """Rebuild an error from the envelope that another process sent. `name` is its class's name, if known."""
     kinds = {each.kind: each for each in (InfraError, UsageError, Cancelled, StepFailed)}
     named = {each.__name__: each for each in (NotFound, Conflict, EngineLost)}
     error = Exception.__new__(named.get(name) or kinds.get(envelope["kind"], InfraError))
@@ -126,7 +126,7 @@ def rebuilt(envelope: dict[str, Any], name: str = "") -> BarcaError:
 
 
 def suggest(name: str, options: list[str]) -> str:
-    """' Did you mean `x`?' when one of `options` is close to `name`."""
+    """Return ' Did you mean `x`?' if one of `options` is close to `name`, and otherwise an empty string."""
     from difflib import get_close_matches
 
     close = get_close_matches(name, options, n=1, cutoff=0.7)
@@ -134,6 +134,6 @@ def suggest(name: str, options: list[str]) -> str:
 
 
 def join_truncated(names: list[str], limit: int = 20) -> str:
-    """A list for a message, cut short when it is long."""
+    """Join names for a message, and replace those past `limit` with their number."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return (", ".join(names[:limit]) or "none") + more

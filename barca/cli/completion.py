@@ -20,7 +20,7 @@ _NEEDS_NO_QUOTES = re.compile(r"\w[\w./:@+-]*")
 
 
 def complete(group: click.Group, context: Context, variable: str) -> int:
-    """The parameters learn their completions only now, so that no other command pays for them."""
+    """Print completions. Parameters get their completers only here, so that other commands start faster."""
     for command in group.commands.values():
         for parameter in command.params:
             if parameter.name in ("arguments", "target", "refresh", "files", "topic"):
@@ -43,7 +43,7 @@ class _Completed(click.types.StringParamType):
 
 
 def _names(context: Context, kinds: tuple[str, ...] | None) -> list[str]:
-    """A file that is being edited does not hide the others' names."""
+    """Return the names of the nodes of these kinds, skipping any file that does not parse."""
     try:
         nodes = Graph(load_settings(context.cwd, context.environ), [], tolerant=True).nodes.values()
     except BarcaError:

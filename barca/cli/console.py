@@ -5,32 +5,26 @@ import re
 from collections.abc import Mapping
 from typing import TextIO
 
+from barca.text.terminal import ProgressBar
 from barca.errors import BarcaError, InfraError
 
-_ERASE_LINE = "\r\x1b[K"
 
 
 class Console:
-    """Notes are held until `flush`, so that a command which starts again on the engine says them once."""
+    """Buffers notes until `flush`, so that a command which restarts on the engine prints them once."""
 
     def __init__(self, argv: list[str], environ: Mapping[str, str], out: TextIO, err: TextIO) -> None:
         self._out, self._err = out, err
         self._held: list[str] = []
-        self._bar = ""
-        self._bar_shown = False
-        self.interactive = err.isatty() and environ.get("TERM") != "dumb"
-        # Until the command's own options are parsed, so that an error in them has the right form.
-        asked = (
+        self.bar = ProgressBar(err, environ)
+        # A first guess, so that an error in the command's options is printed in the right format.
+        chosen = (
             "json" if "--json" in argv else "pretty" if "--pretty" in argv else environ.get("BARCA_OUTPUT")
         )
-        self.json = asked == "json" if asked in ("json", "pretty") else not out.isatty()
+        self.json = chosen == "json" if chosen in ("json", "pretty") else not out.isatty()
 
     def say(self, text: str) -> None:
         self._held.append(text + "\n")
-
-    def show_bar(self, text: str) -> None:
-        """The line kept at the bottom of a terminal. An empty one removes it."""
-        self._bar = text
 
     def result(self, text: str) -> None:
         self.flush()
@@ -49,17 +43,16 @@ class Console:
             self.say("\n".join(filter(None, (frames, f"error: {error.message}", notes, error.remediation))))
 
     def flush(self) -> None:
-        if self._held or self._bar or self._bar_shown:
-            self._write(self._err, _ERASE_LINE * self._bar_shown + "".join(self._held) + self._bar)
+        if text := self.bar.redraw("".join(self._held)):
+            self._write(self._err, text)
             self._held.clear()
-            self._bar_shown = bool(self._bar)
 
     def _write(self, stream: TextIO, text: str) -> None:
         try:
             stream.write(text)
             stream.flush()
         except OSError as error:
-            # Neither a reader that has left nor a lost note is a reason to stop a run.
+            # A closed pipe, or a note that cannot be written, must not stop a run.
             if stream is self._out and not isinstance(error, BrokenPipeError):
                 raise InfraError(f"cannot write to stdout: {error.strerror}", "Send it elsewhere.") from None
 

@@ -1,4 +1,4 @@
-"""`graph`."""
+"""The command line of `barca graph`."""
 
 import click
 
@@ -25,7 +25,7 @@ def graph(
     pretty: bool,
     env: str | None,
 ) -> None:
-    """Show what each node is made from, and its state."""
+    """Show the dependency graph, with each node's state."""
     from barca.cli import render_graph
     from barca.commands.graph import Lineage
 

@@ -1,4 +1,4 @@
-"""`history`, `logs` and `stats`: what past and current runs did."""
+"""The command lines of `barca history`, `barca logs` and `barca stats`, and their reports as text."""
 
 import json
 import time
@@ -42,9 +42,9 @@ _POLL_SECONDS = 0.1
 @click.command()
 @click.argument("run_id", required=False)
 @click.option("--status", "statuses", metavar="A,B", help=f"Only these: {', '.join(RUN_STATUSES)}.")
-@click.option("--target", metavar="NAME", help="Only the runs that were asked for this node.")
+@click.option("--target", metavar="NAME", help="Only runs that had this node as a target.")
 @click.option("--triggered-by", metavar="A,B", help=f"Only these: {', '.join(TRIGGERS)}.")
-@click.option("--since", metavar="WHEN", help="Only from then on: 30m, 24h, 7d, 2w, a UTC date or a time.")
+@click.option("--since", metavar="WHEN", help="Only runs since: 30m, 24h, 7d, 2w, a UTC date or a time.")
 @click.option("--reconcile", metavar="RUN_ID", help="Confirm that a run was killed, and show it.")
 @output_options
 @limit_options
@@ -65,15 +65,18 @@ def history(
     env: str | None,
     **output: Any,
 ) -> None:
-    """Show past and current runs, newest first. With RUN_ID, that run's steps and errors."""
+    """Show past and current runs, newest first.
+
+    With RUN_ID, show that run's steps and errors.
+    """
     context.choose_output(**output, valid=RunEntry.__struct_fields__)
-    wanted = History(
+    command = History(
         status=names(statuses, "--status"),
         target=target,
         triggered_by=names(triggered_by, "--triggered-by"),
         since=since,
     )
-    filtered = wanted != History()
+    filtered = command != History()
     if run_id is not None and (filtered or reconcile is not None or context.fields):
         raise UsageError("a RUN_ID cannot go with filters, --fields or --reconcile", "Leave them out.")
     if reconcile is not None and (filtered or limit is not None or everything):
@@ -85,7 +88,7 @@ def history(
     if reconcile is not None:
         report = context.ask(Reconcile(run_id=reconcile), env, here=True)
     else:
-        report = context.ask(structs.replace(wanted, limit=context.limit(limit, everything, 10)), env)
+        report = context.ask(structs.replace(command, limit=context.limit(limit, everything, 10)), env)
     context.show(report, "runs", _runs_text)
 
 
@@ -93,8 +96,8 @@ def history(
 @click.argument("run_id", required=False)
 @click.option("--step", metavar="NAME", help="Only this node, or one key of it: sales[region=emea].")
 @click.option("--stream", type=click.Choice(["stdout", "stderr"]), help="Only this stream.")
-@click.option("--timestamps", is_flag=True, help="Put its time, in UTC, before each line.")
-@click.option("-f", "--follow", is_flag=True, help="Print lines as they come, and exit as the run does.")
+@click.option("--timestamps", is_flag=True, help="Start each line with its time, in UTC.")
+@click.option("-f", "--follow", is_flag=True, help="Print lines as they arrive, and exit with the run's code.")
 @format_options
 @env_option
 @server_options
@@ -110,7 +113,10 @@ def logs(
     env: str | None,
     **output: Any,
 ) -> int:
-    """Print what a run's steps wrote to stdout and stderr. With no RUN_ID, the latest run."""
+    """Print what a run's steps wrote to stdout and stderr.
+
+    With no RUN_ID, print the latest run's.
+    """
     context.choose_output(**output)
     console = context.console
 
@@ -150,7 +156,7 @@ def logs(
 @server_options
 @click.pass_obj
 def stats(context: Context, /, target: str, files: tuple[str, ...], env: str | None, **output: Any) -> None:
-    """Show the time, CPU time and peak memory of a node's executions."""
+    """Show a node's run time, CPU time and peak memory."""
     context.choose_output(**output, valid=Execution.__struct_fields__)
     report = context.ask(Stats(target=target, files=list(files)), env)
     context.show(report, "recent_runs", _stats_text)

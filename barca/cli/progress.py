@@ -1,4 +1,4 @@
-"""Showing a run as it goes: a bar in a terminal, plain lines with `--agent`, and what steps print."""
+"""Showing a run's progress: a bar in a terminal, plain lines with `--agent`, and what steps print."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from barca.text import terminal
 
 
 class Progress(EventEmitter):
-    """It shows the events of a run in this process, and takes those of one elsewhere through `show`."""
+    """Prints the events of a run in this process. Those of a run elsewhere are passed to `show`."""
 
     def __init__(self, console: Console, agent: bool = False) -> None:
         super().__init__(self.show, console.flush, agent)
@@ -20,6 +20,5 @@ class Progress(EventEmitter):
     def show(self, event: Document) -> None:
         if event["type"] in ("line", "log"):
             self._console.say(terminal.format_event(event))
-        elif event["type"] == "running" and self._console.interactive and not self.agent:
-            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            self._console.show_bar(terminal.bar(event, time.monotonic() - self._started, columns))
+        elif event["type"] == "running" and not self.agent:
+            self._console.bar.update(event)

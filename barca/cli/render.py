@@ -1,7 +1,8 @@
-"""The reports of `barca get` and `barca run` as text."""
+"""The reports of `barca get`, `barca run` and `barca accept` as text."""
 
 import json
 
+from barca.commands.accept import AcceptReport
 from barca.commands.run_report import DryRunReport, RunReport, SinkRemoval, artifacts_in
 from barca.text.formats import count
 from barca.text.tables import table
@@ -59,6 +60,13 @@ def run(report: RunReport, command: str, targets: list[str], root: str | None) -
                     shown = value(json.load(file)).splitlines()
                 lines += [f"  {line}" for line in shown] if len(shown) <= _SHOWN_VALUE_LINES else []
     return "\n".join(lines)
+
+
+def accept(report: AcceptReport) -> str:
+    lines = [f"accepted {each.id} ({count(each.steps, 'result')})" for each in report.accepted]
+    lines += [f"still to run: {node}: {reason}" for node, reason in report.reasons.items()]
+    lines += [f"pinned and still stale: {node}: {reason}" for node, reason in report.stale_pins.items()]
+    return "\n".join(lines) or "Nothing to accept: everything is up to date."
 
 
 def _removal(sink: SinkRemoval) -> str:

@@ -1,4 +1,4 @@
-"""The lineage as a tree, as Mermaid and as DOT. Nothing here recurses, since a chain may be long."""
+"""The dependency graph as a tree, as Mermaid and as DOT. Nothing here recurses, since a chain may be long."""
 
 import re
 from collections import Counter, deque
@@ -10,8 +10,8 @@ from barca.planner.declarations.groups import Group
 from barca.text.formats import count
 from barca.text.terminal import escape_controls
 
-_DEEPEST = 12
-"""Levels of one tree. What lies deeper starts another, so that the text grows only as the graph does."""
+_MAX_DEPTH = 12
+"""Deeper nodes start a new tree, so that the text grows linearly with the graph."""
 _COLOURS = {
     **dict.fromkeys(("cached", "passed"), "#d5f0dc"),
     **dict.fromkeys(("stale", "partial", "unsynced"), "#fdf0c8"),
@@ -22,7 +22,7 @@ _OPEN, _NODE, _CLOSE = range(3)
 
 
 def tree(report: GraphReport) -> str:
-    """From each final node up through its inputs. A node is spelled out once, and referred to afterwards."""
+    """Draw each final node with its inputs below it. A node is drawn once, and referred to afterwards."""
     nodes, names = {node.id: node for node in report.nodes}, _names(report)
     groups = {group.id: group.name for group in report.groups}
     branches: dict[str, list[str]] = {node: [] for node in nodes}
@@ -41,7 +41,7 @@ def tree(report: GraphReport) -> str:
             node, below = nodes[node_id], branches[node_id]
             if node_id in shown:
                 lines.append(f"{lead}{names[node_id]}  (see above)")
-            elif below and len(indent) >= 3 * _DEEPEST:
+            elif below and len(indent) >= 3 * _MAX_DEPTH:
                 lines.append(f"{lead}{names[node_id]}  (see below)")
                 roots.appendleft(node_id)
             else:
@@ -105,7 +105,7 @@ def _drawing(
     arrow: str,
     check_arrow: str,
 ) -> list[str]:
-    """Boxes are numbered, so that the user's names appear only inside quoted labels."""
+    """Return the lines of a diagram. Boxes are numbered, so the user's names appear only in quoted labels."""
     nodes, names = {node.id: node for node in report.nodes}, _names(report)
     numbers = {node: f"n{number}" for number, node in enumerate(nodes)}
     boxes = {each: box(numbers[each], names[each], node) for each, node in nodes.items()}
@@ -125,7 +125,7 @@ def _drawing(
 
 
 def _nested(listed: list[Group]) -> Iterator[tuple[int, int, str, Group]]:
-    """Each group's opening, members and close, with their depth."""
+    """Walk the groups, yielding each one's opening, members and close, with their depth."""
     by_id = {group.id: group for group in listed}
     inner = {member for group in listed for member in group.members}
     waiting = [(_OPEN, 0, group.id, group) for group in reversed(listed) if group.id not in inner]

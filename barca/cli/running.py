@@ -20,7 +20,7 @@ from barca.cli.context import (
     server_options,
 )
 from barca.cli.progress import Progress
-from barca.commands.accept import accept as accept_results
+from barca.commands.accept import Accept, AcceptReport
 from barca.commands.reports.wording import Document
 from barca.commands.run import RunRequest
 from barca.commands.run_report import DryRunReport, RunReport, StepEntry, artifacts_in
@@ -99,24 +99,14 @@ def run(context: Context, /, **given: Any) -> int:
 def accept(
     context: Context, arguments: tuple[str, ...], as_json: bool, pretty: bool, env: str | None
 ) -> None:
-    """Keep results after an edit that you know changes nothing: a target's and those upstream, or all.
+    """Keep cached results after a harmless edit.
 
-    Results downstream of them stay valid too, unless something of their own has changed.
+    It keeps the results of the targets and everything upstream of them, or with no target all results.
+    Downstream results stay valid too, unless they have changes of their own.
     """
     context.choose_output(as_json, pretty)
     targets, files = context.targets_and_files(arguments)
-    with context.project(env, files) as project:
-        report = accept_results(project, targets, Progress(context.console), context.started)
-
-    def as_text(_: Document) -> str:
-        lines = [f"accepted {each['id']} ({count(each['steps'], 'result')})" for each in report["accepted"]]
-        lines += [f"still to run: {node}: {reason}" for node, reason in report["reasons"].items()]
-        lines += [
-            f"pinned and still stale: {node}: {reason}" for node, reason in report["stale_pins"].items()
-        ]
-        return "\n".join(lines) or "Nothing to accept: everything is up to date."
-
-    context.show(report, "accepted", as_text)
+    context.show(context.ask(Accept(files=files, targets=targets), env, here=True), "accepted", render.accept)
 
 
 def _get_or_run(context: Context, command: str, *, output: str | None, **given: Any) -> int:
@@ -149,7 +139,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
             raise
         report, error = run_command.parse_report(raised.report), raised
     finally:
-        console.show_bar("")
+        console.bar.clear()
     if isinstance(report, DryRunReport):
         context.show(report, "steps", render.dry_run)
         return 0

@@ -1,4 +1,4 @@
-"""What `barca serve` writes as it goes: text on stderr, or with BARCA_LOG=json an object a line on stdout."""
+"""The log of `barca serve`: text on stderr, or with BARCA_LOG=json one JSON object per line on stdout."""
 
 import json
 import time
@@ -49,7 +49,7 @@ class ServerLog:
             return
         about = {"run_id": run_id, "node": event.get("node_id"), "stream": event.get("stream")}
         if run_id and self._traced:
-            from barca.telemetry.datadog.spans import trace_id
+            from barca.telemetry.datadog import trace_id
 
             about["dd.trace_id"] = str(trace_id(run_id))
         lines = event["lines"] if event["type"] == "log" else [event["line"].removeprefix("[barca] ")]

@@ -1,4 +1,7 @@
-"""`sql`. It runs in the caller's own process, since a query may use its directory, variables and streams."""
+"""The command line of `barca sql`.
+
+It runs in the caller's process, since a query may use that process's directory, variables and streams.
+"""
 
 from decimal import Decimal
 from typing import Any

@@ -1,19 +1,20 @@
-"""`barca accept`: adopting existing results after an edit that the user knows to be harmless.
+"""`barca accept`: keep existing results after an edit that the user knows to be harmless.
 
-Changes to a step's own code, packages, files and variables are overlooked for the targets and what
-is upstream of them, or with no target for every node. Adopting a result gives it a new run hash, so
-the results made from it are adopted too, where nothing of their own has changed. A step whose input
-has a new result is left stale, since new data is not an edit.
+Changes to a step's own code, packages, files and environment variables are ignored for the targets and
+everything upstream of them, or with no target for every node. Adopting a result gives it a new run hash, so
+downstream results are adopted too, unless they have changes of their own. A step whose input has a new
+result stays stale, since new data is not an edit.
 
-A task that follows a schedule counts as a result here, so that an accepted edit does not repeat it.
+A task downstream of a schedule counts as a result here, so that an accepted edit does not repeat it.
 """
 
 from collections.abc import Iterable
 
 from msgspec import structs
 
+from barca.commands.base import CommandContext, ProjectCommand
+from barca.commands.report import JsonObject
 from barca.commands.explain import describe_status
-from barca.commands.reports.wording import Document
 from barca.commands.run import with_the_team
 from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
@@ -32,23 +33,44 @@ from barca.runtime.run import begin_run, end_run
 from barca.store.cache import Cache
 
 
-def accept(project: Project, targets: list[str], observer: Observer, started: float) -> Document:
-    """Adopt what can be kept, and report why the rest cannot."""
+class AcceptedNode(JsonObject):
+    id: str
+    steps: int
+
+
+class AcceptReport(JsonObject):
+    run_id: str
+    accepted: list[AcceptedNode]
+    stale: list[str]
+    reasons: dict[str, str]  # for each stale node, why its result was not kept
+    stale_pins: dict[str, str]  # the same for Manual assets, which are served although they are stale
+
+
+class Accept(ProjectCommand[AcceptReport], frozen=True, kw_only=True):
+    targets: list[str] = []
+
+    def execute(self, context: CommandContext) -> AcceptReport:
+        with context.project(self.files) as project:
+            return accept(project, self.targets, context.observer, context.started)
+
+
+def accept(project: Project, targets: list[str], observer: Observer, started: float) -> AcceptReport:
+    """Adopt the results that can be kept, and report why the others cannot."""
     graph, cache = project.graph, project.cache
     keepable = _keepable(graph)
     chosen = [_target(graph, name, keepable) for name in targets] or [n for n in graph.own if n in keepable]
-    manual = [n for n, node in graph.nodes.items() if _is_pin(node)]
+    manual = [n for n, node in graph.nodes.items() if _is_manual_asset(node)]
     whole_pins = (n for n in manual if targets and n not in chosen and not graph.nodes[n].dimensions)
     named = set(graph.cone(chosen, whole_pins))
     affected = _with_downstream(graph, named) & keepable
     read = {
         upstream for node in affected if graph.nodes[node].kind == "asset" for upstream in graph.inputs(node)
     }
-    read -= {upstream for node in manual for upstream in graph.inputs(node)}  # a plan stops at a pin
+    read -= {upstream for node in manual for upstream in graph.inputs(node)}  # a plan stops at them
     roots = [n for n in graph.nodes if n in affected and (n not in read or (targets and n in chosen))]
     request, adopter = Request(command="accept", targets=roots), _Adopter(cache, named, set(roots))
     with with_the_team(project, request, observer):
-        # A plan takes a pin as it is, so those to be accepted need one of their own first.
+        # A plan serves a Manual asset as it is, so those to be accepted first need a plan of their own.
         pins = [n for n in manual if n in chosen and cache.has_result(n)]
         plan = (
             project.plan(Request(command="accept", targets=pins), pins=False)
@@ -66,29 +88,33 @@ def accept(project: Project, targets: list[str], observer: Observer, started: fl
         adopter.adopt_sensors(plan)
         reasons = adopter.reasons(plan, _with_downstream(graph, {*chosen, *plan.progress.tallies}) | named)
         end_run(project, plan, run, whole=True)
-    return {
-        "run_id": run.run_id,
-        "accepted": [{"id": node, "steps": tally.successes} for node, tally in plan.progress.tallies.items()],
-        "stale": list(reasons),
-        "reasons": reasons,
-        "stale_pins": {node: reason for node, reason in pins_left.items() if node not in reasons},
-    }
+    return AcceptReport(
+        run_id=run.run_id,
+        accepted=[AcceptedNode(node, tally.successes) for node, tally in plan.progress.tallies.items()],
+        stale=list(reasons),
+        reasons=reasons,
+        stale_pins={node: reason for node, reason in pins_left.items() if node not in reasons},
+    )
 
 
 class _Adopter:
-    """`named` are the nodes whose own changes are overlooked. The files of `outputs` have to exist."""
+    """Records old results under the run hashes of the current code.
+
+    `named` are the nodes whose own changes are ignored. The artifacts of `outputs` must still exist.
+    """
 
     def __init__(self, cache: Cache, named: set[str], outputs: set[str]) -> None:
         self._cache, self._named, self._outputs = cache, named, outputs
-        self._retaken = {"": ""}
+        self._new_ids = {"": ""}
         self._refused: dict[NodeState, str] = {}
 
     def adopt_ready(self, plan: Plan) -> None:
+        """Adopt the last result of each ready step, and of each step that this makes ready."""
         cache = self._cache
         while plan.ready:
             step = plan.ready.popleft()
             state = step.node_state
-            if state.node.kind == "check":  # a pass is never carried over an edit
+            if state.node.kind == "check":  # a check always runs again after an edit
                 continue
             candidates = cache.candidates(state.node.id, step.key)
             record = cache.record(candidates[0][1]) if candidates else None
@@ -98,13 +124,15 @@ class _Adopter:
             assert record
             reads = record.outcome.reads
             if state.node.id in self._named:
-                reads = tuple(map(self._retake, reads))
+                reads = tuple(map(self._refingerprint, reads))
             plan.accept(step, record, structs.replace(record.outcome, reads=reads, elapsed=0, cpu=0))
             if cache.evicted(record.id):
                 cache.usage.note_evicted([state.index.ids[step.row]], ())
 
     def adopt_sensors(self, plan: Plan) -> None:
-        """A sensor that reports no change keeps its value only if that was recorded under its run hash."""
+        """Record sensors' values under their new run hashes, or one that reports no change would lose its
+        value.
+        """
         for node, state in plan.states.items():
             if state.node.kind == "sensor" and node in self._named and state.ended:
                 for row in state.rows:
@@ -116,7 +144,7 @@ class _Adopter:
                         self._cache.add(adopted, state.parts)
 
     def reasons(self, plan: Plan, nodes: Iterable[str]) -> dict[str, str]:
-        """For each of these that is still to run, why its result was not kept."""
+        """Map each of these nodes that still has to run to why its result was not kept."""
         wanted, found = set(nodes), {}
         for node, status in node_statuses(plan).items():
             state = plan.states[node]
@@ -136,7 +164,7 @@ class _Adopter:
         return found
 
     def _refusal(self, step: Step, record: Record) -> str:
-        """Why the record cannot be adopted, or an empty string."""
+        """Return why the record cannot be adopted, or an empty string if it can."""
         cache, state, node = self._cache, step.node_state, step.node_state.node
         if refusal := _new_inputs(step, record):
             return refusal
@@ -160,22 +188,22 @@ class _Adopter:
             )
         return ""
 
-    def _retake(self, newest: str) -> str:
-        """The id of the same chain of reads with the fingerprints of now."""
-        cache, retaken, chain, each = self._cache, self._retaken, [], newest
-        while each not in retaken:
+    def _refingerprint(self, newest: str) -> str:
+        """Store the same chain of reads with their current fingerprints, and return its id."""
+        cache, new_ids, chain, each = self._cache, self._new_ids, [], newest
+        while each not in new_ids:
             chain.append((each, reads := cache.reads(each)))
             each = reads.parent
         for each, reads in reversed(chain):
             items = tuple((*item[:2], cache.fingerprints.retake(*item)) for item in reads.items)
-            fresh = Reads(items, retaken[reads.parent])
-            retaken[each] = reads_id(fresh)
-            cache.ledger.new_reads[retaken[each]] = fresh
-        return retaken[newest]
+            fresh = Reads(items, new_ids[reads.parent])
+            new_ids[each] = reads_id(fresh)
+            cache.ledger.new_reads[new_ids[each]] = fresh
+        return new_ids[newest]
 
 
 def _new_inputs(step: Step, record: Record) -> str:
-    """Says which input is not the one that the record was made from. Renaming parameters may reorder them."""
+    """Say which input differs from the record's, if any. Order is ignored, since a rename can change it."""
     tokens, links = step.tokens(), step.node_state.links
     if len(tokens) != len(record.inputs):
         return "an input was added or removed"
@@ -191,12 +219,12 @@ def _new_inputs(step: Step, record: Record) -> str:
     return f"its input '{source.name}' has a new result"
 
 
-def _is_pin(node: Node) -> bool:
+def _is_manual_asset(node: Node) -> bool:
     return node.kind == "asset" and node.freshness == "manual"
 
 
 def _keepable(graph: Graph) -> set[str]:
-    """Every node but the tasks that no schedule leads to, which run whenever they are asked for."""
+    """Return every node except the tasks that no schedule triggers, which run on every request."""
     scheduled = (node for node in graph.nodes.values() if node.schedule)
     following = {each for node in scheduled for each in updated_by(graph, node)[1:]}
     return {n for n, node in graph.nodes.items() if node.kind != "task" or n in following}

@@ -1,9 +1,10 @@
-"""Evicting, after a run or for `barca gc`, and saying what came of it."""
+"""`barca gc`, and the eviction that follows a run which finds `.barca/` over its size limit."""
 
 from collections import Counter
 from functools import cached_property
 
-from barca.commands.reports.wording import Document
+from barca.commands.base import Command, CommandContext
+from barca.commands.report import JsonObject
 from barca.errors import BarcaError, UsageError
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
@@ -11,10 +12,10 @@ from barca.planner.plan import Plan
 from barca.planner.planning import input_rows
 from barca.planner.records import RUN_SHIFT
 from barca.runtime.events import Observer
-from barca.runtime.project import Project
+from barca.runtime.project import Project, open_ledger
 from barca.runtime.size_limit import CacheUsage, sources_of_keys
 from barca.settings.config import Settings
-from barca.settings.sizes import Limit, human
+from barca.settings.sizes import Limit, human, parse_limit
 from barca.store.eviction import meter
 from barca.store.eviction.policy import TIERS, Item, Kind, target_of
 from barca.store.eviction.sweep import Sweep, every_ledger, is_alone, sweeping
@@ -23,7 +24,7 @@ from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
 from barca.text.formats import count
 
-_SECONDS_AFTER_A_RUN = 5
+_MAX_SECONDS_AFTER_RUN = 5
 NOUNS = {
     "leftovers": ("leftover", "leftovers"),
     "superseded": ("superseded result", "superseded results"),
@@ -34,13 +35,152 @@ _RESTRICTED = "another command is using this .barca/, so only leftovers and supe
 _NEVER_EVICTED = ("metadata", "db_copies", "backups")
 
 
-class _Pins:
-    """Which files are a `Manual` result's only copy. The source is read only if a current one has to go."""
+class TierTotal(JsonObject):
+    tier: str  # a key of NOUNS
+    files: int
+    bytes: int
+
+
+class EvictedFile(JsonObject, gc=False):
+    tier: str
+    path: str
+    bytes: int
+    node: str = ""
+
+
+class FailedDeletion(JsonObject):
+    path: str
+    error: str
+
+
+class HeldSpace(JsonObject):
+    what: str
+    bytes: int
+    evictable: bool
+
+
+class GcReport(JsonObject):
+    dry_run: bool
+    size_bytes: int
+    limit_bytes: int | None
+    target_bytes: int
+    after_bytes: int
+    evicted_files: int
+    evicted_bytes: int
+    tiers: list[TierTotal]
+    restricted: str | None
+    evicted: list[EvictedFile]
+    failed: list[FailedDeletion]
+    held: list[HeldSpace]
+
+
+class Gc(Command[GcReport], frozen=True, kw_only=True):
+    max_size: str | None = None  # in place of the configured limit
+    one_env: bool = False  # whether to keep the results of the other environments
+    dry_run: bool = False
+
+    def execute(self, context: CommandContext) -> GcReport:
+        settings = context.settings
+        limit = settings.max_size if self.max_size is None else parse_limit(self.max_size, "--max-size")
+        # A silent observer: gc covers every environment, so the note that names one would mislead.
+        with open_ledger(settings, Observer()) as ledger:
+            return collect(settings, ledger, limit, self.one_env, self.dry_run, context.observer)
+
+
+def collect(
+    settings: Settings, ledger: Ledger, max_size: Limit, one_env: bool, dry_run: bool, observer: Observer
+) -> GcReport:
+    """Evict down to the limit's target size. With `one_env`, the other environments keep their results."""
+    with sweeping(settings, ledger, wait=True) as sweep:
+        assert sweep
+        if sweep.unreadable:
+            raise sweep.unreadable[0]
+        before = sweep.size
+        limit = max_size.bytes_at(f"{settings.root}/.barca" if before else settings.root)
+        chosen = sweep.choose(
+            limit,
+            lambda item: one_env and item.home != settings.state_folder,
+            _OnlyCopyOfManual(settings, sweep, observer),
+        )
+        if dry_run:
+            sweep.pretend(chosen)
+        else:
+            sweep.delete(chosen)
+            sweep.record_size(None)
+    _warn_of_failures(sweep, observer)
+    return GcReport(
+        dry_run=dry_run,
+        size_bytes=before,
+        limit_bytes=limit,
+        target_bytes=target_of(limit),
+        after_bytes=sweep.size,
+        evicted_files=len(sweep.evicted),
+        evicted_bytes=sum(freed for _, freed in sweep.evicted),
+        tiers=_tiers(sweep.evicted),
+        restricted=None if sweep.alone else _RESTRICTED,
+        evicted=[EvictedFile(item.kind.tier, item.path, freed, item.node) for item, freed in sweep.evicted],
+        failed=[FailedDeletion(item.path, error) for item, error in sweep.failed],
+        held=[HeldSpace(what, size, what not in _NEVER_EVICTED) for what, size in sweep.held().most_common()],
+    )
+
+
+def evict_after_run(
+    project: Project, plan: Plan, run: Run, reading: meter.Reading, limit: int, observer: Observer
+) -> CacheUsage | None:
+    """Evict what the run did not use. Returns None if nothing was over the limit, or another command is
+    evicting.
+    """
+    settings, ledger = project.settings, project.cache.ledger
+    if reading.is_stuck(limit, settings.max_size.text):
+        assert reading.stuck
+        if not reading.stuck.by_a_run:
+            observer.note(_working_set_warning(reading.size, limit))
+            return CacheUsage(reading.size, limit)
+        with every_ledger(settings, ledger) as (ledgers, _), is_alone(ledgers) as alone:
+            if not alone:
+                return CacheUsage(reading.size, limit)
+    with sweeping(settings, ledger, wait=False) as sweep:
+        if sweep is None:
+            return None
+        before = sweep.size
+        if before > limit:
+            used = _used_records(plan, run)
+
+            def is_in_use(item: Item) -> bool:
+                return item.home == settings.state_folder and any(
+                    record in used or record >> RUN_SHIFT == run.number for record in item.records
+                )
+
+            sweep.delete(sweep.choose(limit, is_in_use, _OnlyCopyOfManual(settings, sweep, observer)), _MAX_SECONDS_AFTER_RUN)
+        stuck = sweep.size > limit and not sweep.out_of_time
+        sweep.record_size(meter.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None)
+    if before <= limit:
+        return None
+    for error in sweep.unreadable:
+        observer.note(f"warning: nothing is evicted from one environment: {error.message}")
+    usage = CacheUsage(sweep.size, limit, len(sweep.evicted), sum(freed for _, freed in sweep.evicted))
+    if sweep.evicted:
+        observer.note(
+            f"cache {human(before)} over its {human(limit)} limit; "
+            f"evicted {count(usage.evicted_files, 'file')} ({human(usage.evicted_bytes)}): "
+            + ", ".join(f"{t.files:,} {NOUNS[t.tier][t.files > 1]}" for t in _tiers(sweep.evicted))
+        )
+    _warn_of_failures(sweep, observer)
+    if stuck and sweep.alone:
+        observer.note(_working_set_warning(sweep.size, limit))
+    return usage
+
+
+class _OnlyCopyOfManual:
+    """Tells whether a file is the only copy of a `Manual` asset's result, which is never evicted.
+
+    It reads the project's source only if a current result has to be evicted.
+    """
 
     def __init__(self, settings: Settings, sweep: Sweep, observer: Observer) -> None:
         self._settings, self._sweep, self._observer = settings, sweep, observer
         self._unreachable = False
-        self._lacking: set[str] = set()
+        self._warned: set[str] = set()
 
     @cached_property
     def _nodes(self) -> dict[str, Node] | None:
@@ -64,8 +204,8 @@ class _Pins:
             why = "the store no longer has it"
         except BarcaError as error:
             self._unreachable, why = True, error.message
-        if item.node not in self._lacking:
-            self._lacking.add(item.node)
+        if item.node not in self._warned:
+            self._warned.add(item.node)
             self._observer.note(f"warning: the result of {item.node} is not evicted: {why}")
         return False
 
@@ -78,95 +218,8 @@ class _Pins:
         return Usage(self._sweep.ledgers[item.home]).was_manual(item.node)
 
 
-def evict_after_run(
-    project: Project, plan: Plan, run: Run, reading: meter.Reading, limit: int, observer: Observer
-) -> CacheUsage | None:
-    settings, ledger = project.settings, project.cache.ledger
-    if reading.is_stuck(limit, settings.max_size.text):
-        assert reading.stuck
-        if not reading.stuck.by_a_run:
-            observer.note(_working_set_warning(reading.size, limit))
-            return CacheUsage(reading.size, limit)
-        with every_ledger(settings, ledger) as (ledgers, _), is_alone(ledgers) as alone:
-            if not alone:
-                return CacheUsage(reading.size, limit)
-    with sweeping(settings, ledger, wait=False) as sweep:
-        if sweep is None:
-            return None
-        before = sweep.size
-        if before > limit:
-            used = _used_records(plan, run)
-
-            def spare(item: Item) -> bool:
-                return item.home == settings.state_folder and any(
-                    record in used or record >> RUN_SHIFT == run.number for record in item.records
-                )
-
-            sweep.delete(sweep.choose(limit, spare, _Pins(settings, sweep, observer)), _SECONDS_AFTER_A_RUN)
-        stuck = sweep.size > limit and not sweep.out_of_time
-        sweep.record_size(meter.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None)
-    if before <= limit:
-        return None
-    for error in sweep.unreadable:
-        observer.note(f"warning: nothing is evicted from one environment: {error.message}")
-    if tiers := _tiers(sweep.evicted):
-        files = len(sweep.evicted)
-        observer.note(
-            f"cache {human(before)} over its {human(limit)} limit; evicted {count(files, 'file')} "
-            f"({human(sum(tier['bytes'] for tier in tiers))}): "
-            + ", ".join(f"{tier['files']:,} {NOUNS[tier['tier']][tier['files'] > 1]}" for tier in tiers)
-        )
-    _warn_of_failures(sweep, observer)
-    if stuck and sweep.alone:
-        observer.note(_working_set_warning(sweep.size, limit))
-    return CacheUsage(sweep.size, limit, len(sweep.evicted), sum(freed for _, freed in sweep.evicted))
-
-
-def collect(
-    settings: Settings, ledger: Ledger, max_size: Limit, one_env: bool, dry_run: bool, observer: Observer
-) -> Document:
-    """`barca gc`. With `one_env`, the results of the other environments stay."""
-    with sweeping(settings, ledger, wait=True) as sweep:
-        assert sweep
-        if sweep.unreadable:
-            raise sweep.unreadable[0]
-        before = sweep.size
-        limit = max_size.bytes_at(f"{settings.root}/.barca" if before else settings.root)
-        chosen = sweep.choose(
-            limit,
-            lambda item: one_env and item.home != settings.state_folder,
-            _Pins(settings, sweep, observer),
-        )
-        if dry_run:
-            sweep.pretend(chosen)
-        else:
-            sweep.delete(chosen)
-            sweep.record_size(None)
-    _warn_of_failures(sweep, observer)
-    return {
-        "dry_run": dry_run,
-        "size_bytes": before,
-        "limit_bytes": limit,
-        "target_bytes": target_of(limit),
-        "after_bytes": sweep.size,
-        **_totals(sweep.evicted),
-        "tiers": _tiers(sweep.evicted),
-        "restricted": None if sweep.alone else _RESTRICTED,
-        "evicted": [
-            {"tier": item.kind.tier, "path": item.path, "bytes": freed}
-            | ({"node": item.node} if item.node else {})
-            for item, freed in sweep.evicted
-        ],
-        "failed": [{"path": item.path, "error": error} for item, error in sweep.failed],
-        "held": [
-            {"what": what, "bytes": size, "evictable": what not in _NEVER_EVICTED}
-            for what, size in sweep.held().most_common()
-        ],
-    }
-
-
 def _used_records(plan: Plan, run: Run) -> set[int]:
-    """What the run read or returned."""
+    """Return the ids of the records that the run read or returned."""
     used: set[int] = set()
     for state in (*map(plan.states.__getitem__, plan.scope.outputs), *sources_of_keys(plan)):
         used.update(map(state.index.ids.__getitem__, state.rows if state.opened else ()))
@@ -176,16 +229,12 @@ def _used_records(plan: Plan, run: Run) -> set[int]:
     return used
 
 
-def _totals(evicted: list[tuple[Item, int]]) -> Document:
-    return {"evicted_files": len(evicted), "evicted_bytes": sum(freed for _, freed in evicted)}
-
-
-def _tiers(evicted: list[tuple[Item, int]]) -> list[Document]:
+def _tiers(evicted: list[tuple[Item, int]]) -> list[TierTotal]:
     files, sizes = Counter[str](), Counter[str]()
     for item, freed in evicted:
         files[item.kind.tier] += 1
         sizes[item.kind.tier] += freed
-    return [{"tier": tier, "files": files[tier], "bytes": sizes[tier]} for tier in TIERS if files[tier]]
+    return [TierTotal(tier, files[tier], sizes[tier]) for tier in TIERS if files[tier]]
 
 
 def _working_set_warning(size: int, limit: int) -> str:

@@ -1,11 +1,18 @@
-"""`barca state`: listing backups, restoring one, and starting over. None of it needs a sound ledger."""
+"""`barca state`: list, take and restore backups, or start over. Only taking one needs a readable ledger."""
 
 import os
 import shlex
 
 from msgspec import structs
 
-from barca.commands.reports.wording import Document
+from barca.commands.base import Command, CommandContext
+from barca.commands.report import JsonObject
+from msgspec import field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from barca.runtime.backups import take_backup
+from barca.runtime.project import check_environment
+from barca.store.ledger.database import translate_errors
 from barca.errors import UsageError
 from barca.runtime.events import Observer
 from barca.settings.config import DEFAULT_ENV, Settings
@@ -16,86 +23,151 @@ from barca.store.ledger.export.loading import Unusable
 from barca.store.ledger.replacement import Replacement
 
 
-def backups_report(settings: Settings, observer: Observer) -> Document:
-    backups, failure = find_backups(settings)
-    entries = []
-    for index, (name, copies) in enumerate(backups.items(), start=1):
-        first, *others = copies.values()
-        entries.append(
-            {
-                "index": index,
-                "name": f"{name}.db",
-                "where": "both" if others else next(iter(copies)),
-                "size_bytes": first.size,
-                **structs.asdict(first.sidecar),
-                "agree": (first.size, first.sidecar) == (others[0].size, others[0].sidecar)
-                if others
-                else None,
-                "mine": _is_mine(settings, first) if first.sidecar.host else None,
-            }
+class BackupEntry(JsonObject):
+    index: int
+    name: str
+    where: str
+    size_bytes: int
+    run_id: str | None
+    rows: int | None
+    digest: str | None
+    barca_version: str | None
+    db_format: int | None
+    host: str | None
+    project: str | None
+    agree: bool | None  # whether the local and the remote copy match, if there are both
+    mine: bool | None  # whether this project took it on this machine, if that is known
+
+
+class BackupsReport(JsonObject):
+    backups: list[BackupEntry]
+    local_dir: str
+    store: str | None
+    store_error: str | None = None
+
+
+class ListBackups(Command[BackupsReport], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> BackupsReport:
+        with _without_ledger(context) as settings:
+            backups, failure = find_backups(settings)
+        if failure:
+            context.observer.note(f"warning: only the local backups are listed: {failure.message}")
+        return BackupsReport(
+            backups=[_entry(settings, index, name, backups[name]) for index, name in enumerate(backups, 1)],
+            local_dir=_shown(settings, names.local_folder(settings)),
+            store=names.store_folder(settings),
+            store_error=failure.message if failure else None,
         )
-    report = {
-        "backups": entries,
-        "local_dir": _shown(settings, names.local_folder(settings)),
-        "store": names.store_folder(settings),
-    }
-    if failure:
-        observer.note(f"warning: only the local backups are listed: {failure.message}")
-        return report | {"store_error": failure.message}
-    return report
 
 
-def restore(settings: Settings, choice: str | None, observer: Observer) -> Document:
-    name, copies, instead = _choose(settings, choice, observer)
-    problems = []
-    with Replacement(settings) as replacement:
-        for place, copy in copies.items():
-            source = _shown(settings, copy.source)
-            try:
-                bring(place, copy, replacement.copy, settings)
-                replacement.build()
-                break
-            except Unusable as why:
-                problems.append(f"{source} {why}")
-        else:
-            upgrade = "Upgrade Barca. " if "from a newer Barca" in problems[-1] else ""
-            raise UsageError("; ".join(problems), f"Nothing was changed. {upgrade}{instead}")
-        moved = _swap(settings, replacement, ".pre-restore", observer)[0]
-    for problem in problems:
-        observer.note(f"warning: {problem}")
-    replaced = f"; the history that it replaced is in {moved[0]}" if moved else ""
-    observer.note(f"restored {source}{replaced}")
-    sidecar = copy.sidecar
-    return {
-        "restored": name,
-        "from": place,
-        "source": source,
-        "pre_restore": moved[0] if moved else None,
-        **{key: getattr(sidecar, key) for key in ("rows", "run_id", "host", "project")},
-    }
+class BackupReport(JsonObject):
+    name: str
 
 
-def reset(settings: Settings, observer: Observer) -> Document:
-    with Replacement(settings) as replacement:
-        replacement.build(empty=True)
-        moved, kept = _swap(settings, replacement, f".reset-{files.stamp()}", observer)
-    undo = _restore_command(settings, moved[0]) if moved else None
-    observer.note(f"history and cache records start over{f'. To undo it: {undo}' if undo else ''}")
-    if os.path.isdir(artifacts := f"{settings.state_path}/artifacts"):
-        observer.note(
-            f"the files in {_shown(settings, artifacts)} stay until the size limit or `barca gc` evicts them"
+class TakeBackup(Command[BackupReport], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> BackupReport:
+        with context.ledger() as ledger:
+            return BackupReport(f"{take_backup(context.settings, ledger, context.observer)}.db")
+
+
+class RestoreReport(JsonObject):
+    restored: str
+    place: str = field(name="from")
+    source: str
+    pre_restore: str | None
+    rows: int | None
+    run_id: str | None
+    host: str | None
+    project: str | None
+
+
+class Restore(Command[RestoreReport], frozen=True, kw_only=True):
+    """Replace the ledger with the first usable copy of a backup."""
+
+    choice: str | None = None  # a backup's number or name, or a file
+
+    def execute(self, context: CommandContext) -> RestoreReport:
+        observer, problems = context.observer, []
+        with _without_ledger(context) as settings:
+            name, copies, instead = _choose(settings, self.choice, observer)
+            with Replacement(settings) as replacement:
+                for place, copy in copies.items():
+                    source = _shown(settings, copy.source)
+                    try:
+                        bring(place, copy, replacement.copy, settings)
+                        replacement.build()
+                        break
+                    except Unusable as why:
+                        problems.append(f"{source} {why}")
+                else:
+                    upgrade = "Upgrade Barca. " if "from a newer Barca" in problems[-1] else ""
+                    raise UsageError("; ".join(problems), f"Nothing was changed. {upgrade}{instead}")
+                moved = _swap(settings, replacement, ".pre-restore", observer)[0]
+        for problem in problems:
+            observer.note(f"warning: {problem}")
+        replaced = f"; the history that it replaced is in {moved[0]}" if moved else ""
+        observer.note(f"restored {source}{replaced}")
+        return RestoreReport(
+            restored=name,
+            place=place,
+            source=source,
+            pre_restore=moved[0] if moved else None,
+            rows=copy.sidecar.rows,
+            run_id=copy.sidecar.run_id,
+            host=copy.sidecar.host,
+            project=copy.sidecar.project,
         )
-    return {
-        "database": _shown(settings, f"{settings.state_path}/metadata.db"),
-        "moved_to": moved[0] if moved else None,
-        "moved": moved + kept,
-        "undo": undo,
-    }
+
+
+class ResetReport(JsonObject):
+    database: str
+    moved_to: str | None
+    moved: list[str]
+    undo: str | None
+
+
+class Reset(Command[ResetReport], frozen=True, kw_only=True):
+    """Replace the ledger with an empty one, and move the old one aside."""
+
+    def execute(self, context: CommandContext) -> ResetReport:
+        observer = context.observer
+        with _without_ledger(context) as settings, Replacement(settings) as replacement:
+            replacement.build(empty=True)
+            moved, kept = _swap(settings, replacement, f".reset-{files.stamp()}", observer)
+        undo = _restore_command(settings, moved[0]) if moved else None
+        observer.note(f"history and cache records start over{f'. To undo it: {undo}' if undo else ''}")
+        if os.path.isdir(artifacts := f"{settings.state_path}/artifacts"):
+            folder = _shown(settings, artifacts)
+            observer.note(f"the files in {folder} stay until the size limit or `barca gc` evicts them")
+        database = _shown(settings, f"{settings.state_path}/metadata.db")
+        return ResetReport(database, moved[0] if moved else None, moved + kept, undo)
+
+
+@contextmanager
+def _without_ledger(context: CommandContext) -> Iterator[Settings]:
+    """Check the environment and translate errors as `context.ledger()` does, but leave the ledger closed."""
+    check_environment(context.settings, context.observer)
+    with translate_errors(f"{context.settings.state_path}/ledger"):
+        yield context.settings
+
+
+def _entry(settings: Settings, index: int, name: str, copies: dict[str, BackupCopy]) -> BackupEntry:
+    first, *others = copies.values()
+    return BackupEntry(
+        index=index,
+        name=f"{name}.db",
+        where="both" if others else next(iter(copies)),
+        size_bytes=first.size,
+        **structs.asdict(first.sidecar),
+        agree=(first.size, first.sidecar) == (others[0].size, others[0].sidecar) if others else None,
+        mine=_is_mine(settings, first) if first.sidecar.host else None,
+    )
 
 
 def _swap(
     settings: Settings, new: Replacement, suffix: str, observer: Observer
 ) -> tuple[list[str], list[str]]:
+    """Put the new ledger in place. Returns the old exports, and any old ledger that could not be exported."""
     moved, unreadable = new.swap(suffix, observer.note)
     kept = [_shown(settings, unreadable)] if unreadable else []
     for folder in kept:
@@ -106,7 +178,7 @@ def _swap(
 def _choose(
     settings: Settings, choice: str | None, observer: Observer
 ) -> tuple[str, dict[str, BackupCopy], str]:
-    """The backup's name, its copies, and what to try if none of them will do."""
+    """Return the chosen backup's name, its copies, and what to suggest if none of them is usable."""
     see_list = "See `barca state backups`."
     if choice and not choice.isdecimal() and os.path.isfile(path := os.path.join(settings.cwd, choice)):
         return os.path.basename(path), {"file": BackupCopy(path, 0, names.Sidecar())}, see_list
@@ -134,7 +206,7 @@ def _choose(
 
 
 def _default(settings: Settings, backups: Backups, observer: Observer) -> str:
-    """This project's newest, or on a new machine the newest of all."""
+    """Return the newest backup that this project took here, or on a new machine the newest of all."""
     mine = (name for name, copies in backups.items() if any(_is_mine(settings, c) for c in copies.values()))
     newest = next(iter(backups))
     if (name := next(mine, newest)) != newest:
@@ -154,5 +226,5 @@ def _restore_command(settings: Settings, source: str) -> str:
 
 
 def _shown(settings: Settings, source: str) -> str:
-    """A path in the project, as the caller would type it."""
+    """Return a path in the project relative to the caller's directory, and any other as it is."""
     return os.path.relpath(source, settings.cwd) if source.startswith(f"{settings.root}/") else source

@@ -9,22 +9,22 @@ def count(number: int, noun: str) -> str:
 
 
 def utc(seconds: float) -> str:
-    """`2026-10-22 08:00:00`"""
+    """Format a time as `2026-10-22 08:00:00`, in UTC."""
     return _second(int(seconds))
 
 
 def iso(seconds: float) -> str:
-    """`2026-10-22T08:00:00`, in UTC."""
+    """Format a time as `2026-10-22T08:00:00`, in UTC."""
     return utc(seconds).replace(" ", "T")
 
 
 def zulu(seconds: float) -> str:
-    """`2026-10-22T08:00:00Z`"""
+    """Format a time as `2026-10-22T08:00:00Z`."""
     return f"{iso(seconds)}Z"
 
 
 def precise(seconds: float) -> str:
-    """`2026-10-22T08:00:00.250Z`"""
+    """Format a time as `2026-10-22T08:00:00.250Z`."""
     whole, milliseconds = divmod(round(seconds * 1000), 1000)
     return f"{iso(whole)}.{milliseconds:03}Z"
 

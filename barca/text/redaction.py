@@ -1,4 +1,4 @@
-"""Taking credentials out of text that is shown or kept."""
+"""Removing credentials from text that is shown or stored."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _SECRETS = (
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Removes the passwords and queries of URLs, signatures, and the given `secrets`."""
+    """Replace URLs' passwords and queries, signatures, and the given `secrets`."""
     for secret in secrets:
         text = text.replace(secret, REDACTED)
     for pattern, replacement in _SECRETS:

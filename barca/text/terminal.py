@@ -1,46 +1,84 @@
-"""Text for a terminal: what the user's own text may do there, and how a run's events read."""
+"""Text for a terminal: a run's events, its progress bar, and escaping of the user's own text."""
 
 from __future__ import annotations
 
+import os
+import time
 import unicodedata
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Mapping
+    from typing import Any, TextIO
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 _BAR_WIDTH = 20
+_NOTEBOOK_COLUMNS = 100
+_ERASE_LINE = "\r\x1b[K"
 
 
 def format_event(event: dict[str, Any]) -> str:
-    """A `line` or a `log` event."""
+    """Format a `line` event, or a `log` event with its step's id before each line."""
     if event["type"] == "line":
         return escape_controls(event["line"])
     prefix = f"[{escape_controls(event['node_id'])}] "
     return prefix + f"\n{prefix}".join(event["lines"])
 
 
-def bar(event: dict[str, Any], seconds: float, columns: int) -> str:
-    """A `running` event."""
-    filled = _BAR_WIDTH * event["done"] // max(event["total"], 1)
-    names = ", ".join(name.split(".py:", 1)[-1] for name in event["running"])
-    line = f"[{'#' * filled:.<{_BAR_WIDTH}}] {event['done']}/{event['total']} steps  {seconds:.1f}s  {names}"
-    return clipped(escape_controls(line).replace("\n", " "), columns - 1)
+class ProgressBar:
+    """A run's progress bar, kept on the last line of a terminal or of a notebook's cell."""
+
+    def __init__(self, stream: TextIO, environ: Mapping[str, str]) -> None:
+        self._stream, self._started = stream, time.monotonic()
+        self._in_notebook = type(stream).__module__.startswith("ipykernel")
+        self._dumb = environ.get("TERM") == "dumb"
+        self._line = self._drawn = ""
+
+    def update(self, event: dict[str, Any]) -> None:
+        """Take in a `running` event. The bar changes at the next `redraw`."""
+        if columns := self._columns():
+            filled = _BAR_WIDTH * event["done"] // max(event["total"], 1)
+            seconds = time.monotonic() - self._started
+            names = ", ".join(name.split(".py:", 1)[-1] for name in event["running"])
+            steps = f"{event['done']}/{event['total']} steps"
+            line = f"[{'#' * filled:.<{_BAR_WIDTH}}] {steps}  {seconds:.1f}s  {names}"
+            self._line = clipped(escape_controls(line).replace("\n", " "), columns - 1)
+
+    def clear(self) -> None:
+        self._line = ""
+
+    def redraw(self, lines: str) -> str:
+        """Return the text that erases the bar, prints `lines`, and draws the bar below them."""
+        erase = ""
+        if self._drawn:  # a notebook knows a carriage return, but not a terminal's codes
+            erase = f"\r{' ' * width(self._drawn)}\r" if self._in_notebook else _ERASE_LINE
+        self._drawn = self._line
+        return erase + lines + self._line
+
+    def _columns(self) -> int:
+        """Return the width of the stream, or 0 if it cannot show a bar."""
+        if self._in_notebook:
+            return _NOTEBOOK_COLUMNS
+        try:
+            return 0 if self._dumb else os.get_terminal_size(self._stream.fileno()).columns or 80
+        except (AttributeError, OSError, ValueError):
+            return 0
 
 
 def escape_controls(text: str) -> str:
-    """The user's text with control characters spelled out, so that it cannot drive a terminal."""
+    """Spell out control characters, so that the user's text cannot send commands to a terminal."""
     return text if text.isprintable() else text.translate(_CONTROLS)
 
 
 def width(text: str) -> int:
-    """The columns that text takes in a terminal."""
+    """Return the number of terminal columns that the text takes."""
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
 
 
 def clipped(text: str, columns: int) -> str:
+    """Shorten the text to fit in this many terminal columns."""
     text = text[:columns]
     while width(text) > columns:
         text = text[:-1]

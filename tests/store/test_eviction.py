@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from msgspec import to_builtins
 from barca.commands.gc import collect
 from barca.errors import InfraError, UsageError
 from barca.planner.hashing import digest
@@ -83,7 +84,7 @@ class Store(Observer):
 
     def gc(self, size="1", env=None, dry_run=False):
         with self.ledger(env) as (settings, ledger):
-            return collect(settings, ledger, parse_limit(size, "test"), bool(env), dry_run, self)
+            return to_builtins(collect(settings, ledger, parse_limit(size, "test"), bool(env), dry_run, self))
 
     def evicted(self, *args, **options):
         return [each["path"] for each in self.gc(*args, **options)["evicted"]]

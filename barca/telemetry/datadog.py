@@ -1,7 +1,11 @@
-"""A run as spans: `barca.run`, a `barca.step` per node, and a `barca.partition` per key that ran.
+"""Sending a finished run to a Datadog Agent as one trace. A failure to send never fails the run.
 
-A key is never part of a resource, and only so many keys get a span, so that Datadog's metrics per
+The spans are `barca.run`, a `barca.step` per node, and a `barca.partition` per partition key that ran. A
+key is never part of a resource name, and the number of key spans is limited, so that Datadog's metrics per
 resource and the size of a trace stay bounded.
+
+The trace is posted directly to the Agent, with no proxy or redirect. `ddtrace` reads its settings once per
+process and keeps threads, neither of which suits a runner, and takes 170 ms to send a first span.
 """
 
 import os
@@ -10,6 +14,13 @@ from hashlib import sha256
 
 from msgspec import Struct
 
+import socket
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from threading import Thread
+from msgspec import msgpack
+from barca.runtime.events import Observer
+from barca.system import timing
 from barca import __version__
 from barca.planner.node_state import NodeState, step_id
 from barca.planner.plan import Plan
@@ -22,9 +33,17 @@ from barca.text.redaction import redact
 KEYS_PER_NODE = 200
 KEYS_PER_RUN = 2000
 _TRACEBACKS_PER_NODE = 20
-_MESSAGE, _TRACEBACK = 2000, 4000
+_MAX_MESSAGE, _MAX_TRACEBACK = 2000, 4000
 _KEEP = 2
 """The sampling priority that stands for "kept by the user"."""
+DEADLINE = 0.5
+"""The most seconds that a slow Agent can add to a run."""
+_HEADERS = {
+    "Content-Type": "application/msgpack",
+    "Datadog-Meta-Lang": "python",
+    "Datadog-Meta-Tracer-Version": f"barca-{__version__}",
+    "X-Datadog-Trace-Count": "1",
+}
 Tags = dict[str, str | float | None]
 
 
@@ -43,8 +62,16 @@ class Span(Struct, kw_only=True):
     metrics: dict[str, float]
 
 
+def send_run(project: Project, plan: Plan, run: Run, observer: Observer) -> None:
+    datadog = project.settings.telemetry
+    assert datadog
+    if problem := _post(datadog.agent, Trace(datadog, project, plan, run).spans()):
+        observer.note(f"warning: telemetry 'datadog' did not receive run {run.run_id}: {problem}")
+    timing.mark("telemetry")
+
+
 def trace_id(run_id: str) -> int:
-    """It follows from the run's id, so that a line of the server's log can name it."""
+    """Derive a run's trace id from its run id, so that a line of the server's log can include it."""
     return int.from_bytes(sha256(run_id.encode()).digest()[:8])
 
 
@@ -70,7 +97,7 @@ class Trace:
 
     def spans(self) -> list[Span]:
         spans = [self._root()]
-        # Those that failed come first, and so have the first call on the spans for keys.
+        # Failed nodes come first, so that their keys get spans before the run's limit is reached.
         for state in sorted(self._plan.states.values(), key=lambda state: state.node.id not in self._failed):
             spans += self._node(state, spans[0])
         return spans
@@ -119,12 +146,12 @@ class Trace:
             "barca.schedule": node.schedule.cron if node.schedule else None,
             "barca.upstream": ",".join(upstream) or None,
         }
-        made, failures = (tally.successes, tally.failures) if tally else (0, 0)
+        successes, failures = (tally.successes, tally.failures) if tally else (0, 0)
         if node.dimensions and state.opened:
             tags |= {
                 "barca.partitions.total": len(state.rows),
-                "barca.partitions.executed": made + failures,
-                "barca.partitions.cached": max(0, len(state.rows) - len(state.steps) - made),
+                "barca.partitions.executed": successes + failures,
+                "barca.partitions.cached": max(0, len(state.rows) - len(state.steps) - successes),
                 "barca.partitions.failed": failures,
             }
         failed = self._failed[node.id]
@@ -137,7 +164,7 @@ class Trace:
         start, end = min(record.started for record in records), max(record.created for record in records)
         if not node.dimensions:
             return [self._span("step", node.name, root, start, end, tags | _outcome(records[0]))]
-        if made > len(records) - len(failed):  # a tally holds only the first records
+        if successes > len(records) - len(failed):  # a tally holds only the first records
             last = self._project.cache.history(node.id).last
             if last >> RUN_SHIFT == self._run.number:
                 end = max(end, self._project.cache.ledger.record(last).created)
@@ -150,7 +177,7 @@ class Trace:
         return [span, *(self._key(record, span, n < _TRACEBACKS_PER_NODE) for n, record in enumerate(shown))]
 
     def _groups(self, member: str) -> str:
-        """The names of those that it is in, outermost first."""
+        """Return the names of the groups that contain `member`, outermost first."""
         graph = self._project.graph
         if group := graph.parents.get(member):
             return "/".join(filter(None, (self._groups(group), graph.groups[group].name)))
@@ -201,18 +228,49 @@ def _outcome(record: Record) -> Tags:
 
 
 def _error(failure: Failure | None, prefix: str = "") -> Tags:
-    """Credentials come out before the text is cut, which could part one from what marks it."""
+    """Return a failure's tags. Text is redacted before it is cut, since a cut could hide a secret's marker.
+    """
     if failure is None:
         return {}
     kind, message = failure.type_and_message
     message, stack = redact(message), redact(failure.traceback or "")
     return {
         "error.type": kind or "StepFailed",
-        "error.message": prefix + (f"{message[:_MESSAGE]} [cut]" if len(message) > _MESSAGE else message),
-        "error.stack": (f"[cut] {stack[-_TRACEBACK:]}" if len(stack) > _TRACEBACK else stack) or None,
+        "error.message": prefix + (f"{message[:_MAX_MESSAGE]} [cut]" if len(message) > _MAX_MESSAGE else message),
+        "error.stack": (f"[cut] {stack[-_MAX_TRACEBACK:]}" if len(stack) > _MAX_TRACEBACK else stack) or None,
     }
 
 
 def _utf8(text: str) -> str:
-    """A variable or a folder's name can hold bytes that are no text."""
+    """Replace the bytes that are not UTF-8, which a variable or a folder's name can contain."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _post(agent: tuple[str, int] | str, spans: list[Span]) -> str | None:
+    """Send spans to the Agent within `DEADLINE`. Returns what went wrong, if anything."""
+    body, problems = msgpack.encode([spans]), []
+    # In a thread, since looking up a host name takes no timeout.
+    request = Thread(target=lambda: problems.append(_request(agent, body)), daemon=True)
+    request.start()
+    request.join(DEADLINE)
+    problem = problems[0] if problems else f"did not answer within {DEADLINE}s"
+    place = agent if isinstance(agent, str) else f"{agent[0]}:{agent[1]}"
+    return problem and f"the Datadog Agent at {place} {problem}"
+
+
+def _request(agent: tuple[str, int] | str, body: bytes) -> str | None:
+    host, port = ("localhost", None) if isinstance(agent, str) else agent
+    try:
+        with closing(HTTPConnection(host, port, timeout=2 * DEADLINE)) as connection:
+            if isinstance(agent, str):
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(connection.timeout)
+                connection.sock.connect(agent)
+            connection.request("PUT", "/v0.4/traces", body, _HEADERS)
+            with connection.getresponse() as response:
+                response.read(2**16)
+                return None if response.status == 200 else f"answered HTTP {response.status}"
+    except OSError as error:
+        return f"cannot be reached: {error.strerror or error}"
+    except HTTPException:
+        return "did not answer in HTTP"

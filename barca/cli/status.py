@@ -1,4 +1,4 @@
-"""`list`, `plan` and `status`: they run no step and write nothing."""
+"""The command lines of `barca list`, `barca plan` and `barca status`, and their reports as text."""
 
 import json
 from typing import Any
@@ -67,7 +67,7 @@ def list_nodes(
 @format_options
 @click.pass_obj
 def plan(context: Context, /, files: tuple[str, ...], partition: tuple[str, ...], **_: Any) -> None:
-    """Print, as JSON, the steps that would run with an empty cache."""
+    """Print the steps that would run with an empty cache, as JSON."""
     context.choose_output(as_json=True, pretty=False)
     report = context.ask(ColdPlan(files=list(files), partition=parse_selection(partition)), None, here=True)
     context.console.result_json(to_builtins(report), indent=2)
@@ -97,7 +97,10 @@ def status(
     env: str | None,
     **output: Any,
 ) -> None:
-    """Show whether each node is cached and why not, its last run, and the shape of its result."""
+    """Show which nodes are cached, and why the others are not.
+
+    Each node also shows its last run and the shape of its result.
+    """
     context.choose_output(**output, valid=StatusEntry.__struct_fields__)
     targets, files = context.targets_and_files(arguments)
     command = Status(
