@@ -5,9 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import TextIO
 
-from barca.text.terminal import ProgressBar
 from barca.errors import BarcaError, InfraError
-
+from barca.text.terminal import ProgressBar
 
 
 class Console:

@@ -1,4 +1,4 @@
-"""`debug`. It runs in the caller's own process, which has the terminal."""
+"""The command line of `barca debug`. It runs in the caller's process, which has the terminal."""
 
 import signal
 import sys
@@ -17,14 +17,15 @@ from barca.planner.selection import parse_selection
 @env_option
 @click.pass_obj
 def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ...], env: str | None) -> None:
-    """Open pdb on one step, with its cached inputs. Nothing is recorded.
+    """Open pdb on one step, with its cached inputs.
 
-    It stops at the step's first line, and again at the exception if the step raises.
+    It stops at the step's first line, and again at the exception if the step raises. Nothing is recorded.
     """
     import faulthandler
 
     from barca.cli.standalone import CRASHES
-    from barca.commands.debug import preparing, session
+    from barca.commands.debug import debug as run_under_pdb
+    from barca.commands.debug import prepare
 
     targets, files = context.targets_and_files(arguments)
     if len(targets) != 1:
@@ -38,11 +39,11 @@ def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ..
 
     # The ledger is closed before the prompt opens, so that no other command waits for the user.
     with context.project(env, files) as project:
-        prepared = preparing.prepare(project, targets[0], parse_selection(partition), progress)
+        prepared = prepare(project, targets[0], parse_selection(partition), progress)
     for number in (*CRASHES, signal.SIGTERM):  # from here on a crash is the step's, not Barca's
         signal.signal(number, signal.SIG_DFL)
     faulthandler.enable()
     try:
-        session.debug(project.settings, prepared, say)
+        run_under_pdb(project.settings, prepared, say)
     finally:
         sys.stdout.flush()

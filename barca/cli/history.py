@@ -97,7 +97,9 @@ def history(
 @click.option("--step", metavar="NAME", help="Only this node, or one key of it: sales[region=emea].")
 @click.option("--stream", type=click.Choice(["stdout", "stderr"]), help="Only this stream.")
 @click.option("--timestamps", is_flag=True, help="Start each line with its time, in UTC.")
-@click.option("-f", "--follow", is_flag=True, help="Print lines as they arrive, and exit with the run's code.")
+@click.option(
+    "-f", "--follow", is_flag=True, help="Print lines as they arrive, and exit with the run's code."
+)
 @format_options
 @env_option
 @server_options

@@ -1,9 +1,5 @@
 """Showing a run's progress: a bar in a terminal, plain lines with `--agent`, and what steps print."""
 
-import os
-import sys
-import time
-
 from barca.cli.console import Console
 from barca.commands.events import EventEmitter
 from barca.commands.reports.wording import Document

@@ -20,8 +20,7 @@ from barca.cli.context import (
     server_options,
 )
 from barca.cli.progress import Progress
-from barca.commands.accept import Accept, AcceptReport
-from barca.commands.reports.wording import Document
+from barca.commands.accept import Accept
 from barca.commands.run import RunRequest
 from barca.commands.run_report import DryRunReport, RunReport, StepEntry, artifacts_in
 from barca.errors import BarcaError, StepFailed, UsageError

@@ -10,18 +10,10 @@ import click
 import msgspec
 
 from barca.cli.context import Context, env_option, format_options, server_options
-from barca.cli.progress import Progress
-from barca.commands.report import Page, paginate
-from barca.runtime.project import open_ledger
 from barca.text.tables import align
 from barca.text.terminal import escape_controls
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
-
-
-class SqlReport(Page):
-    columns: list[str]
-    rows: list[Any]
 
 
 @click.command()
@@ -50,16 +42,12 @@ def sql(
     Each node is a view, with a `partition` column if it has keys. History is in barca.runs,
     barca.materializations and barca.nodes. Try: barca sql "show tables"
     """
-    from barca.commands.sql.querying import run_query
-    from barca.store.sql.answers import Answer, answer_of
+    from barca.commands.sql import Sql
 
     context.choose_output(**output)
-    console, most = context.console, None if everything else limit
-    settings, progress = context.settings(env), Progress(console)
-    with open_ledger(settings, progress) as ledger:
-        answer = run_query(settings, files, ledger, query, lambda rows: answer_of(rows, most), progress)
-    columns, rows, total = answer or Answer([], [], 0)
-    report = paginate(SqlReport(columns, rows), "rows", most, total)
+    command = Sql(files=list(files), query=query, limit=None if everything else limit)
+    console, report = context.console, context.ask(command, env, here=True)
+    columns, rows = report.columns, report.rows
     if console.json:
         report.rows = [dict(zip(columns, row, strict=True)) for row in rows]
         console.result(_encode(report).decode())

@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.report import JsonObject
 from barca.commands.explain import describe_status
+from barca.commands.report import JsonObject
 from barca.commands.run import with_the_team
 from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph

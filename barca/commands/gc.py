@@ -63,7 +63,7 @@ class GcReport(JsonObject):
     dry_run: bool
     size_bytes: int
     limit_bytes: int | None
-    target_bytes: int
+    target_bytes: int | None
     after_bytes: int
     evicted_files: int
     evicted_bytes: int
@@ -151,7 +151,10 @@ def evict_after_run(
                     record in used or record >> RUN_SHIFT == run.number for record in item.records
                 )
 
-            sweep.delete(sweep.choose(limit, is_in_use, _OnlyCopyOfManual(settings, sweep, observer)), _MAX_SECONDS_AFTER_RUN)
+            sweep.delete(
+                sweep.choose(limit, is_in_use, _OnlyCopyOfManual(settings, sweep, observer)),
+                _MAX_SECONDS_AFTER_RUN,
+            )
         stuck = sweep.size > limit and not sweep.out_of_time
         sweep.record_size(meter.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None)
     if before <= limit:

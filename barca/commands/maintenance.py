@@ -96,5 +96,7 @@ class Maintenance(Command[Document], frozen=True, kw_only=True):
             size = reading.size
             over = limit is not None and size > limit and not reading.is_stuck(limit, settings.max_size.text)
             if over and not self.last:
-                size = collect(settings, ledger, settings.max_size, False, False, context.observer).after_bytes
+                size = collect(
+                    settings, ledger, settings.max_size, False, False, context.observer
+                ).after_bytes
         return {"size_bytes": size, "limit_bytes": limit}

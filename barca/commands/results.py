@@ -44,7 +44,7 @@ class Query(ProjectCommand[Document], frozen=True, kw_only=True):
     into: str
 
     def execute(self, context: CommandContext) -> Document:
-        from barca.commands.sql.querying import run_query
+        from barca.commands.sql import run_query
         from barca.store.sql.transfer import write_rows
 
         write = partial(write_rows, path=self.into, limit=self.limit)

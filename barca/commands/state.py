@@ -2,22 +2,21 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from msgspec import structs
+from msgspec import field, structs
 
 from barca.commands.base import Command, CommandContext
 from barca.commands.report import JsonObject
-from msgspec import field
-from collections.abc import Iterator
-from contextlib import contextmanager
-from barca.runtime.backups import take_backup
-from barca.runtime.project import check_environment
-from barca.store.ledger.database import translate_errors
 from barca.errors import UsageError
+from barca.runtime.backups import take_backup
 from barca.runtime.events import Observer
+from barca.runtime.project import check_environment
 from barca.settings.config import DEFAULT_ENV, Settings
 from barca.store.backups import names
 from barca.store.backups.finding import BackupCopy, Backups, bring, find_backups
+from barca.store.ledger.database import translate_errors
 from barca.store.ledger.export import files
 from barca.store.ledger.export.loading import Unusable
 from barca.store.ledger.replacement import Replacement

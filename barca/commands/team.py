@@ -5,7 +5,7 @@ from msgspec import Struct, json
 from barca.client.team import LookupRequest, Place, RecordRequest, shared_store
 from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.commands.reports.wording import Document
-from barca.commands.sql.results import LedgerResults, Shown
+from barca.commands.sql_results import LedgerResults, ViewSource
 from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.store.sql.history import HistoryTable, Rows, history_rows
@@ -65,14 +65,14 @@ class ListViews(ProjectCommand[Views], frozen=True, kw_only=True):
             return Views(Place.of(project.settings), results.names, results.with_results())
 
 
-class ViewResult(ProjectCommand[Shown], frozen=True, kw_only=True):
+class ViewResult(ProjectCommand[ViewSource], frozen=True, kw_only=True):
     """The result that one view of `barca sql` reads."""
 
     name: str
 
-    def execute(self, context: CommandContext) -> Shown:
+    def execute(self, context: CommandContext) -> ViewSource:
         with context.project(self.files) as project:
-            return LedgerResults(project).shown(self.name)
+            return LedgerResults(project).source_of(self.name)
 
 
 class HistoryRows(Command[Rows], frozen=True, kw_only=True):

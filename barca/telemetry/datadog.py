@@ -9,25 +9,24 @@ process and keeps threads, neither of which suits a runner, and takes 170 ms to 
 """
 
 import os
-from collections import defaultdict
-from hashlib import sha256
-
-from msgspec import Struct
-
 import socket
+from collections import defaultdict
 from contextlib import closing
+from hashlib import sha256
 from http.client import HTTPConnection, HTTPException
 from threading import Thread
-from msgspec import msgpack
-from barca.runtime.events import Observer
-from barca.system import timing
+
+from msgspec import Struct, msgpack
+
 from barca import __version__
 from barca.planner.node_state import NodeState, step_id
 from barca.planner.plan import Plan
 from barca.planner.records import RUN_SHIFT, Failure, Record
+from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.telemetry import Datadog
 from barca.store.ledger.runs import Run
+from barca.system import timing
 from barca.text.redaction import redact
 
 KEYS_PER_NODE = 200
@@ -228,15 +227,15 @@ def _outcome(record: Record) -> Tags:
 
 
 def _error(failure: Failure | None, prefix: str = "") -> Tags:
-    """Return a failure's tags. Text is redacted before it is cut, since a cut could hide a secret's marker.
-    """
+    """Return a failure's tags. Text is redacted first, since a cut could hide what marks a secret."""
     if failure is None:
         return {}
     kind, message = failure.type_and_message
     message, stack = redact(message), redact(failure.traceback or "")
     return {
         "error.type": kind or "StepFailed",
-        "error.message": prefix + (f"{message[:_MAX_MESSAGE]} [cut]" if len(message) > _MAX_MESSAGE else message),
+        "error.message": prefix
+        + (f"{message[:_MAX_MESSAGE]} [cut]" if len(message) > _MAX_MESSAGE else message),
         "error.stack": (f"[cut] {stack[-_MAX_TRACEBACK:]}" if len(stack) > _MAX_TRACEBACK else stack) or None,
     }
 

@@ -123,7 +123,7 @@ def test_the_key_is_the_one_named_or_the_one_that_failed(project):
     error = error_of(piped(project, "", "picky", "--partition", "k=a"))
     assert "part[k=a] has no result yet" in error["error"] and "`barca get part`" in error["remediation"]
     assert "does not exist" in piped(project, "", "picky", "--partition", "k=z").stderr
-    assert "no dimension" in piped(project, "", "rows", "--partition", "k=a").stderr
+    assert "not a partition dimension" in piped(project, "", "rows", "--partition", "k=a").stderr
 
     project.error("get", "picky")
     assert "('b c', 'B C')" in piped(project, "p k, part", "picky").stdout

@@ -7,8 +7,8 @@ import time
 from contextlib import closing, contextmanager
 
 import pytest
-
 from msgspec import to_builtins
+
 from barca.commands.gc import collect
 from barca.errors import InfraError, UsageError
 from barca.planner.hashing import digest

@@ -1,13 +1,11 @@
 """The command line of `barca gc`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
-from typing import TYPE_CHECKING
 from barca.cli.context import Context, format_options
-from barca.cli.progress import Progress
-from barca.runtime.events import Observer
-from barca.runtime.project import open_ledger
-from barca.settings.sizes import human, parse_limit
+from barca.settings.sizes import human
 from barca.text.formats import count
 from barca.text.tables import table
 
@@ -64,11 +62,9 @@ def _as_text(report: "GcReport") -> str:
             table(("WHAT", "FILES", "SIZE"), rows),
             "",
         ]
-    over_target = limit and after > report.target_bytes
+    over_target = report.target_bytes is not None and after > report.target_bytes
     if over_target:
-        lines.append(
-            "held by: " + ", ".join(f"{human(h.bytes)} {_HOLDERS[h.what]}" for h in report.held)
-        )
+        lines.append("held by: " + ", ".join(f"{human(h.bytes)} {_HOLDERS[h.what]}" for h in report.held))
     if report.restricted and (over_target or not limit):
         lines.append(f"note: {report.restricted}")
     return "\n".join(lines).rstrip()

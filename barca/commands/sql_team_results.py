@@ -1,4 +1,4 @@
-"""What `barca sql` reads with a server: the server says which results, and the store has them."""
+"""What `barca sql` reads with a server: the server names the results, and the remote store holds them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,7 +7,7 @@ from barca.client.http import Server
 from barca.client.team import Place, check_environment, shared_store
 from barca.commands.base import Command, Report
 from barca.commands.remote import add_local_results, fetch_report, relative_to_root
-from barca.commands.sql.results import Shown
+from barca.commands.sql_results import ViewSource
 from barca.commands.status import Status, StatusEntry
 from barca.commands.team import HistoryRows, ListViews, ViewResult
 from barca.errors import UsageError
@@ -23,7 +23,7 @@ from barca.store.team.checking import check_artifacts
 
 
 class TeamResults:
-    """See `barca.commands.sql.results.Results`."""
+    """The results in the server's ledger. It implements `barca.commands.sql_results.Results`."""
 
     def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger, observer: Observer) -> None:
         self.settings, self._files, self._ledger, self._observer = settings, files, ledger, observer
@@ -54,22 +54,22 @@ class TeamResults:
             self._observer.note(f"barca.{table} has the newest {sent:,} of the server's {rows.total:,} rows")
         return rows
 
-    def shown(self, name: str) -> Shown:
+    def source_of(self, name: str) -> ViewSource:
         node = self.names[name][0]
         is_unsent = node in outbox.unsent_by_node(self._ledger)
         mine = f"This machine has a result of '{name}' that the server lacks, which --local reads"
         try:
-            shown = self._fetch(ViewResult(files=self._server_files, name=name))
+            source = self._fetch(ViewResult(files=self._server_files, name=name))
         except UsageError as error:
             raise UsageError(error.message, f"{mine}. " * is_unsent + error.remediation) from None
-        check_artifacts(shown.artifacts, shown.packs, self.settings.state_folder)
+        check_artifacts(source.artifacts, source.packs, self.settings.state_folder)
         if is_unsent:
             self._observer.note(mine)
-        return shown
+        return source
 
-    def fetch(self, shown: Shown, absent: list[Artifact]) -> list[Artifact]:
+    def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
         shared_store(self._views.place, Place.of(self.settings))
-        packs = {each.path: pack for each, pack in zip(shown.artifacts, shown.packs, strict=True)}
+        packs = {each.path: pack for each, pack in zip(source.artifacts, source.packs, strict=True)}
         return remote.fetch(self.settings, absent, packs=packs)
 
     def _fetch(self, command: Command[Report]) -> Report:

@@ -1,4 +1,7 @@
-"""Which result each view of `barca sql` reads: the current one or, failing that, the last."""
+"""The result that each view of `barca sql` reads: the current one or, failing that, the last.
+
+It does not import DuckDB, since a server uses it to answer clients and runs no query itself.
+"""
 
 from collections import Counter
 from typing import Protocol
@@ -18,16 +21,20 @@ from barca.store.remote.catalog import RemoteCopy, copy_of
 from barca.store.sql.history import HistoryTable, Rows, history_rows
 
 
-class Shown(Struct):
+class ViewSource(Struct):
+    """The artifacts behind one view."""
+
     node: str
-    labels: list[str] | None  # of a partitioned node
+    labels: list[str] | None  # the partition key of each artifact, if the node is partitioned
     artifacts: list[Artifact]
     packs: list[str]  # for each artifact, the pack that the store has it in, or ""
     staleness: str | None
-    how_to_make: str
+    fix: str
 
 
 class Results(Protocol):
+    """Where the views' results come from: this machine's ledger, or a team's server."""
+
     settings: Settings
     names: dict[str, tuple[str, str]]  # by view, its node's id and name
 
@@ -40,14 +47,14 @@ class Results(Protocol):
 
     def history(self, table: HistoryTable) -> Rows: ...
 
-    def shown(self, name: str) -> Shown: ...
+    def source_of(self, name: str) -> ViewSource: ...
 
-    def fetch(self, shown: Shown, absent: list[Artifact]) -> list[Artifact]:
-        """Returns those that the store does not have either."""
+    def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
+        """Download artifacts from the remote store, and return those that it does not have."""
 
 
 class LedgerResults:
-    """This machine's."""
+    """The results in this machine's ledger."""
 
     def __init__(self, project: Project) -> None:
         self.project, self.settings = project, project.settings
@@ -65,15 +72,16 @@ class LedgerResults:
     def history(self, table: HistoryTable) -> Rows:
         return history_rows(self.project.cache.ledger, table)
 
-    def shown(self, name: str) -> Shown:
+    def source_of(self, name: str) -> ViewSource:
         project = self.project
         node = project.graph.find(self.names[name][0] if name in self.names else name)
         plan = project.plan(Request(command="status", targets=[node.id]))
         state, fix = plan.states[node.id], f"Run `{command_to_compute(project, node)}`."
         if not state.has_keys:
-            source = next(iter(project.graph.wirings[node.id].key_sources.values()))
+            upstream = next(iter(project.graph.wirings[node.id].key_sources.values()))
             raise UsageError(
-                f"the keys of '{name}' are not known until '{project.graph.nodes[source].name}' has run", fix
+                f"the keys of '{name}' are not known until '{project.graph.nodes[upstream].name}' has run",
+                fix,
             )
         parts = self._latest(state)
         if not parts:
@@ -81,7 +89,7 @@ class LedgerResults:
             raise UsageError(f"'{name}' {why}", fix)
         entry = next(each for each in status_entries(project, plan) if each.id == node.id)
         copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
-        return Shown(
+        return ViewSource(
             node.id,
             list(parts) if node.dimensions else None,
             list(parts.values()),
@@ -90,11 +98,11 @@ class LedgerResults:
             fix,
         )
 
-    def fetch(self, shown: Shown, absent: list[Artifact]) -> list[Artifact]:
+    def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
         cache = self.project.cache
         lost = remote.fetch(self.settings, absent, cache.ledger)
-        if lost and shown.labels:  # or `get` would not look at each key of a large node
-            cache.usage.note_evicted((), [shown.node])
+        if lost and source.labels:  # or `get` would not look at each key of a large node
+            cache.usage.note_evicted((), [source.node])
             cache.usage.save()
         return lost
 

@@ -1,0 +1,248 @@
+"""`barca sql`: run a query over cached results, opening each view only when DuckDB asks for it.
+
+So a column or a string that is spelled like a node costs nothing, and a node with no result is an error
+only for the queries that read it.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import duckdb
+
+from barca.commands.base import CommandContext, ProjectCommand
+from barca.commands.report import Page, paginate
+from barca.commands.sql_results import LedgerResults, Results, ViewSource
+from barca.errors import InfraError, UsageError, join_truncated, suggest
+from barca.planner.nodes import Sink
+from barca.planner.records import Artifact
+from barca.runtime.events import Observer
+from barca.runtime.project import Project
+from barca.settings.config import Settings
+from barca.settings.sizes import human
+from barca.store import artifacts
+from barca.store.eviction.usage import Usage
+from barca.store.ledger.ledger import Ledger
+from barca.store.sql.answers import Answer, answer_of
+from barca.store.sql.results import relation_of
+from barca.store.sql.session import Session, open_session
+from barca.store.values import ValueFault
+from barca.store.values.libraries import quoted
+from barca.system import timing
+from barca.text.formats import count
+
+TABLES = ("materializations", "nodes", "runs")
+_RUNS = """* REPLACE (from_json(files, '["VARCHAR"]') AS files),
+    CASE WHEN failed_node IS NOT NULL THEN {node: failed_node, error: error} END AS failure"""
+_TEXT = "VARCHAR"
+_NODE_COLUMNS = [
+    ("", "", dict.fromkeys(("id", "name", "kind"), _TEXT)),
+    ("", "", {"partitioned": "BOOLEAN", "inputs": "VARCHAR[]", "env": "VARCHAR[]"}),
+    ("cache", "", dict.fromkeys(("state", "reason", "detail", "run_hash", "artifact"), _TEXT)),
+    ("", "", {"local": "BOOLEAN"}),
+    ("partitions", "partitions_", dict.fromkeys(("total", "cached", "missing"), "BIGINT")),
+    ("last_materialization", "last_", {"status": _TEXT, "created_at": _TEXT, "elapsed_seconds": "DOUBLE"}),
+    ("last_materialization", "last_", dict.fromkeys(("run_hash", "artifact", "format"), _TEXT)),
+    ("last_materialization", "last_", {"size_bytes": "BIGINT", "content_hash": _TEXT, "error": _TEXT}),
+]
+"""The columns of `barca.nodes`: a part of `StatusEntry`, its columns' prefix, and its fields' SQL types."""
+
+T = TypeVar("T")
+_MISSING = re.compile(r"Catalog Error: Table with name (.*?) does not exist!", re.DOTALL)
+_OWN_TABLE = re.compile(rf'\bbarca"?\s*\.\s*"?({"|".join(TABLES)})\b', re.IGNORECASE)
+_SHOW_TABLES = re.compile(r"\s*show\s+tables[\s;]*", re.IGNORECASE)
+_READS_THE_CATALOG = re.compile(
+    r"\b(show\s+all\s+tables|information_schema|duckdb_(views|columns))\b", re.IGNORECASE
+)
+
+
+class SqlReport(Page):
+    columns: list[str]
+    rows: list[Any]  # lists of cells, which the CLI's JSON gives as objects
+
+
+class Sql(ProjectCommand[SqlReport], frozen=True, kw_only=True):
+    """Run a query in this process. With a server configured, the views are of the server's results."""
+
+    query: str
+    limit: int | None = None
+
+    def execute(self, context: CommandContext) -> SqlReport:
+        take = partial(answer_of, limit=self.limit)
+        with context.ledger() as ledger:
+            found = run_query(context.settings, self.files, ledger, self.query, take, context.observer)
+        columns, rows, total = found or Answer([], [], 0)
+        return paginate(SqlReport(columns, rows), "rows", self.limit, total)
+
+
+def run_query(
+    settings: Settings,
+    files: Sequence[str],
+    ledger: Ledger,
+    query: str,
+    take: Callable[[duckdb.DuckDBPyRelation], T],
+    observer: Observer,
+) -> T | None:
+    """Run a query, and return what `take` makes of the last statement's rows, or None if it has none."""
+    results: Results
+    if settings.server:
+        from barca.commands.sql_team_results import TeamResults
+
+        results = TeamResults(settings, files, ledger, observer)
+    else:
+        results = LedgerResults(Project(settings, files, ledger))
+    with open_session() as session:
+        timing.mark("start DuckDB")
+        views = Views(results, session, observer)
+        try:
+            relation = _Query(session, views).run(query)
+            answer = None if relation is None else take(relation)
+        except duckdb.Error as error:
+            raise UsageError(str(error).strip(), _list_views(views)) from None
+    timing.mark("query")
+    if views.read and ledger.exists:
+        usage = Usage(ledger)
+        usage.note_read((node, "") for node in views.read)
+        usage.save()
+    return answer
+
+
+class Views:
+    """Builds the relation behind each name: a node's current result, or one of Barca's own tables."""
+
+    def __init__(self, results: Results, session: Session, observer: Observer) -> None:
+        self._results, self._session, self._observer = results, session, observer
+        self.names, self.with_results = results.names, results.with_results
+        self.read: list[str] = []
+
+    def table(self, name: str) -> duckdb.DuckDBPyRelation:
+        if name != "nodes":
+            rows = self._results.history("runs" if name == "runs" else "materializations")
+            relation = self._session.read_json(
+                rows.columns, list(rows.columns), rows.lines.encode(), "newline_delimited"
+            )
+            return relation.project(_RUNS) if name == "runs" else relation
+        nodes, types, cells = self._results.status(), {}, []
+        for part, prefix, fields in _NODE_COLUMNS:
+            parts = [getattr(node, part) if part else node for node in nodes]
+            for field, sql_type in fields.items():
+                types[prefix + field] = sql_type
+                cells.append([each and getattr(each, field) for each in parts])
+        return self._session.rows(types, cells)
+
+    def view(self, name: str) -> duckdb.DuckDBPyRelation:
+        source = self._results.source_of(name)
+        try:
+            relation = self._relation(name, source)
+        except ValueFault as fault:
+            raise UsageError(
+                f"'{name}' cannot be queried: {fault}",
+                "Return a table or a list of dicts, or look at it with "
+                f"`barca get {self.names[name][1]} -o value`.",
+            ) from None
+        if source.staleness:
+            self._observer.note(f"{source.staleness}. {source.fix}")
+        self.read.append(source.node)
+        return relation
+
+    def _relation(self, name: str, source: ViewSource) -> duckdb.DuckDBPyRelation:
+        root = self._results.settings.root
+        relation = partial(relation_of, self._session, root, source.artifacts, source.labels, self._unpickle)
+        try:
+            return relation()
+        except artifacts.Damaged:
+            self._fetch(name, source)
+            return relation()
+
+    def _fetch(self, name: str, source: ViewSource) -> None:
+        settings = self._results.settings
+        absent = [artifact for artifact in source.artifacts if not artifacts.intact(settings.root, artifact)]
+        if lost := self._results.fetch(source, absent):
+            where = "here and in the remote store" if settings.remote else "or was evicted"
+            raise (InfraError if settings.remote else UsageError)(
+                f"a result of '{name}' is missing or damaged, {where}: {lost[0].path}", source.fix
+            )
+        size = human(sum(artifact.size for artifact in absent))
+        self._observer.note(f"fetched {count(len(absent), 'remote artifact')} ({size})")
+
+    def _unpickle(self, pickles: list[Artifact]) -> list[str]:
+        from barca.runtime.probe import Unanswered
+        from barca.store.sinks.rendering import Order
+
+        orders = [Order(Sink("", "", "parquet"), (), each, self._session.scratch()) for each in pickles]
+        try:
+            rendered: list[Any] = self._results.project.ask("rendered", self._results.settings.root, orders)
+        except Unanswered as error:
+            rendered = [str(error)]
+        for failure in (each for each in rendered if isinstance(each, str)):
+            raise ValueFault(failure.partition(". Annotate")[0])
+        return [order.staging for order in orders]
+
+
+class _Query:
+    def __init__(self, session: Session, views: Views) -> None:
+        self._session, self._connection, self._views = session, session.connection, views
+        self._unopened = dict.fromkeys(views.names)
+
+    def run(self, query: str) -> duckdb.DuckDBPyRelation | None:
+        if re.search("[\ud800-\udfff]", query):
+            raise UsageError("the query is not valid UTF-8", "Convert it, or set your terminal to UTF-8.")
+        statements = self._connection.extract_statements(query)
+        if not statements:
+            raise UsageError("the query is empty", 'Start with `barca sql "show tables"`.')
+        everything = _READS_THE_CATALOG.search(query)
+        for table in TABLES if everything else {name.lower() for name in _OWN_TABLE.findall(query)}:
+            self._connection.execute(f"CREATE VIEW barca.{table} AS {self._views.table(table).sql_query()}")
+        for name in self._views.with_results() if everything else ():
+            with suppress(UsageError):
+                self._open(name)
+        for name in [name for name in self._unopened if "." in name and quoted(name) in query]:
+            self._open(name)  # DuckDB would take `sales.csv` for a file
+        for statement in statements:
+            relation = self._run_statement(statement.query)
+        return relation
+
+    def _run_statement(self, statement: str) -> duckdb.DuckDBPyRelation | None:
+        """Bind a statement, opening views until none is missing. One that is not a `SELECT` also runs."""
+        if _SHOW_TABLES.fullmatch(statement):
+            names = [*self._views.with_results(), *(f"barca.{table}" for table in TABLES)]
+            return self._session.rows({"name": "VARCHAR"}, [list(names)])
+        while True:
+            try:
+                return self._connection.sql(statement)
+            except duckdb.CatalogException as error:
+                if not (missing := _MISSING.match(str(error))):
+                    raise
+                self._open(self._resolve(missing[1]))
+
+    def _resolve(self, name: str) -> str:
+        """Return the view that a query means by `name`, ignoring case as DuckDB does."""
+        if name in self._unopened:
+            return name
+        for each in self._unopened:
+            if each.lower() == name.lower():
+                return each
+        nodes = self._views.names
+        if shared := [
+            quoted(each)
+            for each, (_, short) in nodes.items()
+            if each != short and short.lower() == name.lower()
+        ]:
+            raise UsageError(
+                f"'{name}' could be {join_truncated(shared)}", "Give the full id, with its quotes."
+            )
+        hint = suggest(name, [*nodes, *(f"barca.{table}" for table in TABLES)])
+        raise UsageError(f"no view named '{name}'", f"{hint} {_list_views(self._views)}".strip())
+
+    def _open(self, name: str) -> None:
+        relation = self._views.view(name)
+        del self._unopened[name]
+        relation.create_view(name)
+        timing.mark(f"open {name}")
+
+
+def _list_views(views: Views) -> str:
+    tables = join_truncated([f"barca.{table}" for table in TABLES])
+    return f"Views: {join_truncated(views.with_results())}. Barca's tables: {tables}."

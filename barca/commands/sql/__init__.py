@@ -1,1 +1,0 @@
-"""`barca sql`: which views there are, which result each reads, and running a query over them."""
