@@ -64,7 +64,7 @@ class Span(Struct, kw_only=True):
 def send_run(project: Project, plan: Plan, run: Run, observer: Observer) -> None:
     datadog = project.settings.telemetry
     assert datadog
-    if problem := _post(datadog.agent, Trace(datadog, project, plan, run).spans()):
+    if problem := post(datadog.agent, Trace(datadog, project, plan, run).spans()):
         observer.note(f"warning: telemetry 'datadog' did not receive run {run.run_id}: {problem}")
     timing.mark("telemetry")
 
@@ -245,7 +245,7 @@ def _utf8(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _post(agent: tuple[str, int] | str, spans: list[Span]) -> str | None:
+def post(agent: tuple[str, int] | str, spans: list[Span]) -> str | None:
     """Send spans to the Agent within `DEADLINE`. Returns what went wrong, if anything."""
     body, problems = msgpack.encode([spans]), []
     # In a thread, since looking up a host name takes no timeout.

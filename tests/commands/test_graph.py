@@ -1,6 +1,8 @@
 """`barca graph` and `barca list --groups`."""
 
 from barca.cli import render_graph
+from barca.commands.graph import GraphNode, GraphReport
+from barca.planner.declarations.groups import Group
 
 SHOP = """
 @asset
@@ -20,10 +22,9 @@ finance = group("Finance", members=[sales, apart], output=sales)
 """
 
 
-def report_of(inputs, **extra):
-    plain = {"kind": "asset", "state": "cached", "detail": ""}
-    nodes = [plain | {"id": name, "name": name, "inputs": above} | extra for name, above in inputs.items()]
-    return {"nodes": nodes, "groups": []}
+def report_of(inputs, group=None):
+    nodes = [GraphNode(name, name, "asset", each, "cached", "", group=group) for name, each in inputs.items()]
+    return GraphReport([], nodes, [])
 
 
 def test_the_graph_shows_states_checks_and_groups(project):
@@ -77,7 +78,8 @@ def test_the_tree_grows_only_as_the_graph_does():
 
 def test_names_stay_text():
     name = 'a"] --> <b>&lt; `x` \\N\x1b\n}'
-    report = report_of({name: []}, group="g") | {"groups": [{"id": "g", "name": name, "members": [name]}]}
+    report = report_of({name: []}, group="g")
+    report.groups = [Group("g", name, "", [name], name)]
     assert render_graph.tree(report).count('a"] --> <b>&lt; `x` \\N\\x1b }') == 2
     assert render_graph.dot(report).count(r'="a\"] --> <b>&amp;lt; `x` \\N\\x1b }') == 2
     escaped = '["a#34;#93; --#62; #60;b#62;#38;lt#59; #96;x#96; #92;N#92;x1b #125;'

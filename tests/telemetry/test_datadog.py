@@ -15,8 +15,8 @@ from support.ports import free_port, listening
 
 from barca.errors import UsageError
 from barca.settings.telemetry import Datadog, load_telemetry
+from barca.telemetry import datadog as intake
 from barca.telemetry.datadog import KEYS_PER_NODE
-from barca.telemetry.datadog import agent as intake
 
 ON = {"BARCA_TELEMETRY": "datadog"}
 SALES = """
