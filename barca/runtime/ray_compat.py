@@ -39,7 +39,7 @@ PRIVATE_NAMES = (
     "ray._private.utils:read_ray_address",
     "ray._private.worker:_global_node",
     "ray._private.worker:listen_error_messages",
-    "ray._private.workers.default_worker:initialize_default_worker",
+    "ray._private.workers.default_worker:parser",
     "ray._raylet:AuthenticationTokenLoader.reset_cache",
     "ray._raylet:Config.initialize",
     "ray._raylet:GcsClient",
@@ -87,6 +87,10 @@ def import_ray(folder: str) -> None:
     with open(token, "w") as file:
         file.write(secrets.token_hex(32))
     os.environ.update(SAFE_ENVIRONMENT, RAY_AUTH_TOKEN_PATH=token)
+    _import_for_workers()
+
+
+def _import_for_workers() -> None:
     import ray._common.usage.usage_lib
     import ray.util.serialization_addons
 
@@ -179,9 +183,16 @@ def connecting_to(choose_node: Callable[[Any], Any]) -> Iterator[None]:
     """Make `attach` connect to the node that `choose_node` returns when given a client of the GCS."""
     from ray._private import services
 
+    def find(gcs: Any, *_: Any, **__: Any) -> Any:
+        if not isinstance(gcs, str):
+            return choose_node(gcs)
+        # Before 2.54, Ray passes an address and expects a dict.
+        node = choose_node(connect_to_gcs(gcs))
+        fields = ("object_store_socket_name", "raylet_socket_name", "node_manager_port")
+        return {name: getattr(node, name) for name in fields} | {"node_id": node.node_id.hex()}
+
     private: Any = services
-    search = private.get_node_to_connect_for_driver
-    private.get_node_to_connect_for_driver = lambda gcs, *_, **__: choose_node(gcs)
+    search, private.get_node_to_connect_for_driver = private.get_node_to_connect_for_driver, find
     try:
         yield
     finally:
@@ -203,6 +214,8 @@ def take_settings(environ: Mapping[str, str]) -> None:
     # `attach` is given the address, and the caller's home may have the token.
     os.environ.update({n: v for n, v in environ.items() if n == "HOME" or n.startswith("RAY_")})
     os.environ.pop("RAY_ADDRESS", None)
+    if environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")  # which is Ray's default only from 2.61
     # By default a worker is given back after half a second, and asking for it again leaves it idle.
     os.environ.setdefault("RAY_worker_lease_timeout_milliseconds", "5000")
     private: Any = _raylet
@@ -211,13 +224,28 @@ def take_settings(environ: Mapping[str, str]) -> None:
 
 
 def become_worker(argv: list[str]) -> None:
-    """Turn this process into the worker that Ray asked for. Does not return."""
+    """Turn this fork of the engine into the worker that Ray asked for. Does not return."""
+    from ray._private.workers import default_worker
+
+    private: Any = default_worker
+    argv = [each for each in argv if not each.startswith("--language")]
+    if not hasattr(private, "initialize_default_worker"):
+        # Before 2.61, Ray reads a worker's job id only while it is imported, so a fork cannot use it.
+        code = f"from {__name__} import _run_worker_script; _run_worker_script()"
+        os.execv(sys.executable, [sys.executable, "-P", "-c", code, *argv])
+    monitor.split(reaps=False)
+    _, worker = private.initialize_default_worker(argv)
+    worker.main_loop()
+
+
+def _run_worker_script() -> None:
+    """Run Ray's worker in a new interpreter, set up like a fork of the engine."""
+    _import_for_workers()
     from ray._private.workers import default_worker
 
     monitor.split(reaps=False)
     private: Any = default_worker
-    _, worker = private.initialize_default_worker([a for a in argv if not a.startswith("--language")])
-    worker.main_loop()
+    exec(private.__loader__.get_code(private.__name__), {"__name__": "__main__"})
 
 
 # Looking at a cluster before and after joining it. `gcs` is what `connect_to_gcs` returned.
