@@ -108,7 +108,7 @@ def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | 
         return code or 0
     except click.exceptions.Exit as done:
         return done.exit_code
-    except click.exceptions.NoArgsIsHelpError as bare:
+    except getattr(click.exceptions, "NoArgsIsHelpError", ()) as bare:  # click 8.1 prints the help itself
         console.say(bare.format_message())
         console.flush()
         return UsageError.code

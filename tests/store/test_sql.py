@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 
+import duckdb
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,7 @@ VALUES = st.recursive(
 def session():
     with open_session() as opened:
         yield opened
+    duckdb.set_default_connection(duckdb.connect())  # DuckDB 1.2 keeps a closed one
 
 
 def as_floats(value):
@@ -49,7 +51,7 @@ def test_any_column_comes_back_as_it_was(session, cells):
     [
         ("12345678901234567890.123", Decimal("12345678901234567890.123")),
         ("0.1::float", 0.1),
-        ("repeat('9', 50)::bignum", 10**50 - 1),
+        ("repeat('9', 50)::varint", 10**50 - 1),
         ("['2026-01-02 03:04:05.123456789'::timestamp_ns]", ["2026-01-02T03:04:05.123456789"]),
         ("{t: '03:04:05+02'::timetz}", {"t": "03:04:05+02:00"}),
         ("map {1: date '2026-01-02'}", {"1": "2026-01-02"}),

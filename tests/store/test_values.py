@@ -25,6 +25,7 @@ from barca.store.values import EXTENSIONS, ValueFault, jsonable, library_of, loa
 READERS = ["pandas", "polars", "lazy", "arrow", "duckdb"]
 BIG = 2**53 + 1
 NOON = dt.datetime(2026, 1, 2, 12, 0, 0, 5)
+WRITES_VIEWS = int(pa.__version__.split(".")[0]) >= 21
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
@@ -41,6 +42,10 @@ def assert_same(one, other):
         pd.testing.assert_frame_equal(one, other, check_exact=True, check_index_type=True)
         assert repr((one.attrs, one.to_numpy().tolist())) == repr((other.attrs, other.to_numpy().tolist()))
     elif isinstance(one, pl.DataFrame | pl.LazyFrame):
+        one, other = one.lazy().collect(), other.lazy().collect()
+        assert one.columns == other.columns
+        # The comparison of polars 1 takes some names for patterns.
+        one.columns = other.columns = [str(position) for position in range(one.width)]
         assert_frame_equal(one, other, check_exact=True)
     elif isinstance(one, pa.Table):
         assert (one.schema, one.schema.metadata or None) == (other.schema, other.schema.metadata or None)
@@ -155,6 +160,7 @@ PANDAS = {
             pd.DataFrame({"a": [cell, None]}, dtype=object)
             for cell in ("x", BIG, b"x", [1, None], {"x": BIG})
         ),
+        *(pd.DataFrame({"a": [np.nan, cell]}, dtype=object) for cell in ("x", True, dt.date(2026, 1, 2))),
         frame([dt.date(2026, 1, 2)]),
         frame([Decimal("1.50")]),
         frame([dt.timedelta(1)]),
@@ -173,6 +179,7 @@ PANDAS = {
     "pickle": [
         frame([{"x": 1}, {"y": 2}]),
         frame([1234, "N/A"]),
+        pd.DataFrame({"a": ["x", np.nan, None]}, dtype=object),
         frame([2**70]),
         frame([(1, 2)]),
         frame([1j]),
@@ -186,7 +193,8 @@ PANDAS = {
 }
 POLARS = {
     "parquet": [
-        *(pl.Series([1, None], dtype=kind) for kind in (pl.Int8, pl.UInt64, pl.Float16, pl.Float32)),
+        *(pl.Series([1, None], dtype=kind) for kind in (pl.Int8, pl.UInt64, pl.Float32)),
+        pl.Series([1, None], dtype=getattr(pl, "Float16", pl.Float64)),
         *(pl.Series(["b", None], dtype=kind) for kind in (pl.String, pl.Categorical, pl.Enum(["a", "b"]))),
         *(
             pl.Series([NOON, None], dtype=pl.Datetime(u, z))
@@ -203,9 +211,9 @@ POLARS = {
                 NOON.date(),
                 NOON.time(),
                 dt.timedelta(1),
-                Decimal("1.5"),
             )
         ),
+        pl.Series([Decimal("1.5"), None], dtype=pl.Decimal(38, 1)),
         *(pl.Series([cell, None]) for cell in ([BIG, None], ["x" * 20], {"x": BIG, "y": ["z"]}, [])),
         pl.Series([[1, 2]], dtype=pl.Array(pl.Int8, 2)),
         pl.Series([], dtype=pl.String),
@@ -214,7 +222,7 @@ POLARS = {
 }
 ARROW = {
     "parquet": [
-        *(pa.array(["x", None], kind) for kind in (pa.string(), pa.large_string(), pa.string_view())),
+        *(pa.array(["x", None], kind) for kind in (pa.string(), pa.large_string())),
         *(pa.array([cell, None]) for cell in (BIG, float("nan"), None, Decimal("1.50"), [1.5], {"x": "y"})),
         pa.array([NOON], pa.timestamp("us", "Europe/Paris")),
         pa.array(["x", "y", "x"]).dictionary_encode(),
@@ -247,6 +255,11 @@ def test_arrow_tables_come_back_exactly(stored, column, format):
     check_table(stored, pa.table({"a": column}, metadata={"by": "us"}), "arrow", format)
 
 
+def test_a_view_of_text_comes_back_exactly(stored):
+    table = pa.table({"a": pa.array(["x", None], pa.string_view())})
+    check_table(stored, table, "arrow", "parquet" if WRITES_VIEWS else "pickle")
+
+
 @pytest.mark.parametrize("name", ["", "*", "^a.*$", 'a"b', "a.b", "__index_level_0__"])
 def test_any_text_is_a_column_name(stored, name):
     check_table(stored, pl.DataFrame({name: [1], "z": [[1]]}), "polars", "parquet")
@@ -260,7 +273,7 @@ def test_object_cells_come_back_exactly(cells):
 
 
 @pytest.mark.parametrize(
-    "cell", ["1.50", "[1, NULL]", "{'a': 'b'}", "interval 1 month", "map {1: 2}", "NULL"]
+    "cell", ["1.50", "[1, NULL]", "{'a': 'b'}", "interval 1 month", "map {1: 2}", "[{'m': map {1: 2}}]", "NULL"]
 )
 def test_relations_come_back_with_their_values(stored, cell):
     relation = duckdb.sql(f"select {cell} as a")
@@ -314,7 +327,14 @@ def test_a_type_polars_lacks_is_a_fault(stored):
     with pytest.raises(ValueFault, match="polars"):
         packed.unpack("polars")
     with pytest.raises(ValueFault, match="polars"):
-        load(path, "parquet", "polars")
+        load(path, packed.format, "polars")
+
+
+def test_a_decimal_of_no_given_precision_is_the_same_from_memory_and_from_its_file(stored):
+    packed, path = stored(pl.DataFrame({"a": [Decimal("1.5"), None]}))
+    loaded = load(path, "parquet", "polars")
+    assert loaded.rows() == [(Decimal("1.5"),), (None,)]
+    assert not packed.portable or packed.unpack("polars").schema == loaded.schema
 
 
 def test_inputs_are_writable_and_private():
@@ -362,7 +382,7 @@ def test_csv_keeps_every_digit(stored):
             "q": ['a,"b"\n', "é"],
             "n": [BIG, None],
             "x": [1.0, 1e-9],
-            "d": [Decimal("12345678901234567890.10"), None],
+            "d": pl.Series([Decimal("12345678901234567890.10"), None], dtype=pl.Decimal(38, 2)),
             "b": [True, None],
             "day": [NOON.date(), None],
             "at": [NOON, None],
@@ -465,6 +485,7 @@ def test_a_project_imports_only_the_libraries_it_uses(tmp_path):
 def test_views_and_decimals_are_shared_from_memory_and_stored_exactly(tmp_path):
     texts = [None, "", "short", "longer than a view's twelve bytes"]
     columns = {"text": pa.array(texts, pa.string_view()), "data": pa.array(texts, pa.binary_view())}
+    columns = columns if WRITES_VIEWS else {}
     for digits, scale in ((1, 0), (9, 9), (10, 0), (18, 3), (19, 3), (38, 10)):
         most = f"{'9' * digits}e-{scale}"
         extremes = [Decimal(0), Decimal(most), Decimal(f"-{most}"), None]

@@ -57,7 +57,7 @@ DIFFERENT = [
         np.array(["a"]),
     ),
     *(make({"a": cells}) for make in (pl.DataFrame, pa.table) for cells in COLUMNS),
-    *(pd.DataFrame({"a": ["x", None]}, dtype=kind) for kind in ("str", "object", "category")),
+    *(pd.DataFrame({"a": ["x", None]}, dtype=kind) for kind in ("string", "object", "category")),
     *(pd.DataFrame({"a": [1]}, index=[i], dtype=kind) for i in (0, 1) for kind in ("int64", "Int64")),
     pd.DataFrame(
         {"a": pd.date_range("2026", periods=1, tz="UTC"), "p": pd.period_range("2026", periods=1, freq="D")}

@@ -48,6 +48,13 @@ def test_keys_become_columns_of_their_type(parts, reader, other):
     assert repr(jsonable(table)) == repr(jsonable(expected))
 
 
+@pytest.mark.parametrize("names", [["file_index"], ["filename"], ["File_Index", "filename"]])
+def test_a_column_named_like_one_of_duckdbs_own_keeps_its_values(parts, names):
+    stored = parts(*(pl.DataFrame(dict.fromkeys(names, [n])) for n in (1, 0)))
+    rows = combine(stored, {"k": ["a. ", "b"]}, "duckdb").fetchall()
+    assert rows == [(*[1] * len(names), "a. "), (*[0] * len(names), "b")]
+
+
 @every_reader
 def test_parts_are_united_by_name(parts, reader):
     stored = parts(
@@ -70,6 +77,8 @@ def test_parts_are_united_by_name(parts, reader):
 @every_reader
 def test_no_parts_make_an_empty_table(reader):
     table = combine([], {"k": []}, reader)
+    if reader == "pandas":  # An empty column of pandas 2 cannot say that it is text.
+        table = table.astype("string")
     assert pack(table, None).shape() == {
         "type": "table",
         "rows": 0,
@@ -98,6 +107,8 @@ def test_lazy_tables_read_rows_when_queried(parts, reader, extra):
     stored = parts(pl.DataFrame({"n": [1], **extra}), pl.DataFrame({"n": [2]}))
     table = combine(stored, {"k": ["a", "b"]}, reader)
     pack(pl.DataFrame({"n": [3]}), None).write(stored[1][0])
+    if reader == "duckdb" and extra and duckdb.__version__.startswith("1."):
+        pytest.skip("DuckDB 1 cannot scan a stream twice, so it is given the rows at once")
     if reader == "lazy":
         assert table.filter(pl.col("k") == "b").select("n").collect().rows() == [(3,)]
         assert table.head(1).select("k").collect().rows() == [("a",)]
@@ -131,8 +142,8 @@ def test_more_parts_than_open_files(parts, tmp_path, reader):
     ],
 )
 def test_a_batch_is_split_in_key_order(make, library):
-    table = make({"k": [1, 2, 1], "r": ["a", "a", "a"], "n": [10, 20, 30]})
-    pieces = split(table, ["k", "r"], [(2, "a"), ("3", "a"), ("1", "a")])
+    table = make({"k": [1, 2, 1], "r": [7, 7, 7], "n": [10, 20, 30]})
+    pieces = split(table, ["k", "r"], [(2, 7), ("3", 7), ("1", 7)])
     assert [[row["n"] for row in jsonable(piece)] for piece in pieces] == [[20], [], [10, 30]]
     assert {library_of(piece) for piece in pieces} == {library}
     assert pack(pieces[1], None).shape()["columns"] == pack(pieces[0], None).shape()["columns"]

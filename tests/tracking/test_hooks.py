@@ -5,6 +5,7 @@ before installing the hooks and one after. Each snippet gets its own copy of a s
 """
 
 import json
+import re
 import subprocess
 import sys
 
@@ -177,7 +178,7 @@ PYTHON = {
 
 FRAMES = {
     "read b.csv, read a.csv": [
-        "pl.read_csv(np.array(['a.csv', 'b.csv']))",
+        "pl.scan_csv(np.array(['a.csv', 'b.csv']))",
         "import collections; pl.scan_csv(collections.deque(['a.csv', 'b.csv']))",
     ],
     "read a.csv": [
@@ -186,6 +187,7 @@ FRAMES = {
         "pl.read_csv('~/a.csv')",
         "pl.scan_csv(Path('a.csv').absolute().as_uri()).collect()",
         "pl.read_lines('a.csv')",
+        "pl.read_csv_batched('a.csv').next_batches(1)",
         "pd.read_csv('a.csv')",
         "pd.read_csv('a.csv', engine='pyarrow')",
         "pd.read_fwf('a.csv')",
@@ -259,6 +261,7 @@ FRAMES = {
         *(f"frame.write_{kind}('new')" for kind in ("csv", "parquet", "ipc", "json", "ndjson", "avro")),
         "frame.lazy().sink_parquet(path='new')",
         "frame.lazy().sink_csv(pl.PartitionBy('new', key='n'), mkdir=True)",
+        "frame.lazy().sink_csv(pl.PartitionByKey('new', by='n'), mkdir=True)",
         *(f"table.to_pandas().to_{kind}('new')" for kind in ("csv", "parquet", "feather", "orc")),
         "pq.write_table(table, 'new')",
         "pq.write_to_dataset(table, 'new')",
@@ -382,6 +385,8 @@ def results(request, tmp_path_factory):
 @pytest.mark.parametrize(("snippet", "expected"), CASES)
 def test_an_access_is_reported(results, snippet, expected):
     result = results[snippet]
+    if lacking := re.search(r"module 'polars' has no attribute .*", result["error"] or ""):
+        pytest.skip(lacking[0])
     assert not result["error"], result["error"]
     incidental = tuple(kind for kind in INCIDENTAL if kind not in expected)
     if "environment" in expected:
@@ -419,5 +424,17 @@ del polars.DataFrame.write_csv
 from barca.tracking import hooks
 hooks.install(None)
 assert hooks.report.unhooked_code
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_kernel_takes_over_when_a_reader_of_a_later_polars_is_called():
+    code = """
+import polars
+polars.read_future = lambda path: 7
+from barca.tracking import hooks
+hooks.install(None)
+assert not hooks.report.unhooked_code
+assert polars.read_future("a") == 7 and hooks.report.unhooked_code
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,11 +3,12 @@
 import asyncio
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 
 from barca.errors import BarcaError, InfraError
 from barca.server.metrics import Metrics
 
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 router = APIRouter(tags=["server"])
 
 
@@ -20,5 +21,5 @@ async def metrics(request: Request) -> Response:
     except BarcaError:  # its text is not for whoever has no token
         raise InfraError("the server cannot read its state", "/queue and /schedule say why.") from None
     return Response(
-        await asyncio.to_thread(generate_latest, found.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        await asyncio.to_thread(generate_latest, found.registry), media_type=_TEXT_FORMAT
     )

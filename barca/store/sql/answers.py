@@ -14,6 +14,7 @@ from barca.store.values.libraries import quoted
 _COUNTED_BY_FETCHING = 10_000
 """Up to this many rows past the limit are fetched to be counted, which saves running the query twice."""
 _EXACT = re.compile(r"u?(tiny|small|big|huge)int|u?integer|boolean|double|decimal|varchar")
+_NUMBERS = {"float": float, "bignum": Decimal, "varint": Decimal}
 _WHOLE_HOURS = re.compile(r"(?<=:\d\d)(\.\d+)?[+-]\d\d$")
 
 
@@ -41,9 +42,10 @@ def _route(kind: Any) -> tuple[str, Callable[[Any], Any] | None]:
     if kind.id == "map":
         cast, finish = _route(kind.children[1][1])
         return f"MAP(VARCHAR, {cast})", lambda pairs: {k: _finished(finish, v) for k, v in pairs.items()}
-    if kind.id == "tuple":
+    if kind.id == "tuple" or (kind.id == "struct" and not kind.children[0][0]):  # in DuckDB 1, no names
         casts, finishes = zip(*[_route(child) for _, child in kind.children], strict=True)
-        return f"TUPLE({', '.join(casts)})", lambda items: list(map(_finished, finishes, items))
+        fields = ", ".join(f"f{position} {cast}" for position, cast in enumerate(casts))
+        return f"STRUCT({fields})", lambda cells: list(map(_finished, finishes, cells.values()))
     if kind.id == "struct":
         routes = {name: _route(child) for name, child in kind.children}
         fields = ", ".join(f"{quoted(name)} {cast}" for name, (cast, _) in routes.items())
@@ -54,7 +56,7 @@ def _route(kind: Any) -> tuple[str, Callable[[Any], Any] | None]:
         return "BLOB", bytes.hex
     if _EXACT.fullmatch(kind.id):
         return str(kind), None
-    return "VARCHAR", _iso if kind.id.startswith("time") else {"float": float, "bignum": Decimal}.get(kind.id)
+    return "VARCHAR", _iso if kind.id.startswith("time") else _NUMBERS.get(kind.id)
 
 
 def _finished(finish: Callable[[Any], Any] | None, cell: Any) -> Any:

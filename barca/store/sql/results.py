@@ -55,9 +55,10 @@ def _of_tables(parts: list[Artifact], files: list[tuple[str, str]], labels: list
         for columns in ([first] if alike else [s.get("columns", []) for s in shapes])
         for c in columns
     }
-    if alike and "file_index" not in names:  # which would mask DuckDB's own
+    if alike:
         keys = {_key_column(names): [labels[row] for row in filled]}
-        return fanin.scan_duckdb([files[row][0] for row in filled], keys)
+        if (relation := fanin.scan_duckdb([files[row][0] for row in filled], keys)) is not None:
+            return relation
     try:
         return values.combine(files, {_key_column(names): labels}, "duckdb")
     except values.ValueFault as fault:

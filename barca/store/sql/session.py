@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 
 import duckdb
 
-from barca.store.values.libraries import quoted
+from barca.store.values.libraries import literal, quoted
 
 _LARGEST_ROW = 1 << 24
 
@@ -87,10 +87,6 @@ def _interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
         os.close(heard)
         if interrupted.is_set():
             raise KeyboardInterrupt
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 def distinct(names: list[str]) -> list[str]:

@@ -42,6 +42,17 @@ def periods_as_text(table: Any) -> Any:
     return table
 
 
+def with_int32_codes(table: Any) -> Any:
+    """Give dictionary columns 32-bit signed codes, the only kind that every pyarrow handles throughout."""
+    import pyarrow as pa
+
+    for position, field in enumerate(table.schema):
+        if pa.types.is_dictionary(kind := field.type):
+            column = table.column(position).cast(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+            table = table.set_column(position, field.name, column)
+    return table
+
+
 def type_name(kind: Any) -> str:
     """Arrow's name for a type, less what only describes its layout in memory."""
     return _LAYOUT.sub("", str(kind))
@@ -50,11 +61,6 @@ def type_name(kind: Any) -> str:
 def are_plain_names(names: list[str]) -> bool:
     """DuckDB renames columns that are unnamed or differ only in case, each scanner in its way."""
     return all(names) and len({name.lower() for name in names}) == len(names)
-
-
-def is_plain_column(kind: Any) -> bool:
-    """Views, which polars and Rust's writers give, are plain only outside lists and structs."""
-    return str(kind) in ("string_view", "binary_view") or is_plain(kind)
 
 
 def is_plain(kind: Any) -> bool:

@@ -29,7 +29,7 @@ def sample(path: str, format: str, n: int) -> object:
             names = arrow.shown(file.schema_arrow.names)
             batches = file.iter_batches(batch_size=max(n, 1), use_threads=False)
             rows = (row for batch in batches for row in _arrow_rows(batch.select(names)))
-            return jsonable(list(islice(rows, n)))
+            return jsonable(list(islice(rows, min(n, file.metadata.num_rows))))
     value = packing.load(path, format, "polars")
     if format == "csv":
         return jsonable(value.head(n))

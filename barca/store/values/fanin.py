@@ -8,11 +8,12 @@ that refuse to lose a digit. Either way the rows come in the order of the parts.
 import datetime
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from barca.store.values import arrow, frames, parquet, tables
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import quoted
+from barca.store.values.libraries import literal, quoted
 from barca.store.values.parts import FIX, Part, cast, column_types, open_part
 
 _PATH = "__barca_path__"
@@ -29,9 +30,8 @@ def combine(parts: list[tuple[str, str]], keys: dict[str, list[Any]], reader: st
         if reader != "duckdb":
             query = _scan_polars(paths, added)
             return query if reader == "lazy" else query.collect()
-        # A column of that name would mask DuckDB's own.
-        if "file_index" not in map(str.lower, names):
-            return scan_duckdb(paths, added)
+        if (relation := scan_duckdb(paths, added)) is not None:
+            return relation
     union = _Union(opened, keys)
     if reader == "duckdb":
         return tables.relation(union.schema, union.batches)
@@ -69,20 +69,37 @@ def _scan_polars(paths: list[str], keys: dict[str, list[Any]]) -> Any:
     return parquet.scan_polars(paths, _PATH).join(files, _PATH, "left", maintain_order="left").drop(_PATH)
 
 
-def scan_duckdb(paths: list[str], keys: dict[str, list[Any]]) -> Any:
+def scan_duckdb(paths: list[str], keys: dict[str, list[Any]]) -> Any | None:
+    """Return a relation over parquet files of one schema, or None if DuckDB cannot tell their rows apart."""
+    import duckdb
+
     relation = parquet.scan_duckdb(paths)
-    columns = list(map(quoted, arrow.shown(relation.columns)))
-    for name, values in keys.items():
-        kind = _SQL_TYPES.get(type(values[0])) or ("TIMESTAMPTZ" if values[0].tzinfo else "TIMESTAMP")
-        # Keys are cut from one blob of equal slots, padded with a byte that UTF-8 never uses. A
-        # list would be copied once per file, and a join would not keep the order of the rows.
-        texts = [str(value).encode() for value in values]
-        width = max(map(len, texts)) + 1
-        blob = b"".join(text.ljust(width, b"\xff") for text in texts).hex()
-        start = f"file_index::BIGINT * {width}"
-        slot = f"unhex('{blob}')[{start} + 1 : {start} + {width}]"
-        columns.append(f"decode({slot}, 'ignore')::{kind} AS {quoted(name)}")
-    return relation.project(", ".join(columns))
+    columns, taken = list(map(quoted, arrow.shown(relation.columns))), set(map(str.lower, relation.columns))
+
+    def with_keys(scan: Any, file_index: str) -> Any:
+        added = (f"{_key_sql(values, file_index)} AS {quoted(name)}" for name, values in keys.items())
+        return scan.project(", ".join([*columns, *added]))
+
+    if "file_index" not in taken:  # A column of that name would mask DuckDB's own.
+        with suppress(duckdb.BinderException):  # A relation of DuckDB 1 has none.
+            return with_keys(relation, "file_index")
+    names = list(map(parquet.duckdb_name, paths))
+    if "filename" in taken or len(set(names)) < len(names):
+        return None
+    file_index = f"enum_code(filename::ENUM({', '.join(map(literal, names))}))"
+    return with_keys(parquet.scan_duckdb(paths, filename=True), file_index)
+
+
+def _key_sql(values: list[Any], file_index: str) -> str:
+    """Return SQL for the value at position `file_index`."""
+    kind = _SQL_TYPES.get(type(values[0])) or ("TIMESTAMPTZ" if values[0].tzinfo else "TIMESTAMP")
+    # Keys are cut from one blob of equal slots, each ended by a dot and padded with spaces. A list
+    # would be copied once per file, and a join would not keep the order of the rows.
+    texts = [f"{value}.".encode() for value in values]
+    width = max(map(len, texts))
+    blob = b"".join(text.ljust(width) for text in texts).hex()
+    start = f"{file_index}::BIGINT * {width}"
+    return f"left(rtrim(decode(unhex('{blob}')[{start} + 1 : {start} + {width}]), ' '), -1)::{kind}"
 
 
 class _Union:
@@ -129,7 +146,6 @@ class _Union:
 
 def _stream_polars(union: _Union) -> Any:
     import pyarrow as pa
-    from polars.io.plugins import register_io_source
 
     def scan(columns: list[str] | None, predicate: Any, limit: int | None, _: int | None) -> Iterator[Any]:
         for batch in union.batches():
@@ -143,4 +159,4 @@ def _stream_polars(union: _Union) -> Any:
             if limit == 0:
                 return
 
-    return register_io_source(scan, schema=tables.convert(union.schema.empty_table(), "polars").schema)
+    return tables.lazy_frame(scan, tables.convert(union.schema.empty_table(), "polars").schema)

@@ -62,7 +62,7 @@ def to_pandas(table: Any) -> Any:
     if arrow.NOTES in (table.schema.metadata or {}):
         return _restore(table)
     columns = {}
-    for position, column in enumerate(table.columns):
+    for position, column in enumerate(arrow.with_int32_codes(table).columns):
         if pa.types.is_nested(column.type):
             columns[position] = _objects(column)
         elif pa.types.is_integer(column.type) and column.null_count:
@@ -117,6 +117,8 @@ def _to_arrow(frame: Any) -> Any:
     import pyarrow as pa
 
     index, notes = frame.index, dict[str, Any]()
+    if frame.attrs:
+        notes["attrs"] = frame.attrs
     is_range = isinstance(index, pd.RangeIndex)
     if is_range and index.name is not None:
         notes["range"] = [index.start, index.stop, index.step]
@@ -141,6 +143,8 @@ def _to_arrow(frame: Any) -> Any:
             layout["index_columns"][level] = layout["columns"][position]["field_name"] = names[position]
     dtypes = list(frame.dtypes)
     notes["objects"] = {names[i]: i for i, dtype in enumerate(dtypes) if dtype == "object"}
+    if nans := [name for name, i in notes["objects"].items() if _has_nan(frame.iloc[:, i], table.column(i))]:
+        notes["nans"] = nans
     notes["seconds"] = []
     columns = table.columns
     for position, column in enumerate(columns):
@@ -163,7 +167,8 @@ def _restore(table: Any) -> Any:
 
     notes = json.loads(table.schema.metadata[arrow.NOTES])
     table = _in_seconds(table, notes["seconds"])
-    objects = {position: _objects(table[name]) for name, position in notes["objects"].items()}
+    nans = notes.get("nans", ())
+    objects = {position: _objects(table[name], name in nans) for name, position in notes["objects"].items()}
     for name in notes["objects"]:
         table = table.set_column(table.column_names.index(name), name, pa.nulls(table.num_rows))
     frame = table.to_pandas(use_threads=False)
@@ -172,6 +177,8 @@ def _restore(table: Any) -> Any:
         frame = frame.copy()
     for position, cells in objects.items():
         frame.isetitem(position, cells.set_axis(frame.index))
+    if "attrs" in notes:
+        frame.attrs = notes["attrs"]
     if "range" in notes:
         frame.index = pd.RangeIndex(*notes["range"], name=frame.index.name)
     if "column_range" in notes:
@@ -222,11 +229,23 @@ def _in_seconds(table: Any, names: list[str]) -> Any:
     return table
 
 
-def _objects(column: Any) -> Any:
+def _has_nan(cells: Any, column: Any) -> bool:
+    """Return whether an object column marks its first missing cell as NaN, as text does in pandas 2."""
+    return bool(column.null_count) and type(cells.iloc[cells.isna().argmax()]) is float
+
+
+def _objects(column: Any, null_is_nan: bool = False) -> Any:
+    """Return an Arrow column as a Series of Python objects."""
     import numpy as np
     import pandas as pd
 
-    return pd.Series(np.fromiter(column.to_pylist(), object, len(column)), dtype=object)
+    if arrow.type_name(column.type) == "string":
+        cells = column.cast("large_string").to_numpy()  # many times faster than `to_pylist`
+    else:
+        cells = np.fromiter(column.to_pylist(), object, len(column))
+    if null_is_nan:
+        cells = np.where(column.is_null().to_numpy(), np.nan, cells)
+    return pd.Series(cells, dtype=object)
 
 
 def _is_unnamed(index: Any) -> bool:
@@ -262,9 +281,12 @@ def _same_cells(one: Any, other: Any) -> bool:
     if one.dtype != other.dtype or repr(one.dtype) != repr(other.dtype):
         return False
     if one.dtype == object:
-        return list(map(repr, one.to_numpy())) == list(map(repr, other.to_numpy())) and (
-            list(map(type, one.to_numpy())) == list(map(type, other.to_numpy()))
-        )
+        cells, others = one.to_numpy(), other.to_numpy()
+        if list(map(type, cells)) != list(map(type, others)):
+            return False
+        # Equal strings are the same, but equal numbers and dates can differ in sign, scale or zone.
+        is_text = set(map(type, cells)) <= {str, type(None)}
+        return list(cells) == list(others) if is_text else list(map(repr, cells)) == list(map(repr, others))
     if isinstance(one.dtype, pd.CategoricalDtype) and not _same_index(
         one.dtype.categories, other.dtype.categories
     ):

@@ -15,7 +15,7 @@ _TABLES = (
     ("pyarrow", ("Table",)),
     ("duckdb", ("DuckDBPyRelation",)),
 )
-_GARBLED = {"time with time zone", "bit", "bignum", "variant"}
+_GARBLED = {"time with time zone", "bit", "bignum", "varint", "variant"}
 _WIDE = {"hugeint", "uhugeint"}
 _NESTED = {"list", "array", "struct", "tuple", "map", "union"}
 
@@ -53,6 +53,11 @@ def quoted(column: str) -> str:
     return '"' + column.replace('"', '""') + '"'
 
 
+def literal(text: str) -> str:
+    """Return a string as a SQL literal."""
+    return "'" + text.replace("'", "''") + "'"
+
+
 def drained(value: Any) -> Any:
     """An Arrow stream, such as DuckDB's `arrow()` gives, can be read only once: this is its table."""
     is_stream = isinstance(value, getattr(sys.modules.get("pyarrow"), "RecordBatchReader", ()))
@@ -83,6 +88,8 @@ def _run_relation(relation: Any) -> Any:
     if any(kind.id == "uhugeint" for kind in relation.types):
         relation = relation.project(", ".join(columns))
     table = relation.to_arrow_table()
+    if "map<" in str(table.schema.types):
+        table = table.cast(pa.schema(map(_with_required_keys, table.schema)))
     for position in wide:
         try:
             table.column(position).validate(full=True)
@@ -90,6 +97,20 @@ def _run_relation(relation: Any) -> Any:
             name = table.column_names[position]
             raise ValueFault(f"column `{name}` has more than 38 digits. Cast it to VARCHAR.") from error
     return table
+
+
+def _with_required_keys(field: Any) -> Any:
+    """Rebuild a field's maps. DuckDB 1.2 makes their keys nullable, which Arrow cannot read back."""
+    import pyarrow as pa
+
+    kind = field.type
+    if pa.types.is_map(kind):
+        kind = pa.map_(_with_required_keys(kind.key_field).type, _with_required_keys(kind.item_field))
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(map(_with_required_keys, kind))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_with_required_keys(kind.value_field), getattr(kind, "list_size", -1))
+    return field.with_type(kind)
 
 
 def _leaves(kind: Any) -> set[str]:

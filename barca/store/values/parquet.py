@@ -8,7 +8,9 @@ pattern, and a folder called `k=v` adds no column.
 import glob
 import io
 import os
+import re
 from base64 import b64decode
+from functools import cache
 from typing import Any
 
 from barca.store.values import arrow, frames, remote_parquet, tables
@@ -35,8 +37,9 @@ def hold(value: Any) -> tuple[Any, bool] | None:
         survives = type(value).__module__.startswith("polars.") and all(map(_series_survives, unusual))
         value = value.clone()
     else:
-        unusual = [field.name for field in value.schema if not arrow.is_plain_column(field.type)]
-        survives = not unusual or _table_survives(value.select(unusual))
+        unusual = [field.name for field in value.schema if not _is_plain_column(field.type)]
+        probe = value.select(unusual)
+        survives = not unusual or _table_survives(arrow.with_int32_codes(probe) if library == "pandas" else probe)
     return (value, not unusual and arrow.are_plain_names(names)) if survives else None
 
 
@@ -72,7 +75,8 @@ def read(path: str, reader: str | None) -> Any:
         query = scan_polars([path])
         return query if reader == "lazy" else query.collect()
     with open_file(path) as file:
-        return tables.convert(file.read(), reader)
+        # pyarrow 19 cannot read a file with no row group.
+        return tables.convert(file.read() if file.num_row_groups else file.schema_arrow.empty_table(), reader)
 
 
 def open_file(path: str) -> Any:
@@ -92,15 +96,18 @@ def open_file(path: str) -> Any:
     return pq.ParquetFile(source)
 
 
-def scan_duckdb(paths: list[str]) -> Any:
+def scan_duckdb(paths: list[str], filename: bool = False) -> Any:
+    """Return a relation over parquet files, with DuckDB's `filename` column if asked."""
     import duckdb
 
-    files = map(os.path.abspath, paths)
-    patterns = [
-        remote_parquet.duckdb_url(file) if file in remote_parquet.files else glob.escape(file)
-        for file in files
-    ]
-    return duckdb.default_connection().read_parquet(patterns, hive_partitioning=False)
+    patterns = list(map(glob.escape, map(duckdb_name, paths)))
+    return duckdb.default_connection().read_parquet(patterns, hive_partitioning=False, filename=filename)
+
+
+def duckdb_name(path: str) -> str:
+    """Return the path or URL under which DuckDB reads an artifact."""
+    path = os.path.abspath(path)
+    return remote_parquet.duckdb_url(path) if path in remote_parquet.files else path
 
 
 def scan_polars(paths: list[str], path_column: str | None = None) -> Any:
@@ -129,10 +136,27 @@ def scan_polars(paths: list[str], path_column: str | None = None) -> Any:
     return query.drop(hidden) if hidden else query
 
 
+def _is_plain_column(kind: Any) -> bool:
+    """Views, which polars and Rust's writers give, are plain only outside lists and structs."""
+    return _can_write_views() if str(kind) in ("string_view", "binary_view") else arrow.is_plain(kind)
+
+
+@cache
+def _can_write_views() -> bool:
+    import pyarrow as pa
+
+    return _table_survives(pa.table({"text": pa.nulls(1, pa.string_view())}))
+
+
 def _is_plain(dtype: Any) -> bool:
     """`arrow.is_plain` for a polars type, without the cost of importing pyarrow."""
     import polars as pl
 
+    # polars 1 stores nested text as another Arrow type than the one that it converts it to.
+    if dtype.is_nested() and pl.__version__.startswith("1.") and re.search("String|Binary", str(dtype)):
+        return False
+    if dtype == pl.Decimal:
+        return dtype.precision is not None  # An older polars leaves it open until the column is stored.
     if dtype == pl.List:
         return _is_plain(dtype.inner)
     if dtype == pl.Struct:
@@ -141,8 +165,8 @@ def _is_plain(dtype: Any) -> bool:
     if dtype == pl.Datetime:
         return bool(dtype.time_unit == "us" or (dtype.time_unit == "ns" and dtype.time_zone is None))
     if dtype.is_integer():
-        return dtype not in (pl.Int128, pl.UInt128)
-    return dtype in (pl.Float64, pl.String, pl.Boolean, pl.Date, pl.Float32, pl.Binary, pl.Decimal, pl.Null)
+        return not tables.is_128_bit(dtype)
+    return dtype in (pl.Float64, pl.String, pl.Boolean, pl.Date, pl.Float32, pl.Binary, pl.Null)
 
 
 def _series_survives(column: Any) -> bool:
@@ -157,7 +181,8 @@ def _series_survives(column: Any) -> bool:
         back = pl.read_parquet(sink.getvalue())
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
         return False
-    return bool(back.schema == probe.schema and back.equals(probe))
+    is_open_decimal = "precision=None" in str(column.dtype)
+    return bool((is_open_decimal or back.schema == probe.schema) and back.equals(probe))
 
 
 def _only_polars_reads(dtype: Any) -> bool:
@@ -167,7 +192,7 @@ def _only_polars_reads(dtype: Any) -> bool:
         return any(_only_polars_reads(field.dtype) for field in dtype.fields)
     if dtype in (pl.List, pl.Array):
         return _only_polars_reads(dtype.inner)
-    return dtype in (pl.Int128, pl.UInt128, pl.Object)
+    return tables.is_128_bit(dtype) or dtype == pl.Object
 
 
 def _table_survives(table: Any) -> bool:

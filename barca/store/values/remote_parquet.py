@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import IO, Any, Protocol
 
+from barca.store.values.tables import lazy_frame
+
 _SCHEME = "barca://"
 
 
@@ -90,7 +92,6 @@ def _filesystem() -> Any:
 
 def scan_polars(source: Distant) -> Any:
     import polars as pl
-    from polars.io.plugins import register_io_source
 
     metadata = _metadata(source)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
@@ -132,7 +133,7 @@ def scan_polars(source: Distant) -> Any:
                 frame = frame if predicate is None else frame.filter(predicate)
                 yield frame.select(shown) if shown else frame.drop(names)
 
-    return register_io_source(scan, schema=schema)
+    return lazy_frame(scan, schema)
 
 
 def _metadata(source: Distant) -> Any:

@@ -47,8 +47,16 @@ def to_arrow(table: Any) -> Any:
 def relation(schema: Any, batches: Callable[[], Iterator[Any]]) -> Any:
     """A relation on DuckDB's default connection that calls `batches` for each scan."""
     import duckdb
+    import pyarrow as pa
 
-    return duckdb.default_connection().from_arrow(_Stream(schema, batches))
+    connection, stream = duckdb.default_connection(), _Stream(schema, batches)
+    scan = connection.from_arrow(stream)
+    if not stream.opened:
+        return scan
+    # DuckDB 1 opens a stream at once and can scan it only once, so it gets the rows. A limit keeps
+    # filters from being handed to Arrow.
+    table = pa.Table.from_batches(batches(), schema)
+    return connection.from_arrow(table).limit(table.num_rows)
 
 
 class _Stream:
@@ -57,6 +65,7 @@ class _Stream:
     def __init__(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> None:
         self._schema = schema
         self._batches = batches
+        self.opened = False
 
     def __arrow_c_schema__(self) -> Any:
         return self._schema.__arrow_c_schema__()
@@ -64,8 +73,28 @@ class _Stream:
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         import pyarrow as pa
 
+        self.opened = True
         reader = pa.RecordBatchReader.from_batches(self._schema, self._batches())
         return reader.__arrow_c_stream__(requested_schema)
+
+
+def lazy_frame(scan: Callable[..., Iterator[Any]], schema: Any) -> Any:
+    """Return a LazyFrame whose rows come from `scan`, a polars IO source."""
+    import polars as pl
+    from polars.io.plugins import register_io_source
+
+    # Before polars 1.32, each frame has categories of its own, which only `concat` unites.
+    needs_concat = not hasattr(pl, "Categories") and "Categorical" in str(schema)
+
+    def frames_of(columns: list[str] | None, *options: Any) -> Iterator[Any]:
+        found = scan(columns, *options)
+        if (first := next(found, None)) is None:  # polars 1 panics on a source with no frame
+            empty = pl.DataFrame(schema=schema)
+            first = empty if columns is None else empty[columns]
+        yield pl.concat([first, *found]) if needs_concat else first
+        yield from found
+
+    return register_io_source(frames_of, schema=schema)
 
 
 def to_wire(frame: Any) -> Any:
@@ -90,12 +119,17 @@ def from_wire(table: Any) -> Any:
     return frame
 
 
+def is_128_bit(dtype: Any) -> bool:
+    """Return whether a polars type is a 128-bit integer, which Arrow and parquet lack."""
+    return str(dtype) in ("Int128", "UInt128")
+
+
 def _from_polars(frame: Any) -> Any:
     import polars as pl
 
     if pl.Object in frame.dtypes:
         raise TypeError("it has a column of Python objects")
-    wide = [column for column in frame if column.dtype in (pl.Int128, pl.UInt128)]
+    wide = [column for column in frame if is_128_bit(column.dtype)]
     return frame.with_columns(column.cast(pl.Decimal(38, 0)) for column in wide).to_arrow()
 
 

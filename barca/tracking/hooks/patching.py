@@ -9,7 +9,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -24,8 +24,16 @@ _IMMUTABLE_TYPE = 1 << 8
 
 class Hook(NamedTuple):
     module: str
-    names: str  # Separated by spaces, each `function`, `Class` or `Class.method`.
-    spy: Spy
+    names: str
+    """Separated by spaces, each `function`, `Class` or `Class.method`, which the library must have.
+
+    One that ends in `?` may be missing. One that ends in `*` stands for every name that starts so
+    and that no earlier hook has.
+    """
+    spy: Spy | None
+    """None for functions that need no spy, to keep them from a later `*`."""
+    reads_variables: bool = False
+    """Whether the functions look up names among their caller's variables."""
 
 
 def argument(action: Callable[[Any], object], position: int, *keywords: str) -> Spy:
@@ -51,8 +59,14 @@ def watch(hooks: Iterable[Hook]) -> None:
             _patch(module, own)
 
 
-def _wrap(real: Any, spy: Spy, module: ModuleType) -> Any:
+def _wrap(real: Any, spy: Spy, module: ModuleType, reads_variables: bool = False) -> Any:
     thread, pause, unhooked = report.thread, report.paused(), report.unhooked
+
+    # polars and pandas place a warning by skipping the frames in their own directory. So the wrapper's
+    # frame passes for one of theirs, which is also why it can use no global of this module.
+    filename = os.path.join(os.path.dirname(getattr(module, "__file__", None) or ""), FRAME_NAME)
+    relay = compile("__barca_call__()", filename, "eval") if reads_variables else None
+    frame_at, partial = sys._getframe, functools.partial
 
     def hooked(*args: object, **kwargs: object) -> object:
         if not thread.pauses:
@@ -62,16 +76,17 @@ def _wrap(real: Any, spy: Spy, module: ModuleType) -> Any:
                 except Exception:  # the real function may still accept these arguments
                     unhooked()
         try:
-            return real(*args, **kwargs)
+            if relay is None or (caller := frame_at().f_back) is None:
+                return real(*args, **kwargs)
+            # DuckDB resolves `select * from df` in the frame that calls it, so that has the caller's names.
+            names = {**caller.f_locals, "__barca_call__": partial(real, *args, **kwargs)}
+            return eval(relay, caller.f_globals, names)
         except BaseException as error:
-            # A bare `raise` does not put this frame back into the traceback.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            # A bare `raise` does not put these frames back into the traceback.
+            while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename == filename:
+                error.__traceback__ = error.__traceback__.tb_next
             raise
 
-    # Libraries find their caller by skipping their own frames: DuckDB by module name, to resolve
-    # `select * from df`, and polars and pandas by directory, to place a warning. So the wrapper's frame
-    # passes for one of theirs, which is also why it can use no global of this module.
-    filename = os.path.join(os.path.dirname(getattr(module, "__file__", None) or ""), FRAME_NAME)
     code = hooked.__code__.replace(co_filename=filename, co_name=FRAME_NAME)
     scope = {"__name__": module.__name__, "__builtins__": builtins}
     return FunctionType(code, scope, closure=hooked.__closure__)
@@ -108,16 +123,29 @@ def _stand_in(real: type, spy: Spy, module: ModuleType) -> type:
 
 def _patch(module: ModuleType, hooks: list[Hook]) -> None:
     siblings = functools.cache(lambda: _modules_in_package(module))
+    done: set[tuple[str, str]] = set()
     for hook in hooks:
         for dotted in hook.names.split():
-            owner, _, name = dotted.rpartition(".")
+            owner, _, wanted = dotted.rpartition(".")
             try:
-                if owner:
-                    _patch_method(module, vars(module)[owner], name, hook.spy)
-                else:
-                    _patch_global(module, name, hook.spy, siblings())
+                holder = vars(module)[owner] if owner else module
+                for name in _expand(wanted, vars(holder)):
+                    if hook.spy and (owner, name) not in done:
+                        if owner:
+                            _patch_method(module, holder, name, hook.spy, hook.reads_variables)
+                        else:
+                            _patch_global(module, name, hook.spy, hook.reads_variables, siblings())
+                    done.add((owner, name))
             except Exception:  # as when this version of the library has another name for it
                 report.unhooked(report.IN_A_PACKAGE)
+
+
+def _expand(wanted: str, names: Collection[str]) -> list[str]:
+    if wanted.endswith("*"):
+        return [name for name in names if name.startswith(wanted[:-1])]
+    if wanted.endswith("?"):
+        return [wanted[:-1]] if wanted[:-1] in names else []
+    return [wanted]
 
 
 def _modules_in_package(module: ModuleType) -> list[ModuleType]:
@@ -128,13 +156,13 @@ def _modules_in_package(module: ModuleType) -> list[ModuleType]:
     return [m for name, m in sys.modules.copy().items() if m and name.partition(".")[0] == package]
 
 
-def _patch_global(module: ModuleType, name: str, spy: Spy, siblings: list[ModuleType]) -> None:
+def _patch_global(module: ModuleType, name: str, spy: Spy, reads_variables: bool, siblings: list[ModuleType]) -> None:
     real = vars(module)[name]
     if isinstance(real, type):
         # Only the public name: extension modules check the layout of the class where it is defined.
         setattr(module, name, _stand_in(real, spy, module))
         return
-    wrapper: Any = functools.wraps(real)(_wrap(real, spy, module))
+    wrapper: Any = functools.wraps(real)(_wrap(real, spy, module, reads_variables))
     if not hasattr(type(real), "__get__"):
         wrapper.__module__, wrapper.__qualname__ = module.__name__, name
         wrapper = _Builtin(wrapper)
@@ -153,11 +181,11 @@ def _patch_global(module: ModuleType, name: str, spy: Spy, siblings: list[Module
                 supported.add(wrapper)
 
 
-def _patch_method(module: ModuleType, cls: type, name: str, spy: Spy) -> None:
+def _patch_method(module: ModuleType, cls: type, name: str, spy: Spy, reads_variables: bool) -> None:
     found = vars(cls)[name]
     decorated = isinstance(found, (classmethod, staticmethod))
     real = found.__func__ if decorated else found
-    wrapper = functools.wraps(real)(_wrap(real, spy, module))
+    wrapper = functools.wraps(real)(_wrap(real, spy, module, reads_variables))
     method = type(found)(wrapper) if decorated else wrapper
     if not cls.__flags__ & _IMMUTABLE_TYPE:
         setattr(cls, name, method)
