@@ -85,7 +85,7 @@ def test_every_query_gives_what_the_file_would(moved, make):
     path, twin, _ = moved(make())
     for query in QUERIES:
         far, near = (query(values.load(each, "parquet", "lazy")).collect() for each in (path, twin))
-        assert_frame_equal(far, near, check_exact=True)
+        assert_frame_equal(far, near, check_exact=True, categorical_as_str=True)
     far, near = (values.load(each, "parquet", "duckdb").filter("nan > 30000") for each in (path, twin))
     assert (far.columns, far.types) == (near.columns, near.types)
     assert_frame_equal(far.pl(), near.pl(), check_exact=True)

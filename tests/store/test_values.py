@@ -273,7 +273,8 @@ def test_object_cells_come_back_exactly(cells):
 
 
 @pytest.mark.parametrize(
-    "cell", ["1.50", "[1, NULL]", "{'a': 'b'}", "interval 1 month", "map {1: 2}", "[{'m': map {1: 2}}]", "NULL"]
+    "cell",
+    ["1.50", "[1, NULL]", "{'a': 'b'}", "interval 1 month", "map {1: 2}", "[{'m': map {1: 2}}]", "NULL"],
 )
 def test_relations_come_back_with_their_values(stored, cell):
     relation = duckdb.sql(f"select {cell} as a")

@@ -385,7 +385,9 @@ def results(request, tmp_path_factory):
 @pytest.mark.parametrize(("snippet", "expected"), CASES)
 def test_an_access_is_reported(results, snippet, expected):
     result = results[snippet]
-    if lacking := re.search(r"module 'polars' has no attribute .*", result["error"] or ""):
+    if lacking := re.search(
+        r"module 'polars' has no attribute .*|`\w+` was removed in .*", result["error"] or ""
+    ):
         pytest.skip(lacking[0])
     assert not result["error"], result["error"]
     incidental = tuple(kind for kind in INCIDENTAL if kind not in expected)

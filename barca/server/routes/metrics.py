@@ -20,6 +20,4 @@ async def metrics(request: Request) -> Response:
         await found.refresh()
     except BarcaError:  # its text is not for whoever has no token
         raise InfraError("the server cannot read its state", "/queue and /schedule say why.") from None
-    return Response(
-        await asyncio.to_thread(generate_latest, found.registry), media_type=_TEXT_FORMAT
-    )
+    return Response(await asyncio.to_thread(generate_latest, found.registry), media_type=_TEXT_FORMAT)

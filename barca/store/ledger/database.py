@@ -4,11 +4,11 @@ import errno
 import os
 import shlex
 import struct
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
 
 import lmdb
 
@@ -165,13 +165,15 @@ def filesystem_of(path: str, mounts: str = "/proc/self/mountinfo") -> str | None
 
 def has_problems(folder: str) -> bool:
     """Reads every page, unmapped. A short file alone proves nothing: its last pages may be unused."""
+    import subprocess
+
     from lmdb import verify
 
-    with open(os.path.join(folder, "data.mdb"), "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        verifier: Any = verify._Verifier(file, size)
-        try:
-            # It reads only the first page of a large value, so it passes a file that ends inside one.
-            return bool(verifier.verify()) or any(verifier.live[size // verifier.psize :])
-        except verify.VerifyError:
+    try:
+        if verify.verify(folder):
             return True
+    except verify.VerifyError:
+        return True
+    # That passes a file that ends inside a large value. Copying it fails or crashes, so a child does.
+    copy = "import lmdb, sys; lmdb.open(sys.argv[1], readonly=True, lock=False).copyfd(1, compact=True)"
+    return subprocess.run([sys.executable, "-P", "-c", copy, folder], capture_output=True).returncode != 0

@@ -39,7 +39,9 @@ def hold(value: Any) -> tuple[Any, bool] | None:
     else:
         unusual = [field.name for field in value.schema if not _is_plain_column(field.type)]
         probe = value.select(unusual)
-        survives = not unusual or _table_survives(arrow.with_int32_codes(probe) if library == "pandas" else probe)
+        survives = not unusual or _table_survives(
+            arrow.with_int32_codes(probe) if library == "pandas" else probe
+        )
     return (value, not unusual and arrow.are_plain_names(names)) if survives else None
 
 

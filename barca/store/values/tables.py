@@ -83,7 +83,7 @@ def lazy_frame(scan: Callable[..., Iterator[Any]], schema: Any) -> Any:
     import polars as pl
     from polars.io.plugins import register_io_source
 
-    # Before polars 1.32, each frame has categories of its own, which only `concat` unites.
+    # Before polars 1.32, each frame has categories of its own, so the frames are joined as text.
     needs_concat = not hasattr(pl, "Categories") and "Categorical" in str(schema)
 
     def frames_of(columns: list[str] | None, *options: Any) -> Iterator[Any]:
@@ -91,7 +91,11 @@ def lazy_frame(scan: Callable[..., Iterator[Any]], schema: Any) -> Any:
         if (first := next(found, None)) is None:  # polars 1 panics on a source with no frame
             empty = pl.DataFrame(schema=schema)
             first = empty if columns is None else empty[columns]
-        yield pl.concat([first, *found]) if needs_concat else first
+        if needs_concat:
+            first = pl.concat(each.cast({pl.Categorical: pl.String}) for each in (first, *found)).cast(
+                first.schema
+            )
+        yield first
         yield from found
 
     return register_io_source(frames_of, schema=schema)

@@ -77,7 +77,12 @@ def _of_connection(names: str) -> str:
 
 HOOKS = [
     Hook("duckdb", "connect", _duckdb_file),
-    Hook("duckdb", _of_connection("execute executemany sql query from_query"), _duckdb_sql, reads_variables=True),
+    Hook(
+        "duckdb",
+        _of_connection("execute executemany sql query from_query"),
+        _duckdb_sql,
+        reads_variables=True,
+    ),
     Hook("duckdb", _of_connection("read_csv read_json read_parquet from_parquet"), _patterns),
     Hook("duckdb", _of_connection("append checkpoint"), _modifies),
     Hook(

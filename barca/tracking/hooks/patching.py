@@ -128,7 +128,7 @@ def _patch(module: ModuleType, hooks: list[Hook]) -> None:
         for dotted in hook.names.split():
             owner, _, wanted = dotted.rpartition(".")
             try:
-                holder = vars(module)[owner] if owner else module
+                holder: Any = vars(module)[owner] if owner else module
                 for name in _expand(wanted, vars(holder)):
                     if hook.spy and (owner, name) not in done:
                         if owner:
@@ -156,7 +156,9 @@ def _modules_in_package(module: ModuleType) -> list[ModuleType]:
     return [m for name, m in sys.modules.copy().items() if m and name.partition(".")[0] == package]
 
 
-def _patch_global(module: ModuleType, name: str, spy: Spy, reads_variables: bool, siblings: list[ModuleType]) -> None:
+def _patch_global(
+    module: ModuleType, name: str, spy: Spy, reads_variables: bool, siblings: list[ModuleType]
+) -> None:
     real = vars(module)[name]
     if isinstance(real, type):
         # Only the public name: extension modules check the layout of the class where it is defined.
