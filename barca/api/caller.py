@@ -161,8 +161,9 @@ def _nested_call_error(function: str) -> UsageError:
 
 
 def _plain(value: Any) -> Any:
-    """Convert an argument to data that marshal can send. Only a function becomes a tuple: its file and
-    name.
+    """Convert an argument to data that marshal can send.
+
+    Only a function becomes a tuple: its file and name.
     """
     if type(value) in _PLAIN_TYPES:
         return value

@@ -13,7 +13,7 @@ from barca.settings.config import Settings
 from barca.text.formats import precise
 
 if TYPE_CHECKING:
-    from barca.server.queue import Entry
+    from barca.server.queue import QueueEntry
 
 _LEVELS = {"success": "info", "cancelled": "warning"}
 
@@ -29,12 +29,12 @@ class ServerLog:
     def say(self, text: str) -> None:
         self._write({"type": "line", "line": f"[barca] {text}"}, None)
 
-    def show(self, entry: "Entry", event: Document) -> None:
-        request = entry.order.update.request
+    def show(self, entry: "QueueEntry", event: Document) -> None:
+        request = entry.run.command.request
         if event["type"] == "run_finished":
             outcome = event["outcome"]
             cause = f": {outcome['envelope']['error']}" if "envelope" in outcome else ""
-            what = ",".join(request.targets) or entry.order.ticket.schedule_id or "all"
+            what = ",".join(request.targets) or entry.run.attempt.schedule_id or "all"
             line = f"[barca] run {entry.run_id} ({request.command} {what}): {outcome['status']}{cause}"
             level = _LEVELS.get(outcome["status"], "error")
             event = {"type": "line", "line": line, "level": level, "node_id": outcome.get("failed_node")}

@@ -22,7 +22,7 @@ _SECONDS = click.FloatRange(0, 10**9)
 @click.argument("files", nargs=-1, metavar="[FILE|FOLDER/]...")
 @click.option("-p", "--port", type=click.IntRange(0, 65535), default=8274, show_default=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 or :: listens everywhere.")
-@click.option("--read-only", is_flag=True, help="Only answer questions: no runs and no schedules.")
+@click.option("--read-only", is_flag=True, help="Serve reports only: no runs and no schedules.")
 @click.option("--no-schedule", is_flag=True, help="Fire no schedule.")
 @click.option(
     "--timezone", default="local", metavar="ZONE", help="Of schedules: utc or an IANA name. [local]"
@@ -44,9 +44,9 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
 
     Requests need the bearer token in BARCA_TOKEN, or else the one that is written to .barca/token.
     """
-    from barca.commands.timetable import zone_named
     from barca.server import serving
-    from barca.server.service import Options
+    from barca.server.options import Options
+    from barca.server.scheduler.timetable import zone_named
 
     context.local = True
     settings = context.settings(env)

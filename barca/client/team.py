@@ -190,8 +190,9 @@ class Poster:
                 return
 
     def post_progress(self) -> None:
-        """Send the run so far, in a thread. Call it between steps. Failures are left to
-        `post_all`.
+        """Send the run so far, in a thread.
+
+        Call it between steps. Failures are left to `post_all`.
         """
         if self._in_flight and self._in_flight[1].done():
             self._collect()

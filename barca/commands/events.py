@@ -21,7 +21,11 @@ from barca.runtime.run import total_steps
 
 
 class EventEmitter(Observer):
-    """`flush` is called when the events so far should be seen. An event per step costs, so is optional."""
+    """Turns a run's progress into events for `emit`. `flush` is called when those so far should be shown.
+
+    `agent` asks for a line of text for each step, and `steps` for an event. Both cost time, so are
+    optional.
+    """
 
     def __init__(
         self,

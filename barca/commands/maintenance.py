@@ -1,9 +1,10 @@
-"""What a server asks on its own behalf, since it opens no ledger itself."""
+"""The commands that a server executes for its own purposes, since its process opens no ledger."""
 
 import time
 
+from msgspec import Struct
+
 from barca.commands.base import Command, CommandContext, ProjectCommand
-from barca.commands.reports.wording import Document
 from barca.errors import NotFound
 from barca.planner.cache_reader import Need
 from barca.planner.scope import Request, Scope
@@ -14,56 +15,56 @@ from barca.store.eviction import meter
 from barca.store.ledger.runs import Run
 
 
-class CheckRun(ProjectCommand[Document], frozen=True, kw_only=True):
-    """Refuses what a run would refuse before it looks at any key, and names the targets' nodes."""
+class CheckRun(ProjectCommand[list[str]], frozen=True, kw_only=True):
+    """Check a run's request before it is queued, and return the ids of its targets. It looks at no key."""
 
     request: Request
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> list[str]:
         with context.project(self.files) as project:
             scope = Scope(project.graph, self.request, project.cache.has_result)
-        return {"nodes": [node.id for node in scope.targets.values()]}
+        return [node.id for node in scope.targets.values()]
 
 
-class CloseRun(Command[Document], frozen=True, kw_only=True):
-    """Records the end of a run that could not record it: one that never started, or was stopped.
+class CloseRun(Command[str], frozen=True, kw_only=True):
+    """Record the end of a run that could not do so itself, because it never started or was stopped.
 
-    With no `status`, one that had begun keeps what the ledger says of it.
+    With no `status`, a run that had begun keeps the one in the ledger. Returns the final status.
     """
 
-    ticket: RunAttempt
+    attempt: RunAttempt
     request: Request
     error: str
     status: str | None = None
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> str:
         with context.ledger() as ledger:
             now = time.time()
-            if run := earlier_attempt(ledger, self.ticket.run_id):
+            if run := earlier_attempt(ledger, self.attempt.run_id):
                 ledger.resume(run)
             else:
                 target = ",".join(self.request.targets) or None
-                job = self.ticket.schedule_id or target or "all"
+                job = self.attempt.schedule_id or target or "all"
                 run = Run(
                     run_id="", command=self.request.command, target=target, job=job, files=[], started=now
                 )
                 run.status = "error"
-                self.ticket.stamp(run)
+                self.attempt.stamp(run)
                 ledger.begin(run)
             run.status, run.error, run.finished = self.status or run.status, self.error, run.finished or now
             with ledger.writing() as transaction:
                 ledger.commit(transaction)
-        return {"status": run.status}
+        return run.status
 
 
-class Fetch(Command[Document], frozen=True, kw_only=True):
-    """Makes sure that the artifact of one of these nodes is on this machine, and whole."""
+class Fetch(Command[None], frozen=True, kw_only=True):
+    """Make sure that an artifact of one of these nodes is on this machine, and intact."""
 
     nodes: list[str]
     path: str
     key: str = ""
 
-    def execute(self, context: CommandContext) -> Document:
+    def execute(self, context: CommandContext) -> None:
         settings = context.settings
         with context.ledger() as ledger:
             ids = (each for node in reversed(self.nodes) for _, each in ledger.candidates(node, self.key))
@@ -75,21 +76,25 @@ class Fetch(Command[Document], frozen=True, kw_only=True):
                 ReadThrough(settings, ledger).recover([(artifact, Need.WHOLE)])
             if not (artifact and artifacts.intact(settings.root, artifact, thorough=True)):
                 raise NotFound(f"{self.path} has been evicted or changed", "Run the command again.")
-        return {}
 
 
-class Maintenance(Command[Document], frozen=True, kw_only=True):
-    """What a command does as it ends, for a server that may go long without one."""
+class CacheSize(Struct):
+    size_bytes: int | None = None
+    limit_bytes: int | None = None
 
-    last: bool = False
 
-    def execute(self, context: CommandContext) -> Document:
+class Maintenance(Command[CacheSize], frozen=True, kw_only=True):
+    """Take a backup and apply the size limit, as a run would, for a server that may go long without one."""
+
+    last: bool = False  # the server is stopping
+
+    def execute(self, context: CommandContext) -> CacheSize:
         from barca.commands.gc import collect
 
         settings = context.settings
         with context.ledger() as ledger:
             if not ledger.exists:
-                return {"size_bytes": 0, "limit_bytes": settings.max_size.bytes_at(settings.root)}
+                return CacheSize(0, settings.max_size.bytes_at(settings.root))
             back_up_now_if_due(settings, ledger, context.observer, self.last)
             limit = settings.max_size.bytes_at(ledger.folder)
             reading = meter.read(settings.root, settings.state_folder, ledger)
@@ -99,4 +104,4 @@ class Maintenance(Command[Document], frozen=True, kw_only=True):
                 size = collect(
                     settings, ledger, settings.max_size, False, False, context.observer
                 ).after_bytes
-        return {"size_bytes": size, "limit_bytes": limit}
+        return CacheSize(size, limit)

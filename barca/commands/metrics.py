@@ -1,12 +1,24 @@
-"""What the server's metrics take from the ledger. The cost follows the nodes, not their keys or history."""
+"""The figures that the server's metrics read from the ledger. The cost depends only on the node count."""
+
+from msgspec import Struct
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.reports.wording import Document
 from barca.store.ledger.ledger import Ledger
 
 
-class MetricsQuery(ProjectCommand[Document], frozen=True, kw_only=True):
-    def execute(self, context: CommandContext) -> Document:
+class NodeMetrics(Struct):
+    kind: str
+    last_success: float  # 0 for never
+
+
+class ProjectMetrics(Struct):
+    nodes: dict[str, NodeMetrics]
+    load_errors: int
+    pending_uploads: int
+
+
+class MetricsQuery(ProjectCommand[ProjectMetrics], frozen=True, kw_only=True):
+    def execute(self, context: CommandContext) -> ProjectMetrics:
         settings, pending = context.settings, 0
         with context.project(self.files) as project:
             graph, ledger = project.graph, project.cache.ledger
@@ -15,14 +27,14 @@ class MetricsQuery(ProjectCommand[Document], frozen=True, kw_only=True):
 
                 pending = len(Backlog(settings, ledger).uploads)
             nodes = {
-                node.id: {"kind": node.kind, "succeeded": _last_success(ledger, node.id)}
+                node.id: NodeMetrics(node.kind, _last_success(ledger, node.id))
                 for node in graph.nodes.values()
             }
-        return {"nodes": nodes, "load_errors": len(graph.faults), "pending_uploads": pending}
+        return ProjectMetrics(nodes, len(graph.faults), pending)
 
 
 def _last_success(ledger: Ledger, node: str) -> float:
-    """An older ledger's histories lack the time, which is then that of the last record if it succeeded."""
+    """Return when the node last succeeded. An older ledger lacks that time, so the last record's is used."""
     history = ledger.history(node)
     if history.succeeded or not history.results:
         return history.succeeded

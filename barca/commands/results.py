@@ -54,8 +54,9 @@ class Query(ProjectCommand[Document], frozen=True, kw_only=True):
 
 
 def results_report(project: Project, plan: Plan, run: int = 0) -> dict[str, Document]:
-    """Return each target's results, by the name that it was given. Results of run number `run` are
-    preferred.
+    """Return each target's results, by the name that it was given.
+
+    Results of run number `run` are preferred.
     """
     scope = plan.scope
     nodes = {name: node.id for name, node in scope.targets.items()}

@@ -1,15 +1,44 @@
-"""What a server's scheduler asks: what the source schedules now, and how some of those nodes stand."""
+"""What the source and the ledger say about the scheduled nodes, for the scheduler and for `barca status`.
 
-from msgspec import Struct, to_builtins
+`barca.server.scheduler` decides when each one fires, and `barca.store.schedules` stores that state.
+"""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from msgspec import Struct
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.reports.wording import Document
-from barca.commands.schedule_status import running, sight
-from barca.commands.timetable import Job, ScheduleStatus
 from barca.errors import UsageError
+from barca.planner import hashing
 from barca.planner.declarations.decorators import BadCron
+from barca.planner.graph import Graph
+from barca.planner.nodes import Node
+from barca.planner.scope import updated_by
 from barca.runtime.project import Project, bare_ledger
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.runs import Run
 from barca.store.schedules import JobState
+
+
+class Job(Struct, frozen=True):
+    """A scheduled node, as the source declares it."""
+
+    id: str
+    name: str
+    kind: str
+    cron: str
+    max_failures: int = 5
+    timeout_seconds: float | None = None
+    identity: str = ""  # a digest of its code, by which it is recognised under another id
+
+
+class ScheduleStatus(Struct, frozen=True):
+    """The state of a scheduled node in the source and the ledger."""
+
+    code: str = ""  # a digest of all the code that a tick runs
+    in_flight: str | None = None  # the id of a run of the node
+    recovered: bool = False  # something has happened that may have fixed its failed ticks
 
 
 class LoadError(Struct, frozen=True):
@@ -19,39 +48,35 @@ class LoadError(Struct, frozen=True):
     affected_nodes: list[str] = []
 
 
-class Surveyed(Struct):
+class SchedulesReport(Struct):
     jobs: list[Job] = []
-    sightings: dict[str, ScheduleStatus] = {}  # of those asked about that are still scheduled
+    statuses: dict[str, ScheduleStatus] = {}  # of the nodes in `states` that are still scheduled
     load_errors: list[LoadError] = []
 
 
-class Survey(ProjectCommand[Document], frozen=True, kw_only=True):
-    """Its answer is a `Surveyed`."""
+class ReadSchedules(ProjectCommand[SchedulesReport], frozen=True, kw_only=True):
+    """Read the project's schedules, and the status of each node in `states`."""
 
-    about: dict[str, JobState] = {}
+    states: dict[str, JobState] = {}
     refuse_bad_cron: bool = False
 
-    def execute(self, context: CommandContext) -> Document:
-        settings = context.settings
-        # Not `context.ledger()`, which may end with a backup that no tick should wait for.
-        with bare_ledger(settings) as ledger:
+    def execute(self, context: CommandContext) -> SchedulesReport:
+        # Not `context.ledger()`, which may end with an export that no tick should wait for.
+        with bare_ledger(context.settings) as ledger:
             try:
-                project = Project(settings, self.files, ledger)
-            except UsageError as error:  # a named file has gone, or there is no node at all
-                surveyed = Surveyed(load_errors=[LoadError(".", error.message, error.remediation)])
-            else:
-                surveyed = self._survey(project)
-        report: Document = to_builtins(surveyed)
-        return report
+                project = Project(context.settings, self.files, ledger)
+            except UsageError as error:  # a named file is missing, or there is no node at all
+                return SchedulesReport(load_errors=[LoadError(".", error.message, error.remediation)])
+            return self._read_schedules(project)
 
-    def _survey(self, project: Project) -> Surveyed:
-        graph, surveyed = project.graph, Surveyed()
+    def _read_schedules(self, project: Project) -> SchedulesReport:
+        graph, report = project.graph, SchedulesReport()
         for fault in graph.faults:
             error = fault.error
             if self.refuse_bad_cron and isinstance(error, BadCron):
                 raise error
-            surveyed.load_errors.append(LoadError(fault.file, error.message, error.remediation, fault.nodes))
-        going = running(project.cache.ledger)
+            report.load_errors.append(LoadError(fault.file, error.message, error.remediation, fault.nodes))
+        active = _running_runs(project.cache.ledger)
         for node in map(graph.nodes.__getitem__, graph.own):
             if given := node.schedule:
                 job = Job(
@@ -63,7 +88,63 @@ class Survey(ProjectCommand[Document], frozen=True, kw_only=True):
                     given.timeout_seconds,
                     node.code.identity,
                 )
-                surveyed.jobs.append(job)
-                if node.id in self.about:
-                    surveyed.sightings[node.id] = sight(project, node, self.about[node.id], going)
-        return surveyed
+                report.jobs.append(job)
+                if node.id in self.states:
+                    report.statuses[node.id] = schedule_status(project, node, self.states[node.id], active)
+        return report
+
+
+def schedule_status(
+    project: Project, node: Node, state: JobState, active: Iterable[tuple[str, str]]
+) -> ScheduleStatus:
+    """Return whether the node is being run, and whether it may have recovered from its failed ticks.
+
+    `active` has the id and the `job` of each run that is queued or running.
+    """
+    graph, ledger = project.graph, project.cache.ledger
+    cone = graph.cone(updated_by(graph, node))
+    code = hashing.digest(*(f"{n} {graph.wirings[n].definition}" for n in cone))
+    recovered = bool(state.failures) and (
+        code != state.code
+        or _has_new_result(graph, ledger, state)
+        or _succeeded_by_hand(ledger, node, state.failed_at)
+    )
+    return ScheduleStatus(
+        code, next((run_id for run_id, job in active if _covers(job, node)), None), recovered
+    )
+
+
+def _running_runs(ledger: Ledger) -> list[tuple[str, str]]:
+    """Return the id and `job` of each running run, whoever started it. A killed run is not among them."""
+    runs = filter(None, map(ledger.run, sorted(ledger.running())))
+    return [(run.run_id, run.job) for run in runs if run.status == "running"]
+
+
+def _covers(job: str, node: Node) -> bool:
+    return f",{node.id}," in f",{job}," or (job == "all" and node.kind != "task")
+
+
+def _succeeded_by_hand(ledger: Ledger, node: Node, since: float) -> bool:
+    def succeeded(run: Run) -> bool:
+        return run.status == "success" and run.triggered_by != "schedule" and _covers(run.job, node)
+
+    return any(map(succeeded, takewhile(lambda run: run.started > since, ledger.runs())))
+
+
+def _has_new_result(graph: Graph, ledger: Ledger, state: JobState) -> bool:
+    """Return whether a node that failed has succeeded since, or one of its inputs has a new result."""
+    failed = [node for node in state.failed_on if node in graph.nodes]
+    for node_id in {*failed, *(upstream for node in failed for upstream in graph.inputs(node))}:
+        last_id = ledger.history(node_id).last
+        last = ledger.record(last_id) if last_id else None
+        if not last or last.outcome.failure or last.created <= state.failed_at:
+            continue
+        if node_id in failed or not graph.nodes[node_id].by_value:
+            return True
+        for _, record_id in ledger.candidates(node_id, last.key):  # a poll with the same value is not new
+            earlier = ledger.record(record_id)
+            if earlier.token(by_value=True) != last.token(by_value=True):
+                return True
+            if earlier.created <= state.failed_at:
+                break
+    return False

@@ -309,7 +309,7 @@ def _mark_unsynced(project: Project, plan: Plan, entries: list[StatusEntry]) -> 
 
 
 def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
-    from barca.commands.schedule_status import sight
+    from barca.commands.schedules import schedule_status
     from barca.planner.declarations.cron import next_fire
     from barca.store.schedules import JobState, ScheduleFile
 
@@ -321,7 +321,7 @@ def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
             continue
         job, cron = jobs.get(node.id, JobState()), node.schedule.cron
         live, paused = server_is_up and job.cron == cron, job.is_paused(now)
-        recovered = not live and job.failures and sight(project, node, job, ()).recovered
+        recovered = not live and job.failures and schedule_status(project, node, job, ()).recovered
         entry.schedule = ScheduleInfo(
             cron=cron,
             next_fire=_timestamp(job.next_fire if live else next_fire(cron, now)),

@@ -17,16 +17,16 @@ from barca.store.team.wire import Receipt
 HISTORY_ROWS = 100_000
 
 
-class LookUp(LookupRequest, Command[Document], frozen=True, kw_only=True):
+class LookUp(LookupRequest, Command[str], frozen=True, kw_only=True):
     """Find the records of these nodes that a client has not seen."""
 
-    def execute(self, context: CommandContext) -> Document:
-        """The report's `json` is a `Listing`, as text, so that the server passes it on without parsing it."""
+    def execute(self, context: CommandContext) -> str:
+        """Return a `Listing` as JSON text, so that the server passes it on without parsing it."""
         store = shared_store(Place.of(context.settings), self.place)
         with context.ledger() as ledger:
             names = Translation(ledger, self.nodes)
             found = listing(ledger, store, self.ledger, names.wants(self.wants))
-            return {"json": json.encode(names.listing(found)).decode()}
+            return json.encode(names.listing(found)).decode()
 
 
 class RecordRun(RecordRequest, Command[Receipt], frozen=True, kw_only=True):

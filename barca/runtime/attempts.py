@@ -1,8 +1,8 @@
-"""A run that a server accepted. It has its id before it starts, and may take several attempts.
+"""Attempts at a run that a server queued. Such a run has its id before it starts.
 
-A later attempt carries on the same run in the ledger, so whatever an earlier one recorded stands: a
-finished task does not run again, and a refreshed asset is not refreshed twice. A task that was cut
-off may have had its effect, so it runs again only after a drain, or if it has retries.
+A later attempt continues the same run in the ledger, so whatever an earlier one recorded stands: a finished
+task does not run again, and a refreshed asset is not refreshed twice. A task that was interrupted may have
+had side effects, so it runs again only after a drain, or if it has retries.
 """
 
 import signal
@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from barca.errors import InfraError, NotFound
 from barca.planner.graph import Graph
@@ -24,21 +24,24 @@ ORPHAN_SECONDS = 2
 
 
 class RunAttempt(Struct, frozen=True, kw_only=True):
+    """One attempt at a queued run. The server's queue stores it by field name."""
+
     run_id: str
     triggered_by: str = "api"
     scheduled_at: str | None = None
     schedule_id: str | None = None
-    attempt: int = 1
+    number: int = field(default=1, name="attempt")
     drained: bool = False  # the attempt before this was stopped on purpose, and so was any task of it
 
     def stamp(self, run: Run) -> None:
+        """Give the ledger's run this id and trigger."""
         run.run_id, run.triggered_by = self.run_id, self.triggered_by
         run.scheduled_at, run.schedule_id = self.scheduled_at, self.schedule_id
 
 
 @contextmanager
 def outliving_the_server() -> Iterator[None]:
-    """A runner whose caller is gone gets SIGHUP. The alarm then ends it."""
+    """Keep running for `ORPHAN_SECONDS` after the server dies, when a runner gets SIGHUP."""
     before = signal.signal(signal.SIGHUP, lambda *_: signal.alarm(ORPHAN_SECONDS))
     try:
         yield
@@ -47,7 +50,7 @@ def outliving_the_server() -> Iterator[None]:
 
 
 def earlier_attempt(ledger: Ledger, run_id: str) -> Run | None:
-    """Once it has ended."""
+    """Return the run that an earlier attempt recorded, if any, after waiting for that attempt to end."""
     deadline = time.monotonic() + 5 * ORPHAN_SECONDS
     try:
         number = history.find_run(ledger, run_id).number
@@ -55,28 +58,28 @@ def earlier_attempt(ledger: Ledger, run_id: str) -> Run | None:
         return None
     while ledger.locks.is_held(number):
         if time.monotonic() > deadline:
-            raise InfraError(f"run {run_id} is still going in another process", "Wait for it to end.")
+            raise InfraError(f"run {run_id} is still running in another process", "Wait for it to end.")
         time.sleep(0.02)
     return ledger.run(number)
 
 
-def resume(ledger: Ledger, graph: Graph, ticket: RunAttempt) -> Progress:
-    """What the earlier attempts did. If there were any, their run becomes the ledger's current one."""
+def resume(ledger: Ledger, graph: Graph, attempt: RunAttempt) -> Progress:
+    """Return the progress of the earlier attempts. If there were any, their run becomes the current one."""
     progress = Progress()
-    run = earlier_attempt(ledger, ticket.run_id) if ticket.attempt > 1 else None
+    run = earlier_attempt(ledger, attempt.run_id) if attempt.number > 1 else None
     if run is None:
         return progress
     progress.run = run.number
     for record in history.records_of_run(ledger, run.number):
         if (made_by := graph.nodes.get(record.node)) and made_by.kind != "sensor":  # it is polled afresh
             progress.note(record, made_by.blocking)
-    for node, steps in () if ticket.drained or run.status == "failed" else run.tasks_begun.items():
+    for node, steps in () if attempt.drained or run.status == "failed" else run.tasks_begun.items():
         tally = progress.tallies.get(node)
         ended = tally.successes + tally.failures if tally else 0
-        if node in graph.nodes and ended < steps and graph.nodes[node].retries < ticket.attempt:
+        if node in graph.nodes and ended < steps and graph.nodes[node].retries < attempt.number:
             raise InfraError(
-                f"the server or its engine was killed while the task '{node}' ran, so it may have had "
-                "its effect",
+                f"the server or its engine was killed while the task '{node}' ran, so its side effects "
+                "may already have happened",
                 "Check, and run it again. A task with retries= is run again without asking.",
             )
     run.status, run.finished, run.error, run.tasks_begun = "running", None, None, {}

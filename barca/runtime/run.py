@@ -68,8 +68,9 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
 
 
 def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
-    """Commit the run's final status and counts. `whole` says that the plan was carried through, so that its
-    partition indexes can be saved.
+    """Commit the run's final status and counts.
+
+    `whole` says that the plan was carried through, so that its partition indexes can be saved.
     """
     progress = plan.progress
     if run.status == "running":

@@ -1,4 +1,4 @@
-"""The ASGI application: the routes behind the gate, and every error in the envelope."""
+"""The ASGI application: the routes behind the token check, and every error as a JSON envelope."""
 
 from typing import Any
 
@@ -10,11 +10,12 @@ from starlette.requests import ClientDisconnect
 from barca import __version__
 from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.auth import AuthMiddleware, Tokens
+from barca.server.http_errors import HttpError
 from barca.server.metrics import Metrics
-from barca.server.refusals import Refusal
 from barca.server.routes import control, ledger, metrics, reports, runs, schedule, ui
-from barca.server.routes.shared import Json, refusal
+from barca.server.routes.shared import Json, error_response
 from barca.server.service import Service
+from barca.server.status_cache import StatusCache
 
 _ROUTERS = [
     control.router,
@@ -50,10 +51,11 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service, app.state.metrics = service, Metrics(service)
+    app.state.status_cache = StatusCache(service)
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (BarcaError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _in_envelope)
+        app.add_exception_handler(kind, _handle_error)
     app.add_middleware(AuthMiddleware, tokens, service.settings.env)
     described = app.openapi
 
@@ -67,18 +69,20 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
     return app
 
 
-async def _in_envelope(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     see = "See /openapi.json."
     if isinstance(error, BarcaError):
-        return refusal(error)
+        return error_response(error)
     if isinstance(error, HTTPException):
         cause = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
-        response = refusal(Refusal(error.status_code, cause, see))
+        response = error_response(HttpError(error.status_code, cause, see))
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):
         faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
-        return refusal(UsageError(f"invalid parameter {'; '.join(faults)}", see))
+        return error_response(UsageError(f"invalid parameter {'; '.join(faults)}", see))
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
-    return refusal(InfraError("the server failed unexpectedly", "Its log has the cause: please report it."))
+    return error_response(
+        InfraError("the server failed unexpectedly", "Its log has the cause: please report it.")
+    )

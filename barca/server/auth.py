@@ -1,4 +1,4 @@
-"""Who may use the server: whoever sends its bearer token.
+"""Authentication by bearer token.
 
 There is no cookie, so a browser sends nothing by itself, and another site cannot make it act.
 """
@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from barca.client.http import checked_token
 from barca.errors import UsageError
-from barca.server.refusals import Refusal
-from barca.server.routes.shared import refusal
+from barca.server.http_errors import HttpError
+from barca.server.routes.shared import error_response
 from barca.settings.config import Settings
 from barca.settings.server import ENV_HEADER, TOKEN_FILE
 
@@ -26,9 +26,10 @@ _PAGE_FILES = "/ui/"
 
 
 class Tokens:
-    """A token that the user chose stays out of the log.
+    """The server's token, and the one in the link to the web UI that it logs.
 
-    The link then has its own, which works only from this machine and lapses unless it is used.
+    A token that the user chose stays out of the log. The link then has its own, which works only from this
+    machine and expires unless it is used.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -43,6 +44,7 @@ class Tokens:
             _project_token(self._file, self._token)
 
     def admit(self, authorization: str, from_here: bool) -> bool:
+        """Return whether an `Authorization` header has a valid token."""
         scheme, _, sent = authorization.partition(" ")
         offered = sent.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         link_works = from_here and time.monotonic() < self._link_until
@@ -53,7 +55,9 @@ class Tokens:
 
 
 class AuthMiddleware:
-    """It stands before every route, so that a new one is closed, and no stranger's body is read."""
+    """Checks the token before any route, so a new route is closed by default and no stranger's body is
+    read.
+    """
 
     def __init__(self, app: ASGIApp, tokens: Tokens, env: str) -> None:
         self._app, self._tokens, self._env = app, tokens, env
@@ -65,22 +69,27 @@ class AuthMiddleware:
         app = self._app
         if not (admitted or path in _OPEN or path.startswith(_PAGE_FILES)):
             fix = f"Set BARCA_TOKEN to the server's, which is in its {TOKEN_FILE} unless it was given one."
-            app = refusal(Refusal(401, "the bearer token is missing or wrong", fix))
+            app = error_response(HttpError(401, "the bearer token is missing or wrong", fix))
             app.headers["WWW-Authenticate"] = "Bearer"
         elif admitted and headers.get(ENV_HEADER, self._env) != self._env:
             cause = f"the server's environment is {self._env}, not {headers[ENV_HEADER]}"
-            app = refusal(UsageError(cause, f"Pass --env {self._env}, or use that environment's server."))
+            app = error_response(
+                UsageError(cause, f"Pass --env {self._env}, or use that environment's server.")
+            )
         await app(scope, receive, send)
 
 
 def _is_from_here(scope: Scope) -> bool:
-    """For a proxy on this machine, uvicorn gives the client that `X-Forwarded-For` names."""
+    """Return whether the client is on this machine.
+
+    Behind a local proxy, `X-Forwarded-For` names the client.
+    """
     client, server = scope["client"], scope["server"]
     return bool(client and server and client[0] == server[0])
 
 
 def _project_token(path: Path, new: str) -> str:
-    """`new` takes the place of one that is missing, or that others could read."""
+    """Return the token in the file, after writing `new` to one that is missing or that others could read."""
     if not (path.is_file() and path.stat().st_mode & 0o077 == 0 and path.read_bytes().strip()):
         path.unlink(missing_ok=True)
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

@@ -1,8 +1,8 @@
-"""The weight that the steps of all the server's runs may have together. No I/O.
+"""The limit on the total weight of the running steps of all the server's runs. It does no I/O.
 
-Each run has at most one step in line, and only the first in line can be admitted. So weight that
-comes free is kept for a heavy step until it fits, and no stream of light ones can starve it. Only
-running steps hold weight, so the line always moves. `runtime/dispatch/gate.py` is a run's side.
+Each run has at most one step waiting, and only the one that has waited longest can be admitted. So freed
+weight is kept for a heavy step until it fits, and no stream of light steps can starve it. Only running
+steps hold weight, so there is no deadlock. `barca.runtime.dispatch.capacity_client` is a run's side.
 """
 
 from typing import NamedTuple
@@ -17,31 +17,32 @@ class _Waiting(NamedTuple):
 
 
 class Capacity:
-    """`hear` and `leave` return the runs whose step may now start."""
+    """The weight that each run holds, and the steps that wait for some."""
 
     def __init__(self, total: int, source: str) -> None:
         self.total, self.source = total, source
         self.held: dict[str, int] = {}
-        self.line: dict[str, _Waiting] = {}
+        self.waiting: dict[str, _Waiting] = {}
 
     @property
     def in_use(self) -> int:
         return sum(self.held.values())
 
-    def hear(self, run_id: str, event: Document, now: float) -> list[str]:
+    def update(self, run_id: str, event: Document, now: float) -> list[str]:
+        """Apply a run's `weight` event, and return the runs whose waiting step may now start."""
         self.held[run_id] = self.held.get(run_id, 0) + event["change"]
         if "wanted" in event:
-            self.line[run_id] = _Waiting(event["step"], event["wanted"], now)
+            self.waiting[run_id] = _Waiting(event["step"], event["wanted"], now)
         return self._admit()
 
     def leave(self, run_id: str) -> list[str]:
-        """The run's process has ended, in whatever way."""
+        """Free the weight of a run whose process has ended, and return the runs whose step may now start."""
         self.held.pop(run_id, None)
-        self.line.pop(run_id, None)
+        self.waiting.pop(run_id, None)
         return self._admit()
 
     def report(self, now: float, with_runs: bool) -> Document:
-        report: Document = {"total": self.total, "in_use": self.in_use, "waiting": len(self.line)}
+        report: Document = {"total": self.total, "in_use": self.in_use, "waiting": len(self.waiting)}
         if with_runs:
             report["source"] = self.source
             report["runs"] = [
@@ -49,15 +50,15 @@ class Capacity:
             ]
             report["waiting"] = [
                 {"run_id": run, "node_id": step, "weight": weight, "waiting_seconds": now - since}
-                for run, (step, weight, since) in self.line.items()
+                for run, (step, weight, since) in self.waiting.items()
             ]
         return report
 
     def _admit(self) -> list[str]:
         admitted = []
-        for run_id, waiting in list(self.line.items()):
+        for run_id, waiting in list(self.waiting.items()):
             if self.in_use + waiting.weight > self.total:
                 break
-            self.held[run_id] += self.line.pop(run_id).weight
+            self.held[run_id] += self.waiting.pop(run_id).weight
             admitted.append(run_id)
         return admitted

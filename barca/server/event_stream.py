@@ -1,4 +1,4 @@
-"""A run's events as server-sent events. They are kept in a nameless file, so memory stays flat."""
+"""A run's events as server-sent events. They are kept in a temporary file, so memory use stays flat."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from barca.commands.reports.wording import Document
 from barca.text.formats import precise
 
 MAX_BYTES = 256 << 20
-"""Past this a feed takes nothing but its run's outcome."""
+"""Beyond this size, a stream drops every event but its run's outcome."""
 _READ_BYTES = 1 << 18
 _KEEP_ALIVE_SECONDS = 10
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -24,7 +24,7 @@ _FULL = {
 
 
 class EventStream:
-    """An event's id is this feed's name and the event's place in it."""
+    """One run's events, for any number of readers. An event's id is the stream's name and its offset."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._name = folder, os.urandom(4).hex()
@@ -32,11 +32,11 @@ class EventStream:
         self.size = 0
         self._last = b""
         self._ended = False
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def add(self, events: Iterable[Document]) -> None:
         data = bytearray()
-        for event in _a_line_each(events) if self.size < MAX_BYTES else ():
+        for event in _one_per_line(events) if self.size < MAX_BYTES else ():
             data += f"id: {self._name}.{self.size + len(data)}\n".encode() + framed(event)
         if data and self.size + len(data) >= MAX_BYTES:
             data += framed(_FULL)
@@ -51,36 +51,36 @@ class EventStream:
         self._wake()
 
     @property
-    def weight(self) -> int:
-        """The bytes that it holds in memory."""
+    def memory_bytes(self) -> int:
+        """The size of the final event, which is held in memory."""
         return len(self._last)
 
     async def read(self, after: str) -> AsyncIterator[bytes]:
-        """From the start, unless `after` is the id of one of its events."""
+        """Yield the events as they come: all of them, or those `after` the one with this id."""
         name, _, offset = after.partition(".")
         seen = name == self._name and offset.isdecimal() and len(offset) < 20
-        place = int(offset) if seen else 0
-        while place < self.size or not self._ended:
-            if self._file and place < self.size:
-                data = os.pread(self._file.fileno(), min(_READ_BYTES, self.size - place), place)
-                place += len(data)
+        position = int(offset) if seen else 0
+        while position < self.size or not self._ended:
+            if self._file and position < self.size:
+                data = os.pread(self._file.fileno(), min(_READ_BYTES, self.size - position), position)
+                position += len(data)
                 if seen:
                     _, ended, data = data.partition(b"\n\n")
                     seen = not ended
                 yield data
                 continue
             try:
-                await asyncio.wait_for(self._news.wait(), _KEEP_ALIVE_SECONDS)
+                await asyncio.wait_for(self._changed.wait(), _KEEP_ALIVE_SECONDS)
             except TimeoutError:
                 yield b": alive\n\n"
         yield self._last
 
     def _wake(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def __del__(self) -> None:
-        """A reader may outlast the feed's place in the queue."""
+        """Close the file only now, since a reader may outlive the run's entry in the queue."""
         if self._file:
             self._file.close()
 
@@ -98,7 +98,7 @@ def run_finished(run_id: str, outcome: Document) -> Document:
     }
 
 
-def _a_line_each(events: Iterable[Document]) -> Iterator[Document]:
+def _one_per_line(events: Iterable[Document]) -> Iterator[Document]:
     for event in events:
         if event["type"] == "log":
             shared = {key: event[key] for key in ("type", "node_id", "stream")} | {"ts": precise(event["at"])}

@@ -1,4 +1,6 @@
-"""The server in Prometheus's terms. Anyone may read it, so it names nodes and nothing else of the project.
+"""The server's Prometheus metrics.
+
+They need no token, so they reveal nothing of the project but node names.
 
 Counters follow the events of this server's runs. Each starts at 0 as soon as its node is known, since
 Prometheus sees no increase in a series' first value. Gauges are read when they are scraped.
@@ -12,18 +14,18 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 
 from barca import __version__
-from barca.commands.metrics import MetricsQuery
+from barca.commands.metrics import MetricsQuery, ProjectMetrics
 from barca.commands.reports.wording import Document
 from barca.errors import BarcaError
-from barca.server.queue import Entry
+from barca.server.queue import QueueEntry
 from barca.server.service import Service
 
 FRESH_SECONDS = 10
-"""However often it is scraped, the ledger is asked no more often than this."""
+"""However often it is scraped, the ledger is read no more often than this."""
 _WAIT_SECONDS = 3
 _STATUSES = ("success", "failed", "error", "cancelled", "interrupted")
 _BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600)
-_OF_SCHEDULES = (
+_SCHEDULE_GAUGES = (
     ("lag_seconds", "lag_seconds", "How late the last tick was queued, or the next is overdue."),
     ("failures", "failures", "Ticks that have failed in a row."),
     ("stopped", "failing", "1 once max_failures is reached."),
@@ -58,32 +60,36 @@ class Metrics:
             self._transfers.labels(direction)
             self._transfer_bytes.labels(direction)
         self._succeeded: dict[str, float] = {}  # by every node that has series, and 0 for never
-        self._vitals: Document | None = None  # empty while the project cannot be read
-        self._asking: asyncio.Task[None] | None = None
-        self._asked_at = 0.0
+        self._project: ProjectMetrics | None = None  # None while the project cannot be read
+        self._has_warned = False
+        self._reading: asyncio.Task[None] | None = None
+        self._read_at = 0.0
         self._gauges: list[GaugeMetricFamily] = []
         registry.register(self)
         ProcessCollector(registry=registry)
-        service.queue.listeners.append(self._hear)
+        service.queue.subscribe(self._on_event)
 
     def collect(self) -> list[GaugeMetricFamily]:
         return self._gauges
 
     async def refresh(self) -> None:
-        """Afterwards any thread can read the registry. A slow ledger leaves its gauges as they were."""
-        if not self._asking or (self._asking.done() and time.monotonic() > self._asked_at + FRESH_SECONDS):
-            self._asking, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
-        await asyncio.wait([self._asking], timeout=_WAIT_SECONDS)
+        """Update the gauges, so that any thread can read the registry.
+
+        If the ledger is slow, its gauges keep their old values.
+        """
+        if not self._reading or (self._reading.done() and time.monotonic() > self._read_at + FRESH_SECONDS):
+            self._reading, self._read_at = asyncio.create_task(self._read_project()), time.monotonic()
+        await asyncio.wait([self._reading], timeout=_WAIT_SECONDS)
         self._gauges = list(self._read_gauges())
 
-    def _hear(self, entry: Entry, event: Document) -> None:
+    def _on_event(self, entry: QueueEntry, event: Document) -> None:
         if event["type"] == "step_finished" and not event.get("cached"):
             self._count_step(event)
         elif event["type"] == "transferred":
             self._transfers.labels(event["direction"]).inc(event["artifacts"])
             self._transfer_bytes.labels(event["direction"]).inc(event["bytes"])
-        elif event["type"] == "run_started" and entry.order.ticket.attempt == 1:
-            self._wait_seconds.observe(max(0, time.time() - entry.order.queued_at))
+        elif event["type"] == "run_started" and entry.run.attempt.number == 1:
+            self._wait_seconds.observe(max(0, time.time() - entry.run.queued_at))
         elif event["type"] == "run_finished":
             self._runs.labels(event["outcome"]["status"]).inc()
             if entry.started_at:
@@ -108,33 +114,31 @@ class Metrics:
             if event["kind"] == "check":
                 self._failed_checks.labels(node).inc()
 
-    async def _ask(self) -> None:
+    async def _read_project(self) -> None:
         try:
-            self._vitals = vitals = await self._service.execute(
-                MetricsQuery(files=self._service.options.files)
-            )
+            project = await self._service.runners.execute(MetricsQuery(files=self._service.options.files))
         except BarcaError as error:
-            if self._vitals != {}:
-                self._service.say(f"warning: the metrics cannot read the project: {error.message}")
-            self._vitals = {}
+            if not self._has_warned:
+                self._service.log(f"warning: the metrics cannot read the project: {error.message}")
+            self._project, self._has_warned = None, True
             return
-        for node, found in vitals["nodes"].items():
-            self._succeeded[node] = max(found["succeeded"], self._succeeded.get(node, 0))
+        self._project, self._has_warned = project, False
+        for node, found in project.nodes.items():
+            self._succeeded[node] = max(found.last_success, self._succeeded.get(node, 0))
             self._steps.labels(node, "success")
             self._steps.labels(node, "failed")
-            if found["kind"] == "check":
+            if found.kind == "check":
                 self._failed_checks.labels(node)
-        if not vitals["load_errors"]:  # or a node that is missing may only be broken
-            for node in self._succeeded.keys() - vitals["nodes"].keys():
+        if not project.load_errors:  # or a node that is missing may only be broken
+            for node in self._succeeded.keys() - project.nodes.keys():
                 del self._succeeded[node]
                 for metric in (self._steps, self._step_seconds, self._hits, self._failed_checks):
                     metric.remove_by_labels({"node": node})
 
     def _read_gauges(self) -> Iterator[GaugeMetricFamily]:
-        service, queue, vitals = self._service, self._service.queue, self._vitals or {}
-        if service.options.read_only:
-            queue.observe()
-        oldest = min((entry.order.queued_at for entry in queue.pending.values()), default=time.time())
+        service, queue, project = self._service, self._service.queue, self._project
+        queue.refresh()
+        oldest = min((entry.run.queued_at for entry in queue.pending.values()), default=time.time())
         capacity: Document = queue.capacity.report(0, with_runs=False) if queue.capacity else {}
         steps = sum(len(entry.progress["running"]) for entry in queue.running.values() if entry.progress)
         plain = (
@@ -142,20 +146,24 @@ class Metrics:
             ("capacity", "The weight that all runs' steps may have together.", capacity.get("total")),
             ("capacity_in_use", "The weight of the running steps.", capacity.get("in_use")),
             ("capacity_waiting_runs", "Runs that wait for capacity.", capacity.get("waiting")),
-            ("runs_in_progress", "Runs that are going.", len(queue.running)),
-            ("max_runs", "How many runs may go at once.", queue.max_runs),
+            ("runs_in_progress", "Runs that are running.", len(queue.running)),
+            ("max_runs", "How many runs may run at once.", queue.max_runs),
             ("queue_depth", "Runs that wait to start.", len(queue.pending)),
             ("queue_oldest_seconds", "The longest that any of them has waited.", round(time.time() - oldest)),
             ("queue_paused", "1 while the queue is paused.", queue.paused_at is not None),
-            ("cache_bytes", "The size of .barca/.", service.cache["size_bytes"]),
-            ("cache_limit_bytes", "The limit on the size of .barca/.", service.cache["limit_bytes"]),
-            ("pending_uploads", "Results of ended runs that the store lacks.", vitals.get("pending_uploads")),
-            ("load_errors", "Files and nodes that cannot be loaded.", vitals.get("load_errors")),
+            ("cache_bytes", "The size of .barca/.", service.cache_size.size_bytes),
+            ("cache_limit_bytes", "The limit on the size of .barca/.", service.cache_size.limit_bytes),
             (
-                "project_readable",
-                "0 if the project or its ledger cannot be read.",
-                bool(vitals),
+                "pending_uploads",
+                "Results that are not yet in the store.",
+                project.pending_uploads if project else None,
             ),
+            (
+                "load_errors",
+                "Files and nodes that cannot be loaded.",
+                project.load_errors if project else None,
+            ),
+            ("project_readable", "0 if the project or its ledger cannot be read.", bool(project)),
         )
         for name, meaning, value in plain:
             if value is not None:
@@ -164,7 +172,7 @@ class Metrics:
         succeeded = {node: at for node, at in self._succeeded.items() if at}
         yield _gauge("last_success_timestamp_seconds", "When a step last succeeded.", "node", succeeded)
         schedules = service.scheduler.entries()
-        for name, key, meaning in _OF_SCHEDULES:
+        for name, key, meaning in _SCHEDULE_GAUGES:
             yield _gauge(f"schedule_{name}", meaning, "node", {each["id"]: each[key] for each in schedules})
 
 

@@ -1,6 +1,7 @@
-"""What a server must not forget: the runs it accepted, how the latest ended, and what is paused.
+"""The queue's durable state: the accepted runs, the outcomes of the latest, and whether it is paused.
 
-It is a SQLite file of the server's own, synced before each change is acknowledged.
+It is a SQLite file of the server's own, synced before each change is acknowledged. The table `orders` holds
+the runs that have not ended, and `facts` holds single values.
 """
 
 import json
@@ -35,46 +36,47 @@ CREATE TABLE IF NOT EXISTS keys (run_id TEXT PRIMARY KEY, key TEXT UNIQUE);
 CREATE TRIGGER IF NOT EXISTS forget_key AFTER DELETE ON outcomes
 BEGIN DELETE FROM keys WHERE run_id = old.run_id; END;
 """
-"""The key with which a run was asked for lasts as long as its outcome. A book may predate this table."""
+"""A run's idempotency key is kept as long as its outcome. An older file may lack this table."""
 
 
 class QueuedRun(msgspec.Struct, kw_only=True):
     """An accepted run that has not ended. Stored by name: a new field needs a default."""
 
-    update: RunCommand
-    ticket: RunAttempt
+    command: RunCommand = msgspec.field(name="update")
+    attempt: RunAttempt = msgspec.field(name="ticket")  # the latest
     nodes: list[str]  # its targets, or none for every asset and sensor
     queued_at: float
     agent: bool = False
     timeout: float = 0
     timeout_source: str = ""
-    started: bool = False  # and not put back
+    started: bool = False  # and not requeued since
     crashes: int = 0
     cancelled: bool = False
 
     @property
     def run_id(self) -> str:
-        return self.ticket.run_id
+        return self.attempt.run_id
 
 
 class QueueStore:
     def __init__(self, path: str, read_only: bool) -> None:
-        self._path, self._read_only = path, read_only
+        self._path, self.read_only = path, read_only
         self._open()
 
-    def orders(self) -> list[QueuedRun]:
-        """In the order of their acceptance."""
+    def runs(self) -> list[QueuedRun]:
+        """Return the runs that have not ended, in the order in which they were accepted."""
         rows = self._read("SELECT body FROM orders ORDER BY place")
         return [msgspec.json.decode(body, type=QueuedRun) for (body,) in rows]
 
-    def save(self, order: QueuedRun, key: str = "") -> None:
-        keys = [("INSERT INTO keys VALUES (?, ?)", (order.run_id, key))] if key else []
+    def save(self, run: QueuedRun, key: str = "") -> None:
+        """Insert or update a run. `key` is its idempotency key."""
+        keys = [("INSERT INTO keys VALUES (?, ?)", (run.run_id, key))] if key else []
         self._write(
             *keys,
             (
                 "INSERT INTO orders (run_id, body) VALUES (?, ?) "
                 "ON CONFLICT (run_id) DO UPDATE SET body = excluded.body",
-                (order.run_id, msgspec.json.encode(order)),
+                (run.run_id, msgspec.json.encode(run)),
             ),
         )
 
@@ -82,8 +84,11 @@ class QueueStore:
         row = self._read("SELECT run_id FROM keys WHERE key = ?", key).fetchone()
         return str(row[0]) if row else None
 
-    def close_order(self, run_id: str, outcome: Document) -> None:
-        """`upto` is a running total of bytes, by which the oldest outcomes are dropped."""
+    def finish(self, run_id: str, outcome: Document) -> None:
+        """Replace a run by its outcome.
+
+        `upto` is a running total of bytes, by which old outcomes are dropped.
+        """
         body = json.dumps(outcome)
         last = "SELECT place, upto FROM outcomes ORDER BY place DESC LIMIT 1"
         place, upto = self._database.execute(last).fetchone() or (0, 0)
@@ -101,21 +106,21 @@ class QueueStore:
         row = self._read("SELECT body FROM outcomes WHERE run_id = ?", run_id).fetchone()
         return dict(json.loads(row[0])) if row else None
 
-    def fact(self, name: str) -> Any:
+    def get_value(self, name: str) -> Any:
         row = self._read("SELECT body FROM facts WHERE name = ?", name).fetchone()
         return row and json.loads(row[0])
 
-    def remember(self, name: str, value: object) -> None:
+    def set_value(self, name: str, value: object) -> None:
         self._write(("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value))))
 
     def close(self) -> None:
         self._database.close()
 
     def restore(self) -> None:
-        """If its file has been deleted, write it again: the open connection still has it all."""
+        """Write the file again if it has been deleted. The open connection still has all of its data."""
         if inode(self._path) == self._inode:
             return
-        with self._explained():
+        with self._translate_errors():
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             if os.path.exists(self._path):
                 raise InfraError(f"the run queue {self._path} has been replaced", "Restart the server.")
@@ -129,7 +134,7 @@ class QueueStore:
     def _open(self) -> None:
         path, existed = self._path, inode(self._path)
         try:
-            if not self._read_only:
+            if not self.read_only:
                 database = sqlite3.connect(path)
             elif existed:
                 database = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)
@@ -140,7 +145,7 @@ class QueueStore:
                 raise InfraError(f"{path} is format {found}, from a newer Barca", "Upgrade Barca.")
             if not found:
                 database.executescript(_SCHEMA)
-            if not self._read_only:
+            if not self.read_only:
                 database.executescript(_KEYS)
             database.execute("PRAGMA synchronous = FULL")
         except sqlite3.Error as error:
@@ -148,10 +153,10 @@ class QueueStore:
                 f"cannot open the run queue {path}: {error}",
                 "Make it writable. If it is damaged, move it aside: that loses only queued runs and pauses.",
             ) from None
-        self._database, self._inode = database, existed if self._read_only else inode(path)
+        self._database, self._inode = database, existed if self.read_only else inode(path)
 
     def _read(self, query: str, *values: object) -> sqlite3.Cursor:
-        if self._read_only and inode(self._path) != self._inode:  # its server has made it since
+        if self.read_only and inode(self._path) != self._inode:  # its server has made it since
             stale = self._database
             self._open()
             stale.close()
@@ -159,12 +164,12 @@ class QueueStore:
 
     def _write(self, *statements: tuple[str, tuple[object, ...]]) -> None:
         self.restore()
-        with self._explained(), self._database:
+        with self._translate_errors(), self._database:
             for statement in statements:
                 self._database.execute(*statement)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError) as error:

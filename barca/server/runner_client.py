@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
-from barca.commands.base import Command
+from barca.commands.base import Command, Report
 from barca.commands.reports.wording import Document
 from barca.daemon import rpc
 from barca.settings.config import Settings
@@ -25,8 +25,12 @@ class RunnerClient:
         self._env = settings.env
         self._slots = asyncio.Semaphore(_COMMANDS_AT_ONCE)
 
-    async def execute(self, command: Command[Any], on_events: OnEvents = lambda _: None) -> Document:
-        """Execute a command that runs no step, and return its report as JSON data."""
+    async def execute(self, command: Command[Report], on_events: OnEvents = lambda _: None) -> Report:
+        """Execute a command that runs no step, and return its report."""
+        return command.parse_report(await self.execute_json(command, on_events))
+
+    async def execute_json(self, command: Command[Any], on_events: OnEvents = lambda _: None) -> Document:
+        """Like `execute`, for a report that is only passed on, and so is left as JSON data."""
         async with self._slots:
             with await self.start(command) as call:
                 return await follow(call, on_events)

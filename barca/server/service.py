@@ -1,4 +1,4 @@
-"""A running server's parts, which its routes and background jobs share."""
+"""The parts of a running server, which its routes and background jobs share."""
 
 import asyncio
 import os
@@ -6,67 +6,49 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from msgspec import Struct
-
-from barca.commands.maintenance import Maintenance
+from barca.commands.maintenance import CacheSize, Maintenance
 from barca.commands.reports.wording import Document
 from barca.errors import BarcaError, UsageError, join_truncated, unexpected
-from barca.planner.declarations.cron import Zone
 from barca.server.capacity import Capacity
+from barca.server.http_errors import HttpError
+from barca.server.options import Options
 from barca.server.queue import Queue
 from barca.server.queue_store import QueueStore
-from barca.server.refusals import Refusal
 from barca.server.runner_client import RunnerClient
 from barca.server.scheduler.scheduler import Scheduler
-from barca.server.watching import watch
+from barca.server.scheduler.watch import watch
 from barca.settings.config import Settings
 
-UPKEEP_SECONDS = 60
-
-
-class Options(Struct, frozen=True, kw_only=True):
-    """The flags of `barca serve`, each already weighed against `barca.toml`."""
-
-    host: str
-    port: int
-    files: list[str]  # relative to the project root
-    read_only: bool
-    drain_timeout: float
-    max_runs: int
-    run_timeout: tuple[float, str]  # and the setting that it came from
-    capacity: tuple[int | None, str]
-    schedule: bool
-    watch: bool
-    zone: Zone
+MAINTENANCE_SECONDS = 60
 
 
 class Service:
-    def __init__(self, settings: Settings, options: Options, say: Callable[[str], None]) -> None:
-        self.settings, self.options, self.say = settings, options, say
+    def __init__(self, settings: Settings, options: Options, log: Callable[[str], None]) -> None:
+        self.settings, self.options, self.log = settings, options, log
         self.started_at = time.time()
         folder = settings.state_path
-        self.book = QueueStore(f"{folder}/queue.db", options.read_only)
-        # An asker each, so that slow requests hold up neither a tick nor the end of a run.
-        self.execute = RunnerClient(settings).execute
-        self.queue = Queue(self.book, RunnerClient(settings), folder, options.max_runs, say)
-        if total := options.capacity[0]:
-            self.queue.capacity = Capacity(total, options.capacity[1])
-        self.scheduler = Scheduler(settings, options, RunnerClient(settings), self.queue, say)
-        self.cache: Document = {"size_bytes": None, "limit_bytes": None}
+        self.queue_store = QueueStore(f"{folder}/queue.db", options.read_only)
+        # Each has a client of its own, so that slow requests delay neither a tick nor the end of a run.
+        self.runners = RunnerClient(settings)
+        total, source = options.capacity
+        capacity = Capacity(total, source) if total else None
+        self.queue = Queue(self.queue_store, RunnerClient(settings), folder, options.max_runs, capacity, log)
+        self.scheduler = Scheduler(settings, options, RunnerClient(settings), self.queue, log)
+        self.cache_size = CacheSize()
         self._jobs: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         await self.scheduler.load()
-        self.in_background(self.scheduler.run())  # its first turn comes before a resumed run can end
+        self.in_background(self.scheduler.run())  # it decides its first ticks before a resumed run can end
         if self.options.watch:
-            self.in_background(watch(self.settings, self.options.files, self.scheduler.look_again))
+            self.in_background(watch(self.settings, self.options.files, self.scheduler.wake))
         if not self.options.read_only:
             self.queue.resume()
-            self.in_background(self._keep_up())
+            self.in_background(self._maintain_forever())
 
     def in_background(self, job: Coroutine[Any, Any, None]) -> None:
-        """It is cancelled when the server starts to drain."""
-        task = asyncio.create_task(self._guarded(job))
+        """Run a job until the server starts to drain."""
+        task = asyncio.create_task(self._logging_errors(job))
         self._jobs.add(task)
         task.add_done_callback(self._jobs.discard)
 
@@ -77,10 +59,10 @@ class Service:
 
     def check_writable(self) -> None:
         if self.options.read_only:
-            raise Refusal(403, "this server is read-only", "Use one started without --read-only.")
+            raise HttpError(403, "this server is read-only", "Use one started without --read-only.")
 
-    def deployed(self, files: list[str]) -> list[str]:
-        """The files that a request is about. It cannot name any that the server does not serve."""
+    def served_files(self, files: list[str]) -> list[str]:
+        """Return the files that a request names, or all that are served. It cannot name any outside those."""
         root = self.settings.root
         served = [os.path.realpath(os.path.join(root, each)) for each in self.options.files or ["."]]
         for file in files:
@@ -92,23 +74,25 @@ class Service:
                 )
         return files or self.options.files
 
-    async def upkeep(self, last: bool = False) -> None:
-        def hear(events: list[Document]) -> None:
+    async def maintain(self, last: bool = False) -> None:
+        """Take a backup and apply the size limit. `last` says that the server is stopping."""
+
+        def log_notes(events: list[Document]) -> None:
             for event in events:
-                self.say(event["line"].removeprefix("[barca] "))
+                self.log(event["line"].removeprefix("[barca] "))
 
         try:
-            self.cache = await self.execute(Maintenance(last=last), hear)
+            self.cache_size = await self.runners.execute(Maintenance(last=last), log_notes)
         except BarcaError as error:
-            self.say(f"warning: the size limit and the backup were not seen to: {error.message}")
+            self.log(f"warning: cache eviction and backup failed: {error.message}")
 
-    async def _keep_up(self) -> None:
+    async def _maintain_forever(self) -> None:
         while True:
-            await self.upkeep()
-            await asyncio.sleep(UPKEEP_SECONDS)
+            await self.maintain()
+            await asyncio.sleep(MAINTENANCE_SECONDS)
 
-    async def _guarded(self, job: Coroutine[Any, Any, None]) -> None:
+    async def _logging_errors(self, job: Coroutine[Any, Any, None]) -> None:
         try:
             await job
         except Exception:
-            self.say(f"warning: {unexpected().message}")
+            self.log(f"warning: {unexpected().message}")

@@ -1,4 +1,4 @@
-"""The server's hold on its environment's folder, which a user may delete under it."""
+"""The server's lock on its environment's folder, and restoring that folder if a user deletes it."""
 
 import asyncio
 import os
@@ -25,15 +25,20 @@ class StateDir(ExitStack):
         os.makedirs(self._folder, exist_ok=True)
         keep_out_of_git(self._root)
 
-    def take(self) -> None:
+    def lock(self) -> None:
         self.close()
         self.make()
         self.enter_context(without_a_server(self._folder))
         self._held = inode(self._lock)
 
-    async def keep(self, restorers: Iterable[Callable[[], None]], say: Callable[[str], None]) -> None:
-        """`restorers` write the server's files again. A project that has itself gone is not brought back."""
-        lost, said = False, ""
+    async def restore_when_deleted(
+        self, restorers: Iterable[Callable[[], None]], log: Callable[[str], None]
+    ) -> None:
+        """Watch the folder, and call `restorers` to write the server's files again.
+
+        If the whole project was deleted, it is not brought back.
+        """
+        lost, last_message = False, ""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             lost = lost or inode(self._lock) != self._held
@@ -41,15 +46,15 @@ class StateDir(ExitStack):
                 continue
             try:
                 with translate_errors(self._folder):
-                    self.take()
+                    self.lock()
                     for restore in restorers:
                         restore()
-                lost, news = False, "the server's queue, schedules and token are written again"
+                lost, message = False, "the server's queue, schedules and token are written again"
             except BarcaError as error:
-                news = error.message
-            if news != said:
-                say(f"warning: {self._folder} was deleted: {news}")
-            said = news if lost else ""
+                message = error.message
+            if message != last_message:
+                log(f"warning: {self._folder} was deleted: {message}")
+            last_message = message if lost else ""
 
 
 def inode(path: str) -> int | None:

@@ -1,8 +1,8 @@
-"""The project's state, kept ready for the web UI.
+"""A cache of the project's status, for the web UI.
 
-Working it out takes a runner anything from milliseconds to seconds, so no request waits for that.
-The last answer is kept, and asked for again only while someone is looking and a file has changed:
-the ledger, a source, or something that a step read. Runs' beacons are laid over it.
+Computing the status takes a runner anything from milliseconds to seconds, so no request waits for it. The
+last report is kept, and refreshed only while requests keep coming and a file has changed: the ledger, a
+source, or something that a step read. The progress files of running runs are added to it.
 """
 
 import asyncio
@@ -21,15 +21,15 @@ from barca.planner.observed import FILE, Fingerprints
 from barca.runtime import progress_file
 from barca.server.service import Service
 
-_LOOKING_SECONDS = 3
+_IDLE_SECONDS = 3
 _CHECK_SECONDS = 0.25
 _RETRY_SECONDS = 10
-_OLDEST_SECONDS = 60
+_MAX_AGE_SECONDS = 60
 """Keys that follow the calendar, and installed packages, change no file that is watched."""
-_REST = 5
-"""Checking, and refreshing during a run, rest this many times their own cost."""
-_WAKING_SECONDS = 0.025
-"""After a time with nobody looking, enough for a small project to be fresh in the first answer."""
+_PAUSE_FACTOR = 5
+"""A check, or a refresh during a run, is followed by a pause this many times as long as it took."""
+_FIRST_WAIT_SECONDS = 0.025
+"""How long the first request after an idle time waits, which is enough to refresh a small project."""
 
 
 class StatusCache:
@@ -41,18 +41,17 @@ class StatusCache:
         self._error: Document | None = None
         self._version = ""
         self._runs: dict[str, Document] = {}
-        self._signs: object = None  # of the files, from before the last refresh began
-        self._looked_at = self._stale_at = self._rested_at = 0.0
-        self._keeper: asyncio.Task[None] | None = None
+        self._file_states: object = None  # from before the last refresh began
+        self._requested_at = self._stale_at = self._paused_until = 0.0
+        self._refresher: asyncio.Task[None] | None = None
         self._checked = asyncio.Event()
 
     async def state(self) -> tuple[bytes, str]:
-        """As JSON, with its ETag."""
-        await self._look()
-        self._read_beacons()
+        """Return the body of `GET /state`, and its ETag."""
+        await self._on_request()
+        self._read_progress()
         service = self._service
-        if service.options.read_only:
-            service.queue.observe()
+        service.queue.refresh()
         body = json.encode(
             {
                 "version": self._version,
@@ -70,45 +69,48 @@ class StatusCache:
         return body, f'"{sha256(body).hexdigest()[:24]}"'
 
     async def node(self, node_id: str) -> Document:
-        await self._look()
+        await self._on_request()
         if node_id not in self._report["details"]:
             raise NotFound(f"there is no node {node_id!r}", "Give an id from GET /state.")
         return dict(self._report["details"][node_id])
 
-    async def _look(self) -> None:
-        self._looked_at = time.monotonic()
-        if not self._keeper or self._keeper.done():
+    async def _on_request(self) -> None:
+        """Start the refresher if it is idle. Only the very first request waits for a whole refresh."""
+        self._requested_at = time.monotonic()
+        if not self._refresher or self._refresher.done():
             self._checked.clear()
-            self._keeper = asyncio.create_task(self._keep_fresh())
+            self._refresher = asyncio.create_task(self._keep_fresh())
         elif self._version:
             return
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._checked.wait(), _WAKING_SECONDS if self._version else None)
+            await asyncio.wait_for(self._checked.wait(), _FIRST_WAIT_SECONDS if self._version else None)
 
     async def _keep_fresh(self) -> None:
         try:
             while True:
                 began = time.monotonic()
-                files = await asyncio.to_thread(self._signs_now)
-                pause = max(_CHECK_SECONDS, _REST * (time.monotonic() - began))
-                going = self._read_beacons()
-                signs = files, going, len(self._runs)
-                changed = signs != self._signs or began > self._stale_at
-                if changed and (not going or len(going) < len(self._runs) or began > self._rested_at):
-                    self._signs = files, going, len(going)
-                    await self._refresh(ended=self._runs.keys() - going)
+                files = await asyncio.to_thread(self._read_file_states)
+                pause = max(_CHECK_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began))
+                running = self._read_progress()
+                states = files, running, len(self._runs)
+                changed = states != self._file_states or began > self._stale_at
+                if changed and (not running or len(running) < len(self._runs) or began > self._paused_until):
+                    self._file_states = files, running, len(running)
+                    await self._refresh(ended=self._runs.keys() - running)
                 self._checked.set()
                 await asyncio.sleep(pause)
-                if time.monotonic() > self._looked_at + _LOOKING_SECONDS:
+                if time.monotonic() > self._requested_at + _IDLE_SECONDS:
                     return
         finally:
             self._checked.set()
 
     async def _refresh(self, ended: set[str]) -> None:
-        """After an error the last nodes stay, so that a slip in an editor does not blank the page."""
-        began, good_for = time.monotonic(), _OLDEST_SECONDS
+        """Fetch a new report. After an error the last nodes stay, so that a typo does not blank the page."""
+        began, good_for = time.monotonic(), _MAX_AGE_SECONDS
         try:
-            self._report = await self._service.execute(Overview(files=self._service.options.files))
+            self._report = await self._service.runners.execute_json(
+                Overview(files=self._service.options.files)
+            )
             self._nodes, self._error = Raw(json.encode(self._report["nodes"])), None
         except BarcaError as error:
             self._error, good_for = error.envelope(), _RETRY_SECONDS
@@ -116,19 +118,22 @@ class StatusCache:
             self._runs.pop(run_id, None)
         now = time.monotonic()
         self._version = os.urandom(6).hex()
-        self._stale_at, self._rested_at = now + good_for, now + _REST * (now - began)
+        self._stale_at, self._paused_until = now + good_for, now + _PAUSE_FACTOR * (now - began)
 
-    def _read_beacons(self) -> set[str]:
-        """The runs that are going. One that has ended stays until the nodes have its results."""
+    def _read_progress(self) -> set[str]:
+        """Return the ids of the running runs.
+
+        One that has ended is listed until the nodes show its results.
+        """
         found = progress_file.read_progress_files(self._folder)
         for run_id, run in self._runs.items():
             run["ended"] = run_id not in found
         self._runs |= {run_id: run | {"ended": False} for run_id, run in found.items() if run}
         return self._runs.keys() & found
 
-    def _signs_now(self) -> object:
+    def _read_file_states(self) -> object:
         settings, sources = self._settings, []
-        with suppress(OSError):  # on a disk that is read-only, no run is going either
+        with suppress(OSError):  # on a disk that is read-only, no run can be running
             os.mkdir(self._folder)
         with suppress(BarcaError, OSError):
             files = [os.path.join(settings.root, file) for file in self._service.options.files]

@@ -12,12 +12,12 @@ from barca.planner.scope import Request
 from barca.server import queue
 from barca.server.queue_store import QueueStore
 
-UPDATE = RunCommand(request=Request(command="run", targets=["publish"]))
+COMMAND = RunCommand(request=Request(command="run", targets=["publish"]))
 
 
 class Runner:
-    def __init__(self, ticket):
-        self.ticket, self.cancelled = ticket, False
+    def __init__(self, attempt):
+        self.attempt, self.cancelled = attempt, False
         self.socket, self.theirs = socket.socketpair()
 
     def __enter__(self):
@@ -42,16 +42,20 @@ class Runner:
 
 class Server:
     def __init__(self, folder):
-        self.book, self.runners, self.said = QueueStore(str(folder / "queue.db"), read_only=False), [], []
-        self.queue = queue.Queue(self.book, self, str(folder), 1, self.said.append)
+        self.queue_store, self.runners, self.said = (
+            QueueStore(str(folder / "queue.db"), read_only=False),
+            [],
+            [],
+        )
+        self.queue = queue.Queue(self.queue_store, self, str(folder), 1, None, self.said.append)
         self.queue.resume()
 
-    async def start(self, update, *_):
-        self.runners.append(Runner(update.attempt))
+    async def start(self, command, *_):
+        self.runners.append(Runner(command.attempt))
         return self.runners[-1]
 
     async def execute(self, close_run):
-        return {"status": close_run.status}
+        return close_run.status
 
     async def runner(self, number=0):
         await until(lambda: len(self.runners) > number)
@@ -61,10 +65,10 @@ class Server:
         self.queue.draining = True
         for entry in self.queue.running.values():
             self.queue.stop(entry, queue.Stop.DRAIN)
-        await self.queue.settle()
+        await self.queue.wait_until_idle()
 
     def fill_the_disk(self, full=True):
-        self.book._database.execute(f"PRAGMA query_only = {full}")
+        self.queue_store._database.execute(f"PRAGMA query_only = {full}")
 
 
 async def until(condition):
@@ -73,23 +77,23 @@ async def until(condition):
             await asyncio.sleep(0.001)
 
 
-@pytest.mark.parametrize("got_going", [False, True])
-def test_a_drain_does_not_excuse_a_task_that_an_earlier_kill_cut_off(tmp_path, got_going):
+@pytest.mark.parametrize("made_progress", [False, True])
+def test_a_drain_does_not_excuse_a_task_that_an_earlier_kill_cut_off(tmp_path, made_progress):
     async def story():
         killed = Server(tmp_path)
-        killed.queue.submit(UPDATE, [])
+        killed.queue.submit(COMMAND, [])
         await killed.runner()
 
         drained = Server(tmp_path)
         runner, (entry,) = await drained.runner(), drained.queue.running.values()
-        if got_going:
+        if made_progress:
             runner.theirs.send(b'[{"type": "running"}]')
             await until(lambda: entry.progress)
         await drained.drain()
         await Server(tmp_path).drain()  # before it starts anything
 
-        ticket = (await Server(tmp_path).runner()).ticket
-        assert (ticket.attempt, ticket.drained) == (3, got_going)
+        attempt = (await Server(tmp_path).runner()).attempt
+        assert (attempt.number, attempt.drained) == (3, made_progress)
 
     asyncio.run(story())
 
@@ -99,7 +103,7 @@ def test_a_full_disk_holds_the_queue_up_and_a_run_can_still_be_cancelled(tmp_pat
 
     async def story():
         server = Server(tmp_path)
-        first, second = (server.queue.submit(UPDATE, []) for _ in range(2))
+        first, second = (server.queue.submit(COMMAND, []) for _ in range(2))
         runner = await server.runner()
         server.fill_the_disk()
         server.queue.cancel(first)
@@ -108,8 +112,8 @@ def test_a_full_disk_holds_the_queue_up_and_a_run_can_still_be_cancelled(tmp_pat
 
         server.fill_the_disk(False)
         (await server.runner(1)).theirs.close()
-        await server.queue.settle()
-        ends = [server.book.outcome(each.run_id)["status"] for each in (first, second)]
-        assert (ends, server.book.orders()) == (["cancelled", "success"], [])
+        await server.queue.wait_until_idle()
+        ends = [server.queue_store.outcome(each.run_id)["status"] for each in (first, second)]
+        assert (ends, server.queue_store.runs()) == (["cancelled", "success"], [])
 
     asyncio.run(story())

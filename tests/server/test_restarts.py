@@ -150,13 +150,13 @@ def test_a_read_only_book_finds_the_one_that_a_server_makes_later(tmp_path):
     path = tmp_path / "home/queue.db"
     path.parent.mkdir()
     reader = queue_store.QueueStore(str(path), read_only=True)
-    assert reader.fact("n") is None
+    assert reader.get_value("n") is None
     writer = queue_store.QueueStore(str(path), read_only=False)
-    writer.remember("n", 1)
-    assert reader.fact("n") == 1
+    writer.set_value("n", 1)
+    assert reader.get_value("n") == 1
     shutil.rmtree(path.parent)
-    writer.remember("m", 2)
-    assert (reader.fact("n"), reader.fact("m")) == (1, 2)
+    writer.set_value("m", 2)
+    assert (reader.get_value("n"), reader.get_value("m")) == (1, 2)
 
 
 def test_a_run_is_stopped_at_its_timeout(project):
@@ -183,35 +183,35 @@ def test_a_server_keeps_the_cache_under_its_limit_and_backs_up_as_it_stops(proje
     assert len(project.json("state", "backups")["backups"]) == backups + 1
 
 
-def test_the_book_keeps_only_the_latest_outcomes(tmp_path, monkeypatch):
+def test_the_queue_file_keeps_only_the_latest_outcomes(tmp_path, monkeypatch):
     monkeypatch.setattr(queue_store, "KEPT_OUTCOMES", 3)
     monkeypatch.setattr(queue_store, "KEPT_OUTCOME_BYTES", 100)
     kept = queue_store.QueueStore(str(tmp_path / "queue.db"), read_only=False)
     for name in "abcde":
-        kept.close_order(name, {"n": 1})
+        kept.finish(name, {"n": 1})
     assert [name for name in "abcde" if kept.outcome(name)] == ["c", "d", "e"]
     for name in "fg":
-        kept.close_order(name, {"n": "x" * 200})
+        kept.finish(name, {"n": "x" * 200})
     assert [name for name in "abcdefg" if kept.outcome(name)] == ["f", "g"]
 
 
-def test_a_key_lasts_as_long_as_its_outcome_also_in_a_book_from_before_keys(tmp_path, monkeypatch):
+def test_a_key_lasts_as_long_as_its_outcome_also_in_a_queue_file_from_before_keys(tmp_path, monkeypatch):
     monkeypatch.setattr(queue_store, "KEPT_OUTCOMES", 2)
     path = str(tmp_path / "queue.db")
     sqlite3.connect(path).executescript(queue_store._SCHEMA).connection.close()
     kept = queue_store.QueueStore(path, read_only=False)
     for name in "abc":
-        update = RunCommand(request=Request(command="get"))
+        command = RunCommand(request=Request(command="get"))
         kept.save(
-            queue_store.QueuedRun(update=update, ticket=RunAttempt(run_id=name), nodes=[], queued_at=0),
+            queue_store.QueuedRun(command=command, attempt=RunAttempt(run_id=name), nodes=[], queued_at=0),
             name.upper(),
         )
-        kept.close_order(name, {"n": 1})
+        kept.finish(name, {"n": 1})
     kept.close()
     assert list(map(queue_store.QueueStore(path, read_only=False).run_with_key, "ABC")) == [None, "b", "c"]
 
 
-def test_a_book_from_a_newer_barca_is_refused(tmp_path):
+def test_a_queue_file_from_a_newer_barca_is_refused(tmp_path):
     sqlite3.connect(tmp_path / "queue.db").execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(InfraError, match="newer Barca"):
         queue_store.QueueStore(str(tmp_path / "queue.db"), read_only=False)

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from barca.commands.timetable import Fire, Job, ScheduleStatus, Skip, Timetable, zone_named
+from barca.commands.schedules import Job, ScheduleStatus
 from barca.errors import UsageError
+from barca.server.scheduler.timetable import Fire, Skip, Timetable, zone_named
 from barca.store.schedules import JobState
 
 JOB = Job("sync", "sync", "asset", "* * * * *", max_failures=2)
@@ -23,8 +24,8 @@ def started(now, before=None, job=JOB):
     return timetable
 
 
-def advance(timetable, now, sighting=IDLE):
-    return timetable.advance(now, {"sync": sighting})
+def advance(timetable, now, status=IDLE):
+    return timetable.advance(now, {"sync": status})
 
 
 def test_a_new_job_waits_for_its_first_tick_which_fires_once():

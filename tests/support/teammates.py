@@ -60,12 +60,13 @@ class Team:
     def _exchange(self, path, body, kind):
         data = msgspec.json.encode(body)
         if kind is Listing:
-            answer = self.server.ask(msgspec.json.decode(data, type=LookUp))["json"]
+            answer = self.server.ask(msgspec.json.decode(data, type=LookUp))
             listing = msgspec.json.decode(answer, type=Listing)
             self.listed.append(len(listing.bundle.records))
             return listing
         self.posts.append(data)
-        return self.on_post(lambda: self.server.ask(msgspec.json.decode(data, type=RecordRun)))
+        receipt = self.on_post(lambda: self.server.ask(msgspec.json.decode(data, type=RecordRun)))
+        return msgspec.convert(receipt, kind)
 
 
 class Machine(Observer):
@@ -82,9 +83,9 @@ class Machine(Observer):
     def note(self, text):
         self.notes.append(text)
 
-    def ask(self, question, local=False):
+    def ask(self, command, local=False):
         settings = load_settings(str(self.root), self.environ, local=local, served=self._served)
-        return to_builtins(question.execute(CommandContext(settings, self, workers=self)))
+        return to_builtins(command.execute(CommandContext(settings, self, workers=self)))
 
     def update(self, *targets, local=False, command="get", **request):
         self.notes, self.ran = [], []

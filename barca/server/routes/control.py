@@ -7,7 +7,7 @@ from msgspec import to_builtins
 
 from barca import __version__
 from barca.commands.reports.wording import Document
-from barca.server.queue import Entry
+from barca.server.queue import QueueEntry
 from barca.server.routes.shared import Json, Served
 from barca.server.service import Service
 from barca.settings.server import API_VERSION
@@ -37,20 +37,20 @@ async def health(service: Served, request: Request) -> Json:
         report |= {
             "env": settings.env,
             "store_uri": settings.remote and settings.remote.artifacts,
-            "cache": service.cache,
+            "cache": to_builtins(service.cache_size),
         }
     return Json(report)
 
 
 @router.get("/queue")
 async def queue(service: Served) -> Json:
-    """The runs that are going, and those that wait, in order."""
+    """The running runs, and the queued ones in order."""
     return Json(queue_report(service))
 
 
 @router.post("/queue/pause")
 async def pause(service: Served) -> Json:
-    """Start no more runs. Those that are going finish, and new ones are still accepted."""
+    """Start no more runs. Running ones finish, and new ones are still accepted."""
     service.check_writable()
     service.queue.pause(True)
     return Json(queue_report(service))
@@ -65,10 +65,9 @@ async def resume(service: Served) -> Json:
 
 
 def queue_report(service: Service, with_runs: bool = True) -> Document:
-    """Without the runs, it has their numbers."""
+    """Describe the queue. Without `with_runs`, it has the numbers of runs in place of their lists."""
     queue = service.queue
-    if service.options.read_only:
-        queue.observe()
+    queue.refresh()
     report: Document = {
         "paused": queue.paused_at is not None,
         "paused_at": queue.paused_at and precise(queue.paused_at),
@@ -84,15 +83,15 @@ def queue_report(service: Service, with_runs: bool = True) -> Document:
     return report
 
 
-def _entry(entry: Entry, position: int | None) -> Document:
-    order = entry.order
+def _entry(entry: QueueEntry, position: int | None) -> Document:
+    run = entry.run
     return {
         "run_id": entry.run_id,
         "status": "pending" if position else "running",
         "position": position,
-        "command": order.update.request.command,
-        "target": ",".join(order.update.request.targets) or order.ticket.schedule_id,
-        "triggered_by": order.ticket.triggered_by,
-        "schedule_id": order.ticket.schedule_id,
-        "queued_at": precise(order.queued_at),
+        "command": run.command.request.command,
+        "target": ",".join(run.command.request.targets) or run.attempt.schedule_id,
+        "triggered_by": run.attempt.triggered_by,
+        "schedule_id": run.attempt.schedule_id,
+        "queued_at": precise(run.queued_at),
     }

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import structs
 
 from barca.commands.team import HistoryRows, ListViews, LookUp, RecordRun, ViewResult
-from barca.server.refusals import Refusal
+from barca.server.http_errors import HttpError
 from barca.server.routes.shared import Json, Served, body_as, command_route, parse_query, report_of, takes
 
 MAX_BODY_BYTES = 32 << 20
@@ -14,19 +14,21 @@ router = APIRouter(tags=["team"])
 @router.post("/ledger/lookup", openapi_extra=takes(LookUp))
 async def lookup(service: Served, request: Request) -> Response:
     """The candidate records of these nodes that a client has not seen, with their evidence."""
-    answer = await service.execute(await body_as(request, LookUp, MAX_BODY_BYTES))
-    return Response(answer["json"], media_type=Json.media_type)
+    listing = await service.runners.execute(await body_as(request, LookUp, MAX_BODY_BYTES))
+    return Response(listing, media_type=Json.media_type)
 
 
 @router.post("/ledger/runs", status_code=201, openapi_extra=takes(RecordRun))
 async def record(service: Served, request: Request) -> Json:
     """Record a client's run with some or all of its results. If the store lacks one, 409 and none."""
-    # First, or a client that is still sending would not hear a refusal.
+    # Read the body first, or a client that is still sending would not get the error response.
     posted = await body_as(request, RecordRun, MAX_BODY_BYTES)
     service.check_writable()
     if service.queue.draining:
-        raise Refusal(503, "the server is stopping", "Send the run again once it is back.")
-    return Json(await service.execute(structs.replace(posted, files=service.deployed([]))), 201)
+        raise HttpError(503, "the server is stopping", "Send the run again once it is back.")
+    return Json(
+        await service.runners.execute_json(structs.replace(posted, files=service.served_files([]))), 201
+    )
 
 
 @command_route(router, ListViews)

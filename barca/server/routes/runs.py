@@ -35,18 +35,18 @@ async def start(
     The same request with the same `Idempotency-Key` is answered with the same run.
     """
     body = await body_as(request, RunRequest)
-    update = structs.replace(body, files=service.deployed(body.files)).to_command()
+    command = structs.replace(body, files=service.served_files(body.files)).to_command()
     if body.dry_run:
-        return Json(await report_of(service, update, notes))
+        return Json(await report_of(service, command, notes))
     service.check_writable()
     key = idempotency_key and sha256(json.encode((idempotency_key, body))).hexdigest()
-    if not (run_id := service.book.run_with_key(key)):
-        nodes = (await service.execute(CheckRun(files=update.files, request=update.request)))["nodes"]
-        run_id = service.book.run_with_key(key)  # its repeat may have overtaken it
+    if not (run_id := service.queue_store.run_with_key(key)):
+        nodes = await service.runners.execute(CheckRun(files=command.files, request=command.request))
+        run_id = service.queue_store.run_with_key(key)  # a repeat of the request may have queued it meanwhile
     if not run_id:
         timeout = service.options.run_timeout
-        run_id = service.queue.submit(update, nodes, agent=body.agent, timeout=timeout, key=key).run_id
-    return Json(_standing(service, run_id), 202)
+        run_id = service.queue.submit(command, nodes, agent=body.agent, timeout=timeout, key=key).run_id
+    return Json(_queue_status(service, run_id), 202)
 
 
 @router.get("/runs")
@@ -77,7 +77,7 @@ async def run(
     """A run, its recorded steps, and its `outcome`: what `--json` printed, with the error's `envelope`."""
     detail = await execute_with_queue(service, RunDetail(run_id=run_id, limit=None if everything else limit))
     found = detail.pop("run")
-    return Json(found | detail | {"outcome": service.book.outcome(found["run_id"])})
+    return Json(found | detail | {"outcome": service.queue_store.outcome(found["run_id"])})
 
 
 @router.delete("/runs/{run_id}")
@@ -85,14 +85,14 @@ async def cancel(service: Served, run_id: str) -> Json:
     """Stop a run, or take it off the queue. Its finished steps stay cached."""
     service.check_writable()
     if not (entry := service.queue.find(run_id)):
-        status = (await service.execute(RunDetail(run_id=run_id, limit=0)))["run"]["status"]
+        status = (await service.runners.execute(RunDetail(run_id=run_id, limit=0))).run.status
         if status == "running":
             raise Conflict(
                 f"the server did not start run {run_id}",
                 "Give its whole id, or stop it where it was started.",
             )
         raise Conflict(f"run {run_id} has already ended: {status}", "There is nothing to cancel.")
-    if not entry.order.cancelled:
+    if not entry.run.cancelled:
         service.queue.cancel(entry)
     return Json({"run_id": run_id, "status": "cancelling"})
 
@@ -101,7 +101,7 @@ async def cancel(service: Served, run_id: str) -> Json:
 async def logs(
     service: Served, run_id: str, step: str | None = None, stream: str | None = None, after: Limit = None
 ) -> Json:
-    """What its steps have printed. For the lines since an answer, pass that one's `next` as `after`."""
+    """What its steps have printed. For only the new lines, pass the last response's `next` as `after`."""
     return Json(await execute_with_queue(service, Logs(run_id=run_id, step=step, stream=stream, after=after)))
 
 
@@ -111,8 +111,8 @@ async def events(
 ) -> StreamingResponse:
     """Server-sent events, from the first or from `after` an id, up to `run_finished`."""
     after = after or last_event_id
-    if not service.options.read_only and (feed := service.queue.feed(run_id)):
-        stream = feed.read(after)
+    if not service.options.read_only and (live := service.queue.events_of(run_id)):
+        stream = live.read(after)
     else:
         first = await execute_with_queue(service, Logs(run_id=run_id))
         stream = _from_history(service, first | {"logs": []} if after else first)
@@ -122,7 +122,7 @@ async def events(
 @router.get("/runs/{run_id}/output", response_class=Response)
 async def output(service: Served, run_id: str) -> Response:
     """The result of a successful run with one target: its artifact's bytes, or else JSON."""
-    outcome = service.book.outcome(run_id) or {}
+    outcome = service.queue_store.outcome(run_id) or {}
     if outcome.get("status") != "success" or "final_output" not in outcome:
         raise NotFound(
             f"run {run_id} has no output here",
@@ -132,7 +132,7 @@ async def output(service: Served, run_id: str) -> Response:
     if not (isinstance(value, dict) and isinstance(pointer := value.get("_barca_artifact"), dict)):
         return Json(value)
     nodes = [step["id"] for step in outcome["steps"]]
-    await service.execute(Fetch(nodes=nodes, path=str(pointer.get("path"))))
+    await service.runners.execute(Fetch(nodes=nodes, path=str(pointer.get("path"))))
     media_type = _MEDIA_TYPES.get(pointer["format"], "application/octet-stream")
     return FileResponse(f"{service.settings.root}/{pointer['path']}", media_type=media_type)
 
@@ -146,19 +146,19 @@ async def results(service: Served, request: Request) -> Json:
 @router.get("/artifact", response_class=Response)
 async def artifact(service: Served, node: str, path: str, key: str = "") -> Response:
     """An artifact's bytes. It must be a file that the ledger has for this node and key."""
-    await service.execute(Fetch(nodes=[node], key=key, path=path))
+    await service.runners.execute(Fetch(nodes=[node], key=key, path=path))
     return FileResponse(f"{service.settings.root}/{path}", media_type="application/octet-stream")
 
 
-def _standing(service: Service, run_id: str) -> Document:
+def _queue_status(service: Service, run_id: str) -> Document:
     if run_id in (pending := service.queue.pending):
         return {"run_id": run_id, "status": "pending", "position": list(pending).index(run_id) + 1}
-    outcome = service.book.outcome(run_id)
+    outcome = service.queue_store.outcome(run_id)
     return {"run_id": run_id, "status": outcome["status"] if outcome else "running", "position": None}
 
 
 async def _from_history(service: Service, report: Document) -> AsyncIterator[bytes]:
-    """For a run that this process did not follow: the lines that the ledger has, and the end."""
+    """Yield the events of a run that this server did not follow: the lines in the ledger, and the outcome."""
     run_id = report["run_id"]
     while True:
         yield b"".join(framed({"type": "log"} | line) for line in report["logs"]) or b": alive\n\n"
@@ -171,5 +171,5 @@ async def _from_history(service: Service, report: Document) -> AsyncIterator[byt
             report = await execute_with_queue(service, Logs(run_id=run_id, after=report["next"]))
         except BarcaError:
             return
-    outcome = service.book.outcome(run_id) or {"run_id": run_id, "status": report["status"]}
+    outcome = service.queue_store.outcome(run_id) or {"run_id": run_id, "status": report["status"]}
     yield framed(run_finished(run_id, outcome))

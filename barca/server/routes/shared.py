@@ -1,4 +1,4 @@
-"""What every route uses: the service, bodies in, and JSON out."""
+"""What the routes share: the service, parsing queries and bodies, and JSON responses."""
 
 import json
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from barca.commands.remote import ROUTES
 from barca.commands.reports.wording import Document
 from barca.errors import BarcaError, UsageError
 from barca.planner.selection import Selection
+from barca.server.http_errors import HttpError, status_of
 from barca.server.queued_history import execute_with_queue
-from barca.server.refusals import Refusal, status_of
 from barca.server.service import Service
 
 T = TypeVar("T")
@@ -40,22 +40,22 @@ class Json(Response):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-def refusal(error: BarcaError) -> Json:
+def error_response(error: BarcaError) -> Json:
     return Json(error.envelope(), status_of(error))
 
 
 async def body_of(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
-    """Starlette has such a limit too, but its refusal is plain text."""
+    """Read the body, up to a limit. Starlette has such a limit too, but its error is plain text."""
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > most:
-            raise Refusal(413, f"the request's body is over {most >> 20} MiB", "Send less at a time.")
+            raise HttpError(413, f"the request's body is over {most >> 20} MiB", "Send less at a time.")
     return bytes(body)
 
 
 async def body_as(request: Request, kind: type[T], most: int = MAX_BODY_BYTES) -> T:
-    """Whatever its content type says, since `curl -d` says a form."""
+    """Decode the body as JSON whatever its content type, since `curl -d` calls it a form."""
     try:
         return msgspec.json.decode(await body_of(request, most), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -65,7 +65,7 @@ async def body_as(request: Request, kind: type[T], most: int = MAX_BODY_BYTES) -
 
 
 def takes(kind: type) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads its body with `body_as`."""
+    """Return the `openapi_extra` of a route that reads its body with `body_as`."""
     schema = msgspec.json.schema_components([kind])[1][kind.__name__]
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
@@ -110,7 +110,7 @@ def parse_query(request: Request, kind: type[C], **replaced: object) -> C:
 async def report_of(service: Service, command: Command[Any], notes: bool = False) -> Document:
     """Execute a command that runs no step. With `notes`, add what it would print on stderr to its report."""
     if isinstance(command, ProjectCommand):
-        command = msgspec.structs.replace(command, files=service.deployed(command.files))
+        command = msgspec.structs.replace(command, files=service.served_files(command.files))
     events: list[Document] = []
     report = await execute_with_queue(service, command, events.extend)
     if notes:

@@ -25,17 +25,14 @@ _PAGE_HEADERS = {
 }
 
 
-async def _outlook(request: Request, service: Served) -> StatusCache:
-    shared = request.app.state
-    if not hasattr(shared, "outlook"):
-        shared.outlook = StatusCache(service)
-    outlook: StatusCache = shared.outlook
-    return outlook
+async def _status_cache(request: Request) -> StatusCache:
+    status_cache: StatusCache = request.app.state.status_cache
+    return status_cache
 
 
-Kept = Annotated[StatusCache, Depends(_outlook)]
+CachedStatus = Annotated[StatusCache, Depends(_status_cache)]
 NodeId = Annotated[str, Query(alias="id")]
-"""In the query, since proxies differ over a slash that is escaped in a path."""
+"""The id is a query parameter, since proxies differ over a slash that is escaped in a path."""
 
 
 @router.get("/", include_in_schema=False)
@@ -47,19 +44,19 @@ async def page(request: Request) -> Response:
 async def page_file(request: Request, name: str) -> Response:
     if name not in _files():
         raise NotFound("the web UI has no such file", "Load the page again.")
-    return _unless_held(request, *_files()[name], _MEDIA_TYPES[Path(name).suffix], _PAGE_HEADERS)
+    return _conditional_response(request, *_files()[name], _MEDIA_TYPES[Path(name).suffix], _PAGE_HEADERS)
 
 
 @router.get("/state")
-async def state(request: Request, outlook: Kept) -> Response:
-    """Each node's state as it was last worked out, and the progress of the runs that are going."""
-    return _unless_held(request, *await outlook.state(), Json.media_type, {})
+async def state(request: Request, status_cache: CachedStatus) -> Response:
+    """Each node's state as it was last computed, and the progress of the running runs."""
+    return _conditional_response(request, *await status_cache.state(), Json.media_type, {})
 
 
 @router.get("/node")
-async def node(outlook: Kept, node_id: NodeId) -> Json:
+async def node(status_cache: CachedStatus, node_id: NodeId) -> Json:
     """One node's entry of `barca status`, with its checks and its failure."""
-    return Json(await outlook.node(node_id))
+    return Json(await status_cache.node(node_id))
 
 
 @router.get("/node/sample")
@@ -67,26 +64,32 @@ async def sample(
     service: Served, node_id: NodeId, key: str = "", rows: Annotated[int, Query(ge=1, le=1000)] = 20
 ) -> Json:
     """The schema and first rows of a node's result, or of one key's."""
-    return Json(await service.execute(Preview(files=service.options.files, node=node_id, key=key, rows=rows)))
+    return Json(
+        await service.runners.execute_json(
+            Preview(files=service.options.files, node=node_id, key=key, rows=rows)
+        )
+    )
 
 
 @router.get("/node/partitions")
 async def partitions(service: Served, node_id: NodeId, known: str = "") -> Json:
     """The state of every key. Pass an answer's `digest` as `known`, and the same keys are not sent again."""
-    return Json(await service.execute(Grid(files=service.options.files, node=node_id, known_keys=known)))
+    return Json(
+        await service.runners.execute_json(Grid(files=service.options.files, node=node_id, known_keys=known))
+    )
 
 
 @router.get("/runs/{run_id}/timeline")
 async def timeline(service: Served, run_id: str) -> Json:
-    """When each node of a run was at work, and its failures."""
+    """When each node of a run was running, and its failures."""
     report = await execute_with_queue(service, Timeline(run_id=run_id))
-    ours = service.queue.find(report["run"]["run_id"]) is not None
-    return Json({"lanes": [], "failures": [], "failed": 0} | report | {"cancellable": ours})
+    in_queue = service.queue.find(report["run"]["run_id"]) is not None
+    return Json({"lanes": [], "failures": [], "failed": 0} | report | {"cancellable": in_queue})
 
 
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
-    """Each with its ETag. A request only picks from these, and never names a path."""
+    """Return the UI's files, each with its ETag. A request only picks from these, and never names a path."""
     folder = Path(__file__).parent.with_name("ui")
     found = {path: path.read_bytes() for path in folder.rglob("*") if path.suffix in _MEDIA_TYPES}
     return {
@@ -95,7 +98,10 @@ def _files() -> dict[str, tuple[bytes, str]]:
     }
 
 
-def _unless_held(request: Request, body: bytes, etag: str, kind: str, headers: dict[str, str]) -> Response:
+def _conditional_response(
+    request: Request, body: bytes, etag: str, kind: str, headers: dict[str, str]
+) -> Response:
+    """Send the body, or 304 if the client already has it."""
     headers = headers | {"ETag": etag, "Cache-Control": "private, no-cache"}
     if etag in request.headers.get("if-none-match", ""):  # a proxy that compresses puts W/ before it
         return Response(status_code=304, headers=headers)

@@ -1,8 +1,8 @@
-"""The scheduler: it gives the timetable the time and the facts, and queues the ticks that come out.
+"""The scheduler's loop: it gives the timetable the time, and queues the ticks that fire.
 
-Just before a tick it has a runner read the source and the ledger, so it never fires a node that is
-no longer scheduled, or one that a shell is running. A tick is in the durable queue before the
-timetable is saved: after a crash between the two, the next server finds it in flight.
+Just before a tick it has a runner read the source and the ledger, so it never fires a node that is no
+longer scheduled, or one that a shell is running. A tick is in the durable queue before the timetable is
+saved: after a crash between the two, the next server finds it in flight.
 """
 
 import asyncio
@@ -10,30 +10,26 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from datetime import datetime
-from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec import structs
 
 from barca.commands.reports.wording import Document
 from barca.commands.run import RunCommand
-from barca.commands.schedules import LoadError, Survey, Surveyed
-from barca.commands.timetable import Fire, Job, ScheduleStatus, Skip, Timetable
+from barca.commands.schedules import Job, LoadError, ReadSchedules, SchedulesReport, ScheduleStatus
 from barca.errors import BarcaError, NotFound, UsageError, join_truncated, unexpected
 from barca.planner.declarations.cron import next_fire
 from barca.planner.scope import Request
-from barca.server.queue import Entry, Queue
+from barca.server.options import Options
+from barca.server.queue import Queue, QueueEntry
 from barca.server.runner_client import RunnerClient
+from barca.server.scheduler.timetable import Fire, Skip, Timetable
 from barca.settings.config import Settings
 from barca.store.ledger.database import translate_errors
 from barca.store.schedules import ScheduleFile
 from barca.text.formats import count, zulu
 
-if TYPE_CHECKING:
-    from barca.server.service import Options
-
 RECHECK_SECONDS = 5
-"""How often it looks for a repair while something is wrong, and at the clock, which may have been set."""
+"""How often the scheduler checks whether a fault has been fixed, or the clock has been changed."""
 _ERROR_LENGTH = 1000
 _SKIPPED = {
     "paused": "it is paused",
@@ -44,62 +40,64 @@ _SKIPPED = {
 
 
 class Scheduler:
-    """`entries()` is its state for routes, the UI and metrics. It has one also when it fires nothing."""
+    """Fires the schedules. A server that fires none has one too, to report their state."""
 
     def __init__(
         self,
         settings: Settings,
-        options: "Options",
-        asker: RunnerClient,
+        options: Options,
+        runners: RunnerClient,
         queue: Queue,
-        say: Callable[[str], None],
+        log: Callable[[str], None],
     ) -> None:
-        self._options, self._asker, self._queue, self._say = options, asker, queue, say
+        self._options, self._runners, self._queue, self._log = options, runners, queue, log
         self._file = ScheduleFile(settings)
         self.timetable = Timetable(options.zone, {})
         self.load_errors: list[LoadError] = []
-        self._wakened = asyncio.Event()
-        self._held = ExitStack()
+        self._woken = asyncio.Event()
+        self._lock = ExitStack()
         self._outdated = False
-        self._said: dict[str, Skip] = {}
-        queue.listeners.append(self._hear)
+        self._logged_skips: dict[str, Skip] = {}
+        queue.subscribe(self._on_event)
 
     @property
     def enabled(self) -> bool:
         return self._options.schedule and not self._options.read_only and not self._queue.draining
 
     async def load(self) -> None:
-        """Before any run starts, since it may end the server."""
+        """Read the schedules. Call it before any run starts, since an invalid one stops the server."""
         self.timetable.states = self._file.load()
-        self._adopt((await self._survey([], refuse_bad_cron=self.enabled)).jobs)
+        self._set_jobs((await self._read_schedules([], refuse_bad_cron=self.enabled)).jobs)
 
     async def run(self) -> None:
-        with self._held:
+        with self._lock:
             if self.enabled:
-                self._held.enter_context(self._file.hold())
-            look, said = False, ""
+                self._lock.enter_context(self._file.hold())
+            recheck, last_error = False, ""
             while True:
                 try:
-                    await self._turn(look)
-                    look, said = await self._sleep(), ""
+                    await self._check(recheck)
+                    recheck, last_error = await self._sleep(), ""
                 except Exception as raised:  # due ticks stay due, and the scheduler goes on
                     error = raised if isinstance(raised, BarcaError) else unexpected()
-                    if error.message != said:
-                        self._say(f"warning: the scheduler will try again: {error.message}")
-                    look, said = True, error.message
+                    if error.message != last_error:
+                        self._log(f"warning: the scheduler will try again: {error.message}")
+                    recheck, last_error = True, error.message
                     await asyncio.sleep(1)
 
     def restore(self) -> None:
-        """Its files have been deleted."""
+        """Write the scheduler's files again after they were deleted."""
         self._save()
-        self._held.close()
+        self._lock.close()
         if self.enabled:
-            self._held.enter_context(self._file.hold())
+            self._lock.enter_context(self._file.hold())
 
-    def look_again(self) -> None:
-        self._wakened.set()
+    def wake(self) -> None:
+        """Make the loop read the source and the ledger now."""
+        self._woken.set()
 
     def entries(self) -> list[Document]:
+        """Return the state of each schedule, as `GET /schedule` gives it."""
         if self._options.read_only:  # another server may be keeping the timetable
             self.timetable.states = self._file.load()
             self.timetable.load(list(self.timetable.jobs.values()), time.time())
@@ -144,62 +142,68 @@ class Scheduler:
     def pause(self, job: Job, until: float | None) -> None:
         self.timetable.pause(job.id, until)
         self._save()
-        self._say(f"schedule {job.id} is paused until {zulu(until) if until else 'it is resumed'}")
+        self._log(f"schedule {job.id} is paused until {zulu(until) if until else 'it is resumed'}")
 
     def resume(self, job: Job) -> None:
         self.timetable.resume(job.id, time.time())
         self._save()
-        self._say(f"schedule {job.id} is resumed")
+        self._log(f"schedule {job.id} is resumed")
 
     async def _sleep(self) -> bool:
-        """Until a tick is due. Returns whether there is another reason to read the source and the ledger."""
+        """Sleep until a tick is due.
+
+        Returns whether there is another reason to read the source and the ledger.
+        """
         wait = self.timetable.next_due - time.time() if self.enabled else RECHECK_SECONDS
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._wakened.wait(), min(wait, RECHECK_SECONDS))
-        wakened = self._wakened.is_set()
-        self._wakened.clear()
-        return wakened or bool(self.load_errors or self._troubled())
+            await asyncio.wait_for(self._woken.wait(), min(wait, RECHECK_SECONDS))
+        woken = self._woken.is_set()
+        self._woken.clear()
+        return woken or bool(self.load_errors or self._jobs_with_failures())
 
-    async def _turn(self, look: bool) -> None:
+    async def _check(self, recheck: bool) -> None:
+        """Fire or skip the ticks that are due. With `recheck`, read the schedules even if none is."""
         timetable, now = self.timetable, time.time()
         due = timetable.due(now) if self.enabled else []
-        if not (due or look):
+        if not (due or recheck):
             return
-        about = list(dict.fromkeys([*due, *self._troubled()]))
-        # Both before and after: a tick that ends meanwhile must not be taken for its own repair.
-        before = self._in_flight(about)
-        surveyed = await self._survey(about)
-        queued = before | self._in_flight(about)
+        job_ids = list(dict.fromkeys([*due, *self._jobs_with_failures()]))
+        # Both before and after: a tick that ends meanwhile must not count as a fix for its own failure.
+        before = self._in_flight(job_ids)
+        report = await self._read_schedules(job_ids)
+        queued = before | self._in_flight(job_ids)
         if self._options.watch:
-            self._adopt(surveyed.jobs)
-        elif self.enabled and not self._outdated and not set(surveyed.jobs) <= set(timetable.jobs.values()):
+            self._set_jobs(report.jobs)
+        elif self.enabled and not self._outdated and not set(report.jobs) <= set(timetable.jobs.values()):
             self._outdated = True
-            self._say("note: the source has a new or changed schedule, which takes a restart, or --watch")
-        seen: dict[str, ScheduleStatus | None] = {}
-        for job_id in filter(timetable.jobs.__contains__, about):
-            found = surveyed.sightings.get(job_id)
-            seen[job_id] = found and structs.replace(found, in_flight=queued.get(job_id, found.in_flight))
-        for instruction in timetable.advance(time.time(), seen):
+            self._log("note: the source has a new or changed schedule, which takes a restart, or --watch")
+        statuses: dict[str, ScheduleStatus | None] = {}
+        for job_id in filter(timetable.jobs.__contains__, job_ids):
+            found = report.statuses.get(job_id)
+            statuses[job_id] = found and structs.replace(found, in_flight=queued.get(job_id, found.in_flight))
+        for instruction in timetable.advance(time.time(), statuses):
             self._carry_out(instruction)
-        if about:
+        if job_ids:
             self._save()
 
-    async def _survey(self, about: list[str], refuse_bad_cron: bool = False) -> Surveyed:
-        states = {job: structs.replace(self.timetable.states[job]) for job in about}
-        question = Survey(files=self._options.files, about=states, refuse_bad_cron=refuse_bad_cron)
-        surveyed = msgspec.convert(await self._asker.execute(question), Surveyed)
-        for each in surveyed.load_errors:
+    async def _read_schedules(self, job_ids: list[str], refuse_bad_cron: bool = False) -> SchedulesReport:
+        states = {job: structs.replace(self.timetable.states[job]) for job in job_ids}
+        command = ReadSchedules(files=self._options.files, states=states, refuse_bad_cron=refuse_bad_cron)
+        report = await self._runners.execute(command)
+        for each in report.load_errors:
             if each not in self.load_errors:
                 without = (
-                    f" (so without {join_truncated(each.affected_nodes)})" if each.affected_nodes else ""
+                    f" (which leaves out {join_truncated(each.affected_nodes)})"
+                    if each.affected_nodes
+                    else ""
                 )
-                self._say(f"warning: not loaded: {each.error}{without}. {each.remediation}")
-        if self.load_errors and not surveyed.load_errors:
-            self._say("every file is loaded again")
-        self.load_errors = surveyed.load_errors
-        return surveyed
+                self._log(f"warning: not loaded: {each.error}{without}. {each.remediation}")
+        if self.load_errors and not report.load_errors:
+            self._log("every file is loaded again")
+        self.load_errors = report.load_errors
+        return report
 
-    def _adopt(self, jobs: list[Job]) -> None:
+    def _set_jobs(self, jobs: list[Job]) -> None:
         timetable, before = self.timetable, self.timetable.jobs
         if jobs == list(before.values()):
             return
@@ -209,16 +213,16 @@ class Scheduler:
             for job in jobs:
                 if job != before.get(job.id):
                     fire = datetime.fromtimestamp(timetable.states[job.id].next_fire, timetable.zone)
-                    self._say(f"schedule {job.id} ({job.cron}): next {fire:%Y-%m-%d %H:%M:%S %Z}".strip())
+                    self._log(f"schedule {job.id} ({job.cron}): next {fire:%Y-%m-%d %H:%M:%S %Z}".strip())
 
-    def _troubled(self) -> list[str]:
+    def _jobs_with_failures(self) -> list[str]:
         return [job for job in self.timetable.jobs if self.enabled and self.timetable.states[job].failures]
 
     def _in_flight(self, job_ids: Iterable[str]) -> dict[str, str]:
-        """For each that the queue has a run of, that run."""
+        """Return, for each of these jobs that the queue has a run of, that run's id."""
         runs: dict[str, str] = {}
         for entry in (*self._queue.pending.values(), *self._queue.running.values()):
-            runs |= dict.fromkeys(entry.order.nodes or [""], entry.run_id)
+            runs |= dict.fromkeys(entry.run.nodes or [""], entry.run_id)
         found = {}
         for job in map(self.timetable.jobs.__getitem__, job_ids):
             if run_id := runs.get(job.id) or (runs.get("") if job.kind != "task" else None):
@@ -228,30 +232,28 @@ class Scheduler:
     def _carry_out(self, instruction: Fire | Skip) -> None:
         job = instruction.job
         if isinstance(instruction, Skip):
-            if self._said.get(job.id) != instruction:
-                self._said[job.id] = instruction
+            if self._logged_skips.get(job.id) != instruction:
+                self._logged_skips[job.id] = instruction
                 why = _SKIPPED[instruction.reason].format(run=instruction.run_id)
-                self._say(f"schedule {job.id} skips its ticks: {why}")
+                self._log(f"schedule {job.id} skips its ticks: {why}")
             return
-        self._said.pop(job.id, None)
+        self._logged_skips.pop(job.id, None)
         request = Request(command="run" if job.kind == "task" else "get", targets=[job.id], tick=job.id)
         timeout = self._options.run_timeout
         if job.timeout_seconds is not None:
             timeout = (job.timeout_seconds, f"Schedule(timeout_seconds=) of {job.name}")
-        update, tick = (
-            RunCommand(files=self._options.files, request=request),
-            (job.id, zulu(instruction.due)),
-        )
+        command = RunCommand(files=self._options.files, request=request)
+        tick = job.id, zulu(instruction.due)
         try:
             self.timetable.started(
-                job.id, self._queue.submit(update, [job.id], timeout=timeout, tick=tick).run_id
+                job.id, self._queue.submit(command, [job.id], timeout=timeout, tick=tick).run_id
             )
         except BarcaError as error:
-            self._say(f"warning: the tick of {job.id} could not be queued: {error.message}")
+            self._log(f"warning: the tick of {job.id} could not be queued: {error.message}")
             self.timetable.ended(job.id, "error", time.time(), error=error.message)
 
-    def _hear(self, entry: Entry, event: Document) -> None:
-        job_id, timetable = entry.order.ticket.schedule_id, self.timetable
+    def _on_event(self, entry: QueueEntry, event: Document) -> None:
+        job_id, timetable = entry.run.attempt.schedule_id, self.timetable
         if job_id and event["type"] in ("run_started", "run_requeued"):
             timetable.started(
                 job_id, entry.run_id, "running" if event["type"] == "run_started" else "pending"
@@ -268,9 +270,9 @@ class Scheduler:
             self._save()
             job, state = timetable.jobs.get(job_id), timetable.states[job_id]
             if job and state.is_failing(job.max_failures):
-                self._say(f"warning: schedule {job_id} is failing: {count(state.failures, 'tick')} in a row")
-        elif event["type"] == "run_finished" and self._troubled():
-            self.look_again()
+                self._log(f"warning: schedule {job_id} is failing: {count(state.failures, 'tick')} in a row")
+        elif event["type"] == "run_finished" and self._jobs_with_failures():
+            self.wake()
 
     def _save(self) -> None:
         with translate_errors(self._file.path):

@@ -1,7 +1,7 @@
-"""When each schedule fires. It has no clock and does no I/O: events come in, instructions go out.
+"""The timetable, which decides when each schedule fires. It has no clock and does no I/O.
 
-However many ticks of a job have passed, whether the server was down or the machine asleep, they
-count as one: the latest. A tick is fired or skipped, never kept for later.
+However many ticks of a job have passed, whether the server was down or the machine asleep, they count as
+one: the latest. A tick is fired or skipped, never kept for later.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
+from barca.commands.schedules import Job, ScheduleStatus
 from barca.errors import UsageError
 from barca.planner.declarations.cron import Zone, last_fire, next_fire
 from barca.store.schedules import JobState
@@ -19,37 +20,26 @@ _CORRECTION_SECONDS = 3 * 3600
 """A clock set back by less repeats no tick. One set back by more was wrong, and is not waited for."""
 
 
-class Job(Struct, frozen=True):
-    id: str
-    name: str
-    kind: str
-    cron: str
-    max_failures: int = 5
-    timeout_seconds: float | None = None
-    identity: str = ""  # a digest of its code, by which it is recognised under another id
-
-
-class ScheduleStatus(Struct, frozen=True):
-    """How a scheduled node stands in the source and the ledger."""
-
-    code: str = ""
-    in_flight: str | None = None  # the id of a run of the node
-    recovered: bool = False  # something has happened that may have mended its failed ticks
-
-
 class Fire(Struct, frozen=True):
+    """The instruction to queue a run of the job, for the tick that was `due` at this time."""
+
     job: Job
     due: float
 
 
 class Skip(Struct, frozen=True):
+    """The instruction to run nothing for a tick."""
+
     job: Job
     reason: str  # "paused", "not_loaded", "in_flight" or "failing"
     run_id: str | None = None
 
 
 class Timetable:
-    """`states` is all that has to outlive a restart. It keeps a job that has gone, in case it comes back."""
+    """The jobs and their next ticks.
+
+    Only `states` has to be saved. It keeps a removed job, in case it returns.
+    """
 
     def __init__(self, zone: Zone, states: dict[str, JobState]) -> None:
         self.zone, self.states = zone, states
@@ -60,7 +50,7 @@ class Timetable:
         return min((self.states[job].next_fire for job in self.jobs), default=inf)
 
     def load(self, jobs: Iterable[Job], now: float) -> None:
-        """These are the jobs now. A new one, or one with a new expression, has missed nothing."""
+        """Replace the jobs. A new job, or one with a new cron expression, has missed no tick."""
         self.jobs = {job.id: job for job in jobs}
         for job in self.jobs.values():
             state = self.states[job.id] = self.states.get(job.id) or self._state_before_rename(job)
@@ -68,7 +58,7 @@ class Timetable:
             state.cron, state.identity = job.cron, job.identity
 
     def _state_before_rename(self, job: Job) -> JobState:
-        """Take the state of the one gone job with its code and expression, so that a pause carries over."""
+        """Take the state of the one removed job with this code and cron, so that a pause survives a rename."""
         gone = [
             n
             for n, state in self.states.items()
@@ -77,20 +67,24 @@ class Timetable:
         return self.states.pop(gone[0]) if job.identity and len(gone) == 1 else JobState()
 
     def due(self, now: float) -> list[str]:
+        """Return the ids of the jobs that have a tick due."""
         for job in self.jobs.values():
             if self.states[job.id].handled > now + _CORRECTION_SECONDS:
                 self._handle_until(job, now)
         return [job for job in self.jobs if self.states[job].next_fire <= now]
 
-    def advance(self, now: float, seen: Mapping[str, ScheduleStatus | None]) -> list[Fire | Skip]:
-        """Decide the due ticks of the jobs in `seen`. None is a node that is broken or not scheduled."""
+    def advance(self, now: float, statuses: Mapping[str, ScheduleStatus | None]) -> list[Fire | Skip]:
+        """Decide the due ticks of the jobs in `statuses`.
+
+        None stands for a node that is broken or not scheduled.
+        """
         instructions: list[Fire | Skip] = []
-        for job_id, sighting in seen.items():
+        for job_id, status in statuses.items():
             job, state = self.jobs[job_id], self.states[job_id]
-            if sighting and sighting.recovered and not sighting.in_flight:
+            if status and status.recovered and not status.in_flight:
                 _forget_failures(state)
             if state.next_fire <= now:
-                instructions.append(self._tick(job, sighting, now))
+                instructions.append(self._tick(job, status, now))
         return instructions
 
     def started(self, job_id: str, run_id: str, status: str = "pending") -> None:
@@ -100,7 +94,7 @@ class Timetable:
     def ended(
         self, job_id: str, status: str, now: float, failed_on: Iterable[str] = (), error: str | None = None
     ) -> None:
-        """A tick's run has ended. One that was cancelled says nothing about the job."""
+        """Record the end of a tick's run. A cancelled run counts as neither a success nor a failure."""
         state = self.states.setdefault(job_id, JobState())
         state.last_status = status
         if status == "success":
@@ -118,20 +112,20 @@ class Timetable:
             self._handle_until(self.jobs[job_id], max(now, state.handled))
             state.paused, state.paused_until = False, None
 
-    def _tick(self, job: Job, sighting: ScheduleStatus | None, now: float) -> Fire | Skip:
+    def _tick(self, job: Job, status: ScheduleStatus | None, now: float) -> Fire | Skip:
         state = self.states[job.id]
         due = last_fire(job.cron, state.next_fire, now, self.zone)
         self._handle_until(job, due)
         if state.is_paused(due):
             skip = Skip(job, "paused")
-        elif sighting is None:
+        elif status is None:
             skip = Skip(job, "not_loaded")
-        elif sighting.in_flight:
-            skip = Skip(job, "in_flight", sighting.in_flight)
+        elif status.in_flight:
+            skip = Skip(job, "in_flight", status.in_flight)
         elif state.is_failing(job.max_failures):
             skip = Skip(job, "failing")
         else:
-            state.last_fired, state.lag, state.code = due, now - due, sighting.code
+            state.last_fired, state.lag, state.code = due, now - due, status.code
             state.skip_reason = state.skipped_for = None
             return Fire(job, due)
         state.last_skipped, state.skip_reason, state.skipped_for = due, skip.reason, skip.run_id

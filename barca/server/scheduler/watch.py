@@ -16,7 +16,10 @@ POLL_SECONDS = 1
 
 
 async def watch(settings: Settings, files: list[str], changed: Callable[[], None]) -> None:
-    """The first look counts as a change, since one may have come while the server started."""
+    """Call `changed` after each change.
+
+    The first poll counts as one, since an edit may have come at start-up.
+    """
     before = None
     while True:
         if (now := await asyncio.to_thread(_stamps, settings, files)) != before:
@@ -26,7 +29,7 @@ async def watch(settings: Settings, files: list[str], changed: Callable[[], None
 
 
 def _stamps(settings: Settings, files: list[str]) -> dict[str, tuple[int, int, int]]:
-    """Of the whole project as well as of `files`, which may import from it."""
+    """Stat the whole project's source as well as `files`, which may import from it."""
     stamps = {}
     for place in ("", *files):
         with suppress(UsageError):
