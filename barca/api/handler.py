@@ -15,8 +15,7 @@ from barca.commands.base import Command, CommandContext, Count, Report
 from barca.commands.events import EventEmitter
 from barca.commands.history import History, RunDetail
 from barca.commands.plan import ColdPlan
-from barca.commands.report import paginate
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document, paginate
 from barca.commands.results import SENT_WHOLE, Query
 from barca.commands.run import RunRequest
 from barca.commands.run_report import RunReport, artifacts_in

@@ -3,7 +3,7 @@
 import click
 
 from barca.cli.context import Context, env_option, format_options, server_options
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import InfraError, join_truncated
 from barca.text.terminal import escape_controls
 

@@ -3,7 +3,7 @@
 import click
 
 from barca.cli.context import Context, format_options
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.text.tables import table
 
 

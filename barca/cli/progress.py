@@ -2,7 +2,7 @@
 
 from barca.cli.console import Console
 from barca.commands.events import EventEmitter
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.text import terminal
 
 

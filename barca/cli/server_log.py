@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from barca.cli.console import Console
 from barca.cli.progress import Progress
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import InfraError, UsageError
 from barca.settings.config import Settings
 from barca.text.formats import precise

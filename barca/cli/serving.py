@@ -8,7 +8,7 @@ import click
 from barca.cli.context import Context, env_option, format_options, ray_option, server_options
 from barca.cli.progress import Progress
 from barca.cli.server_log import ServerLog
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import UsageError
 from barca.planner.declarations.discovery import find_files
 from barca.runtime.project import check_environment

@@ -78,9 +78,7 @@ def check_environment(server: Place, client: Place) -> None:
 
 
 def shared_store(server: Place, client: Place) -> str:
-    """Check that both sides have the same environment and store, and return the store as the server spells
-    it.
-    """
+    """Check that both sides use one environment and store, and return the server's spelling of the store."""
     check_environment(server, client)
     if not server.store:
         raise UsageError(

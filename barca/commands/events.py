@@ -11,7 +11,7 @@ import json
 import time
 from collections.abc import Callable
 
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.planner.node_state import NodeState, step_id
 from barca.planner.plan import Plan
 from barca.planner.records import Record

@@ -19,8 +19,7 @@ from barca.commands.history import History, RunDetail
 from barca.commands.list_nodes import ListGroups, ListNodes
 from barca.commands.logs import Logs
 from barca.commands.plan import ColdPlan
-from barca.commands.report import check_choices
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document, check_choices
 from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunCommand
 from barca.commands.stats import Stats

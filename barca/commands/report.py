@@ -1,11 +1,14 @@
 """The base types of the commands' reports, whose fields are the keys of the JSON that users get."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from barca.errors import UsageError, suggest
+
+Document = dict[str, Any]
+"""A JSON object that has no struct: an event, or a report as another process sent it."""
 
 
 class JsonObject(Struct, omit_defaults=True):

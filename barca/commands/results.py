@@ -8,7 +8,7 @@ from contextlib import chdir, suppress
 from functools import partial
 
 from barca.commands.base import CommandContext, Count, ProjectCommand
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import Conflict
 from barca.planner.node_state import NodeState
 from barca.planner.plan import Plan

@@ -4,7 +4,6 @@ from msgspec import Struct, json
 
 from barca.client.team import LookupRequest, Place, RecordRequest, shared_store
 from barca.commands.base import Command, CommandContext, ProjectCommand
-from barca.commands.reports.wording import Document
 from barca.commands.sql_results import LedgerResults, ViewSource
 from barca.errors import UsageError
 from barca.planner.graph import Graph

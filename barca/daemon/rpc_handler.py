@@ -11,7 +11,7 @@ from msgspec import to_builtins
 
 from barca.commands.base import CommandContext
 from barca.commands.events import EventEmitter
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.daemon import rpc
 from barca.errors import BarcaError, Cancelled, unexpected
 from barca.runtime.run import Workers, disconnect_remote

@@ -55,9 +55,7 @@ class Tokens:
 
 
 class AuthMiddleware:
-    """Checks the token before any route, so a new route is closed by default and no stranger's body is
-    read.
-    """
+    """Checks the token before any route, so new routes are closed and no stranger's body is read."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens, env: str) -> None:
         self._app, self._tokens, self._env = app, tokens, env

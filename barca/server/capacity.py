@@ -7,7 +7,7 @@ steps hold weight, so there is no deadlock. `barca.runtime.dispatch.capacity_cli
 
 from typing import NamedTuple
 
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 
 
 class _Waiting(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from typing import IO
 
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.text.formats import precise
 
 MAX_BYTES = 256 << 20

@@ -15,7 +15,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from barca import __version__
 from barca.commands.metrics import MetricsQuery, ProjectMetrics
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import BarcaError
 from barca.server.queue import QueueEntry
 from barca.server.service import Service

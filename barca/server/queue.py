@@ -15,7 +15,7 @@ from enum import Enum, auto
 from msgspec import structs
 
 from barca.commands.maintenance import CloseRun
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.commands.run import RunCommand
 from barca.daemon.rpc import Call
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError, unexpected

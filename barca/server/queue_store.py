@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.commands.run import RunCommand
 from barca.errors import InfraError
 from barca.runtime.attempts import RunAttempt

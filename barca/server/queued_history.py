@@ -7,7 +7,7 @@ from msgspec import to_builtins
 from barca.commands.base import Command
 from barca.commands.history import History, RunDetail, run_entry
 from barca.commands.logs import Logs
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.commands.web_ui import Timeline
 from barca.errors import NotFound
 from barca.server.queue import QueueEntry

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from barca.commands.base import Command, Report
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.daemon import rpc
 from barca.settings.config import Settings
 

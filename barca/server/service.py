@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from barca.commands.maintenance import CacheSize, Maintenance
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import BarcaError, UsageError, join_truncated, unexpected
 from barca.server.capacity import Capacity
 from barca.server.http_errors import HttpError

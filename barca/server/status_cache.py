@@ -13,7 +13,7 @@ from hashlib import sha256
 
 from msgspec import Raw, json, to_builtins
 
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.commands.web_ui import NO_NODES, Overview
 from barca.errors import BarcaError, NotFound
 from barca.planner.declarations.discovery import find_files

@@ -4,7 +4,7 @@ from barca import __version__
 from barca.client.http import Server
 from barca.client.team import Place, shared_store
 from barca.commands.doctor.examining import Check
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import BarcaError, InfraError, join_truncated
 from barca.runtime.project import bare_ledger
 from barca.settings.config import Settings

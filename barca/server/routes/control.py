@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from msgspec import to_builtins
 
 from barca import __version__
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.server.queue import QueueEntry
 from barca.server.routes.shared import Json, Served
 from barca.server.service import Service

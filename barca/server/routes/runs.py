@@ -12,7 +12,7 @@ from msgspec import json, structs
 from barca.commands.history import LISTED_STEPS, History, RunDetail
 from barca.commands.logs import Logs
 from barca.commands.maintenance import CheckRun, Fetch
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunRequest
 from barca.errors import BarcaError, Conflict, NotFound

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from barca.commands.base import Command, ProjectCommand
 from barca.commands.remote import ROUTES
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.errors import BarcaError, UsageError
 from barca.planner.selection import Selection
 from barca.server.http_errors import HttpError, status_of

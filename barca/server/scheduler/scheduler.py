@@ -13,7 +13,7 @@ from datetime import datetime
 
 from msgspec import structs
 
-from barca.commands.reports.wording import Document
+from barca.commands.report import Document
 from barca.commands.run import RunCommand
 from barca.commands.schedules import Job, LoadError, ReadSchedules, SchedulesReport, ScheduleStatus
 from barca.errors import BarcaError, NotFound, UsageError, join_truncated, unexpected
