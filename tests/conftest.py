@@ -3,11 +3,23 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from support.harness import BARCA, Project
 from support.object_store import moto_server, new_bucket
 from support.ray_cluster import running_cluster
+
+# `make test` puts the programs that this machine lacks here.
+os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark each test that can start Ray, which `make test-fast` leaves out."""
+    for item in items:
+        if {"engines", "lone_project", "ray_cluster"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.ray)
 
 
 @contextmanager

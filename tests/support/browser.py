@@ -20,9 +20,9 @@ _QUIET = (
 def chromium():
     """It keeps an event loop running in this thread, so it must not outlast its module."""
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "the web UI's tests need chromium on PATH"
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
+        # With none on PATH, Playwright takes its own download.
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
         yield browser
         browser.close()
