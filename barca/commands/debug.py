@@ -128,9 +128,7 @@ def _provide_inputs(project: Project, state: NodeState, rows: list[int], observe
     absent = {
         place: record.artifact for place, record in records.items() if not cache.intact(record.artifact)
     }
-    if cache.remote:
-        cache.remote.previewing = False
-    recovered = cache.recover([(artifact, read[place]) for place, artifact in absent.items()])
+    recovered = cache.recover([(artifact, read[place]) for place, artifact in absent.items()], fetch=True)
     for (source, row), artifact in absent.items():
         if artifact.path not in recovered:
             raise _not_cached(project, source, row, "was evicted, or its file is missing or damaged")

@@ -73,7 +73,7 @@ class Fetch(Command[None], frozen=True, kw_only=True):
             if artifact and settings.remote and not artifacts.intact(settings.root, artifact, thorough=True):
                 from barca.store.remote.read_through import ReadThrough
 
-                ReadThrough(settings, ledger).recover([(artifact, Need.WHOLE)])
+                ReadThrough(settings, ledger).recover([(artifact, Need.WHOLE)], fetch=True)
             if not (artifact and artifacts.intact(settings.root, artifact, thorough=True)):
                 raise NotFound(f"{self.path} has been evicted or changed", "Run the command again.")
 

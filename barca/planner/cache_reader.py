@@ -54,8 +54,8 @@ class CacheReader(Protocol):
     def stored(self, artifact: Artifact) -> bool:
         """Return whether the remote store has confirmed that it holds the artifact."""
 
-    def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
-        """Return the paths of the absent artifacts that the remote store has. A run downloads them now."""
+    def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
+        """Return the paths of the absent artifacts that the remote store has. `fetch` downloads them."""
 
     def suspect(self, path: str) -> bool:
         """Note that a worker could not read this artifact. Return whether the remote store may still have
@@ -68,7 +68,7 @@ class CacheReader(Protocol):
     def partly_evicted(self, node: str) -> bool:
         """Return whether the size limit may have deleted the current result of some of the node's keys."""
 
-    def listing(self, artifact: Artifact, owner: str) -> Listing | None:
+    def listing(self, artifact: Artifact, owner: str, fetch: bool) -> Listing | None:
         """Load the keys that an artifact provides. Return None if it is missing or damaged."""
 
     def evaluate_keys(self, node: Node, expression: Expression) -> list[Any]: ...

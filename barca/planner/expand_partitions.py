@@ -99,7 +99,8 @@ class PartitionExpander:
             return source.has_keys
         if source.barrier.ended and node.id not in self._listings:
             record = self._cache.record(source.index.ids[0])
-            if listing := self._cache.listing(record.artifact, f"{node.place}: the result of {node.name}"):
+            owner = f"{node.place}: the result of {node.name}"
+            if listing := self._cache.listing(record.artifact, owner, fetch=self._scope.request.executes):
                 self._listings[node.id] = listing
             else:
                 self._lost.add(record.id)

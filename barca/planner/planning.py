@@ -105,7 +105,8 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
         if not absent:
             break
         needs, rows = _needs(plan), []
-        recovered = cache.recover([(artifact, needs[state]) for state, _, artifact in absent])
+        wanted = [(artifact, needs[state]) for state, _, artifact in absent]
+        recovered = cache.recover(wanted, fetch=plan.scope.request.executes)
         for state, index, artifact in absent:
             if artifact.path not in recovered:
                 lost.add(state.index.ids[index])

@@ -31,28 +31,21 @@ class Project:
         timing.mark("open")
         self.graph = Graph(settings, files, tolerant=settings.served)
         timing.mark("read source")
-        self.cache = Cache(ledger, settings.environ, self._evaluate_keys, settings.ignored_packages)
+        remote = None
         if settings.remote:
             from barca.store.remote.read_through import ReadThrough
 
-            self.cache.remote = ReadThrough(settings, ledger)
+            remote = ReadThrough(settings, ledger)
+        self.cache = Cache(ledger, settings.environ, self._evaluate_keys, settings.ignored_packages, remote)
         self._keys: dict[tuple[str, str], list[Any]] = {}
         self.renames = Renames(settings, self.graph, not files, ledger)
         self.renames.follow()
 
     def plan(self, request: Request, pins: bool = True, progress: Progress | None = None) -> Plan:
-        store = self.cache.remote
-        in_a_run = store and not store.previewing
-        if store:
-            store.previewing = not request.executes
         scope = Scope(self.graph, request, self.cache.has_result, pins)
         if request.executes or request.command == "accept":
             self.renames.note_run(scope.order)
-        try:
-            plan = make_plan(scope, self.cache, progress or Progress())
-        finally:
-            if store and in_a_run:  # it took a preview, of its pins for one, and has yet to fetch
-                store.previewing = False
+        plan = make_plan(scope, self.cache, progress or Progress())
         timing.mark("plan")
         return plan
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from barca.errors import join_truncated
-from barca.planner.records import Record
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.sizes import human
@@ -37,25 +36,24 @@ class Sync:
             observer.note(f"uploading {results} to {self._store} from an earlier run")
         self._uploader = Uploader(settings, ledger, backlog)
         self._meanwhile = meanwhile
-        project.cache.on_add = self._recorded
 
     def advance(self) -> None:
+        self._take_new_results()
         self._uploader.advance()
         if self._meanwhile:
             self._meanwhile()
 
-    def _recorded(self, record: Record) -> None:
-        """A sensor that saw nothing new sends nothing. Anything else that ran does, which mends the store."""
-        if record.outcome.artifact and not (
-            self._project.graph.nodes[record.node].kind == "sensor"
-            and catalog.holds(self._project.cache.ledger, record.artifact)
-        ):
-            self._uploader.add(Upload.of(record))
+    def _take_new_results(self) -> None:
+        assert self._project.cache.remote
+        while queued := self._project.cache.remote.to_upload:
+            self._uploader.add(Upload.of(queued.popleft()))
 
     def abandon(self) -> None:
+        self._take_new_results()
         self._uploader.close(None)
 
     def finish(self, run: Run) -> None:
+        self._take_new_results()
         uploader, note, started = self._uploader, self._observer.note, time.monotonic()
         self._project.cache.ledger.locks.release_claims()  # no other run should wait for the store
         try:

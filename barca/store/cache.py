@@ -1,4 +1,7 @@
-"""The planner's view of the ledger and the artifacts: see `barca.planner.cache_reader.CacheReader`."""
+"""The cache that a plan works against: the ledger, the artifacts and the remote store behind one object.
+
+`barca.planner.cache_reader.CacheReader` describes the methods that the planner calls.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,7 +15,7 @@ from barca.planner.node_state import NodeState
 from barca.planner.nodes import Expression, Node
 from barca.planner.observed import Digests, Fingerprints
 from barca.planner.partition_index import PartitionIndex
-from barca.planner.records import Artifact, Record
+from barca.planner.records import Artifact, NodeHistory, Reads, Record
 from barca.store import artifacts, values
 from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
@@ -36,50 +39,60 @@ class Cache:
         environ: Mapping[str, str],
         evaluate_keys: Callable[[Node, Expression], list[Any]],
         ignored_packages: frozenset[str] = frozenset(),
+        remote: "ReadThrough | None" = None,
     ) -> None:
-        self.ledger, self.ignored_packages = ledger, ignored_packages
-        self.on_add: Callable[[Record], None] | None = None
-        self.remote: ReadThrough | None = None
-        self._replica: Replica | None = None
-        self._overruled: set[str] = set()  # checks that, since the last commit, failed where they had passed
+        self.ledger, self.remote, self.ignored_packages = ledger, remote, ignored_packages
+        self.usage = Usage(ledger)
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.changes = ChangeDetector(self.fingerprints, ledger.reads, ledger.written_files)
-        self.history, self.candidates, self.record = ledger.history, ledger.candidates, ledger.record
-        self.reads, self.definition, self.failures = ledger.reads, ledger.definition, ledger.failures
-        self.promote, self.evaluate_keys = ledger.promote, evaluate_keys
-        self.usage = Usage(ledger)
-        self.evicted, self.partly_evicted = self.usage.evicted, self.usage.partly_evicted
+        self._evaluate_keys = evaluate_keys
+        self._replica: Replica | None = None
+        self._newly_failed: set[str] = set()  # checks that failed since the last commit, and had passed
         if ledger.exists:
             ledger.locks.enter()
 
     def join(self, replica: "Replica") -> None:
-        """From now on only the team's results count, and the run is made for the team."""
-        self._replica, self.candidates = replica, replica.candidates
+        """Make this a run for the team: only the team's results count from now on."""
+        self._replica = replica
         if self.remote:
             self.remote.reread_catalog()
+
+    def history(self, node: str) -> NodeHistory:
+        return self.ledger.history(node)
 
     def has_result(self, node: str) -> bool:
         return self.history(node).results > 0 and (not self._replica or self._replica.has_result(node))
 
-    def add(self, record: Record, parts: dict[str, str]) -> None:
-        self.ledger.add(record, parts)
-        self.usage.note_added(record)
-        failed_check = record.outcome.failure and parts.get("kind") == "check"
-        if failed_check and record.run_hash in dict(self.ledger.candidates(record.node, record.key)):
-            self._overruled.add(record.node)
-        if self.on_add:
-            self.on_add(record)
+    def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
+        return (self._replica or self.ledger).candidates(node, key)
+
+    def failures(self, node: str, key: str) -> list[tuple[str, int]]:
+        return self.ledger.failures(node, key)
+
+    def record(self, record_id: int) -> Record:
+        return self.ledger.record(record_id)
+
+    def reads(self, reads_id: str) -> Reads:
+        return self.ledger.reads(reads_id)
+
+    def definition(self, definition_hash: str) -> dict[str, str]:
+        return self.ledger.definition(definition_hash)
+
+    def evicted(self, record_id: int) -> bool:
+        return self.usage.evicted(record_id)
+
+    def partly_evicted(self, node: str) -> bool:
+        return self.usage.partly_evicted(node)
+
+    def evaluate_keys(self, node: Node, expression: Expression) -> list[Any]:
+        return self._evaluate_keys(node, expression)
 
     @cached_property
     def digests(self) -> Digests:
         return self.ledger.digests()
 
-    def partition_index(self, node: str, basis: str, keys: Keys) -> PartitionIndex | None:
-        return load_index(self.ledger, node, self._basis(basis), keys)
-
-    def _basis(self, basis: str) -> str:
-        """A sheet is a shortcut past the candidates, so it holds only for the same choice of them."""
-        return f"{basis} team {self._replica.state.epoch}" if self._replica else basis
+    def partition_index(self, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
+        return load_index(self.ledger, node, self._index_hash(shared_hash), keys)
 
     def intact(self, artifact: Artifact) -> bool:
         return self.remote.is_here(artifact) if self.remote else artifacts.intact(self.ledger.root, artifact)
@@ -87,20 +100,20 @@ class Cache:
     def stored(self, artifact: Artifact) -> bool:
         return bool(self.remote and self.remote.holds(artifact))
 
-    def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
-        return self.remote.recover(absent) if self.remote else set()
+    def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
+        return self.remote.recover(absent, fetch) if self.remote else set()
 
     def suspect(self, path: str) -> bool:
         if self.remote:
             self.remote.suspects.add(path)
         return bool(self.remote)
 
-    def listing(self, artifact: Artifact, owner: str) -> Listing | None:
+    def listing(self, artifact: Artifact, owner: str, fetch: bool) -> Listing | None:
         if artifact.format not in ("json", "pickle"):
             raise UsageError(f"{owner} is a table", _KEY_SOURCE_FIX)
         try:
             data = (
-                self.remote.read(artifact)
+                self.remote.read(artifact, fetch)
                 if self.remote
                 else artifacts.read_bytes(self.ledger.root, artifact)
             )
@@ -115,7 +128,21 @@ class Cache:
         contents = list(value.values())
         return Listing(keys, contents, values.versions(contents))
 
-    def commit(self, sheets: list[tuple[NodeState, str]] | None = None) -> None:
+    def promote(self, record: Record) -> None:
+        self.ledger.promote(record)
+
+    def add(self, record: Record, parts: dict[str, str]) -> None:
+        """Buffer a new record for the next commit, and queue its artifact for upload."""
+        self.ledger.add(record, parts)
+        self.usage.note_added(record)
+        failed_check = record.outcome.failure and parts.get("kind") == "check"
+        if failed_check and record.run_hash in dict(self.ledger.candidates(record.node, record.key)):
+            self._newly_failed.add(record.node)
+        if self.remote and record.outcome.artifact:
+            self.remote.queue_upload(record, is_sensor=parts.get("kind") == "sensor")
+
+    def commit(self, indexes: list[tuple[NodeState, str]] | None = None) -> None:
+        """Write all that is buffered to the ledger in one transaction, with these partition indexes."""
         self.ledger.new_digests |= self.fingerprints.learned
         self.ledger.written_files.commit()
         with self.ledger.writing() as transaction:
@@ -123,9 +150,13 @@ class Cache:
             self.usage.commit(transaction)
             if self._replica:
                 self._replica.enter_run(transaction)
-            while self._overruled:  # the sheet may hold the pass, and this run may never save its own
-                drop_index(self.ledger, transaction, self._overruled.pop())
-            for state, basis in sheets or ():
-                node, basis = state.node.id, self._basis(basis)
-                save_index(self.ledger, transaction, node, basis, state.keys, state.index, state.results)
+            while self._newly_failed:  # its index may hold the pass, and this run may never save a new one
+                drop_index(self.ledger, transaction, self._newly_failed.pop())
+            for state, shared_hash in indexes or ():
+                node, version = state.node.id, self._index_hash(shared_hash)
+                save_index(self.ledger, transaction, node, version, state.keys, state.index, state.results)
         self.ledger.locks.enter()  # if this commit created the ledger
+
+    def _index_hash(self, shared_hash: str) -> str:
+        """Tie a partition index to the choice of candidates, own or the team's, that it is a shortcut for."""
+        return f"{shared_hash} team {self._replica.state.epoch}" if self._replica else shared_hash

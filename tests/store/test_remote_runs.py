@@ -315,3 +315,12 @@ def test_a_step_with_a_sink_below_a_sensor_fetches_an_input_from_the_store(proje
     (project.outside / "edition").write_text("2")
     done = project.json("get", "total", "-o", "value")
     assert (done["final_output"], done["steps_executed"]) == (20, 2)
+
+
+def test_a_server_fetches_an_artifact_that_only_the_store_has(project, folder):
+    project.pipeline(CHAIN)
+    project.executed("total")
+    (file,) = (project.root / ".barca/artifacts/pipeline.py--total").iterdir()
+    wipe(project)
+    query = f"node=pipeline.py:total&path={file.relative_to(project.root)}"
+    assert project.serve().request("GET", f"/artifact?{query}")[::2] == (200, b"6")

@@ -6,12 +6,13 @@ again.
 """
 
 import time
+from collections import deque
 from contextlib import suppress
 
 from msgspec import structs
 
 from barca.planner.cache_reader import Need
-from barca.planner.records import Artifact
+from barca.planner.records import Artifact, Record
 from barca.settings.config import Settings
 from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger
@@ -26,10 +27,10 @@ class ReadThrough:
         assert settings.remote
         self._settings, self._ledger = settings, ledger
         self._store, self._downloads = settings.remote.artifacts, Downloads(settings, ledger)
-        self.previewing = True
         self.suspects: set[str] = set()  # paths that a worker could not read
         self.fetched: list[Artifact] = []
         self.seconds = 0.0
+        self.to_upload: deque[Record] = deque()  # new results, until the run's uploader takes them
         self._unreachable = False
 
     def reread_catalog(self) -> None:
@@ -47,6 +48,14 @@ class ReadThrough:
         direct = self._settings.cluster and goes_by_store(self._settings, artifact)
         return bool(direct) and artifact.path not in self.suspects and self.holds(artifact)
 
+    def queue_upload(self, record: Record, is_sensor: bool) -> None:
+        """Queue a new result, unless it is a sensor's value that the store has already.
+
+        Any other step that ran is uploaded again, which repairs a damaged copy in the store.
+        """
+        if not (is_sensor and catalog.holds(self._ledger, record.artifact)):
+            self.to_upload.append(record)
+
     def note_uploaded(self, artifact: Artifact) -> None:
         """Record that a cluster's node has uploaded an artifact."""
         catalog.save(self._ledger, self._store, {artifact.path: RemoteCopy()})
@@ -58,7 +67,7 @@ class ReadThrough:
             artifact = structs.replace(artifact, stamp=copy.stamp)
         return artifacts.intact(self._settings.root, artifact, thorough=artifact.path in self.suspects)
 
-    def recover(self, absent: list[tuple[Artifact, Need]]) -> set[str]:
+    def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
         """Return the paths of the artifacts that the store can supply.
 
         With `fetch`, download those that are needed.
@@ -68,19 +77,19 @@ class ReadThrough:
             lazily = need is Need.RANGES and blocks.is_read_in_ranges(artifact)
             can_stay = need is Need.NOTHING or (lazily and artifact.path not in self.suspects)
             can_stay |= need is not Need.WHOLE and self.leaves_to_nodes(artifact)
-            if (self.previewing or can_stay) and self.holds(artifact):
+            if (can_stay or not fetch) and self.holds(artifact):
                 ready.add(artifact.path)
             else:
                 wanted.append(artifact)
-        return ready if self.previewing else ready | {artifact.path for artifact in self._fetch(wanted)}
+        return ready | {artifact.path for artifact in self._fetch(wanted)} if fetch else ready
 
-    def read(self, artifact: Artifact) -> bytes:
+    def read(self, artifact: Artifact, fetch: bool) -> bytes:
         """Return the bytes of a list of partition keys, which even a preview needs. Raises `Damaged`."""
         with suppress(artifacts.Damaged):
             return artifacts.read_bytes(self._settings.root, artifact)
-        if self.previewing and self.holds(artifact):
+        if not fetch and self.holds(artifact):
             return self._downloads.read(artifact)
-        self.recover([(artifact, Need.WHOLE)])
+        self.recover([(artifact, Need.WHOLE)], fetch)
         return artifacts.read_bytes(self._settings.root, artifact)
 
     def _fetch(self, wanted: list[Artifact]) -> list[Artifact]:
