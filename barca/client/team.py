@@ -130,7 +130,7 @@ def sharing(project: Project, request: Request, observer: Observer) -> Iterator[
 def _replica(project: Project, request: Request, store: str) -> Replica:
     graph = project.graph
     roots = [graph.find(name).id for name in request.targets] or graph.own
-    nodes = [graph.nodes[each] for each in graph.cone(roots)]
+    nodes = [graph.nodes[each] for each in graph.with_upstream(roots)]
     definitions = {
         node.id: ANY if node.freshness == "manual" else _definition(graph, node.id)
         for node in nodes

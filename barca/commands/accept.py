@@ -61,7 +61,7 @@ def accept(project: Project, targets: list[str], observer: Observer, started: fl
     chosen = [_target(graph, name, keepable) for name in targets] or [n for n in graph.own if n in keepable]
     manual = [n for n, node in graph.nodes.items() if _is_manual_asset(node)]
     whole_pins = (n for n in manual if targets and n not in chosen and not graph.nodes[n].dimensions)
-    named = set(graph.cone(chosen, whole_pins))
+    named = set(graph.with_upstream(chosen, whole_pins))
     affected = _with_downstream(graph, named) & keepable
     read = {
         upstream for node in affected if graph.nodes[node].kind == "asset" for upstream in graph.inputs(node)

@@ -176,7 +176,7 @@ def dry_run_report(project: Project, plan: Plan, sinks: "Sinks | None") -> DryRu
     )
     if len(scope.targets) > 1:
         for name, node in scope.targets.items():
-            report.targets[name] = TargetSummary(counts(project.graph.cone([node.id])))
+            report.targets[name] = TargetSummary(counts(project.graph.with_upstream([node.id])))
     else:
         report.target = next(iter(scope.targets), None)
     if sinks:
@@ -213,7 +213,7 @@ def run_report(
 
     if len(scope.targets) > 1:
         for name, node in scope.targets.items():
-            upstream = set(project.graph.cone([node.id]))
+            upstream = set(project.graph.with_upstream([node.id]))
             report.targets[name] = outcome(node.id, [record for record in failed if record.node in upstream])
     else:
         only = outcome(scope.outputs[-1] if scope.outputs else None, failed)
@@ -347,7 +347,7 @@ def _unreached_step(plan: Plan, state: NodeState, run: Run) -> StepEntry:
 def _missing_pinned_input(plan: Plan, node: str) -> str:
     """Name the pinned upstream node whose lack of a result blocked a tick, unless a failure did."""
     scope = plan.scope
-    upstream = scope.graph.cone([node], filter(scope.is_pinned_unpartitioned, scope.pinned))
+    upstream = scope.graph.with_upstream([node], filter(scope.is_pinned_unpartitioned, scope.pinned))
     if any(plan.progress.tallies[n].failures for n in upstream if plan.progress.has_run(n)):
         return ""
     pinned = (plan.states[n] for n in upstream if n in scope.pinned)

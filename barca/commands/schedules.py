@@ -102,7 +102,7 @@ def schedule_status(
     `active` has the id and the `job` of each run that is queued or running.
     """
     graph, ledger = project.graph, project.cache.ledger
-    cone = graph.cone(updated_by(graph, node))
+    cone = graph.with_upstream(updated_by(graph, node))
     code = hashing.digest(*(f"{n} {graph.wirings[n].definition}" for n in cone))
     recovered = bool(state.failures) and (
         code != state.code

@@ -117,7 +117,7 @@ class Graph:
             )
         return self.nodes[found[0].id]
 
-    def cone(self, targets: Iterable[str], stops: Iterable[str] = ()) -> list[str]:
+    def with_upstream(self, targets: Iterable[str], stops: Iterable[str] = ()) -> list[str]:
         """Return the targets, their upstream nodes and all their checks, in dependency order.
 
         The walk does not continue upstream of `stops`.

@@ -17,9 +17,7 @@ from barca.planner.wiring import Wiring
 
 
 class State(Enum):
-    """The states of a step: PENDING -> DUE -> RUNNING -> COMPUTED -> SETTLED, or straight to SETTLED on a
-    hit.
-    """
+    """A step goes PENDING -> DUE -> RUNNING -> COMPUTED -> SETTLED, or straight to SETTLED on a hit."""
 
     PENDING = "may be cached, depending on inputs that do not exist yet"
     DUE = "sure to run"

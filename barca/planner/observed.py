@@ -183,9 +183,7 @@ class Fingerprints:
             return None
 
     def _listing(self, name: str) -> list[str]:
-        """List a folder's entries, with a slash after each folder. A missing folder differs from an empty
-        one.
-        """
+        """List a folder, with a slash after each subfolder. A missing folder is not an empty one."""
         try:
             with os.scandir(self.path(name)) as entries:
                 kept = (each for each in entries if each.name not in paths.IGNORED_FOLDERS)

@@ -44,9 +44,7 @@ class PartitionIndex:
         return self.input_hashes[rows], self.tokens[rows], self.ids[rows], self.reads[rows]
 
     def rearranged(self, old_keys: list[str], keys: Keys) -> "PartitionIndex":
-        """Return the same rows in the order of `keys`. `old_keys` are the `identities` in the current
-        order.
-        """
+        """Return the same rows in the order of `keys`, given their current `identities`."""
         where = dict(zip(old_keys, count()))
         missing = len(old_keys)
         positions = [where.get(identity, missing) for identity in identities(keys.values)]

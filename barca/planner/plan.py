@@ -247,9 +247,7 @@ class Plan:
             self._release(state.awaiting_end)
 
     def _consider(self, step: Step) -> None:
-        """Settle or stop a new step if that is possible at once, or else link it to its inputs and decide
-        it.
-        """
+        """Settle or stop a new step if possible, or else link it to its inputs and decide it."""
         state, row = step.node_state, step.row
         state.steps[row] = step
         if isinstance(state, CheckBarrier):

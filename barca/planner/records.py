@@ -88,9 +88,7 @@ class Record(Struct, array_like=True, gc=False):
         return self.created - self.outcome.elapsed
 
     def token(self, by_value: bool) -> str:
-        """Return what downstream steps depend on. With `by_value`, use the bytes if the value has no
-        digest.
-        """
+        """Return what downstream steps depend on. With `by_value`, the bytes are the fallback."""
         return (
             self.inherited_token
             or self.outcome.value

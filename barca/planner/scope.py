@@ -72,7 +72,7 @@ class Scope:
         manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
         self.pinned = manual if self.tick else set(filter(has_result, manual))
         stops = [] if request.command == "status" else list(filter(self.is_pinned_unpartitioned, self.pinned))
-        self.order = graph.cone(roots, stops)
+        self.order = graph.with_upstream(roots, stops)
         if self.targets and request.command in ("get", "run"):
             self._reject_uncomputed_manual([nodes[n] for n in self.order if n in manual - self.pinned])
         self.forced: dict[str, tuple[str, str]] = {}  # node -> reason, and the node it cascaded from
@@ -89,7 +89,7 @@ class Scope:
         if self.tick:
             self.outputs = [*(n for n in roots[1:] if n not in consumed), self.tick.id]
             tasks = {n for n in self.order if nodes[n].kind == "task"}
-            self.conditional_tasks = tasks - self.pinned - set(graph.cone([self.tick.id], stops))
+            self.conditional_tasks = tasks - self.pinned - set(graph.with_upstream([self.tick.id], stops))
         elif request.command == "accept":
             self.conditional_tasks = {n for n in self.order if nodes[n].kind == "task"} - self.pinned
         self.batch = self._batch_overrides()

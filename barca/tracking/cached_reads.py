@@ -92,7 +92,7 @@ class Holders:
             return number in self._cpu_times and _cpu_time(number) != self._cpu_times[number]
         if holder.place not in code.places:
             return code.loads_code
-        return not holder.by_call or holder.place in code.remembering
+        return not holder.by_call or holder.place in code.memoizing
 
     def note_processes(self) -> None:
         """Note the CPU time of lasting child processes as a step begins, to tell which ones it uses."""
@@ -109,7 +109,7 @@ class Holders:
             if thread != threading.get_ident()
             for frame in _stack(top)
         )
-        for place in code.remembering:
+        for place in code.memoizing:
             before, now = self._memories.get(place), [self._memory(each) for each in self._bound_by(place)]
             self._memories[place] = now
             if now != before or None in now or in_threads:
@@ -201,7 +201,7 @@ class Holders:
         function, names = frame.f_code, frame.f_globals
         if "globals" in function.co_names:
             yield Holder(place)
-        elif place in code.remembering or place not in code.places:
+        elif place in code.memoizing or place not in code.places:
             yield Holder(place, by_call=True)
         if function.co_freevars or function.co_name == "<lambda>":
             yield Owner(id(function), None)

@@ -75,7 +75,7 @@ class KernelWatch:
         """Begin a step. What a leftover thread or process did since the last step counts for this one."""
         self._code, self._signals_left = code, _SIGNALS_PER_STEP
         self._last_call = self._last_spawn = _NO_CAUSE
-        if code.remembering:
+        if code.memoizing:
             list(self._holders.filled(code))
         self._ask_for_a_signal()
 
@@ -103,7 +103,7 @@ class KernelWatch:
             if not (self._monitor and (code := self._code)):
                 return
             accesses = self._monitor.accesses()
-            filled: list[Candidate] = [*self._holders.filled(code)] if code.remembering else []
+            filled: list[Candidate] = [*self._holders.filled(code)] if code.memoizing else []
             before = self._last_call
             if signalled:
                 self._last_call = Cause(*self._holders.on_stack(code))

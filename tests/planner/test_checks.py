@@ -207,7 +207,11 @@ def few(n): <<return n < 10|return n <>>
 
 def test_a_check_applies_whichever_files_are_named(tmp_path):
     graph = graph_of(tmp_path, ELSEWHERE, "pipeline.py")
-    assert graph.cone(["pipeline.py:out"]) == ["pipeline.py:rows", "quality.py:few", "pipeline.py:out"]
+    assert graph.with_upstream(["pipeline.py:out"]) == [
+        "pipeline.py:rows",
+        "quality.py:few",
+        "pipeline.py:out",
+    ]
 
 
 @pytest.mark.parametrize("files", [[], ["pipeline.py"]])

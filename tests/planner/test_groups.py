@@ -1,4 +1,4 @@
-"""`group()`: read from source, checked, and of no account to the cache."""
+"""`group()`: read from source, checked, and ignored by the cache."""
 
 import pytest
 from msgspec import structs
@@ -30,7 +30,7 @@ def test_groups_nest_take_nodes_from_other_files_and_change_no_hash(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("group('G', members=[a], output=a)", "pipeline.py:6: this group cannot be read"),
         ("if True:\n    g = group('G', members=[a], output=a)", "cannot be read"),
@@ -47,10 +47,10 @@ def test_groups_nest_take_nodes_from_other_files_and_change_no_hash(tmp_path):
         (INNER + "@task(inputs={'x': inner})\ndef t(x): pass", "group('Inner') is not an asset"),
     ],
 )
-def test_a_wrong_group_is_refused(tmp_path, text, said):
+def test_a_wrong_group_is_refused(tmp_path, text, message):
     with pytest.raises(UsageError) as raised:
         graph_of(tmp_path, NODES + text)
-    assert said in str(raised.value)
+    assert message in str(raised.value)
 
 
 def test_a_server_leaves_out_only_the_groups_of_a_broken_node(tmp_path):

@@ -219,7 +219,7 @@ def test_what_a_library_looks_up_for_itself_counts(tmp_path, text):
 )
 def test_a_helper_that_may_keep_what_it_read_is_marked(tmp_path, helper, remembers):
     write(tmp_path, helper + step("f()"))
-    assert bool(read(tmp_path).find("v").code.remembering) is remembers
+    assert bool(read(tmp_path).find("v").code.memoizing) is remembers
 
 
 @pytest.mark.parametrize("line", [0, 2])

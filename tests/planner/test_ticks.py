@@ -46,7 +46,7 @@ def by_hand(world, target, command="get", **request):
     world.run(Returning(feed=1), target, command=command, **request).finish(Random(0))
 
 
-def test_a_tick_updates_the_always_nodes_below_and_stops_at_another_schedule(world):
+def test_a_tick_updates_the_always_nodes_downstream_and_stops_at_another_schedule(world):
     world.write(
         FEED
         + """
@@ -71,7 +71,7 @@ def send_daily(daily): pass
     assert tick(world, "daily", feed=1) == ["feed", "send_daily"]
 
 
-def test_a_failure_stops_only_its_readers_and_is_tried_again(world):
+def test_a_failure_stops_only_downstream_steps_and_is_tried_again(world):
     world.write(
         FEED
         + """
@@ -88,7 +88,7 @@ def right(feed): pass
     assert tick(world, feed=1) == []
 
 
-def test_a_task_follows_every_run_of_a_task_it_reads_and_its_own_edits(world):
+def test_a_conditional_task_reruns_after_an_upstream_task_and_after_an_edit(world):
     source = """
 @task()
 def setup(): pass
@@ -137,7 +137,7 @@ def other(feed): pass
 """
 
 
-def test_a_manual_node_blocks_its_readers_until_it_is_computed_and_then_pins(world):
+def test_a_manual_node_blocks_downstream_steps_until_it_is_computed_and_then_pins(world):
     world.write(FEED + PINNED)
     first = run_tick(world, feed=1)
     run = first.project.cache.ledger.current_run

@@ -231,9 +231,7 @@ class Effects:
         return self._links.closure(starts, limit=_MAX_STATEMENTS)
 
     def _is_flat(self, statement: Statement) -> bool:
-        """Return whether the statement binds a list of literals, which nothing done to its items can
-        change.
-        """
+        """Return whether the statement binds a list of literals, whose items cannot be changed."""
         value = assigned_value(statement.tree)
         literal = isinstance(value, ast.List) and all(isinstance(item, ast.Constant) for item in value.elts)
         return literal and not self.is_changed(statement)

@@ -94,9 +94,7 @@ class Packages:
         return {name: _exact_version(*found) for name, found in self._distributions.items()}
 
     def versions(self, module: str, ignored: frozenset[str] = frozenset()) -> dict[str, str]:
-        """Return the versions of the distributions that provide a module and all they require, except
-        `ignored`.
-        """
+        """Return the versions of a module's distributions and of all they require, except `ignored`."""
         if (module, ignored) not in self._versions:
             found: dict[str, str] = {}
             waiting = self._providers(module)

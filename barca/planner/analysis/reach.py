@@ -40,7 +40,7 @@ class Code(Struct, frozen=True):
 
     parts: dict[str, str]  # each piece's name as shown to the user, and its digest or version
     places: frozenset[Place]
-    remembering: frozenset[Place]  # a read made under one of these may be served from memory later
+    memoizing: frozenset[Place]  # a read made under one of these may be served from memory later
     words: frozenset[str]
     loads_code: bool  # may import what cannot be seen from here
     identity: str = ""  # a digest of the project's code in it, whatever the step and its files are called
@@ -145,9 +145,7 @@ class Reach:
         )
 
     def of(self, step: Statement) -> Code:
-        """Return a step's code. That of a self-contained step is cached across edits to the rest of its
-        file.
-        """
+        """Return a step's code. For a self-contained step it is cached across edits to its file."""
         if not self._is_self_contained(step):
             return self._analyse(step)
         name = (step.source.path, step.label)
@@ -206,7 +204,7 @@ class Reach:
         return Code(
             parts=parts | self._versions({ref[0] for ref in external} | self._side_effect_packages(reached)),
             places=frozenset([(s.source.path, s.line) for s in reached]),
-            remembering=frozenset([(s.source.path, s.line) for s in reached if self._may_memoize(s)]),
+            memoizing=frozenset([(s.source.path, s.line) for s in reached if self._may_memoize(s)]),
             words=words,
             loads_code=any(map(loads_code, external)),
             identity=identity,

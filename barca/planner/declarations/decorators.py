@@ -155,9 +155,7 @@ class Declarations:
         )
 
     def _checked_input(self, statement: Statement, decorator: ast.expr) -> Input:
-        """Return a check's input. Its parameter depends on the node's dimensions, so `wiring` fills that
-        in.
-        """
+        """Return a check's input. `wiring` picks its parameter, which depends on the dimensions."""
         if not isinstance(decorator, ast.Call) or len(decorator.args) != 1:
             cause = "@check takes the one asset to check"
             raise _Unreadable(*error_at(statement, decorator, cause, "Write @check(orders).").args)

@@ -80,7 +80,7 @@ class ProjectCopy:
         def moved(places: frozenset[Place]) -> frozenset[Place]:
             return frozenset((self.path(file), line) for file, line in places)
 
-        return structs.replace(code, places=moved(code.places), remembering=moved(code.remembering))
+        return structs.replace(code, places=moved(code.places), memoizing=moved(code.memoizing))
 
 
 def _create(entry: Entry, staging: str) -> None:
