@@ -205,7 +205,7 @@ def test_a_key_that_changes_before_a_tick_is_resumed_is_left_to_the_next(world):
     world.run(Returning(feed={"a": 1}), tick="feed", ticket=RunAttempt(run_id="r")).kill_after(
         "push", Random(0)
     )
-    again = world.run(Returning(feed={"a": 2}), tick="feed", ticket=RunAttempt(run_id="r", attempt=2))
+    again = world.run(Returning(feed={"a": 2}), tick="feed", ticket=RunAttempt(run_id="r", number=2))
     assert [call.node for call in again.finish(Random(0)).calls] == ["feed"]
     assert tick(world, feed={"a": 2}) == ["push[a]"]
     assert tick(world, feed={"a": 2}) == []
