@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from barca.api.unpickling import Classes
+from barca.api.unpickling import ClassResolver
 from barca.errors import InfraError, UsageError
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
@@ -19,7 +19,7 @@ class Gone(InfraError):
 
 def load_files(report: dict[str, Any], reader: str | None) -> None:
     """Read the `files` of each result in the report into its `values`."""
-    classes = Classes(report["modules"])
+    classes = ClassResolver(report["modules"])
     for result in report["results"].values():
         for key, ((path, format, size, digest, stamp), returned) in result["files"].items():
             artifact = Artifact(path, format, size, digest, stamp, None)
@@ -43,7 +43,7 @@ def translate_load_errors(what: str) -> Iterator[None]:
 def _value(
     report: dict[str, Any],
     artifact: Artifact,
-    classes: Classes,
+    classes: ClassResolver,
     reader: str | None,
     returned: str,
     as_returned: bool,

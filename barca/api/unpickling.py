@@ -39,7 +39,9 @@ class RemoteTraceback(Exception):
     """The traceback from the step's worker, as text."""
 
 
-class Classes:
+class ClassResolver:
+    """Unpickles values, finding the project's classes by the files that define them."""
+
     def __init__(self, places: Places) -> None:
         self._places = places
         self._modules: dict[str, str] = {}
@@ -58,8 +60,8 @@ class Classes:
                 "If its class has changed since this process imported it, start the process again.",
             ) from error
 
-    def name_here(self, name: str) -> str:
-        """That of the module which a worker knows as `name`."""
+    def local_name(self, name: str) -> str:
+        """Return this process's name for the module that a worker knows as `name`."""
         if name.partition(".")[0] == "ray":
             raise pickle.UnpicklingError(f"it needs {name}, and Ray is never imported in the caller")
         if name not in self._modules:
@@ -75,7 +77,7 @@ class Classes:
                     return each
             before = set(sys.modules)
             try:
-                with _findable(self._places), _undone():
+                with _importable(self._places), _restoring_process_state():
                     module = import_module(name)
             finally:
                 for each in self._places.keys() & (sys.modules.keys() - before):
@@ -89,7 +91,7 @@ class Classes:
         return name
 
     def _forget_outdated(self) -> None:
-        """Only what was imported from here: a module that the caller imported is the caller's to reload."""
+        """Drop the modules imported here if any has changed. Those the caller imported are left alone."""
         if any(
             (self._places.get(name, (file,))[0] or "") != file or _changed_at(file) != changed
             for name, (file, changed) in _imported_here.items()
@@ -100,26 +102,26 @@ class Classes:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, classes: Classes) -> None:
+    def __init__(self, data: bytes, classes: ClassResolver) -> None:
         super().__init__(io.BytesIO(data))
         self._classes = classes
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(self._classes.name_here(module), name)
+        return super().find_class(self._classes.local_name(module), name)
 
 
 def load_pickles(report: dict[str, Any]) -> None:
-    """Fill in the `values` of each of its results."""
-    classes = Classes(report["modules"])
+    """Unpickle the `pickles` of each result in the report into its `values`."""
+    classes = ClassResolver(report["modules"])
     for result in report["results"].values():
         result["values"].update({key: classes.value_of(data) for key, data in result["pickles"].items()})
 
 
 def exception_of(failed: BarcaError, raised: dict[str, Any]) -> BaseException | None:
-    """What the step raised. None if it raised nothing, as when its worker crashed."""
+    """Rebuild the exception that the step raised. Returns None if it raised none, as in a crash."""
     name, _, text = failed.message.partition("' failed: ")[2].partition(": ")
     if raised:
-        error = _rebuilt(Classes(raised["modules"]), *marshal.loads(raised["packed"]))
+        error = _rebuild_exception(ClassResolver(raised["modules"]), *marshal.loads(raised["packed"]))
     elif name.isidentifier():  # a timeout, or a server's run, of which there is only the text
         kind = getattr(builtins, name, None)
         error = _stand_in(
@@ -135,7 +137,7 @@ def exception_of(failed: BarcaError, raised: dict[str, Any]) -> BaseException | 
 
 
 def _without_secrets(error: BaseException, text: str) -> BaseException:
-    """Left uncaught, it would print its own message, notes and members. `text` is its redacted message."""
+    """Return an exception that shows only the redacted message `text`, and none of its notes or members."""
     vars(error).pop("__notes__", None)
     if REDACTED not in text and not isinstance(error, BaseExceptionGroup):
         return error
@@ -145,8 +147,8 @@ def _without_secrets(error: BaseException, text: str) -> BaseException:
     return redacted
 
 
-def _rebuilt(
-    classes: Classes,
+def _rebuild_exception(
+    classes: ClassResolver,
     name: str,
     text: str,
     whole: bytes,
@@ -185,7 +187,7 @@ def _differ(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
 
 
 def _stand_in(name: str, text: str, bases: list[type[BaseException]]) -> BaseException:
-    """Of the first of `bases` that can be had, under the step's own name and message."""
+    """Make an exception with the step's own class name and message, from the first of `bases` that works."""
     for base in bases:
         with suppress(Exception):
             if base.__name__ == name and str(same := base(text)) == text:
@@ -199,7 +201,7 @@ def _stand_in(name: str, text: str, bases: list[type[BaseException]]) -> BaseExc
 
 
 def _is_from(module: ModuleType | None, path: str) -> bool:
-    """Without touching any attribute, which would wake a lazy module."""
+    """Return whether the module is this file's. It reads no attribute, which would load a lazy module."""
     try:
         file = object.__getattribute__(module, "__dict__").get("__file__")
         return (
@@ -217,17 +219,17 @@ def _changed_at(path: str) -> int:
 
 
 class _FromSource(SourceFileLoader):
-    """A `.pyc` passes for current after an edit of the same length within the same second."""
+    """Ignores `.pyc` files, which pass for current after an edit of the same length in the same second."""
 
     def get_code(self, name: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
 
 @contextmanager
-def _findable(places: Places) -> Iterator[None]:
+def _importable(places: Places) -> Iterator[None]:
     thread = threading.get_ident()
 
-    class ThisThreads(Finder):
+    class ThisThreadsFinder(Finder):
         def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
             spec = super().find_spec(name) if threading.get_ident() == thread else None
             if spec and isinstance(spec.loader, SourceFileLoader):
@@ -235,7 +237,7 @@ def _findable(places: Places) -> Iterator[None]:
             return spec
 
     # New lists, since another thread may be going through the old one.
-    finder = ThisThreads(places)
+    finder = ThisThreadsFinder(places)
     sys.meta_path = [finder, *sys.meta_path]
     try:
         yield
@@ -244,7 +246,7 @@ def _findable(places: Places) -> Iterator[None]:
 
 
 @contextmanager
-def _undone() -> Iterator[None]:
+def _restoring_process_state() -> Iterator[None]:
     cwd, path, environ = os.getcwd(), sys.path[:], dict(os.environ)
     settable = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.getsignal(number) for number in settable}

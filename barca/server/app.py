@@ -12,7 +12,7 @@ from barca.errors import BarcaError, InfraError, UsageError
 from barca.server.auth import AuthMiddleware, Tokens
 from barca.server.http_errors import HttpError
 from barca.server.metrics import Metrics
-from barca.server.routes import control, ledger, metrics, reports, runs, schedule, ui
+from barca.server.routes import control, ledger, reports, runs, schedule, ui
 from barca.server.routes.shared import Json, error_response
 from barca.server.service import Service
 from barca.server.status_cache import StatusCache
@@ -22,7 +22,6 @@ _ROUTERS = [
     runs.router,
     schedule.router,
     reports.router,
-    metrics.router,
     ledger.router,
     ui.router,
 ]

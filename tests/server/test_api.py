@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import stat
+from urllib.parse import quote
 
 import pytest
 from support.harness import TOKEN, Project, until
@@ -42,7 +43,7 @@ def served(tmp_path_factory, engines):
 
 @pytest.fixture
 def gated(served):
-    """A run of `held` is going."""
+    """A run of `held` is in progress."""
     project, server = served
     for name in ("go", "waiting"):
         (project.outside / name).unlink(missing_ok=True)
@@ -102,7 +103,12 @@ def _plain(text):
         "get nothing",
         "status keyed pipeline.py --pretty",
         "list --limit 2",
+        "list --groups",
+        "graph keyed",
+        "status --state cached,never-run --problems",
         "stats raw",
+        "stats pipeline.py:raw",
+        "history --all --target keyed --triggered-by manual",
         "history -l 2 --status success",
         "history --status nonsense",
         "logs --pretty",
@@ -114,6 +120,27 @@ def test_a_command_prints_the_same_from_the_server(served, command):
     here, there = (project.cli(*command.split(), *flags) for flags in ((), ("--server", server.url)))
     assert there.returncode == here.returncode
     assert (_plain(there.stdout), _plain(there.stderr)) == (_plain(here.stdout), _plain(here.stderr))
+
+
+def test_a_route_takes_its_commands_flags_as_parameters(served):
+    _, server = served
+    for targets in "raw,bad", quote('["raw", "bad"]'):
+        report = server.json("GET", f"/nodes?targets={targets}&limit=1")
+        assert (report["targets"], report["total"], len(report["nodes"])) == (["raw", "bad"], 2, 1)
+    whole, narrowed = (server.json("GET", path)["total_steps"] for path in ("/plan", "/plan?partition=k=a"))
+    assert narrowed < whole
+    parameters = server.json("GET", "/openapi.json")["paths"]["/history"]["get"]["parameters"]
+    assert (
+        sorted(each["name"] for each in parameters)
+        == "all limit notes since status target triggered_by".split()
+    )
+
+
+def test_notes_are_in_a_report_only_on_request(served):
+    _, server = served
+    body = {"command": "get", "dry_run": True}
+    assert "notes" not in server.json("POST", "/runs", body)
+    assert server.json("POST", "/runs?notes=true", body)["notes"][0].startswith("skipped 2 tasks")
 
 
 def test_which_server_and_which_environment(served):

@@ -78,7 +78,7 @@ async def until(condition):
 
 
 @pytest.mark.parametrize("made_progress", [False, True])
-def test_a_drain_does_not_excuse_a_task_that_an_earlier_kill_cut_off(tmp_path, made_progress):
+def test_a_drain_does_not_excuse_a_task_that_an_earlier_kill_interrupted(tmp_path, made_progress):
     async def story():
         killed = Server(tmp_path)
         killed.queue.submit(COMMAND, [])

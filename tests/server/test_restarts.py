@@ -1,5 +1,6 @@
 """What a server accepted outlives it."""
 
+import json
 import shutil
 import signal
 import sqlite3
@@ -7,7 +8,7 @@ import sqlite3
 import pytest
 from support.harness import alive, until
 
-from barca.commands.run import RunCommand
+from barca.commands.run import Output, RunCommand
 from barca.errors import InfraError
 from barca.planner.scope import Request
 from barca.runtime.attempts import RunAttempt
@@ -59,7 +60,7 @@ def test_a_drain_waits_for_the_run_and_keeps_new_ones(project):
     assert counts(project) == [1, 2, 1]
 
 
-def test_a_client_rides_through_a_drain_that_requeues_its_run(project):
+def test_a_client_outlasts_a_drain_that_requeues_its_run(project):
     project.pipeline(CHAIN % "")
     server = project.serve("--drain-timeout", "0")
     client = project.start("run", "second", "--refresh", "source", "-o", "value", "--server", server.url)
@@ -83,7 +84,7 @@ def test_a_second_signal_cancels(project):
     assert project.json("history", run_id)["run"]["status"] == "cancelled"
 
 
-def test_a_task_that_a_kill_cut_off_is_reported_and_not_repeated(project):
+def test_a_task_that_a_kill_interrupted_is_reported_and_not_repeated(project):
     server, run_id = held_in_its_second_task(project)
     server.stop(signal.SIGKILL)
     outcome = project.serve().outcome(run_id)
@@ -93,7 +94,7 @@ def test_a_task_that_a_kill_cut_off_is_reported_and_not_repeated(project):
     until(lambda: not alive(int(project.lines("second")[0])))
 
 
-def test_one_with_retries_is_repeated(project):
+def test_an_interrupted_task_with_retries_is_repeated(project):
     server, run_id = held_in_its_second_task(project, options=", retries=2")
     server.stop(signal.SIGKILL)
     server = project.serve()
@@ -146,7 +147,7 @@ def test_a_server_outlives_the_deletion_of_its_folder(project):
     assert [server.outcome(each)["status"] for each in ids] == ["success", "success"]
 
 
-def test_a_read_only_book_finds_the_one_that_a_server_makes_later(tmp_path):
+def test_a_read_only_queue_store_finds_the_file_that_a_server_makes_later(tmp_path):
     path = tmp_path / "home/queue.db"
     path.parent.mkdir()
     reader = queue_store.QueueStore(str(path), read_only=True)
@@ -215,3 +216,21 @@ def test_a_queue_file_from_a_newer_barca_is_refused(tmp_path):
     sqlite3.connect(tmp_path / "queue.db").execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(InfraError, match="newer Barca"):
         queue_store.QueueStore(str(tmp_path / "queue.db"), read_only=False)
+
+
+def test_a_run_that_an_earlier_version_queued_is_read_and_saved_under_the_same_names(tmp_path):
+    request = {"command": "get", "targets": ["a"], "selection": {"k": ["1"]}, "batch": {"": "2"}, "tick": "a"}
+    row = {
+        "update": {"files": ["p.py"], "request": request, "wanted": [True, False, None], "ticket": None},
+        "ticket": {"run_id": "abc", "attempt": 2, "drained": True},
+        "nodes": ["p.py:a"],
+        "queued_at": 1.0,
+    }
+    store = queue_store.QueueStore(str(tmp_path / "queue.db"), read_only=False)
+    store._database.execute("INSERT INTO orders VALUES (1, 'abc', ?)", [json.dumps(row)])
+    (run,) = store.runs()
+    assert run.command == RunCommand(files=["p.py"], request=Request(**request), output=Output(values=True))
+    assert run.attempt == RunAttempt(run_id="abc", number=2, drained=True)
+    store.save(run)
+    saved = json.loads(store._database.execute("SELECT body FROM orders").fetchone()[0])
+    assert (saved["ticket"]["attempt"], saved["update"]["wanted"]) == (2, [True, False, None])

@@ -20,7 +20,7 @@ def ticks_pass(server, name, reason):
     return jobs(server)[name]
 
 
-def test_ticks_follow_a_sensor_stop_when_failing_and_start_again_when_mended(project):
+def test_ticks_follow_a_sensor_stop_when_failing_and_start_again_when_fixed(project):
     (project.outside / "feed").write_text("one")
     project.pipeline(f"""
         @sensor(freshness=Schedule({EVERY_SECOND}, max_failures=2))

@@ -89,7 +89,7 @@ def test_a_clock_set_back_repeats_no_tick_and_a_wrong_one_is_not_waited_for():
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(st.lists(st.tuples(st.integers(0, 200), st.booleans()), max_size=20))
-def test_whatever_the_restarts_each_look_fires_the_latest_tick_if_it_is_new(looks):
+def test_whatever_the_restarts_each_check_fires_the_latest_tick_if_it_is_new(looks):
     timetable, now = started(0), 0
     for wait, restart in looks:
         before, now = now, now + wait

@@ -1,12 +1,16 @@
-"""The server's own state: its health and its queue."""
+"""The server's own state: its health, its queue and its metrics."""
 
+import asyncio
 import time
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 from msgspec import to_builtins
+from prometheus_client import generate_latest
 
 from barca import __version__
 from barca.commands.report import Document
+from barca.errors import BarcaError, InfraError
+from barca.server.metrics import Metrics
 from barca.server.queue import QueueEntry
 from barca.server.routes.shared import Json, Served
 from barca.server.service import Service
@@ -14,6 +18,7 @@ from barca.settings.server import API_VERSION
 from barca.text.formats import precise
 
 router = APIRouter(tags=["server"])
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @router.get("/health", openapi_extra={"security": []})
@@ -62,6 +67,17 @@ async def resume(service: Served) -> Json:
     service.check_writable()
     service.queue.pause(False)
     return Json(queue_report(service))
+
+
+@router.get("/metrics", openapi_extra={"security": []}, response_class=Response)
+async def metrics(request: Request) -> Response:
+    """For Prometheus, in its text format. It needs no token."""
+    found: Metrics = request.app.state.metrics
+    try:
+        await found.refresh()
+    except BarcaError:  # its text is not for whoever has no token
+        raise InfraError("the server cannot read its state", "/queue and /schedule say why.") from None
+    return Response(await asyncio.to_thread(generate_latest, found.registry), media_type=_TEXT_FORMAT)
 
 
 def queue_report(service: Service, with_runs: bool = True) -> Document:

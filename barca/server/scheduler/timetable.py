@@ -58,7 +58,7 @@ class Timetable:
             state.cron, state.identity = job.cron, job.identity
 
     def _state_before_rename(self, job: Job) -> JobState:
-        """Take the state of the one removed job with this code and cron, so that a pause survives a rename."""
+        """Take the state of the one removed job with this code and cron, so a pause survives a rename."""
         gone = [
             n
             for n, state in self.states.items()
