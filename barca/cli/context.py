@@ -15,7 +15,7 @@ from barca.commands.report import check_choices
 from barca.errors import UsageError
 from barca.planner.declarations.discovery import is_path_argument
 from barca.runtime.events import Observer
-from barca.runtime.project import Project, open_ledger
+from barca.runtime.project import Project
 from barca.runtime.run import Workers
 from barca.settings.config import Settings, load_settings
 
@@ -67,9 +67,8 @@ class Context:
 
     @contextmanager
     def project(self, env: str | None, files: Sequence[str]) -> Iterator[Project]:
-        settings = self.settings(env)
-        with open_ledger(settings, Progress(self.console)) as ledger:
-            yield Project(settings, files, ledger)
+        with CommandContext(self.settings(env), Progress(self.console)).project(files) as project:
+            yield project
 
     def choose_output(
         self, as_json: bool, pretty: bool, fields: str | None = None, valid: Sequence[str] = ()

@@ -51,7 +51,9 @@ class Accept(ProjectCommand[AcceptReport], frozen=True, kw_only=True):
 
     def execute(self, context: CommandContext) -> AcceptReport:
         with context.project(self.files) as project:
-            return accept(project, self.targets, context.observer, context.started)
+            report = accept(project, self.targets, context.observer, context.started)
+            context.export_and_back_up(project.cache.ledger)
+        return report
 
 
 def accept(project: Project, targets: list[str], observer: Observer, started: float) -> AcceptReport:

@@ -7,15 +7,16 @@ runner (`barca.daemon.rpc`) or on a server (`barca.commands.remote`).
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar, get_type_hints
 
 from msgspec import Meta, Struct, convert, field, structs
 
 from barca.planner.selection import Selection, parse_selection
+from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
-from barca.runtime.project import Project, open_ledger
+from barca.runtime.project import Project, bare_ledger, check_environment
 from barca.runtime.run import Workers
 from barca.settings.config import Settings
 from barca.store.ledger.ledger import Ledger
@@ -36,8 +37,25 @@ class CommandContext(Struct):
     started: float = field(default_factory=time.time)
     caller: "Caller | None" = None  # the server, if it sent the command
 
-    def ledger(self) -> AbstractContextManager[Ledger]:
-        return open_ledger(self.settings, self.observer)
+    @contextmanager
+    def ledger(self) -> Iterator[Ledger]:
+        """Open the ledger for a command that records no run.
+
+        Such a command may still change the ledger, as by following a rename. The export then catches up.
+        """
+        check_environment(self.settings, self.observer)
+        with bare_ledger(self.settings) as ledger:
+            try:
+                yield ledger
+            finally:
+                if ledger.changed:
+                    export_at_end(ledger, self.observer)
+
+    def export_and_back_up(self, ledger: Ledger) -> None:
+        """Update the SQLite export, and take a backup if one is due. Call it after recording a run."""
+        if ledger.changed:
+            export_at_end(ledger, self.observer)
+        back_up_at_end(self.settings, ledger, self.observer)
 
     @contextmanager
     def project(self, files: Sequence[str]) -> Iterator[Project]:

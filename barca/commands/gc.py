@@ -12,7 +12,7 @@ from barca.planner.plan import Plan
 from barca.planner.planning import input_rows
 from barca.planner.records import RUN_SHIFT
 from barca.runtime.events import Observer
-from barca.runtime.project import Project, open_ledger
+from barca.runtime.project import Project
 from barca.runtime.size_limit import CacheUsage, sources_of_keys
 from barca.settings.config import Settings
 from barca.settings.sizes import Limit, human, parse_limit
@@ -83,7 +83,7 @@ class Gc(Command[GcReport], frozen=True, kw_only=True):
         settings = context.settings
         limit = settings.max_size if self.max_size is None else parse_limit(self.max_size, "--max-size")
         # A silent observer: gc covers every environment, so the note that names one would mislead.
-        with open_ledger(settings, Observer()) as ledger:
+        with CommandContext(settings, Observer()).ledger() as ledger:
             return collect(settings, ledger, limit, self.one_env, self.dry_run, context.observer)
 
 

@@ -10,6 +10,7 @@ from barca.planner.cache_reader import Need
 from barca.planner.scope import Request, Scope
 from barca.runtime.attempts import RunAttempt, earlier_attempt
 from barca.runtime.backups import back_up_now_if_due
+from barca.runtime.project import bare_ledger
 from barca.store import artifacts
 from barca.store.eviction import meter
 from barca.store.ledger.runs import Run
@@ -38,7 +39,7 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
     status: str | None = None
 
     def execute(self, context: CommandContext) -> str:
-        with context.ledger() as ledger:
+        with bare_ledger(context.settings) as ledger:
             now = time.time()
             if run := earlier_attempt(ledger, self.attempt.run_id):
                 ledger.resume(run)
@@ -54,6 +55,7 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
             run.status, run.error, run.finished = self.status or run.status, self.error, run.finished or now
             with ledger.writing() as transaction:
                 ledger.commit(transaction)
+            context.export_and_back_up(ledger)
         return run.status
 
 

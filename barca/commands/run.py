@@ -28,7 +28,6 @@ from barca.planner.plan import Plan
 from barca.planner.scope import Request, RunFlags, parse_batches
 from barca.planner.selection import parse_selection
 from barca.runtime.attempts import RunAttempt, outliving_the_server, resume
-from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, bare_ledger, check_environment
 from barca.runtime.run import NeedsEngine, begin_run, end_run
@@ -109,15 +108,13 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
 
     def execute(self, context: CommandContext) -> RunReport | DryRunReport:
         """Run what is stale. A run that fails or is cancelled raises an error whose `report` is set."""
-        settings, observer = context.settings, context.observer
-        check_environment(settings, observer)
+        settings = context.settings
+        check_environment(settings, context.observer)
         with outliving_the_server() if self.attempt else nullcontext(), bare_ledger(settings) as ledger:
             try:
                 return self._plan_and_run(context, Project(settings, self.files, ledger))
             finally:  # a run that failed is part of the history too
-                if ledger.changed:
-                    export_at_end(ledger, observer)
-                back_up_at_end(settings, ledger, observer)
+                context.export_and_back_up(ledger)
 
     def parse_report(self, document: Any) -> RunReport | DryRunReport:
         return convert(document, DryRunReport) if self.request.dry_run else convert(document, RunReport)
@@ -145,7 +142,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         if project.cache.ledger.locks.is_gone():
             raise InfraError(
                 f"{project.settings.state_folder} was deleted during the run, and its results with it",
-                "Run the command again to compute them. Any task that ran has had its effect.",
+                "Run the command again to compute them. The side effects of any task that ran have happened.",
             )
         for node in poster.differing if poster else ():
             if project.graph.nodes[node].deterministic and project.graph.nodes[node].freshness != "manual":

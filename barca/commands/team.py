@@ -7,6 +7,7 @@ from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.commands.sql_results import LedgerResults, ViewSource
 from barca.errors import UsageError
 from barca.planner.graph import Graph
+from barca.runtime.project import bare_ledger
 from barca.store.sql.history import HistoryTable, Rows, history_rows
 from barca.store.team.listing import listing
 from barca.store.team.receiving import receive
@@ -36,9 +37,10 @@ class RecordRun(RecordRequest, Command[Receipt], frozen=True, kw_only=True):
     def execute(self, context: CommandContext) -> Receipt:
         shared_store(Place.of(context.settings), self.place)
         pins = self._pins(context) if self.post.bundle.records else set()
-        with context.ledger() as ledger:
+        with bare_ledger(context.settings) as ledger:
             names = Translation(ledger, self.nodes)
             receipt = receive(context.settings, ledger, names.post(self.post), names.pins(pins))
+            context.export_and_back_up(ledger)
             return names.receipt(receipt)
 
     def _pins(self, context: CommandContext) -> set[str]:

@@ -1,4 +1,4 @@
-"""What every command that reads a project works with: its settings, its graph and its cache."""
+"""A project as a command sees it: its settings, its graph and its cache."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -12,7 +12,6 @@ from barca.planner.plan import Plan
 from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
-from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
 from barca.runtime.renames import Renames
 from barca.settings.config import Settings
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Project:
+    """The project's source and its ledger. Opening one also follows renamed nodes in the ledger."""
+
     def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger) -> None:
         self.settings = settings
         timing.mark("open")
@@ -42,6 +43,7 @@ class Project:
         self.renames.follow()
 
     def plan(self, request: Request, pins: bool = True, progress: Progress | None = None) -> Plan:
+        """Plan a request. Without `pins`, Manual nodes are planned like any other."""
         scope = Scope(self.graph, request, self.cache.has_result, pins)
         if request.executes or request.command == "accept":
             self.renames.note_run(scope.order)
@@ -56,7 +58,7 @@ class Project:
         return snapshot_of(self.graph)
 
     def ask(self, question: str, *arguments: Any) -> Any:
-        """See `barca.runtime.probe`."""
+        """Evaluate something that needs the user's code, in another process (`barca.runtime.probe`)."""
         from barca.runtime import probe
 
         return probe.ask(self.snapshot, self.settings.environ, question, *arguments)
@@ -70,14 +72,14 @@ class Project:
                 self._keys[asked] = self.ask("keys", *asked)
             except Unanswered as error:
                 raise UsageError(
-                    f"{node.place}: cannot work out the keys of {node.name}: {error}",
+                    f"{node.place}: cannot evaluate the keys of {node.name}: {error}",
                     f"Fix `{expression.text}`.",
                 ) from None
         return self._keys[asked]
 
 
 def check_environment(settings: Settings, observer: Observer) -> None:
-    """The chosen environment is named to the user where it could surprise them."""
+    """Refuse an unnamed environment if one is required, or say which is used if there are several."""
     if not settings.env_is_named:
         used = settings.environments()
         if settings.require_env:
@@ -95,19 +97,7 @@ def check_environment(settings: Settings, observer: Observer) -> None:
 
 @contextmanager
 def bare_ledger(settings: Settings) -> Iterator[Ledger]:
-    """The ledger, with neither an export nor a backup at the end."""
+    """Open the environment's ledger, turning its failures into errors for the user."""
     folder = f"{settings.state_path}/ledger"
     with translate_errors(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:
         yield ledger
-
-
-@contextmanager
-def open_ledger(settings: Settings, observer: Observer) -> Iterator[Ledger]:
-    check_environment(settings, observer)
-    with bare_ledger(settings) as ledger:
-        try:
-            yield ledger
-        finally:
-            if ledger.changed:
-                export_at_end(ledger, observer)
-            back_up_at_end(settings, ledger, observer)

@@ -10,8 +10,9 @@ import pytest
 from support.harness import BARCA
 from support.ledgers import add, begin, end, opened, query
 
+from barca.commands.base import CommandContext
 from barca.runtime.events import Observer
-from barca.runtime.project import open_ledger
+from barca.runtime.project import bare_ledger
 from barca.settings.config import load_settings
 from barca.store.backups import taking
 
@@ -29,11 +30,13 @@ def store(project, monkeypatch):
 
 def run(project, records=1, **env):
     notes = Notes()
-    with open_ledger(load_settings(str(project.root), project.env | env), notes) as ledger:
+    context = CommandContext(load_settings(str(project.root), project.env | env), notes)
+    with bare_ledger(context.settings) as ledger:
         going = begin(ledger)
         for _ in range(records):
             add(ledger, "p.py:a", version=going.run_id)
         end(ledger, going)
+        context.export_and_back_up(ledger)
     return " ".join(notes)
 
 
