@@ -34,11 +34,15 @@ def _read(path: str, written: dict[str, Any]) -> Any:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from barca.store.values.parquet import read_all
+
     if not written:
         return pa.table({})
     with pa.memory_map(path) as file:  # what is mapped outlives both this and the file's name
         is_parquet = written["format"] == "parquet"
-        columns = (pq.ParquetFile(file).read() if is_parquet else pa.ipc.open_stream(file).read_all()).columns
+        columns = (
+            read_all(pq.ParquetFile(file)) if is_parquet else pa.ipc.open_stream(file).read_all()
+        ).columns
     for position in written["wide"]:  # as `sum` gives them. They would arrive as Decimal objects
         with suppress(pa.ArrowInvalid):
             columns[position] = columns[position].cast(pa.int64())

@@ -25,8 +25,8 @@ from barca.settings.sizes import human
 from barca.store import artifacts
 from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
-from barca.store.sql.answers import Answer, answer_of
 from barca.store.sql.results import relation_of
+from barca.store.sql.rows import QueryRows, fetch_rows
 from barca.store.sql.session import Session, open_session
 from barca.store.values import ValueFault
 from barca.store.values.libraries import quoted
@@ -70,10 +70,10 @@ class Sql(ProjectCommand[SqlReport], frozen=True, kw_only=True):
     limit: int | None = None
 
     def execute(self, context: CommandContext) -> SqlReport:
-        take = partial(answer_of, limit=self.limit)
+        take = partial(fetch_rows, limit=self.limit)
         with context.ledger() as ledger:
             found = run_query(context.settings, self.files, ledger, self.query, take, context.observer)
-        columns, rows, total = found or Answer([], [], 0)
+        columns, rows, total = found or QueryRows([], [], 0)
         return paginate(SqlReport(columns, rows), "rows", self.limit, total)
 
 

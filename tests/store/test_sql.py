@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from barca.store.sql.answers import answer_of
 from barca.store.sql.documents import tabulate, type_of
+from barca.store.sql.rows import fetch_rows
 from barca.store.sql.session import distinct, open_session
 
 SCALARS = st.one_of(
@@ -42,7 +42,7 @@ def as_floats(value):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(VALUES, min_size=1, max_size=3))
 def test_any_column_comes_back_as_it_was(session, cells):
-    answer = answer_of(session.rows({"c": type_of(cells)}, [cells]), None)
+    answer = fetch_rows(session.rows({"c": type_of(cells)}, [cells]), None)
     assert as_floats([cell for (cell,) in answer.rows]) == cells
 
 
@@ -60,7 +60,7 @@ def test_any_column_comes_back_as_it_was(session, cells):
     ],
 )
 def test_each_type_is_shown_in_full(session, expression, value):
-    assert answer_of(session.connection.sql(f"select {expression}"), 1).rows == [[value]]
+    assert fetch_rows(session.connection.sql(f"select {expression}"), 1).rows == [[value]]
 
 
 def test_documents_become_rows():

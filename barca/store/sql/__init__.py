@@ -1,4 +1,4 @@
-"""Results and history as DuckDB relations, for `barca sql`. No digit is lost on the way in or out.
+"""Query results and history as DuckDB relations, for `barca sql`, without rounding any number.
 
 Importing this package imports nothing. Its modules, `history` aside, import DuckDB.
 """

@@ -1,4 +1,4 @@
-"""Plain values as a table: a dict is a row, a list is its items' rows, and anything else is one cell.
+"""Turn plain values into a table: a dict is a row, a list is many rows, and anything else is one cell.
 
 Types are chosen from every value, not from a sample. Text stays text, and where no type holds all
 of a column's values exactly, the column is JSON.
@@ -21,7 +21,7 @@ _LISTS = {list, tuple, set, frozenset}
 
 
 def tabulate(values: list[Any]) -> tuple[dict[str, list[Any]], list[int]]:
-    """The columns, and how many rows each value gave."""
+    """Return the values as columns, and how many rows each value gave."""
     lists = [value if type(value) in (list, tuple) else (value,) for value in values]
     rows, counts = list(chain.from_iterable(lists)), list(map(len, lists))
     if all(isinstance(row, dict) for row in rows):
@@ -33,6 +33,7 @@ def tabulate(values: list[Any]) -> tuple[dict[str, list[Any]], list[int]]:
 
 
 def type_of(cells: list[Any]) -> str:
+    """Return the DuckDB type that holds all of these cells exactly."""
     cells = [cell for cell in cells if cell is not None]
     kinds = set(map(type, cells)) or {str}
     if kinds == {int}:

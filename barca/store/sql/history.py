@@ -1,4 +1,4 @@
-"""`barca.runs` and `barca.materializations`, from the SQLite export. DuckDB's own reader is an extension."""
+"""Read `barca.runs` and `barca.materializations` from the SQLite export, with no DuckDB extension."""
 
 import sqlite3
 from contextlib import closing
@@ -22,6 +22,7 @@ class Rows(msgspec.Struct):
 
 
 def history_rows(ledger: Ledger, table: HistoryTable, newest: int | None = None) -> Rows:
+    """Return a history table's rows, or only the `newest` of them."""
     source = f"file:{quote(export(ledger))}" if ledger.exists else ":memory:"
     with closing(sqlite3.connect(source, uri=True)) as connection:
         if not ledger.exists:

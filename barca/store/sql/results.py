@@ -1,4 +1,4 @@
-"""A node's artifacts as one relation, with a column for the key if the node is partitioned."""
+"""Read a node's artifacts as one relation, with a column for the partition key if it has one."""
 
 from collections.abc import Callable
 from datetime import date
@@ -24,7 +24,10 @@ Unpickle = Callable[[list[Artifact]], list[str]]
 def relation_of(
     session: Session, root: str, parts: list[Artifact], labels: list[str] | None, unpickle: Unpickle
 ) -> duckdb.DuckDBPyRelation:
-    """Raises `Damaged`, or a `ValueFault` for results that make no table."""
+    """Return a relation over a node's artifacts.
+
+    Raises `Damaged` for a corrupt artifact, and `ValueFault` for results that make no table.
+    """
     if not any(map(_is_table, parts)):
         return _of_documents(session, [_document(root, part) for part in parts], labels)
     for part in parts:
@@ -45,7 +48,7 @@ def relation_of(
 
 
 def _of_tables(parts: list[Artifact], files: list[tuple[str, str]], labels: list[str]) -> Any:
-    """The ledger has each part's columns, so parts that are alike need not be opened to learn that."""
+    """Return a relation over table partitions. Those with equal columns in the ledger are not opened."""
     shapes = [part.shape or {} for part in parts]
     filled = [row for row, shape in enumerate(shapes) if shape.get("rows") != 0] or [0]
     first = shapes[filled[0]].get("columns", [])

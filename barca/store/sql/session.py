@@ -1,4 +1,4 @@
-"""A DuckDB in memory that lasts for one query, and downloads nothing."""
+"""Run one query in an in-memory DuckDB that downloads no extensions."""
 
 import json
 import os
@@ -21,12 +21,12 @@ class Session:
         self._files = 0
 
     def scratch(self) -> str:
-        """A new path, which is removed with the session."""
+        """Return a new temporary path, which is removed with the session."""
         self._files += 1
         return os.path.join(self._folder, f"{self._files}")
 
     def rows(self, columns: dict[str, str], cells: list[list[object]]) -> duckdb.DuckDBPyRelation:
-        """A relation from columns of plain values. Going through JSON spares the import of Arrow."""
+        """Return a relation over columns of plain values. Going through JSON avoids importing Arrow."""
         fields = [str(position) for position in range(len(columns))]
         rows = [dict(zip(fields, row, strict=True)) for row in zip(*cells, strict=True)]
         return self.read_json(columns, fields, json.dumps(rows, default=_text).encode(), "array")
@@ -34,7 +34,7 @@ class Session:
     def read_json(
         self, columns: dict[str, str], fields: list[str], data: bytes, format: str
     ) -> duckdb.DuckDBPyRelation:
-        """`fields` are the objects' keys, in the order of `columns`, which gives names and types."""
+        """Return a relation over JSON objects, whose keys `fields` match the names and types in `columns`."""
         with open(path := self.scratch(), "wb") as file:
             file.write(data)
         types = ", ".join(f"{quoted(f)}: {literal(t)}" for f, t in zip(fields, columns.values(), strict=True))
@@ -48,7 +48,7 @@ class Session:
 
 @contextmanager
 def open_session() -> Iterator[Session]:
-    """It becomes the default connection, on which `barca.store.values` gives its relations."""
+    """Open a session and make it DuckDB's default connection, which `barca.store.values` reads on."""
     with tempfile.TemporaryDirectory(prefix="barca-sql-") as folder:
         settings = {"autoinstall_known_extensions": "false", "temp_directory": os.path.join(folder, "spill")}
         with closing(duckdb.connect(config={**settings})) as connection:
@@ -62,7 +62,7 @@ def open_session() -> Iterator[Session]:
 
 @contextmanager
 def _interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
-    """DuckDB can swallow a `KeyboardInterrupt`, so a thread hears the signal too and ends every query."""
+    """Interrupt every query on a signal, from a thread, since DuckDB can swallow a `KeyboardInterrupt`."""
     heard, told = os.pipe()
     os.set_blocking(told, False)
     interrupted, over = threading.Event(), threading.Event()
@@ -90,7 +90,7 @@ def _interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
 
 
 def distinct(names: list[str]) -> list[str]:
-    """Names that DuckDB can tell apart: it ignores case, and wants none to be empty."""
+    """Return the names changed so that none is empty and no two differ only in case, as DuckDB needs."""
     taken, found = {name.lower() for name in names}, dict[str, str]()
     for name in names:
         new, number = name, 0

@@ -1,4 +1,4 @@
-"""A query's rows, as a file for another process to read.
+"""Write a query's rows to a file for another process to read.
 
 DuckDB writes the usual types as parquet itself, which holds no rows in memory and spares a new
 runner the import of pyarrow: that takes longer than most queries. Any other type goes as Arrow.
@@ -18,7 +18,7 @@ _EXACT_IN_PARQUET = {
 
 
 def write_rows(relation: duckdb.DuckDBPyRelation, path: str, limit: int | None) -> dict[str, object]:
-    """The file's `format`, the names of its `columns`, and the positions of its `wide` integers."""
+    """Write the rows, and return the file's `format`, its `columns` and the positions of `wide` integers."""
     kinds = [kind.id for kind in relation.types]
     wide = [position for position, kind in enumerate(kinds) if kind == "hugeint"]
     columns = (f"#{at + 1}{'::DECIMAL(38, 0)' * (at in wide)} AS c{at}" for at in range(len(kinds)))

@@ -1,4 +1,4 @@
-"""Facts about Arrow tables, the form in which a table moves between libraries and processes.
+"""Inspect and adjust Arrow tables, the form in which a table moves between libraries and processes.
 
 A pandas index without a name of its own is stored in hidden columns. Only the pandas reader
 sees them, as the index they were.
@@ -20,11 +20,12 @@ _LAYOUT = re.compile(r"\blarge_(?=string|binary|list)|(?<=string|binary)_view\b|
 
 
 def shown(names: Iterable[str]) -> list[str]:
+    """Return the column names without those that hold a hidden pandas index."""
     return [name for name in names if not name.startswith(HIDDEN)]
 
 
 def visible(table: Any) -> Any:
-    """The table as readers other than pandas see it."""
+    """Return the table without its hidden index columns, as readers other than pandas see it."""
     if NOTES not in (table.schema.metadata or {}):
         return table
     return table.select(shown(table.column_names)).replace_schema_metadata(None)
@@ -54,17 +55,17 @@ def with_int32_codes(table: Any) -> Any:
 
 
 def type_name(kind: Any) -> str:
-    """Arrow's name for a type, less what only describes its layout in memory."""
+    """Return Arrow's name for a type, without the parts that only describe its layout in memory."""
     return _LAYOUT.sub("", str(kind))
 
 
 def are_plain_names(names: list[str]) -> bool:
-    """DuckDB renames columns that are unnamed or differ only in case, each scanner in its way."""
+    """Return whether DuckDB keeps these column names: none is empty and no two differ only in case."""
     return all(names) and len({name.lower() for name in names}) == len(names)
 
 
 def is_plain(kind: Any) -> bool:
-    """Whether every library reads this type from parquet just as it converts it in memory."""
+    """Return whether every library reads this type from parquet just as it converts it in memory."""
     import pyarrow as pa
 
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
@@ -76,7 +77,7 @@ def is_plain(kind: Any) -> bool:
 
 
 def compact(table: Any) -> Any:
-    """The same table, copying only chunks that keep a much larger parent's buffers alive."""
+    """Return an equal table, copying only the chunks that keep a much larger parent's buffers alive."""
     import pyarrow as pa
 
     if not table.num_columns:

@@ -12,8 +12,8 @@ from barca.store.values import arrow, frames
 from barca.store.values.libraries import execute
 
 
-def essence(value: Any) -> tuple[Any, ...] | None:
-    """Plain data that identifies a table, column or array; None for any other value."""
+def content_of(value: Any) -> tuple[Any, ...] | None:
+    """Return plain data that identifies a table, column or array, or None for any other value."""
     kind = type(value)
     package = kind.__module__.partition(".")[0]
     if package == "numpy":
@@ -85,8 +85,13 @@ def _polars(value: Any) -> tuple[Any, ...] | None:
         return None
     dtype = str(value.dtype)
     # Arrow has neither type.
-    is_alien = "Int128" in dtype or "Object" in dtype
-    return "polars series", value.name, dtype, value.to_list() if is_alien else _column(value.to_arrow())
+    is_polars_only = "Int128" in dtype or "Object" in dtype
+    return (
+        "polars series",
+        value.name,
+        dtype,
+        value.to_list() if is_polars_only else _column(value.to_arrow()),
+    )
 
 
 def _pyarrow(value: Any) -> tuple[Any, ...] | None:

@@ -1,4 +1,4 @@
-"""CSV, on request. The file has no types, so one parser decides them for every reader.
+"""Store a table as CSV. The file has no types, so one parser infers them for every reader.
 
 A column gets a type only if printing it gives the file's text back: `007` stays text and a
 30-digit number keeps its digits.
@@ -33,7 +33,7 @@ def encode(table: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """The file's table as a polars frame."""
+    """Parse a CSV file into a polars frame."""
     import polars as pl
 
     return pl.DataFrame({column.name: _typed(column) for column in pl.read_csv(data, infer_schema=False)})

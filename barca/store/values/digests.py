@@ -1,8 +1,8 @@
-"""A value's identity by meaning, the same in every process.
+"""Hash a value by its content, with the same result in every process.
 
-Each value is spelled as text that can be parsed in only one way, so different values never meet.
+Each value is encoded as text that can be parsed in only one way, so different values never collide.
 Types and the order of a dict count; the order of a set, and whether equal parts are shared, do not.
-An object is spelled as what pickle would rebuild it from. Changing a spelling invalidates cached results.
+An object is encoded as what pickle would rebuild it from. Changing the encoding invalidates cached results.
 """
 
 import copyreg
@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from barca.store.values import documents
-from barca.store.values.columns import essence
+from barca.store.values.columns import content_of
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import class_name
 
@@ -29,41 +29,41 @@ _encode = msgspec.json.Encoder().encode
 
 
 def canonical(value: object) -> tuple[bytes, bool]:
-    """Bytes that are equal for equal values, and whether a class from elsewhere takes part."""
-    speller = _Speller()
-    return _version(value, speller).encode(), speller.foreign
+    """Return bytes that are equal for equal values, and whether a user's or unknown class is involved."""
+    encoder = _Encoder()
+    return _version(value, encoder).encode(), encoder.foreign
 
 
 def versions(values: list[Any]) -> list[str]:
-    """For each value, `canonical`'s bytes as text of at most 64 characters."""
-    speller = _Speller()
+    """Return each value's `canonical` bytes as text of at most 64 characters."""
+    encoder = _Encoder()
     kinds = set(map(type, values))
     if not kinds <= documents.SCALARS:
-        return [_version(value, speller) for value in values]
+        return [_version(value, encoder) for value in values]
     try:
         # JSON prints integers as `repr` does, in half the time.
         texts = _encode(values)[1:-1].decode().split(",") if kinds == {int} else list(map(repr, values))
     except ValueError:  # An integer too long to print.
-        return [_version(value, speller) for value in values]
+        return [_version(value, encoder) for value in values]
     if max(map(len, texts), default=0) <= _SHORT:
         return texts
-    return [t if len(t) <= _SHORT else _version(v, speller) for t, v in zip(texts, values, strict=True)]
+    return [t if len(t) <= _SHORT else _version(v, encoder) for t, v in zip(texts, values, strict=True)]
 
 
-def _version(value: object, speller: "_Speller") -> str:
+def _version(value: object, encoder: "_Encoder") -> str:
     try:
-        text = speller.spell(value)
+        text = encoder.encode(value)
     except RecursionError as error:
         raise ValueFault("this value is nested too deeply to compare. Return a flatter one.") from error
     return text if len(text) <= _SHORT else "#" + sha256(text.encode()).hexdigest()[: _SHORT - 1]
 
 
-class _Speller:
+class _Encoder:
     def __init__(self) -> None:
         self.foreign = False
         self._depths: dict[int, int] = {}
 
-    def spell(self, value: Any) -> str:
+    def encode(self, value: Any) -> str:
         kind = type(value)
         if kind in documents.SCALARS:
             # Python refuses to print huge integers in decimal.
@@ -79,24 +79,26 @@ class _Speller:
         return text
 
     def _compound(self, value: Any, kind: type) -> str:
-        spell = self.spell
+        encode = self.encode
         if kind is dict:
-            body = _bulk(value) or ",".join([f"{spell(k)}:{spell(v)}" for k, v in value.items()])
+            body = _bulk(value) or ",".join([f"{encode(k)}:{encode(v)}" for k, v in value.items()])
             return f"{{{body}}}"
         if kind is list or kind is tuple:
-            body = _bulk(value) or ",".join(map(spell, value))
+            body = _bulk(value) or ",".join(map(encode, value))
             return f"[{body}]" if kind is list else f"({body})"
         if kind is set or kind is frozenset:
-            return f"{kind.__name__}({','.join(sorted(map(spell, value)))})"
+            return f"{kind.__name__}({','.join(sorted(map(encode, value)))})"
         if isinstance(value, type):
             return self._name(value)
         if kind is types.FunctionType:
             if "<" in value.__qualname__:
-                raise ValueFault(f"{value!r} has no lasting name. Define it at the top level of a module.")
+                raise ValueFault(
+                    f"{value!r} cannot be imported by name. Define it at the top level of a module."
+                )
             return self._name(value)
-        if (parts := essence(value)) is not None:
-            return f"data{spell(parts)}"
-        return f"{self._name(kind)}{spell(_state(value))}"
+        if (parts := content_of(value)) is not None:
+            return f"data{encode(parts)}"
+        return f"{self._name(kind)}{encode(_state(value))}"
 
     def _name(self, definition: Any) -> str:
         if definition.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
@@ -105,7 +107,7 @@ class _Speller:
 
 
 def _bulk(container: Any) -> str | None:
-    """A digest of a long container of scalars, made without a Python loop."""
+    """Return a digest of a long container of scalars, made without a Python loop, or None."""
     if len(container) < _BULK:
         return None
     is_dict = type(container) is dict
@@ -133,7 +135,7 @@ def _state(value: Any) -> tuple[Any, ...]:
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception as error:  # A value's own __reduce__ may raise anything.
         raise ValueFault(
-            f"a {class_name(type(value))} has no state to compare: {error}. Return plain data instead."
+            f"a {class_name(type(value))} cannot be compared: {error}. Return plain data instead."
         ) from error
     if isinstance(reduced, str):
         return getattr(value, "__module__", None), reduced

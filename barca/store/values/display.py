@@ -1,4 +1,4 @@
-"""Values as JSON for people to read. This is one-way: types may go, digits may not."""
+"""Convert values to JSON for display. Types may be lost, but numbers are never rounded."""
 
 import dataclasses
 import datetime
@@ -21,7 +21,7 @@ _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 dig
 
 
 def sample(path: str, format: str, n: int) -> object:
-    """The first `n` rows or entries of an artifact, or all of a scalar."""
+    """Return the first `n` rows or entries of an artifact, or all of a scalar."""
     if format == "pickle":
         raise ValueFault("a pickle has no sample, since reading it runs code. Use `barca get` to load it.")
     if format == "parquet":
@@ -39,7 +39,7 @@ def sample(path: str, format: str, n: int) -> object:
 
 
 def jsonable(value: object) -> object:
-    """Any value as something `json.dumps` can print."""
+    """Convert any value to something that `json.dumps` can print."""
     return _plain(value, set())
 
 
@@ -78,7 +78,7 @@ def _object(entries: dict[Any, Any], parents: set[int]) -> dict[str, object]:
 
 
 def _simplify(value: Any) -> Any:
-    """One step towards JSON: a dict, a list, or a simpler value."""
+    """Convert a value one step towards JSON: to a dict, a list or a simpler value."""
     if type(value) in (dict, list):
         return value
     if isinstance(value, enum.Enum):

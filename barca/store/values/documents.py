@@ -1,4 +1,4 @@
-"""JSON, used only where decoding gives the value back exactly.
+"""Store a value as JSON, but only where decoding gives it back exactly.
 
 That means None, bool, int, finite float, str, list and dict with str keys, no subclass of them,
 and no list or dict reached twice: JSON would turn one shared object into two.
@@ -27,9 +27,9 @@ decode = msgspec.json.Decoder().decode
 
 
 def encode(value: Any) -> bytes | str:
-    """The value as JSON bytes, or a str that names what JSON would alter."""
-    if not _is_small_and_flat(value) and (obstacle := _obstacle(value)):
-        return obstacle
+    """Return the value as JSON bytes, or a str that names what JSON would alter."""
+    if not _is_small_and_flat(value) and (inexact := _find_inexact(value)):
+        return inexact
     try:
         data = _encode(value)
         # The decoder refuses integers of over 4,300 characters. Only a document whose every
@@ -44,12 +44,12 @@ def encode(value: Any) -> bytes | str:
 
 
 def all_finite(items: Collection[Any], kinds: set[type]) -> bool:
-    """Whether no float among `items`, whose types are `kinds`, is NaN or infinite."""
+    """Return whether no float among `items`, whose types are `kinds`, is NaN or infinite."""
     return float not in kinds or all(map(isfinite, _only(float, items, kinds)))
 
 
 def _is_small_and_flat(value: Any) -> bool:
-    """The commonest results, for which a plain loop beats setting up `_obstacle`."""
+    """Recognise the commonest results with a plain loop, which is faster than `_find_inexact`."""
     kind = type(value)
     if kind is not dict or len(value) > 32:
         return kind in _ALWAYS_EXACT
@@ -60,8 +60,8 @@ def _is_small_and_flat(value: Any) -> bool:
     return True
 
 
-def _obstacle(value: Any) -> str | None:
-    """Check one whole level of nesting at a time, so that the loops over items run in C."""
+def _find_inexact(value: Any) -> str | None:
+    """Name what JSON would alter, if anything. Each level of nesting is checked at once, for speed."""
     level: Collection[Any] = (value,)
     seen: set[int] = set()
     for _ in range(_MAX_DEPTH):

@@ -14,7 +14,7 @@ from barca.store.values.libraries import execute, library_of, type_name
 
 
 def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> list[Any]:
-    """One eager table per key, in the order of `keys`."""
+    """Return one eager table per partition key, in the order of `keys`."""
     table = execute(table)
     library = library_of(table)
     if library is None:
@@ -27,7 +27,7 @@ def split(table: Any, dimensions: list[str], keys: list[tuple[Any, ...]]) -> lis
             raise ValueFault(f"the table has no column `{dimension}`. Add it, holding each row's key.")
     positions = {_text(key): position for position, key in enumerate(keys)}
     if len(positions) < len(keys):
-        raise ValueFault("two keys of this batch read the same as text. Give all keys one type.")
+        raise ValueFault("two partition keys of this batch are equal as text. Give all keys one type.")
 
     rows: list[list[int]] = [[] for _ in keys]
     columns = [_cells(table, library, dimension) for dimension in dimensions]
@@ -45,20 +45,20 @@ def _text(cells: Iterable[Any]) -> tuple[str | None, ...]:
 
 
 def _as_keys(cells: list[Any], keys: set[str | None]) -> tuple[str | None, ...]:
-    """Each cell's text, spelled as the key that it stands for."""
+    """Return each cell's text, in the form of the partition key that it stands for."""
     texts = _text(cells)
     if keys.issuperset(texts):
         return texts
-    spelled = {
-        text: next((other for other in _spellings(cell) if other in keys), text)
+    replaced = {
+        text: next((other for other in _other_forms(cell) if other in keys), text)
         for text, cell in dict(zip(texts, cells, strict=True)).items()
         if text not in keys
     }
-    return tuple([spelled.get(text, text) for text in texts])
+    return tuple([replaced.get(text, text) for text in texts])
 
 
-def _spellings(cell: Any) -> Iterable[str]:
-    """Other ways to write this value: pandas makes a date a midnight, and an integer a float."""
+def _other_forms(cell: Any) -> Iterable[str]:
+    """Yield other ways to write this value: pandas makes a date a midnight, and an integer a float."""
     if not isinstance(cell, date | float | Decimal) or cell != cell:
         return
     if isinstance(cell, datetime):
@@ -82,7 +82,7 @@ def _cells(table: Any, library: str, name: str) -> list[Any]:
 
 
 def _gather(table: Any, library: str, rows: list[list[int]]) -> list[Any]:
-    """Reorder once and slice: picking rows key by key would walk every chunk for every key."""
+    """Return a table for each list of rows. Reordering once and slicing avoids a scan per key."""
     import numpy as np
 
     order = np.array([row for group in rows for row in group], np.int64)

@@ -1,4 +1,4 @@
-"""The one error of this package. Where a value would have to change, it is raised instead."""
+"""Define the error that is raised where a value could not be stored or read unchanged."""
 
 
 class ValueFault(Exception):

@@ -1,4 +1,4 @@
-"""Between pandas and Arrow.
+"""Convert between pandas frames and Arrow tables.
 
 pyarrow's conversion changes some frames silently, so a frame counts as held by Arrow only after
 it has been converted back and compared, cell types included. A named index becomes leading
@@ -17,7 +17,7 @@ _MAX_UNSORTED = 100_000
 
 
 def exact_table(frame: Any) -> Any | None:
-    """An Arrow table from which `to_pandas` rebuilds the frame exactly, if there is one."""
+    """Return an Arrow table from which `to_pandas` rebuilds the frame exactly, or None."""
     import pandas as pd
 
     if type(frame) is not pd.DataFrame or isinstance(documents.encode(frame.attrs), str):
@@ -33,7 +33,7 @@ def exact_table(frame: Any) -> Any | None:
 
 
 def lossless_table(frame: Any) -> Any:
-    """The frame's cells as an Arrow table for another library; pandas' own types may go."""
+    """Return the frame's cells as an Arrow table for another library. pandas' own types may be lost."""
     import pandas as pd
 
     fix = "Annotate the parameter as a pandas DataFrame, or give each column one type and its own name."
@@ -49,13 +49,13 @@ def lossless_table(frame: Any) -> Any:
     for name, cells in plain.items():
         if cells.dtype == object:
             for cell, stored in zip(cells, table[name].to_pylist(), strict=True):
-                if _meaning(cell) != _meaning(stored):
+                if _normalized(cell) != _normalized(stored):
                     raise ValueFault(f"column `{name}` holds {cell!r}, which would become {stored!r}. {fix}")
     return table
 
 
 def to_pandas(table: Any) -> Any:
-    """A writable frame that shares nothing changeable with the table."""
+    """Return a writable frame that shares nothing mutable with the table."""
     import pandas as pd
     import pyarrow as pa
 
@@ -76,13 +76,13 @@ def to_pandas(table: Any) -> Any:
 
 
 def stored_index(hidden: Any) -> Any:
-    """The index that a stored frame's hidden columns hold."""
+    """Return the index that a stored frame's hidden columns hold."""
     seconds = json.loads(hidden.schema.metadata[arrow.NOTES])["seconds"]
     return _in_seconds(hidden, seconds).to_pandas(use_threads=False).index
 
 
 def stored_range(metadata: dict[bytes, bytes] | None) -> Any | None:
-    """The unnamed range index of a stored frame, which takes no column, unless it is 0, 1, 2 and so on."""
+    """Return a stored frame's unnamed range index, or None if it has none or it is the default one."""
     import pandas as pd
 
     if not metadata or arrow.NOTES not in metadata:
@@ -94,14 +94,14 @@ def stored_range(metadata: dict[bytes, bytes] | None) -> Any | None:
 
 
 def hidden_index(frame: Any) -> Any | None:
-    """The levels of a frame's index that `lossless_table` leaves out, if there are any."""
+    """Return the levels of a frame's index that `lossless_table` leaves out, or None."""
     index = frame.index
     shown = [i for i, name in enumerate(index.names) if name is not None and name not in frame.columns]
     return index.droplevel(shown) if len(shown) < index.nlevels else None
 
 
 def joined_index(indexes: list[Any | None], lengths: list[int]) -> Any:
-    """The index for frames put end to end. If each only numbers its own rows, so does the result."""
+    """Return the index of concatenated frames. If each has default row numbers, so does the result."""
     import pandas as pd
 
     pairs = [(index, length) for index, length in zip(indexes, lengths, strict=True) if length]
@@ -191,7 +191,7 @@ def _restore(table: Any) -> Any:
 
 
 def unsorted_levels(index: Any) -> list[tuple[int, list[int]]]:
-    """For each unsorted level of a MultiIndex, the first row with each of its values, in the level's order.
+    """Return, for each unsorted level of a MultiIndex, the first row with each of its values, in order.
 
     Arrow gives levels back sorted, and `unstack` puts its columns in their order.
     """
@@ -294,13 +294,13 @@ def _same_cells(one: Any, other: Any) -> bool:
     return bool(one.equals(other) if isinstance(one, pd.Index) else one.array.equals(other.array))
 
 
-def _meaning(cell: Any) -> Any:
-    """A cell without the differences that only reflect a library's choice of container."""
+def _normalized(cell: Any) -> Any:
+    """Return a cell without the differences that only reflect a library's choice of container."""
     import numpy as np
     import pandas as pd
 
     if isinstance(cell, np.ndarray | list | tuple):
-        return [_meaning(item) for item in cell]
+        return [_normalized(item) for item in cell]
     if isinstance(cell, dict):
-        return {key: _meaning(item) for key, item in cell.items()}
+        return {key: _normalized(item) for key, item in cell.items()}
     return None if pd.isna(cell) is True else cell

@@ -1,7 +1,7 @@
 """Recognise tables and run lazy ones, without importing a library the step did not use.
 
 A value can only belong to a library that is already in `sys.modules`. A DuckDB relation stands
-for its result as an Arrow table; a column that Arrow would garble is refused.
+for its result as an Arrow table; a column that Arrow would corrupt is refused.
 """
 
 import sys
@@ -15,13 +15,13 @@ _TABLES = (
     ("pyarrow", ("Table",)),
     ("duckdb", ("DuckDBPyRelation",)),
 )
-_GARBLED = {"time with time zone", "bit", "bignum", "varint", "variant"}
+_NOT_IN_ARROW = {"time with time zone", "bit", "bignum", "varint", "variant"}
 _WIDE = {"hugeint", "uhugeint"}
 _NESTED = {"list", "array", "struct", "tuple", "map", "union"}
 
 
 def library_of(value: object) -> str | None:
-    """The package a table belongs to, or None for any other value."""
+    """Return the name of the package that a table belongs to, or None for any other value."""
     for library, classes in _TABLES:
         if (module := sys.modules.get(library)) is not None:
             for name in classes:
@@ -32,7 +32,7 @@ def library_of(value: object) -> str | None:
 
 
 def reader_of(value: object) -> str:
-    """The reader that gives a table of this kind, or "" for any other value."""
+    """Return the reader that gives a table of this kind, or "" for any other value."""
     library = library_of(value)
     if library == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
         return "lazy"
@@ -44,12 +44,12 @@ def class_name(cls: type) -> str:
 
 
 def type_name(value: object) -> str:
-    """As the user would write it."""
+    """Return the name of a value's class, as the user would write it."""
     return class_name(type(value)).removeprefix("builtins.")
 
 
 def quoted(column: str) -> str:
-    """A column name as a SQL identifier."""
+    """Return a column name as a SQL identifier."""
     return '"' + column.replace('"', '""') + '"'
 
 
@@ -59,13 +59,13 @@ def literal(text: str) -> str:
 
 
 def drained(value: Any) -> Any:
-    """An Arrow stream, such as DuckDB's `arrow()` gives, can be read only once: this is its table."""
+    """Read an Arrow stream, which can be read only once, into a table. Return other values unchanged."""
     is_stream = isinstance(value, getattr(sys.modules.get("pyarrow"), "RecordBatchReader", ()))
     return value.read_all() if is_stream else value
 
 
 def execute(value: Any) -> Any:
-    """The result of a LazyFrame or a relation; any other value as it is."""
+    """Run a LazyFrame or a relation and return its result. Return other values unchanged."""
     library = library_of(value)
     if library == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
         return value.collect()
@@ -78,7 +78,7 @@ def _run_relation(relation: Any) -> Any:
     columns, wide = [], []
     for position, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True)):
         leaves = _leaves(kind)
-        if leaves & _GARBLED:
+        if leaves & _NOT_IN_ARROW:
             raise ValueFault(f"column `{name}` is {kind}, which Arrow cannot hold. Cast it to VARCHAR.")
         if leaves & _WIDE:
             wide.append(position)

@@ -46,7 +46,7 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        """The artifact's size, or for a parquet table its size in memory."""
+        """Return the artifact's size, or for a parquet table its size in memory."""
         if self.data is not None:
             return len(self.data)
         return int(self._table.estimated_size() if self._is_polars() else self._table.nbytes)
@@ -71,7 +71,7 @@ class Packed:
         return shapes.shape_of_json(documents.decode(self.data))
 
     def has_text(self, text: str, at_the_end: bool = False) -> bool:
-        """Whether a string in the value may contain this text, or end in it if `at_the_end`."""
+        """Return whether a string in the value may contain this text, or end in it if `at_the_end`."""
         if self.data is None:
             return tables.has_text(self._table, text)
         wanted = text.encode("utf-8", "surrogatepass")
@@ -81,7 +81,7 @@ class Packed:
         return wanted + end in self.data or wanted + b"/" + end in self.data
 
     def has_path(self, path: str) -> bool:
-        """Whether the value may hold this path, as text or as a `Path`, which may be pickled part by part."""
+        """Return whether the value may hold this path, as text or as a `Path` pickled part by part."""
         if self.has_text(path):
             return True
         is_pickle = self.format == "pickle" and self.has_text("pathlib")
@@ -103,7 +103,7 @@ def _receive(table: Any, is_polars: bool, portable: bool) -> Packed:
 
 
 def pack(value: Any, serializer: str | None) -> Packed:
-    """Freeze a step's result, running it first if it is a LazyFrame or a relation."""
+    """Choose a format for a step's result and freeze it. A LazyFrame or a relation is run first."""
     if serializer is None or serializer == "json":
         data = documents.encode(value)
         if isinstance(data, bytes):
@@ -121,8 +121,8 @@ def pack(value: Any, serializer: str | None) -> Packed:
             raise ValueFault(f'CSV holds tables, not a {name}. Return a table, or remove serializer="csv".')
         text = delimited.encode(value)
         return Packed("csv", text, shapes.shape_of_table(delimited.decode(text)))
-    if is_table and serializer != "pickle" and (held := parquet.hold(value)):
-        return Packed("parquet", None, None, *held)
+    if is_table and serializer != "pickle" and (prepared := parquet.prepare(value)):
+        return Packed("parquet", None, None, *prepared)
     packed = Packed("pickle", pickles.encode(value), {"type": name})
     if serializer == "parquet":
         print(f"barca: parquet cannot hold this {name} exactly; storing it as a pickle", file=sys.stderr)
@@ -130,7 +130,7 @@ def pack(value: Any, serializer: str | None) -> Packed:
 
 
 def decode(data: bytes, format: str, reader: str | None) -> Any:
-    """The value in a JSON, pickle or CSV artifact. Only tables are affected by `reader`."""
+    """Return the value in a JSON, pickle or CSV artifact. Only tables are affected by `reader`."""
     if format == "json":
         return documents.decode(data)
     if format == "csv":
@@ -140,6 +140,7 @@ def decode(data: bytes, format: str, reader: str | None) -> Any:
 
 
 def load(path: str, format: str, reader: str | None) -> Any:
+    """Read an artifact's file and return its value."""
     if format == "parquet":
         return parquet.read(path, reader)
     with open(path, "rb") as file:
@@ -147,7 +148,7 @@ def load(path: str, format: str, reader: str | None) -> Any:
 
 
 def warm(packages: Collection[str], folder: str) -> None:
-    """Pay for the imports and first-use set-up of the table libraries among `packages`."""
+    """Import the table libraries among `packages` and use each once, so that a step need not wait."""
     readers = {"pandas": "pandas", "polars": "polars", "pyarrow": "arrow", "duckdb": "arrow"}
     for package in readers.keys() & packages:
         path = os.path.join(folder, f"{package}.parquet")

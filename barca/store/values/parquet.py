@@ -1,4 +1,4 @@
-"""Parquet, used only for tables that it gives back exactly.
+"""Store a table as parquet, but only where reading gives it back exactly.
 
 A polars frame is written by polars and everything else by pyarrow. Plain column types are known
 to survive; any other type is tried in memory first. A path names one file: it is never a
@@ -21,8 +21,8 @@ from barca.store.values.libraries import library_of, quoted
 _ROW_GROUP = 262_144
 
 
-def hold(value: Any) -> tuple[Any, bool] | None:
-    """What to write for an eager table and whether it is portable; None if parquet would alter it."""
+def prepare(value: Any) -> tuple[Any, bool] | None:
+    """Return the table to write and whether it is portable, or None if parquet would alter it."""
     library = library_of(value)
     if library == "pandas":
         value = frames.exact_table(value)
@@ -34,15 +34,15 @@ def hold(value: Any) -> tuple[Any, bool] | None:
         return None
     if library == "polars":
         unusual = [column for column in value if not _is_plain(column.dtype)]
-        survives = type(value).__module__.startswith("polars.") and all(map(_series_survives, unusual))
+        is_exact = type(value).__module__.startswith("polars.") and all(map(_series_round_trips, unusual))
         value = value.clone()
     else:
         unusual = [field.name for field in value.schema if not _is_plain_column(field.type)]
         probe = value.select(unusual)
-        survives = not unusual or _table_survives(
+        is_exact = not unusual or _table_round_trips(
             arrow.with_int32_codes(probe) if library == "pandas" else probe
         )
-    return (value, not unusual and arrow.are_plain_names(names)) if survives else None
+    return (value, not unusual and arrow.are_plain_names(names)) if is_exact else None
 
 
 def write(table: Any, target: str | io.BytesIO) -> None:
@@ -77,12 +77,16 @@ def read(path: str, reader: str | None) -> Any:
         query = scan_polars([path])
         return query if reader == "lazy" else query.collect()
     with open_file(path) as file:
-        # pyarrow 19 cannot read a file with no row group.
-        return tables.convert(file.read() if file.num_row_groups else file.schema_arrow.empty_table(), reader)
+        return tables.convert(read_all(file), reader)
+
+
+def read_all(file: Any) -> Any:
+    """Return an open `ParquetFile` as a table. pyarrow 19 cannot itself read one with no row group."""
+    return file.read() if file.num_row_groups else file.schema_arrow.empty_table()
 
 
 def open_file(path: str) -> Any:
-    """Open a parquet file, whose types do not depend on what this process has imported so far."""
+    """Open a parquet file so that its types do not depend on what this process has imported."""
     import pyarrow.parquet as pq
 
     path = os.path.abspath(path)
@@ -139,7 +143,7 @@ def scan_polars(paths: list[str], path_column: str | None = None) -> Any:
 
 
 def _is_plain_column(kind: Any) -> bool:
-    """Views, which polars and Rust's writers give, are plain only outside lists and structs."""
+    """Return `arrow.is_plain` for a whole column, which may also be a view if pyarrow can write views."""
     return _can_write_views() if str(kind) in ("string_view", "binary_view") else arrow.is_plain(kind)
 
 
@@ -147,11 +151,11 @@ def _is_plain_column(kind: Any) -> bool:
 def _can_write_views() -> bool:
     import pyarrow as pa
 
-    return _table_survives(pa.table({"text": pa.nulls(1, pa.string_view())}))
+    return _table_round_trips(pa.table({"text": pa.nulls(1, pa.string_view())}))
 
 
 def _is_plain(dtype: Any) -> bool:
-    """`arrow.is_plain` for a polars type, without the cost of importing pyarrow."""
+    """Return `arrow.is_plain` for a polars type, without the cost of importing pyarrow."""
     import polars as pl
 
     # polars 1 stores nested text as another Arrow type than the one that it converts it to.
@@ -171,7 +175,7 @@ def _is_plain(dtype: Any) -> bool:
     return dtype in (pl.Float64, pl.String, pl.Boolean, pl.Date, pl.Float32, pl.Binary, pl.Null)
 
 
-def _series_survives(column: Any) -> bool:
+def _series_round_trips(column: Any) -> bool:
     import polars as pl
 
     if _only_polars_reads(column.dtype):
@@ -197,7 +201,7 @@ def _only_polars_reads(dtype: Any) -> bool:
     return tables.is_128_bit(dtype) or dtype == pl.Object
 
 
-def _table_survives(table: Any) -> bool:
+def _table_round_trips(table: Any) -> bool:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -207,7 +211,7 @@ def _table_survives(table: Any) -> bool:
     sink = io.BytesIO()
     try:
         write(table, sink)
-        back = pq.ParquetFile(pa.BufferReader(sink.getvalue())).read()
+        back = read_all(pq.ParquetFile(pa.BufferReader(sink.getvalue())))
     except (pa.ArrowException, OSError):
         return False
     return bool(back.equals(table))

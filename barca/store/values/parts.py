@@ -1,7 +1,7 @@
-"""The artifacts of a partitioned asset, each seen as a piece of one table.
+"""Open each artifact of a partitioned asset as a piece of one table.
 
-Columns are united by name. Types widen only where no digit is lost, and a part without rows has
-no say in a type. Of a parquet part only the footer is read until its rows are asked for, and its
+Columns are matched by name. Types widen only where no digit is lost, and a part without rows does
+not affect a type. Of a parquet part only the footer is read until its rows are asked for, and its
 file is open only while it is being read.
 """
 
@@ -23,14 +23,14 @@ class Part:
     schema: Any
     rows: int
     table: Any = None
-    """The rows, for a format that has to be read whole to learn its columns."""
+    """The rows, if the part is in a format that has to be read whole to learn its columns."""
     index: Any = None
-    """Of a pickled pandas frame, the index that `table` lacks."""
+    """The index that `table` lacks, if the part is a pickled pandas frame."""
     metadata: dict[bytes, bytes] | None = None
-    """Of a parquet part, that which `schema` lacks."""
+    """The schema metadata that `schema` lacks, if the part is parquet."""
 
     def hidden_index(self) -> Any | None:
-        """The levels of its pandas index that are not among its columns, if there are any."""
+        """Return the levels of the part's pandas index that are not among its columns, or None."""
         if self.table is not None:
             return self.index
         if hidden := [name for name in self.schema.names if name.startswith(arrow.HIDDEN)]:
@@ -64,15 +64,15 @@ def open_part(path: str, format: str) -> Part:
 
 
 def column_types(parts: list[Part]) -> dict[str, Any]:
-    """The type of each column of the united table, in order of first appearance."""
+    """Return the type of each column of the combined table, in order of first appearance."""
     import pyarrow as pa
 
     seen: dict[str, dict[bool, dict[Any, None]]] = {}
     for part in parts:
         for name, kind in zip(part.schema.names, part.schema.types, strict=True):
-            votes = seen.setdefault(name, {True: {}, False: {}})
+            found = seen.setdefault(name, {True: {}, False: {}})
             if not pa.types.is_null(kind):
-                votes[part.rows > 0][kind] = None
+                found[part.rows > 0][kind] = None
     return {
         name: _widest(name, list(seen[name][True]) or list(seen[name][False])[:1] or [pa.null()])
         for name in arrow.shown(seen)
@@ -110,7 +110,7 @@ def _widest(name: str, kinds: list[Any]) -> Any:
         widest = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException as error:
         raise ValueFault(f"{problem} {FIX}") from error
-    # Arrow checks each cast from integer to float, but rounds decimals without a word.
+    # Arrow checks each cast from integer to float, but rounds decimals silently.
     if "decimal256(" in str(widest) or any(
         str(k).count("decimal") > str(widest).count("decimal") for k in kinds
     ):

@@ -1,4 +1,4 @@
-"""Pickle, for every value that no open format gives back exactly.
+"""Pickle a value that no open format gives back exactly.
 
 Three types get help wherever they occur in the value: a read-only array comes back writable, a
 sliced Arrow table leaves its parent behind, and a LazyFrame is stored as rows, not as a query

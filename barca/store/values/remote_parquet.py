@@ -1,4 +1,4 @@
-"""Parquet files that are not on this disk, and of which only the bytes that a query needs are fetched.
+"""Query parquet files in the remote store, fetching only the byte ranges that the query needs.
 
 Each library still decodes the file with its own reader, so the values are those of a local copy.
 DuckDB and pyarrow read from a file object. polars reads one whole, so it is shown a sparse file
@@ -17,21 +17,21 @@ from barca.store.values.tables import lazy_frame
 _SCHEME = "barca://"
 
 
-class Distant(Protocol):
+class RangeSource(Protocol):
     size: int
 
     def read(self, spans: list[tuple[int, int]]) -> list[bytes]: ...
 
     def unobserved(self) -> AbstractContextManager[Any]:
-        """Within this, what the thread touches is not the running step's doing."""
+        """Return a context in which the thread's file accesses do not count as the running step's."""
 
 
-files: dict[str, Distant] = {}
-"""By the absolute path that each would have. Reading that path as parquet reads this instead."""
+files: dict[str, RangeSource] = {}
+"""The remote files, by the absolute local path that each would have. Reading that path reads the source."""
 
 
 class File(io.RawIOBase):
-    def __init__(self, source: Distant) -> None:
+    def __init__(self, source: RangeSource) -> None:
         self._source, self._position = source, 0
         self.size = source.size
 
@@ -72,7 +72,7 @@ def _filesystem() -> Any:
 
     from fsspec import AbstractFileSystem
 
-    def source(url: str) -> Distant:
+    def source(url: str) -> RangeSource:
         return files[bytes.fromhex(url.removeprefix(_SCHEME)).decode(errors="surrogateescape")]
 
     class Artifacts(AbstractFileSystem):  # type: ignore[misc]
@@ -90,7 +90,7 @@ def _filesystem() -> Any:
     return Artifacts()
 
 
-def scan_polars(source: Distant) -> Any:
+def scan_polars(source: RangeSource) -> Any:
     import polars as pl
 
     metadata = _metadata(source)
@@ -136,8 +136,8 @@ def scan_polars(source: Distant) -> Any:
     return lazy_frame(scan, schema)
 
 
-def _metadata(source: Distant) -> Any:
-    """Just the footer, where pyarrow on its own would read the last 64 KiB."""
+def _metadata(source: RangeSource) -> Any:
+    """Read only the footer, where pyarrow on its own would read the last 64 KiB."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -146,7 +146,7 @@ def _metadata(source: Distant) -> Any:
 
 
 def _spans(group: Any, names: list[str] | None) -> list[tuple[int, int]]:
-    """Where these columns are in a row group. A nested column has a chunk for each of its leaves."""
+    """Return the byte ranges of these columns in a row group. A nested column has one for each leaf."""
     spans, nested = [], tuple(f"{name}." for name in names or ())
     for chunk in map(group.column, range(group.num_columns)):
         if names is None or chunk.path_in_schema in names or chunk.path_in_schema.startswith(nested):
@@ -155,7 +155,7 @@ def _spans(group: Any, names: list[str] | None) -> list[tuple[int, int]]:
     return spans
 
 
-def _fill(file: IO[bytes], source: Distant, spans: list[tuple[int, int]]) -> None:
+def _fill(file: IO[bytes], source: RangeSource, spans: list[tuple[int, int]]) -> None:
     for (start, _), data in zip(spans, source.read(spans), strict=True):
         file.seek(start)
         file.write(data)

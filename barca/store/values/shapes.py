@@ -1,4 +1,4 @@
-"""A small description of a value, for status and history. Its cost does not grow with the value."""
+"""Summarize a value for status and history, at a cost that does not grow with the value."""
 
 from itertools import islice
 from typing import Any
@@ -43,7 +43,7 @@ def shape_of_json(value: Any) -> dict[str, Any]:
 
 
 def shape_of_table(table: Any) -> dict[str, Any]:
-    """The shape of a polars frame or an Arrow table."""
+    """Return the shape of a polars frame or an Arrow table."""
     if library_of(table) == "polars":
         types = {
             column.name: _ARROW_NAMES.get(str(column.dtype))

@@ -18,7 +18,7 @@ _NOT_IN_POLARS = re.compile(r"decimal256\(|month_day_nano_interval|tz=[+-]\d\d:(
 
 
 def convert(table: Any, reader: str | None) -> Any:
-    """An eager table of any library, as `reader` wants it."""
+    """Convert an eager table of any library to the kind that `reader` names."""
     library = library_of(table)
     if reader in ("polars", "lazy"):
         frame = table.clone() if library == "polars" else _to_polars(to_arrow(table))
@@ -35,7 +35,7 @@ def convert(table: Any, reader: str | None) -> Any:
 
 
 def to_arrow(table: Any) -> Any:
-    """An eager table of any library as Arrow, without hidden columns."""
+    """Convert an eager table of any library to Arrow, without hidden columns."""
     library = library_of(table)
     if library == "pandas":
         return frames.lossless_table(table)
@@ -45,7 +45,7 @@ def to_arrow(table: Any) -> Any:
 
 
 def relation(schema: Any, batches: Callable[[], Iterator[Any]]) -> Any:
-    """A relation on DuckDB's default connection that calls `batches` for each scan."""
+    """Return a relation over `batches` on DuckDB's default connection."""
     import duckdb
     import pyarrow as pa
 
@@ -60,7 +60,7 @@ def relation(schema: Any, batches: Callable[[], Iterator[Any]]) -> Any:
 
 
 class _Stream:
-    """Given a pyarrow object, DuckDB lets Arrow run its filters, and Arrow orders NaN differently."""
+    """This hides pyarrow from DuckDB, which would let Arrow run its filters. Arrow orders NaN differently."""
 
     def __init__(self, schema: Any, batches: Callable[[], Iterator[Any]]) -> None:
         self._schema = schema
@@ -102,7 +102,7 @@ def lazy_frame(scan: Callable[..., Iterator[Any]], schema: Any) -> Any:
 
 
 def to_wire(frame: Any) -> Any:
-    """A polars frame as an Arrow table that shares its memory; `from_wire` is the inverse."""
+    """Return a polars frame as an Arrow table that shares its memory. `from_wire` is the inverse."""
     import polars as pl
 
     table = frame.to_arrow(compat_level=pl.CompatLevel.newest())
@@ -160,7 +160,7 @@ def _checked(target: str, conversion: Callable[[Any], Any], table: Any) -> Any:
 
 
 def has_text(table: Any, text: str) -> bool:
-    """Whether a string of an Arrow or polars table contains the text, at any depth of a column."""
+    """Return whether a string of an Arrow or polars table contains the text, at any depth of a column."""
     if library_of(table) == "polars":
         return any(_series_has_text(column, text) for column in table.get_columns())
     import pyarrow as pa
@@ -193,7 +193,7 @@ def _series_has_text(series: Any, text: str) -> bool:
 
 @cache
 def _find_in_memory() -> Any:
-    """The C library's `memmem`, which searches a buffer many times faster than Arrow does its rows."""
+    """Return the C library's `memmem`, which searches a buffer many times faster than Arrow does."""
     import ctypes
 
     kinds = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)

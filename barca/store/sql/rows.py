@@ -1,4 +1,4 @@
-"""A query's rows as plain values. What Python's types would round, such as nanoseconds, comes as text."""
+"""Fetch a query's rows as plain values. What Python would round, such as nanoseconds, comes as text."""
 
 import json
 import re
@@ -18,38 +18,39 @@ _NUMBERS = {"float": float, "bignum": Decimal, "varint": Decimal}
 _WHOLE_HOURS = re.compile(r"(?<=:\d\d)(\.\d+)?[+-]\d\d$")
 
 
-class Answer(NamedTuple):
+class QueryRows(NamedTuple):
     columns: list[str]
     rows: list[list[Any]]
     total: int
 
 
-def answer_of(relation: duckdb.DuckDBPyRelation, limit: int | None) -> Answer:
-    casts, finishes = zip(*map(_route, relation.types), strict=True)
+def fetch_rows(relation: duckdb.DuckDBPyRelation, limit: int | None) -> QueryRows:
+    """Run a query and return its first `limit` rows, with the number of all its rows."""
+    casts, finishes = zip(*map(_conversion, relation.types), strict=True)
     plain = relation.project(", ".join(f"#{position}::{cast}" for position, cast in enumerate(casts, 1)))
     most = None if limit is None else min(limit + _COUNTED_BY_FETCHING, 2**62)
     rows = (plain if most is None else plain.limit(most)).fetchall()
     total = len(rows) if len(rows) != most else relation.aggregate("count(*)").fetchall()[0][0]
-    shown = [[_finished(f, cell) for f, cell in zip(finishes, row, strict=True)] for row in rows[:limit]]
-    return Answer(distinct(relation.columns), shown, total)
+    shown = [[_apply(f, cell) for f, cell in zip(finishes, row, strict=True)] for row in rows[:limit]]
+    return QueryRows(distinct(relation.columns), shown, total)
 
 
-def _route(kind: Any) -> tuple[str, Callable[[Any], Any] | None]:
-    """The type to fetch a value as, and what is then left to do to it."""
+def _conversion(kind: Any) -> tuple[str, Callable[[Any], Any] | None]:
+    """Return the SQL type to fetch a value as, and the function to apply to it afterwards."""
     if kind.id in ("list", "array"):
-        cast, finish = _route(kind.children[0][1])
-        return f"{cast}[]", lambda items: [_finished(finish, item) for item in items]
+        cast, finish = _conversion(kind.children[0][1])
+        return f"{cast}[]", lambda items: [_apply(finish, item) for item in items]
     if kind.id == "map":
-        cast, finish = _route(kind.children[1][1])
-        return f"MAP(VARCHAR, {cast})", lambda pairs: {k: _finished(finish, v) for k, v in pairs.items()}
+        cast, finish = _conversion(kind.children[1][1])
+        return f"MAP(VARCHAR, {cast})", lambda pairs: {k: _apply(finish, v) for k, v in pairs.items()}
     if kind.id == "tuple" or (kind.id == "struct" and not kind.children[0][0]):  # in DuckDB 1, no names
-        casts, finishes = zip(*[_route(child) for _, child in kind.children], strict=True)
+        casts, finishes = zip(*[_conversion(child) for _, child in kind.children], strict=True)
         fields = ", ".join(f"f{position} {cast}" for position, cast in enumerate(casts))
-        return f"STRUCT({fields})", lambda cells: list(map(_finished, finishes, cells.values()))
+        return f"STRUCT({fields})", lambda cells: list(map(_apply, finishes, cells.values()))
     if kind.id == "struct":
-        routes = {name: _route(child) for name, child in kind.children}
-        fields = ", ".join(f"{quoted(name)} {cast}" for name, (cast, _) in routes.items())
-        return f"STRUCT({fields})", lambda cells: {k: _finished(routes[k][1], v) for k, v in cells.items()}
+        conversions = {name: _conversion(child) for name, child in kind.children}
+        fields = ", ".join(f"{quoted(name)} {cast}" for name, (cast, _) in conversions.items())
+        return f"STRUCT({fields})", lambda cells: {k: _apply(conversions[k][1], v) for k, v in cells.items()}
     if str(kind) == "JSON" or kind.id == "variant":
         return "JSON", lambda text: json.loads(text, parse_float=Decimal)
     if kind.id == "blob":
@@ -59,7 +60,7 @@ def _route(kind: Any) -> tuple[str, Callable[[Any], Any] | None]:
     return "VARCHAR", _iso if kind.id.startswith("time") else _NUMBERS.get(kind.id)
 
 
-def _finished(finish: Callable[[Any], Any] | None, cell: Any) -> Any:
+def _apply(finish: Callable[[Any], Any] | None, cell: Any) -> Any:
     return cell if cell is None or finish is None else finish(cell)
 
 
