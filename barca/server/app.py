@@ -55,7 +55,7 @@ def make_app(service: Service, tokens: Tokens) -> FastAPI:
         app.include_router(router)
     for kind in (BarcaError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(AuthMiddleware, tokens, service.settings.env)
+    app.add_middleware(AuthMiddleware, tokens=tokens, env=service.settings.env)
     described = app.openapi
 
     def with_token() -> dict[str, Any]:
