@@ -49,6 +49,9 @@ _LISTS = {
     "variable": "name, value from duckdb_variables()",
 }
 """For each kind of object: the parts of its name, and something that changes when it is replaced."""
+_RELATION_MAKERS = """table view values table_function from_df from_arrow read_csv from_csv_auto read_json
+    read_parquet from_parquet"""
+_RELATION_WRITERS = "create to_table create_view to_view query insert insert_into update"
 _REMOVALS = {"database": "detach database if exists {}", "variable": "reset variable {}"}
 _ALIASES = {"time zone": "timezone", "schema": "search_path"}
 
@@ -219,6 +222,7 @@ def _sharing(connection: Any) -> list[_Connection]:
 
 
 def _execute(connection: Any, query: Any, *_: object, **__: object) -> None:
+    _known(connection)  # for `_write_relation`
     text = query if isinstance(query, str) else query.query
     for statement in _STATEMENT.finditer(text):
         kind, word = (statement["kind"] or "").lower(), (statement["word"] or "").lower()
@@ -286,14 +290,37 @@ def _create_function(connection: Any, name: str, function: object = None, *_: ob
     _known(connection).changing(_Function, name).define(function is not None)
 
 
-def _both(names: str, spy: Callable[..., object]) -> list[Hook]:
+def _make_relation(connection: Any, *_: object, **__: object) -> None:
+    _known(connection)
+
+
+def _write_relation(relation: Any, name: object = "", *_: object, **keywords: object) -> None:
+    """Report a relation's new table, view or rows on every connection, where it does not name its own.
+
+    DuckDB 2 passes these through `_submit` and `_create_view` of the relation's connection.
+    """
+    if hasattr(sys.modules["duckdb"].DuckDBPyConnection, "_submit"):
+        return
+    name = keywords.get("table_name", name)
+    # `insert` and `update` are given no name, and change the table that the relation stands for.
+    table = (name if isinstance(name, str) and name else relation.alias).rpartition(".")[2].strip('"')
+    for connection in [each for each, known in _connections.items() if not known.is_closed]:
+        _change(connection, "view")
+        _change_rows(connection, table)
+
+
+def _both(names: str, spy: Callable[..., object], reads_variables: bool = False) -> list[Hook]:
     """Hook these methods, and the module's functions that call them on the default connection."""
 
     def by_default(*arguments: object, connection: Any = None, **keywords: object) -> None:
         spy(connection or sys.modules["duckdb"].default_connection(), *arguments, **keywords)
 
     methods = " ".join(f"DuckDBPyConnection.{name}" for name in names.split())
-    return [Hook("duckdb", methods, spy), Hook("duckdb", names, by_default)]
+    functions = " ".join(name.removesuffix("?") + "?" for name in names.split())
+    return [
+        Hook("duckdb", methods, spy, reads_variables),
+        Hook("duckdb", functions, by_default, reads_variables),
+    ]
 
 
 _DEFAULT = Option("duckdb", lambda m: m.default_connection(), lambda m, v: m.set_default_connection(v))
@@ -310,9 +337,16 @@ def swap_default_connection(connection: Any) -> Any:
 
 
 HOOKS = [
-    *_both("execute executemany _submit", _execute),
-    *_both("append appender", _change_rows),
-    *_both("_create_view", lambda connection, *_, **__: _change(connection, "view")),
+    *_both("execute executemany sql query from_query _submit?", _execute, reads_variables=True),
+    *_both("append appender?", _change_rows),
+    *_both(_RELATION_MAKERS, _make_relation, reads_variables=True),
+    Hook(
+        "duckdb",
+        " ".join(f"DuckDBPyRelation.{name}" for name in _RELATION_WRITERS.split()),
+        _write_relation,
+        reads_variables=True,
+    ),
+    *_both("_create_view?", lambda connection, *_, **__: _change(connection, "view")),
     *_both("register unregister", _register),
     *_both("create_function remove_function", _create_function),
     *_both("cursor duplicate", _with_cursors.add),

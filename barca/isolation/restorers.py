@@ -30,14 +30,15 @@ def cannot_restore() -> None:
 
 
 def of_data(library: str, data: Any) -> Restorer:
-    """Return a restorer for an array or a frame. A frame's copy is cheap, since it shares the columns."""
+    """Return a restorer for an array or a frame. A frame's copy shares its columns where it can."""
     if library == "array":
         return partial(data.__setitem__, ..., data.copy()) if data.flags.writeable else tuple
     if library == "polars":
         clone = data.clone()
         return lambda: _set_attributes(data, vars(clone.clone()))
-    saved = data.copy(deep=False)
-    return lambda: _set_attributes(data, vars(saved.copy(deep=False)))
+    deep = sys.modules["pandas"].__version__.startswith("2.")  # which changes shared columns in place
+    saved = data.copy(deep=deep)
+    return lambda: _set_attributes(data, vars(saved.copy(deep=deep)))
 
 
 def of_estimator(estimator: Any) -> Restorer:

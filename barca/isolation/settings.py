@@ -84,7 +84,8 @@ def variable(name: str) -> Setting:
         if name == "TZ":
             time.tzset()
         elif name.startswith("POLARS_") and "polars" in sys.modules:
-            sys.modules["polars"].Config.reload_env_vars()
+            # polars 1 has no such function, and reads the variables each time.
+            getattr(sys.modules["polars"].Config, "reload_env_vars", tuple)()
 
     return Option("os", lambda _: os.environ.get(name), write)
 
@@ -226,12 +227,14 @@ HOOKS = [
     Hook("logging", "Logger.addHandler", _add_handler),
     _keywords("numpy", "get_printoptions", "set_printoptions"),
     _keywords("numpy", "geterr", "seterr"),
-    Option("pandas._config.config", _pandas_options, _set_pandas_options).hook("set_option _set_option_impl"),
+    Option("pandas._config.config", _pandas_options, _set_pandas_options).hook(
+        "set_option _set_option? _set_option_impl?"
+    ),
     Option("polars.config", _polars_options, _set_polars_options).hook(
         "Config.set_fmt_float Config.set_float_precision Config.set_thousands_separator "
         "Config.set_decimal_separator Config.set_trim_decimal_zeros"
     ),
-    Hook("matplotlib", "RcParams._set RcParams._update_raw", _set_rc_param),
+    Hook("matplotlib", "RcParams._set RcParams._update_raw?", _set_rc_param),
     Option("matplotlib._pylab_helpers", lambda m: list(m.Gcf.figs.values()), _set_figures).hook(
         "Gcf._set_new_active_manager Gcf.set_active Gcf.destroy Gcf.destroy_fig Gcf.destroy_all"
     ),

@@ -112,6 +112,12 @@ LEAKS = {
     "rebound": ("N = 0\ndef bump():\n    global N\n    N += 1", "N", "bump()"),
     "of_class": ("class Model:\n    rate = 1", "Model.rate", "Model.rate += 1"),
     "frame": ("FRAME = pd.DataFrame({'a': [1]})", "FRAME.to_dict('list')", "FRAME[f'c{k}'] = k"),
+    "cell": ("CELLS = pd.DataFrame({'a': [1]})", "int(CELLS.a.sum())", "CELLS.loc[0, 'a'] += 1"),
+    "relation": (
+        "OWN = duckdb.connect(); OWN.execute('create table t (n int)')",
+        "OWN.sql('show tables').fetchall() + OWN.table('t').fetchall()",
+        "OWN.table('t').insert([1]); OWN.sql('select 1').create('u'); OWN.sql('select 2').create_view('v')",
+    ),
     "array": ("ARRAY = np.zeros(2)", "ARRAY.sum()", "ARRAY[:1][0] += 1"),
     "polars_frame": (
         "COLUMNS = pl.DataFrame({'a': [1]})",

@@ -130,7 +130,7 @@ HOOKS = [
     Hook("pyarrow.csv", "read_csv open_csv", _READS),
     Hook("pyarrow.csv", "write_csv", argument(report.target, 1, "output_file")),
     Hook("pyarrow.csv", "CSVWriter", argument(report.target, 0, "sink")),
-    Hook("pyarrow.json", "read_json open_json", _READS),
+    Hook("pyarrow.json", "read_json open_json?", _READS),
     Hook("pyarrow.feather", "read_table read_feather", _READS),
     Hook("pyarrow.feather", "FeatherDataset.__init__", _INIT_READS),
     Hook("pyarrow.feather", "write_feather", argument(report.target, 1, "dest")),

@@ -130,7 +130,7 @@ def _patch(module: ModuleType, hooks: list[Hook]) -> None:
             try:
                 holder: Any = vars(module)[owner] if owner else module
                 for name in _expand(wanted, vars(holder)):
-                    if hook.spy and (owner, name) not in done:
+                    if hook.spy and not (wanted.endswith("*") and (owner, name) in done):
                         if owner:
                             _patch_method(module, holder, name, hook.spy, hook.reads_variables)
                         else:
