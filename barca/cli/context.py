@@ -1,4 +1,4 @@
-"""What every command is given, and the options and arguments that several share."""
+"""The state of one command line, and the options that several commands share."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ class Context:
                 self.console.say(f"barca: project root: {self._settings.root}")
         return self._settings
 
-    def ask(
+    def execute(
         self, command: Command[Report], env: str | None, here: bool = False, progress: Progress | None = None
     ) -> Report:
         """Execute the command on the server if there is one. Otherwise, or with `here`, execute it here."""
@@ -54,7 +54,7 @@ class Context:
         explicit = self.server_flag is not None
         return execute_on_server(settings, command, progress, explicit, key, is_retry)
 
-    def ask_again(self, command: Command[Report]) -> Report:
+    def execute_again(self, command: Command[Report]) -> Report:
         """Execute a command where the last one ran, with no notes, waiting for a server that restarts."""
         settings = self.settings(None)
         if not settings.server:
@@ -73,6 +73,7 @@ class Context:
     def choose_output(
         self, as_json: bool, pretty: bool, fields: str | None = None, valid: Sequence[str] = ()
     ) -> None:
+        """Check the output options and choose JSON or text. `valid` has the names that `--fields` may use."""
         if self.environ.get("BARCA_OUTPUT", "") not in ("", "json", "pretty"):
             raise UsageError(
                 f"invalid BARCA_OUTPUT={self.environ['BARCA_OUTPUT']!r}",
@@ -89,6 +90,7 @@ class Context:
         return names(arguments[0], "the list of targets"), list(arguments[1:])
 
     def limit(self, limit: int | None, everything: bool, in_table: int) -> int | None:
+        """Return how many entries to show. Text has the default limit `in_table`, and JSON has none."""
         return None if everything else limit if limit is not None or self.console.json else in_table
 
     def show(self, report: Report, key: str, render: Callable[[Report], str]) -> None:
@@ -105,6 +107,7 @@ class Context:
 
 
 def names(text: str | None, what: str) -> list[str]:
+    """Split a comma-separated list, dropping repeats. `what` names it in an error."""
     found = [] if text is None else [name.strip() for name in text.split(",")]
     if "" in found:
         raise UsageError(
@@ -122,12 +125,12 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _keep(context: click.Context, option: click.Parameter, value: object) -> None:
+def _store_in_context(context: click.Context, option: click.Parameter, value: object) -> None:
     setattr(context.obj, str(option.name), value)
 
 
 def with_bare_server(argv: list[str]) -> list[str]:
-    """`--server` takes the next word only if that is a URL, so that a target may follow it."""
+    """Rewrite `--server` with no URL after it as `--server=`, so that a target may follow it."""
     pairs = zip(argv, [*argv[1:], ""], strict=False)
     return ["--server=" if word == "--server" and "://" not in after else word for word, after in pairs]
 
@@ -152,7 +155,11 @@ env_option = click.option(
     "--env", metavar="NAME", help="The environment, each with its own cache and history."
 )
 local_option = click.option(
-    "--local", is_flag=True, expose_value=False, callback=_keep, help="Leave the configured server out."
+    "--local",
+    is_flag=True,
+    expose_value=False,
+    callback=_store_in_context,
+    help="Do not use the configured server.",
 )
 server_options = options(
     click.option(
@@ -160,8 +167,8 @@ server_options = options(
         "server_flag",
         metavar="[URL]",
         expose_value=False,
-        callback=_keep,
-        help="Ask this `barca serve`, or with no URL the configured one. A run runs there.",
+        callback=_store_in_context,
+        help="Execute on this `barca serve`, or with no URL on the configured one.",
     ),
     local_option,
 )
@@ -170,12 +177,12 @@ ray_option = click.option(
     "ray_flag",
     metavar="ADDRESS",
     expose_value=False,
-    callback=_keep,
+    callback=_store_in_context,
     help="Run the steps on this Ray cluster: HOST:PORT or auto. With local, on this machine.",
 )
 partition_option = click.option(
     "--partition",
     multiple=True,
     metavar="NAME=KEYS",
-    help="Only these keys: name=a,b or name=low..high, or a JSON object.",
+    help="Only these partition keys: name=a,b or name=low..high, or a JSON object.",
 )

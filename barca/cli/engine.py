@@ -9,14 +9,14 @@ from barca.text.tables import table
 
 @click.group()
 def engine() -> None:
-    """The resident engine, which keeps Ray up between commands."""
+    """Inspect or stop the background process that keeps Ray up."""
 
 
 @engine.command()
 @format_options
 @click.pass_obj
 def status(context: Context, as_json: bool, pretty: bool) -> None:
-    """Say whether an engine is up, and how much memory it holds."""
+    """Show whether an engine is up, and its memory use."""
     from barca.daemon.control import describe
 
     def as_text(report: Document) -> str:

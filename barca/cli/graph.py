@@ -36,6 +36,6 @@ def graph(
     )
     context.choose_output(as_json, pretty or not as_json)
     targets, files = context.targets_and_files(arguments)
-    report = context.ask(Lineage(files=files, targets=targets), env)
+    report = context.execute(Lineage(files=files, targets=targets), env)
     renderers = {"mermaid": render_graph.mermaid, "dot": render_graph.dot}
     context.show(report, "nodes", renderers.get(form or "", render_graph.tree))

@@ -83,12 +83,12 @@ def history(
         raise UsageError("--reconcile cannot go with filters, --limit or --all", "Leave them out.")
     if run_id is not None:
         most = None if everything else LISTED_STEPS if limit is None else limit
-        context.show(context.ask(RunDetail(run_id=run_id, limit=most), env), "steps", _run_text)
+        context.show(context.execute(RunDetail(run_id=run_id, limit=most), env), "steps", _run_text)
         return
     if reconcile is not None:
-        report = context.ask(Reconcile(run_id=reconcile), env, here=True)
+        report = context.execute(Reconcile(run_id=reconcile), env, here=True)
     else:
-        report = context.ask(structs.replace(command, limit=context.limit(limit, everything, 10)), env)
+        report = context.execute(structs.replace(command, limit=context.limit(limit, everything, 10)), env)
     context.show(report, "runs", _runs_text)
 
 
@@ -130,7 +130,7 @@ def logs(
         elif lines:
             console.result("\n".join(f"{e.ts} {e.line}" if timestamps else e.line for e in lines))
 
-    report = context.ask(Logs(run_id=run_id, step=step, stream=stream, prefer_running=follow), env)
+    report = context.execute(Logs(run_id=run_id, step=step, stream=stream, prefer_running=follow), env)
     if run_id is None:
         console.say(
             f"barca: logs of the most recent run: {report.run_id} ({report.command} "
@@ -144,7 +144,9 @@ def logs(
     console.flush()
     while report.status in ("pending", "running"):
         time.sleep(_POLL_SECONDS)
-        report = context.ask_again(Logs(run_id=report.run_id, step=step, stream=stream, after=report.next))
+        report = context.execute_again(
+            Logs(run_id=report.run_id, step=step, stream=stream, after=report.next)
+        )
         show(report.logs)
     console.say(f"barca: run {report.run_id} ended: {report.status}")
     return {"success": 0, "cancelled": Cancelled.code}.get(report.status, StepFailed.code)
@@ -160,7 +162,7 @@ def logs(
 def stats(context: Context, /, target: str, files: tuple[str, ...], env: str | None, **output: Any) -> None:
     """Show a node's run time, CPU time and peak memory."""
     context.choose_output(**output, valid=Execution.__struct_fields__)
-    report = context.ask(Stats(target=target, files=list(files)), env)
+    report = context.execute(Stats(target=target, files=list(files)), env)
     context.show(report, "recent_runs", _stats_text)
 
 

@@ -52,10 +52,10 @@ def list_nodes(
 
         if context.fields or limit is not None:
             raise UsageError("--groups cannot go with --fields or --limit", "Leave one of them out.")
-        found = context.ask(ListGroups(files=list(files)), None, here=context.server_flag is None)
+        found = context.execute(ListGroups(files=list(files)), None, here=context.server_flag is None)
         context.show(found, "groups", render_graph.groups)
         return
-    report = context.ask(ListNodes(files=list(files)), None, here=context.server_flag is None)
+    report = context.execute(ListNodes(files=list(files)), None, here=context.server_flag is None)
     context.show(
         paginate(report, "nodes", context.limit(limit, everything, _LISTED_NODES)), "nodes", _list_text
     )
@@ -69,7 +69,9 @@ def list_nodes(
 def plan(context: Context, /, files: tuple[str, ...], partition: tuple[str, ...], **_: Any) -> None:
     """Print the steps that would run with an empty cache, as JSON."""
     context.choose_output(as_json=True, pretty=False)
-    report = context.ask(ColdPlan(files=list(files), partition=parse_selection(partition)), None, here=True)
+    report = context.execute(
+        ColdPlan(files=list(files), partition=parse_selection(partition)), None, here=True
+    )
     context.console.result_json(to_builtins(report), indent=2)
 
 
@@ -106,7 +108,7 @@ def status(
     command = Status(
         files=files, targets=targets, sample=sample, state=names(state, "--state"), problems=problems
     )
-    report = paginate(context.ask(command, env), "nodes", context.limit(limit, everything, _LISTED_NODES))
+    report = paginate(context.execute(command, env), "nodes", context.limit(limit, everything, _LISTED_NODES))
     context.show(report, "nodes", _status_text)
 
 

@@ -1,4 +1,4 @@
-"""`get`, `run` and `accept`."""
+"""The command lines of `barca get`, `barca run` and `barca accept`."""
 
 import os
 from typing import Any
@@ -39,19 +39,24 @@ _run_options = options(
         "cascade",
         flag_value=False,
         default=True,
-        help="With --refresh: only the named assets. The rest is stale afterwards.",
+        help="With --refresh: compute only the named assets, and leave downstream ones stale.",
     ),
-    click.option("--refresh-all", is_flag=True, help="Take nothing from the cache."),
+    click.option("--refresh-all", is_flag=True, help="Compute everything again, ignoring the cache."),
     click.option(
         "--dry-run", is_flag=True, help="Say what would run and why. Nothing is executed or written."
     ),
     click.option("--prune", is_flag=True, help="Let a sink lose most or all of its keys."),
-    click.option("--take-over", is_flag=True, help="Make this run's sinks this environment's."),
+    click.option(
+        "--take-over", is_flag=True, help="Write to sinks that another environment owns, and take ownership."
+    ),
     partition_option,
     click.option(
-        "--batch", multiple=True, metavar="[NODE=]none|all|N", help="Keys per call, in place of batch=."
+        "--batch",
+        multiple=True,
+        metavar="[NODE=]none|all|N",
+        help="Partition keys per call. Overrides batch=.",
     ),
-    click.option("--agent", is_flag=True, help="Print a line per step in place of the progress bar."),
+    click.option("--agent", is_flag=True, help="Print a line per step instead of the progress bar."),
     output_options,
     env_option,
     ray_option,
@@ -65,7 +70,7 @@ _run_options = options(
     "-o",
     "--output",
     type=click.Choice(["path", "value", "url", "json", "pretty"]),
-    help="Print only the paths, the value, or signed URLs. With --json, what final_output holds.",
+    help="Print only the paths, the value, or signed URLs. With --json, this sets what final_output holds.",
 )
 @click.option(
     "--expires", metavar="DURATION", help="With -o url: how long links work, as 30m, 12h or 7d. [1h]"
@@ -74,7 +79,7 @@ _run_options = options(
 def get(context: Context, /, **given: Any) -> int:
     """Bring assets up to date, running only what is stale.
 
-    With no target, every asset and sensor. With no files, the whole project is read.
+    With no target, it updates every asset and sensor. With no files, it reads the whole project.
     """
     return _get_or_run(context, "get", **given)
 
@@ -85,7 +90,7 @@ def get(context: Context, /, **given: Any) -> int:
 )
 @_run_options
 def run(context: Context, /, **given: Any) -> int:
-    """Run tasks. The assets they read come from the cache where they can."""
+    """Run tasks, using cached inputs where possible."""
     return _get_or_run(context, "run", **given)
 
 
@@ -105,7 +110,9 @@ def accept(
     """
     context.choose_output(as_json, pretty)
     targets, files = context.targets_and_files(arguments)
-    context.show(context.ask(Accept(files=files, targets=targets), env, here=True), "accepted", render.accept)
+    context.show(
+        context.execute(Accept(files=files, targets=targets), env, here=True), "accepted", render.accept
+    )
 
 
 def _get_or_run(context: Context, command: str, *, output: str | None, **given: Any) -> int:
@@ -132,7 +139,9 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
     run_command = request.to_command(links=output == "url", expires=given.get("expires"))
     progress, error = Progress(console, request.agent), None
     try:
-        report = context.ask(run_command, given["env"], here=context.server_flag is None, progress=progress)
+        report = context.execute(
+            run_command, given["env"], here=context.server_flag is None, progress=progress
+        )
     except BarcaError as raised:
         if raised.report is None:
             raise

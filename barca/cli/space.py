@@ -43,7 +43,7 @@ def gc(
     from barca.commands.gc import Gc
 
     context.choose_output(as_json, pretty)
-    report = context.ask(Gc(max_size=max_size, one_env=env is not None, dry_run=dry_run), env, here=True)
+    report = context.execute(Gc(max_size=max_size, one_env=env is not None, dry_run=dry_run), env, here=True)
     context.show(report, "evicted", _as_text)
 
 

@@ -37,16 +37,16 @@ def sql(
     env: str | None,
     **output: Any,
 ) -> None:
-    """Query cached results with DuckDB. No step runs.
+    """Query cached results with DuckDB.
 
-    Each node is a view, with a `partition` column if it has keys. History is in barca.runs,
-    barca.materializations and barca.nodes. Try: barca sql "show tables"
+    No step runs. Each node is a view, with a `partition` column if it is partitioned. History is in
+    barca.runs, barca.materializations and barca.nodes. Try: barca sql "show tables"
     """
     from barca.commands.sql import Sql
 
     context.choose_output(**output)
     command = Sql(files=list(files), query=query, limit=None if everything else limit)
-    console, report = context.console, context.ask(command, env, here=True)
+    console, report = context.console, context.execute(command, env, here=True)
     columns, rows = report.columns, report.rows
     if console.json:
         report.rows = [dict(zip(columns, row, strict=True)) for row in rows]

@@ -29,7 +29,7 @@ def backups(context: Context, /, env: str | None, **output: Any) -> None:
     from barca.commands.state import ListBackups
 
     context.choose_output(**output)
-    context.show(context.ask(ListBackups(), env, here=True), "backups", _backups_text)
+    context.show(context.execute(ListBackups(), env, here=True), "backups", _backups_text)
 
 
 @state.command()
@@ -42,7 +42,7 @@ def backup(context: Context, /, env: str | None, **output: Any) -> None:
     from barca.commands.state import TakeBackup
 
     context.choose_output(**output)
-    context.show(context.ask(TakeBackup(), env, here=True), "name", lambda report: report.name)
+    context.show(context.execute(TakeBackup(), env, here=True), "name", lambda report: report.name)
 
 
 @state.command()
@@ -59,7 +59,7 @@ def restore(context: Context, /, choice: str | None, env: str | None, **output: 
     from barca.commands.state import Restore
 
     context.choose_output(**output)
-    report = context.ask(Restore(choice=choice), env, here=True)
+    report = context.execute(Restore(choice=choice), env, here=True)
     if context.console.json:
         context.console.result_json(to_builtins(report))
 
@@ -78,7 +78,7 @@ def reset(context: Context, /, yes: bool, env: str | None, **output: Any) -> Non
     if not (yes or _confirm_reset(context, context.settings(env).env)):
         context.console.say("[barca] nothing was changed")
         return
-    report = context.ask(Reset(), env, here=True)
+    report = context.execute(Reset(), env, here=True)
     if context.console.json:
         context.console.result_json(to_builtins(report))
 

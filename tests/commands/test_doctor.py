@@ -7,8 +7,7 @@ import socket
 import time
 from importlib import metadata
 
-from barca.commands.doctor import machine, storage
-from barca.commands.doctor.examining import Check, Exam, examine
+from barca.commands.doctor import Check, Probe, check_cache_size, check_python, run_probes
 from barca.settings.config import load_settings
 
 PIPELINE = """
@@ -128,12 +127,12 @@ def test_the_store_is_listed_and_no_credential_is_shown(project, s3):
 
 
 def test_a_check_that_hangs_crashes_or_raises_fails_alone():
-    found = examine(
+    found = run_probes(
         [
-            Exam("hangs", lambda: time.sleep(600), 0.1, "Wake it."),
-            Exam("crashes", lambda: os.kill(os.getpid(), signal.SIGKILL), 60, "Mend it."),
-            Exam("raises", lambda: int("s3://me:hunter2@bucket"), 60, "Mend it."),
-            Exam("passes", lambda: Check("passes", True, "fine"), 60, ""),
+            Probe("hangs", lambda: time.sleep(600), "Wake it.", 0.1),
+            Probe("crashes", lambda: os.kill(os.getpid(), signal.SIGKILL), "Mend it.", 60),
+            Probe("raises", lambda: int("s3://me:hunter2@bucket"), "Mend it.", 60),
+            Probe("passes", lambda: Check("passes", True, "fine"), "", 60),
         ]
     )
     assert [check.ok for check in found] == [False, False, False, True]
@@ -143,7 +142,7 @@ def test_a_check_that_hangs_crashes_or_raises_fails_alone():
 
 def test_a_dependency_that_is_missing_or_of_the_wrong_version_fails(monkeypatch):
     monkeypatch.setattr(metadata, "requires", lambda _: ["ray<1", "absent", "other; extra == 'dev'"])
-    check = machine.python()
+    check = check_python()
     assert not check.ok and "needs ray<1, and 2." in check.detail
     assert "needs absent, and none is installed" in check.detail and "other" not in check.detail
 
@@ -152,5 +151,5 @@ def test_a_full_disk_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(
         os, "statvfs", lambda _: os.statvfs_result((4096, 4096, 10**6, 9, 9, 9, 9, 9, 0, 255))
     )
-    check = storage.cache_size(load_settings(str(tmp_path), {}))
+    check = check_cache_size(load_settings(str(tmp_path), {}))
     assert not check.ok and "nearly full" in check.detail and "barca gc" in check.detail

@@ -30,7 +30,7 @@ _DAMAGE = (
     lmdb.VersionMismatchError,
     lmdb.IncompatibleError,
 )
-_LEDGER_CODE = ("barca.store.", "barca.commands.doctor.storage")
+_LEDGER_CODE = ("barca.store.", "barca.commands.doctor")
 _USER_DATA_CODE = ("barca.store.values", "barca.store.sql", "barca.store.sinks.rendering")
 
 
