@@ -12,6 +12,7 @@ from barca.cli.console import Console
 from barca.cli.progress import Progress
 from barca.commands.base import Command, CommandContext, Report
 from barca.commands.report import check_choices
+from barca.daemon.thin_client import IDEMPOTENCY_KEY, RETRY
 from barca.errors import UsageError
 from barca.planner.declarations.discovery import is_path_argument
 from barca.runtime.events import Observer
@@ -50,7 +51,7 @@ class Context:
             return command.execute(CommandContext(settings, progress, self.workers, self.started))
         from barca.commands.remote import execute_on_server
 
-        key, is_retry = self.environ.get("_BARCA_IDEMPOTENCY_KEY", ""), "_BARCA_RETRY" in self.environ
+        key, is_retry = self.environ.get(IDEMPOTENCY_KEY, ""), RETRY in self.environ
         explicit = self.server_flag is not None
         return execute_on_server(settings, command, progress, explicit, key, is_retry)
 

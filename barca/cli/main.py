@@ -9,15 +9,15 @@ from barca.cli import (
     debug,
     doctor,
     engine,
+    gc,
     graph,
     history,
-    inspecting,
     manual,
     running,
     serving,
-    space,
     sql,
     state,
+    status,
 )
 from barca.cli.console import Console
 from barca.cli.context import Context, with_bare_server
@@ -56,8 +56,8 @@ def version() -> None:
 @click.pass_context
 def show_help(context: click.Context, command: tuple[str, ...]) -> None:
     """Print a command's flags, as --help does."""
-    with barca.make_context("barca", [*command, "--help"], obj=context.obj) as asked:
-        barca.invoke(asked)
+    with barca.make_context("barca", [*command, "--help"], obj=context.obj) as help_context:
+        barca.invoke(help_context)
 
 
 @barca.command()
@@ -78,17 +78,20 @@ def completion(context: Context, shell: str) -> None:
 
 for _command in (
     *(running.get, running.run, running.accept, engine.engine),
-    *(inspecting.list_nodes, inspecting.plan, inspecting.status, graph.graph),
+    *(status.list_nodes, status.plan, status.status, graph.graph),
     *(history.history, history.logs, history.stats),
     *(sql.sql, state.state),
     *(serving.serve, serving.queue),
-    *(space.gc, doctor.doctor, debug.debug, manual.docs, completion),
+    *(gc.gc, doctor.doctor, debug.debug, manual.docs, completion),
 ):
     barca.add_command(_command)
 
 
 def main(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers | None) -> int:
-    """With no `workers`, a command that has a step to run raises `NeedsEngine` before it says anything."""
+    """Run one command line, and return its exit code.
+
+    With no `workers`, a command that has a step to run raises `NeedsEngine` before it prints anything.
+    """
     timing.start()
     console = Console(argv, environ, sys.stdout, sys.stderr)
     error: BarcaError

@@ -1,4 +1,4 @@
-// What the page can change: asking first where it matters, sending, and saying how it went.
+// The actions that change something: their confirmation, their request, and its outcome.
 
 import { request } from "./api.js";
 import { h, redraw } from "./dom.js";
@@ -32,7 +32,7 @@ export async function post(path, { method = "POST", body } = {}) {
   }
 }
 
-/** With no node, of every asset. `partition` is `{dimension: [key]}`. */
+/** Starts a run of a node, or with no node of every asset. `partition` is `{dimension: [key]}`. */
 export function run(node, { refresh = false, partition } = {}) {
   const body = { command: node?.kind === "task" ? "run" : "get", targets: node ? [node.id] : [] };
   if (refresh) body.refresh = [node.id];
@@ -42,16 +42,16 @@ export function run(node, { refresh = false, partition } = {}) {
     if (!accepted) return;
     const title = runTitle({ command: body.command, target: node?.id });
     const queued = accepted.status === "pending";
-    const how = queued ? `Queued at place ${accepted.position}` : "Started";
+    const how = queued ? `Queued at position ${accepted.position}` : "Started";
     say("busy", queued ? "clock" : "play", `${how}: ${title}`, h("p", runLink(accepted.run_id, "View the run")));
   };
   if (node?.kind === "task") {
-    confirm(`Run the task ${node.name}?`, "A task is never cached, so whatever it does is done again.", "Run", start);
+    confirm(`Run the task ${node.name}?`, "A task is never cached, so its side effects happen again.", "Run", start);
   } else if (refresh) {
     const what = partition ? `this key of ${node.name}` : node.name;
     confirm(
       `Compute ${what} again?`,
-      "The cached result is ignored, and what reads it may become stale.",
+      "The cached result is ignored, and downstream nodes may become stale.",
       "Refresh",
       start,
     );

@@ -5,7 +5,7 @@ import { recall } from "./storage.js";
 const PATIENCE_MS = 120_000;
 const GATEWAY_ERRORS = [502, 504];
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   /** `status` is 0 when the server was not reached. */
   constructor(status, message, remediation = "") {
     super(message);
@@ -33,11 +33,11 @@ export async function request(path, { method = "GET", body, etag } = {}) {
     throw unreachable();
   }
   if (response.ok && data) return { data, headers: response.headers };
-  if (data?.error) throw new Refusal(response.status, data.error, data.remediation);
+  if (data?.error) throw new ApiError(response.status, data.error, data.remediation);
   if (GATEWAY_ERRORS.includes(response.status)) throw unreachable();
-  throw new Refusal(response.status, `The server answered ${response.status}, and not in Barca's words.`);
+  throw new ApiError(response.status, `Unexpected response from the server (HTTP ${response.status}).`);
 }
 
 function unreachable() {
-  return new Refusal(0, "The server does not answer.");
+  return new ApiError(0, "The server does not answer.");
 }

@@ -17,7 +17,7 @@ export function duration(seconds) {
   return `${Math.floor(whole / size / 60)} ${large}${rest ? ` ${rest} ${small}` : ""}`;
 }
 
-/** Of something that is still going, in whole seconds. */
+/** Formats the duration of something that is still running, in whole seconds. */
 export function elapsed(since) {
   return duration(Math.max(1, Math.floor(now() - since)));
 }
@@ -28,7 +28,7 @@ export function bytes(size) {
   return `${Number((size / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-/** Seconds since the epoch, from those or from a time in UTC with or without its zone. */
+/** Returns seconds since the epoch, given those or a UTC time with or without its zone. */
 export function seconds(time) {
   if (typeof time === "number") return time;
   return Date.parse(/(Z|[+-]\d\d:\d\d)$/.test(time) ? time : `${time.replace(" ", "T")}Z`) / 1000;
@@ -61,7 +61,7 @@ export function runTitle({ command, target }) {
   return target ? `${command} ${target.split(",").map(short).join(", ")}` : `${command} all assets`;
 }
 
-/** Without a terminal's colour codes. */
+/** Removes a terminal's colour codes. */
 export function plain(text) {
   return text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "");
 }

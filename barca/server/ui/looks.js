@@ -34,14 +34,14 @@ export function lookOf(node) {
   return (node.live && liveLook(node)) || (node.failed ? LOOKS.failed : (LOOKS[node.state] ?? LOOKS.unknown));
 }
 
-/** The state is worked out only now and then during a run, so the run's own word comes first. */
+/** A node's state is refreshed only now and then during a run, so the run's live progress wins. */
 function liveLook({ live, kind, keys }) {
   const unfinished = live.done + live.failed < live.total;
   if (live.running || (unfinished && live.started && !live.blocked)) return LOOKS.running;
   if (live.failed) return LOOKS.failed;
   if (unfinished) return live.blocked ? LOOKS.blocked : LOOKS.waiting;
   if (live.check_failed) return LOOKS.check_failed;
-  if (live.total < keys?.total) return null; // the run is of only some keys
+  if (live.total < keys?.total) return null; // the run covers only some keys
   return kind === "asset" ? LOOKS.cached : LOOKS.always_runs;
 }
 

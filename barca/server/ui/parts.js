@@ -112,7 +112,7 @@ export function failureNotice(title, { key, error, traceback, created_at: moment
   );
 }
 
-/** Draws a resource with `view` once it has come. */
+/** Draws a resource with `view` once it has loaded. */
 export function loaded({ data, error }, view) {
   if (data && !error?.status) return view(data);
   return error ? refusal(error) : h(".loading", icon("spinner"), "Loading");

@@ -11,8 +11,8 @@ const RETRY_MS = 2000;
 export const project = {
   state: null,
   nodes: new Map(),
-  problem: null, // the `Refusal` of the last poll
-  beat: 0, // counts the polls that were answered
+  problem: null, // the `ApiError` of the last poll
+  polls: 0, // counts the polls that were answered
   signedOut: !recall("token"),
 };
 let etag,
@@ -20,7 +20,7 @@ let etag,
   polling,
   skew = 0;
 
-/** In seconds, by the server's clock. */
+/** Returns the time in seconds, by the server's clock. */
 export function now() {
   return Date.now() / 1000 + skew;
 }
@@ -54,7 +54,7 @@ function accept({ data, headers }) {
   const difference = (Date.parse(headers.get("Date")) - Date.now()) / 1000;
   skew = Math.abs(difference) > 5 ? difference : 0; // the header is only good to a second or two
   project.problem = null;
-  project.beat += 1;
+  project.polls += 1;
   if (!data) return;
   etag = headers.get("ETag");
   project.state = data;

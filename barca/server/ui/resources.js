@@ -1,4 +1,4 @@
-// Documents that views need. A view names one each time it is drawn, and it is kept while one does.
+// A cache of the server's responses. A view requests one each time it is drawn, which keeps it cached.
 
 import { request } from "./api.js";
 import { redraw } from "./dom.js";
@@ -14,15 +14,15 @@ const held = new Map();
 export function use(name, stamp, source = name) {
   const entry = held.get(name) ?? held.set(name, { notBefore: 0 }).get(name);
   entry.used = true;
-  const due = entry.stamp !== stamp || (entry.error && entry.beat !== project.beat);
+  const due = entry.stamp !== stamp || (entry.error && entry.polls !== project.polls);
   if (due && !entry.loading && !project.problem && performance.now() >= entry.notBefore) {
-    Object.assign(entry, { stamp, beat: project.beat });
+    Object.assign(entry, { stamp, polls: project.polls });
     fetchInto(entry, source);
   }
   return entry;
 }
 
-/** After something was changed from this page. */
+/** Marks every cached response as stale, after this page has changed something. */
 export function expire() {
   for (const entry of held.values()) Object.assign(entry, { stamp: undefined, notBefore: 0 });
 }

@@ -1,4 +1,4 @@
-// Where the user is lives in the fragment, such as `#/assets?node=…`, so that any view has a link.
+// The current view is kept in the URL's fragment, such as `#/assets?node=…`, so that any view has a link.
 
 import { query } from "./api.js";
 import { redraw } from "./dom.js";

@@ -14,7 +14,7 @@ export function schedulesPage() {
   return h(
     ".page",
     h("h2", "Schedules"),
-    loaded(use("schedule", project.beat), (jobs) => {
+    loaded(use("schedule", project.polls), (jobs) => {
       if (!jobs.length) {
         return empty(
           "Nothing is scheduled",
@@ -28,7 +28,7 @@ export function schedulesPage() {
           notice(
             "warn",
             "pause",
-            "This server fires no schedule.",
+            "This server does not run schedules.",
             " It was started with --no-schedule or --read-only.",
           ),
         table(

@@ -1,4 +1,4 @@
-// Pan and zoom. It moves one element by itself, so that dragging draws nothing again.
+// Pan and zoom. It transforms one element directly, so that dragging redraws nothing.
 
 const [LEAST, MOST] = [0.04, 2];
 const READABLE = 0.72;
@@ -40,7 +40,7 @@ export class Camera {
     this.#settle(same);
   }
 
-  /** The next graph is another one, and not this one rearranged. */
+  /** Treats the next graph as a new one, and not as this one rearranged. */
   forget() {
     this.#steered = false;
   }

@@ -155,7 +155,7 @@ function press(event, layout, from) {
   event.preventDefault();
 }
 
-/** The nearest box that way. Along the flow, one that a line leads to comes first. */
+/** Finds the nearest box in a direction. Along the flow, a box joined by an edge comes first. */
 function neighbour({ boxes, lines, downward }, from, [right, down]) {
   const joined = new Set(
     lines.flatMap((line) => (line.from === from.id ? [line.to] : line.to === from.id ? [line.from] : [])),

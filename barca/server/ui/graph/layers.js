@@ -64,7 +64,7 @@ function join(from, to) {
   to.before.push(from);
 }
 
-/** Groups can read each other in a circle though nodes cannot. Such a circle is cut at its first box. */
+/** Groups can form a dependency cycle though nodes cannot. Such a cycle is cut at its first box. */
 function rank(boxes, edges) {
   const [inputs, outputs] = [Map.groupBy(edges, (edge) => edge.to), Map.groupBy(edges, (edge) => edge.from)];
   const waiting = new Map(boxes.map((box) => [box, inputs.get(box)?.length ?? 0]));
@@ -98,7 +98,7 @@ function mean(cells, name, otherwise) {
   return cells.length ? cells.reduce((sum, each) => sum + each[name], 0) / cells.length : otherwise;
 }
 
-/** Sweeps can make it worse, so the order kept is the one whose edges slant least. */
+/** Orders each layer. A sweep can make it worse, so the order whose edges slant least is kept. */
 function order(layers) {
   const number = (layer) => layer.forEach((each, index) => (each.place = (index + 0.5) / layer.length));
   const slant = (each) => each.after.reduce((sum, next) => sum + Math.abs(next.place - each.place), 0);
@@ -137,7 +137,7 @@ function spread(layers, gap) {
   return cells.reduce((most, each) => Math.max(most, each.y + each.height / 2), 0);
 }
 
-/** As near to `wanted` as order and gaps allow: neighbours that would collide move as one block. */
+/** Places boxes as near to `wanted` as order and gaps allow. Those that would collide move together. */
 function settle(layer, wanted, gap) {
   const [offsets, blocks] = [[], []];
   layer.forEach((each, index) => {

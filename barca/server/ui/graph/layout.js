@@ -168,7 +168,7 @@ function connectedParts(boxes, edges) {
   return parts.map(([first, members]) => ({ boxes: members, edges: edgesOf.get(first) ?? [] }));
 }
 
-/** Largest first, in rows that make the whole about as wide as a screen is. */
+/** Packs the parts in rows, largest first, so that the whole has about the shape of a screen. */
 function pack(parts, rowGap) {
   parts.sort((a, b) => b.boxes.length - a.boxes.length);
   const area = parts.reduce((sum, part) => sum + (part.width + PART_GAP) * (part.height + PART_GAP), 0);

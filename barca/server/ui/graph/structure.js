@@ -1,4 +1,4 @@
-// Who reads whom, and which groups a node is in.
+// The graph's edges, and which groups a node is in.
 
 import { memo } from "../dom.js";
 import { project } from "../project.js";
@@ -11,7 +11,7 @@ export function readersOf(id) {
   return (byInput.get(id) ?? []).map(([, reader]) => reader);
 }
 
-/** The node, all that is above it and all that is below. */
+/** Returns the node with everything upstream and downstream of it. */
 export function lineageOf(id) {
   const reach = (next) => {
     const found = new Set([id]);
@@ -21,7 +21,7 @@ export function lineageOf(id) {
   return new Set([...reach((each) => project.nodes.get(each)?.inputs ?? []), ...reach(readersOf)]);
 }
 
-/** Innermost first. */
+/** Returns the groups that contain a node, innermost first. */
 export function groupsOf(id) {
   const group = project.state.groups.find((each) => each.members.includes(id));
   return group ? [group, ...groupsOf(group.id)] : [];

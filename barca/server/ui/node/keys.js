@@ -1,5 +1,5 @@
-// A node's keys as the server sends them: an axis per dimension, and states in runs. A key is its
-// place in the product of the axes, and no label is made until it is needed.
+// A node's keys as the server sends them: an axis per dimension, and run-length states. A key is its
+// index in the product of the axes, and no label is made until it is needed.
 
 export class Keys {
   constructor({ digest, axes, states, keys_known: known }, earlier) {
@@ -14,7 +14,7 @@ export class Keys {
     }
   }
 
-  /** `[dimension, value]`, in the declared order. */
+  /** Returns a key's `[dimension, value]` pairs, in the declared order. */
   parts(index) {
     const parts = this.axes.toReversed().map(({ name, keys }) => {
       const value = keys[index % keys.length];
@@ -24,13 +24,13 @@ export class Keys {
     return parts.reverse();
   }
 
-  /** As the ledger spells it. */
+  /** Returns a key's label as the ledger stores it. */
   label(index) {
     const parts = this.parts(index).sort(([a], [b]) => (a < b ? -1 : 1));
     return parts.map(([name, value]) => `${name}=${value}`).join(",");
   }
 
-  /** The places of the keys in `state`, if one is given, that have each word of `text` in some part. */
+  /** Returns the indexes of the keys in `state`, if one is given, that have each word of `text` in some part. */
   matching(text, state) {
     const holds = (word) =>
       this.axes.map(({ name, keys }) => {

@@ -57,7 +57,7 @@ export function nodePanel(node, close) {
         ".buttons",
         action(node.kind === "sensor" ? "Poll" : node.kind === "task" ? "Run" : "Update", "play", () => run(node), {
           class: "primary",
-          title: "Run it, and whatever above it is not up to date",
+          title: "Run it, and anything upstream that is stale",
         }),
         node.kind === "asset" &&
           action("Refresh", "refresh", () => run(node, { refresh: true }), {
@@ -65,7 +65,7 @@ export function nodePanel(node, close) {
           }),
         button("Lineage", "lineage", () => change({ only: narrowed ? null : node.id }), {
           "aria-pressed": narrowed,
-          title: "Show only what is above and below it",
+          title: "Show only its upstream and downstream nodes",
         }),
       ),
       h("nav", { "aria-label": "About the node" }, [...tabs.keys()].map(tab)),
@@ -93,7 +93,7 @@ function standing(node, { cache, failure, freshness }) {
     return said(keys && progress(keys.done, keys.total), h("p", "In the run ", runLink(node.live.run.run_id)));
   }
   if (look.name === "failed" && failure) return failureNotice(title, failure);
-  if (look.name === "check_failed") return said(h("p", "The result is kept, and what reads it will not run."));
+  if (look.name === "check_failed") return said(h("p", "The result is kept, and downstream nodes will not run."));
   if (look.name === "blocked") return said(node.state === "blocked" && h("p", `${capital(node.detail)}.`));
   const causes = (cache.changed ?? []).map((cause) => h("li", cause));
   if (causes.length && cache.reason === "changed" && freshness !== "manual")

@@ -1,4 +1,4 @@
-// A node's keys as a grid. A strip sums up all of them, and only one page has elements.
+// A node's partition keys as a grid. A strip summarises all of them, and only one page is rendered.
 
 import { action, run } from "../actions.js";
 import { query, request } from "../api.js";
@@ -13,7 +13,7 @@ import { Keys } from "./keys.js";
 import { preview } from "./preview.js";
 
 const PAGE = 300;
-const NAMED_UP_TO = 48; // this few keys have room for their names
+const NAMED_UP_TO = 48; // with up to this many keys, each shows its name
 const TITLED_FROM = 10;
 const STRETCHES = 100;
 const SETTLE_MS = 150;
@@ -35,7 +35,7 @@ export function partitions(node) {
     return new Keys(data, earlier);
   };
   return loaded(use(`partitions ${node.id}`, project.state.version, load), (keys) => {
-    // A chosen key is a place among the keys, which may also have changed while another tab was open.
+    // The selected key is an index into the keys, which may have changed while another tab was open.
     if (view.digest !== keys.digest) Object.assign(view, { digest: keys.digest, chosen: null, shown: null });
     if (!keys.known) return empty("Its keys are not known yet", "They come from a node that has to run first.");
     if (!keys.length) return empty("It has no keys");
@@ -63,7 +63,7 @@ function set(changes) {
   redraw();
 }
 
-/** Its result is asked for only once the arrow keys have come to rest. */
+/** The selected key's result, fetched only once the user stops pressing the arrow keys. */
 function choose(index) {
   set({ chosen: index });
   clearTimeout(timer);

@@ -1,4 +1,4 @@
-// The queue, and the runs that are going or have ended.
+// The queue, and the running and finished runs.
 
 import { action, cancel, post } from "../actions.js";
 import { query } from "../api.js";
@@ -15,7 +15,7 @@ const PAGE = 50;
 const FILTERS = { All: "", Succeeded: "success", Failed: "failed,error,interrupted", Cancelled: "cancelled" };
 
 export function runsPage() {
-  const queue = use("queue", project.beat);
+  const queue = use("queue", project.polls);
   const { status = "", limit: given } = route.parameters;
   const limit = Math.max(PAGE, Math.floor(given) || 0);
   const stamp = [project.state.version, project.state.live.length, limit].join();

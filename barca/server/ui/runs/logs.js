@@ -23,7 +23,7 @@ export function logs(id, stamp) {
   return loaded(use(`logs ${id}`, stamp, load), ({ lines, total, dropped, status }) => {
     if (!lines.length) {
       const why = status === "running" ? "Nothing is printed yet." : "No step printed anything.";
-      return h("p.muted", dropped ? "Its lines are older than retention keeps." : why);
+      return h("p.muted", dropped ? "Its log was deleted by the retention limit." : why);
     }
     const found = filtered([lines, view.text, view.end], () => matching(lines, view));
     const onscroll = ({ target }) => {

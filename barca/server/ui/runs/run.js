@@ -1,4 +1,4 @@
-// One run: how it stands, its failures, its timeline and its log.
+// One run: its status, its failures, its timeline and its log.
 
 import { action, cancel } from "../actions.js";
 import { h, memo } from "../dom.js";
@@ -17,7 +17,7 @@ const fresh = memo();
 
 export function runPage(id) {
   const view = fresh([id], () => ({ going: true }));
-  const stamp = () => (view.going ? project.beat : "ended");
+  const stamp = () => (view.going ? project.polls : "ended");
   const resource = use(`runs/${encodeURIComponent(id)}/timeline`, stamp());
   view.going = !resource.data || ["pending", "running"].includes(resource.data.run.status);
   return h(
@@ -33,7 +33,7 @@ export function runPage(id) {
         h(".figures", figures(report)),
         trouble(report),
         waits &&
-          notice("queued", "clock", "It waits in the queue.", project.state.queue_paused && " The queue is paused."),
+          notice("queued", "clock", "It is waiting in the queue.", project.state.queue_paused && " The queue is paused."),
         !waits && [section("Timeline", timeline(report, live)), section("Log", logs(run.run_id, stamp()))],
       ];
     }),
