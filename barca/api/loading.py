@@ -34,7 +34,7 @@ def translate_load_errors(what: str) -> Iterator[None]:
     try:
         yield
     except (artifacts.Damaged, FileNotFoundError):
-        raise Gone(f"{what} was changed or removed before it was read", "Ask for it again.") from None
+        raise Gone(f"{what} was changed or removed before it was read", "Repeat the call.") from None
     except values.ValueFault as fault:
         cause = str(fault).partition(" Annotate the parameter")[0]
         raise UsageError(f"cannot load {what}: {cause}", "Choose another `reader=`.") from fault

@@ -101,4 +101,4 @@ def _record(project: Project, state: NodeState, row: int, run: int) -> Record:
 
 
 def _changed(state: NodeState) -> Conflict:
-    return Conflict(f"the keys of '{state.node.name}' have changed since it ran", "Ask for it again.")
+    return Conflict(f"the keys of '{state.node.name}' have changed since it ran", "Repeat the call.")

@@ -66,16 +66,16 @@ class Project:
     def _evaluate_keys(self, node: Node, expression: Expression) -> list[Any]:
         from barca.runtime.probe import Unanswered
 
-        asked = (node.module, expression.text)
-        if asked not in self._keys:
+        source = (node.module, expression.text)
+        if source not in self._keys:
             try:
-                self._keys[asked] = self.ask("keys", *asked)
+                self._keys[source] = self.ask("keys", *source)
             except Unanswered as error:
                 raise UsageError(
                     f"{node.place}: cannot evaluate the keys of {node.name}: {error}",
                     f"Fix `{expression.text}`.",
                 ) from None
-        return self._keys[asked]
+        return self._keys[source]
 
 
 def check_environment(settings: Settings, observer: Observer) -> None:
