@@ -6,7 +6,6 @@ A page's title beats a section's heading, and after that the first match in the 
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -89,6 +88,8 @@ def find(topic: str) -> tuple[str, str]:
 
 def _pages() -> dict[str, str]:
     """Read every page of the manual, by name and in the order in which its index links to them."""
+    from pathlib import Path  # imported here, since every command imports this module
+
     package = Path(barca.__file__).parent
     for folder in (package / "docs", package.parent / "docs"):  # a wheel, then a checkout
         index = folder / "index.md"
