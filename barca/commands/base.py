@@ -22,7 +22,7 @@ from barca.settings.config import Settings
 from barca.store.ledger.ledger import Ledger
 
 if TYPE_CHECKING:
-    from barca.runtime.dispatch.capacity_client import Caller
+    from barca.runtime.dispatch.effects import Caller
 
 Report = TypeVar("Report")
 Count = Annotated[int, Meta(ge=0, le=2**62)]

@@ -40,7 +40,7 @@ from barca.system import timing
 
 if TYPE_CHECKING:
     from barca.client.team import Poster
-    from barca.runtime.dispatch.capacity_client import CapacityClient
+    from barca.runtime.dispatch.effects import CapacityClient
     from barca.runtime.sinks import Sinks
 
 
@@ -209,7 +209,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
     def _capacity(self, context: CommandContext) -> "CapacityClient | None":
         if not (self.shared_capacity and context.caller):
             return None
-        from barca.runtime.dispatch.capacity_client import CapacityClient
+        from barca.runtime.dispatch.effects import CapacityClient
 
         return CapacityClient(context.caller, self.shared_capacity)
 

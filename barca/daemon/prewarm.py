@@ -24,16 +24,14 @@ from barca.planner.declarations.decorators import declarations_of
 from barca.planner.graph import Graph
 from barca.planner.snapshot import snapshot_of
 from barca.runtime import ray_compat
-from barca.runtime.dispatch.output import Printed
-from barca.runtime.dispatch.pool import Pool, Worker
-from barca.runtime.messages import Report, Waiting, Warm
+from barca.runtime.dispatch.local_pool import LocalPool
+from barca.runtime.messages import Warm
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.system import linux, log
 
 _MAX_WARM_WORKERS = 8
 _BURST_SECONDS = 0.7
-_START_SECONDS = 10
 _WARM_SECONDS = 20
 _ANSWER_SECONDS = 10
 _IGNORED_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
@@ -79,10 +77,9 @@ class PrewarmedJob:
 
     def __init__(self, instance: Instance, engine: Connection, ray_ready: int) -> None:
         self._instance, self._engine, self._ray_ready = instance, engine, ray_ready
-        self._pool: Pool | None = None
+        self._pool: LocalPool | None = None
         self._thread: threading.Thread | None = None
         self._warm: Warm | None = None
-        self._warming: set[int] = set()
         self._burst_until = 0.0
         self._sending = threading.Lock()
         self.spent = False
@@ -101,7 +98,7 @@ class PrewarmedJob:
         with self._sending:
             self._engine.send(message)
 
-    def pool(self, wanted: Warm, pristine: bool, project_modules: set[str]) -> Pool:
+    def pool(self, wanted: Warm, pristine: bool, project_modules: set[str]) -> LocalPool:
         self.spent = True
         if time.monotonic() < self._burst_until or not self._is_warm():
             self.tell_engine("burst", wanted.root)
@@ -110,21 +107,18 @@ class PrewarmedJob:
         pool = self._pool or self._attach()
         if self._warm and self._warm.packages:
             pool.poll(0)
-            unwanted = self._warming and not set(self._warm.packages) <= {
+            unwanted = pool.warming and not set(self._warm.packages) <= {
                 *wanted.packages,
                 *_SAME_IN_ANY_FOLDER,
             }
             if pristine or unwanted or not _suits(self._warm, wanted, project_modules):
                 log.debug("discards the prewarmed workers, whose imports do not suit this run")
-                self._warming.clear()
                 pool.discard_workers()
         deadline = time.monotonic() + _WARM_SECONDS
-        while self._warming and time.monotonic() < deadline:
+        while pool.warming and time.monotonic() < deadline:
             pool.poll(1)
-        if self._warming:  # an import that hangs is left to a step, which has a timeout and shows its output
-            self._warming.clear()
+        if pool.warming:  # an import that hangs is left to a step, which has a timeout and shows its output
             pool.discard_workers()
-        log.debug("%d prewarmed workers are ready", len(pool.workers))
         return pool
 
     def release(self) -> None:
@@ -134,7 +128,7 @@ class PrewarmedJob:
         if self._pool:
             ray_compat.detach()
 
-    def exit_status(self, pid: int) -> int | None:
+    def _exit_status(self, pid: int) -> int | None:
         if not linux.ENABLED:
             return None  # the worker is a child of Ray's, and not of the engine
         self.tell_engine("exit status", pid)
@@ -147,27 +141,13 @@ class PrewarmedJob:
     def expect(self, project: Project, wanted: Warm, at_once: int) -> None:
         self.next_hint = PrewarmHint(project.settings, list(project.graph.files), wanted, at_once)
 
-    def ended(self, task: int, error: BaseException | None) -> None:
-        self._warming.discard(task)
-
-    def reported(self, worker: Worker, report: Report) -> bool:
-        if isinstance(report, Waiting):
-            self._warming.discard(report.task)
-        return False
-
-    def printed(self, stream: str, printed: Printed) -> None:
-        """Drop what a package prints as it is imported, which belongs to no run."""
-
-    def died(self, worker: Worker) -> None:
-        """Do nothing, since Ray starts another worker when a task needs one."""
-
     def _is_warm(self) -> bool:
         if not (self._pool and self._thread) or self._thread.is_alive():
             return False
         self._pool.poll(0)
-        return not self._warming
+        return not self._pool.warming
 
-    def _attach(self) -> Pool:
+    def _attach(self) -> LocalPool:
         """Wait for Ray to start, attach to it as a new job, and return an empty pool."""
         self.tell_engine("start ray")
         log.debug("waits for Ray")
@@ -184,23 +164,13 @@ class PrewarmedJob:
             raise InfraError(
                 f"Ray is not available: {error}", "Run the command again, which starts a new engine."
             ) from None
-        self._pool = Pool(
-            socket.create_server(self.address, family=socket.AF_UNIX, backlog=ray_compat.LOGICAL_CPUS)
-        )
-        self._pool.listener = self
+        server = socket.create_server(self.address, family=socket.AF_UNIX, backlog=ray_compat.LOGICAL_CPUS)
+        self._pool = LocalPool(server, self._exit_status)
         return self._pool
 
     def _start_workers(self, warm: Warm) -> None:
         with suppress(InfraError):  # a run will meet the same error, and report it
-            pool, count = self._attach(), min(warm.workers, _MAX_WARM_WORKERS)
-            self._warming = {pool.submit(warm, 1)[0] for _ in range(count)}
-            deadline = time.monotonic() + _START_SECONDS
-            while len(pool.workers) < len(self._warming) and time.monotonic() < deadline:
-                pool.poll(0.1)
-            if len(pool.workers) < len(self._warming):
-                self._warming.clear()
-            for worker in pool.workers:
-                worker.send("go")
+            self._attach().warm(warm, min(warm.workers, _MAX_WARM_WORKERS))
         if warm.store and not self.spent:
             from barca.store.remote.connections import import_library
 

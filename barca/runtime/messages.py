@@ -23,6 +23,8 @@ from barca.system import log
 MARK = b"\0barca:" + os.urandom(4).hex().encode()
 """Starts a job's output in a worker's stdout and stderr, followed by `mark`'s numbers."""
 MARK_DIGITS = 14
+FINISH = "finish"
+"""Tells a worker that the run is over, so that it runs its exit handlers."""
 
 
 def mark(task: int, position: int, start: bytes = MARK) -> bytes:
@@ -43,6 +45,7 @@ class Setup(Struct):
     digests: Digests
     store: Settings | None  # only with a remote store
     mark: bytes = MARK  # the run's, which only a fork of its engine has already
+    capacity: int = 0  # of a run on one machine
     debug: bool = field(default_factory=log.is_on)  # whether workers send the run a debug log
 
 
@@ -114,11 +117,11 @@ class WriteJob(Struct):
 
 
 class Chunk(Struct):
-    """Jobs to run in turn. None but the first starts once `lease` seconds have passed."""
+    """Jobs to run in turn. None but the first starts once `time_slice` seconds have passed."""
 
     nodes: dict[int, NodeSpec]
     jobs: list[Job | BranchJob | WriteJob]
-    lease: float
+    time_slice: float
     cargo: dict[str, bytes | range] = {}  # for another node, by path: an input, or its references' positions
 
 
@@ -159,12 +162,12 @@ class FanOut(Struct, tag=3, array_like=True):
     calls: list[bytes]
 
 
-class Seen(Struct, tag=4, array_like=True):
+class NestedReads(Struct, tag=4, array_like=True):
     """A Ray task that a step of this node started is about to return, and waits for an answer."""
 
     node: int
     ids: list[str]  # of what it has read and written
-    evidence: Result
+    accesses: Result
 
 
 class Waiting(Struct, tag=8, array_like=True):
@@ -216,7 +219,18 @@ class Ended(Struct, tag=7, array_like=True):
 
 
 Report = (
-    Began | Result | FanOut | Seen | Waiting | Secrets | Serving | Retiring | Logged | Piece | Ready | Ended
+    Began
+    | Result
+    | FanOut
+    | NestedReads
+    | Waiting
+    | Secrets
+    | Serving
+    | Retiring
+    | Logged
+    | Piece
+    | Ready
+    | Ended
 )
 VANISHED = "(in the object store)"
 """As `Result.damaged`: a large result went with its node before it was written."""

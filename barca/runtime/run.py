@@ -39,9 +39,6 @@ class Workers(Protocol):
     def release(self) -> None:
         """The run joins a cluster itself, and wants no job on this machine."""
 
-    def exit_status(self, pid: int) -> int | None:
-        """A dead worker's exit code, or minus its signal."""
-
     def expect(self, project: Project, wanted: "Warm", at_once: int) -> None:
         """What this run turned out to need, for warming the next one's workers."""
 

@@ -41,6 +41,6 @@ def test_it_gives_way_to_a_caller_and_keeps_nothing_that_an_edit_outdates(tmp_pa
 def test_workers_that_never_finish_warming_are_replaced(monkeypatch, tmp_path):
     monkeypatch.setattr(prewarm, "_WARM_SECONDS", 0.05)
     workers = prewarm.PrewarmedJob(Mock(folder=str(tmp_path)), Mock(), 0)
-    workers._pool, workers._warming = Mock(workers=[]), {1}
+    workers._pool = Mock(warming={1})
     pool = workers.pool(Warm(str(tmp_path), 1, {}, []), False, set())
     pool.discard_workers.assert_called_once()

@@ -26,9 +26,9 @@ def test_a_node_that_has_not_run_is_taken_to_be_like_the_last_steps():
     assert costs.of(1) == approx(0.05, rel=0.01)
 
 
-def test_a_lease_grows_with_the_work_that_waits_and_shrinks_as_it_runs_out():
+def test_a_time_slice_grows_with_the_work_that_waits_and_shrinks_as_it_runs_out():
     """So that the workers end together."""
     costs = after(0.05)
-    leases = [costs.lease(0, waiting, workers=2) for waiting in (500, 30, 4)]
-    assert leases == approx([1, 0.5, 0.1], rel=0.01)
-    assert costs.lease(0, 60, workers=32) == approx(0.1)
+    slices = [costs.time_slice(0, waiting, workers=2) for waiting in (500, 30, 4)]
+    assert slices == approx([1, 0.5, 0.1], rel=0.01)
+    assert costs.time_slice(0, 60, workers=32) == approx(0.1)

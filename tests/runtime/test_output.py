@@ -3,9 +3,9 @@ from barca.runtime.messages import mark
 
 
 def said(*chunks):
-    lines = Lines()
+    lines = Lines("stdout")
     printed = [each for chunk in chunks for each in lines.feed(chunk)] + lines.feed(b"", end=True)
-    return [(task, position, line) for task, position, texts in printed for line in texts]
+    return [(each.task, each.position, line) for each in printed for line in each.lines]
 
 
 def test_lines_go_to_their_job_wherever_the_stream_is_cut():
@@ -17,9 +17,9 @@ def test_lines_go_to_their_job_wherever_the_stream_is_cut():
 
 
 def test_a_line_is_held_until_it_is_whole():
-    lines = Lines()
+    lines = Lines("stdout")
     assert lines.feed(mark(1, 0) + b"ha") == []
-    assert lines.feed(b"lf\n") == [(1, 0, ["half"])]
+    assert [(each.task, each.position, each.lines) for each in lines.feed(b"lf\n")] == [(1, 0, ["half"])]
 
 
 def test_a_redrawn_line_keeps_what_it_showed_last():
@@ -31,8 +31,8 @@ def test_bytes_that_are_not_text_are_spelled_out():
 
 
 def test_an_endless_line_is_passed_on_in_pieces():
-    lines = Lines()
-    passed = sum(len(texts[0]) for _ in range(48) for _, _, texts in lines.feed(b"x" * 65536))
+    lines = Lines("stdout")
+    passed = sum(len(each.lines[0]) for _ in range(48) for each in lines.feed(b"x" * 65536))
     assert passed >= 2 << 20
 
 
@@ -41,9 +41,9 @@ def test_a_secret_is_redacted_wherever_the_stream_is_cut():
         return text.replace("hunter2", "*")
 
     def passed_on(*chunks):
-        lines = Lines()
+        lines = Lines("stdout")
         printed = [each for chunk in chunks for each in lines.feed(chunk, False, redact)]
-        return "".join(line for _, _, texts in printed + lines.feed(b"", True, redact) for line in texts)
+        return "".join(line for each in printed + lines.feed(b"", True, redact) for line in each.lines)
 
     assert passed_on(b"a hun", b"ter2 b\nhunt", b"er2") == "a * b*"
     endless = b"hunter2" * 500_000

@@ -1,1 +1,1 @@
-"""Carrying a plan out on Ray: admission, fusion, tasks in flight and what workers report."""
+"""Executing a plan on Ray. `dispatcher` decides, `effects` and a pool do the I/O, and `driver` loops."""

@@ -6,8 +6,9 @@ from typing import Any
 from barca import markers
 from barca.errors import UsageError
 from barca.planner.keys import text_of
-from barca.planner.node_state import NodeState
+from barca.planner.node_state import NodeState, Step
 from barca.planner.nodes import Expression
+from barca.planner.plan import Plan
 from barca.runtime.probe import Unanswered
 
 Ask = Callable[..., Any]
@@ -17,43 +18,49 @@ _FIX = (
 )
 
 
+def group_steps(plan: Plan, steps: list[Step], ask: Ask) -> list[list[Step]]:
+    """Divide the due steps of one `batch=` node into calls. `ask` evaluates the user's code."""
+    state, by_row = steps[0].node_state, {step.row: step for step in steps}
+    batch = plan.scope.batch.get(state.node.id) or state.node.batch or 1
+    return [[by_row[row] for row in call] for call in group(state, sorted(by_row), batch, ask)]
+
+
 def group(
-    state: NodeState, indexes: list[int], batch: int | str | markers.batches | Expression, ask: Ask
+    state: NodeState, rows: list[int], batch: int | str | markers.batches | Expression, ask: Ask
 ) -> list[list[int]]:
     node, keys = state.node, state.keys
     if isinstance(batch, int | str):
-        return _cut(indexes, batch if isinstance(batch, int) else None)
+        return _cut(rows, batch if isinstance(batch, int) else None)
     owner = f"{node.place}: batch= of {node.name}"
     if isinstance(batch, markers.batches):
-        return _named_groups(state, indexes, list(batch.groups), batch.strict, owner)
+        return _named_groups(state, rows, list(batch.groups), batch.strict, owner)
     several = len(keys.dimensions) > 1
     given = [
-        dict(zip(keys.dimensions, keys.values[i], strict=True)) if several else keys.values[i]
-        for i in indexes
+        dict(zip(keys.dimensions, keys.values[i], strict=True)) if several else keys.values[i] for i in rows
     ]
     try:
         kind, answer, option = ask("batches", node.module, batch.text, given)
     except Unanswered as error:
         raise UsageError(f"{owner} failed: {error}", _FIX) from None
     if kind == "groups":
-        return _named_groups(state, indexes, answer, option, owner)
+        return _named_groups(state, rows, answer, option, owner)
     if option is not None and (type(option) is not int or option < 1):
         raise UsageError(f"{owner} has max_size={option!r}", "Make it a whole number of at least 1.")
     by_label: dict[Any, list[int]] = {}
-    for index, label in zip(indexes, answer, strict=True):
+    for row, label in zip(rows, answer, strict=True):
         if type(label) not in (str, int):
-            raise UsageError(f"{owner} gave the label {label!r} for {keys.label(index)}", _FIX)
-        by_label.setdefault(label, []).append(index)
+            raise UsageError(f"{owner} gave the label {label!r} for {keys.label(row)}", _FIX)
+        by_label.setdefault(label, []).append(row)
     return [call for members in by_label.values() for call in _cut(members, option)]
 
 
-def _cut(indexes: list[int], size: int | None) -> list[list[int]]:
-    size = size or len(indexes) or 1
-    return [indexes[start : start + size] for start in range(0, len(indexes), size)]
+def _cut(rows: list[int], size: int | None) -> list[list[int]]:
+    size = size or len(rows) or 1
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _named_groups(
-    state: NodeState, indexes: list[int], groups: list[Any], strict: bool, owner: str
+    state: NodeState, rows: list[int], groups: list[Any], strict: bool, owner: str
 ) -> list[list[int]]:
     group_of: dict[tuple[str, ...], int] = {}
     for number, members in enumerate(groups):
@@ -72,11 +79,11 @@ def _named_groups(
             if group_of.setdefault(tuple(map(text_of, parts)), number) != number:
                 raise UsageError(f"{owner} has the key {key!r} in two groups", _FIX)
     calls: dict[int, list[int]] = {}
-    for index in indexes:
-        found = group_of.get(tuple(map(text_of, state.keys.parts(index))))
+    for row in rows:
+        found = group_of.get(tuple(map(text_of, state.keys.parts(row))))
         if found is None and strict:
             raise UsageError(
-                f"{owner} is strict, and {state.keys.label(index)} is in no group", "Add it to one."
+                f"{owner} is strict, and {state.keys.label(row)} is in no group", "Add it to one."
             )
-        calls.setdefault(-1 - index if found is None else found, []).append(index)
+        calls.setdefault(-1 - row if found is None else found, []).append(row)
     return list(calls.values())

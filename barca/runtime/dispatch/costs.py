@@ -1,12 +1,12 @@
 """What the steps of each node cost, as measured in this run, and how long a task of them may last.
 
-A node's cost is the mean over about its last lease of work. So one cheap step that the system held
+A node's cost is the mean over about its last time slice of work. So one cheap step that the system held
 up changes little, and a slow stretch of keys is noticed within a step or two.
 """
 
-_LEASE_IN_DISPATCHES = 50
-_LONGEST_LEASE = 10
-"""In usual leases."""
+_SLICE_IN_DISPATCHES = 50
+_LONGEST_SLICE = 10
+"""As a multiple of the usual time slice."""
 _TASKS_LEFT_PER_WORKER = 1.5
 _FIRST_GUESS = 0.0001
 _BETWEEN_STEPS = 0.00002
@@ -25,10 +25,10 @@ class _Mean:
 
 
 class Costs:
-    """Nodes go by their rank in the plan."""
+    """The mean cost of a step of each node. Nodes go by their rank in the plan."""
 
     def __init__(self, dispatch_seconds: float) -> None:
-        self.usual_lease = _LEASE_IN_DISPATCHES * dispatch_seconds
+        self.usual_slice = _SLICE_IN_DISPATCHES * dispatch_seconds
         self._means: dict[int, _Mean] = {}
         self._guess = _FIRST_GUESS
 
@@ -36,15 +36,19 @@ class Costs:
         return node in self._means
 
     def of(self, node: int) -> float:
-        """One that has not run yet is taken to be like the steps that have just ended."""
+        """Return a step's cost. A node that has not run yet is taken to be like the latest steps."""
         mean = self._means.get(node)
         return (mean.seconds / mean.steps if mean else self._guess) + _BETWEEN_STEPS
 
     def measured(self, node: int, seconds: float) -> None:
-        (self._means.get(node) or self._means.setdefault(node, _Mean())).add(seconds, self.usual_lease)
+        (self._means.get(node) or self._means.setdefault(node, _Mean())).add(seconds, self.usual_slice)
         self._guess = (self._guess + seconds) / 2
 
-    def lease(self, node: int, waiting: int, workers: int) -> float:
-        """Longer while there is ample work for everyone, since each task leaves its worker idle a moment."""
+    def time_slice(self, node: int, waiting: int, workers: int) -> float:
+        """Return how long a task of this node may last, given how many steps are waiting.
+
+        It is longer while there is ample work for everyone, since each task leaves its worker idle a
+        moment.
+        """
         ample = waiting * self.of(node) / (_TASKS_LEFT_PER_WORKER * workers)
-        return max(self.usual_lease, min(ample, _LONGEST_LEASE * self.usual_lease))
+        return max(self.usual_slice, min(ample, _LONGEST_SLICE * self.usual_slice))

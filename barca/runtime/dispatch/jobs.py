@@ -8,22 +8,53 @@ from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact
 from barca.planner.sensor_coverage import cover_of
-from barca.runtime.messages import Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
-from barca.store.artifacts import node_folder
+from barca.runtime.dispatch.running_task import Branch, Work, node_state_of
+from barca.runtime.messages import (
+    BranchJob,
+    Chunk,
+    Earlier,
+    Gathered,
+    Input,
+    Job,
+    Literal,
+    NodeSpec,
+    Shared,
+    WriteJob,
+)
+from barca.store.artifacts import key_suffix, node_folder
 
-InStore = dict[tuple[NodeState, int], tuple[Any, Step]]
-"""Large results in the object store, by table and row: the reference, and the step that made it."""
 _SURE_TO_RUN = (State.DUE, State.RUNNING)
-"""A reader that is fused behind its input counts as running."""
+"""A reader that follows its input in the same task counts as running."""
+_MAY_RUN = (State.PENDING, *_SURE_TO_RUN)
 
 
 class Jobs:
-    def __init__(self, plan: Plan, state_folder: str, may_share: bool, distant: bool = False) -> None:
-        """What is only in the object store of `distant` workers can be lost, so a task's result never is."""
-        self._distant = distant
-        self._plan, self._state_folder, self._may_share = plan, state_folder, may_share
+    def __init__(self, plan: Plan, state_folder: str, may_share: bool, tasks_may_share: bool = True) -> None:
+        """`may_share` lets a large result go to its readers through the object store before it is written."""
+        self._plan, self._state_folder = plan, state_folder
+        self._may_share, self._tasks_may_share = may_share, tasks_may_share
         self._specs: dict[NodeState, NodeSpec] = {}
-        self.in_store: InStore = {}
+        # Large results in the object store, by node and row: the reference, and the step that computed it.
+        self._in_store: dict[tuple[NodeState, int], tuple[Any, Step]] = {}
+
+    def chunk(self, work: list[Work], time_slice: float) -> tuple[Chunk, list[Any]]:
+        """Return the jobs of one Ray task, and the references to their inputs in the object store."""
+        chunk, earlier = Chunk({}, [], time_slice), dict[Step, int]()
+        shared: list[Any] = []
+        for position, each in enumerate(work):
+            state = node_state_of(each)
+            if state.rank not in chunk.nodes:
+                chunk.nodes[state.rank] = self.spec(state)
+            if isinstance(each, list):
+                chunk.jobs.append(self.job(each, earlier, shared))
+                earlier[each[0]] = position
+            elif isinstance(each, Branch):
+                chunk.jobs.append(BranchJob(state.rank, each.pickled))
+            else:
+                suffix = key_suffix(state.keys.dimensions, state.keys.parts(each.step.row))
+                chunk.jobs.append(WriteJob(chunk.nodes[state.rank].folder + suffix, each.step.run_hash))
+                shared.append(self._in_store[state, each.step.row][0])
+        return chunk, shared
 
     @cached_property
     def _read_whole(self) -> set[str]:
@@ -58,13 +89,16 @@ class Jobs:
         return self._specs[state]
 
     def job(self, steps: list[Step], earlier: dict[Step, int], shared: list[Any]) -> Job:
-        """`earlier` has the positions of this chunk's steps. References are appended to `shared`."""
+        """Return the job for one call, and append the references that it needs to `shared`.
+
+        `earlier` has the positions of the steps that come before it in the same task.
+        """
         first = steps[0]
         state, values = first.node_state, first.node_state.keys.values
         if state.node.batch is None:
             inputs = [self._input(link, first.row, earlier, shared) for link in state.links]
-            share = self._may_share and any(below.state in _SURE_TO_RUN for below in first.dependents)
-            share = share and not (self._distant and state.node.kind == "task")
+            share = self._may_share and any(each.state in _SURE_TO_RUN for each in first.dependents)
+            share = share and (self._tasks_may_share or state.node.kind != "task")
             share = share and not state.node.isolated  # its worker ends without returning from the Ray task
             return Job(state.rank, [values[first.row]], [first.run_hash], inputs, share)
         keys = [values[step.row] for step in steps]
@@ -76,21 +110,21 @@ class Jobs:
         ]
         return Job(state.rank, keys, [step.run_hash for step in steps], inputs, False)
 
+    def add_shared(self, step: Step, reference: Any) -> None:
+        """Keep the reference to a step's large result, for its readers and its writer."""
+        self._in_store[step.node_state, step.row] = reference, step
+
     def release_unneeded(self) -> None:
-        waiting = (State.PENDING, State.DUE, State.RUNNING)
-        for place, (_, step) in list(self.in_store.items()):
-            if step.state is not State.COMPUTED and not any(
-                below.state in waiting for below in step.dependents
-            ):
-                del self.in_store[place]
+        """Drop the references to large results that are written and have no reader left."""
+        for place, (_, step) in list(self._in_store.items()):
+            if step.state is not State.COMPUTED and not any(d.state in _MAY_RUN for d in step.dependents):
+                del self._in_store[place]
 
     def _input(self, link: Link, index: int, earlier: dict[Step, int], shared: list[Any]) -> Input:
         edge = link.edge
-        above, source, row = link.step(index), link.source, link.row(index)
-        if above in earlier:
-            return Earlier(
-                earlier[above]
-            )  # even when not loaded, so that the job is skipped if that one fails
+        upstream, source, row = link.step(index), link.source, link.row(index)
+        if upstream in earlier:  # even when it is not loaded, so that the job is skipped if that one fails
+            return Earlier(earlier[upstream])
         if not edge.loaded:
             return None
         if edge.mode is Mode.COLLECT and source.node.dimensions:
@@ -101,8 +135,8 @@ class Jobs:
             )
         if edge.mode is Mode.COLLECT:
             return Gathered((), [()], [self._stored(link, 0)])
-        if self.in_store and not link.listing and (source, row) in self.in_store:
-            reference = self.in_store[source, row][0]
+        if self._in_store and not link.listing and (source, row) in self._in_store:
+            reference = self._in_store[source, row][0]
             if reference not in shared:
                 shared.append(reference)
             return Shared(shared.index(reference))

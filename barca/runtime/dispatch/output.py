@@ -1,24 +1,25 @@
 """Cutting a worker's stdout or stderr into lines, each with the job that printed it."""
 
+import time
 from collections.abc import Callable
 
+from barca.runtime.dispatch.events import Printed
 from barca.runtime.messages import MARK, MARK_DIGITS
 
 _MAX_LINE = 1 << 20
 """A longer line is passed on in pieces, so that a step cannot fill the run's memory."""
 _HELD_BACK = 1 << 16
 """The end of such a line waits for what follows, in case it is the start of a secret."""
-Printed = tuple[int, int, list[str]]
-"""The task, the job's position in it, and lines."""
 
 
 class Lines:
-    def __init__(self) -> None:
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
         self._rest = b""
         self._job = b""
 
     def feed(self, data: bytes, end: bool = False, redact: Callable[[str], str] = str) -> list[Printed]:
-        """`end` says that the job is over, so that a line without its newline is complete."""
+        """Return the lines that `data` completes. At the `end` of a job, a line needs no newline."""
         printed: list[Printed] = []
         text, *later = (self._rest + data).split(MARK)
         cut_marker = MARK + later.pop() if later and len(later[-1]) < MARK_DIGITS else b""
@@ -39,4 +40,5 @@ class Lines:
         lines = redact(text.decode(errors="backslashreplace")).removesuffix("\n").split("\n")
         # A progress bar redraws its line after each carriage return: keep what it ended up showing.
         shown = [line.rstrip("\r").rpartition("\r")[2] for line in lines] if b"\r" in text else lines
-        return int(self._job[:8] or b"0", 16), int(self._job[8:] or b"0", 16), shown
+        task, position = int(self._job[:8] or b"0", 16), int(self._job[8:] or b"0", 16)
+        return Printed(self._stream, task, position, shown, at=time.monotonic())

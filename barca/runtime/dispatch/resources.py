@@ -1,28 +1,30 @@
-"""How much a run may have in flight: its slots, its weight, and what steps need besides CPUs.
+"""Accounting for what running tasks hold: GPUs, memory, named resources and a server's capacity."""
 
-On one machine nothing hands out GPUs or named resources, so each counts as one and the steps that
-ask for it take turns. A step that asks for more than there is runs alone among those that ask for any.
-"""
-
-import os
 from collections import defaultdict
+from collections.abc import Iterable
 
 from barca.planner.nodes import Needs
-from barca.settings.config import Settings
+from barca.runtime.dispatch.events import Instruction, Limits, ReportCapacity
+from barca.runtime.dispatch.running_task import RunningTask, Work, name_of, weight_of
 
 _ROUNDING = 1e-6
 
 
-class ResourceLimits:
-    def __init__(self, settings: Settings) -> None:
-        self.pool_size, self.capacity = settings.pool_size, settings.capacity
-        self.totals: dict[str, float] = {"memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
-        self.at_least = 1  # so many steps fit, whatever they ask for
+class Resources:
+    """The resources other than CPUs that a run's tasks hold.
+
+    One that the limits do not list counts as one, so the steps that ask for it take turns. A step that
+    asks for more than there is runs alone among those that ask for any.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self._held = defaultdict[str, float](float)
 
     def fits(self, needs: Needs) -> bool:
+        totals, min_tasks = self.limits.totals, self.limits.min_tasks
         return all(
-            self._held[name] + amount <= max(self.totals.get(name, 1), amount * self.at_least) + _ROUNDING
+            self._held[name] + amount <= max(totals.get(name, 1), amount * min_tasks) + _ROUNDING
             for name, amount in needs
         )
 
@@ -33,3 +35,33 @@ class ResourceLimits:
     def free(self, needs: Needs) -> None:
         for name, amount in needs:
             self._held[name] -= amount
+
+
+class CapacityShare:
+    """A run's share of the capacity that all the runs of a server have in common.
+
+    The run asks for the weight of its next step, and starts it once that is granted. Weight that comes
+    free is always given back, so that the run queues again behind those that were waiting.
+    """
+
+    def __init__(self, total: int, out: list[Instruction]) -> None:
+        self._total, self._out = total, out
+        self._held = 0  # as the server counts it
+        self._asked = self._granted = 0
+
+    def grant(self) -> None:
+        self._granted, self._asked = self._asked, 0
+
+    def admits(self, tasks: Iterable[RunningTask], head: Work | None) -> bool:
+        """Return whether `head` may start now. It is None when the run has nothing that it could start."""
+        wanted = weight_of(head, self._total) if head else 0
+        admitted = 0 < wanted <= self._granted
+        active = (task for task in tasks if task.unreported and not task.waiting)
+        holding = sum(weight_of(task.work[0], self._total) for task in active) + wanted * admitted
+        change, self._held, self._granted = holding - self._held - self._granted, holding, 0
+        if head and not admitted and not self._asked:
+            self._asked = wanted
+            self._out.append(ReportCapacity(change, wanted, name_of(head)))
+        elif change:
+            self._out.append(ReportCapacity(change))
+        return admitted

@@ -1,65 +1,61 @@
-"""What time does to a task in flight: its lease ends, its step times out, and its grace runs out.
+"""The deadlines of a running task: the end of its time slice, its step's timeout, and a grace period.
 
 A step is stopped in two stages. An interrupt raises `KeyboardInterrupt` in it, so that its `finally`
 blocks run. If it has not ended after a grace period, its worker is killed.
 """
 
-import time
 from collections.abc import Callable
 from math import inf
 
-from barca.runtime.dispatch.pool import Pool
+from barca.runtime.dispatch.events import Instruction, Interrupt, Kill, Note, Sync
 from barca.runtime.dispatch.running_task import RunningTask, Write, name_of, node_state_of
-from barca.runtime.events import Observer
 
 TIMEOUT_GRACE_SECONDS = 2
 CANCEL_GRACE_SECONDS = 10
-
-
-def interrupt(flight: RunningTask, grace: float) -> None:
-    if not flight.interrupted and flight.worker:
-        flight.worker.interrupt()
-    flight.kill_at = min(flight.kill_at, time.monotonic() + grace)
+EXIT_HANDLER_SECONDS = 10
+_KILL_AGAIN_SECONDS = 0.05
 
 
 class Timeouts:
     def __init__(
-        self,
-        pool: Pool,
-        observer: Observer,
-        progress_seconds: float,
-        hand_back: Callable[[RunningTask, int], None],
+        self, progress_seconds: float, take_back: Callable[[RunningTask, int], None], out: list[Instruction]
     ) -> None:
-        """`hand_back` takes a flight's jobs away from it, from a position on."""
-        self._pool, self._observer, self._hand_back = pool, observer, hand_back
-        self._interval = progress_seconds or inf
+        """`take_back` requeues a task's jobs from a position on."""
+        self._interval, self._take_back, self._out = progress_seconds or inf, take_back, out
 
-    def check(self, flight: RunningTask, now: float) -> float:
-        """Act on whatever time has brought, and return when to look again."""
-        if flight.interrupted:
-            if now >= flight.kill_at and flight.worker:
-                flight.worker.kill()
-            return max(flight.kill_at, now + 0.05)
-        work = flight.current
-        if not flight.worker or not work:
+    def interrupt(self, task: RunningTask, kill_at: float) -> None:
+        """Interrupt the task, now or as soon as it begins, and kill it if it outlasts `kill_at`."""
+        if not task.interrupted and task.worker:
+            self._out.append(Interrupt(task.worker))
+        task.kill_at = min(task.kill_at, kill_at)
+
+    def check(self, task: RunningTask, now: float) -> float:
+        """Act on the task's deadlines that have passed, and return when to check again."""
+        if task.interrupted:
+            if now >= task.kill_at and task.worker:
+                self._out.append(Kill(task.worker))
+            return max(task.kill_at, now + _KILL_AGAIN_SECONDS)
+        if not (work := task.current):
             return inf
-        recall_at = flight.began + flight.lease if len(flight.work) > flight.done + 1 else inf
-        limit = inf if flight.large or isinstance(work, Write) else node_state_of(work).node.timeout_seconds
-        if now >= min(recall_at, flight.since + limit):
+        slice_ends = task.began + task.time_slice if task.unreported > 1 else inf
+        limit = inf if task.large or isinstance(work, Write) else node_state_of(work).node.timeout_seconds
+        deadline = min(slice_ends, task.job_began + limit)
+        if now < deadline:
+            if now >= task.announced + self._interval:
+                task.announced = now
+                self._out.append(Note(f"still running ({now - task.job_began:.0f}s): {name_of(work)}"))
+            return min(deadline, task.announced + self._interval)
+        if task.synced < deadline:
             # The run itself may have been held up, or a report be on its way from another node.
-            if not self._pool.has_heard(
-                flight.worker, recall_at if now >= recall_at else flight.since + limit
-            ):
-                return inf
-            if now >= recall_at and not flight.over:
-                # The worker looks at the clock after each report. So of the jobs that have not reported
-                # by now, only the first can have started, and the rest are taken back without a word.
-                self._hand_back(flight, flight.done + 1)
-            elif flight.current is work and not flight.large:
-                flight.timed_out = work
-                interrupt(flight, TIMEOUT_GRACE_SECONDS)
-            return now
-        if now >= flight.announced + self._interval:
-            flight.announced = now
-            self._observer.note(f"still running ({now - flight.since:.0f}s): {name_of(work)}")
-        return min(recall_at, flight.since + limit, flight.announced + self._interval)
+            if task.sync_asked < deadline:
+                task.sync_asked = now
+                self._out.append(Sync(task.worker, now))
+            return inf
+        if task.synced >= slice_ends:
+            # The worker checks the time after each report. So of the jobs that have not reported by
+            # now, only the first can have started, and the rest can be requeued without asking it.
+            self._take_back(task, task.done + 1)
+        else:
+            task.timed_out = work
+            self.interrupt(task, now + TIMEOUT_GRACE_SECONDS)
+        return now

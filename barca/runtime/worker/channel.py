@@ -19,11 +19,10 @@ from typing import Any, NoReturn
 
 from msgspec import msgpack
 
-from barca.runtime.messages import Logged, Report, Retiring, Serving, frame
+from barca.runtime.messages import FINISH, Logged, Report, Retiring, Serving, frame
 from barca.runtime.worker.streams import Streams
 from barca.system import process_tree
 
-FINISH = "finish"
 _encode = msgpack.Encoder().encode
 _TAKEN_BY_RAY = (signal.SIGTERM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 

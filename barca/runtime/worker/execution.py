@@ -78,7 +78,7 @@ class Executor:
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         """Returns the last job's result if it is large, which ends the chunk there."""
-        channel, deadline = self._channel, time.monotonic() + chunk.lease
+        channel, deadline = self._channel, time.monotonic() + chunk.time_slice
         made: Made = {}
         inputs = self._inputs(chunk, made, shared)
         if channel.interrupted:  # it is about to be killed, so the task goes back unstarted
@@ -88,7 +88,7 @@ class Executor:
         self._meter.start_chunk()
         self._state.start_task()
         for position, job in enumerate(chunk.jobs):
-            # The run relies on this check following the last report: see `Clock.check`.
+            # The run relies on this check following the last report: see `Timeouts.check`.
             if position and (channel.interrupted or time.monotonic() > deadline):
                 break
             isolated = False

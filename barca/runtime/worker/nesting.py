@@ -14,7 +14,7 @@ from typing import Any
 from barca.planner.analysis.reach import Code
 from barca.planner.changes import NOTHING
 from barca.runtime import ray_compat
-from barca.runtime.messages import NodeSpec, Result, Seen
+from barca.runtime.messages import NestedReads, NodeSpec, Result
 from barca.runtime.worker.channel import Channel
 from barca.tracking import hooks, monitor
 from barca.tracking.importing import is_users
@@ -80,7 +80,7 @@ def watch(watcher: Watcher, channel: Channel, words: frozenset[str]) -> None:
                 watcher.begin(spec)
                 if ids or evidence.reads:
                     evidence.digests = {}  # on a node, they go by its inodes
-                    channel.ask(Seen(step[0], sorted(ids), evidence))
+                    channel.ask(NestedReads(step[0], sorted(ids), evidence))
                     told.update(ids)
 
     ray_compat.before_serializing(report)

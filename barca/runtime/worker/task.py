@@ -31,7 +31,7 @@ class _Worker:
         self._address = address
         self._environ: dict[str, str] = {}
 
-    def await_run(self, task: int, warm: Warm) -> Chunk | None:
+    def await_run(self, task: int, warm: Warm) -> tuple[int, Chunk] | None:
         """The run's first work for this worker, which is spared the 3 ms of starting a Ray task."""
         # Held until every warming task has a worker of its own. One that came too late gets the run's setup.
         if isinstance(message := self._channel.received.get(), Setup):
@@ -40,8 +40,8 @@ class _Worker:
         self._warm(warm)
         self._channel.send(Waiting(task))
         _ = self.executor  # the setup comes first
-        chunk: Chunk | None = self._channel.received.get()
-        return chunk
+        work: tuple[int, Chunk] | None = self._channel.received.get()
+        return work
 
     def _warm(self, warm: Warm) -> None:
         """Import packages ahead of a run, under the environment that it is expected to have."""
@@ -133,7 +133,7 @@ def perform(address: str, task: int, payload: bytes, shared: list[Any]) -> tuple
     worker, work = _joined(address), pickle.loads(payload)
     if isinstance(work, Warm):
         assert isinstance(worker, _Worker)
-        work = worker.await_run(task, work)
+        task, work = worker.await_run(task, work) or (task, None)
     return None, worker.run(task, work, shared) if work else None
 
 

@@ -20,7 +20,6 @@ from barca.runtime.cluster.head.variables import travelling
 from barca.runtime.cluster.node import blob_cache
 from barca.runtime.cluster.node.project_copy import ProjectCopy
 from barca.runtime.cluster.protocol import Blob
-from barca.runtime.dispatch.resources import ResourceLimits
 from barca.runtime.messages import Piece
 from barca.settings.cluster import check_address
 from barca.settings.config import load_settings
@@ -85,16 +84,6 @@ def test_needs_are_read_and_not_hashed(tmp_path):
 def test_a_need_that_ray_could_not_take_is_refused_with_its_place(tmp_path, given):
     with pytest.raises(UsageError, match=f"pipeline.py:2.*{given.partition('=')[0]}= is"):
         graph_of(tmp_path, f"@asset({given})\ndef v(): return 1")
-
-
-def test_on_one_machine_steps_take_turns_at_what_they_need(tmp_path):
-    room, half, huge = ResourceLimits(load_settings(str(tmp_path), {})), (("GPU", 0.5),), (("memory", 1e18),)
-    room.hold(half)
-    assert room.fits(half) and room.fits(huge) and not room.fits((("GPU", 4),))
-    room.hold(huge)
-    assert not room.fits((("memory", 1e6),))
-    room.free(half)
-    assert room.fits((("GPU", 4),))
 
 
 def test_only_declared_and_named_variables_and_the_stores_travel(tmp_path):
@@ -212,7 +201,7 @@ def test_how_long_a_step_waits_for_a_node_depends_on_the_autoscaler(
         internal_kv_get=lambda *_, **__: None,
     )
     nodes, needs = sizing.Nodes(gcs, load_settings(str(tmp_path), ON_CLUSTER)), (("GPU", 8),)
-    assert (nodes.room.capacity, nodes.cpus_for(128, ()), nodes.cpus_for(1, needs)) == (200, 100, 0)
+    assert (nodes.limits.capacity, nodes.cpus_for(128, ()), nodes.cpus_for(1, needs)) == (200, 100, 0)
     refusals = []
     for now in (0, seconds - 1, seconds + 1):
         monkeypatch.setattr(sizing, "time", SimpleNamespace(monotonic=lambda now=now: now))

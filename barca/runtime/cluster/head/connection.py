@@ -14,7 +14,6 @@ from barca.runtime.cluster.head.artifact_transfer import Incoming
 from barca.runtime.cluster.protocol import WorkerBootstrap
 from barca.runtime.cluster.relay import HEADER, framed
 from barca.runtime.dispatch.output import Lines
-from barca.runtime.dispatch.pool import Worker
 from barca.runtime.messages import frame
 
 _NODE_ID_LENGTH = 56
@@ -47,15 +46,14 @@ class Caller:
         return self._said[length:].decode()
 
 
-class RelayedWorker(Worker):
-    def __init__(self, connection: socket.socket, node: str, incoming: Incoming) -> None:
-        super().__init__(connection, 0, ())
-        self.node, self.incoming = node, incoming
-        self.streams = {relay.STDOUT: ("stdout", Lines()), relay.STDERR: ("stderr", Lines())}
-        self.task = 0  # the one that it has begun and not ended
-        self.ended = self.killed = False
-        self.heard_until = 0.0
-        self._asked: deque[float] = deque()
+class RelayedWorker:
+    def __init__(self, number: int, connection: socket.socket, node: str, incoming: Incoming) -> None:
+        self.number, self.connection, self.node, self.incoming = number, connection, node, incoming
+        self.streams = {relay.STDOUT: Lines("stdout"), relay.STDERR: Lines("stderr")}
+        self.unread = bytearray()
+        self.task = 0  # the last that it began
+        self.used = self.ended = self.killed = False
+        self.syncs: deque[float] = deque()  # the times of the requests that its relay has yet to answer
         self._frames = bytearray()
         relay.keep_alive(connection)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
@@ -70,10 +68,9 @@ class RelayedWorker(Worker):
         self.killed = True
         self._order(relay.KILL)
 
-    def ask_to_catch_up(self, moment: float) -> None:
-        if not self._asked or self._asked[-1] < moment:
-            self._asked.append(time.monotonic())
-            self._order(relay.CATCH_UP)
+    def sync(self, until: float) -> None:
+        self.syncs.append(until)
+        self._order(relay.CATCH_UP)
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
         """Those that have arrived. Afterwards, `ended` says whether there will be no more."""
@@ -92,10 +89,7 @@ class RelayedWorker(Worker):
         while (stop := HEADER + int.from_bytes(frames[1:HEADER])) <= len(frames):
             kind, data = frames[0], bytes(frames[HEADER:stop])
             del frames[:stop]
-            if kind == relay.HEARD:
-                self.heard_until = self._asked.popleft()
-            else:
-                yield kind, data
+            yield kind, data
 
     def _order(self, kind: int, data: bytes = b"") -> None:
         try:

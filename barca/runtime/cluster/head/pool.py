@@ -1,13 +1,12 @@
-"""A pool whose workers are on the nodes of a cluster.
+"""The pool of workers on the nodes of a cluster, each of which is reached over TCP through its relay.
 
-Reports and Ray's word that a task has ended travel by different ways. The listener is told of the end
-only once both are in, or the worker is gone. Ray's error then says whether the step or the node failed.
+A worker's reports and Ray's notice that its task has ended travel separately. The end is passed on only
+once both have arrived, or the worker is gone. Ray's error then says whether the step or the node failed.
 """
 
-import selectors
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from functools import partial
 
 from barca.errors import InfraError
 from barca.planner.nodes import Needs
@@ -17,30 +16,33 @@ from barca.runtime.cluster.head.bootstrap import Invitations, portable
 from barca.runtime.cluster.head.connection import Caller, RelayedWorker
 from barca.runtime.cluster.head.joining import join, listen_on
 from barca.runtime.cluster.head.sizing import Nodes, wanted
-from barca.runtime.dispatch.pool import Lost, Pool, Worker
+from barca.runtime.dispatch import events as ev
+from barca.runtime.dispatch.pool import Poller, RayTask, Redact, Submitter, take_reports
 from barca.runtime.events import Observer
-from barca.runtime.messages import Began, Chunk, Ended, FanOut, Piece, Ready, Report, Result, Setup
+from barca.runtime.messages import FINISH, Began, Ended, FanOut, Piece, Ready, Report, Result, Setup
 from barca.runtime.project import Project
+from barca.settings.config import Settings
+from barca.system import log
 
-_SURVEY_SECONDS = 0.5
-_PASSWORD_SECONDS = 10
-_LAST_WORDS_SECONDS = 5
+_REFRESH_SECONDS = 0.5
+_HANDSHAKE_SECONDS = 10
+_LAST_REPORTS_SECONDS = 5
 _NODE_LEFT = "its node left the cluster"
 _LOST_WITH_NODE = ("NodeDiedError", "LocalRayletDiedError")
 
 
 class _Task:
-    def __init__(self, step: str, weight: int, cpus: int, needs: Needs, held: list[Posted]) -> None:
-        self.step, self.weight, self.cpus, self.needs, self.held = step, weight, cpus, needs, held
-        self.done: Any = None
+    def __init__(self, ray_task: RayTask, start: ev.Start, cpus: int, inputs: list[Posted]) -> None:
+        self.ray_task, self.weight, self.needs, self.cpus = ray_task, start.weight, start.needs, cpus
+        self.step = start.node_state.node.function
+        self.inputs = inputs  # kept in the object store while it runs
         self.worker: RelayedWorker | None = None
-        self.reported = False  # to its end
-        self.ended_at = 0.0  # by Ray's account
-        self.error: BaseException | None = None
+        self.reported = False  # whether its worker's last report has arrived
+        self.ended_at = 0.0  # when Ray said that it had ended
 
 
-class ClusterPool(Pool):
-    distant = True
+class ClusterPool:
+    """A `Pool`. Creating it joins the cluster."""
 
     def __init__(self, project: Project, observer: Observer) -> None:
         settings = project.settings
@@ -48,83 +50,110 @@ class ClusterPool(Pool):
         self._project, self._observer = project, observer
         self._invitations = Invitations(project)
         gcs, host = join(settings.cluster, settings.environ)
+        self.events: deque[ev.Event] = deque()
+        self.poller = Poller()
         # Only the address that the cluster itself has for this node, which is loopback if the cluster is.
-        super().__init__(listen_on(host))
-        self.nodes = Nodes(gcs, settings)
+        self._server = listen_on(host)
+        self._submitter = Submitter(self.poller)
+        self._nodes = Nodes(gcs, settings)
+        self._limits, self._known_nodes = self._nodes.limits, set(self._nodes.alive)
         self._outgoing = Outgoing(project)
-        self._in_flight: dict[int, _Task] = {}
-        self._closing: set[int] = set()  # ended by Ray's account
+        self._tasks: dict[int, _Task] = {}
+        self._closing: set[int] = set()  # tasks that Ray says have ended
         self._callers: list[Caller] = []
+        self._workers: dict[int, RelayedWorker] = {}
+        self._node_of: dict[int, str] = {}  # of every worker that there has been
+        self._finishing: set[int] = set()
         self._announced: set[Needs] = set()
-        self._next_survey = 0.0
-        self._known = set(self.nodes.alive)
+        self._next_refresh = 0.0
+        self.poller.watch(self._server, self._accept)
 
-    def prepare(self, setup: Setup) -> None:
+    def start(self, setup: Setup, settings: Settings, redact: Redact) -> ev.Limits:
         self._invitation, self._address = self._invitations.issue(setup, self._server.getsockname())
+        self._redact = redact
+        return self._limits
 
-    def submit(
-        self,
-        work: object,
-        cpus: int,
-        shared: Sequence[Any] = (),
-        needs: Needs = (),
-        near: Worker | None = None,
-    ) -> tuple[int, Any]:
-        assert isinstance(work, Chunk)
-        references = list(shared)
-        step, held = next(iter(work.nodes.values())).function, self._outgoing.load(work, references)
-        task = _Task(step, cpus, self.nodes.cpus_for(cpus, needs) or cpus, needs, held)
-        node = near.node if isinstance(near, RelayedWorker) and near.node in self.nodes.alive else ""
-        number, task.done, value = self._start(work, references, (task.cpus, needs, node))
-        self._in_flight[number] = task
-        return number, value
+    def poll(self, timeout: float, busy: bool = False) -> None:
+        # This may fail the run, so it waits until the dispatcher has seen every event and started all it can.
+        if not self.events and time.monotonic() >= self._next_refresh:
+            self._refresh()
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+        self.poller.wait(0 if self.events else min(timeout, _REFRESH_SECONDS), busy)
+        self._report_ended()
 
-    def withdraw(self, task: int) -> bool:
+    def submit(self, start: ev.Start) -> None:
+        shared = list(start.shared)
+        inputs = self._outgoing.load(start.chunk, shared)
+        cpus = self._nodes.cpus_for(start.weight, start.needs) or start.weight
+        node = near if (near := self._node_of.get(start.near, "")) in self._nodes.alive else ""
+        task = self._submitter.submit(self._address, start.task, start.chunk, shared, cpus, start.needs, node)
+        self._tasks[start.task] = _Task(task, start, cpus, inputs)
+
+    def withdraw(self, task: int, why: str = "it was withdrawn") -> None:
         import ray
 
-        if waiting := self._in_flight.pop(task, None):
-            ray.cancel(waiting.done)
-        return True
+        if withdrawn := self._tasks.pop(task, None):
+            ray.cancel(withdrawn.ray_task.done)
+            self.events.append(ev.TaskEnded(task, ev.Cause.LOST, why, at=time.monotonic()))
 
-    def has_heard(self, worker: Worker, moment: float) -> bool:
-        assert isinstance(worker, RelayedWorker)
-        if worker.heard_until < moment:
-            worker.ask_to_catch_up(moment)
-        return worker.heard_until >= moment
+    def send(self, worker: int, message: object) -> None:
+        if worker in self._workers:
+            self._workers[worker].send(message)
 
-    def poll(self, timeout: float) -> None:
-        super().poll(min(timeout, _SURVEY_SECONDS))
-        if time.monotonic() >= self._next_survey:
-            self._survey()
-            self._next_survey = time.monotonic() + _SURVEY_SECONDS
+    def interrupt(self, worker: int) -> None:
+        if worker in self._workers:
+            self._workers[worker].interrupt()
 
-    def hear_everyone(self) -> None:
-        """`_tell_ended` has."""
+    def kill(self, worker: int) -> None:
+        if worker in self._workers:
+            self._workers[worker].kill()
 
-    def drain(self, worker: Worker, end: bool = False) -> None:
-        assert isinstance(worker, RelayedWorker)
-        if end or worker not in self.workers:  # an end is told only after all that came before it
-            return
+    def sync(self, worker: int, until: float) -> None:
+        if worker in self._workers:
+            self._workers[worker].sync(until)
+
+    def exit_status(self, worker: int) -> int | None:
+        """Return None, since Ray does not say how a worker ended."""
+        return None
+
+    def finish(self) -> None:
+        self._finishing = {number for number, worker in self._workers.items() if worker.used}
+        for worker in self._finishing:
+            self.send(worker, FINISH)
+
+    def is_finishing(self) -> bool:
+        return not self._finishing.isdisjoint(self._workers)
+
+    def _read(self, worker: RelayedWorker) -> None:
         for kind, data in worker.frames():
             if kind == relay.DATA:
                 worker.unread += data
-                self._tell_reports(worker)
+                for report in take_reports(worker.unread):
+                    self._reported(worker, report)
+            elif kind == relay.HEARD:
+                self.events.append(ev.Synced(worker.number, worker.syncs.popleft(), at=time.monotonic()))
             else:
-                self._tell_printed(*worker.streams[kind], data, False)
+                self.events += worker.streams[kind].feed(data, False, self._redact)
         if worker.ended:
             self._forget(worker)
 
-    def _reported(self, worker: Worker, report: Report) -> None:
-        assert isinstance(worker, RelayedWorker)
-        task = self._in_flight.get(report.task if isinstance(report, Began | Ended) else worker.task)
+    def _reported(self, worker: RelayedWorker, report: Report) -> None:
+        task = self._tasks.get(report.task if isinstance(report, Began | Ended) else worker.task)
+        worker.used = True
         if worker.killed and isinstance(report, Began):
-            worker.task = 0  # the order was on its way, and this task will end as one that never began
+            worker.task = 0  # the kill was on its way, and this task will end as one that never began
         elif worker.killed and not worker.task:
             pass
+        elif isinstance(report, Began):
+            worker.task, value = report.task, task and task.ray_task.value
+            if task:
+                task.worker = worker
+            self.events.append(ev.TaskBegan(worker.number, report.task, value, at=time.monotonic()))
         elif isinstance(report, Piece):
             worker.incoming.take(report)
         elif isinstance(report, Ready):
-            worker.send(None)
+            if task:  # otherwise it was withdrawn, and its worker is about to be killed
+                worker.send(None)
         elif isinstance(report, Ended):
             self._end_output(worker)
             if task:
@@ -133,127 +162,125 @@ class ClusterPool(Pool):
             if isinstance(report, Result):
                 worker.incoming.settle(report)
             elif isinstance(report, FanOut):
-                worker.send(task and portable(task.done))
-            elif isinstance(report, Began):
-                worker.task = report.task
-                if task:
-                    task.worker = worker
-            super()._reported(worker, report)
+                worker.send(task and portable(task.ray_task.done))
+            self.events.append(ev.Reported(worker.number, report, at=time.monotonic()))
 
-    def _tell_ended(self) -> None:
-        while self._ended:
-            number, error = self._ended.popleft()
-            if task := self._in_flight.get(number):
-                task.ended_at, task.error = time.monotonic(), error
+    def _report_ended(self) -> None:
+        while self._submitter.ended:
+            if task := self._tasks.get(number := self._submitter.ended.popleft().number):
+                task.ended_at = time.monotonic()
                 self._closing.add(number)
         for number in list(self._closing):
-            task = self._in_flight.get(number)
-            if task and not self._is_all_heard(task):
+            task = self._tasks.get(number)
+            if task and self._awaits_reports(task):
                 continue
             self._closing.remove(number)
-            if task and self.listener:
-                del self._in_flight[number]
-                self.listener.ended(number, self._verdict(task))
+            if task:
+                del self._tasks[number]
+                self.events.append(ev.TaskEnded(number, *self._error_of(task), at=time.monotonic()))
 
-    def _is_all_heard(self, task: _Task) -> bool:
-        """The reports of a task that went well are worth any wait, as long as its node lives."""
-        if task.reported or (task.worker and task.worker not in self.workers):
-            return True
-        waited = time.monotonic() - task.ended_at
+    def _awaits_reports(self, task: _Task) -> bool:
+        """The reports of a task that succeeded are worth any wait, as long as its node is alive."""
+        if task.reported or (task.worker and task.worker.number not in self._workers):
+            return False
+        waited, error = time.monotonic() - task.ended_at, task.ray_task.error
         if task.worker:
-            return bool(task.error) and waited > _LAST_WORDS_SECONDS
-        return waited > (_SURVEY_SECONDS if task.error else _LAST_WORDS_SECONDS)
+            return not error or waited <= _LAST_REPORTS_SECONDS
+        return waited <= (_REFRESH_SECONDS if error else _LAST_REPORTS_SECONDS)
 
-    def _verdict(self, task: _Task) -> BaseException | None:
-        error, worker = task.error, task.worker
+    def _error_of(self, task: _Task) -> tuple[ev.Cause | None, str]:
+        error, worker = task.ray_task.error, task.worker
         if not error:
-            return None if task.reported else Lost("the connection to its node broke")
-        if cause := getattr(error, "cause", None):  # Barca's own code raised, in a worker that lives
+            return (None, "") if task.reported else (ev.Cause.LOST, "the connection to its node broke")
+        if cause := getattr(error, "cause", None):
             if not worker:
                 raise _cannot_join(cause)
-            return error
-        self.nodes.survey()
-        if type(error).__name__ in _LOST_WITH_NODE or (worker and worker.node not in self.nodes.alive):
-            return Lost(_NODE_LEFT)
+            return ev.Cause.RAISED, str(error)
+        self._nodes.survey()
+        if type(error).__name__ in _LOST_WITH_NODE or (worker and worker.node not in self._nodes.alive):
+            return ev.Cause.LOST, _NODE_LEFT
         if type(error).__name__ == "OutOfMemoryError":
-            return RuntimeError("Ray killed it, since its node ran out of memory. memory= reserves some")
-        return RuntimeError("it crashed, exited or was killed") if worker else error
+            return ev.Cause.CRASHED, "Ray killed it, since its node ran out of memory. memory= reserves some"
+        return ev.Cause.CRASHED, "it crashed, exited or was killed" if worker else str(error)
 
-    def _survey(self) -> None:
-        nodes = self.nodes
+    def _refresh(self) -> None:
+        """Act on nodes that have come or gone, and on tasks and connections that have waited too long."""
+        nodes = self._nodes
         nodes.survey()
-        if self._known - nodes.alive.keys():
+        if nodes.limits != self._limits:
+            self._limits = nodes.limits
+            self.events.append(ev.LimitsChanged(nodes.limits, at=time.monotonic()))
+        if self._known_nodes - nodes.alive.keys():
             self._give_up_on_lost_nodes()
-        self._known = set(nodes.alive)
-        for caller in [each for each in self._callers if time.monotonic() > each.since + _PASSWORD_SECONDS]:
-            self._hear_caller(caller, last_chance=True)
-        waiting = {n: task for n, task in self._in_flight.items() if not (task.worker or task.ended_at)}
+        self._known_nodes = set(nodes.alive)
+        for caller in [each for each in self._callers if time.monotonic() > each.since + _HANDSHAKE_SECONDS]:
+            self._read_handshake(caller, last_chance=True)
+        waiting = {n: task for n, task in self._tasks.items() if not (task.worker or task.ended_at)}
         sizes = {shape: nodes.cpus_for(*shape) for shape in {(t.weight, t.needs) for t in waiting.values()}}
         stuck = [task for task in waiting.values() if not sizes[task.weight, task.needs]]
         for number, task in waiting.items():
             if 0 < sizes[task.weight, task.needs] < task.cpus:
-                self._give_up(number, "no node has as many CPUs as it asked for")
+                self.withdraw(number, "no node has as many CPUs as it asked for")
         for needs, step in {task.needs: task.step for task in stuck}.items():
             if needs not in self._announced:
                 self._announced.add(needs)
                 self._observer.note(f"'{step}' is waiting for {wanted(needs)}")
-            if (refusal := nodes.refusal(step, needs)) and len(stuck) == len(self._in_flight):
+            if (refusal := nodes.refusal(step, needs)) and len(stuck) == len(self._tasks):
                 raise refusal  # only now that everything else has been done
 
     def _give_up_on_lost_nodes(self) -> None:
-        """Ray takes minutes to fail the tasks of a node that has gone silent.
+        """End the tasks of nodes that have left, which Ray takes minutes to do for a silent node.
 
-        Any that has not begun may have been on its way there, so those are submitted again too.
+        A task that has not begun may have been on its way there, so those are submitted again too.
         """
-        for worker in self.workers[:]:
-            if isinstance(worker, RelayedWorker) and worker.node not in self.nodes.alive:
-                self.drain(worker)
-                if worker in self.workers:
-                    self._forget(worker)
-        for number, task in list(self._in_flight.items()):
-            if not (task.worker and task.worker.node in self.nodes.alive):
-                self._give_up(number, _NODE_LEFT)
-
-    def _give_up(self, number: int, why: str) -> None:
-        if self.listener and number in self._in_flight:
-            self.withdraw(number)
-            self.listener.ended(number, Lost(why))
+        alive = self._nodes.alive
+        log.debug("%d nodes have left the cluster", len(self._known_nodes - alive.keys()))
+        for worker in [each for each in self._workers.values() if each.node not in alive]:
+            self._read(worker)
+            if not worker.ended:
+                self._forget(worker)
+        for number, task in list(self._tasks.items()):
+            if not (task.worker and task.worker.node in alive):
+                self.withdraw(number, _NODE_LEFT)
 
     def _accept(self) -> None:
         caller = Caller(self._server.accept()[0])
         self._callers.append(caller)
-        self._selector.register(caller.connection, selectors.EVENT_READ, lambda: self._hear_caller(caller))
+        self.poller.watch(caller.connection, partial(self._read_handshake, caller))
 
-    def _hear_caller(self, caller: Caller, last_chance: bool = False) -> None:
+    def _read_handshake(self, caller: Caller, last_chance: bool = False) -> None:
         node = caller.node(self._invitation)
         if node == "" and not last_chance:
             return
         self._callers.remove(caller)
-        self._selector.unregister(caller.connection)
-        if node:
-            worker = RelayedWorker(caller.connection, node, Incoming(self._project))
-            self.workers.append(worker)
-            self._known.add(node)
-            self._selector.register(worker.connection, selectors.EVENT_READ, worker)
-        else:
+        self.poller.unwatch(caller.connection)
+        if not node:
             caller.connection.close()
+            return
+        number = len(self._node_of) + 1
+        log.debug("worker %d connected from node %s", number, node)
+        worker = RelayedWorker(number, caller.connection, node, Incoming(self._project))
+        self._workers[number], self._node_of[number] = worker, node
+        self._known_nodes.add(node)
+        self.poller.watch(worker.connection, partial(self._read, worker))
 
     def _end_output(self, worker: RelayedWorker) -> None:
-        for name, lines in worker.streams.values():
-            self._tell_printed(name, lines, b"", True)
+        for lines in worker.streams.values():
+            self.events += lines.feed(b"", True, self._redact)
 
-    def _forget(self, worker: Worker) -> None:
-        assert isinstance(worker, RelayedWorker)
+    def _forget(self, worker: RelayedWorker) -> None:
         self._end_output(worker)
         worker.incoming.abandon()
-        super()._forget(worker)
+        del self._workers[worker.number]
+        self.poller.unwatch(worker.connection)
+        worker.connection.close()
 
 
 def _cannot_join(cause: BaseException) -> InfraError:
     if isinstance(cause, InfraError):
         return InfraError(cause.message, cause.remediation)
-    said = f"{type(cause).__name__}: {cause}".strip().splitlines()[-1]
+    last_line = f"{type(cause).__name__}: {cause}".strip().splitlines()[-1]
     return InfraError(
-        f"a node of the cluster cannot run Barca's worker: {said}",
+        f"a node of the cluster cannot run Barca's worker: {last_line}",
         "Install the same Barca on every node, as by using one image for all.",
     )

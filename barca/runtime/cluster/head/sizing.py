@@ -12,7 +12,7 @@ from barca.errors import InfraError
 from barca.planner.declarations.resources import needs_text
 from barca.planner.nodes import Needs
 from barca.runtime import ray_compat
-from barca.runtime.dispatch.resources import ResourceLimits
+from barca.runtime.dispatch.events import Limits
 from barca.settings.config import Settings
 
 _LEAST_BACKLOG = 64
@@ -27,8 +27,6 @@ class Nodes:
         self.alive: dict[str, dict[str, float]] = {}  # by id, its resources
         self._once_had: set[Needs] = set()
         self._lacking_since: dict[Needs, float] = {}
-        self.room = ResourceLimits(settings)
-        self.room.at_least = _LEAST_OF_A_KIND
         self.survey()
 
     def survey(self) -> None:
@@ -43,10 +41,16 @@ class Nodes:
         totals: Counter[str] = Counter()
         for resources in self.alive.values():
             totals.update(resources)
-        room, cpus = self.room, int(totals["CPU"])
-        room.totals = {name: 2 * amount for name, amount in totals.items()}
-        if self._settings.follows_cluster:
-            room.pool_size = room.capacity = cpus + max(cpus, _LEAST_BACKLOG)
+        settings, cpus = self._settings, int(totals["CPU"])
+        size = cpus + max(cpus, _LEAST_BACKLOG) if settings.follows_cluster else 0
+        self.limits = Limits(
+            size or settings.pool_size,
+            size or settings.capacity,
+            {name: 2 * amount for name, amount in totals.items()},
+            min_tasks=_LEAST_OF_A_KIND,
+            max_servers=0,  # an idle worker would hold its node's resources
+            loses_objects=True,
+        )
 
     def cpus_for(self, weight: int, needs: Needs) -> int:
         """The weight, or the most that a node with these needs has. 0 if there is no such node."""

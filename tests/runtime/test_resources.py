@@ -1,13 +1,14 @@
-"""The server's capacity and its runs' gates, joined by real sockets."""
+"""What running tasks hold: resources on one machine, and a server's capacity over real sockets."""
 
-import json
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from barca.runtime.dispatch.capacity_client import CapacityClient
+from barca.runtime.dispatch.effects import CapacityClient
+from barca.runtime.dispatch.events import Limits
+from barca.runtime.dispatch.resources import CapacityShare, Resources
 from barca.runtime.dispatch.running_task import RunningTask
 from barca.server.capacity import Capacity
 
@@ -15,30 +16,40 @@ from barca.server.capacity import Capacity
 class Runs:
     def __init__(self, total, stack):
         self.capacity, self._stack = Capacity(total, "--capacity"), stack
-        self._gates, self._sockets, self.flights = {}, {}, {}
+        self._clients, self._sockets, self.tasks, self._reports = {}, {}, {}, []
 
     def starts(self, run, weight):
-        """Whether the run's next step, of this weight, can start."""
-        if run not in self._gates:
-            self._sockets[run], theirs = map(self._stack.enter_context, socket.socketpair())
-            self._gates[run], self.flights[run] = CapacityClient(theirs, self.capacity.total), []
-        call = [SimpleNamespace(id=run, table=SimpleNamespace(node=SimpleNamespace(weight=weight, needs=())))]
+        """Return whether the run's next step, of this weight, can start."""
+        if run not in self._clients:
+            self._connect(run)
+        node = SimpleNamespace(weight=weight, needs=())
+        call = [SimpleNamespace(id=run, node_state=SimpleNamespace(node=node))]
         if admitted := self._turn(run, call) or self._turn(run, call):
-            self.flights[run].append(RunningTask([call], weight, 0, 0))
+            self.tasks[run].append(RunningTask([call], weight))
         return admitted
 
     def finishes(self, run):
-        self.flights[run].pop(0)
+        self.tasks[run].pop(0)
         self._turn(run, None)
 
     def dies(self, run):
         self._grant(self.capacity.leave(run))
 
+    def _connect(self, run):
+        def send(events):
+            self._grant(self.capacity.hear(run, *events, 0))
+
+        self._sockets[run], theirs = map(self._stack.enter_context, socket.socketpair())
+        client = CapacityClient(SimpleNamespace(socket=theirs, send=send), self.capacity.total)
+        self._clients[run], self.tasks[run] = (client, CapacityShare(client.total, self._reports)), []
+
     def _turn(self, run, head):
-        admitted = self._gates[run].admits(self.flights[run], head)
-        with suppress(BlockingIOError):
-            for (event,) in map(json.loads, self._sockets[run].recv(4096, socket.MSG_DONTWAIT).splitlines()):
-                self._grant(self.capacity.hear(run, event, 0))
+        client, share = self._clients[run]
+        if client.take_grant():
+            share.grant()
+        admitted = share.admits(self.tasks[run], head)
+        while self._reports:
+            client.report(self._reports.pop(0))
         return admitted
 
     def _grant(self, runs):
@@ -73,9 +84,9 @@ def test_a_step_over_the_capacity_runs_alone_and_a_dead_run_frees_its_weight_and
 
 
 def test_a_step_that_waits_for_its_branches_lends_them_its_weight(runs):
-    assert runs.starts("fan", 4)
-    runs.flights["fan"][0].waiting = True
-    assert runs.starts("fan", 4)
+    assert runs.starts("caller", 4)
+    runs.tasks["caller"][0].waiting = True
+    assert runs.starts("caller", 4)
     assert runs.capacity.in_use == 4
 
 
@@ -85,3 +96,13 @@ def test_weight_that_comes_when_it_is_no_longer_wanted_goes_back(runs):
     runs.finishes("first")
     runs.finishes("second")
     assert runs.capacity.in_use == 0
+
+
+def test_on_one_machine_steps_take_turns_at_what_they_need():
+    resources, half, huge = Resources(Limits(2, 2, {"memory": 1e10})), (("GPU", 0.5),), (("memory", 1e18),)
+    resources.hold(half)
+    assert resources.fits(half) and resources.fits(huge) and not resources.fits((("GPU", 4),))
+    resources.hold(huge)
+    assert not resources.fits((("memory", 1e6),))
+    resources.free(half)
+    assert resources.fits((("GPU", 4),))
