@@ -46,13 +46,11 @@ def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_p
             (project.outside / "go").touch()
             cluster.add_node(2)
             assert run.wait(120) == 1
+            starts = {name: len(project.lines(name)) for name in ("early", "late", "once", "twice")}
+            report, log = project.lines("report"), project.lines("log0")
         finally:
             project.close()
-    starts = {name: len(project.lines(name)) for name in ("early", "late", "once", "twice")}
-    assert (starts, project.lines("report")) == (
-        {"early": 1, "late": 2, "once": 1, "twice": 2},
-        ["[True, 2]"],
-    )
-    assert "Plasma" not in "".join(project.lines("log0"))
-    error = next(json.loads(line) for line in project.lines("log0") if line.startswith('{"error"'))
+    assert (starts, report) == ({"early": 1, "late": 2, "once": 1, "twice": 2}, ["[True, 2]"])
+    assert "Plasma" not in "".join(log)
+    error = next(json.loads(line) for line in log if line.startswith('{"error"'))
     assert error["node"] == "pipeline.py:once" and "its node left the cluster" in error["error"]
