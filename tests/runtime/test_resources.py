@@ -37,7 +37,7 @@ class Runs:
 
     def _connect(self, run):
         def send(events):
-            self._grant(self.capacity.hear(run, *events, 0))
+            self._grant(self.capacity.update(run, *events, 0))
 
         self._sockets[run], theirs = map(self._stack.enter_context, socket.socketpair())
         client = CapacityClient(SimpleNamespace(socket=theirs, send=send), self.capacity.total)
