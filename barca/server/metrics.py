@@ -9,6 +9,7 @@ Prometheus sees no increase in a series' first value. Gauges are read when they 
 import asyncio
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily
@@ -132,8 +133,16 @@ class Metrics:
         if not project.load_errors:  # or a node that is missing may only be broken
             for node in self._succeeded.keys() - project.nodes.keys():
                 del self._succeeded[node]
-                for metric in (self._steps, self._step_seconds, self._hits, self._failed_checks):
-                    metric.remove_by_labels({"node": node})
+                self._remove_series(node)
+
+    def _remove_series(self, node: str) -> None:
+        series: list[tuple[Counter | Histogram, tuple[str, ...]]] = [
+            *((self._steps, (node, status)) for status in ("success", "failed")),
+            *((metric, (node,)) for metric in (self._step_seconds, self._hits, self._failed_checks)),
+        ]
+        for metric, labels in series:
+            with suppress(KeyError):  # which an older prometheus_client raises if there is none
+                metric.remove(*labels)
 
     def _read_gauges(self) -> Iterator[GaugeMetricFamily]:
         service, queue, project = self._service, self._service.queue, self._project
