@@ -32,10 +32,10 @@ from barca.runtime.events import Observer
 from barca.runtime.messages import Job, NodeSpec
 from barca.runtime.project import Project
 from barca.runtime.worker.execution import awaited
+from barca.runtime.worker.failures import Unreadable, failure_of
 from barca.runtime.worker.inputs import Inputs
 from barca.runtime.worker.lazy import LazyInputs
 from barca.runtime.worker.results import per_key, stored_value
-from barca.runtime.worker.tracebacks import Unreadable, failure_of
 from barca.settings.config import ENV_VARIABLES, Settings
 from barca.store import artifacts, values
 from barca.store.ledger import history

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching it. Each method does nothing until a subclass says otherwise."""
+"""The interface through which a run reports its progress."""
 
 from barca.planner.node_state import NodeState
 from barca.planner.plan import Plan
@@ -6,14 +6,16 @@ from barca.planner.records import Record
 
 
 class Observer:
+    """Receives a run's progress. Each method does nothing unless a subclass overrides it."""
+
     def note(self, text: str) -> None:
-        """Something the user should know, such as a warning."""
+        """Show the user a message, such as a warning."""
 
     def planned(self, plan: Plan) -> None:
         """Steps are about to run."""
 
     def recorded(self, state: NodeState, record: Record) -> None:
-        """A step succeeded, or failed for good."""
+        """A step has succeeded, or has failed its last attempt."""
 
     def printed(self, step: str, stream: str, lines: list[str]) -> None:
         """A step wrote these lines to stdout or stderr."""
@@ -22,7 +24,7 @@ class Observer:
         """Time has passed, and these steps are running."""
 
     def transferred(self, direction: str, artifacts: int, size: int) -> None:
-        """The run's uploads to the store, or its downloads, came to this."""
+        """The run has uploaded or downloaded this many artifacts, of this total size."""
 
     def finished(self, plan: Plan, status: str) -> None:
         """The run has ended, with this as its last plan."""

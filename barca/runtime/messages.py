@@ -1,8 +1,8 @@
-"""What a run and its workers say to each other.
+"""The messages between a run and its workers.
 
-Work goes out as the argument of a Ray task, or to one that is `Waiting` for it. Everything else goes
-over a socket per worker: a result is on its way before the next step starts, so the run always knows
-which step a worker is in, even when that step crashes or never lets go of the interpreter.
+Work goes out as the argument of a Ray task, or over the socket to a task that is `Waiting`. All reports go
+over a socket per worker. A result is sent before the next step starts, so the run always knows which step a
+worker is in, even when that step crashes or never releases the GIL.
 """
 
 import os
@@ -39,17 +39,21 @@ def frame(payload: bytes) -> bytes:
 
 
 class Setup(Struct):
+    """What a worker needs before its first job: the project's source and the run's environment."""
+
     snapshot: Snapshot
     environ: dict[str, str]
     umask: int
     digests: Digests
     store: Settings | None  # only with a remote store
-    mark: bytes = MARK  # the run's, which only a fork of its engine has already
+    mark: bytes = MARK  # the run's, since a worker that was not forked from its engine has another
     capacity: int = 0  # of a run on one machine
     debug: bool = field(default_factory=log.is_on)  # whether workers send the run a debug log
 
 
 class NodeSpec(Struct):
+    """What a worker needs to know of a node in order to call its function."""
+
     module: str
     function: str
     kind: str
@@ -66,19 +70,19 @@ class NodeSpec(Struct):
 
 
 class Earlier(Struct):
-    """An input made by this job of the same task."""
+    """An input that the job at this position of the same task computes."""
 
     position: int
 
 
 class Shared(Struct):
-    """An input in the object store: this one of the task's references."""
+    """An input in the object store, by its position among the task's references."""
 
     position: int
 
 
 class Literal(Struct):
-    """An input that travels in the job: one key's value in a `{key: version}` source."""
+    """An input that is sent in the job: one key's value in a `{key: version}` source."""
 
     value: Any
 
@@ -105,6 +109,8 @@ class Job(Struct, gc=False):
 
 
 class BranchJob(Struct):
+    """One pickled branch of a `parallel` call by a step of this node."""
+
     node: int
     call: bytes
 
@@ -122,11 +128,11 @@ class Chunk(Struct):
     nodes: dict[int, NodeSpec]
     jobs: list[Job | BranchJob | WriteJob]
     time_slice: float
-    cargo: dict[str, bytes | range] = {}  # for another node, by path: an input, or its references' positions
+    inputs: dict[str, bytes | range] = {}  # on a cluster, by path: the bytes, or positions of references
 
 
 class Warm(Struct):
-    """What a run wants of its workers before it starts, and so what the next run is likely to."""
+    """How to prepare workers ahead of a run: how many, in what environment, and with which imports."""
 
     root: str
     workers: int
@@ -139,11 +145,13 @@ class Warm(Struct):
 
 
 class Began(Struct, tag=1, array_like=True):
+    """The worker has started this task."""
+
     task: int
 
 
 class Result(Struct, tag=2, array_like=True, gc=False):
-    """The end of one job. No outcomes: it did not start, because an input made before it is missing."""
+    """The end of one job. It has no outcomes if it was skipped because an earlier job's result is missing."""
 
     outcomes: list[Outcome]
     reads: dict[str, Reads] = {}  # those that this worker has not sent before
@@ -163,7 +171,7 @@ class FanOut(Struct, tag=3, array_like=True):
 
 
 class NestedReads(Struct, tag=4, array_like=True):
-    """A Ray task that a step of this node started is about to return, and waits for an answer."""
+    """What a step's own Ray task has read and written. The task waits for a reply before it returns."""
 
     node: int
     ids: list[str]  # of what it has read and written
@@ -171,7 +179,7 @@ class NestedReads(Struct, tag=4, array_like=True):
 
 
 class Waiting(Struct, tag=8, array_like=True):
-    """The task that warmed this worker stays on, for a `Chunk` on the socket or None to end it."""
+    """The task that warmed this worker is waiting for a task number and a `Chunk`, or None to end it."""
 
     task: int
 
@@ -183,7 +191,7 @@ class Secrets(Struct, tag=11, array_like=True):
 
 
 class Serving(Struct, tag=10, array_like=True):
-    """The worker would retire, but a task left a server running. The answer is whether it may stay, idle."""
+    """The worker would retire, but a @task left a server running in it. The reply is whether to stay."""
 
 
 class Retiring(Struct, tag=9, array_like=True):
@@ -191,7 +199,7 @@ class Retiring(Struct, tag=9, array_like=True):
 
 
 class Logged(Struct, tag=12, array_like=True):
-    """A line of the debug log. The pool prints it, and tells no listener."""
+    """A line of the debug log, which the pool prints."""
 
     pid: int
     created: float
@@ -202,7 +210,7 @@ class Logged(Struct, tag=12, array_like=True):
 
 
 class Piece(Struct, tag=5, array_like=True):
-    """Of an artifact. The last has the digest of the whole."""
+    """A part of an artifact. The last has the digest of the whole."""
 
     path: str
     data: bytes
@@ -211,10 +219,12 @@ class Piece(Struct, tag=5, array_like=True):
 
 
 class Ready(Struct, tag=6, array_like=True):
-    """A task is about to start, and waits to hear that the run knows of all before it."""
+    """A @task is about to start, and waits until the run has received all earlier reports."""
 
 
 class Ended(Struct, tag=7, array_like=True):
+    """The worker has sent all the reports of this task."""
+
     task: int
 
 
@@ -232,5 +242,5 @@ Report = (
     | Ready
     | Ended
 )
-VANISHED = "(in the object store)"
-"""As `Result.damaged`: a large result went with its node before it was written."""
+OBJECT_LOST = "(in the object store)"
+"""As `Result.damaged`: a large result was lost with its node before it was written."""

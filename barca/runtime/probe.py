@@ -1,7 +1,7 @@
-"""The few questions that only the user's code can answer, asked in a process of their own.
+"""Evaluating the user's code in a subprocess, for the few things that cannot be read from source.
 
-They are keys that cannot be read from source, the labels of `batches_by`, and the printable or
-exported form of a pickle. No step runs here, and the process that asks never imports the project.
+Those are partition keys, the labels of `batches_by`, and the printable or exported form of a pickle. No
+step runs here, and the calling process never imports the project.
 """
 
 import os
@@ -25,8 +25,9 @@ class Unanswered(Exception):
 
 
 def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: Any) -> Any:
+    """Call one of `_QUESTIONS` in a subprocess that can import the project, and return its result."""
     done = subprocess.run(
-        [sys.executable, "-P", "-c", "from barca.runtime.probe import answer; answer()"],
+        [sys.executable, "-P", "-c", f"from {__name__} import answer; answer()"],
         input=pickle.dumps((snapshot, question, arguments)),
         capture_output=True,
         cwd=snapshot.root,
@@ -34,8 +35,8 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
     )
     redact = Redactor(snapshot, environ)
     if done.returncode or not done.stdout:
-        said = redact(done.stderr.decode(errors="replace")).strip()[-2000:]
-        raise Unanswered(f"its process ended with status {done.returncode}\n{said}".strip())
+        stderr = redact(done.stderr.decode(errors="replace")).strip()[-2000:]
+        raise Unanswered(f"its process ended with status {done.returncode}\n{stderr}".strip())
     try:
         succeeded, reply = loads_plain(done.stdout)
     except NotPlain as error:
@@ -46,7 +47,8 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
 
 
 def answer() -> None:
-    from barca.runtime.worker.tracebacks import failure_of
+    """Read a request from stdin and write the reply to stdout. This is the subprocess's entry point."""
+    from barca.runtime.worker.failures import failure_of
     from barca.tracking import importing
 
     snapshot, question, arguments = pickle.load(sys.stdin.buffer)
@@ -66,7 +68,7 @@ def _keys(module: str, text: str) -> Any:
 
 
 def _listed(keys: Any) -> Any:
-    """Keys in a form that can be sent back. What is no list of keys is left for the asker to refuse."""
+    """Return keys in a form that can be sent back. The caller rejects what is not a list of keys."""
     keys = keys.tolist() if hasattr(keys, "tolist") else keys
     if isinstance(keys, str | bytes | set | frozenset) or not isinstance(keys, Iterable):
         return keys
@@ -74,7 +76,7 @@ def _listed(keys: Any) -> Any:
 
 
 def _batches(module: str, text: str, keys: list[Any]) -> Any:
-    """The groups and `strict` of a `batches`, or the labels and `max_size` of a `batches_by`."""
+    """Return the groups and `strict` of a `batches`, or the labels and `max_size` of a `batches_by`."""
     spec = eval(text, vars(import_module(module)))
     if isinstance(spec, markers.batches):
         return "groups", list(map(_listed, spec.groups)), spec.strict

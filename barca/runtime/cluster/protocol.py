@@ -1,4 +1,4 @@
-"""What the head and the nodes agree on, beyond `messages`."""
+"""The structures that the head and the nodes exchange, in addition to `messages`."""
 
 import os
 from fnmatch import fnmatchcase
@@ -12,8 +12,8 @@ from barca.planner.hashing import digest, file_digest
 from barca.runtime.messages import Setup
 
 INLINE = 100 << 10
-"""A file up to this size travels inside its task. A larger one is a parcel."""
-SUNK = "it is a sink, which is written on the head. Take its node as an input"
+"""A file up to this size is sent inside its task. A larger one is a blob."""
+IS_SINK = "it is a sink, which is written on the head. Take its node as an input"
 EXCLUDED = "[cluster] exclude in barca.toml names it"
 
 
@@ -25,48 +25,53 @@ class Blob(Struct):
 
 
 class Entry(Struct, array_like=True):
-    """A file of the project, which is a stretch of a parcel. Or a folder, or a link."""
+    """A file, folder or link of the project. A file's content is a range of a blob."""
 
     name: str
     mode: int
     modified: int
     size: int = 0
-    parcel: str = ""
+    blob: str = ""
     offset: int = 0
     link: str = ""
-    secret: bytes | None = None  # the content, where no parcel may keep it beyond the run
+    secret: bytes | None = None  # the content, where no blob may keep it beyond the run
 
 
 class Tree(Struct):
+    """The project's files, as a node recreates them."""
+
     entries: list[Entry]  # a folder comes before what is in it
-    parcels: dict[str, Blob]
+    blobs: dict[str, Blob]
     left_out: dict[str, str]  # by name, the reason
     sinks: list[str]  # patterns for what the head writes, which may not exist yet
-    beside: set[str]  # the paths in the folders above the project, less those that lead to it
+    beside: set[str]  # the entries of the project's parent folders, less those that lead to it
 
 
 class WorkerBootstrap(Struct):
-    """All that a worker needs to join the run. It is in the object store, which Ray's token guards."""
+    """All that a worker needs to join the run. It is in the object store, which Ray's token protects."""
 
     host: str
     port: int
-    password: bytes  # the worker's first bytes
-    countersign: bytes  # the run's
+    password: bytes  # what the worker sends first
+    run_password: bytes  # what the run answers
     run: str
-    setup: Setup  # with only the variables that travel
+    setup: Setup  # with only the variables that are sent
     unset: list[str]  # declared, and not set on the head
     withheld: frozenset[str]  # the names of the head's other variables
     packages: dict[str, str]
     tree: Tree
 
 
-def is_sunk(name: str, sinks: list[str]) -> bool:
+def is_sink_path(name: str, sinks: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for pattern in sinks)
 
 
 @cache
 def build_id() -> str:
-    """Of this Barca. Both ends must have the same, and a checkout keeps its version from edit to edit."""
+    """Return the identity of this Barca's code, which must be the same on the head and on every node.
+
+    The version would not do, since a checkout keeps its version from edit to edit.
+    """
     folder = os.path.dirname(barca.__file__)
     files = (f"{each}/{name}" for each, _, names in os.walk(folder) for name in names if name.endswith(".py"))
     return f"{barca.__version__}+{digest(*map(file_digest, sorted(files)))[:8]}"

@@ -1,8 +1,8 @@
-"""The process that stands in for the run on a worker's node, and the frames that it exchanges with the run.
+"""The process that connects a worker on a node to the run, and the frames that it exchanges with the run.
 
-It holds the reading ends of the worker's socket, stdout and stderr, as a local run does. So a step's
-last words survive its crash, and one that never lets go of the interpreter can still be stopped.
-It runs as a file, and starts without Barca.
+It holds the reading ends of the worker's socket, stdout and stderr, as a local run does. So a step's last
+output survives its crash, and a step that never releases the GIL can still be stopped. It runs as a script,
+and starts without importing Barca.
 """
 
 import os
@@ -14,10 +14,10 @@ import threading
 from contextlib import suppress
 
 HEADER = 5
-DATA, STDOUT, STDERR, HEARD = b"d12h"
-"""Upwards. `HEARD` answers `CATCH_UP`: all that the worker had sent by then has been passed on."""
-INTERRUPT, KILL, CATCH_UP = b"ik?"
-"""Downwards, besides `DATA`."""
+DATA, STDOUT, STDERR, SYNCED = b"d12h"
+"""Frames to the run. `SYNCED` answers `SYNC`: all that the worker had sent by then has been passed on."""
+INTERRUPT, KILL, SYNC = b"ik?"
+"""Frames from the run, besides `DATA`."""
 
 
 def framed(kind: int, data: bytes = b"") -> bytes:
@@ -25,7 +25,7 @@ def framed(kind: int, data: bytes = b"") -> bytes:
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """A machine that vanishes closes nothing."""
+    """Turn on TCP keepalive, since a machine that vanishes closes no connection."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
@@ -42,17 +42,20 @@ class Relay:
             os.set_blocking(descriptor, False)
 
     def serve(self) -> None:
-        """Returns when the worker and all that it started have been killed."""
-        orders = threading.Thread(target=self._take_orders, daemon=True)
-        orders.start()
+        """Relay in both directions, until the worker and all that it started have been killed."""
+        reader = threading.Thread(target=self._read_from_run, daemon=True)
+        reader.start()
         with suppress(OSError):
             while self._pass_on():
                 pass
             self._run.shutdown(socket.SHUT_WR)
-        orders.join()
+        reader.join()
 
     def _pass_on(self) -> bool:
-        """Output goes ahead of the reports that were read before it, so a job's lines precede its result."""
+        """Send the run what the worker has written, and return whether the worker is still alive.
+
+        Output goes ahead of the reports that were read before it, so a job's lines precede its result.
+        """
         ready = select.select([self._worker.fileno(), self._asked, *self._pipes], [], [], 1)[0]
         asked, reports, alive = _read(self._asked) or b"", list[bytes](), bool(ready) or self._signal(0)
         with suppress(BlockingIOError):
@@ -68,7 +71,7 @@ class Relay:
         if len(reports) == 16:  # there is more, so the answer has to wait
             os.write(self._ask, asked)
             asked = b""
-        self._run.sendall(b"".join([*output, *reports, framed(HEARD) * len(asked)]))
+        self._run.sendall(b"".join([*output, *reports, framed(SYNCED) * len(asked)]))
         return alive
 
     def _receive(self) -> bytes:
@@ -77,13 +80,13 @@ class Relay:
         except ConnectionError:
             return b""
 
-    def _take_orders(self) -> None:
+    def _read_from_run(self) -> None:
         with suppress(OSError), self._run.makefile("rb") as incoming:
             while len(header := incoming.read(HEADER)) == HEADER and header[0] != KILL:
                 data = incoming.read(int.from_bytes(header[1:]))
                 if header[0] == INTERRUPT:
                     self._signal(signal.SIGUSR1)
-                elif header[0] == CATCH_UP:
+                elif header[0] == SYNC:
                     os.write(self._ask, b".")
                 else:
                     self._worker.sendall(data)
@@ -107,15 +110,15 @@ def _read(descriptor: int) -> bytes | None:
 
 
 def main() -> None:
-    """It is no child of the worker, whose steps may wait for their children, and with whom those end."""
-    folder, lease, *numbers = sys.argv[1:]
+    """Serve from a detached process, since a step may wait for the worker's children, which die with it."""
+    folder, lock, *numbers = sys.argv[1:]
     if os.fork():
         os._exit(0)
     Relay(*map(int, numbers)).serve()
-    from barca.runtime.cluster.node.folders import sweep
+    from barca.runtime.cluster.node.folders import remove_unused
 
-    os.close(int(lease))
-    sweep(folder)
+    os.close(int(lock))
+    remove_unused(folder)
 
 
 if __name__ == "__main__":

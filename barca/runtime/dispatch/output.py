@@ -1,4 +1,4 @@
-"""Cutting a worker's stdout or stderr into lines, each with the job that printed it."""
+"""Splitting a worker's stdout or stderr into lines, each with the job that printed it."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A worker's line to its run: reports and output go up it, and the worker ends when it does."""
+"""A worker's connection to its run, which carries reports and replies. The worker exits when it closes."""
 
 import atexit
 import faulthandler
@@ -28,7 +28,7 @@ _TAKEN_BY_RAY = (signal.SIGTERM, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, 
 
 
 class _Interruptible:
-    """Inside it SIGUSR1 raises KeyboardInterrupt, which wakes a sleep and runs `finally` blocks."""
+    """A block in which SIGUSR1 raises KeyboardInterrupt, which ends a sleep and runs `finally` blocks."""
 
     active = False
     signalled = False
@@ -56,16 +56,16 @@ class _Interruptible:
 
 
 class Channel:
-    def __init__(self, call: Callable[[Sequence[int]], socket.socket]) -> None:
-        """`call` connects to the run, and hands it the reading ends of stdout and stderr."""
+    def __init__(self, connect: Callable[[Sequence[int]], socket.socket]) -> None:
+        """`connect` opens the connection to the run, and passes it the reading ends of stdout and stderr."""
         self.forked = False
         self.project_modules: list[str] = []
         self.interruptible = _Interruptible()
         self.received: SimpleQueue[Any] = SimpleQueue()
         self._asking, self._exiting = threading.Lock(), threading.Lock()
-        # The run holds the reading ends, so a step's last words survive its crash.
+        # The run holds the reading ends, so a step's last output survives its crash.
         readings, writings = zip(os.pipe(), os.pipe(), strict=True)
-        self._socket = call(readings)
+        self._socket = connect(readings)
         with suppress(OSError):  # macOS refuses a size above its limit, where Linux lowers it
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # a busy run stalls no step
         _become_plain_process()
@@ -89,12 +89,15 @@ class Channel:
             self.send(Logged(os.getpid(), created, message))
 
     def ask(self, report: Report) -> Any:
+        """Send a report, and wait for the run's reply."""
         with self._asking:
             self.send(report)
             return self._answer_to(report)
 
     def end_fork(self, error: BaseException | None) -> NoReturn:
-        """A child that a step forked has left the step's function. It ends as it would in a script."""
+        """End a forked child that has left the step's function, with the exit code that a script would
+        have.
+        """
         code = error.code if isinstance(error, SystemExit) else int(error is not None)
         if error and not isinstance(error, SystemExit):
             traceback.print_exception(error)
@@ -102,7 +105,7 @@ class Channel:
         os._exit(code if isinstance(code, int) else int(code is not None))
 
     def stay_for_servers(self) -> None:
-        """Give the jobs that are left to another worker and never return, if a server runs in this one."""
+        """If a server runs in this worker and the run agrees, give up the remaining jobs and never return."""
         if (_has_server_thread() or process_tree.has_programs(os.getpid())) and self.ask(Serving()):
             threading.Event().wait()
 
@@ -139,7 +142,7 @@ class Channel:
         os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
 
     def _run_exit_handlers(self) -> None:
-        """What the user's code would get from a normal exit: its exit handlers, and its files flushed."""
+        """Do what a normal exit would for the user's code: run its exit handlers and flush its files."""
         atexit._run_exitfuncs()
         for module in filter(None, map(sys.modules.get, self.project_modules)):
             for value in list(vars(module).values()):
@@ -149,8 +152,8 @@ class Channel:
         self.streams.end()
 
 
-def call_here(address: str, readings: Sequence[int]) -> socket.socket:
-    """A run on this machine."""
+def connect_locally(address: str, readings: Sequence[int]) -> socket.socket:
+    """Connect to a run on this machine."""
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
     socket.send_fds(connection, [os.getpid().to_bytes(8)], readings)
@@ -163,7 +166,7 @@ def _has_server_thread() -> bool:
 
 
 def _become_plain_process() -> None:
-    """Without Ray's signal handlers and the engine's exit handlers, which a step's forks would inherit."""
+    """Remove Ray's signal handlers and the engine's exit handlers, which a step's forks would inherit."""
     faulthandler.disable()
     for number in _TAKEN_BY_RAY:
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Running the jobs of a chunk, one after another, each with a result of its own."""
+"""Running the jobs of a chunk in order, and reporting each one's result."""
 
 import os
 import pickle
@@ -29,12 +29,12 @@ from barca.runtime.messages import (
     Setup,
     WriteJob,
 )
-from barca.runtime.worker import nesting, raised
+from barca.runtime.worker import nesting
 from barca.runtime.worker.channel import Channel
-from barca.runtime.worker.inputs import Inputs, Made, Vanished, fetch_shared
+from barca.runtime.worker.failures import failure_of, pack_exception
+from barca.runtime.worker.inputs import Inputs, Made, ObjectLost, fetch_shared
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
-from barca.runtime.worker.tracebacks import failure_of
 from barca.store import artifacts, values
 from barca.store.redactor import secrets_in
 from barca.system import log
@@ -53,7 +53,7 @@ _UNRETURNABLE = "BranchResultError"
 
 
 class Executor:
-    def __init__(self, channel: Channel, setup: Setup, address: str, watcher: Watcher, folder: str) -> None:
+    def __init__(self, channel: Channel, setup: Setup, watcher: Watcher, folder: str) -> None:
         """Artifacts are under `folder`, which on the run's own machine is the project's root."""
         self._channel, self._root, self._folder = channel, setup.snapshot.root, folder
         self._watcher, self._files = watcher, setup.snapshot.files
@@ -74,10 +74,9 @@ class Executor:
         patching.watch([patching.Hook("os", "putenv", self._announce_secrets)])
         branches.fan_out = self._fan_out
         sensors.list_versions = self._list_versions
-        nesting.invite(address)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
-        """Returns the last job's result if it is large, which ends the chunk there."""
+        """Run a chunk's jobs. A large result ends the chunk, and is returned for the object store."""
         channel, deadline = self._channel, time.monotonic() + chunk.time_slice
         made: Made = {}
         inputs = self._inputs(chunk, made, shared)
@@ -95,9 +94,9 @@ class Executor:
             if not isinstance(job, WriteJob):
                 spec = chunk.nodes[job.node]
                 if not self._is_fresh and self._needs_fresh_worker(spec):
-                    self._leave_to_another()
+                    self._hand_over()
                 if not self._state.prepare(spec.code):
-                    self._leave_to_another()
+                    self._hand_over()
                 self._is_fresh, isolated = False, spec.isolated
                 self._ran_a_task |= spec.kind == "task"
             channel.streams.start(task, position)
@@ -126,25 +125,25 @@ class Executor:
         return large
 
     def serve_nested(self) -> None:
-        """This worker will run a step's own Ray tasks, and no step."""
+        """Set this worker up to run a step's own Ray tasks in place of steps."""
         os.chdir(self._root)
         branches.fan_out = branches.call_in_turn
         words = (word for file in self._files.values() for word in quoted_words(file.data))
         nesting.watch(self._watcher, self._channel, frozenset(words))
 
     def _announce_secrets(self, name: str | bytes, value: str | bytes) -> None:
-        """A credential that the project sets itself, as from a vault, is redacted like the shell's."""
+        """Have the run redact a credential that the project puts into a variable itself, as from a vault."""
         new = set(secrets_in({os.fsdecode(name): os.fsdecode(value)})) - self._secrets
         if new and self._state.is_running and not self._channel.forked:
             self._channel.ask(Secrets(list(map(os.fsencode, new))))
             self._secrets |= new
 
     def _needs_fresh_worker(self, spec: NodeSpec) -> bool:
-        """Whether this worker, which has run other jobs, must leave a job of this node to another."""
+        """Return whether this worker, which has run other jobs, must leave a job of this node to another."""
         return spec.isolated or self._watcher.needs_fresh_worker(spec)
 
-    def _leave_to_another(self) -> NoReturn:
-        """Later steps may need a server or a tunnel that a task has started here."""
+    def _hand_over(self) -> NoReturn:
+        """Leave the remaining jobs to another worker. This one stays if a @task started a server in it."""
         if self._ran_a_task:
             with hooks.paused():
                 self._channel.stay_for_servers()
@@ -160,13 +159,13 @@ class Executor:
     def _write(self, job: WriteJob, shared: list[Any]) -> Result:
         try:
             return Result([self._written(Outcome(), job.folder, job.run_hash, fetch_shared(shared, 0))])
-        except Vanished as error:
+        except ObjectLost as error:
             return Result([], damaged=error.path)
 
     def _watched(
         self, spec: NodeSpec, count: int, inputs: Inputs, work: Callable[..., Result], *arguments: Any
     ) -> Result:
-        """Do the work, with its reads, its time and any failure put into each of `count` outcomes."""
+        """Call `work`, and put its reads, its time and any failure into each of `count` outcomes."""
         watcher, channel = self._watcher, self._channel
         log.debug("calling %s.%s", spec.module, spec.function)
         self._meter.start()
@@ -177,14 +176,14 @@ class Executor:
             if channel.interrupted:
                 raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
         except NeedsFreshWorker:
-            self._leave_to_another()
+            self._hand_over()
         except BaseException as error:
             if channel.forked:
                 channel.end_fork(error)
             self._large = None
             with hooks.paused():
                 result = Result([Outcome(failure=failure_of(error)) for _ in range(count)])
-                result.raised = raised.packed(error)
+                result.raised = pack_exception(error)
                 unreadable = (
                     a.path for a in inputs.tables if not artifacts.intact(self._folder, a, thorough=True)
                 )
@@ -203,7 +202,7 @@ class Executor:
             self._meter.stop(result.outcomes)
         for outcome in result.outcomes:
             outcome.reads = reads
-        nesting.add_evidence(watcher, result)
+        nesting.add_accesses(watcher, result)
         if not inputs.libraries <= self._libraries_sent:
             self._libraries_sent |= inputs.libraries
             result.libraries = sorted(inputs.libraries)
@@ -275,7 +274,7 @@ class Executor:
         return Result([Outcome()], returned=returned)
 
     def _list_versions(self, pattern: str) -> dict[str, str]:
-        """It reads unseen, so each key goes on depending on its own file, however that changes later."""
+        """Implement `file_versions`. Its reads are not tracked, so each key depends only on its own file."""
         if self._watcher.kind in ("asset", "check"):
             raise values.ValueFault(
                 "a cached step called file_versions(), and would never look again. Call it in a @sensor."
@@ -322,7 +321,7 @@ def awaited(returned: Any) -> Any:
 
 
 def _identity(job: Job | BranchJob) -> object:
-    """What tells a job from the others of its node."""
+    """Return what distinguishes a job from the others of its node."""
     return job.keys if isinstance(job, Job) else job.call
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Artifact
-from barca.runtime.messages import VANISHED, Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
+from barca.runtime.messages import OBJECT_LOST, Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
 from barca.store import artifacts, values
 from barca.tracking import hooks
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _IMMUTABLE = (str, int, float, bool, type(None))
 Made = dict[int, tuple[Artifact, bytes | None]]
-"""By position in the chunk: what a job wrote, with its bytes if they are few."""
+"""By position in the chunk: what a job wrote, with its bytes if it is small."""
 
 
 class Inputs:
@@ -102,7 +102,7 @@ class Inputs:
         return f"{self._root}/{artifact.path}"
 
     def _here(self, artifact: Artifact, reader: str | None) -> Artifact:
-        """On the run's own machine, every input is in place."""
+        """Return the artifact once it is on this machine, which in a local run it already is."""
         return artifact
 
     def _noted(self, value: Any) -> Any:
@@ -111,25 +111,30 @@ class Inputs:
         return value
 
 
-class Vanished(artifacts.Damaged):
+class ObjectLost(artifacts.Damaged):
+    """A large input was lost from the object store."""
+
     def __init__(self) -> None:
-        self.path = VANISHED
+        self.path = OBJECT_LOST
 
 
 def fetch_shared(references: list[Any], position: int) -> values.Packed:
-    """Only when a step needs it, since this imports pyarrow, which must see the run's environment."""
+    """Fetch a large input. This imports pyarrow, so it must wait until the run's environment is set."""
     import ray
 
     try:
         with hooks.paused():
             packed: values.Packed = ray.get(references[position])
     except (ray.exceptions.ObjectLostError, ray.exceptions.NodeDiedError, ray.exceptions.WorkerCrashedError):
-        raise Vanished from None
+        raise ObjectLost from None
     return packed
 
 
 def _bind_view(name: str, relation: Any, function: Callable[..., Any], cleanup: ExitStack) -> None:
-    """A view would hide `orders = orders.filter(...)` from the step's SQL, so such a step gets none."""
+    """Register a relation as a view for the step's SQL, unless the step assigns to that name.
+
+    The view would hide the effect of `orders = orders.filter(...)`.
+    """
     import duckdb
 
     code = getattr(inspect.unwrap(function), "__code__", None)

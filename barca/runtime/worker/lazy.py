@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from barca.planner.nodes import LAZY_READERS
 from barca.planner.records import Artifact
-from barca.runtime.worker.tracebacks import Unreadable
+from barca.runtime.worker.failures import Unreadable
 from barca.settings.config import Settings
 from barca.store import artifacts
 from barca.store.remote import blocks, connections
@@ -23,7 +23,9 @@ class LazyInputs:
 
     @contextmanager
     def opened(self, artifact: Artifact, is_task: bool) -> Iterator[None]:
-        """A step whose read failed has failed, even if it caught the error and returned something."""
+        """Keep the artifact open for range reads. A failed read fails the step, even if it caught the
+        error.
+        """
         path = f"{self._settings.root}/{artifact.path}"
         if path in remote_parquet.files:  # another parameter has it open
             yield

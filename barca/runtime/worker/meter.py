@@ -1,7 +1,7 @@
-"""A step's time, CPU time and peak memory.
+"""Measuring a step's time, CPU time and peak memory.
 
-Asking the kernel costs as much as a cheap step, so it is asked only after a slow one. A cheap step
-counts as busy throughout, and as needing the memory that was last seen.
+Asking the kernel costs as much as a cheap step, so it is asked only after a slow one. A cheap step counts
+as busy throughout, and as needing the memory that was last seen.
 """
 
 import resource
@@ -28,7 +28,7 @@ class Meter:
         self._started = time.perf_counter()
 
     def stop(self, outcomes: list[Outcome]) -> None:
-        """The keys of a batch share its time evenly."""
+        """Put the measurements into the outcomes. The keys of a batch share its time evenly."""
         cpu = elapsed = time.perf_counter() - self._started
         if elapsed > _CHEAP_SECONDS or not self._memory:
             cpu = max(0.0, time.process_time() - self._cpu)

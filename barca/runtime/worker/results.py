@@ -1,4 +1,4 @@
-"""From what a function returned to a value per key: flags, checks' verdicts, batches, and digests."""
+"""Turning what a function returned into a value per key, for batches, sensors and checks."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from barca.store import values
 
 
 def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
-    """The value of each key of a batch, or a `Failed`."""
+    """Return the value of each key of a batch, or a `Failed`."""
     single = len(spec.dimensions) == 1
     if values.library_of(returned):
         return values.split(returned, list(spec.dimensions), [(key,) for key in keys] if single else keys)
@@ -35,7 +35,7 @@ def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
 
 
 def stored_value(spec: NodeSpec, value: Any, outcome: Outcome) -> Any:
-    """The value to store. For a sensor, what its flag says goes into `outcome`."""
+    """Return the value to store. A sensor's `changed` flag goes into `outcome`."""
     if spec.kind not in ("sensor", "check"):
         return value
     flags = (bool, getattr(sys.modules.get("numpy"), "bool_", bool))  # comparing in pandas gives the second

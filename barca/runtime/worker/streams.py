@@ -16,7 +16,7 @@ _libc = ctypes.CDLL(None)
 
 
 class _BetweenTasks:
-    """Ray announces each task on `sys.stdout` and `sys.stderr`. Only what others print gets through."""
+    """A stream that drops the lines with which Ray announces each task."""
 
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream = stream
@@ -48,7 +48,7 @@ class Streams:
             os.write(pipe, marker)
 
     def end(self) -> None:
-        """A step may have replaced, closed or detached the streams. The next gets sound ones."""
+        """Flush the streams, and reopen them if the step replaced, closed or detached them."""
         try:
             intact = sys.stdout is self._streams[0] and sys.stderr is self._streams[1]
             for stream in self._streams if intact else (sys.stdout, sys.stderr, *self._streams):

@@ -1,4 +1,4 @@
-"""The one Ray task: whatever a run asks of a worker comes through `perform`."""
+"""The entry points of a worker. All of a run's work comes through one Ray task, `perform`."""
 
 import os
 import pickle
@@ -13,7 +13,7 @@ from typing import Any
 from barca import isolation
 from barca.runtime.messages import Chunk, Setup, Waiting, Warm
 from barca.runtime.worker import nesting
-from barca.runtime.worker.channel import Channel, call_here
+from barca.runtime.worker.channel import Channel, connect_locally
 from barca.runtime.worker.execution import Executor
 from barca.store import artifacts, values
 from barca.system import log
@@ -24,16 +24,20 @@ _SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
 
 
 class _Worker:
+    """A worker on the run's own machine."""
+
     def __init__(self, address: str) -> None:
         with suppress(OSError):
             os.setpgid(0, 0)  # a worker is killed with its group, and one that Ray started may have none yet
-        self._channel = Channel(partial(call_here, address))
+        self._channel = Channel(partial(connect_locally, address))
         self._address = address
         self._environ: dict[str, str] = {}
 
     def await_run(self, task: int, warm: Warm) -> tuple[int, Chunk] | None:
-        """The run's first work for this worker, which is spared the 3 ms of starting a Ray task."""
-        # Held until every warming task has a worker of its own. One that came too late gets the run's setup.
+        """Warm this worker, then wait for the run's first task, which saves the 3 ms of starting a Ray
+        task.
+        """
+        # Wait until every warming task has its own worker. One that came too late gets the run's setup.
         if isinstance(message := self._channel.received.get(), Setup):
             self._channel.received.put(message)
             return None
@@ -55,15 +59,16 @@ class _Worker:
                 import_module(package)
         with suppress(Exception):
             _warm_storage({package.partition(".")[0] for package in warm.packages})
-        nesting.invite(self._address)
+        nesting.enable(self._address, join_as_nested)
 
     @cached_property
     def executor(self) -> Executor:
         setup: Setup = self._channel.received.get()
         self._set_environment(setup.environ)
-        _settle(self._channel, setup)
+        _apply_setup(self._channel, setup)
         watcher = Watcher(setup.snapshot, setup.environ, setup.digests, [os.path.dirname(self._address)])
-        return Executor(self._channel, setup, self._address, watcher, setup.snapshot.root)
+        nesting.enable(self._address, join_as_nested)
+        return Executor(self._channel, setup, watcher, setup.snapshot.root)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         executor = self.executor
@@ -88,28 +93,29 @@ class _Worker:
 
 
 class _NodeWorker:
-    """On a node of a cluster."""
+    """A worker on a node of a cluster."""
 
     def __init__(self, address: str) -> None:
-        from barca.runtime.cluster.node.bootstrap import Arrival
+        from barca.runtime.cluster.node.bootstrap import NodeSession
         from barca.runtime.cluster.node.executor import NodeExecutor
 
-        arrival = Arrival(address)
-        setup = arrival.move_in()
-        _settle(arrival.channel, setup)
-        self.executor: Executor = NodeExecutor(arrival, setup, address)
+        session = NodeSession(address)
+        setup = session.apply_setup()
+        _apply_setup(session.channel, setup)
+        nesting.enable(address, join_as_nested)
+        self.executor: Executor = NodeExecutor(session, setup)
         self.run = self.executor.run
 
 
 def _warm_storage(packages: set[str]) -> None:
-    """Store and load a value of each kind that the run may have, since the first is much the slowest."""
+    """Store and load a value of each kind that the run may have, since the first time is much slower."""
     with tempfile.TemporaryDirectory() as folder:
         values.warm(packages, folder)
         artifact = artifacts.write(folder, "json", "example", values.pack([0], None))
         values.decode(artifacts.read_bytes(folder, artifact), artifact.format, None)
 
 
-def _settle(channel: Channel, setup: Setup) -> None:
+def _apply_setup(channel: Channel, setup: Setup) -> None:
     os.umask(setup.umask)
     channel.streams.mark = setup.mark
     sys.argv = ["barca"]
@@ -129,7 +135,10 @@ def _joined(address: str) -> _Worker | _NodeWorker:
 
 
 def perform(address: str, task: int, payload: bytes, shared: list[Any]) -> tuple[None, values.Packed | None]:
-    """The first return value only tells the run that the task is over. The second may be large."""
+    """Run a chunk, or warm the worker.
+
+    The first return value only tells the run that the task is over. The second is a large result, if any.
+    """
     worker, work = _joined(address), pickle.loads(payload)
     if isinstance(work, Warm):
         assert isinstance(worker, _Worker)
@@ -138,10 +147,10 @@ def perform(address: str, task: int, payload: bytes, shared: list[Any]) -> tuple
 
 
 def join_as_nested() -> None:
-    """Ray calls this as it starts a worker for a step's own task or actor: see `nesting`."""
+    """Join the run as the worker of a step's own Ray task or actor. Ray calls this: see `nesting`."""
     with suppress(OSError):
         os.setpgid(0, 0)
-    names = os.environ.get(nesting.ITS_OWN, "").split("=")
+    names = os.environ.get(nesting.GIVEN_NAMES, "").split("=")
     given = {name: os.environ.pop(name) for name in names if name in os.environ}
     executor = _joined(os.environ[nesting.VARIABLE].partition(" ")[2]).executor
     os.environ.update(given)

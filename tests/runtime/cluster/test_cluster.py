@@ -191,7 +191,7 @@ def test_a_node_keeps_neither_a_copy_nor_a_secret_after_a_run(cluster_project, r
     """)
     assert project.value("size") == 19
     until(lambda: not list(folder.glob("run-*")))
-    assert not [path for path in folder.glob("parcels/*") if b"hush-hush" in path.read_bytes()]
+    assert not [path for path in folder.glob("blobs/*") if b"hush-hush" in path.read_bytes()]
 
 
 def test_a_package_that_a_node_lacks_is_an_error_that_names_it(cluster_project):

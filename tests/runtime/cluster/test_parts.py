@@ -12,12 +12,11 @@ from support.sources import graph_of, hashed, write
 from barca.errors import InfraError, UsageError
 from barca.planner.graph import Graph
 from barca.planner.snapshot import snapshot_of
-from barca.runtime.cluster.head import joining, sizing
+from barca.runtime.cluster import blobs
+from barca.runtime.cluster.head import nodes as cluster_nodes
 from barca.runtime.cluster.head.artifact_transfer import Incoming
-from barca.runtime.cluster.head.connection import Caller
-from barca.runtime.cluster.head.tree import ProjectFiles
-from barca.runtime.cluster.head.variables import travelling
-from barca.runtime.cluster.node import blob_cache
+from barca.runtime.cluster.head.bootstrap import ProjectFiles, variables_to_send
+from barca.runtime.cluster.head.pool import Handshake
 from barca.runtime.cluster.node.project_copy import ProjectCopy
 from barca.runtime.cluster.protocol import Blob
 from barca.runtime.messages import Piece
@@ -59,10 +58,10 @@ def test_an_address_that_is_not_a_gcs_is_refused(tmp_path, address):
 
 def test_auto_is_looked_up_in_the_callers_temporary_folder(tmp_path):
     with pytest.raises(InfraError, match=f"left none in {tmp_path}/ray"):
-        joining._started_here({"TMPDIR": str(tmp_path)})
+        cluster_nodes._started_here({"TMPDIR": str(tmp_path)})
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray" / "ray_current_cluster").write_text("head:6379")
-    assert joining._started_here({"TMPDIR": str(tmp_path)}) == "head:6379"
+    assert cluster_nodes._started_here({"TMPDIR": str(tmp_path)}) == "head:6379"
 
 
 def test_another_version_of_ray_is_named():
@@ -70,7 +69,7 @@ def test_another_version_of_ray_is_named():
     with pytest.raises(
         InfraError, match=r"the cluster has Ray 2\.9\.0 and Python 3\.9\.1, and Barca runs on"
     ):
-        joining._check_versions(SimpleNamespace(internal_kv_get=lambda *_, **__: said), "the cluster")
+        cluster_nodes._check_versions(SimpleNamespace(internal_kv_get=lambda *_, **__: said), "the cluster")
 
 
 def test_needs_are_read_and_not_hashed(tmp_path):
@@ -97,9 +96,9 @@ def test_only_declared_and_named_variables_and_the_stores_travel(tmp_path):
         def v(): return "url"
     """
     sent |= {"BARCA_ENV", "BARCA_ENV_UNNAMED"}
-    assert travelling(*read(tmp_path, text, **environ)).keys() == sent
+    assert variables_to_send(*read(tmp_path, text, **environ)).keys() == sent
     copying = text.replace('"url"', 'dict(os.environ)["app"]')
-    assert travelling(*read(tmp_path, copying, **environ)).keys() == sent | {"APP_URL"}
+    assert variables_to_send(*read(tmp_path, copying, **environ)).keys() == sent | {"APP_URL"}
 
 
 def test_a_copy_has_the_projects_files_and_stand_ins_and_a_node_fetches_each_once(tmp_path, monkeypatch):
@@ -122,9 +121,9 @@ def test_a_copy_has_the_projects_files_and_stand_ins_and_a_node_fetches_each_onc
     for name, target in {"near": "data/large", "far": "../outside", "data/up": str(root)}.items():
         (root / name).symlink_to(target)
     (root / "pipeline.py").write_text("edited after it was hashed")
-    (node / "parcels").mkdir(parents=True)
+    (node / "blobs").mkdir(parents=True)
     fetched = []
-    monkeypatch.setattr(blob_cache, "get", lambda piece: fetched.append(piece) or piece)
+    monkeypatch.setattr(blobs, "get", lambda piece: fetched.append(piece) or piece)
 
     def post(pieces):
         return Blob(sha256(data := b"".join(pieces)).hexdigest(), [data])
@@ -132,7 +131,7 @@ def test_a_copy_has_the_projects_files_and_stand_ins_and_a_node_fetches_each_onc
     def copied(run):
         (node / run).mkdir()
         tree, copy = ProjectFiles(*given).packed(post), ProjectCopy(str(node / run), str(root))
-        copy.make(tree, blob_cache.BlobCache(str(node)))
+        copy.make(tree, blobs.BlobCache(str(node)))
         return tree, tmp_path / copy.root
 
     tree, copy = copied("first")
@@ -147,7 +146,7 @@ def test_a_copy_has_the_projects_files_and_stand_ins_and_a_node_fetches_each_onc
     assert (copied("second")[1] / "new.txt").read_text() == "new"
     assert fetched.count(large) == 1
 
-    (node / "parcels" / sha256(large).hexdigest()).write_text("damaged")
+    (node / "blobs" / sha256(large).hexdigest()).write_text("damaged")
     assert (copied("third")[1] / "near").read_bytes() == large
 
 
@@ -159,15 +158,15 @@ def test_a_project_over_the_limit_is_refused_with_what_to_leave_out(tmp_path):
 
 
 def test_only_a_caller_with_the_password_is_let_in():
-    invitation = SimpleNamespace(password=b"p" * 32, countersign=b"c" * 32)
+    bootstrap = SimpleNamespace(password=b"p" * 32, run_password=b"c" * 32)
     for password, node in ((b"p" * 32, "n" * 56), (b"q" * 32, None)):
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            caller = Caller(ours)
+            handshake = Handshake(ours)
             theirs.sendall(password)
-            assert caller.node(invitation) == ""
+            assert handshake.node(bootstrap) == ""
             theirs.sendall(b"n" * 56)
-            assert caller.node(invitation) == node
+            assert handshake.node(bootstrap) == node
             ours.shutdown(socket.SHUT_WR)
             assert theirs.recv(32) == (b"c" * 32 if node else b"")
 
@@ -200,10 +199,10 @@ def test_how_long_a_step_waits_for_a_node_depends_on_the_autoscaler(
         get_cluster_status=lambda **_: status.SerializeToString(),
         internal_kv_get=lambda *_, **__: None,
     )
-    nodes, needs = sizing.Nodes(gcs, load_settings(str(tmp_path), ON_CLUSTER)), (("GPU", 8),)
+    nodes, needs = cluster_nodes.Nodes(gcs, load_settings(str(tmp_path), ON_CLUSTER)), (("GPU", 8),)
     assert (nodes.limits.capacity, nodes.cpus_for(128, ()), nodes.cpus_for(1, needs)) == (200, 100, 0)
     refusals = []
     for now in (0, seconds - 1, seconds + 1):
-        monkeypatch.setattr(sizing, "time", SimpleNamespace(monotonic=lambda now=now: now))
+        monkeypatch.setattr(cluster_nodes, "time", SimpleNamespace(monotonic=lambda now=now: now))
         refusals.append(bool(nodes.refusal("model", needs)))
     assert refusals == [False, False, True]

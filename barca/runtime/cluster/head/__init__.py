@@ -1,1 +1,1 @@
-"""What the run does on the head: joining, sizing, sending the project and inputs, taking results in."""
+"""The head's side of a cluster run: joining, sending the project and inputs, and receiving results."""

@@ -1,7 +1,7 @@
-"""Artifacts on their way to and from the nodes.
+"""Sending inputs to the nodes, and receiving their results.
 
-A small input travels inside its task, and a large one as a parcel, unless the node can download it.
-A result arrives ahead of its report, so nothing is recorded that is only on a node.
+A small input is sent inside its task, and a large one as a blob, unless the node can download it. A result
+arrives ahead of its report, so nothing is recorded that is only on a node.
 """
 
 import os
@@ -16,7 +16,7 @@ from msgspec import structs
 
 from barca.errors import InfraError
 from barca.planner.records import Artifact
-from barca.runtime.cluster.head.blobs import pieces_of, post
+from barca.runtime.cluster.blobs import pieces_of, put_blob
 from barca.runtime.cluster.protocol import INLINE
 from barca.runtime.messages import Chunk, Gathered, Job, Piece, Result
 from barca.runtime.project import Project
@@ -24,37 +24,39 @@ from barca.store import artifacts
 from barca.system.files import StagedFile
 
 _KEPT = 4
-"""Parcels that no task in flight needs, in case the next one does."""
+"""How many blobs are kept that no running task needs, in case the next one does."""
 
 
-class Posted:
+class InputBlob:
+    """A large input in the object store, where it stays for as long as this object is referenced."""
+
     def __init__(self, path: str) -> None:
-        self.pieces = post(pieces_of(path)).pieces
+        self.pieces = put_blob(pieces_of(path)).pieces
 
 
 class Outgoing:
     def __init__(self, project: Project) -> None:
         self._settings, self._store = project.settings, project.cache.remote
-        self._posted = WeakValueDictionary[tuple[str, int], Posted]()
-        self._recent = deque[Posted](maxlen=_KEPT)
+        self._blobs = WeakValueDictionary[tuple[str, int], InputBlob]()
+        self._recent = deque[InputBlob](maxlen=_KEPT)
 
-    def load(self, chunk: Chunk, shared: list[Any]) -> list[Posted]:
-        """Fills `chunk.cargo`, and adds to `shared`. What it returns is to be kept while the task runs."""
+    def load(self, chunk: Chunk, shared: list[Any]) -> list[InputBlob]:
+        """Fill `chunk.inputs`, and add to `shared`. The caller keeps the result while the task runs."""
         held = []
         for artifact in _inputs(chunk):
-            if artifact.path in chunk.cargo or (self._store and self._store.leaves_to_nodes(artifact)):
+            if artifact.path in chunk.inputs or (self._store and self._store.leaves_to_nodes(artifact)):
                 continue
             path = f"{self._settings.root}/{artifact.path}"
             with suppress(OSError):  # the worker will report it missing
                 if artifact.size <= INLINE:
-                    chunk.cargo[artifact.path] = b"".join(pieces_of(path))
+                    chunk.inputs[artifact.path] = b"".join(pieces_of(path))
                     continue
-                version = (path, os.stat(path).st_ctime_ns)  # a damaged file may have been mended
-                if not (posted := self._posted.get(version)):
-                    self._recent.append(posted := self._posted.setdefault(version, Posted(path)))
-                chunk.cargo[artifact.path] = range(len(shared), len(shared) + len(posted.pieces))
-                shared += posted.pieces
-                held.append(posted)
+                version = (path, os.stat(path).st_ctime_ns)  # a damaged file may have been repaired
+                if not (blob := self._blobs.get(version)):
+                    self._recent.append(blob := self._blobs.setdefault(version, InputBlob(path)))
+                chunk.inputs[artifact.path] = range(len(shared), len(shared) + len(blob.pieces))
+                shared += blob.pieces
+                held.append(blob)
         return held
 
 
@@ -66,7 +68,7 @@ def _inputs(chunk: Chunk) -> Iterator[Artifact]:
 
 
 class Incoming:
-    """One worker's results."""
+    """The artifacts that one worker is sending."""
 
     def __init__(self, project: Project) -> None:
         self._settings, self._store = project.settings, project.cache.remote
@@ -75,7 +77,9 @@ class Incoming:
         self._arrived: set[str] = set()
 
     def take(self, piece: Piece) -> None:
-        """A failure ends the run: steps that were fused below this one have gone on from its result."""
+        """Write a piece. A failure ends the run, since later steps of the task have already used this
+        result.
+        """
         path = f"{self._settings.root}/{piece.path}"
         if not piece.offset:
             self.abandon()  # the rest of one whose step was interrupted
@@ -97,8 +101,10 @@ class Incoming:
             self._staged = None
             self._arrived.add(piece.path)
 
-    def settle(self, result: Result) -> None:
-        """Make the result's artifacts those of this machine. One that has not arrived is in the store."""
+    def adopt(self, result: Result) -> None:
+        """Point a result's artifacts at this machine's copies. One that was not sent is in the remote
+        store.
+        """
         for outcome in result.outcomes:
             if not (artifact := outcome.artifact):
                 continue
@@ -107,10 +113,10 @@ class Incoming:
                 self._store.note_uploaded(artifact)
                 outcome.artifact = structs.replace(artifact, stamp=0)
             elif artifact.stamp:
-                stamp = 0
+                ctime = 0
                 with suppress(OSError):  # whoever needs it will find it missing
-                    stamp = os.stat(f"{self._settings.root}/{artifact.path}").st_ctime_ns
-                outcome.artifact = structs.replace(artifact, stamp=stamp)
+                    ctime = os.stat(f"{self._settings.root}/{artifact.path}").st_ctime_ns
+                outcome.artifact = structs.replace(artifact, stamp=ctime)
         self._arrived.clear()
 
     def abandon(self) -> None:

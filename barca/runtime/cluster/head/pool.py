@@ -4,26 +4,37 @@ A worker's reports and Ray's notice that its task has ended travel separately. T
 once both have arrived, or the worker is gone. Ray's error then says whether the step or the node failed.
 """
 
+import hmac
+import pickle
+import socket
+import struct
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 from barca.errors import InfraError
 from barca.planner.nodes import Needs
 from barca.runtime.cluster import relay
-from barca.runtime.cluster.head.artifact_transfer import Incoming, Outgoing, Posted
-from barca.runtime.cluster.head.bootstrap import Invitations, portable
-from barca.runtime.cluster.head.connection import Caller, RelayedWorker
-from barca.runtime.cluster.head.joining import join, listen_on
-from barca.runtime.cluster.head.sizing import Nodes, wanted
+from barca.runtime.cluster.head.artifact_transfer import Incoming, InputBlob, Outgoing
+from barca.runtime.cluster.head.bootstrap import BootstrapBuilder, pickle_reference
+from barca.runtime.cluster.head.nodes import Nodes, describe_node, join, listen_on
+from barca.runtime.cluster.protocol import WorkerBootstrap
+from barca.runtime.cluster.relay import HEADER, framed
 from barca.runtime.dispatch import events as ev
+from barca.runtime.dispatch.output import Lines
 from barca.runtime.dispatch.pool import Poller, RayTask, Redact, Submitter, take_reports
 from barca.runtime.events import Observer
-from barca.runtime.messages import FINISH, Began, Ended, FanOut, Piece, Ready, Report, Result, Setup
+from barca.runtime.messages import FINISH, Began, Ended, FanOut, Piece, Ready, Report, Result, Setup, frame
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.system import log
 
+_NODE_ID_LENGTH = 56
+_SEND_SECONDS = 30
+_READS_PER_TURN = 16
+"""A limit, so that a large incoming result does not hold up the other workers."""
 _REFRESH_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 10
 _LAST_REPORTS_SECONDS = 5
@@ -31,8 +42,89 @@ _NODE_LEFT = "its node left the cluster"
 _LOST_WITH_NODE = ("NodeDiedError", "LocalRayletDiedError")
 
 
+class Handshake:
+    """A connection that has yet to give the password. Nothing else that it sends is read."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.since, self._received = connection, time.monotonic(), b""
+
+    def node(self, bootstrap: WorkerBootstrap) -> str | None:
+        """Return its node's id once the password is right, "" while it is incomplete, and None if it is
+        wrong.
+        """
+        length = len(bootstrap.password)
+        try:
+            data = self.connection.recv(length + _NODE_ID_LENGTH - len(self._received), socket.MSG_DONTWAIT)
+            self._received += data
+            if len(self._received) < length + _NODE_ID_LENGTH:
+                return "" if data else None
+            if not hmac.compare_digest(self._received[:length], bootstrap.password):
+                return None
+            self.connection.sendall(bootstrap.run_password)
+        except BlockingIOError:
+            return ""
+        except OSError:
+            return None
+        return self._received[length:].decode()
+
+
+class RelayedWorker:
+    """A worker on a node, as the run sees it: one TCP connection to the worker's relay."""
+
+    def __init__(self, number: int, connection: socket.socket, node: str, incoming: Incoming) -> None:
+        self.number, self.connection, self.node, self.incoming = number, connection, node, incoming
+        self.streams = {relay.STDOUT: Lines("stdout"), relay.STDERR: Lines("stderr")}
+        self.unread = bytearray()
+        self.task = 0  # the last that it began
+        self.used = self.ended = self.killed = False
+        self.syncs: deque[float] = deque()  # the times of the requests that its relay has yet to answer
+        self._frames = bytearray()
+        relay.keep_alive(connection)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
+
+    def send(self, message: object) -> None:
+        self._send_frame(relay.DATA, frame(pickle.dumps(message, 5)))
+
+    def interrupt(self) -> None:
+        self._send_frame(relay.INTERRUPT)
+
+    def kill(self) -> None:
+        self.killed = True
+        self._send_frame(relay.KILL)
+
+    def sync(self, until: float) -> None:
+        self.syncs.append(until)
+        self._send_frame(relay.SYNC)
+
+    def frames(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the frames that have arrived. Afterwards, `ended` says whether the connection has closed."""
+        frames = self._frames
+        try:
+            for _ in range(_READS_PER_TURN):
+                data = self.connection.recv(1 << 20, socket.MSG_DONTWAIT)
+                frames += data
+                if not data:
+                    self.ended = True
+                    break
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.ended = True
+        while (stop := HEADER + int.from_bytes(frames[1:HEADER])) <= len(frames):
+            kind, data = frames[0], bytes(frames[HEADER:stop])
+            del frames[:stop]
+            yield kind, data
+
+    def _send_frame(self, kind: int, data: bytes = b"") -> None:
+        try:
+            self.connection.sendall(framed(kind, data))
+        except OSError:  # a part of a frame may have gone, so nothing more can be sent
+            with suppress(OSError):
+                self.connection.shutdown(socket.SHUT_WR)
+
+
 class _Task:
-    def __init__(self, ray_task: RayTask, start: ev.Start, cpus: int, inputs: list[Posted]) -> None:
+    def __init__(self, ray_task: RayTask, start: ev.Start, cpus: int, inputs: list[InputBlob]) -> None:
         self.ray_task, self.weight, self.needs, self.cpus = ray_task, start.weight, start.needs, cpus
         self.step = start.node_state.node.function
         self.inputs = inputs  # kept in the object store while it runs
@@ -48,7 +140,7 @@ class ClusterPool:
         settings = project.settings
         assert settings.cluster
         self._project, self._observer = project, observer
-        self._invitations = Invitations(project)
+        self._bootstrap_builder = BootstrapBuilder(project)
         gcs, host = join(settings.cluster, settings.environ)
         self.events: deque[ev.Event] = deque()
         self.poller = Poller()
@@ -60,7 +152,7 @@ class ClusterPool:
         self._outgoing = Outgoing(project)
         self._tasks: dict[int, _Task] = {}
         self._closing: set[int] = set()  # tasks that Ray says have ended
-        self._callers: list[Caller] = []
+        self._handshakes: list[Handshake] = []
         self._workers: dict[int, RelayedWorker] = {}
         self._node_of: dict[int, str] = {}  # of every worker that there has been
         self._finishing: set[int] = set()
@@ -69,7 +161,7 @@ class ClusterPool:
         self.poller.watch(self._server, self._accept)
 
     def start(self, setup: Setup, settings: Settings, redact: Redact) -> ev.Limits:
-        self._invitation, self._address = self._invitations.issue(setup, self._server.getsockname())
+        self._bootstrap, self._address = self._bootstrap_builder.build(setup, self._server.getsockname())
         self._redact = redact
         return self._limits
 
@@ -130,7 +222,7 @@ class ClusterPool:
                 worker.unread += data
                 for report in take_reports(worker.unread):
                     self._reported(worker, report)
-            elif kind == relay.HEARD:
+            elif kind == relay.SYNCED:
                 self.events.append(ev.Synced(worker.number, worker.syncs.popleft(), at=time.monotonic()))
             else:
                 self.events += worker.streams[kind].feed(data, False, self._redact)
@@ -160,9 +252,9 @@ class ClusterPool:
                 task.reported = True
         else:
             if isinstance(report, Result):
-                worker.incoming.settle(report)
+                worker.incoming.adopt(report)
             elif isinstance(report, FanOut):
-                worker.send(task and portable(task.ray_task.done))
+                worker.send(task and pickle_reference(task.ray_task.done))
             self.events.append(ev.Reported(worker.number, report, at=time.monotonic()))
 
     def _report_ended(self) -> None:
@@ -196,7 +288,7 @@ class ClusterPool:
             if not worker:
                 raise _cannot_join(cause)
             return ev.Cause.RAISED, str(error)
-        self._nodes.survey()
+        self._nodes.refresh()
         if type(error).__name__ in _LOST_WITH_NODE or (worker and worker.node not in self._nodes.alive):
             return ev.Cause.LOST, _NODE_LEFT
         if type(error).__name__ == "OutOfMemoryError":
@@ -206,15 +298,17 @@ class ClusterPool:
     def _refresh(self) -> None:
         """Act on nodes that have come or gone, and on tasks and connections that have waited too long."""
         nodes = self._nodes
-        nodes.survey()
+        nodes.refresh()
         if nodes.limits != self._limits:
             self._limits = nodes.limits
             self.events.append(ev.LimitsChanged(nodes.limits, at=time.monotonic()))
         if self._known_nodes - nodes.alive.keys():
             self._give_up_on_lost_nodes()
         self._known_nodes = set(nodes.alive)
-        for caller in [each for each in self._callers if time.monotonic() > each.since + _HANDSHAKE_SECONDS]:
-            self._read_handshake(caller, last_chance=True)
+        for handshake in [
+            each for each in self._handshakes if time.monotonic() > each.since + _HANDSHAKE_SECONDS
+        ]:
+            self._read_handshake(handshake, last_chance=True)
         waiting = {n: task for n, task in self._tasks.items() if not (task.worker or task.ended_at)}
         sizes = {shape: nodes.cpus_for(*shape) for shape in {(t.weight, t.needs) for t in waiting.values()}}
         stuck = [task for task in waiting.values() if not sizes[task.weight, task.needs]]
@@ -224,7 +318,7 @@ class ClusterPool:
         for needs, step in {task.needs: task.step for task in stuck}.items():
             if needs not in self._announced:
                 self._announced.add(needs)
-                self._observer.note(f"'{step}' is waiting for {wanted(needs)}")
+                self._observer.note(f"'{step}' is waiting for {describe_node(needs)}")
             if (refusal := nodes.refusal(step, needs)) and len(stuck) == len(self._tasks):
                 raise refusal  # only now that everything else has been done
 
@@ -244,22 +338,22 @@ class ClusterPool:
                 self.withdraw(number, _NODE_LEFT)
 
     def _accept(self) -> None:
-        caller = Caller(self._server.accept()[0])
-        self._callers.append(caller)
-        self.poller.watch(caller.connection, partial(self._read_handshake, caller))
+        handshake = Handshake(self._server.accept()[0])
+        self._handshakes.append(handshake)
+        self.poller.watch(handshake.connection, partial(self._read_handshake, handshake))
 
-    def _read_handshake(self, caller: Caller, last_chance: bool = False) -> None:
-        node = caller.node(self._invitation)
+    def _read_handshake(self, handshake: Handshake, last_chance: bool = False) -> None:
+        node = handshake.node(self._bootstrap)
         if node == "" and not last_chance:
             return
-        self._callers.remove(caller)
-        self.poller.unwatch(caller.connection)
+        self._handshakes.remove(handshake)
+        self.poller.unwatch(handshake.connection)
         if not node:
-            caller.connection.close()
+            handshake.connection.close()
             return
         number = len(self._node_of) + 1
         log.debug("worker %d connected from node %s", number, node)
-        worker = RelayedWorker(number, caller.connection, node, Incoming(self._project))
+        worker = RelayedWorker(number, handshake.connection, node, Incoming(self._project))
         self._workers[number], self._node_of[number] = worker, node
         self._known_nodes.add(node)
         self.poller.watch(worker.connection, partial(self._read, worker))

@@ -1,4 +1,4 @@
-"""A worker joins its run: it takes the invitation, calls the head, and moves into the project's copy."""
+"""How a worker on a node joins its run: it fetches the bootstrap, copies the project and connects."""
 
 import faulthandler
 import hmac
@@ -18,60 +18,62 @@ from msgspec import structs
 from barca.errors import InfraError
 from barca.runtime import ray_compat
 from barca.runtime.cluster import relay
+from barca.runtime.cluster.blobs import BlobCache, get
 from barca.runtime.cluster.node import folders
-from barca.runtime.cluster.node.blob_cache import BlobCache, get
 from barca.runtime.cluster.node.project_copy import ProjectCopy
 from barca.runtime.cluster.protocol import WorkerBootstrap, build_id
 from barca.runtime.messages import FanOut, Report, Setup
 from barca.runtime.worker.channel import Channel
 from barca.tracking import hooks
 
-_CALL_SECONDS = 60
+_CONNECT_SECONDS = 60
 _WAIT_SECONDS = 0.05
 _GIVEN_BY_RAY = "CUDA_VISIBLE_DEVICES"
 
 
-class Arrival:
-    def __init__(self, ticket: str) -> None:
+class NodeSession:
+    """A worker's place in a run: the bootstrap, the project's copy, a scratch folder and the channel."""
+
+    def __init__(self, address: str) -> None:
         import ray
 
-        theirs, reference = ticket.split()
+        theirs, reference = address.split()
         self.host = socket.gethostname()
         if theirs != build_id():
             raise InfraError(
                 f"the node {self.host} has Barca {build_id()}, and the head has {theirs}",
                 "Install the same Barca on every node, as by using one image for all.",
             )
-        self.invitation: WorkerBootstrap = get(pickle.loads(b64decode(reference)))
+        self.bootstrap: WorkerBootstrap = get(pickle.loads(b64decode(reference)))
         self._node = ray.get_runtime_context().get_node_id()
         self.node_folder = folders.node_folder()
-        run_folder, self._lease = folders.lease(self.node_folder, self.invitation.run)
-        folders.sweep(self.node_folder)  # after runs whose relays were killed
+        run_folder, self._folder_lock = folders.lock_run_folder(self.node_folder, self.bootstrap.run)
+        folders.remove_unused(self.node_folder)  # after runs whose relays were killed
         self.scratch = f"{run_folder}/{os.urandom(6).hex()}"
         self.own_folders = (self.node_folder, ray_compat.node_temp_folder())
-        self.parcels = BlobCache(self.node_folder)
-        self.copy = ProjectCopy(run_folder, self.invitation.setup.snapshot.root)
+        self.blobs = BlobCache(self.node_folder)
+        self.copy = ProjectCopy(run_folder, self.bootstrap.setup.snapshot.root)
         with suppress(OSError):
             os.setpgid(0, 0)
         ray_compat.silence_lost_object_statistics()
         try:
             self._unpack()
-            self.channel = _NodeChannel(self._call)
-        except BaseException:  # there is no relay to clear up
-            os.close(self._lease)
-            folders.sweep(self.node_folder)
+            self.channel = _NodeChannel(self._connect)
+        except BaseException:  # there is no relay to clean up
+            os.close(self._folder_lock)
+            folders.remove_unused(self.node_folder)
             raise
-        os.close(self._lease)
+        os.close(self._folder_lock)
         faulthandler.enable(2, all_threads=False)  # Ray does not pass on the signal that ended a worker
 
-    def move_in(self) -> Setup:
-        """Put the run's variables on top of the node's own. Returns the setup as it is on this node."""
-        setup, copy = self.invitation.setup, self.copy
+    def apply_setup(self) -> Setup:
+        """Put the run's variables on top of the node's own, and return the setup with this node's paths."""
+        setup, copy = self.bootstrap.setup, self.copy
         given = {name: value for name, value in setup.environ.items() if name != _GIVEN_BY_RAY}
         entries = filter(None, given.get("PYTHONPATH", "").split(os.pathsep))
         if moved := os.pathsep.join(map(copy.path, entries)):
             given["PYTHONPATH"] = moved
-        for name in self.invitation.unset:
+        for name in self.bootstrap.unset:
             os.environ.pop(name, None)
         os.environ.update(given)
         time.tzset()
@@ -87,37 +89,38 @@ class Arrival:
     def _unpack(self) -> None:
         try:
             os.makedirs(f"{self.scratch}/.barca")
-            self.copy.make(self.invitation.tree, self.parcels)
+            self.copy.make(self.bootstrap.tree, self.blobs)
         except OSError as error:
             raise InfraError(
                 f"the node {self.host} cannot copy the project to {self.node_folder}: {error.strerror}",
-                "Give Ray's nodes a writable temporary folder (TMPDIR) with room for it.",
+                "Give Ray's nodes a writable temporary folder (TMPDIR) with enough space.",
             ) from None
 
-    def _call(self, readings: Sequence[int]) -> socket.socket:
-        invitation = self.invitation
+    def _connect(self, readings: Sequence[int]) -> socket.socket:
+        """Connect to the run, start a relay on that connection, and return the socket to the relay."""
+        bootstrap = self.bootstrap
         try:
-            run = socket.create_connection((invitation.host, invitation.port), _CALL_SECONDS)
-            run.sendall(invitation.password + self._node.encode())
+            run = socket.create_connection((bootstrap.host, bootstrap.port), _CONNECT_SECONDS)
+            run.sendall(bootstrap.password + self._node.encode())
             run.settimeout(None)
             if not hmac.compare_digest(
-                run.recv(len(invitation.countersign), socket.MSG_WAITALL), invitation.countersign
+                run.recv(len(bootstrap.run_password), socket.MSG_WAITALL), bootstrap.run_password
             ):
-                raise ConnectionError("it is not the run that answered")
+                raise ConnectionError("the answer did not come from the run")
         except OSError as error:
             raise InfraError(
-                f"the node {self.host} cannot reach the run at {invitation.host}:{invitation.port}: {error}",
+                f"the node {self.host} cannot reach the run at {bootstrap.host}:{bootstrap.port}: {error}",
                 "Let the nodes connect to any port of the head, as they must to a driver of Ray's.",
             ) from None
         relay.keep_alive(run)
         ours, theirs = socket.socketpair()
         with run, theirs:
             descriptors = (run.fileno(), theirs.fileno(), *readings)
-            numbers = map(str, (self._lease, os.getpid(), *descriptors))
+            numbers = map(str, (self._folder_lock, os.getpid(), *descriptors))
             subprocess.run(
                 [sys.executable, "-P", relay.__file__, self.node_folder, *numbers],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(self._lease, *descriptors),
+                pass_fds=(self._folder_lock, *descriptors),
                 start_new_session=True,
                 cwd="/",
                 check=True,
@@ -127,7 +130,9 @@ class Arrival:
 
 class _NodeChannel(Channel):
     def _answer_to(self, report: Report) -> Any:
-        """`parallel` waits for its own task's end, which makes Ray lend its CPUs to the branches."""
+        """Wait for the run's answer. In `parallel` this blocks in Ray, which then lends the CPUs to the
+        branches.
+        """
         import ray
 
         if isinstance(report, FanOut):

@@ -1,4 +1,4 @@
-"""The executor on a node: it fetches a step's inputs, sends its result away, and keeps it to the copy."""
+"""The executor on a node: it fetches a step's inputs, confines it to the copy, and sends its result."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from msgspec import structs
 
 from barca.errors import InfraError
 from barca.planner.records import Artifact, Failure, Outcome
-from barca.runtime.cluster.node.blob_cache import write_pieces
-from barca.runtime.cluster.node.bootstrap import Arrival
+from barca.runtime.cluster.blobs import write_pieces
+from barca.runtime.cluster.node.bootstrap import NodeSession
 from barca.runtime.cluster.node.guard import GuardedWatcher
 from barca.runtime.cluster.protocol import INLINE
 from barca.runtime.messages import BranchJob, Chunk, Ended, NodeSpec, Piece, Ready, Result, Setup
@@ -30,19 +30,17 @@ _PIECE = 1 << 20
 
 
 class NodeExecutor(Executor):
-    def __init__(self, arrival: Arrival, setup: Setup, address: str) -> None:
-        self._arrival, self._store = (
-            arrival,
-            setup.store and connections.for_worker(setup.store, hooks.paused),
-        )
-        self._guard = GuardedWatcher(setup, arrival)
+    def __init__(self, session: NodeSession, setup: Setup) -> None:
+        self._session = session
+        self._store = setup.store and connections.for_worker(setup.store, hooks.paused)
+        self._guard = GuardedWatcher(setup, session)
         self._codes: dict[int, Any] = {}
-        super().__init__(arrival.channel, setup, address, self._guard, arrival.scratch)
+        super().__init__(session.channel, setup, self._guard, session.scratch)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         for rank, spec in chunk.nodes.items():
             if rank not in self._codes:
-                self._codes[rank] = self._arrival.copy.code(spec.code)
+                self._codes[rank] = self._session.copy.code(spec.code)
             spec.code = self._codes[rank]
         # A task's result is always read from the head, and a sensor's is seldom new.
         self._uploads = all(spec.kind == "asset" for spec in chunk.nodes.values())
@@ -58,10 +56,10 @@ class NodeExecutor(Executor):
 
     def _remove_artifacts(self) -> None:
         for folder in ("artifacts", "envs"):
-            shutil.rmtree(f"{self._arrival.scratch}/.barca/{folder}", ignore_errors=True)
+            shutil.rmtree(f"{self._session.scratch}/.barca/{folder}", ignore_errors=True)
 
     def _inputs(self, chunk: Chunk, made: Made, shared: list[Any]) -> Inputs:
-        self._reading = _NodeInputs(self._arrival, made, shared, self._lazy, chunk.cargo, self._store)
+        self._reading = _NodeInputs(self._session, made, shared, self._lazy, chunk.inputs, self._store)
         return self._reading
 
     def _watched(
@@ -75,7 +73,7 @@ class NodeExecutor(Executor):
             self._channel.ask(Ready())
         result = super()._watched(spec, count, inputs, work, *arguments)
         result.digests = {}  # they go by this node's inodes
-        copy = self._arrival.copy
+        copy = self._session.copy
         for outcome in result.outcomes:
             if failure := outcome.failure:
                 error = failure.error.replace(copy.root, copy.original)
@@ -101,16 +99,16 @@ class NodeExecutor(Executor):
 
     def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
         if artifact := super()._written(outcome, folder, run_hash, packed).artifact:
-            path = f"{self._arrival.scratch}/{artifact.path}"
+            path = f"{self._session.scratch}/{artifact.path}"
             with hooks.paused():
                 if not self._uploaded(artifact):
                     self._send(artifact, path)
                 if artifact.size > INLINE:
-                    self._arrival.parcels.keep(artifact.digest, path)
+                    self._session.blobs.keep(artifact.digest, path)
         return outcome
 
     def _uploaded(self, artifact: Artifact) -> bool:
-        """If the store fails, the head gets the file and deals with it as it would with its own."""
+        """Try to upload a result to the remote store. If that fails, the head will upload it."""
         if not (self._store and self._uploads):
             return False
         from barca.store.remote.downloads import goes_by_store
@@ -133,36 +131,36 @@ class NodeExecutor(Executor):
 class _NodeInputs(Inputs):
     def __init__(
         self,
-        arrival: Arrival,
+        session: NodeSession,
         made: Made,
         shared: list[Any],
         lazy: "LazyInputs | None",
-        cargo: dict[str, bytes | range],
+        sent: dict[str, bytes | range],
         store: Settings | None,
     ) -> None:
-        super().__init__(arrival.scratch, made, partial(fetch_shared, shared), lazy)
+        super().__init__(session.scratch, made, partial(fetch_shared, shared), lazy)
         self._references = shared
-        self._parcels, self._cargo, self._store = arrival.parcels, cargo, store
-        self._stamped: dict[str, Artifact] = {}  # as they were when their digests were checked
+        self._blobs, self._sent, self._store = session.blobs, sent, store
+        self._verified: dict[str, Artifact] = {}  # as they were when their digests were checked
 
     def _here(self, artifact: Artifact, reader: str | None) -> Artifact:
-        """One that cannot be had is left missing, and the run then gets it from the store or computes it."""
-        path, carried = f"{self._root}/{artifact.path}", self._cargo.get(artifact.path)
+        """Fetch an input to this node. One that cannot be fetched is left missing, for the run to recover."""
+        path, sent = f"{self._root}/{artifact.path}", self._sent.get(artifact.path)
         if os.path.exists(path):
-            return self._stamped.get(path, artifact)
-        if isinstance(carried, bytes):
-            artifacts.restore(path, carried)
+            return self._verified.get(path, artifact)
+        if isinstance(sent, bytes):
+            artifacts.restore(path, sent)
             return artifact
         fetch: Callable[[str], None] | None = None
-        if carried:
-            fetch = partial(write_pieces, [self._references[position] for position in carried])
+        if sent:
+            fetch = partial(write_pieces, [self._references[position] for position in sent])
         elif self._store and not (self._lazy and self._lazy.can_read(artifact, reader)):
             fetch = partial(_download, self._store, artifact)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with suppress(InfraError, FileNotFoundError):
-            if self._parcels.link(artifact.digest, path, fetch):
-                self._stamped[path] = structs.replace(artifact, stamp=os.stat(path).st_ctime_ns)
-        return self._stamped.get(path, artifact)
+            if self._blobs.link(artifact.digest, path, fetch):
+                self._verified[path] = structs.replace(artifact, stamp=os.stat(path).st_ctime_ns)
+        return self._verified.get(path, artifact)
 
 
 def _download(store: Settings, artifact: Artifact, path: str) -> None:

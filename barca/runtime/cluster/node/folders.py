@@ -1,6 +1,6 @@
-"""Barca's folder on a node: `parcels/`, which outlasts runs, and a folder for each run that is under way.
+"""Barca's folder on a node: `blobs/`, which outlasts runs, and a folder for each live run.
 
-A run's folder has the same path on every node. Whoever uses it holds a lease, and the last removes it.
+A run's folder has the same path on every node. Each user holds a shared lock, and the last removes it.
 """
 
 import fcntl
@@ -9,9 +9,9 @@ import shutil
 import tempfile
 from contextlib import suppress
 
-from barca.daemon import thin_client
 from barca.errors import InfraError
 from barca.system.file_locks import locked_file
+from barca.system.permissions import is_private_folder
 
 _RUN = "run-"
 
@@ -19,14 +19,14 @@ _RUN = "run-"
 def node_folder() -> str:
     folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"barca-node-{os.getuid()}")
     os.makedirs(folder, 0o700, exist_ok=True)
-    if not thin_client.is_private_folder(folder):
+    if not is_private_folder(folder):
         raise InfraError(f"on a node, {folder} is not a folder that only Ray's user can use", "Remove it.")
-    os.makedirs(f"{folder}/parcels", exist_ok=True)
+    os.makedirs(f"{folder}/blobs", exist_ok=True)
     return folder
 
 
-def lease(folder: str, run: str) -> tuple[str, int]:
-    """The run's folder, and a descriptor that keeps it for as long as it is open."""
+def lock_run_folder(folder: str, run: str) -> tuple[str, int]:
+    """Create the run's folder. Returns it, and a descriptor that keeps it for as long as that is open."""
     path = f"{folder}/{_RUN}{run}"
     with locked_file(f"{folder}/lock"):
         os.makedirs(path, exist_ok=True)
@@ -35,7 +35,7 @@ def lease(folder: str, run: str) -> tuple[str, int]:
     return path, descriptor
 
 
-def sweep(folder: str) -> None:
+def remove_unused(folder: str) -> None:
     """Remove the folders of runs that have no worker here."""
     with locked_file(f"{folder}/lock"):
         for name in os.listdir(folder):

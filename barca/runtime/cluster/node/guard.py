@@ -1,7 +1,8 @@
-"""A step on a node fails where it would otherwise see or do something else than on the head.
+"""Failing a step on a node where it would behave differently from on the head.
 
-That is a file that was left out or is beside the project, a variable that stayed behind, a package of
-another version, a write to the project's copy, and a path into the copy in its result.
+That is when it uses a file that was left out or is outside the project, an environment variable that was
+not sent, or another version of a package. It is also when it writes to the project's copy, or its result
+has a path into the copy.
 """
 
 import glob
@@ -17,8 +18,8 @@ from typing import Any, NoReturn
 from barca.planner import observed, paths, variables
 from barca.planner.analysis.packages import ABSENT, installed
 from barca.planner.changes import CLUSTER_NODE
-from barca.runtime.cluster.node.bootstrap import Arrival
-from barca.runtime.cluster.protocol import SUNK, is_sunk
+from barca.runtime.cluster.node.bootstrap import NodeSession
+from barca.runtime.cluster.protocol import IS_SINK, is_sink_path
 from barca.runtime.messages import Setup
 from barca.store.values import Packed
 from barca.tracking import hooks, listening
@@ -30,18 +31,18 @@ _RELATIVE = "Use a path relative to the project's root"
 
 
 class NotOnCluster(BaseException):
-    """No `Exception`, which the step or a hook might catch and so carry on."""
+    """A step cannot run on a node. It is no `Exception`, so that the step or a hook does not catch it."""
 
 
 class GuardedWatcher(Watcher):
-    def __init__(self, setup: Setup, arrival: Arrival) -> None:
-        super().__init__(setup.snapshot, setup.environ, setup.digests, arrival.own_folders)
-        self._arrival, self._copy, self._tree = arrival, arrival.copy, arrival.invitation.tree
+    def __init__(self, setup: Setup, session: NodeSession) -> None:
+        super().__init__(setup.snapshot, setup.environ, setup.digests, session.own_folders)
+        self._session, self._copy, self._tree = session, session.copy, session.bootstrap.tree
         self._entries = {entry.name: entry for entry in self._tree.entries}
         self._sink_folders = {os.path.dirname(pattern) for pattern in self._tree.sinks} - {""}
-        self._withheld = dict.fromkeys(arrival.invitation.withheld, "")
+        self._withheld = dict.fromkeys(session.bootstrap.withheld, "")
         self._packages = installed(tuple(setup.snapshot.python_path))
-        self._in_a_copy = re.compile(re.escape(os.fsencode(arrival.node_folder + "/run-")))
+        self._in_a_copy = re.compile(re.escape(os.fsencode(session.node_folder + "/run-")))
         self._fault = ""
 
     def begin(self, spec: Watched) -> None:
@@ -49,7 +50,9 @@ class GuardedWatcher(Watcher):
         super().begin(spec)
 
     def end(self, keys: object = None) -> tuple[str, ...]:
-        """The step has failed already if one of its last accesses is refused only now."""
+        """Finish watching the step. An access that is refused only now belongs to a step that has failed
+        already.
+        """
         with suppress(NotOnCluster, OSError):
             self._kernel.collect()
         return super().end(keys)
@@ -58,17 +61,17 @@ class GuardedWatcher(Watcher):
         return "\n".join((CLUSTER_NODE, self._copy.original, self.fingerprints.home))
 
     def other_version(self, wanted: Iterable[tuple[str, str]]) -> str:
-        """What is wrong, if a distribution is not at the version that the head hashed."""
+        """Describe the first distribution whose version differs from the head's, or return ""."""
         for name, version in wanted:
             if (here := self._packages.version_of(name)) != version:
                 has = f"no {name}" if here == ABSENT else f"{name} {here}"
-                return f"the node {self._arrival.host} has {has}, and the head has " + (
+                return f"the node {self._session.host} has {has}, and the head has " + (
                     "none" if version == ABSENT else f"{name} {version}"
                 )
         return ""
 
     def check(self, packed: Packed | None) -> None:
-        """After the step has returned. It may have caught what was raised."""
+        """Check a step that has returned. It may have caught an earlier refusal, so that is raised again."""
         with hooks.paused():
             if self._kernel.has_accesses:
                 self._kernel.collect()
@@ -82,7 +85,7 @@ class GuardedWatcher(Watcher):
                     f"it wrote {changed} in the project, of which a node has only a copy. Return the value "
                     "and use @sink, or write to a bucket. For scratch files, use tempfile"
                 )
-            # A sensor's version stands in for these files' evidence, so a change would go unnoticed.
+            # A sensor's version replaces these files' fingerprints, so a change would go unnoticed.
             covered = [name for name in files if self._spec and self._spec.cover.has(observed.FILE, name)]
             if changed := next(filter(self._is_changed, covered), None):
                 self._refuse(f"it reads {changed}, which another step has changed in the node's copy")
@@ -123,14 +126,14 @@ class GuardedWatcher(Watcher):
         super().variable(name)
 
     def check_package(self, module: str) -> None:
-        theirs = self._arrival.invitation.packages
+        theirs = self._session.bootstrap.packages
         names = [name for name in self._packages.versions(module) if self._packages.is_distribution(name)]
         names += [module] if module in theirs else []
         if fault := self.other_version((name, theirs.get(name, ABSENT)) for name in names):
             self._refuse(f"{fault}. Install the same packages on every node")
 
     def check_listing(self, pattern: str) -> None:
-        """Of `file_versions`, which no hook sees. A folder stands for all that is in it."""
+        """Check a pattern of `file_versions`, which no hook sees. A folder stands for all that is in it."""
         with hooks.paused():
             path = os.path.join(self._copy.root, pattern)
             self._refuse_above(path)
@@ -146,7 +149,7 @@ class GuardedWatcher(Watcher):
             if full.startswith(f"{self._copy.root}/.git/"):
                 self._refuse_left_out(self._left_out(observed.FILE, os.path.relpath(full, self._copy.root)))
             # The head's own path may exist here too, with other contents and unwatched.
-            if self._copy.path(full) != full and not self._is_the_nodes(full):
+            if self._copy.path(full) != full and not self._belongs_to_node(full):
                 self._refuse(f"it uses {full}, which is the project's path on the head. {_RELATIVE}")
             if there := self._copy.above(full):
                 leading = map(str, (there, *PurePath(there).parents))
@@ -161,8 +164,8 @@ class GuardedWatcher(Watcher):
                 "so stayed on the head. Move or link it into the project, or keep it in a bucket"
             )
 
-    def _is_the_nodes(self, path: str) -> bool:
-        return self._places.is_environment(path) or path.startswith(self._arrival.node_folder)
+    def _belongs_to_node(self, path: str) -> bool:
+        return self._places.is_environment(path) or path.startswith(self._session.node_folder)
 
     def _note(self, kind: str, name: str, *details: Any, **named: Any) -> bool:
         if self._spec and (kind, name) not in self._own:
@@ -197,8 +200,8 @@ class GuardedWatcher(Watcher):
             parts = each.split("/")
             above = ("/".join(parts[:end]) for end in range(1, len(parts) + (not stands_in)))
             yield from ((name, left_out[part]) for part in above if part in left_out)
-        if is_sunk(name, self._tree.sinks) or (kind == observed.FOLDER and name in self._sink_folders):
-            yield name, SUNK
+        if is_sink_path(name, self._tree.sinks) or (kind == observed.FOLDER and name in self._sink_folders):
+            yield name, IS_SINK
 
     def _left_out_of_matches(self, pattern: str, hidden: bool) -> Iterable[tuple[str, str]]:
         parts, root = pattern.split("/"), self._copy.root
@@ -211,11 +214,13 @@ class GuardedWatcher(Watcher):
                 if reason and watched and (end == len(parts) or os.path.isdir(f"{root}/{found}")):
                     yield found, reason
         for sink in self._tree.sinks:
-            if fnmatchcase(sink, pattern) or is_sunk(pattern, [sink]):
-                yield sink, SUNK
+            if fnmatchcase(sink, pattern) or is_sink_path(pattern, [sink]):
+                yield sink, IS_SINK
 
     def _is_changed(self, name: str) -> bool:
-        """A file that was made and removed again is no change, nor is a new folder with nothing in it."""
+        """Return whether a file differs from the head's. A removed temporary file or a new empty folder
+        does not.
+        """
         path, entry = os.path.join(self._copy.root, name), self._entries.get(name)
         if os.path.isdir(path):
             inside = (os.path.join(folder, each) for folder, _, names in os.walk(path) for each in names)

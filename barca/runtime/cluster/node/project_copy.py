@@ -1,7 +1,8 @@
-"""The copy of the project that a run's workers on one node share, and paths as they are in it.
+"""The copy of the project that a run's workers on one node share, and the mapping of paths into it.
 
-What was left out has a stand-in, an empty folder or a link to nowhere, so that listings are as on the head.
-The copy is as deep in otherwise empty folders as the project is, so that `..` can be told for what it means.
+What was left out has a placeholder, an empty folder or a broken link, so that listings match the head's.
+The copy is nested as deeply as the project, in otherwise empty folders, so that a path with `..` can be
+mapped back to the head.
 """
 
 import marshal
@@ -16,7 +17,7 @@ from msgspec import structs
 from barca.errors import InfraError
 from barca.planner.analysis.reach import Code, Place
 from barca.planner.snapshot import Snapshot
-from barca.runtime.cluster.node.blob_cache import BlobCache, write_pieces
+from barca.runtime.cluster.blobs import BlobCache, write_pieces
 from barca.runtime.cluster.protocol import Entry, Tree
 from barca.system.file_locks import locked_file
 
@@ -29,15 +30,15 @@ class ProjectCopy:
         self._top = f"{run_folder}/project"
         self.root = self._top + original.rstrip("/")
 
-    def make(self, tree: Tree, parcels: BlobCache) -> None:
+    def make(self, tree: Tree, blobs: BlobCache) -> None:
         with locked_file(f"{self._folder}/lock"):
             if os.path.exists(self.root):
                 return
             staging = f"{self._folder}/staging"
             shutil.rmtree(staging, ignore_errors=True)
             os.makedirs(f"{staging}/root")
-            for digest, parcel in tree.parcels.items():
-                if not parcels.link(digest, f"{staging}/{digest}", partial(write_pieces, parcel.pieces)):
+            for digest, blob in tree.blobs.items():
+                if not blobs.link(digest, f"{staging}/{digest}", partial(write_pieces, blob.pieces)):
                     raise InfraError("the project was damaged on its way to a node", "Run the command again.")
             for entry in tree.entries:
                 _create(entry, staging)
@@ -48,12 +49,12 @@ class ProjectCopy:
             shutil.rmtree(staging)
 
     def path(self, path: str) -> str:
-        """A path outside the project stays as it is."""
+        """Map a path on the head to the copy. A path outside the project stays as it is."""
         inside = f"{path}/".startswith(os.path.join(self.original, ""))
         return self.root + path.removeprefix(self.original.rstrip("/")) if inside else path
 
     def above(self, path: str) -> str | None:
-        """For a path that climbs out of the copy, the one that it means on the head."""
+        """If a path leaves the copy through `..`, return the path that it means on the head."""
         full = os.path.join(os.path.abspath(path), "")
         climbs = full.startswith(f"{self._top}/") and not full.startswith(f"{self.root}/")
         return os.path.normpath(full.removeprefix(self._top)) if climbs else None
@@ -84,7 +85,9 @@ class ProjectCopy:
 
 
 def _create(entry: Entry, staging: str) -> None:
-    """Never a hard link to a parcel: a step may write to it, and linking looks like a change to a reader."""
+    """Create an entry. A file is copied and never linked, since a step may write to it, and a new link
+    changes its ctime.
+    """
     path = f"{staging}/root/{entry.name}"
     if stat.S_ISDIR(entry.mode):
         os.mkdir(path)
@@ -94,10 +97,10 @@ def _create(entry: Entry, staging: str) -> None:
         with open(path, "wb") as file:
             file.write(entry.secret)
     else:
-        with open(f"{staging}/{entry.parcel}", "rb") as parcel, open(path, "wb") as file:
-            parcel.seek(entry.offset)
+        with open(f"{staging}/{entry.blob}", "rb") as blob, open(path, "wb") as file:
+            blob.seek(entry.offset)
             for start in range(0, entry.size, 1 << 20):
-                file.write(parcel.read(min(1 << 20, entry.size - start)))
+                file.write(blob.read(min(1 << 20, entry.size - start)))
         os.chmod(path, stat.S_IMODE(entry.mode) | stat.S_IRUSR)
 
 

@@ -1,7 +1,12 @@
-"""An exception as the user should see it: their own frames, and none of Barca's or a library's."""
+"""Reporting a step's exception: as a traceback of the user's own frames, and pickled for a Python caller."""
 
+import io
+import marshal
+import pickle
 import re
 import traceback
+from traceback import TracebackException
+from typing import Any
 
 from barca.errors import InfraError
 from barca.planner.records import Failure
@@ -9,6 +14,7 @@ from barca.store.values import ValueFault
 from barca.tracking.importing import is_users
 
 _MAX_TEXT = 20_000
+_MAX_BYTES = 64 << 10
 
 
 class Unreadable(InfraError):
@@ -16,6 +22,7 @@ class Unreadable(InfraError):
 
 
 def failure_of(error: BaseException) -> Failure:
+    """Describe an exception, without the frames of Barca or of libraries."""
     if isinstance(error, Unreadable):
         return Failure(f"cannot read its input: {error}", machine=True)
     summary = traceback.TracebackException.from_exception(error)
@@ -40,3 +47,32 @@ def failure_of(error: BaseException) -> Failure:
 
 def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+class _Bounded(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MAX_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def pack_exception(error: BaseException) -> bytes:
+    """Pack an exception for a Python caller to rebuild. The run passes it on unread, and never stores it.
+
+    Many exceptions do not survive pickling. So besides its name, message and pickle, this has separate
+    pickles of its classes, arguments and attributes, any of which may be empty.
+    """
+    classes = [_pickled(each) for each in type(error).__mro__ if issubclass(each, BaseException)]
+    attributes = {str(name): _pickled(value) for name, value in vars(error).items()}
+    text = str(TracebackException(type(error), error, None))[:_MAX_BYTES]  # its own `__str__` may raise
+    return marshal.dumps(
+        (type(error).__name__, text, _pickled(error), classes, _pickled(error.args), attributes)
+    )
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        pickle.dump(value, sink := _Bounded())
+    except Exception:  # a value's own __reduce__ may raise anything
+        return b""
+    return sink.getvalue()
