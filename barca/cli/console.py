@@ -34,6 +34,15 @@ class Console:
             json.dumps(document, indent=indent, ensure_ascii=False, separators=None if indent else (",", ":"))
         )
 
+    def result_records(self, report: object) -> None:
+        """Print as JSON a long report that holds only what the ledger stores.
+
+        This is faster than `result_json`, but cannot write the NaNs and surrogates that a value may hold.
+        """
+        import msgspec
+
+        self.result(msgspec.json.encode(report).decode())
+
     def error(self, error: BarcaError) -> None:
         if self.json:
             self.say(json.dumps(error.envelope(), separators=(",", ":")))

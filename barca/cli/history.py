@@ -83,7 +83,11 @@ def history(
         raise UsageError("--reconcile cannot go with filters, --limit or --all", "Leave them out.")
     if run_id is not None:
         most = None if everything else LISTED_STEPS if limit is None else limit
-        context.show(context.execute(RunDetail(run_id=run_id, limit=most), env), "steps", _run_text)
+        detail = context.execute(RunDetail(run_id=run_id, limit=most), env)
+        if context.console.json:
+            context.console.result_records(detail)
+        else:
+            context.show(detail, "steps", _run_text)
         return
     if reconcile is not None:
         report = context.execute(Reconcile(run_id=reconcile), env, here=True)
@@ -124,7 +128,7 @@ def logs(
 
     def show(lines: list[LogLine]) -> None:
         if console.json and not follow:
-            console.result_json(to_builtins(lines))
+            console.result_records(lines)
         elif console.json and lines:
             console.result("\n".join(json.dumps(each, ensure_ascii=False) for each in to_builtins(lines)))
         elif lines:
