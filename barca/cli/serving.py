@@ -23,16 +23,21 @@ _SECONDS = click.FloatRange(0, 10**9)
 @click.option("-p", "--port", type=click.IntRange(0, 65535), default=8274, show_default=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 or :: listens everywhere.")
 @click.option("--read-only", is_flag=True, help="Serve reports only: no runs and no schedules.")
-@click.option("--no-schedule", is_flag=True, help="Fire no schedule.")
+@click.option("--no-schedule", is_flag=True, help="Do not run schedules.")
 @click.option(
-    "--timezone", default="local", metavar="ZONE", help="Of schedules: utc or an IANA name. [local]"
+    "--timezone",
+    default="local",
+    metavar="ZONE",
+    help="The schedules' time zone: utc or an IANA name. [local]",
 )
 @click.option("--watch", is_flag=True, help="Follow new and edited schedules as the files change.")
 @click.option(
-    "--capacity", type=click.IntRange(min=1), metavar="N", help="The weight of all runs' steps at once."
+    "--capacity", type=click.IntRange(min=1), metavar="N", help="Total weight of the steps running at once."
 )
 @click.option("--max-runs", type=click.IntRange(min=1), metavar="N", help="Runs at once. [one per core]")
-@click.option("--run-timeout", type=_SECONDS, metavar="SECONDS", help="Stop a run after this. [0: never]")
+@click.option(
+    "--run-timeout", type=_SECONDS, metavar="SECONDS", help="Stop a run after this long. [0: never]"
+)
 @click.option(
     "--drain-timeout", type=_SECONDS, metavar="SECONDS", help="How long runs may go on after SIGTERM. [30]"
 )
@@ -40,9 +45,10 @@ _SECONDS = click.FloatRange(0, 10**9)
 @ray_option
 @click.pass_obj
 def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given: Any) -> int:
-    """Serve the project: schedules, a run queue, the team's ledger, a web UI and metrics.
+    """Start a server with a web UI, schedules and a run queue.
 
-    Requests need the bearer token in BARCA_TOKEN, or else the one that is written to .barca/token.
+    It also serves the team's ledger and metrics. Requests need the bearer token in BARCA_TOKEN, or else the
+    one that is written to .barca/token.
     """
     from barca.server import serving
     from barca.server.options import Options
@@ -82,7 +88,10 @@ def serve(context: Context, /, files: tuple[str, ...], env: str | None, **given:
 @server_options
 @click.pass_obj
 def queue(context: Context, /, action: str | None, env: str | None, **output: Any) -> None:
-    """Show a server's running and queued runs. While it is paused, no queued run starts."""
+    """Show, pause or resume a server's run queue.
+
+    While it is paused, no queued run starts.
+    """
     from barca.client.http import Server
 
     context.choose_output(**output)
