@@ -10,13 +10,15 @@ from types import SimpleNamespace
 
 import click
 import pytest
+from msgspec import Struct, structs
 from support.manual import HOME, PAGES, UPSTREAM, blocks, prose
 from support.sources import read, write
 
 from barca.cli.context import with_bare_server
 from barca.cli.main import barca
 from barca.cli.manual import find
-from barca.settings.config import _KEYS, load_settings
+from barca.settings.config import load_settings
+from barca.settings.toml_file import HistoryTable, TomlFile
 
 COMMANDS = (HOME / "docs/reference/commands.md").read_text()
 CONFIGURATION = (HOME / "docs/reference/configuration.md").read_text()
@@ -131,12 +133,13 @@ def test_the_reference_has_every_command_and_each_ones_flags():
 
 
 def test_the_reference_has_every_key_and_variable():
-    keys = {name for name, kind in _KEYS.items() if isinstance(kind, str)}
-    keys |= {f"[{table}] {key}" for table in _KEYS.keys() - keys for key in _KEYS[table]}
+    keys = set()
+    for name, value in structs.asdict(TomlFile()).items():
+        keys |= {f"[{name}] {key}" for key in structs.asdict(value)} if isinstance(value, Struct) else {name}
     settings = CONFIGURATION.partition("\n## Settings")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(.+?)` \|", settings, re.MULTILINE)) - {"barca.toml"} == keys
 
-    variables = {f"BARCA_HISTORY_{key.upper()}" for key in _KEYS["history"]}
+    variables = {f"BARCA_HISTORY_{key.upper()}" for key in structs.asdict(HistoryTable())}
     for path in HOME.glob("barca/**/*.py"):
         variables.update(VARIABLE.findall(path.read_text()))
     assert set(VARIABLE.findall(CONFIGURATION)) == variables
