@@ -12,7 +12,7 @@ from barca.commands.report import Document
 from barca.errors import UsageError
 from barca.planner.declarations.discovery import find_files
 from barca.runtime.project import check_environment
-from barca.settings.config import cores
+from barca.system.limits import cores
 from barca.text.tables import table
 
 _SECONDS = click.FloatRange(0, 10**9)

@@ -10,8 +10,7 @@ import marshal
 import os
 import sys
 
-from barca.system.permissions import is_private_folder as is_private_folder
-from barca.system.permissions import umask
+from barca.system.permissions import is_private_folder, umask
 
 ACCEPTED = b"A"
 """A runner's first reply. Until it comes nothing has happened, so the command may be tried again."""
@@ -27,6 +26,7 @@ RETRY = "_BARCA_RETRY"
 """Set when the client executes such a command again itself, because its runner was lost."""
 _START_UP_PREFIXES = (
     *("PYTHON", "LD_", "DYLD_", "LC_", "MALLOC_", "GLIBC_", "BARCA_PORTABLE"),
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),  # the GPUs that Ray hands out
     *("GCSFS_", "GCE_", "NO_GCE_"),  # read as a prewarmed runner imports the library for GCS
 )
 _APPLIED_PER_RUN = (

@@ -1,8 +1,8 @@
-"""How far each live run has got, for the web UI, whoever started the run.
+"""The progress of each running run, which the web UI shows whoever started the run.
 
-The ledger knows what has ended and not what is running. So a run keeps that in a small file, which
-it holds a lock on: a file without a lock is a killed run's. Only a server makes the folder for these
-files, and without the folder a run writes none.
+The ledger records only what has finished. So a run keeps what is running in a small file that it holds a
+lock on, and a file without a lock is a killed run's. Only a server creates the folder for these files, and
+without the folder a run writes none.
 """
 
 import fcntl
@@ -21,8 +21,8 @@ from barca.store.ledger.runs import Run
 from barca.system.file_locks import is_locked
 
 _LISTED_STEPS = 64
-_REST, _LONGEST_REST = 100, 2
-"""It waits this many times its own cost, up to so many seconds, so that it slows no large graph."""
+_PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 100, 2
+"""After a write the run pauses for this many times as long as the write took, so as not to slow down."""
 
 
 def folder_of(settings: Settings) -> str:
@@ -34,21 +34,22 @@ class ProgressFile:
         self._path, self._run = f"{folder_of(settings)}/{run.run_id}", run
         self._descriptor: int | None = None
         self._since: dict[str, float] = {}
-        self._shown = b""
-        self._rested_at = 0.0
+        self._written = b""
+        self._next_write = 0.0
 
     def show(self, plan: Plan, running: list[str]) -> None:
-        if (began := time.monotonic()) < self._rested_at:
+        """Write the run's progress, unless the last write was too recent."""
+        if (began := time.monotonic()) < self._next_write:
             return
-        with suppress(OSError):  # nobody is looking, or the disk is full, which the run will say itself
+        with suppress(OSError):  # there is no server, or the disk is full, which the run reports itself
             if self._descriptor is None:
                 self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-            if (data := json.encode(self._progress(plan, running))) != self._shown:
+            if (data := json.encode(self._progress(plan, running))) != self._written:
                 # In place, to keep the lock. The padding covers the end of a longer text.
-                self._shown = data
+                self._written = data
                 os.pwrite(self._descriptor, data.ljust(os.fstat(self._descriptor).st_size), 0)
-            self._rested_at = began + min(_LONGEST_REST, _REST * (time.monotonic() - began))
+            self._next_write = began + min(_MAX_PAUSE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began))
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -71,7 +72,7 @@ class ProgressFile:
 
 
 def _nodes(plan: Plan, busy: Counter[str]) -> dict[str, dict[str, int]]:
-    """Those that were not cached from the start."""
+    """Return the step counts of each node that was not cached from the start."""
     found: dict[str, dict[str, int]] = {}
     stopped = set()
     for node, state in plan.states.items():
@@ -95,7 +96,7 @@ def _nodes(plan: Plan, busy: Counter[str]) -> dict[str, dict[str, int]]:
 
 
 def read_progress_files(folder: str) -> dict[str, dict[str, Any] | None]:
-    """By run id. One that is being written just now is None."""
+    """Return each running run's progress by run id, or None for a file that is being written."""
     found: dict[str, dict[str, Any] | None] = {}
     with suppress(OSError):
         for run_id in os.listdir(folder):

@@ -406,3 +406,18 @@ def before_serializing(callback: Callable[[FrameType], None]) -> None:
         return serialize(*arguments, **keywords)
 
     context.serialize = call_and_serialize
+
+
+def before_submitting(adjust: Callable[[dict[str, Any]], None]) -> None:
+    """Let `adjust` change the options of each task that this process submits."""
+    from ray.remote_function import RemoteFunction
+
+    tasks: Any = RemoteFunction
+    submit = tasks._remote
+
+    @functools.wraps(submit)
+    def adjust_and_submit(self: Any, *arguments: Any, **options: Any) -> Any:
+        adjust(options)
+        return submit(self, *arguments, **options)
+
+    tasks._remote = adjust_and_submit

@@ -11,9 +11,14 @@ from contextlib import suppress
 from functools import cache
 
 
+def visible_cores() -> int:
+    """Return how many cores this process may run on, which is more than a quota lets it keep busy."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cores(proc: str = "/proc/self") -> int:
     """Return how many cores this process may keep busy. A quota of 1.5 cores counts as two."""
-    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    found = visible_cores()
     for folder in _cgroup_folders("cpu", proc):
         words = _read(f"{folder}/cpu.max") or _read(
             f"{folder}/cpu.cfs_quota_us", f"{folder}/cpu.cfs_period_us"

@@ -91,7 +91,7 @@ def one_core_cgroup():
     pytest.skip("this user cannot create a cgroup with a CPU quota")
 
 
-def test_the_pool_keeps_to_a_real_cgroup(one_core_cgroup, lone_project):
+def test_the_pool_and_native_threads_keep_to_a_real_cgroup(one_core_cgroup, lone_project):
     project = lone_project
     del project.env["BARCA_POOL_SIZE"]
     project.pipeline("""
@@ -100,6 +100,10 @@ def test_the_pool_keeps_to_a_real_cgroup(one_core_cgroup, lone_project):
             trace("events", "start")
             time.sleep(0.3)
             trace("events", "end")
+            import duckdb, numpy, polars, pyarrow, threadpoolctl
+            counts = [each["num_threads"] for each in threadpoolctl.threadpool_info()]
+            counts += [polars.thread_pool_size(), pyarrow.cpu_count()]
+            trace("threads", {*counts, *duckdb.sql("select current_setting('threads')").fetchall()[0]})
             return k
     """)
     subprocess.run(
@@ -112,3 +116,4 @@ def test_the_pool_keeps_to_a_real_cgroup(one_core_cgroup, lone_project):
         timeout=120,
     )
     assert project.lines("events") == ["start", "end"] * 4
+    assert project.lines("threads") == ["{1}"] * 4

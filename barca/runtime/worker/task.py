@@ -12,15 +12,13 @@ from typing import Any
 
 from barca import isolation
 from barca.runtime.messages import Chunk, Setup, Waiting, Warm
-from barca.runtime.worker import nesting
+from barca.runtime.worker import cpu_limits, nesting
 from barca.runtime.worker.channel import Channel, connect_locally
 from barca.runtime.worker.execution import Executor
 from barca.store import artifacts, values
 from barca.system import log
 from barca.tracking import hooks
 from barca.tracking.watcher import Watcher
-
-_SET_BY_RAY_PER_TASK = "OMP_NUM_THREADS"
 
 
 class _Worker:
@@ -66,17 +64,14 @@ class _Worker:
         setup: Setup = self._channel.received.get()
         self._set_environment(setup.environ)
         _apply_setup(self._channel, setup)
+        cpu_limits.limit_nested_tasks(setup.capacity)
         watcher = Watcher(setup.snapshot, setup.environ, setup.digests, [os.path.dirname(self._address)])
         nesting.enable(self._address, join_as_nested)
         return Executor(self._channel, setup, watcher, setup.snapshot.root)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         executor = self.executor
-        # Ray's default would hold numpy and pyarrow to one thread, and Ray removes it after each task.
-        if _SET_BY_RAY_PER_TASK in self._environ:
-            os.environ[_SET_BY_RAY_PER_TASK] = self._environ[_SET_BY_RAY_PER_TASK]
-        else:
-            os.environ.pop(_SET_BY_RAY_PER_TASK, None)
+        cpu_limits.set_thread_count(self._environ)
         return executor.run(task, chunk, shared)
 
     def _set_environment(self, environ: dict[str, str]) -> None:
@@ -87,6 +82,8 @@ class _Worker:
         for name in os.environ.keys() - wanted.keys():
             del os.environ[name]
         os.environ.update(wanted.items() - os.environ.items())
+        cpu_limits.set_thread_count(environ)
+        cpu_limits.shorten_spinning(environ)
         time.tzset()
         tempfile.tempdir = None
         sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
