@@ -1,6 +1,8 @@
-"""`parallel` and `parallel_map`: fanning out from inside a step."""
+"""`parallel` and `parallel_map`, which run calls on other workers from inside a step."""
 
 from __future__ import annotations
+
+from barca import current_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class ParallelError:
-    """Stands in the place of the result of a branch that raised, timed out or crashed."""
+    """Replaces the result of a branch that raised, timed out or crashed."""
 
     def __init__(self, error: str) -> None:
         self.error = error
@@ -21,6 +23,7 @@ class ParallelError:
 
 
 def call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Run the calls one after another in this process, as `parallel` does outside a run."""
     import traceback
 
     results = []
@@ -32,8 +35,6 @@ def call_in_turn(calls: Sequence[Callable[[], Any]]) -> list[Any]:
     return results
 
 
-fan_out = call_in_turn
-"""How branches are run. A worker replaces it; outside a run (in a unit test) they are plain calls."""
 in_barcas_process = False
 """Whether it is Barca that imports the project in this process, and calls its steps."""
 
@@ -46,13 +47,14 @@ def parallel(*calls: Callable[[], T]) -> list[T | ParallelError]:
                 f"parallel() got a {type(call).__name__}, which cannot be called. "
                 "Write parallel(partial(f, 1), partial(f, 2)), or parallel_map(f, [1, 2])."
             )
-    return fan_out(calls) if calls else []
+    worker = current_worker.get()
+    return worker.run_branches(calls) if worker and calls else call_in_turn(calls)
 
 
 def parallel_map(
     function: Callable[..., T], items: Iterable[object], /, **keywords: object
 ) -> list[T | ParallelError]:
-    """`parallel` over `function(item, **keywords)` for each item."""
+    """Run `function(item, **keywords)` for each item, as `parallel` does."""
     from functools import partial
 
     return parallel(*(partial(function, item, **keywords) for item in items))

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
+from barca import current_worker
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from os import PathLike
 
 
-def _outside_a_run(pattern: str) -> dict[str, str]:
-    import os
-
-    from barca.store.file_versions import versions_of
-
-    return versions_of(pattern, os.getcwd(), None)
-
-
-list_versions: Callable[[str], dict[str, str]] = _outside_a_run
-"""A worker replaces it with one that knows the digests of earlier runs."""
-
-
 def file_versions(pattern: str | PathLike[str], /) -> dict[str, str]:
-    """`{path: version}` for the files that match a local or fsspec glob, or that are in a folder.
+    """Return `{path: version}` for the files that match a local or fsspec glob, or that are in a folder.
 
     A version changes whenever its file's content does. Each path begins as the pattern does.
     """
     import os
 
-    return list_versions(os.fspath(pattern))
+    if worker := current_worker.get():
+        return worker.file_versions(os.fspath(pattern))
+    from barca.store.file_versions import versions_of
+
+    return versions_of(os.fspath(pattern), os.getcwd(), None)

@@ -10,7 +10,7 @@ from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from barca import branches, sensors
+from barca import branches, current_worker
 from barca.errors import BranchResultError
 from barca.isolation import NeedsFreshWorker, WorkerState
 from barca.markers import Failed
@@ -72,8 +72,8 @@ class Executor:
         self._state = WorkerState(setup.snapshot, watcher.imported)
         self._secrets: set[str] = set()  # that the run has been told of
         patching.watch([patching.Hook("os", "putenv", self._announce_secrets)])
-        branches.fan_out = self._fan_out
-        sensors.list_versions = self._list_versions
+        self._serves_nested_tasks = False
+        current_worker.register(self)
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         """Run a chunk's jobs. A large result ends the chunk, and is returned for the object store."""
@@ -127,7 +127,7 @@ class Executor:
     def serve_nested(self) -> None:
         """Set this worker up to run a step's own Ray tasks in place of steps."""
         os.chdir(self._root)
-        branches.fan_out = branches.call_in_turn
+        self._serves_nested_tasks = True
         words = (word for file in self._files.values() for word in quoted_words(file.data))
         nesting.watch(self._watcher, self._channel, frozenset(words))
 
@@ -273,7 +273,7 @@ class Executor:
             return Result([Outcome(failure=failure)], returned=b"!")
         return Result([Outcome()], returned=returned)
 
-    def _list_versions(self, pattern: str) -> dict[str, str]:
+    def file_versions(self, pattern: str) -> dict[str, str]:
         """Implement `file_versions`. Its reads are not tracked, so each key depends only on its own file."""
         if self._watcher.kind in ("asset", "check"):
             raise values.ValueFault(
@@ -284,7 +284,9 @@ class Executor:
 
             return versions_of(pattern, self._root, self._watcher.fingerprints, hooks.paused)
 
-    def _fan_out(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    def run_branches(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+        if self._serves_nested_tasks:
+            return branches.call_in_turn(calls)
         from ray import cloudpickle
 
         sys.stdout.flush()

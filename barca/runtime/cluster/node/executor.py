@@ -88,9 +88,9 @@ class NodeExecutor(Executor):
         self._guard.check(packed)
         return packed
 
-    def _list_versions(self, pattern: str) -> dict[str, str]:
+    def file_versions(self, pattern: str) -> dict[str, str]:
         self._guard.check_listing(pattern)
-        return super()._list_versions(pattern)
+        return super().file_versions(pattern)
 
     def _run_branch(self, job: BranchJob, spec: NodeSpec) -> Result:
         result = super()._run_branch(job, spec)
