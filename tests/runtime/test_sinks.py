@@ -174,7 +174,8 @@ def test_a_dataset_reads_back_as_one_table(project):
 
     def rows():
         scan = f"read_parquet('{dataset}/**/*.parquet', hive_partitioning=true, hive_types_autocast=false)"
-        return duckdb.connect().execute(f"select shop, day, n from {scan} order by shop, n").fetchall()
+        day = "nullif(day, '__HIVE_DEFAULT_PARTITION__')"  # which DuckDB 1.2 leaves as text
+        return duckdb.connect().execute(f"select shop, {day}, n from {scan} order by shop, n").fetchall()
 
     dataset.mkdir()
     (dataset / "part-0.parquet").write_text("mine")

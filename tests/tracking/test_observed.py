@@ -198,7 +198,7 @@ GENERATOR = forever()
 def branch(): return barca.parallel_map(text, ["branch"])[0]
 
 SCAN = pl.scan_csv("scan.csv")
-RELATION = duckdb.connect().read_csv("relation.csv")
+RELATION = (OF_RELATION := duckdb.connect()).read_csv("relation.csv")  # DuckDB 1.2 would close it
 def table():
     if not duckdb.sql("select * from duckdb_tables() where table_name = 'kept'").fetchall():
         duckdb.sql("create table kept as from 'stored.csv'")
