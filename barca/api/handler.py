@@ -30,7 +30,7 @@ from barca.planner.snapshot import module_places
 from barca.runtime.run import NeedsEngine, Workers
 from barca.settings.config import load_settings
 from barca.store import artifacts
-from barca.tracking.finding import Places
+from barca.tracking.finder import Places
 
 C = TypeVar("C", bound=Command[Any])
 

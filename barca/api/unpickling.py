@@ -23,7 +23,7 @@ from types import CodeType, ModuleType
 
 from barca.errors import BarcaError, UsageError
 from barca.text.redaction import REDACTED
-from barca.tracking.finding import Finder, Places
+from barca.tracking.finder import Finder, Places
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

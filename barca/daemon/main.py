@@ -19,7 +19,7 @@ from barca.daemon import shim
 from barca.daemon.instance import START_FAILED, Instance, remove_abandoned
 from barca.runtime import ray_compat
 from barca.system import linux, process_tree
-from barca.tracking import monitor
+from barca.tracking.kernel import monitor
 
 if TYPE_CHECKING:
     from barca.daemon.runner import Handler

@@ -36,7 +36,7 @@ from barca.planner.analysis.reach import Code, Place
 from barca.tracking import hooks
 from barca.tracking.hooks import patching
 from barca.tracking.importing import is_users
-from barca.tracking.recording import Watched
+from barca.tracking.recorder import Watched
 
 _MAX_BASELINES = 8
 _RUNS_A_MODULE = "_call_with_frames_removed"

@@ -20,7 +20,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from barca.errors import InfraError
-from barca.tracking import monitor
+from barca.tracking.kernel import monitor
 
 PRIVATE_NAMES = (
     "ray._private.accelerators:get_all_accelerator_resource_names",

@@ -4,7 +4,7 @@ Barca uses three things that only Linux has. Each tests `ENABLED` where it is ch
 
 - Workers are forked by the engine, which adopts orphans to learn how they ended (`daemon/main.py`).
   Elsewhere Ray starts its own workers, which takes longer.
-- The kernel watch sees the files that native code and child processes open (`tracking/kernel.py`).
+- The kernel watch sees the files that native code and child processes open (`tracking/kernel/`).
   Elsewhere such a step depends on all of the project's files.
 - `/proc` lists a process's children and peak memory (`system/process_tree.py`, `worker/meter.py`).
   Elsewhere psutil and `getrusage` do.

@@ -19,7 +19,7 @@ from barca import branches
 from barca.planner.analysis.packages import count_as_installed, installed, is_installed_path
 from barca.planner.analysis.source import source_text
 from barca.planner.snapshot import Snapshot
-from barca.tracking.finding import Finder
+from barca.tracking.finder import Finder
 
 _BARCA = os.path.dirname(barca.__file__) + os.sep
 _VENDORED_BY_RAY = os.path.join("ray", "thirdparty_files")

@@ -14,12 +14,14 @@ from barca.planner.hashing import digest
 from barca.planner.observed import CODE, FILE, PACKAGE, UNKNOWN, VARIABLE, Digests, Item
 from barca.planner.snapshot import Snapshot
 from barca.store.values import Packed
-from barca.tracking import hooks, kernel
+from barca.tracking import hooks
 from barca.tracking.cached_reads import UNPLANNED, Holder
 from barca.tracking.file_access import files_of
 from barca.tracking.hooks import report
+from barca.tracking.implicit import NodeTraits, PackageChanges
 from barca.tracking.inherited_reads import HeldReads, ReadIds
-from barca.tracking.recording import (
+from barca.tracking.kernel import watch
+from barca.tracking.recorder import (
     BRANCH,
     BY_CHILD,
     BY_LIBRARY,
@@ -30,7 +32,6 @@ from barca.tracking.recording import (
     Recorder,
     Watched,
 )
-from barca.tracking.unobserved import NodeTraits, PackageChanges
 
 _TIME_ZONE = (VARIABLE, "TZ")
 
@@ -198,7 +199,7 @@ class Watcher(Recorder):
 
     def _end_joblib_workers(self) -> None:
         if self._is_watched_coarsely or any(kind == FILE for kind, _ in self._native.in_children):
-            kernel.end_joblib_workers()
+            watch.end_joblib_workers()
 
     def _outputs(self, writer: str) -> dict[Item, str]:
         """Return the files that the step wrote. A branch or a Ray task counts as having returned None."""

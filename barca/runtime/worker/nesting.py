@@ -17,8 +17,9 @@ from barca.planner.changes import NOTHING
 from barca.runtime import ray_compat
 from barca.runtime.messages import NestedReads, NodeSpec, Result
 from barca.runtime.worker.channel import Channel
-from barca.tracking import hooks, monitor
+from barca.tracking import hooks
 from barca.tracking.importing import is_users
+from barca.tracking.kernel import monitor
 from barca.tracking.watcher import Watcher
 
 VARIABLE = "RAY_BARCA_STARTED_BY"

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from barca.planner.paths import has_wildcard
 
 if TYPE_CHECKING:
-    from barca.tracking.listening import Shared
+    from barca.tracking.kernel.notifications import Shared
 
 Kind = Literal[
     "read",

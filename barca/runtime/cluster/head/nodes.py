@@ -22,7 +22,7 @@ from barca.runtime import ray_compat
 from barca.runtime.dispatch.events import Limits
 from barca.settings.cluster import Cluster, check_address
 from barca.settings.config import Settings
-from barca.tracking.monitor import WORKER_VARIABLES
+from barca.tracking.kernel.monitor import WORKER_VARIABLES
 
 _CONNECT_SECONDS = 5
 _SEED = "PYTHONHASHSEED"

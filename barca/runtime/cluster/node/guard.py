@@ -22,9 +22,10 @@ from barca.runtime.cluster.node.bootstrap import NodeSession
 from barca.runtime.cluster.protocol import IS_SINK, is_sink_path
 from barca.runtime.messages import Setup
 from barca.store.values import Packed
-from barca.tracking import hooks, listening
-from barca.tracking.kernel import Cause
-from barca.tracking.recording import BY_CHILD, BY_LIBRARY, COPIED, Watched, reads_for_the_user
+from barca.tracking import hooks
+from barca.tracking.kernel import notifications
+from barca.tracking.kernel.watch import Cause
+from barca.tracking.recorder import BY_CHILD, BY_LIBRARY, COPIED, Watched, reads_for_the_user
 from barca.tracking.watcher import Watcher
 
 _RELATIVE = "Use a path relative to the project's root"
@@ -111,8 +112,8 @@ class GuardedWatcher(Watcher):
         self._refuse_above(path)
         return super()._wrote(path, *details, **named)
 
-    def _seen_by_kernel(self, access: listening.Access, cause: Cause) -> None:
-        if access[0] == listening.LIST:
+    def _seen_by_kernel(self, access: notifications.Access, cause: Cause) -> None:
+        if access[0] == notifications.LIST:
             self._refuse_above(access[1])
         super()._seen_by_kernel(access, cause)
 

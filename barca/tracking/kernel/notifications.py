@@ -21,8 +21,8 @@ from typing import Any
 from zlib import crc32
 
 from barca.planner.observed import signature
-from barca.tracking import syscalls
-from barca.tracking.syscalls import (
+from barca.tracking.kernel import syscalls
+from barca.tracking.kernel.syscalls import (
     AT_FDCWD,
     CALLS,
     CHANGE_DIRECTORY,

@@ -14,13 +14,14 @@ from barca.planner.changes import Cover
 from barca.planner.hashing import bytes_digest
 from barca.planner.observed import CODE, FILE, GLOB, PACKAGE, VARIABLE, Digests, Fingerprints, Item, State
 from barca.planner.snapshot import Snapshot
-from barca.tracking import hooks, importing, listening, monitor
+from barca.tracking import hooks, importing
 from barca.tracking.cached_reads import UNPLANNED, Candidate, Holder, Holders
 from barca.tracking.file_access import Opening, StepFiles, WatchedPaths, files_of
 from barca.tracking.importing import is_users
-from barca.tracking.kernel import Cause, KernelWatch
-from barca.tracking.listening import Access
-from barca.tracking.native_reads import NativeReads
+from barca.tracking.kernel import monitor, notifications
+from barca.tracking.kernel.native_reads import NativeReads
+from barca.tracking.kernel.notifications import Access
+from barca.tracking.kernel.watch import Cause, KernelWatch
 
 _PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
 _BARCA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -245,25 +246,25 @@ class Recorder:
             self._opened(name, is_database=True)
 
     def wrote(self, path: str) -> None:
-        self._wrote(path, listening.WRITE)
+        self._wrote(path, notifications.WRITE)
 
     def filled(self, path: str) -> None:
-        self._wrote(path, listening.MOVED_IN)
+        self._wrote(path, notifications.MOVED_IN)
 
     def partitioned(self, path: str) -> None:
         """Record a write to a dataset folder. Only the kernel can tell which of its files are this step's."""
-        name, spec = self._wrote(path, listening.MOVED_IN), self._spec
+        name, spec = self._wrote(path, notifications.MOVED_IN), self._spec
         if name and spec and spec.kind != "task" and self._turn_on_the_kernel_watch(spec):
             self._files.filled.discard(name)
 
     def appended(self, path: str) -> None:
-        self._wrote(path, listening.APPEND)
+        self._wrote(path, notifications.APPEND)
 
     def made_folder(self, path: str) -> None:
-        self._wrote(path, listening.MKDIR, is_present=os.path.exists(path))
+        self._wrote(path, notifications.MKDIR, is_present=os.path.exists(path))
 
     def logged(self, path: str) -> None:
-        if name := self._wrote(path, listening.APPEND):
+        if name := self._wrote(path, notifications.APPEND):
             self._files.logs.add(name)
 
     def _opened(
@@ -285,12 +286,12 @@ class Recorder:
         if not ((name := self._name(path)) and (spec := self._spec)):
             return None
         files, self._is_used = self._files, True
-        if action == listening.MKDIR:
+        if action == notifications.MKDIR:
             files.folders.add(name)
             if is_present:  # `makedirs("data", exist_ok=True)` has not written what is in `data`
                 return None
-        files.see_written(name, opening, extends=action == listening.APPEND)
-        if action == listening.MOVED_IN:
+        files.see_written(name, opening, extends=action == notifications.APPEND)
+        if action == notifications.MOVED_IN:
             files.filled.add(name)
         candidates, is_import = cause or self._holders.on_stack(spec.code)
         if any(isinstance(each, Holder) for each in candidates):
@@ -324,32 +325,37 @@ class Recorder:
         is_file = isinstance(state, str) and state[:1].isdigit()
         is_empty_journal = is_file and state.startswith("0:") and path.endswith(paths.JOURNALS)
         signature = state if is_file and not is_empty_journal else ""
-        in_a_child = process > listening.OTHER_THREAD
+        in_a_child = process > notifications.OTHER_THREAD
         self._native.reporting = self._native.in_children if in_a_child else self._native.in_process
         try:
-            if action == listening.UNREADABLE:
+            if action == notifications.UNREADABLE:
                 self._note(*_MISSED, cause)
-            elif action == listening.PACKAGE:
+            elif action == notifications.PACKAGE:
                 self._imported_by_a_child(path, cause)
-            elif action in (listening.WRITE, listening.APPEND, listening.MKDIR, listening.MOVED_IN):
+            elif action in (
+                notifications.WRITE,
+                notifications.APPEND,
+                notifications.MKDIR,
+                notifications.MOVED_IN,
+            ):
                 self._wrote(path, action, cause, Opening(signature, when), is_present=bool(state))
             elif not (name := self._name(path)):
                 pass
-            elif action == listening.UPDATE:
+            elif action == notifications.UPDATE:
                 self._opened(name, paths.is_database(name), cause, Opening(signature, when))
-            elif action == listening.LIST:
+            elif action == notifications.LIST:
                 self._note(observed.FOLDER, name, cause, observed.folder_state(name, state))
-            elif action == listening.IMPORT_LIST:
+            elif action == notifications.IMPORT_LIST:
                 start = "" if name == "." else glob.escape(name) + "/"
                 for pattern in ("*.py", "*/__init__.py"):
                     self._note(observed.NAMES, start + pattern, cause)
-            elif action == listening.POOL_IMPORT and self._is_planned(path):
+            elif action == notifications.POOL_IMPORT and self._is_planned(path):
                 pass
-            elif action in (listening.READ, listening.POOL_IMPORT) and state in (signature, ""):
+            elif action in (notifications.READ, notifications.POOL_IMPORT) and state in (signature, ""):
                 self._read(name, cause, signature)
                 if in_a_child and is_file and not paths.is_table(name):
                     self._note(BY_CHILD, name, cause)
-            elif action == listening.STAT and signature:  # which gives the caller the size and the times
+            elif action == notifications.STAT and signature:  # which gives the caller the size and the times
                 self._note(observed.TIME, name, cause, {name: signature})
             elif not (self._places.is_on_the_way(name) or name.endswith(paths.JOURNALS)):
                 self._places.follow(name)

@@ -16,14 +16,14 @@ from contextlib import suppress
 from typing import Any
 
 from barca.planner.observed import FILE, GLOB, LARGE_FILE, TREE, Digests, Fingerprints, Item, State
-from barca.tracking import syscalls
-from barca.tracking.listening import READ, Access, Listener, Shared
+from barca.tracking.kernel import syscalls
+from barca.tracking.kernel.notifications import READ, Access, Listener, Shared
 
 _MANY = 500
 WORKER_VARIABLES = {
     "BASH_FUNC_exec%%": '() { unset -f exec; if [[ $2 == */default_worker.py ]]; then exec "$1" -c '
     "'import contextlib, runpy, sys\n"
-    "with contextlib.suppress(ImportError): from barca.tracking.monitor import split; split()\n"
+    "with contextlib.suppress(ImportError): from barca.tracking.kernel.monitor import split; split()\n"
     'del sys.argv[0]; sys.path[0] = sys.argv[0].rpartition("/")[0]\n'
     'runpy.run_path(sys.argv[0], run_name="__main__")\' "${@:2}"; else exec "$@"; fi; }'
 }

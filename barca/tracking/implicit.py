@@ -13,7 +13,7 @@ from barca.planner.analysis.reach import Code
 from barca.planner.snapshot import Snapshot, SourceFile
 
 if TYPE_CHECKING:
-    from barca.tracking.recording import Watched
+    from barca.tracking.recorder import Watched
 
 _STARTS_PROGRAMS = re.compile(
     rb"subprocess|multiprocessing|ctypes|\bpty\b|\b(?:system|popen|spawn\w*|exec[lv]\w*)\("

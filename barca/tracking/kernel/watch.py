@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 from barca.planner.analysis.reach import Code
 from barca.system import linux
-from barca.tracking import hooks, listening
+from barca.tracking import hooks
 from barca.tracking.cached_reads import Candidate, Holders, process_holder
 from barca.tracking.file_access import WatchedPaths
 from barca.tracking.hooks import report
-from barca.tracking.listening import MAIN_THREAD, OTHER_THREAD, Access, Shared
-from barca.tracking.monitor import Monitor
+from barca.tracking.kernel import notifications
+from barca.tracking.kernel.monitor import Monitor
+from barca.tracking.kernel.notifications import MAIN_THREAD, OTHER_THREAD, Access, Shared
 
 _SIGNALS_PER_STEP = 256
 """Each costs about 0.1 ms. Later accesses of the main thread are treated like those of other threads."""
@@ -53,8 +54,8 @@ class KernelWatch:
         self._last_call = self._last_spawn = _NO_CAUSE
         self._lock = threading.RLock()
         if monitor:
-            signal.signal(listening.WAKE_SIGNAL, self._woken)
-            signal.siginterrupt(listening.WAKE_SIGNAL, False)
+            signal.signal(notifications.WAKE_SIGNAL, self._woken)
+            signal.siginterrupt(notifications.WAKE_SIGNAL, False)
 
     def turn_on(self, code: Code) -> bool:
         """Turn the watch on and return True, unless the kernel refuses. Call it with the hooks paused."""
