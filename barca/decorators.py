@@ -45,7 +45,9 @@ if TYPE_CHECKING:
         covers: Sequence[str] | None
 
     class TaskOptions(NodeOptions, total=False):
-        inputs: Mapping[str, Callable[..., object] | markers.collect | markers.asset_ref] | None
+        inputs: (
+            Mapping[str, Callable[..., object] | markers.collect | markers.asset_ref | markers.param] | None
+        )
         batch: int | Literal["all"] | markers.batches | markers.batches_by | None
 
     class AssetOptions(TaskOptions, total=False):

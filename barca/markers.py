@@ -52,6 +52,21 @@ class collect:
         self.upstream = upstream
 
 
+NO_DEFAULT: Any = ...
+
+
+class param:
+    """An input from `[params]` in `barca.toml`, or from a YAML, TOML or JSON `file`. `--set` overrides it.
+
+    `name` has dots between sections, and may name a whole section.
+    """
+
+    def __init__(self, name: str, /, default: Any = NO_DEFAULT, *, file: str | None = None) -> None:
+        self.name = name
+        self.default = default
+        self.file = file
+
+
 class partitions:
     """A dimension with these keys, in this order."""
 

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         batch: str | int | Mapping[str, str | int] | None
         prune: bool
         take_over: bool
+        params: Mapping[str, object]
         agent: bool
 
     class AnyRun(Running, total=False):
@@ -85,7 +86,8 @@ def get(target_or_file: Targets | File | None = None, *files: File, **options: A
     targets a dict by name. A step that fails raises `BarcaError`, whose `__cause__` is its exception.
 
     The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
-    dry_run, prune, take_over, output, expires, agent, env, server and local. `quiet=True` prints nothing.
+    dry_run, prune, take_over, output, expires, agent, env, server and local. `params` is a dict of what
+    `--set` takes, and `quiet=True` prints nothing.
     """
     return get_or_run("get", target_or_file, files, options)
 

@@ -191,6 +191,10 @@ def _run_text(report: RunDetailReport) -> str:
         f"Started {run.started_at} UTC ({run.triggered_by}) | "
         f"{count(run.steps_executed, 'step')} executed, {run.steps_cached:,} cached",
     ]
+    if run.params:
+        lines.append(
+            "With " + " ".join(escape_controls(f"--set {name}={value}") for name, value in run.params.items())
+        )
     if run.error and not run.failed_node:
         lines.append(escape_controls(run.error))
     rows = [

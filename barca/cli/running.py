@@ -26,6 +26,14 @@ from barca.commands.run_report import DryRunReport, RunReport, StepEntry, artifa
 from barca.errors import BarcaError, StepFailed, UsageError
 from barca.text.formats import count
 
+
+def _parse_overrides(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [each.partition("=") for each in given]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise click.BadParameter("write NAME=VALUE")
+    return {name: value for name, _, value in pairs}
+
+
 _run_options = options(
     click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]..."),
     click.option(
@@ -48,6 +56,14 @@ _run_options = options(
     click.option("--prune", is_flag=True, help="Let a sink lose most or all of its keys."),
     click.option(
         "--take-over", is_flag=True, help="Write to sinks that another environment owns, and take ownership."
+    ),
+    click.option(
+        "--set",
+        "params",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_parse_overrides,
+        help="Override a parameter for this run. Only sinks whose paths name it are written.",
     ),
     partition_option,
     click.option(

@@ -18,7 +18,7 @@ from barca.commands.report import JsonObject
 from barca.commands.run import with_the_team
 from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
-from barca.planner.hashing import WIDTH, moved_files, same_result
+from barca.planner.hashing import PARAM, WIDTH, moved_files, same_result
 from barca.planner.node_state import NodeState, Step
 from barca.planner.node_status import node_statuses
 from barca.planner.nodes import Node
@@ -170,6 +170,11 @@ class _Adopter:
         cache, state, node = self._cache, step.node_state, step.node_state.node
         if refusal := _new_inputs(step, record):
             return refusal
+        for part in (each for each in state.parts if each.startswith(PARAM)) if node.params else ():
+            if (
+                cache.definition(record.definition).get(part, state.parts[part]) != state.parts[part]
+            ):  # as after a run with --set
+                return f"its last result is for another value of {part}"
         if node.id not in self._named and (
             record.definition != state.definition
             or (node.kind == "asset" and changed_reads(cache, state, record.outcome.reads))

@@ -58,9 +58,9 @@ class CommandContext(Struct):
         back_up_at_end(self.settings, ledger, self.observer)
 
     @contextmanager
-    def project(self, files: Sequence[str]) -> Iterator[Project]:
+    def project(self, files: Sequence[str], overrides: Mapping[str, Any] | None = None) -> Iterator[Project]:
         with self.ledger() as ledger:
-            yield Project(self.settings, files, ledger)
+            yield Project(self.settings, files, ledger, overrides)
 
 
 class Command(Struct, Generic[Report], frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -1,11 +1,14 @@
 """`barca history`: the list of runs, and one run in detail."""
 
+import json
 import shlex
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
+from typing import Any
 
 from barca.commands.base import Command, CommandContext, Count
 from barca.commands.report import JsonObject, Page, check_choices, paginate
@@ -51,6 +54,7 @@ class RunEntry(JsonObject):
     failure: RunFailure | None
     failed_node: str | None
     error: str | None
+    params: dict[str, Any] = {}  # its `--set` overrides
 
 
 class HistoryReport(Page):
@@ -189,7 +193,15 @@ def run_entry(run: Run) -> RunEntry:
         failure=RunFailure(run.failed_node, first_line) if run.failed_node else None,
         failed_node=run.failed_node,
         error=run.error,
+        params=_overrides(run),
     )
+
+
+def _overrides(run: Run) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):  # a team's client may have posted anything
+        if run.params and isinstance(overrides := json.loads(run.params), dict):
+            return overrides
+    return {}
 
 
 def matches_node(name: str, node: str) -> bool:

@@ -26,6 +26,7 @@ class ListEntry(JsonObject):
     next_fire: str | None = None  # in local time
     description: str | None = None
     tags: dict[str, str] = {}
+    params: list[str] = []
 
 
 class ListReport(Page):
@@ -73,6 +74,7 @@ def _entry(graph: Graph, node: Node) -> ListEntry:
         checks=graph.checks.get(node.id),
         description=node.description or None,
         tags=tags_of(node),
+        params=[each.name for each in node.params],
     )
     if node.schedule:
         from barca.planner.declarations.cron import next_fire

@@ -22,7 +22,7 @@ class CheckRun(ProjectCommand[list[str]], frozen=True, kw_only=True):
     request: Request
 
     def execute(self, context: CommandContext) -> list[str]:
-        with context.project(self.files) as project:
+        with context.project(self.files, self.request.params) as project:
             scope = Scope(project.graph, self.request, project.cache.has_result)
         return [node.id for node in scope.targets.values()]
 

@@ -108,6 +108,7 @@ def download_results(settings: Settings, command: RunCommand, run_id: str, folde
         command=request.command,
         targets=request.targets,
         selection=request.selection,
+        params=request.params,
     )
     results: Document = server.request("POST", "/results", wanted)
     for number, result in enumerate(results.values()):

@@ -6,6 +6,7 @@ Any other result is named in `files`.
 
 from contextlib import chdir, suppress
 from functools import partial
+from typing import Any
 
 from barca.commands.base import CommandContext, Count, ProjectCommand
 from barca.commands.report import Document
@@ -28,10 +29,11 @@ class ResultsOfRun(ProjectCommand[Document], frozen=True, kw_only=True):
     command: str
     targets: list[str] = []
     selection: dict[str, list[str]] = {}
+    params: dict[str, Any] = {}
 
     def execute(self, context: CommandContext) -> Document:
         request = Request(command=self.command, targets=self.targets, selection=self.selection, dry_run=True)
-        with context.project(self.files) as project:
+        with context.project(self.files, self.params) as project:
             run = history.find_run(project.cache.ledger, self.run_id)
             return results_report(project, project.plan(request), run.number)
 

@@ -112,7 +112,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         check_environment(settings, context.observer)
         with outliving_the_server() if self.attempt else nullcontext(), bare_ledger(settings) as ledger:
             try:
-                return self._plan_and_run(context, Project(settings, self.files, ledger))
+                return self._plan_and_run(context, Project(settings, self.files, ledger, self.request.params))
             finally:  # a run that failed is part of the history too
                 context.export_and_back_up(ledger)
 

@@ -10,12 +10,13 @@ from msgspec import UNSET, UnsetType
 from barca.commands import explain
 from barca.commands.explain import CheckInfo, PartitionSelection, PlanWarning
 from barca.commands.report import JsonObject
-from barca.errors import BarcaError, Cancelled, InfraError, StepFailed
+from barca.errors import BarcaError, Cancelled, InfraError, StepFailed, join_truncated
 from barca.planner.declarations.options import needs_text
 from barca.planner.graph import Graph
 from barca.planner.node_state import NodeState, StaleReason, step_id
 from barca.planner.node_status import NodeStatus, node_statuses
 from barca.planner.nodes import Expression
+from barca.planner.params import shown_params
 from barca.planner.plan import Plan
 from barca.planner.planning import is_listed
 from barca.planner.progress import LISTED_KEYS
@@ -69,6 +70,7 @@ class StepEntry(JsonObject):
     run_hash: str | None = None
     artifact: str | None = None
     env: dict[str, str | None] = {}
+    params: dict[str, Any] = {}
     warning: str | None = None
     # Only in a dry run:
     action: str | None = None
@@ -316,6 +318,8 @@ def _step(plan: Plan, state: NodeState, reasons: dict[int, StaleReason], uncache
         entry.run_hash, entry.artifact = record.run_hash, None if uncached else record.artifact.path
     elif state.opened:
         entry.run_hash = state.steps[0].run_hash or None
+    if node.params:
+        entry.params = shown_params(node)
     if state.env:
         entry.env = {name: display_value(name, value) for name, value in state.env.items()}
     if not uncached and node.id in plan.scope.pinned:
@@ -480,6 +484,12 @@ def notes_before(project: Project, plan: Plan, shared_capacity: int | None) -> l
         notes += [f"warning: not loaded, so left out: {each.error.message}" for each in project.graph.faults]
     if not scope.targets and (tasks := [nodes[n].name for n in project.graph.own if nodes[n].kind == "task"]):
         notes.append(f"skipped {count(len(tasks), 'task')}: `get` never runs one. Use `barca run {tasks[0]}`")
+    if withheld := [nodes[n].name for n in scope.order if n in project.graph.withheld_sinks]:
+        notes.append(
+            f"note: a sink of {join_truncated(withheld)} is not written, since its path lacks a --set name"
+        )
+    if project.graph.overrides and not (scope.overridden or any(nodes[n].sinks for n in scope.order)):
+        notes.append("warning: --set has no effect, since no step that this run can compute reads it")
     for state in plan.states.values():
         node = state.node
         if state.steps and not settings.cluster and (named := [n for n in node.needs if n[0] != "memory"]):

@@ -14,6 +14,7 @@ from barca.commands.explain import CheckInfo
 from barca.commands.report import JsonObject, Page, check_choices
 from barca.planner.node_state import NodeState, step_id
 from barca.planner.node_status import NodeStatus, node_statuses
+from barca.planner.params import shown_params
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact, Record
 from barca.planner.scope import Request
@@ -99,6 +100,7 @@ class StatusEntry(JsonObject):
     partitions: PartitionCounts | None = None
     last_bytes_change: BytesChange | None = None
     schedule: ScheduleInfo | None = None
+    params: dict[str, Any] = {}
     local: bool | None = None  # with a team's server: whether this machine has the result
 
     def needs_attention(self) -> bool:
@@ -225,6 +227,7 @@ def _entry(
         shape=None,
         check=explain.check_result(plan, state),
         checks=project.graph.checks.get(node.id),
+        params=shown_params(node),
     )
     if served and served.outcome.artifact and node.kind != "check":
         entry.shape = shape_of(project, served.artifact, sample)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from itertools import groupby, islice
+from typing import Any
 
 from msgspec import structs
 
@@ -30,6 +31,7 @@ from barca.planner.node_state import NodeState, step_id
 from barca.planner.node_status import CHECK_FAILED
 from barca.planner.nodes import Node
 from barca.planner.observed import FILE, ON_DISK
+from barca.planner.params import shown_leaves
 from barca.planner.plan import Plan
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Request
@@ -139,6 +141,7 @@ class NodeDetail(StatusEntry, kw_only=True):
     freshness: str
     checks: list[NamedCheck]  # type: ignore[assignment]
     failure: StepFailure | None
+    settable: dict[str, Any] = {}  # the parameters that it or an upstream node reads
 
 
 class LoadError(JsonObject):
@@ -175,7 +178,11 @@ def _overview(project: Project, plan: Plan) -> OverviewReport:
     failures = _unresolved_failures(ledger, plan)
     nodes, details = [], {}
     blocked_by: dict[str, str] = {}  # by node, the name of the failed node: itself or one upstream
+    settable: dict[str, dict[str, Any]] = {}
     for entry in entries:
+        settable[entry.id] = {
+            name: value for each in entry.inputs for name, value in settable.get(each, {}).items()
+        } | shown_leaves(entry.params)
         if entry.check:
             continue
         node, failed = graph.nodes[entry.id], list(_failed_rows(plan.states[entry.id], failures).values())
@@ -187,6 +194,7 @@ def _overview(project: Project, plan: Plan) -> OverviewReport:
             description=node.description,
             tags=tags_of(node),
             freshness=node.freshness,
+            settable=settable[node.id],
             failure=_step_failure(ledger, failed[0]) if failed else None,
         )
         summary = _summary(node, details[node.id], len(failed))

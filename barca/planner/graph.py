@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,6 +16,7 @@ from barca.planner.declarations.decorators import Declarations, declarations_of
 from barca.planner.declarations.discovery import blocking_checks, find_files, may_have_checks
 from barca.planner.declarations.groups import Group, Member, link_group
 from barca.planner.nodes import Edge, Node, NodeRef, Upstream
+from barca.planner.params import Params, uses_params
 from barca.planner.wiring import Wiring, upstreams_of, wire
 from barca.settings.config import Settings
 
@@ -50,14 +53,21 @@ class Graph:
         files: Sequence[str],
         read: dict[str, int | UsageError] | None = None,
         tolerant: bool = False,
+        overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        """If `read` is given, it receives each file's node count or error, and no such error is raised."""
+        """If `read` is given, it receives each file's node count or error, and no such error is raised.
+
+        `overrides` are the parameters given with `--set`.
+        """
         self.modules = Modules(settings.root, settings.cwd, settings.environ, settings.ignored_packages)
         self.files: dict[str, Declarations] = {}
         self.nodes: dict[str, Node] = {}
         self.edges: dict[str, list[Edge]] = {}
         self.wirings: dict[str, Wiring] = {}
         self.faults: list[LoadFault] = []
+        self.overrides: dict[str, Any] = {}  # with their types
+        self.withheld_sinks: set[str] = set()  # the nodes with a sink that the overrides leave out
+        self.unresolved: dict[str, UsageError] = {}  # the nodes that lack a parameter, and cannot be planned
         self._tolerant = tolerant
         self._looked_for_a_file = False
         self._left_out: dict[str, UsageError] = {}
@@ -88,6 +98,7 @@ class Graph:
         if files:
             self._load_checks(settings)
         self._attach_checks()
+        self._resolve_params(settings, overrides or {})
         self.has_sinks = any(node.sinks for node in self.nodes.values())
         if self.has_sinks:
             self._check_sinks(settings)
@@ -161,6 +172,33 @@ class Graph:
             if node_id not in self._left_out:
                 self._left_out[node_id] = error
                 fault.nodes.append(node_id)
+
+    def _resolve_params(self, settings: Settings, overrides: Mapping[str, Any]) -> None:
+        """Give the nodes their parameters' values. A missing one is an error only once its node is needed."""
+        users = [
+            n for n in self.nodes.values() if n.params or (n.sinks and (overrides or uses_params(n.sinks)))
+        ]
+        if not (users or overrides):
+            return
+        declared = self.nodes.copy()
+
+        def upstream(node: Node) -> list[Node]:
+            return [declared[each] for each in self.with_upstream([node.id])]
+
+        params = Params(settings, overrides, self.modules.read)
+        for node in users:
+            try:
+                resolved = self.nodes[node.id] = params.resolve(node, partial(upstream, node))
+            except UsageError as error:
+                self.unresolved[node.id] = error
+                if self._tolerant:
+                    self._leave_out(node.file, error, [node.id])
+                continue
+            self.wirings[node.id] = self.wirings[node.id].resolved(resolved)
+            if len(resolved.sinks) < len(node.sinks):
+                self.withheld_sinks.add(node.id)
+        params.check_overrides(next(iter(self.unresolved.values()), None))
+        self.overrides = params.applied
 
     def _check_sinks(self, settings: Settings) -> None:
         from barca.planner.declarations.sinks import sink_faults

@@ -22,6 +22,8 @@ TRACKING = "Barca's version"
 ORDER, IMPORTS, DOCSTRINGS = "statement order", "imports", "docstrings"
 MODULE_NAMES, STEP_NAME = "the name of a file", "the step's name"
 PARAMETERS = "parameters"
+PARAM = "param "
+"""The prefix of a definition's part for the value of a `param(...)` input."""
 _SIDE_EFFECTS = (PARAMETERS, ORDER, IMPORTS, DOCSTRINGS, MODULE_NAMES, STEP_NAME)
 """Parts that also change when an edit makes the step reach other code."""
 

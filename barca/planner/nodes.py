@@ -44,6 +44,15 @@ class Input(Struct, frozen=True):
     collected: bool
 
 
+class Param(Struct, frozen=True):
+    """A `param(...)` input. `value` is its default as declared, and its actual value in a `Graph`."""
+
+    parameter: str
+    name: str
+    file: str | None
+    value: Any
+
+
 class Sink(Struct, frozen=True):
     path: str  # as it is written, or from `sinks_in` with `{env}` filled in
     place: str
@@ -94,6 +103,7 @@ class Node(Struct, frozen=True, kw_only=True):
     isolated: bool = False  # whether each of its steps gets a process of its own
     covers: list[str] | None = None  # the files whose changes a sensor reports, if it names them
     sinks: tuple[Sink, ...] = ()
+    params: tuple[Param, ...] = ()
     blocking: bool = True  # whether its failure fails the run, which only a check can turn off
 
     @property

@@ -7,6 +7,7 @@ from those of its last success.
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -31,6 +32,7 @@ class RunFlags(Struct, frozen=True, kw_only=True):
     dry_run: bool = False
     prune: bool = False  # a sink may lose most or all of its keys
     take_over: bool = False  # the sinks of other environments become this one's
+    params: dict[str, Any] = {}  # `--set`: overrides of parameters, by dotted name
 
 
 class Request(RunFlags, frozen=True, kw_only=True):
@@ -73,6 +75,9 @@ class Scope:
         self.pinned = manual if self.tick else set(filter(has_result, manual))
         stops = [] if request.command == "status" else list(filter(self.is_pinned_unpartitioned, self.pinned))
         self.order = graph.with_upstream(roots, stops)
+        for node_id in filter(graph.unresolved.get, self.order) if graph.unresolved else ():
+            raise graph.unresolved[node_id]
+        self.overridden = self._overridden() if graph.overrides else set()  # by `--set`, or downstream of it
         if self.targets and request.command in ("get", "run"):
             self._reject_uncomputed_manual([nodes[n] for n in self.order if n in manual - self.pinned])
         self.forced: dict[str, tuple[str, str]] = {}  # node -> reason, and the node it cascaded from
@@ -114,6 +119,25 @@ class Scope:
                 raise UsageError(
                     f"'{node.name}' is Manual and has never been computed", f"Compute it with `barca {how}`."
                 )
+
+    def _overridden(self) -> set[str]:
+        """Return the nodes whose results depend on `--set`. Only `--refresh` lets one become a pin."""
+        graph, found = self.graph, set[str]()
+        for node in map(graph.nodes.__getitem__, self.order):
+            reads_one = any(
+                f"{name}.".startswith(f"{each.name}.") for each in node.params for name in graph.overrides
+            )
+            if self.is_pinned_unpartitioned(node.id) or not (
+                reads_one or found.intersection(graph.inputs(node.id))
+            ):
+                continue
+            if node.kind == "asset" and node.freshness == "manual" and node.id not in self._named:
+                raise UsageError(
+                    f"'{node.name}' is Manual, so its result with --set would be served to later runs too",
+                    f"If that is what you want, add --refresh {node.name}.",
+                )
+            found.add(node.id)
+        return found
 
     def _apply_refresh(self) -> None:
         nodes, request = self.graph.nodes, self.request

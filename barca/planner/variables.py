@@ -56,6 +56,11 @@ def is_credential(name: str) -> bool:
     return bool(_CREDENTIAL.search(name))
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Return whether a setting is a credential by its name, or has a password inside its value."""
+    return is_credential(name) or bool(_PASSWORD_INSIDE.search(value))
+
+
 def is_machine_specific(name: str) -> bool:
     return bool(_MACHINE_FACT.fullmatch(name))
 

@@ -1,13 +1,14 @@
 """Connect a node to its upstream nodes, validate the connections, and complete its definition hash."""
 
 import sys
+from copy import copy
 from operator import is_
 
 from msgspec import msgpack, structs
 
 from barca.errors import UsageError, join_truncated, suggest
 from barca.planner import hashing
-from barca.planner.hashing import DOCSTRINGS, PARAMETERS, TRACKING
+from barca.planner.hashing import DOCSTRINGS, PARAM, PARAMETERS, TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
 from barca.planner.renames import Identity
 
@@ -51,6 +52,21 @@ class Wiring:
         )
         self.identity = Identity(node.kind, node.file, node.function, code, tuple(read))
         self.packed_identity = msgpack.encode(self.identity)
+
+    def resolved(self, node: Node) -> "Wiring":
+        """Return a copy for one command, with the values of `node`'s parameters in its definition."""
+        wiring, positions = copy(self), {name: position for position, name in enumerate(node.parameters)}
+        readers: dict[str, list[str]] = {}
+        for each in node.params:
+            filled = "" if each.parameter.startswith("_") else positions.get(each.parameter, each.parameter)
+            readers.setdefault(PARAM + each.name, []).append(f"{filled}={each.value!r}")
+        wiring.node = node
+        if readers:
+            wiring.parts = self.parts | {
+                part: hashing.digest(*sorted(each)) for part, each in readers.items()
+            }
+            wiring.definition = hashing.definition_hash(wiring.parts)
+        return wiring
 
     def inherit(self, upstreams: list["Wiring"]) -> None:
         """Account for project objects that inputs may carry, and for code that reads their docstrings."""
@@ -135,7 +151,10 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
                 "Use the same name in both.",
             )
         if not any(upstream is source and not collected for _, upstream, collected in wiring):
-            taken = {parameter for parameter, _, _ in wiring} | set(node.dimensions)
+            taken = {parameter for parameter, _, _ in wiring} | {
+                *node.dimensions,
+                *(p.parameter for p in node.params),
+            }
             names = [name for name in (source.function, source.name) if name not in taken]
             wiring.append((next((name for name in names if name in node.parameters), None), source, False))
     edges = []
@@ -179,7 +198,11 @@ def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
 
 
 def _check_parameters(node: Node, edges: list[Edge]) -> None:
-    passed = [*(each.parameter for each in node.inputs), *node.dimensions]
+    passed = [
+        *(each.parameter for each in node.inputs),
+        *(each.parameter for each in node.params),
+        *node.dimensions,
+    ]
     for name in passed:
         if name in node.dimensions and passed.count(name) > 1:
             raise UsageError(

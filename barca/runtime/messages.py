@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from barca.planner.analysis.reach import Code
-from barca.planner.nodes import Edge
+from barca.planner.nodes import Edge, Param
 from barca.planner.observed import Digests
 from barca.planner.records import Artifact, Outcome, Reads
 from barca.planner.sensor_coverage import Cover
@@ -67,6 +67,7 @@ class NodeSpec(Struct):
     cover: Cover
     untaken: tuple[str, ...] = ()  # the dimensions for which a check has no parameter
     isolated: bool = False
+    params: tuple[Param, ...] = ()
 
 
 class Earlier(Struct):

@@ -1,6 +1,6 @@
 """A project as a command sees it: its settings, its graph and its cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -27,10 +27,16 @@ if TYPE_CHECKING:
 class Project:
     """The project's source and its ledger. Opening one also follows renamed nodes in the ledger."""
 
-    def __init__(self, settings: Settings, files: Sequence[str], ledger: Ledger) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        files: Sequence[str],
+        ledger: Ledger,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
         self.settings = settings
         timing.mark("open")
-        self.graph = Graph(settings, files, tolerant=settings.served)
+        self.graph = Graph(settings, files, tolerant=settings.served, overrides=overrides)
         timing.mark("read source")
         remote = None
         if settings.remote:

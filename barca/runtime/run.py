@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING, Protocol
 
 from barca.planner.node_state import step_id
+from barca.planner.params import overrides_text
 from barca.planner.plan import Plan
 from barca.runtime import size_limit
 from barca.runtime.attempts import RunAttempt
@@ -57,6 +58,8 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
         files=sorted({project.graph.nodes[node].file for node in project.graph.own}),
         started=started,
     )
+    if scope.graph.overrides:
+        run.params = overrides_text(scope.graph.overrides)
     if attempt:
         attempt.stamp(run)
     project.cache.ledger.begin(run)

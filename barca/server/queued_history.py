@@ -10,6 +10,7 @@ from barca.commands.logs import Logs
 from barca.commands.report import Document
 from barca.commands.web_ui import Timeline
 from barca.errors import NotFound
+from barca.planner.params import overrides_text
 from barca.server.queue import QueueEntry
 from barca.server.runner_client import OnEvents
 from barca.server.service import Service
@@ -67,6 +68,7 @@ def _as_run(service: Service, entry: QueueEntry) -> Document:
         files=queued.command.files,
         started=entry.started_at or queued.queued_at,
         status=_status(service, entry),
+        params=overrides_text(request.params),
     )
     queued.attempt.stamp(run)
     document: Document = to_builtins(run_entry(run))

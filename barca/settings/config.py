@@ -77,6 +77,7 @@ class Settings(Struct, frozen=True):
     serving: ServerTable
     is_client: bool  # a server is configured, whether or not this command uses it
     cluster: Cluster | None
+    params: dict[str, Any]  # `[params]`, overlaid by this environment's
     served: bool = False  # the command runs on behalf of `barca serve`
 
     @property
@@ -190,7 +191,17 @@ def settings_from(
         ),
         is_client=bool(variables.get("BARCA_SERVER") or toml.server.url),
         serving=toml.server,
+        params=_overlaid(toml.params, toml.env[env].params) if env in toml.env else toml.params,
     )
+
+
+def _overlaid(table: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any]:
+    """Merge two tables section by section."""
+    merged = table | overlay
+    for key in table.keys() & overlay.keys():
+        if isinstance(table[key], dict) and isinstance(overlay[key], dict):
+            merged[key] = _overlaid(table[key], overlay[key])
+    return merged
 
 
 def _remote(

@@ -24,6 +24,7 @@ PackageNames = Annotated[
     list[Annotated[str, Meta(pattern=r"\A\w[\w.-]*\Z")]],
     Meta(description='a list of package names, such as ["tqdm"]'),
 ]
+Params = Annotated[dict[str, Any], Meta(description="a table of parameters, written [params]")]
 StorageOptions = Annotated[
     dict[str, dict[str, Any]], Meta(description="a table per protocol, such as [remote.storage_options.s3]")
 ]
@@ -77,6 +78,10 @@ class HistoryTable(_Table, frozen=True):
     keep_log_mb: Count = 100
 
 
+class EnvTable(_Table, frozen=True):
+    params: Params = {}
+
+
 class TomlFile(_Table, frozen=True):
     default_env: Text | None = None
     require_env: Flag = False
@@ -87,6 +92,8 @@ class TomlFile(_Table, frozen=True):
     cluster: ClusterTable = ClusterTable()
     server: ServerTable = ServerTable()
     history: HistoryTable = HistoryTable()
+    params: Params = {}
+    env: Annotated[dict[str, EnvTable], Meta(description="tables such as [env.prod.params]")] = {}
 
 
 def read_toml(path: str) -> TomlFile:
@@ -127,5 +134,5 @@ def _explain(message: str, value: Any) -> tuple[str, str]:
         return cause, f"Remove or rename it.{suggest(unknown, known)}"
     else:
         wanted = f"a table, written [{keys[-1]}]"
-    shown = "not valid" if keys[0] == "remote" else repr(value)  # which may hold a credential
+    shown = "not valid" if keys[0] in ("remote", "env") else repr(value)  # which may hold a credential
     return f"`{'.'.join(keys)}` is {shown}", f"Make it {wanted}."

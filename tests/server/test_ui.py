@@ -159,6 +159,17 @@ def test_a_node_is_updated_goes_stale_and_says_why(page, project):
     expect(panel.locator("tbody .badge")).to_have_text(["Succeeded", "Succeeded"])
 
 
+def test_a_parameter_is_overridden_for_one_run(page, project):
+    project.edit('{"raw": raw})\ndef total(raw)', '{"raw": raw, "n": param("tax.n", 1)})\ndef total(raw, n)')
+    project.edit("read_text())\n\n@task", "read_text()) * n\n\n@task")
+    panel = choose(page, "total")
+    panel.get_by_label("tax.n").fill("2.5")
+    press(page, "Run with these values")
+    visit(page, "View the run")
+    expect(page.locator("h2 + .badge")).to_have_text("Succeeded")
+    expect(page.get_by_text("tax.n=2.5")).to_be_visible()
+
+
 def test_a_run_from_a_shell_is_followed_live(page, project):
     project.start("get", "after_slow")
     expect(card(page, "slow")).to_contain_text("Running")

@@ -1,6 +1,7 @@
 """Read the nodes that one file declares from its decorators. Anything that cannot be read is an error."""
 
 import ast
+import os
 import time
 from functools import cached_property, partial
 from typing import Any
@@ -26,7 +27,7 @@ from barca.planner.declarations.options import (
 )
 from barca.planner.declarations.parameters import unused_parameters, wanted
 from barca.planner.keys import checked_keys
-from barca.planner.nodes import Expression, Input, Node, NodeRef, Sink, Upstream
+from barca.planner.nodes import Expression, Input, Node, NodeRef, Param, Sink, Upstream
 
 _NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
@@ -121,7 +122,8 @@ class Declarations:
             options |= self._freshness(statement, given["freshness"])
         elif kind == "sensor":
             options["freshness"] = "manual"
-        inputs = self._inputs(statement, given["inputs"]) if "inputs" in given else []
+        inputs, params = self._inputs(statement, given["inputs"]) if "inputs" in given else ([], [])
+        filled = [each.parameter for each in inputs] + [each.parameter for each in params]
         arguments, source = function.args, statement.source
         positional = [*arguments.posonlyargs, *arguments.args]
         required = positional[: len(positional) - len(arguments.defaults)]
@@ -143,14 +145,13 @@ class Declarations:
             # A decorator of the user's own may supply arguments.
             required=[] if function.decorator_list[1:] else [argument.arg for argument in required],
             takes_any_keyword=bool(arguments.kwarg),
-            unused=unused_parameters(
-                function, [i.parameter for i in inputs if not i.parameter.startswith("_")]
-            ),
+            unused=unused_parameters(function, [name for name in filled if not name.startswith("_")]),
             inputs=[self._checked_input(statement, decorator)] if kind == "check" else inputs,
             dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
             code=self._reach.of(statement),
             sinks=self._sinks(statement, function),
+            params=tuple(params),
             **options,
         )
 
@@ -216,7 +217,7 @@ class Declarations:
             statement, expression, f"freshness= is {value!r}", "Use Always, Manual or Schedule(...)."
         )
 
-    def _inputs(self, statement: Statement, expression: ast.expr) -> list[Input]:
+    def _inputs(self, statement: Statement, expression: ast.expr) -> tuple[list[Input], list[Param]]:
         value = self._value(statement, "inputs", expression) or {}
         if not isinstance(value, dict) or not is_names(list(value)):
             raise error_at(
@@ -225,12 +226,15 @@ class Declarations:
                 "inputs= is not a dict of names",
                 'Write inputs={"parameter": upstream}.',
             )
-        inputs = []
+        inputs, params = [], []
         for parameter, upstream in value.items():
+            if isinstance(upstream, markers.param):
+                params.append(_param(statement, expression, parameter, upstream))
+                continue
             collected = isinstance(upstream, markers.collect)
             upstream = _upstream(statement, expression, upstream.upstream if collected else upstream)
             inputs.append(Input(parameter, upstream, collected))
-        return inputs
+        return inputs, params
 
     def _dimensions(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
         value = self._with_deferred_keys(statement, expression) or {}
@@ -352,6 +356,14 @@ def _upstream(statement: Statement, expression: ast.expr, value: object) -> Upst
     if isinstance(value, NodeRef) or (isinstance(value, markers.asset_ref) and isinstance(value.name, str)):
         return value
     raise error_at(statement, expression, f"{value!r} is not an asset, task or sensor", _NAME_A_NODE)
+
+
+def _param(statement: Statement, expression: ast.expr, parameter: str, marker: markers.param) -> Param:
+    file = os.fspath(marker.file) if isinstance(marker.file, os.PathLike) else marker.file
+    if not (isinstance(marker.name, str) and marker.name and isinstance(file, str | None)):
+        fix = 'Write param("train.rate"), with any of default= and file="params.yaml".'
+        raise error_at(statement, expression, f"the param() for `{parameter}` is not valid", fix)
+    return Param(parameter, marker.name, file, marker.default)
 
 
 def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:

@@ -85,6 +85,7 @@ class Jobs:
                     if name not in node.parameters and not node.takes_any_keyword
                 ),
                 isolated=node.isolated,
+                params=node.params,
             )
         return self._specs[state]
 

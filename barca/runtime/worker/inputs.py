@@ -46,6 +46,8 @@ class Inputs:
             arguments = {name: list(column) if spec.batched else column[0] for name, column in columns}
         for name in spec.untaken:
             del arguments[name]
+        for each in spec.params:
+            arguments[each.parameter] = None if each.parameter.startswith("_") else copy.deepcopy(each.value)
         for edge, source in zip(spec.edges, job.inputs, strict=True):
             if edge.parameter:
                 value = arguments[edge.parameter] = self._value(source, edge)

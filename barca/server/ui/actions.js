@@ -32,11 +32,12 @@ export async function post(path, { method = "POST", body } = {}) {
   }
 }
 
-/** Starts a run of a node, or with no node of every asset. `partition` is `{dimension: [key]}`. */
-export function run(node, { refresh = false, partition } = {}) {
+/** Starts a run of a node, or of every asset. `partition` is `{dimension: [key]}`, and `params` has overrides. */
+export function run(node, { refresh = false, partition, params } = {}) {
   const body = { command: node?.kind === "task" ? "run" : "get", targets: node ? [node.id] : [] };
   if (refresh) body.refresh = [node.id];
   if (partition) body.partition = partition;
+  if (params) body.params = params;
   const start = async () => {
     const accepted = await post("runs", { body });
     if (!accepted) return;

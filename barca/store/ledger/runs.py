@@ -24,3 +24,4 @@ class Run(Struct, array_like=True, kw_only=True):
     schedule_id: str | None = None
     client_run_id: str | None = None
     tasks_begun: dict[str, int] = {}  # each task's number of steps, for a run that may be resumed
+    params: str = ""  # its `--set` overrides, if any, as a JSON object

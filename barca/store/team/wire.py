@@ -77,6 +77,7 @@ class PostedRun(Struct, kw_only=True):
     attempts: Count
     failed_node: Text | None
     error: Text | None
+    params: Text = ""
 
 
 class Post(Struct, kw_only=True):

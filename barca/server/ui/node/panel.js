@@ -79,6 +79,7 @@ function overview(node) {
     standing(node, detail),
     detail.description && h("p.description", detail.description),
     detail.checks.length > 0 && section("Checks", detail.checks.map(check)),
+    detail.settable && section("Parameters", parameters(node, detail.settable)),
     section("Details", details(node, detail)),
     neighbours("Reads", node.inputs),
     neighbours("Read by", readersOf(node.id)),
@@ -108,6 +109,26 @@ function check({ id, name, state, blocking, error, failed_keys: keys }) {
     h(".heading", h("span.name", name), !blocking && h("span.tag", "only reports"), badge(CHECKS[state])),
     keys && h("p.muted", `On ${keys.join("; ")}`),
     error && code(error),
+  );
+}
+
+/** A form of the parameters that the node depends on. Those that are edited are overridden for one run. */
+function parameters(node, values) {
+  const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  const field = ([name, value]) => [
+    name,
+    h("input.mono", { name, "aria-label": name, value: text(value), readonly: project.state.read_only }),
+  ];
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const edited = [...new FormData(event.target)].filter(([name, value]) => value !== text(values[name]));
+    run(node, { params: Object.fromEntries(edited) });
+  };
+  return h(
+    "form.parameters",
+    { onsubmit },
+    facts(Object.entries(values).map(field)),
+    action("Run with these values", "play", null, { type: "submit", title: "Edited values last for this run only" }),
   );
 }
 

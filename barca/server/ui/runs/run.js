@@ -52,6 +52,7 @@ function figures({ run, started }) {
   return facts([
     ["Run", h("span.mono", run.run_id)],
     ["Started by", TRIGGERS[run.triggered_by]],
+    ["Overrides", Object.entries(run.params ?? {}).map(([name, value]) => h("div.mono", `${name}=${JSON.stringify(value)}`))],
     [waits ? "Queued" : "Started", time(run.started_at)],
     going ? ["Running for", started && elapsed(started)] : ["Took", duration(run.elapsed_seconds)],
     ["Steps run", !waits && number(run.steps_executed)],
