@@ -26,12 +26,10 @@ from barca.settings.config import Settings
 from barca.settings.remote import PROTOCOLS
 from barca.store.ledger.runs import Run
 from barca.store.team import outbox
-from barca.store.team.bundling import ledger_name
-from barca.store.team.checking import check
-from barca.store.team.outbox import PendingUpload, Sending
-from barca.store.team.receiving import missing_from_store
+from barca.store.team.bundles import check, ledger_name
+from barca.store.team.outbox import PendingRun, RunToPost
 from barca.store.team.replica import Replica
-from barca.store.team.translation import Declared
+from barca.store.team.server import Declared, missing_from_store
 from barca.store.team.wire import ANY, Listing, Name, Post, Receipt, Want
 from barca.system import timing
 from barca.text.formats import count
@@ -138,7 +136,7 @@ def _replica(project: Project, request: Request, store: str) -> Replica:
     }
     private = [node.id for node in nodes if not node.is_cached]
     pins = [node for node, definition in definitions.items() if definition == ANY]
-    return Replica(project.cache.ledger, store, definitions, PendingUpload(private, pins))
+    return Replica(project.cache.ledger, store, definitions, PendingRun(private, pins))
 
 
 def _definition(graph: Graph, node: str) -> str:
@@ -171,17 +169,17 @@ class Poster:
         self.differing: set[str] = set()  # nodes of this run that a teammate has other bytes of
         self._unreachable: Unreachable | None = None  # once it is, the server is not waited for again
         self._sent: set[int] = set()  # records of this run
-        self._progress: Sending | None = None
+        self._progress: RunToPost | None = None
         self._in_flight: tuple[Post, Future[Receipt]] | None = None
         self._due = time.monotonic() + PROGRESS_SECONDS
 
     def post_earlier(self) -> None:
         """Send earlier runs. Before this run starts it warns of nothing, since `post_all` tries again."""
         ledger, failures = self._ledger, 0
-        for number, pending in outbox.owed(ledger).items():
+        for number, pending in outbox.pending_runs(ledger).items():
             if not (run := ledger.run(number)):  # retention has dropped it
                 with ledger.writing() as transaction:
-                    outbox.settle(ledger, transaction, number, has_records=True)
+                    outbox.remove(ledger, transaction, number, has_records=True)
             elif run.status != "running" and not self._is_mine(run.run_id):
                 failures += not self._post(run, pending)
             if failures == _MOST_FAILURES:
@@ -198,10 +196,10 @@ class Poster:
         if self._in_flight or not run:
             return
         if not (self._progress and self._progress.ready) and time.monotonic() >= self._due:
-            self._progress = self._sending(run, outbox.owed(self._ledger)[run.number])
+            self._progress = self._to_post(run, outbox.pending_runs(self._ledger)[run.number])
             self._due = time.monotonic() + PROGRESS_SECONDS
-        if (sending := self._progress) and sending.ready:
-            post, receipt = self._in_flight = sending.next_post(), Future()
+        if (to_post := self._progress) and to_post.ready:
+            post, receipt = self._in_flight = to_post.next_post(), Future()
 
             def send() -> None:
                 try:
@@ -217,7 +215,7 @@ class Poster:
             self._collect()
             self._unreachable = None
             self.post_earlier()
-            if pending := outbox.owed(self._ledger).get(run.number):
+            if pending := outbox.pending_runs(self._ledger).get(run.number):
                 self._post(run, pending)
 
     def _collect(self) -> None:
@@ -228,24 +226,24 @@ class Poster:
             except BarcaError:
                 self._progress = None
 
-    def _post(self, run: Run, pending: PendingUpload) -> bool:
+    def _post(self, run: Run, pending: PendingRun) -> bool:
         """Send what the server lacks of a run, and return whether it now has all of it."""
-        ledger, sending, note = self._ledger, self._sending(run, pending), self._observer.note
+        ledger, to_post, note = self._ledger, self._to_post(run, pending), self._observer.note
         pending.error = None
-        if sending.waiting:
-            sending.upload_again([])
-            pending.error = f"the store does not have {count(len(sending.waiting), 'result')} of it yet"
+        if to_post.waiting:
+            to_post.upload_again([])
+            pending.error = f"the store does not have {count(len(to_post.waiting), 'result')} of it yet"
         try:
-            receipt = self._send(sending) if sending.ready or not sending.waiting else None
+            receipt = self._send(to_post) if to_post.ready or not to_post.waiting else None
         except BarcaError as error:
             receipt, pending.error = None, error.message
-        pending.left = [record.id for record in (*(each for each, _ in sending.ready), *sending.waiting)]
-        is_kept = pending.error and (run.steps_executed or sending.has_records)
+        pending.left = [record.id for record in (*(each for each, _ in to_post.ready), *to_post.waiting)]
+        is_kept = pending.error and (run.steps_executed or to_post.has_records)
         with ledger.writing() as transaction:
             if is_kept:
-                outbox.keep(ledger, transaction, run.number, pending)
+                outbox.update(ledger, transaction, run.number, pending)
             else:
-                outbox.settle(ledger, transaction, run.number, sending.has_records)
+                outbox.remove(ledger, transaction, run.number, to_post.has_records)
         is_mine = self._is_mine(run.run_id)
         if pending.error and ledger.current_run:
             note(
@@ -257,36 +255,36 @@ class Poster:
             note(f"recorded run {run.run_id} on the server (run {receipt.run_id})")
         return not pending.error
 
-    def _send(self, sending: Sending) -> Receipt:
+    def _send(self, to_post: RunToPost) -> Receipt:
         while not self._unreachable:
-            post = sending.next_post()
+            post = to_post.next_post()
             try:
                 receipt = self._exchange(post)
             except Unreachable as error:
                 self._unreachable = error
                 break
             except Conflict:
-                sending.upload_again(missing_from_store(self._settings, post.bundle))
+                to_post.upload_again(missing_from_store(self._settings, post.bundle))
                 raise
-            self._recorded(sending, post, receipt)
-            if not sending.ready:
+            self._recorded(to_post, post, receipt)
+            if not to_post.ready:
                 return receipt
         raise self._unreachable
 
     def _is_mine(self, run_id: str) -> bool:
         return (run := self._ledger.current_run) is not None and run.run_id == run_id
 
-    def _sending(self, run: Run, pending: PendingUpload) -> Sending:
+    def _to_post(self, run: Run, pending: PendingRun) -> RunToPost:
         assert self._settings.remote
-        return Sending(self._ledger, self._settings.remote.artifacts, run, pending, self._sent)
+        return RunToPost(self._ledger, self._settings.remote.artifacts, run, pending, self._sent)
 
     def _exchange(self, post: Post) -> Receipt:
         nodes = self._project.renames.declared if post.bundle.records else {}
         body = RecordRequest(place=Place.of(self._settings), post=post, nodes=nodes)
         return self._server.post_typed("/ledger/runs", body, Receipt)
 
-    def _recorded(self, sending: Sending, post: Post, receipt: Receipt) -> None:
-        del sending.ready[: len(post.bundle.records)]
+    def _recorded(self, to_post: RunToPost, post: Post, receipt: Receipt) -> None:
+        del to_post.ready[: len(post.bundle.records)]
         self._sent.update(record.id for record in post.bundle.records)
         self._replica.note_receipt(receipt)
         if receipt.declined:

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar, get_ty
 from msgspec import Meta, Struct, convert, field, structs
 
 from barca.planner.selection import Selection, parse_selection
-from barca.runtime.backups import back_up_at_end, export_at_end
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, bare_ledger, check_environment
 from barca.runtime.run import Workers
 from barca.settings.config import Settings
+from barca.store.backups.automatic import back_up_at_end, export_at_end
 from barca.store.ledger.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -49,13 +49,13 @@ class CommandContext(Struct):
                 yield ledger
             finally:
                 if ledger.changed:
-                    export_at_end(ledger, self.observer)
+                    export_at_end(ledger, self.observer.note)
 
     def export_and_back_up(self, ledger: Ledger) -> None:
         """Update the SQLite export, and take a backup if one is due. Call it after recording a run."""
         if ledger.changed:
-            export_at_end(ledger, self.observer)
-        back_up_at_end(self.settings, ledger, self.observer)
+            export_at_end(ledger, self.observer.note)
+        back_up_at_end(self.settings, ledger, self.observer.note)
 
     @contextmanager
     def project(self, files: Sequence[str], overrides: Mapping[str, Any] | None = None) -> Iterator[Project]:

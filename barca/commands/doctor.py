@@ -32,13 +32,13 @@ from barca.settings.config import Settings, find_root, load_settings, settings_f
 from barca.settings.server import API_VERSION
 from barca.settings.sizes import human
 from barca.settings.toml_file import TomlFile
-from barca.store import remote
 from barca.store.backups.names import store_folder
 from barca.store.cache import Cache
-from barca.store.eviction.survey import DiskScan
+from barca.store.eviction.disk_scan import DiskScan
 from barca.store.ledger.database import damaged, refuse_network_filesystem
 from barca.store.ledger.export import refuse_newer
 from barca.store.ledger.ledger import EXPORTED, Ledger, decode_record, decode_run
+from barca.store.remote import connections
 from barca.store.remote.catalog import unmounted
 from barca.store.team import outbox
 from barca.text.formats import count
@@ -366,7 +366,7 @@ def _check_store(name: str, url: str | None, settings: Settings) -> Check:
         return Check(name, True, "none: results stay on this machine", {"enabled": False})
     access = structs.replace(settings.access, timeout=min(settings.access.timeout, _STORE_SECONDS))
     try:
-        remote.check(url, access)
+        connections.check(url, access)
         if gone := _unmounted(url, settings):
             raise gone
     except BarcaError as error:
@@ -424,7 +424,7 @@ def _check_server(settings: Settings) -> list[Check]:
 def _check_posts(settings: Settings) -> Check:
     """Check that the server has all of this machine's runs. It sends none of them."""
     with bare_ledger(settings) as ledger:
-        unsent = [(ledger.run(number), pending) for number, pending in outbox.owed(ledger).items()]
+        unsent = [(ledger.run(number), pending) for number, pending in outbox.pending_runs(ledger).items()]
     errors = {run.run_id: pending.error for run, pending in unsent if run and run.status != "running"}
     last = next(filter(None, reversed(errors.values())), None)
     data = {"unsynced": len(errors), "runs": list(errors), "last_error": last}

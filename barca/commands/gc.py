@@ -13,15 +13,15 @@ from barca.planner.planning import input_rows
 from barca.planner.records import RUN_SHIFT
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.runtime.size_limit import CacheUsage, sources_of_keys
 from barca.settings.config import Settings
 from barca.settings.sizes import Limit, human, parse_limit
-from barca.store.eviction import meter
+from barca.store import disk_usage
+from barca.store.disk_usage import CacheUsage
 from barca.store.eviction.policy import TIERS, Item, Kind, target_of
 from barca.store.eviction.sweep import Sweep, every_ledger, is_alone, sweeping
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
+from barca.store.ledger.usage import Usage, sources_of_keys
 from barca.text.formats import count
 
 _MAX_SECONDS_AFTER_RUN = 5
@@ -125,7 +125,7 @@ def collect(
 
 
 def evict_after_run(
-    project: Project, plan: Plan, run: Run, reading: meter.Reading, limit: int, observer: Observer
+    project: Project, plan: Plan, run: Run, reading: disk_usage.Reading, limit: int, observer: Observer
 ) -> CacheUsage | None:
     """Evict what the run did not use. Returns None if nothing was over the limit, or another command is
     evicting.
@@ -156,7 +156,9 @@ def evict_after_run(
                 _MAX_SECONDS_AFTER_RUN,
             )
         stuck = sweep.size > limit and not sweep.out_of_time
-        sweep.record_size(meter.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None)
+        sweep.record_size(
+            disk_usage.Stuck(settings.max_size.text, sweep.size, not sweep.alone) if stuck else None
+        )
     if before <= limit:
         return None
     for error in sweep.unreadable:

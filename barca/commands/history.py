@@ -15,8 +15,8 @@ from barca.commands.report import JsonObject, Page, check_choices, paginate
 from barca.errors import UsageError
 from barca.planner.node_state import step_id
 from barca.planner.records import Record
-from barca.runtime.backups import export_at_end
 from barca.settings.durations import parse_duration
+from barca.store.backups.automatic import export_at_end
 from barca.store.ledger import history
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
@@ -116,7 +116,7 @@ class History(Command[HistoryReport], frozen=True, kw_only=True):
             )
 
         with context.ledger() as ledger:
-            export_at_end(ledger, context.observer)  # so that SQL agrees about a run that was killed
+            export_at_end(ledger, context.observer.note)  # so that SQL agrees about a run that was killed
             if self == History(limit=self.limit):
                 runs = list(islice(ledger.runs(), self.limit and min(self.limit, sys.maxsize)))
                 total = ledger.count("runs")
@@ -134,7 +134,7 @@ class RunDetail(Command[RunDetailReport], frozen=True, kw_only=True):
 
     def execute(self, context: CommandContext) -> RunDetailReport:
         with context.ledger() as ledger:
-            export_at_end(ledger, context.observer)
+            export_at_end(ledger, context.observer.note)
             run = history.find_run(ledger, self.run_id)
             records = list(history.records_of_run(ledger, run.number))
             failed = [record for record in records if record.outcome.failure]
@@ -161,7 +161,7 @@ class Reconcile(Command[HistoryReport], frozen=True, kw_only=True):
 
     def execute(self, context: CommandContext) -> HistoryReport:
         with context.ledger() as ledger:
-            export_at_end(ledger, context.observer)
+            export_at_end(ledger, context.observer.note)
             run = history.find_run(ledger, self.run_id)
         if run.status == "running":
             raise UsageError(f"run {run.run_id} is still running", "Stop it with Ctrl-C, or wait for it.")

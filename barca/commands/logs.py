@@ -7,7 +7,7 @@ from barca.errors import NotFound, UsageError, join_truncated, suggest
 from barca.planner.node_state import split_step_id, step_id
 from barca.store.ledger import history
 from barca.store.ledger.ledger import Ledger
-from barca.store.ledger.retention import place_of
+from barca.store.ledger.retention import retention_progress
 from barca.store.ledger.runs import Run
 from barca.text.formats import precise, utc
 
@@ -48,7 +48,7 @@ class Logs(Command[LogsReport], frozen=True, kw_only=True):
             if self.step is not None and self.after is None:
                 _check_step(ledger, run, self.step)
             chunks = list(history.log_chunks(ledger, run.number, min(self.after or 0, _MAX_CHUNKS)))
-            dropped = run.number < place_of(ledger).logs_from
+            dropped = run.number < retention_progress(ledger).logs_from
         lines: list[LogLine] = []
         for step, stream, milliseconds, texts in (burst for chunk in chunks for burst in chunk):
             if step is None or self._selects(step, stream):

@@ -9,10 +9,9 @@ from barca.errors import NotFound
 from barca.planner.cache_reader import Need
 from barca.planner.scope import Request, Scope
 from barca.runtime.attempts import RunAttempt, earlier_attempt
-from barca.runtime.backups import back_up_now_if_due
 from barca.runtime.project import bare_ledger
-from barca.store import artifacts
-from barca.store.eviction import meter
+from barca.store import artifacts, disk_usage
+from barca.store.backups.automatic import back_up_now_if_due
 from barca.store.ledger.runs import Run
 
 
@@ -97,9 +96,9 @@ class Maintenance(Command[CacheSize], frozen=True, kw_only=True):
         with context.ledger() as ledger:
             if not ledger.exists:
                 return CacheSize(0, settings.max_size.bytes_at(settings.root))
-            back_up_now_if_due(settings, ledger, context.observer, self.last)
+            back_up_now_if_due(settings, ledger, context.observer.note, self.last)
             limit = settings.max_size.bytes_at(ledger.folder)
-            reading = meter.read(settings.root, settings.state_folder, ledger)
+            reading = disk_usage.read(settings.root, settings.state_folder, ledger)
             size = reading.size
             over = limit is not None and size > limit and not reading.is_stuck(limit, settings.max_size.text)
             if over and not self.last:

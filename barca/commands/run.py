@@ -31,9 +31,9 @@ from barca.runtime.attempts import RunAttempt, outliving_the_server, resume
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, bare_ledger, check_environment
 from barca.runtime.run import NeedsEngine, begin_run, end_run
-from barca.runtime.size_limit import CacheUsage
 from barca.settings.config import DEFAULT_ENV, FROM_TOML, Settings
-from barca.store.eviction import meter
+from barca.store import disk_usage
+from barca.store.disk_usage import CacheUsage
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.runs import Run
 from barca.system import timing
@@ -41,7 +41,7 @@ from barca.system import timing
 if TYPE_CHECKING:
     from barca.client.team import Poster
     from barca.runtime.dispatch.effects import CapacityClient
-    from barca.runtime.sinks import Sinks
+    from barca.store.sinks.updater import Sinks
 
 
 class Output(NamedTuple):
@@ -131,9 +131,10 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
             plan = project.plan(request, progress=progress)
             sinks = None
             if project.graph.has_sinks:
-                from barca.runtime.sinks import Sinks
+                from barca.store.sinks.updater import Sinks
 
-                sinks = Sinks(project, plan, observer, context.started)
+                ledger, render = project.cache.ledger, project.render_pickles
+                sinks = Sinks(project.settings, ledger, plan, context.started, observer.note, render)
             for note in notes_before(project, plan, self.shared_capacity):
                 observer.note(note)
             if request.dry_run:
@@ -178,10 +179,10 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         if (plan.ready or plan.awaited_sinks) and workers is None:
             raise NeedsEngine(on_cluster=bool(project.settings.cluster))
         sync = None
-        if project.settings.remote:
-            from barca.runtime.uploads import Sync
+        if project.cache.remote:
+            from barca.store.remote.uploads import RunUploads
 
-            sync = Sync(project, observer, poster.post_progress if poster else None)
+            sync = RunUploads(project.cache.remote, observer, poster.post_progress if poster else None)
         run = begin_run(project, plan, context.started, self.attempt)
         try:
             if plan.ready and workers:
@@ -255,7 +256,7 @@ def _keep_under_limit(project: Project, plan: Plan, run: Run, observer: Observer
             limit = settings.max_size.bytes_at(ledger.folder)
             if limit is None or run.status == "cancelled":
                 return None
-            reading = meter.read(settings.root, settings.state_folder, ledger)
+            reading = disk_usage.read(settings.root, settings.state_folder, ledger)
             if reading.size <= limit and not reading.is_old():
                 return None
             from barca.commands.gc import evict_after_run

@@ -24,13 +24,13 @@ from barca.planner.records import BREAKPOINT, SINK_ERROR, Artifact, Record
 from barca.planner.variables import display_value
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.runtime.size_limit import CacheUsage
 from barca.store import artifacts
+from barca.store.disk_usage import CacheUsage
 from barca.store.ledger.runs import Run
 from barca.text.formats import count, zulu
 
 if TYPE_CHECKING:
-    from barca.runtime.sinks import Sinks
+    from barca.store.sinks.updater import Sinks
 
 _LISTED_REMOVALS = 20
 
@@ -236,7 +236,7 @@ def _pending_uploads(project: Project) -> PendingUploads | None:
 
     backlog = Backlog(project.settings, project.cache.ledger)
     steps = sorted({upload.step for upload in backlog.uploads.values()})[:LISTED_KEYS]
-    return PendingUploads(len(backlog.uploads), backlog.account.error, steps) if steps else None
+    return PendingUploads(len(backlog.uploads), backlog.state.error, steps) if steps else None
 
 
 # The entry of each node
@@ -467,7 +467,7 @@ def add_links(project: Project, plan: Plan, report: RunReport, seconds: int) -> 
         reference["url_expires_at"] = expiry
 
     references = [each for output in report.outputs().values() for _, each in artifacts_in(output)]
-    connections.each(sign, references, project.settings.access)
+    connections.map_concurrently(sign, references, project.settings.access)
 
 
 # Notes and errors

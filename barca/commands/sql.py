@@ -23,8 +23,8 @@ from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.settings.sizes import human
 from barca.store import artifacts
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.usage import Usage
 from barca.store.sql.results import relation_of
 from barca.store.sql.rows import QueryRows, fetch_rows
 from barca.store.sql.session import Session, open_session
@@ -169,16 +169,16 @@ class Views:
 
     def _unpickle(self, pickles: list[Artifact]) -> list[str]:
         from barca.runtime.probe import Unanswered
-        from barca.store.sinks.rendering import Order
+        from barca.store.sinks.rendering import RenderJob
 
-        orders = [Order(Sink("", "", "parquet"), (), each, self._session.scratch()) for each in pickles]
+        jobs = [RenderJob(Sink("", "", "parquet"), (), each, self._session.scratch()) for each in pickles]
         try:
-            rendered: list[Any] = self._results.project.ask("rendered", self._results.settings.root, orders)
+            rendered: list[Any] = self._results.project.ask("rendered", self._results.settings.root, jobs)
         except Unanswered as error:
             rendered = [str(error)]
         for failure in (each for each in rendered if isinstance(each, str)):
             raise ValueFault(failure.partition(". Annotate")[0])
-        return [order.staging for order in orders]
+        return [job.staging for job in jobs]
 
 
 class _Query:

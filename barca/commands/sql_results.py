@@ -16,7 +16,7 @@ from barca.planner.records import Artifact
 from barca.planner.scope import Request
 from barca.runtime.project import Project
 from barca.settings.config import Settings
-from barca.store import remote
+from barca.store.remote import downloads
 from barca.store.remote.catalog import RemoteCopy, copy_of
 from barca.store.sql.history import HistoryTable, Rows, history_rows
 
@@ -100,7 +100,7 @@ class LedgerResults:
 
     def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
         cache = self.project.cache
-        lost = remote.fetch(self.settings, absent, cache.ledger)
+        lost = downloads.fetch(self.settings, absent, cache.ledger)
         if lost and source.labels:  # or `get` would not look at each key of a large node
             cache.usage.note_evicted((), [source.node])
             cache.usage.save()

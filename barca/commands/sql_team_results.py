@@ -15,11 +15,11 @@ from barca.planner.records import Artifact
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.config import Settings
-from barca.store import remote
 from barca.store.ledger.ledger import Ledger
+from barca.store.remote import downloads
 from barca.store.sql.history import HistoryTable, Rows
 from barca.store.team import outbox
-from barca.store.team.checking import check_artifacts
+from barca.store.team.bundles import check_artifacts
 
 
 class TeamResults:
@@ -70,7 +70,7 @@ class TeamResults:
     def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
         shared_store(self._views.place, Place.of(self.settings))
         packs = {each.path: pack for each, pack in zip(source.artifacts, source.packs, strict=True)}
-        return remote.fetch(self.settings, absent, packs=packs)
+        return downloads.fetch(self.settings, absent, packs=packs)
 
     def _fetch(self, command: Command[Report]) -> Report:
         return fetch_report(self._server, command, self._observer.note)

@@ -10,16 +10,14 @@ from msgspec import field, structs
 from barca.commands.base import Command, CommandContext
 from barca.commands.report import JsonObject
 from barca.errors import UsageError
-from barca.runtime.backups import take_backup
 from barca.runtime.events import Observer
 from barca.runtime.project import check_environment
 from barca.settings.config import DEFAULT_ENV, Settings
 from barca.store.backups import names
-from barca.store.backups.finding import BackupCopy, Backups, bring, find_backups
+from barca.store.backups.create import take_backup
+from barca.store.backups.restore import BackupCopy, Backups, Replacement, Unusable, fetch_backup, find_backups
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.export import files
-from barca.store.ledger.export.loading import Unusable
-from barca.store.ledger.replacement import Replacement
 
 
 class BackupEntry(JsonObject):
@@ -66,7 +64,7 @@ class BackupReport(JsonObject):
 class TakeBackup(Command[BackupReport], frozen=True, kw_only=True):
     def execute(self, context: CommandContext) -> BackupReport:
         with context.ledger() as ledger:
-            return BackupReport(f"{take_backup(context.settings, ledger, context.observer)}.db")
+            return BackupReport(f"{take_backup(context.settings, ledger, context.observer.note)}.db")
 
 
 class RestoreReport(JsonObject):
@@ -93,7 +91,7 @@ class Restore(Command[RestoreReport], frozen=True, kw_only=True):
                 for place, copy in copies.items():
                     source = _shown(settings, copy.source)
                     try:
-                        bring(place, copy, replacement.copy, settings)
+                        fetch_backup(place, copy, replacement.copy, settings)
                         replacement.build()
                         break
                     except Unusable as why:

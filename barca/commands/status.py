@@ -302,7 +302,7 @@ def _mark_unsynced(project: Project, plan: Plan, entries: list[StatusEntry]) -> 
             if record.is_foreign and is_remote:  # a teammate's result need not be on this machine
                 continue
         if is_local and not is_remote:
-            why = f" ({backlog.account.error})" if backlog.account.error else ""
+            why = f" ({backlog.state.error})" if backlog.state.error else ""
             entry.cache.mark_unsynced("local_only", f"local only: the next run uploads it{why}")
         elif is_remote and not is_local and os.path.lexists(f"{project.settings.root}/{artifact.path}"):
             detail = "mismatch: the file here is damaged, and is fetched when it is read"

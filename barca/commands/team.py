@@ -9,9 +9,7 @@ from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.runtime.project import bare_ledger
 from barca.store.sql.history import HistoryTable, Rows, history_rows
-from barca.store.team.listing import listing
-from barca.store.team.receiving import receive
-from barca.store.team.translation import Translation
+from barca.store.team.server import Translation, listing, receive
 from barca.store.team.wire import Receipt
 
 HISTORY_ROWS = 100_000

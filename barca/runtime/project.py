@@ -22,6 +22,7 @@ from barca.system import timing
 
 if TYPE_CHECKING:
     from barca.planner.snapshot import Snapshot
+    from barca.store.sinks.rendering import RenderJob, Staged
 
 
 class Project:
@@ -68,6 +69,15 @@ class Project:
         from barca.runtime import probe
 
         return probe.ask(self.snapshot, self.settings.environ, question, *arguments)
+
+    def render_pickles(self, jobs: "list[RenderJob]") -> "list[list[Staged] | str]":
+        """Render sink files from pickles in a separate process, since loading one runs the project's code."""
+        from barca.runtime.probe import Unanswered
+
+        try:
+            return list(self.ask("rendered", self.settings.root, jobs))
+        except Unanswered as error:
+            return [str(error)] * len(jobs)
 
     def _evaluate_keys(self, node: Node, expression: Expression) -> list[Any]:
         from barca.runtime.probe import Unanswered

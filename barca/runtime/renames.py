@@ -12,9 +12,9 @@ from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.planner.renames import Identity
 from barca.settings.config import Settings
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.identities import Identities
 from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.usage import Usage
 
 
 class Renames:
@@ -46,7 +46,7 @@ class Renames:
         if not in_use.isdisjoint(found.values()):
             self._postponed = found
         elif found:
-            from barca.store.ledger.rename import rename
+            from barca.store.rename import rename
 
             rename(self._ledger, found)
             self._identities = Identities(self._ledger)

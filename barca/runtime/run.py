@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 from barca.planner.node_state import step_id
 from barca.planner.params import overrides_text
 from barca.planner.plan import Plan
-from barca.runtime import size_limit
 from barca.runtime.attempts import RunAttempt
 from barca.runtime.project import Project
+from barca.store import disk_usage
 from barca.store.ledger.retention import prune
 from barca.store.ledger.runs import Run
 from barca.system import timing
@@ -63,7 +63,10 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
     if attempt:
         attempt.stamp(run)
     project.cache.ledger.begin(run)
-    size_limit.note_begun(project, plan, run)
+    if not project.cache.ledger.exists:
+        disk_usage.start(project.settings.root, project.settings.state_folder)
+    manual = (node for node, state in plan.states.items() if state.node.freshness == "manual")
+    project.cache.usage.note_begun(run, list(plan.states), manual)
     return run
 
 
@@ -83,7 +86,7 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     settled = sum(len(state.rows) - len(state.steps) for state in plan.states.values() if state.opened)
     run.steps_cached = max(0, settled - progress.executed + len(progress.failed) + len(progress.tolerated))
     run.finished = time.time()
-    size_limit.note_ended(project, plan, run)
+    project.cache.usage.note_ended(run, plan)
     project.cache.commit(list(plan.indexes_to_save()) if whole else None)
     prune(project.cache.ledger, project.settings.retention, progress.executed)
     timing.mark("commit")
@@ -95,5 +98,5 @@ def total_steps(plan: Plan) -> int:
 
 def disconnect_remote() -> None:
     """Close the connections to the remote store, without importing its code if it was never used."""
-    if remote := sys.modules.get("barca.store.remote"):
+    if remote := sys.modules.get("barca.store.remote.connections"):
         remote.disconnect()

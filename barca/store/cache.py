@@ -17,9 +17,9 @@ from barca.planner.observed import Digests, Fingerprints
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
 from barca.store import artifacts, values
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.partition_indexes import drop_index, load_index, save_index
+from barca.store.ledger.usage import Usage
 from barca.store.safe_pickle import NotPlain, loads_plain
 
 if TYPE_CHECKING:

@@ -67,7 +67,9 @@ def test_writing_a_sink_needs_no_engine(lone_project):
     done = project.cli("get", PYTHONPROFILEIMPORTTIME="1")
     assert done.returncode == 0 and read(project.root / "v.json") == 1
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "barca.runtime.sinks" in imported and imported.isdisjoint({"ray", "pyarrow", "fsspec", "pipeline"})
+    assert "barca.store.sinks.updater" in imported and imported.isdisjoint(
+        {"ray", "pyarrow", "fsspec", "pipeline"}
+    )
 
 
 def test_steps_below_can_rely_on_the_file(project):

@@ -14,7 +14,7 @@ from barca.commands.base import CommandContext
 from barca.runtime.events import Observer
 from barca.runtime.project import bare_ledger
 from barca.settings.config import load_settings
-from barca.store.backups import taking
+from barca.store.backups import create
 
 
 class Notes(Observer, list):
@@ -23,7 +23,7 @@ class Notes(Observer, list):
 
 @pytest.fixture
 def store(project, monkeypatch):
-    monkeypatch.setattr(taking, "_SLOW_SECONDS", 1000)
+    monkeypatch.setattr(create, "_SLOW_SECONDS", 1000)
     project.env |= {"BARCA_REMOTE_URI": str(project.outside / "store"), "BARCA_ENGINE": "off"}
     return project.outside / "store/default/state/backups"
 
@@ -86,12 +86,12 @@ def test_a_sensor_that_repeats_its_value_is_no_reason_for_a_backup(tmp_path):
             going = begin(ledger)
             add(ledger, "p.py:feed", version=version, value=version)
             end(ledger, going)
-            news.append(ledger.has_news)
+            news.append(ledger.needs_backup)
     assert news == [True, False, True]
 
 
 def test_slow_backups_come_at_an_interval(project, store, monkeypatch):
-    monkeypatch.setattr(taking, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(create, "_SLOW_SECONDS", 0)
     run(project)
     pace = project.root / ".barca/backups/pace.json"
     pace.write_text(json.dumps(json.loads(pace.read_text()) | {"seconds": 2.5}))

@@ -16,15 +16,15 @@ from barca.planner.records import Outcome, Record
 from barca.runtime.events import Observer
 from barca.settings.config import load_settings
 from barca.settings.sizes import human, parse_limit
-from barca.store import artifacts, values
+from barca.store import artifacts, disk_usage, values
 from barca.store.cache import Cache
-from barca.store.eviction import meter
 from barca.store.eviction.policy import Folder, Item, Kind, choose
 from barca.store.eviction.sweep import sweeping
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
-from barca.store.remote import catalog, put
+from barca.store.ledger.usage import Usage
+from barca.store.remote import catalog
+from barca.store.remote.connections import put
 
 DEAD_PID = 99_999_999
 
@@ -352,10 +352,10 @@ def test_gc_in_an_unused_project_creates_nothing(store):
     assert not store.has(".barca")
 
 
-def test_the_meter_never_falls_behind_the_results_of_any_environment(store):
+def test_the_size_estimate_never_falls_behind_the_results_of_any_environment(store):
     def estimate(env=None):
         with store.ledger(env) as (settings, ledger):
-            return meter.read(settings.root, settings.state_folder, ledger)
+            return disk_usage.read(settings.root, settings.state_folder, ledger)
 
     store.result("a")
     assert estimate().is_old()
@@ -372,7 +372,7 @@ def test_the_meter_never_falls_behind_the_results_of_any_environment(store):
 
 def test_an_eviction_that_fell_short_is_tried_again_only_when_something_has_changed():
     def stuck(size=2000, age=0, limit="1KB"):
-        return meter.Reading(size, time.time() - age, {}, meter.Stuck("1KB", 2000, False)).is_stuck(
+        return disk_usage.Reading(size, time.time() - age, {}, disk_usage.Stuck("1KB", 2000, False)).is_stuck(
             1000, limit
         )
 

@@ -11,9 +11,9 @@ from support.ledgers import add, begin, commit, contents, end, opened, query
 
 from barca.errors import InfraError
 from barca.settings.config import Retention
+from barca.store.backups.restore import Unusable, load
 from barca.store.ledger import logs
 from barca.store.ledger.export import export
-from barca.store.ledger.export.loading import Unusable, load
 from barca.store.ledger.ledger import EXPORTED
 from barca.store.ledger.retention import prune
 

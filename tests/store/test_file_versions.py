@@ -14,7 +14,7 @@ from support.harness import Project
 from support.object_store import Proxy, endpoint, request
 
 from barca import file_versions
-from barca.store import remote
+from barca.store.remote import connections
 
 DROP = """
 import fsspec
@@ -162,7 +162,7 @@ def test_a_local_folder_that_cannot_be_read_is_an_error(tree, monkeypatch, patte
 @pytest.mark.parametrize(
     "pattern", ["drop", "drop/", "drop/*/*.csv", "dr*/*/*.csv", "drop/**/*.csv", "drop/y/b.csv"]
 )
-def test_a_listing_of_a_bucket_is_whole_or_an_error(tmp_path, monkeypatch, moto, s3, pattern):
+def test_a_listing_of_a_bucket_is_complete_or_an_error(tmp_path, monkeypatch, moto, s3, pattern):
     """Each request in turn is refused for good, and then throttled once."""
     for key in ("x/a.csv", "y/b.csv"):
         request(s3, "PUT", f"drop/{key}", b"1")
@@ -182,10 +182,10 @@ def test_a_listing_of_a_bucket_is_whole_or_an_error(tmp_path, monkeypatch, moto,
                 proxy.fault = lambda _, asked, p=path, once=once: once.pop() if asked == p and once else None
                 assert file_versions(url) == whole
         finally:
-            remote.disconnect()
+            connections.disconnect()
 
 
-def test_a_listing_of_another_filesystem_is_whole_or_an_error(tmp_path, monkeypatch):
+def test_a_listing_of_another_filesystem_is_complete_or_an_error(tmp_path, monkeypatch):
     memory = fsspec.filesystem("memory")
     memory.pipe({f"{tmp_path.name}/{name}": b"1" for name in ("x/a.csv", "y/b.csv")})
     listing = type(memory).ls

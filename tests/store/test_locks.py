@@ -5,7 +5,7 @@ from contextlib import closing
 from barca.store.ledger.locks import Locks
 
 
-def test_releasing_several_places_frees_those_and_none_between(tmp_path):
+def test_releasing_several_offsets_frees_those_and_none_between(tmp_path):
     path = str(tmp_path / "claims")
     look = f"from barca.store.ledger.locks import Locks; print(*filter(Locks({path!r}).is_held, range(12)))"
     with closing(Locks(path)) as locks:

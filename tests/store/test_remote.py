@@ -14,9 +14,10 @@ from support.object_store import Proxy, endpoint, keys, request
 from barca.errors import UsageError
 from barca.settings.config import load_settings
 from barca.settings.remote import Remote
-from barca.store import artifacts, remote, values
+from barca.store import artifacts, values
 from barca.store.ledger.ledger import Ledger
-from barca.store.remote import packs, uploads
+from barca.store.remote import catalog, connections, downloads, packs, uploads
+from barca.text.redaction import redact
 
 TOML = """
 [remote]
@@ -33,7 +34,7 @@ secret = "toml-secret"
 @pytest.fixture(autouse=True)
 def disconnected():
     yield
-    remote.disconnect()
+    connections.disconnect()
 
 
 @pytest.fixture
@@ -99,10 +100,10 @@ def test_storage_options_merge_key_by_key_and_nothing_of_them_stays(tmp_path, s3
     }
     settings = settings_of(tmp_path, TOML.format(url=s3["AWS_ENDPOINT_URL"]), **variables)
     environ, threads = dict(os.environ), set(threading.enumerate())
-    fs, path = remote.filesystem("s3://bucket/a", settings)
+    fs, path = connections.filesystem("s3://bucket/a", settings)
     assert (fs.key, fs.secret, fs.token, path) == ("json-key", "toml-secret", "fsspec-token", "bucket/a")
-    remote.check(settings.remote.artifacts, settings)
-    remote.disconnect()
+    connections.check(settings.remote.artifacts, settings)
+    connections.disconnect()
     assert dict(os.environ) == environ
     until(lambda: set(threading.enumerate()) <= threads)
 
@@ -114,17 +115,17 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, url, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(import_module("fsspec.registry"), "registry", {})  # another test may have loaded it
     with pytest.raises(UsageError, match=rf"pip install {module}"):
-        remote.filesystem(url, settings_of(tmp_path))
+        connections.filesystem(url, settings_of(tmp_path))
 
 
 def test_credentials_and_signatures_are_redacted():
-    assert remote.redact("at https://me:p@ss/w@host/a?X-Amz-Signature=1&b=2 and s3://b/k") == (
+    assert redact("at https://me:p@ss/w@host/a?X-Amz-Signature=1&b=2 and s3://b/k") == (
         "at https://<redacted>@host/a?<redacted> and s3://b/k"
     )
-    assert remote.redact("AccountName=a;AccountKey=k==;x") == "AccountName=a;AccountKey=<redacted>;x"
-    assert remote.redact("abfss://data@account.example/x") == "abfss://data@account.example/x"
-    assert remote.redact("http://127.0.0.1:9000/b/me@home") == "http://127.0.0.1:9000/b/me@home"
-    assert remote.redact("bad key hunter2", ["hunter2"]) == "bad key <redacted>"
+    assert redact("AccountName=a;AccountKey=k==;x") == "AccountName=a;AccountKey=<redacted>;x"
+    assert redact("abfss://data@account.example/x") == "abfss://data@account.example/x"
+    assert redact("http://127.0.0.1:9000/b/me@home") == "http://127.0.0.1:9000/b/me@home"
+    assert redact("bad key hunter2", ["hunter2"]) == "bad key <redacted>"
 
 
 @pytest.mark.parametrize("fault", [500, 429, "cut", "stall", 403])
@@ -133,10 +134,10 @@ def test_a_failed_transfer_ends_with_its_timeout_and_shows_no_part(tmp_path, s3,
     url, tried = s3["BARCA_REMOTE_URI"], []
     request(s3, "PUT", "there", b"x" * 100_000)
     proxy.fault = lambda method, path: tried.append(method) or fault
-    with pytest.raises(remote.StoreError):
-        remote.put(b"x" * 100_000, f"{url}/new", settings)
-    with pytest.raises(remote.StoreError):
-        remote.get(f"{url}/there", str(tmp_path / "down/there"), settings)
+    with pytest.raises(connections.StoreError):
+        connections.put(b"x" * 100_000, f"{url}/new", settings)
+    with pytest.raises(connections.StoreError):
+        connections.get(f"{url}/there", str(tmp_path / "down/there"), settings)
     assert fault not in ("stall", 403) or len(tried) <= 2  # neither is worth another attempt
     assert (list(keys(s3)), os.listdir(tmp_path / "down")) == (["there"], [])
 
@@ -146,7 +147,7 @@ def test_a_download_outlasts_a_cut_and_a_server_error(tmp_path, s3, proxy):
     request(s3, "PUT", "there", data)
     faults = [503, "cut"]
     proxy.fault = lambda method, path: faults.pop() if faults else None
-    remote.get(f"{s3['BARCA_REMOTE_URI']}/there", str(tmp_path / "there"), settings)
+    connections.get(f"{s3['BARCA_REMOTE_URI']}/there", str(tmp_path / "there"), settings)
     assert (tmp_path / "there").read_bytes() == data
 
 
@@ -161,12 +162,12 @@ def test_a_throttled_part_is_sent_again_alone(tmp_path, s3, proxy):
     def parts(paths):
         return re.findall(r"partNumber=(\d+)", " ".join(paths))
 
-    fs, path = remote.filesystem(f"{s3['BARCA_REMOTE_URI']}/large", settings)
+    fs, path = connections.filesystem(f"{s3['BARCA_REMOTE_URI']}/large", settings)
     fs.put_file(str(source), path, chunksize=5 << 20, max_concurrency=1)
     assert (parts(tried), keys(s3)) == (list("12223"), {"large": 11 << 20})
 
 
-def test_only_so_many_uploads_fly_at_once_and_a_silent_store_is_waited_for_once(tmp_path, s3, proxy):
+def test_only_so_many_uploads_run_at_once_and_a_silent_store_is_waited_for_once(tmp_path, s3, proxy):
     limits = {"BARCA_TRANSFER_CONCURRENCY": "3", "BARCA_TRANSFER_TIMEOUT": "2"}
     settings, tried = settings_of(tmp_path, **s3 | endpoint(proxy.port) | limits), []
     proxy.fault = lambda method, path: tried.append(path) or "stall"
@@ -178,13 +179,13 @@ def test_only_so_many_uploads_fly_at_once_and_a_silent_store_is_waited_for_once(
         while uploader.advance(0.1):
             pass
         uploader.close(1)
-        assert (len(tried), len(uploader.pending), remote.holds(ledger, artifact)) == (3, 10, False)
+        assert (len(tried), len(uploader.pending), catalog.holds(ledger, artifact)) == (3, 10, False)
 
 
 def test_a_directory_in_an_objects_place_is_left_alone(tmp_path):
     (tmp_path / "store/object/kept").mkdir(parents=True)
-    with pytest.raises(remote.StoreError, match="Remove or rename"):
-        remote.put(b"1", str(tmp_path / "store/object"), settings_of(tmp_path))
+    with pytest.raises(connections.StoreError, match="Remove or rename"):
+        connections.put(b"1", str(tmp_path / "store/object"), settings_of(tmp_path))
     assert os.listdir(tmp_path / "store") == ["object"]
 
 
@@ -201,6 +202,6 @@ def test_packed_artifacts_are_found_with_no_catalog_and_damage_spares_the_others
     pack.write_bytes(pack.read_bytes().replace(b"value 002", b"value 999"))
     (tmp_path / ".barca/artifacts").rename(tmp_path / "gone")
     (tmp_path / made[3].path).mkdir(parents=True)
-    assert remote.fetch(settings, made[:1]) == []
-    assert remote.fetch(settings, made) == made[1:3]
+    assert downloads.fetch(settings, made[:1]) == []
+    assert downloads.fetch(settings, made) == made[1:3]
     assert (tmp_path / made[3].path).read_text() == '"value 003"'

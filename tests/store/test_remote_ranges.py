@@ -12,8 +12,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from barca.settings.config import load_settings
-from barca.store import artifacts, remote, values
-from barca.store.remote import uploads
+from barca.store import artifacts, values
+from barca.store.remote import connections, uploads
 from barca.store.remote.ranges import Ranges
 from barca.store.values import parquet, remote_parquet
 
@@ -62,7 +62,7 @@ def moved(tmp_path, monkeypatch):
         return path, twin, reopen
 
     yield move
-    remote.disconnect()
+    connections.disconnect()
 
 
 QUERIES = [

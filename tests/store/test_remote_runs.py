@@ -161,7 +161,7 @@ def test_uploads_overlap_compute(project, folder):
     assert running.wait() == 0
 
 
-def test_many_small_results_travel_in_packs_and_come_back_for_steps_below_a_sensor(project, folder):
+def test_many_small_results_are_packed_and_fetched_for_steps_downstream_of_a_sensor(project, folder):
     project.pipeline(KEYED)
     project.executed("total", BARCA_REMOTE="off")
     project.executed("total")
@@ -297,7 +297,7 @@ def test_a_lazy_input_fetches_its_column_once_and_is_never_altered(project, s3, 
     assert computed(project, "by_polars", "--refresh", "by_polars") == (2, expected["by_polars"])
 
 
-def test_a_step_with_a_sink_below_a_sensor_fetches_an_input_from_the_store(project, tmp_path):
+def test_a_step_with_a_sink_downstream_of_a_sensor_fetches_an_input_from_the_store(project, tmp_path):
     """Each new plan decides such a step only once its sink is surveyed, too late to fetch for it."""
     project.env["BARCA_REMOTE_URI"] = str(tmp_path / "store")
     project.pipeline("""

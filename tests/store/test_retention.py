@@ -5,11 +5,11 @@ from support.ledgers import add, begin, commit, contents, end, opened, query
 
 from barca.errors import UsageError
 from barca.settings.config import Retention, load_settings
+from barca.store.backups.restore import load
 from barca.store.ledger import history, retention
 from barca.store.ledger import ledger as ledger_module
 from barca.store.ledger.export import export
-from barca.store.ledger.export.loading import load
-from barca.store.ledger.retention import place_of, prune
+from barca.store.ledger.retention import prune, retention_progress
 
 PLENTY = 10**9
 
@@ -94,7 +94,7 @@ def test_the_oldest_lines_go_when_all_are_too_large(ledger):
     for _ in range(5):
         tick(ledger, Retention(100, None, 250_000), ["x" * 100_000])
     assert [n for n in numbers(ledger) if list(history.log_chunks(ledger, n))] == [5, 4]
-    assert (len(numbers(ledger)), place_of(ledger).logs_from) == (5, 4)
+    assert (len(numbers(ledger)), retention_progress(ledger).logs_from) == (5, 4)
 
 
 def test_a_variable_beats_the_file_which_beats_the_default(tmp_path):

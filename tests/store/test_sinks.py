@@ -1,4 +1,4 @@
-"""Declaring sinks, naming their files, and putting them in place."""
+"""Declaring sinks, naming their files, and putting them in destination."""
 
 import errno
 import os
@@ -24,9 +24,9 @@ from barca.settings.config import load_settings
 from barca.store.remote import connections
 from barca.store.sinks import buckets
 from barca.store.sinks.buckets import Bucket
-from barca.store.sinks.mirror import Mirror, Removal, Writer
+from barca.store.sinks.destination import LOCK, LocalFolder
 from barca.store.sinks.naming import file_names, folder_names
-from barca.store.sinks.places import LOCK, Folder
+from barca.store.sinks.writer import Removal, RunInfo, SinkWriter
 
 KEYED = 'partitions={"k": partitions(["a"])}'
 TEXTS = st.lists(st.text("aAbB_%41/.= éÉe\u0301ßs\u212ak", max_size=4), min_size=1, max_size=6, unique=True)
@@ -142,7 +142,7 @@ def test_no_two_keys_share_a_path(firsts, seconds):
     assert decoded == keys.values
 
 
-def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
+def test_a_file_is_replaced_atomically_across_filesystems(tmp_path, monkeypatch):
     staged, target, replace = tmp_path / "staged", tmp_path / "out/v.json", os.replace
     target.parent.mkdir()
     target.write_text("old")
@@ -155,7 +155,7 @@ def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
         replace(source, destination)
 
     monkeypatch.setattr(os, "replace", within_one_folder)
-    folder = Folder(str(target.parent))
+    folder = LocalFolder(str(target.parent))
     with target.open() as reader:
         (written,) = folder.publish("v.json", [("", str(staged), "")], ())
         assert (reader.read(), target.read_text()) == ("old", "new")
@@ -163,28 +163,28 @@ def test_a_file_is_replaced_whole_across_filesystems(tmp_path, monkeypatch):
     assert folder.signatures(["v.json"]) == [written.signature]
 
 
-def mirror_of(ledger, node, location, place_at=Folder):
+def writer_of(ledger, node, location, destination_at=LocalFolder):
     """For a run that starts now."""
     staging = tempfile.mkdtemp(dir=ledger.root)
-    writer = Writer("default", time.time(), False, staging, lambda: time.sleep(0.002), place_at)
-    return Mirror(ledger, node, "", node.sinks[0], location, writer), staging
+    run = RunInfo("default", time.time(), False, staging, lambda: time.sleep(0.002), destination_at)
+    return SinkWriter(ledger, node, "", node.sinks[0], location, run), staging
 
 
-def write(mirror, staging, record, parts):
+def write(writer, staging, record, parts):
     staged = [(f"{name}part-0.csv", f"{staging}/{n}", bytes_digest(b"rows")) for n, name in enumerate(parts)]
     for _, path, _ in staged:
         Path(path).write_text("rows")
-    mirror.write(0, record, staged)
+    writer.write(0, record, staged)
 
 
 def test_the_files_of_a_command_that_was_killed_before_it_recorded_them_are_still_ours(tmp_path):
     node = graph(tmp_path, ('"set/"', KEYED)).nodes["p.py:n0"]
     with opened(tmp_path) as ledger:
         begin(ledger)
-        killed, staging = mirror_of(ledger, node, f"{tmp_path}/set")
-        killed.survey(Keys({"k": ["a"]}), prune=True, guarded=False)
+        killed, staging = writer_of(ledger, node, f"{tmp_path}/set")
+        killed.inspect(Keys({"k": ["a"]}), prune=True, guarded=False)
         write(killed, staging, add(ledger, node.id), ["d=1/", "d=2/"])
-        mirror_of(ledger, node, f"{tmp_path}/set")[0].survey(Keys({"k": []}), prune=True, guarded=False)
+        writer_of(ledger, node, f"{tmp_path}/set")[0].inspect(Keys({"k": []}), prune=True, guarded=False)
     assert os.listdir(tmp_path / "set") == ["_barca_sink.json"]
     assert not list(tmp_path.glob(".barca/ledger/sink.*"))
 
@@ -207,42 +207,47 @@ def bucket(s3, tmp_path):
 
 @pytest.mark.parametrize("kind", ["folder", "bucket"])
 def test_machines_that_write_one_dataset_at_once_leave_the_latest_result(tmp_path, request, kind):
-    location, place_at = request.getfixturevalue(kind) if kind == "bucket" else (f"{tmp_path}/set", Folder)
+    location, destination_at = (
+        request.getfixturevalue(kind) if kind == "bucket" else (f"{tmp_path}/set", LocalFolder)
+    )
     node = graph(tmp_path, ('"set/"', "")).nodes["p.py:n0"]
     with ExitStack() as stack:
         ledgers = [stack.enter_context(opened(tmp_path / name)) for name in "abcd"]
         for ledger in ledgers:
             begin(ledger)
 
-        def run(number, mirror, staging):
-            mirror.survey(UNPARTITIONED, prune=True, guarded=True)
+        def run(number, writer, staging):
+            writer.inspect(UNPARTITIONED, prune=True, guarded=True)
             record = add(ledgers[number % 4], node.id, version=str(number))
-            with mirror.turn(), mirror.changing():
-                if not mirror.keep(0, record):
-                    write(mirror, staging, record, [f"v={number}/d={day}/" for day in range(3)])
+            with writer.locked(), writer.modifying():
+                if not writer.is_up_to_date(0, record):
+                    write(writer, staging, record, [f"v={number}/d={day}/" for day in range(3)])
 
         for first in (0, 4, 8):
-            runs = [(first + n, *mirror_of(each, node, location, place_at)) for n, each in enumerate(ledgers)]
+            runs = [
+                (first + n, *writer_of(each, node, location, destination_at))
+                for n, each in enumerate(ledgers)
+            ]
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(lambda each: run(*each), runs[::-1] if first == 4 else runs))
             parts = {f"v={first + 3}/d={day}/part-0.csv" for day in range(3)}
-            assert place_at(location).dataset_files().keys() == {"_barca_sink.json", *parts}
+            assert destination_at(location).dataset_files().keys() == {"_barca_sink.json", *parts}
 
 
 def test_a_buckets_lock_is_renewed_and_a_dead_writers_expires(bucket, monkeypatch):
     monkeypatch.setattr(buckets, "RENEW_SECONDS", 0.1)
     monkeypatch.setattr(buckets, "EXPIRY_SECONDS", 1.5)
-    location, place_at = bucket
-    place, order = place_at(location), []
+    location, destination_at = bucket
+    destination, order = destination_at(location), []
 
     def second():
-        with place.locked("second", lambda: time.sleep(0.01)):
+        with destination.locked("second", lambda: time.sleep(0.01)):
             order.append("second")
 
-    place._put(f"{LOCK}/dead", b"")
-    with ThreadPoolExecutor() as pool, place.locked("first", lambda: time.sleep(0.01)):
+    destination._put(f"{LOCK}/dead", b"")
+    with ThreadPoolExecutor() as pool, destination.locked("first", lambda: time.sleep(0.01)):
         waiting = pool.submit(second)
         time.sleep(2)
         order.append("first")
     assert (waiting.result(), order) == (None, ["first", "second"])
-    until(lambda: not place.dataset_files())
+    until(lambda: not destination.dataset_files())

@@ -19,7 +19,8 @@ from barca.planner import observed
 from barca.planner.records import Reads
 from barca.store.ledger.ledger import Ledger
 from barca.store.remote import connections, uploads
-from barca.store.team import listing, outbox
+from barca.store.team import outbox
+from barca.store.team import server as team_server
 
 CHAIN = """
 @asset()
@@ -64,7 +65,7 @@ def everywhere(source, team, *laptops):
 
 def owed(machine):
     with closing(Ledger(str(machine.root), ".barca")) as ledger:
-        return outbox.owed(ledger)
+        return outbox.pending_runs(ledger)
 
 
 def test_one_computes_and_the_others_reuse_the_server_too(team, ann, bob):
@@ -90,7 +91,7 @@ def test_an_edit_is_a_miss_for_its_author_alone(team, ann, bob):
     assert bob.ran == team.server.ran == []
 
 
-def test_evidence_is_checked_where_the_step_would_run(team, ann, bob):
+def test_observed_dependencies_are_checked_where_the_step_would_run(team, ann, bob):
     team.reads["raw"] = [(observed.FILE, "in.csv")]
     (ann.root / "in.csv").write_text("one")
     (bob.root / "in.csv").write_text("two")
@@ -123,7 +124,7 @@ def test_only_what_changed_travels_or_is_looked_at(team, ann, bob, monkeypatch):
 
 def test_a_large_node_goes_in_parts_and_comes_in_pages(team, ann, bob, monkeypatch):
     everywhere(KEYED, team, ann, bob)
-    monkeypatch.setattr(listing, "PAGE", 16)
+    monkeypatch.setattr(team_server, "PAGE", 16)
     monkeypatch.setattr(outbox, "PART", 16)
     assert ann.get("total") == bob.get("total")
     assert (len(team.posts), team.listed, bob.ran) == (3 + 1, [0, 16, 16, 9], [])

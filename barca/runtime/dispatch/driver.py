@@ -11,7 +11,6 @@ from barca.errors import InfraError
 from barca.planner.node_state import State, Step
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
-from barca.runtime.backups import export_meanwhile
 from barca.runtime.dispatch.dispatcher import Dispatcher
 from barca.runtime.dispatch.effects import CapacityClient, Effects
 from barca.runtime.dispatch.events import Cancel, Replanned, Start
@@ -22,13 +21,14 @@ from barca.runtime.messages import Setup, Warm
 from barca.runtime.progress_file import ProgressFile
 from barca.runtime.project import Project
 from barca.runtime.run import Workers
+from barca.store.backups.automatic import export_meanwhile
 from barca.store.ledger.runs import Run
 from barca.store.redactor import Redactor
 from barca.system import log, permissions, timing
 
 if TYPE_CHECKING:
-    from barca.runtime.sinks import Sinks
-    from barca.runtime.uploads import Sync
+    from barca.store.remote.uploads import RunUploads
+    from barca.store.sinks.updater import Sinks
 
 COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
@@ -45,7 +45,7 @@ class Driver:
         workers: Workers,
         run: Run,
         sinks: "Sinks | None",
-        sync: "Sync | None",
+        sync: "RunUploads | None",
         capacity: CapacityClient | None,
     ) -> None:
         self._project, self._observer, self._workers, self._run = project, observer, workers, run
@@ -175,7 +175,7 @@ class Driver:
                 if dispatcher.idle:  # a run that only waits holds nothing, so two never wait for each other
                     ledger.locks.release_claims()
                 if ledger.changed and time.monotonic() >= next_export:
-                    export_meanwhile(ledger, observer)
+                    export_meanwhile(ledger, observer.note)
                     next_export = time.monotonic() + _EXPORT_SECONDS
                 if self._sync:
                     self._sync.advance()

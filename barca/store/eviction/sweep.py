@@ -15,13 +15,12 @@ from stat import S_ISDIR
 
 from barca.errors import InfraError, UsageError
 from barca.settings.config import Settings, env_of, load_settings
-from barca.store.eviction import meter
-from barca.store.eviction.identifying import identify, is_current
+from barca.store import disk_usage
+from barca.store.eviction.disk_scan import DiskScan, identify, is_current
 from barca.store.eviction.policy import Item, Kind, choose
-from barca.store.eviction.survey import DiskScan
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.usage import Usage
 from barca.store.remote.catalog import upload_state
 from barca.store.remote.downloads import Downloads
 from barca.system.file_locks import locked_folder
@@ -34,7 +33,7 @@ class Sweep:
     def __init__(self, settings: Settings, ledgers: dict[str, Ledger], unreadable: list[InfraError]) -> None:
         self._settings, self._root, self.ledgers = settings, settings.root, ledgers
         self.unreadable = unreadable
-        self._gauges = {home: meter.gauge(ledger) for home, ledger in ledgers.items()}
+        self._gauges = {home: disk_usage.gauge(ledger) for home, ledger in ledgers.items()}
         with is_alone(ledgers) as alone:
             self.alone = alone
         self._scanned_at = time.time()
@@ -84,8 +83,8 @@ class Sweep:
             with suppress(InfraError):  # on a disk that is still full, deleting was what mattered
                 self._record_evictions()
 
-    def record_size(self, stuck: meter.Stuck | None) -> None:
-        with suppress(OSError), meter.updating(self._root) as reading:
+    def record_size(self, stuck: disk_usage.Stuck | None) -> None:
+        with suppress(OSError), disk_usage.updating(self._root) as reading:
             reading.size, reading.measured_at = self.size, self._scanned_at
             reading.gauges, reading.stuck = self._gauges, stuck
 

@@ -1,4 +1,4 @@
-"""Opening the ledger's LMDB environment, and refusing one that would crash or corrupt."""
+"""Opening the ledger's LMDB environment safely, and turning its failures into errors that name a fix."""
 
 import errno
 import os
@@ -68,6 +68,7 @@ def open_environment(folder: str, databases: int) -> lmdb.Environment:
 
 
 def damaged(folder: str, cause: object) -> InfraError:
+    """Build the error for a damaged ledger, with the command that restores it."""
     home = os.path.dirname(folder)
     env = f" --env {os.path.basename(home)}" if os.path.dirname(home).endswith("/.barca/envs") else ""
     export = os.path.join(home, "metadata.db")
@@ -90,7 +91,7 @@ def too_new(path: str, found: int) -> InfraError:
 
 @contextmanager
 def translate_errors(folder: str) -> Iterator[None]:
-    """Turns a failure of the disk or of LMDB into an error that names its cause. Others pass through."""
+    """Turn a failure of the disk or of LMDB into an `InfraError` that names its cause."""
     from msgspec import DecodeError
 
     try:
@@ -119,13 +120,13 @@ def translate_errors(folder: str) -> Iterator[None]:
 
 
 def reads_the_ledger(frame: FrameType) -> bool:
-    """Whether this frame runs code that handles the ledger's bytes, and no value or file of the user's."""
+    """Return whether a stack frame handles the ledger's bytes, and not a value or file of the user's."""
     module = str(frame.f_globals.get("__name__"))
     return module.startswith(_LEDGER_CODE) and not module.startswith(_USER_DATA_CODE)
 
 
 def _errno_of(folder: str, error: lmdb.Error) -> int | None:
-    """The system's error behind one of LMDB's, which keeps only its text."""
+    """Return the system's error number behind an LMDB error, which keeps only its text."""
     if isinstance(error, _DAMAGE):
         return None
     # LMDB reports a write that was cut short as an input/output error.
@@ -145,7 +146,7 @@ def _fix_for(number: int | None) -> str:
 
 
 def _reserve_lock_file(path: str) -> None:
-    """LMDB maps it and would leave it sparse, and on a full disk touching a hole is a SIGBUS."""
+    """Allocate the lock file's blocks. LMDB maps it, and on a full disk touching a hole is a SIGBUS."""
     with suppress(FileNotFoundError):
         if os.stat(path).st_blocks * 512 >= _LOCK_FILE_SIZE:
             return
@@ -164,7 +165,7 @@ def filesystem_of(path: str, mounts: str = "/proc/self/mountinfo") -> str | None
 
 
 def has_problems(folder: str) -> bool:
-    """Reads every page, unmapped. A short file alone proves nothing: its last pages may be unused."""
+    """Verify every page of a ledger without mapping it. A short file may lack only unused pages."""
     import subprocess
 
     from lmdb import verify

@@ -41,7 +41,7 @@ from barca.store.ledger.journal import DERIVED, Journalled
 from barca.store.ledger.locks import Locks
 from barca.store.ledger.logs import Log, chunk_key
 from barca.store.ledger.runs import Run
-from barca.store.written_files import WrittenFiles
+from barca.store.ledger.written_files import WrittenFiles
 
 MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
@@ -76,7 +76,7 @@ class Ledger:
         self.identity = b""
         self.is_new = False  # this command created it
         self.changed = False  # by this command, since the last export
-        self.has_news = False  # this command recorded something that a backup should have
+        self.needs_backup = False  # this command recorded something that a backup should have
         self._environment: lmdb.Environment | None = None
         self._databases: dict[str, Any] = {}
         self._locks: Locks | None = None
@@ -183,7 +183,7 @@ class Ledger:
 
     def add(self, record: Record, parts: dict[str, str]) -> None:
         """Give a record its id, and buffer it for the next commit with the `parts` of its definition."""
-        self.has_news = self.has_news or not self._repeats_a_value(record)
+        self.needs_backup = self.needs_backup or not self._repeats_a_value(record)
         self._next_id += 1
         record.id = self._next_id
         self._records[record.id] = record

@@ -31,7 +31,7 @@ class RetentionProgress(Struct, array_like=True):
     logs_from: int = 0  # the lines of parent runs were dropped for their size
 
 
-def place_of(ledger: Ledger) -> RetentionProgress:
+def retention_progress(ledger: Ledger) -> RetentionProgress:
     """Return the stored progress of retention."""
     data = ledger.get("meta", b"retention")
     return msgpack.decode(data, type=RetentionProgress) if data else RetentionProgress()
@@ -43,7 +43,7 @@ def prune(ledger: Ledger, keep: Retention, recorded: int) -> None:
         return
     budget = _AT_A_TIME + 2 * recorded
     with ledger.writing() as transaction:
-        progress = place_of(ledger)  # again, now that no other command can move it
+        progress = retention_progress(ledger)  # again, now that no other command can move it
         first = _drop_runs(ledger, transaction, keep)
         _drop_logs(ledger, transaction, keep, first, progress)
         start, horizon = progress.examined, first << RUN_SHIFT
@@ -73,7 +73,7 @@ def _is_due(ledger: Ledger, keep: Retention) -> bool:
         return (
             transaction.stat(ledger.database("runs"))["entries"] > keep.runs + keep.runs // 100
             or oldest.started < _earliest(keep)
-            or place_of(ledger).examined < oldest.number << RUN_SHIFT
+            or retention_progress(ledger).examined < oldest.number << RUN_SHIFT
             or (logs.first() and bytes(logs.key()) < bytes(runs.key()))
             or _log_bytes(ledger, transaction) > keep.log_bytes
         )

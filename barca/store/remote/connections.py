@@ -194,7 +194,7 @@ def import_library(url: str) -> None:
         fsspec.get_filesystem_class(protocol_of(url))
 
 
-def each(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
+def map_concurrently(function: Callable[[T], R], items: Iterable[T], access: Access) -> list[R]:
     """Map a function over items, with as many calls at once as transfers are allowed.
 
     The first error ends it.

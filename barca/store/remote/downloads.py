@@ -11,8 +11,7 @@ from functools import cached_property
 from barca.planner.hashing import bytes_digest, file_digest
 from barca.planner.records import Artifact
 from barca.settings.config import Settings
-from barca.store import artifacts
-from barca.store.eviction import meter
+from barca.store import artifacts, disk_usage
 from barca.store.ledger.ledger import Ledger
 from barca.store.remote import catalog, connections, packs
 from barca.store.remote.catalog import RemoteCopy
@@ -137,11 +136,11 @@ class Downloads:
         jobs = [("", [artifact]) for artifact in by_pack.pop("", [])] + list(by_pack.items())
         found: dict[str, RemoteCopy | None] = {artifact.path: None for artifact, _ in sources}
         for (pack, _), arrived in zip(
-            jobs, connections.each(self._download_job, jobs, self._access), strict=True
+            jobs, connections.map_concurrently(self._download_job, jobs, self._access), strict=True
         ):
             for artifact in arrived:
                 found[artifact.path] = RemoteCopy(pack, os.stat(self._local(artifact)).st_ctime_ns)
-        meter.note_files(self._settings.root, [a.size for a, _ in sources if found[a.path]])
+        disk_usage.note_files(self._settings.root, [a.size for a, _ in sources if found[a.path]])
         return found
 
     def _download_job(self, job: tuple[str, list[Artifact]]) -> list[Artifact]:
@@ -196,7 +195,11 @@ class Downloads:
                 return []
             return packs.names(tail)
 
-        lists = zip(map(RemoteCopy, sizes), connections.each(members, list(sizes), self._access), strict=True)
+        lists = zip(
+            map(RemoteCopy, sizes),
+            connections.map_concurrently(members, list(sizes), self._access),
+            strict=True,
+        )
         return {name: copy for copy, names in lists for name in names}
 
     def _local(self, artifact: Artifact) -> str:

@@ -13,8 +13,7 @@ from typing import Any
 
 from barca.planner.records import Artifact
 from barca.settings.config import Settings
-from barca.store import artifacts
-from barca.store.eviction import meter
+from barca.store import artifacts, disk_usage
 from barca.store.remote import blocks, connections
 from barca.store.remote.downloads import object_url
 
@@ -65,7 +64,7 @@ class Ranges:
             [number for _, number in run]
             for _, run in groupby(enumerate(lacking), lambda at: (at[1] - at[0], at[1] // _MAX_BLOCKS))
         ]
-        for fetched in connections.each(self._fetch, runs, self._settings.access):
+        for fetched in connections.map_concurrently(self._fetch, runs, self._settings.access):
             have |= fetched
         return [
             b"".join([have[number] for number in each])[start % blocks.SIZE :][: max(0, end - start)]
@@ -115,4 +114,4 @@ class Ranges:
     def _write_cache(self, name: str, data: bytes) -> None:
         with suppress(OSError):
             artifacts.restore(f"{self._folder}/{name}", data)
-            meter.note_files(self._settings.root, [len(data)])
+            disk_usage.note_files(self._settings.root, [len(data)])

@@ -25,7 +25,7 @@ from barca.store.remote.downloads import Downloads, goes_by_store
 class ReadThrough:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         assert settings.remote
-        self._settings, self._ledger = settings, ledger
+        self.settings, self.ledger = settings, ledger
         self._store, self._downloads = settings.remote.artifacts, Downloads(settings, ledger)
         self.suspects: set[str] = set()  # paths that a worker could not read
         self.fetched: list[Artifact] = []
@@ -35,7 +35,7 @@ class ReadThrough:
 
     def reread_catalog(self) -> None:
         """Read the catalog again, since it may have been about another store, or none, until now."""
-        self._downloads = Downloads(self._settings, self._ledger)
+        self._downloads = Downloads(self.settings, self.ledger)
 
     def holds(self, artifact: Artifact) -> bool:
         return self._downloads.known(artifact) is not None
@@ -45,7 +45,7 @@ class ReadThrough:
 
         After one has failed to, the head does.
         """
-        direct = self._settings.cluster and goes_by_store(self._settings, artifact)
+        direct = self.settings.cluster and goes_by_store(self.settings, artifact)
         return bool(direct) and artifact.path not in self.suspects and self.holds(artifact)
 
     def queue_upload(self, record: Record, is_sensor: bool) -> None:
@@ -53,19 +53,19 @@ class ReadThrough:
 
         Any other step that ran is uploaded again, which repairs a damaged copy in the store.
         """
-        if not (is_sensor and catalog.holds(self._ledger, record.artifact)):
+        if not (is_sensor and catalog.holds(self.ledger, record.artifact)):
             self.to_upload.append(record)
 
     def note_uploaded(self, artifact: Artifact) -> None:
         """Record that a cluster's node has uploaded an artifact."""
-        catalog.save(self._ledger, self._store, {artifact.path: RemoteCopy()})
-        self._downloads = Downloads(self._settings, self._ledger)
+        catalog.save(self.ledger, self._store, {artifact.path: RemoteCopy()})
+        self._downloads = Downloads(self.settings, self.ledger)
 
     def is_here(self, artifact: Artifact) -> bool:
         """Return whether an artifact is intact on this disk."""
         if artifact.size > blocks.SIZE and (copy := self._downloads.known(artifact)) and copy.stamp:
             artifact = structs.replace(artifact, stamp=copy.stamp)
-        return artifacts.intact(self._settings.root, artifact, thorough=artifact.path in self.suspects)
+        return artifacts.intact(self.settings.root, artifact, thorough=artifact.path in self.suspects)
 
     def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
         """Return the paths of the artifacts that the store can supply.
@@ -86,11 +86,11 @@ class ReadThrough:
     def read(self, artifact: Artifact, fetch: bool) -> bytes:
         """Return the bytes of a list of partition keys, which even a preview needs. Raises `Damaged`."""
         with suppress(artifacts.Damaged):
-            return artifacts.read_bytes(self._settings.root, artifact)
+            return artifacts.read_bytes(self.settings.root, artifact)
         if not fetch and self.holds(artifact):
             return self._downloads.read(artifact)
         self.recover([(artifact, Need.WHOLE)], fetch)
-        return artifacts.read_bytes(self._settings.root, artifact)
+        return artifacts.read_bytes(self.settings.root, artifact)
 
     def _fetch(self, wanted: list[Artifact]) -> list[Artifact]:
         confirmed = {artifact.path for artifact in wanted if self.holds(artifact)}
@@ -111,7 +111,7 @@ class ReadThrough:
             p: copy for p, copy in found.items() if copy or p in confirmed
         }
         if changes:
-            catalog.save(self._ledger, self._store, changes)
+            catalog.save(self.ledger, self._store, changes)
             self.reread_catalog()
         fetched = list({artifact.path: artifact for artifact in wanted if found[artifact.path]}.values())
         self.fetched += fetched

@@ -11,19 +11,25 @@ Only the transfers run in other threads. The ledger is used from the caller's.
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from barca.errors import join_truncated
 from barca.planner.node_state import step_id
 from barca.planner.records import RUN_SHIFT, Artifact, Record
 from barca.settings.config import Settings
+from barca.settings.sizes import human
 from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger, decode_record
+from barca.store.ledger.runs import Run
 from barca.store.remote import blocks, catalog, connections, packs
 from barca.store.remote.catalog import RemoteCopy, UploadState
 from barca.store.remote.connections import StoreError
 from barca.store.remote.downloads import object_name, object_url
+from barca.store.remote.read_through import ReadThrough
+from barca.system import timing
+from barca.text.formats import count
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +38,8 @@ _PACK_FROM = 32
 """Fewer small results than this go one by one."""
 _PAUSE_SECONDS = 60
 _SAVE_SECONDS = 1
+_REPORT_SECONDS = 10
+_BACKLOG_SECONDS, _BACKLOG_BYTES_PER_SECOND = 5, 20 << 20
 
 
 class Upload(NamedTuple):
@@ -54,18 +62,18 @@ class Backlog:
 
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         assert settings.remote
-        account = catalog.upload_state(ledger)
-        self.is_new_store = account.store != settings.remote.artifacts
-        self.account = account = UploadState(settings.remote.artifacts) if self.is_new_store else account
+        state = catalog.upload_state(ledger)
+        self.is_new_store = state.store != settings.remote.artifacts
+        self.state = state = UploadState(settings.remote.artifacts) if self.is_new_store else state
         self.uploads: dict[str, Upload] = {}
         self.live: set[int] = set()  # other commands' runs, which send their own results
         self.last_run = next((int.from_bytes(key) for key, _ in ledger.scan("runs", backwards=True)), 0)
-        self.is_settled = not account.open_runs  # the upload state needs no update
+        self.is_settled = not state.open_runs  # the upload state needs no update
         if not ledger.exists:
             return
         running = ledger.running()
-        unseen = (max(1, account.next_run), self.last_run + 1)  # run 0 has the copies of a team's records
-        for first, end in [*((n, n + 1) for n in account.open_runs), unseen]:
+        unseen = (max(1, state.next_run), self.last_run + 1)  # run 0 has the copies of a team's records
+        for first, end in [*((n, n + 1) for n in state.open_runs), unseen]:
             self.live.update(n for n in running if first <= n < end and ledger.locks.is_held(n))
             keys = ((number << RUN_SHIFT).to_bytes(8) for number in (first, end))
             self._take(ledger, (decode_record(data) for _, data in ledger.between("records", *keys)))
@@ -90,7 +98,7 @@ class Uploader:
 
     def __init__(self, settings: Settings, ledger: Ledger, backlog: Backlog) -> None:
         self._settings, self._ledger, self._backlog = settings, ledger, backlog
-        self._store = backlog.account.store
+        self._store = backlog.state.store
         self.pending: dict[str, Upload] = {}
         self.error = catalog.unmounted(ledger, self._store)
         self.count = self.size = 0  # of what has been sent
@@ -136,7 +144,7 @@ class Uploader:
         if self._pool:
             self._pool.shutdown()
         backlog = self._backlog
-        if backlog.is_settled and not (self._pool or self.pending or backlog.account.error):
+        if backlog.is_settled and not (self._pool or self.pending or backlog.state.error):
             return
         last = run or backlog.last_run
         unseen = range(backlog.last_run + 1, last)
@@ -197,8 +205,8 @@ class Uploader:
                 for artifact in members:  # one that is gone or damaged leaves nothing to send
                     self.pending.pop(artifact.path, None)
 
-    def _save(self, account: UploadState | None) -> None:
-        catalog.save(self._ledger, self._store, self._confirmed, account)
+    def _save(self, state: UploadState | None) -> None:
+        catalog.save(self._ledger, self._store, self._confirmed, state)
         self._confirmed, self._saved_at = {}, time.monotonic()
 
 
@@ -237,3 +245,108 @@ def _send_one(settings: Settings, artifact: Artifact) -> bool:
         connections.put(digests, object_url(settings, artifact, blocks.FOLDER), settings)
     connections.put(path, object_url(settings, artifact), settings)
     return True
+
+
+class TransferObserver(Protocol):
+    """The part of a run's observer that hears of transfers."""
+
+    def note(self, text: str) -> None: ...
+
+    def tick(self, running: list[str]) -> None: ...
+
+    def transferred(self, direction: str, artifacts: int, size: int) -> None: ...
+
+
+class RunUploads:
+    """The uploads of one run, and what the user is told of its transfers.
+
+    The run's work is done when its steps are. So an upload that fails is only a warning, and the next run
+    tries again. `meanwhile` is called each time that the uploads advance.
+    """
+
+    def __init__(
+        self, remote: ReadThrough, observer: TransferObserver, meanwhile: Callable[[], None] | None
+    ) -> None:
+        settings, ledger = remote.settings, remote.ledger
+        self._remote, self._observer = remote, observer
+        backlog = Backlog(settings, ledger)
+        self._store = backlog.state.store
+        if backlog.is_new_store:  # a mistake in the settings shows now, and not as a warning at the end
+            observer.note(f"checking artifact store {self._store} (timeout {settings.access.timeout}s)")
+            connections.check(self._store, settings)
+            catalog.save(ledger, self._store, {})
+        if backlog.uploads:
+            results = count(len(backlog.uploads), "pending result")
+            observer.note(f"uploading {results} to {self._store} from an earlier run")
+        self._uploader = Uploader(settings, ledger, backlog)
+        self._meanwhile = meanwhile
+
+    def advance(self) -> None:
+        """Start uploading the results recorded since the last call, without waiting."""
+        self._take_new_results()
+        self._uploader.advance()
+        if self._meanwhile:
+            self._meanwhile()
+
+    def _take_new_results(self) -> None:
+        while self._remote.to_upload:
+            self._uploader.add(Upload.of(self._remote.to_upload.popleft()))
+
+    def abandon(self) -> None:
+        """Stop uploading, and leave what is pending for the next run."""
+        self._take_new_results()
+        self._uploader.close(None)
+
+    def finish(self, run: Run) -> None:
+        """Wait for the uploads after the last step, and report what was transferred and what is pending."""
+        self._take_new_results()
+        uploader, note, started = self._uploader, self._observer.note, time.monotonic()
+        self._remote.ledger.locks.release_claims()  # no other run should wait for the store
+        try:
+            due, sent, last_sent = started + _REPORT_SECONDS, uploader.count, started
+            while run.status != "cancelled" and uploader.advance() and uploader.advance(0.1):
+                if uploader.count > sent:
+                    sent, last_sent = uploader.count, time.monotonic()
+                if self._has_waited_enough(run, time.monotonic() - last_sent):
+                    uploader.error = StoreError(
+                        "the store did not take them in time, and `barca get` with no target waits longer"
+                    )
+                    break
+                if time.monotonic() >= due:
+                    note(f"still waiting for artifact uploads to {self._store} ({due - started:.0f}s)")
+                    due += _REPORT_SECONDS
+                self._observer.tick([])
+        finally:
+            uploader.close(run.number)
+        timing.mark("uploads")
+        if (store := self._remote).fetched:
+            fetched, size = len(store.fetched), sum(artifact.size for artifact in store.fetched)
+            self._observer.transferred("download", fetched, size)
+            note(f"fetched {count(fetched, 'cached artifact')} ({human(size)}) in {store.seconds:.1f}s")
+        if uploader.count:
+            self._observer.transferred("upload", uploader.count, uploader.size)
+            note(
+                f"uploaded {count(uploader.count, 'artifact')} ({human(uploader.size)}); "
+                f"waited {time.monotonic() - started:.1f}s at end of run"
+            )
+        if uploader.pending:
+            steps = sorted({upload.step for upload in uploader.pending.values()})
+            why = f": {uploader.error.message}" if uploader.error else ""
+            note(
+                f"warning: {count(len(uploader.pending), 'result')} not uploaded to {self._store} "
+                f"({join_truncated(steps, 5)}){why}. "
+                "They are kept on this machine, and the next run uploads them"
+            )
+
+    def _has_waited_enough(self, run: Run, seconds: float) -> bool:
+        """Return whether to leave the pending uploads for later, after `seconds` with none finishing.
+
+        A run waits in full for its own results and its targets', but not for what others left pending.
+        """
+        if seconds < _BACKLOG_SECONDS or run.job == "all":
+            return False
+        uploads = self._uploader.pending.values()
+        if any(each.run == run.number or f",{each.node}," in f",{run.job}," for each in uploads):
+            return False
+        largest = max((each.artifact.size for each in uploads), default=0)
+        return seconds > _BACKLOG_SECONDS + largest / _BACKLOG_BYTES_PER_SECOND

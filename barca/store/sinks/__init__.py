@@ -1,6 +1,11 @@
-"""Sinks: copies of a node's current result, in places that the user names.
+"""Sinks: copies of a node's current result, at paths that the user names.
 
-`naming` gives each key its path, `rendering` turns an artifact into staged files, a `Place` puts
-them where they belong, and a `Mirror` remembers what is there (`entries`), so that only what differs
-is written. `ownership` says which environment may write, and makes its runs take turns.
+updater      the sinks of one run: takes the plan's requests and reports back
+ownership    refusing to write another environment's sinks
+writer       one sink: which keys to write, keep or remove
+manifest     the files that Barca has written to a sink
+naming       the path of each partition key
+rendering    turning an artifact into staged files
+destination  putting staged files into a local folder
+buckets      the same for an object store
 """

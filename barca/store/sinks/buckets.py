@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from barca.settings.remote import Access
 from barca.store.remote import connections
-from barca.store.sinks.places import LOCK, Pause, Written, without
+from barca.store.sinks.destination import LOCK, Pause, Written, without
 from barca.store.sinks.rendering import Staged
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class Bucket:
 
     def _each(self, request: Callable[[T], None], items: list[T]) -> None:
         if len(items) > 1:
-            connections.each(request, items, self._access)
+            connections.map_concurrently(request, items, self._access)
         elif items:
             request(items[0])
 

@@ -1,7 +1,8 @@
-"""Where each key of a sink goes. No two keys share a path, also where case or Unicode forms are folded.
+"""The path of each partition key in a sink. No two keys share one, even if case or Unicode forms are
+folded.
 
-A key's text is kept, with `%XX` for what a path cannot hold, so Hive readers decode it back. Keys
-that differ only by case have their capitals escaped too: `a` and `A` are `a` and `%41`.
+A key's text is kept, with `%XX` for what a path cannot hold, so Hive readers decode it back. Keys that
+differ only by case have their capitals escaped too: `a` and `A` are `a` and `%41`.
 """
 
 import os
@@ -22,7 +23,7 @@ _MAX_NAME_BYTES = 255
 
 
 def file_names(name: str, keys: Keys) -> list[str]:
-    """`out.json` is `out_region_emea.json` for a key, with the dimensions in alphabetical order."""
+    """Return each key's file name, such as `out_region_emea.json`, with dimensions in alphabetical order."""
     start, extension = os.path.splitext(name)
     spelled = {}
     for dimension, following in zip(keys.dimensions, (*keys.dimensions[1:], None), strict=False):
@@ -45,13 +46,13 @@ def file_names(name: str, keys: Keys) -> list[str]:
 
 
 def folder_names(keys: Keys) -> list[str]:
-    """`region=emea/` for a key, with the dimensions in their declared order."""
+    """Return each key's folder, such as `region=emea/`, with the dimensions in their declared order."""
     axes = [levels(dimension, values) for dimension, values in keys.axes.items()]
     return axes[0] if len(axes) == 1 else list(map("".join, product(*axes)))
 
 
 def levels(column: str, values: list[object]) -> list[str]:
-    """A Hive folder for each of a column's distinct values."""
+    """Return a Hive folder name for each of a column's distinct values."""
     start = _UNSAFE_IN_LEVEL.sub(_escape, column)
     texts = _spelled(_texts(values), _UNSAFE_IN_LEVEL)
     texts = [f"%{ord(text[0]):02X}{text[1:]}" if text.lower() in _READ_AS_NULL else text for text in texts]

@@ -1,8 +1,7 @@
-"""From an artifact to the files of one key of a sink, written to a staging folder.
+"""Turning an artifact into the files of one key of a sink, in a staging folder.
 
-A file in the artifact's own format is a copy, for which no table library is imported. Reading a
-pickle runs code, so one that holds more than plain data is left to a process that may import the
-project.
+A file in the artifact's own format is a copy, for which no table library is imported. Reading a pickle runs
+code, so one that holds more than plain data is left to a process that may import the project.
 """
 
 import os
@@ -25,22 +24,24 @@ from barca.store.values.libraries import execute
 from barca.system.files import write_bytes
 
 Staged = tuple[str, str, str]
-"""What follows the key's own path in the file's name, where the file is now, and its digest."""
+"""A staged file: the rest of its name after the key's stem, its current path and its digest."""
 _READ_WHOLE = 1 << 20
 _EXTENSIONS = {"parquet": ".parquet", "csv": ".csv", "json": ".jsonl"}
 _ROWS_AT_ONCE = 20_000
 
 
-class Order(Struct):
+class RenderJob(Struct):
+    """One artifact to be written in one sink's format."""
+
     sink: Sink
     dimensions: tuple[str, ...]
     artifact: Artifact
     staging: str  # how the paths of its staged files start
 
 
-def render(root: str, order: Order, trusted: bool = False) -> list[Staged]:
-    """Raises `Damaged`, and unless the process is `trusted` with the project's code, `NotPlain`."""
-    sink, artifact, staging = order.sink, order.artifact, order.staging
+def render(root: str, job: RenderJob, trusted: bool = False) -> list[Staged]:
+    """Write a job's staged files. Raises `Damaged`, or `NotPlain` for a pickle unless `trusted`."""
+    sink, artifact, staging = job.sink, job.artifact, job.staging
     path = f"{root}/{artifact.path}"
     raw = not sink.is_dataset and (sink.format == "raw" or (not sink.format and _is_raw(root, artifact)))
     copies = not (sink.is_dataset or raw) and sink.format in (None, artifact.format)
@@ -56,10 +57,10 @@ def render(root: str, order: Order, trusted: bool = False) -> list[Staged]:
     if artifact.format == "pickle" and not trusted:
         value = loads_plain(artifacts.read_bytes(root, artifact))
     else:
-        reader = _maker(path, artifact) if sink.format == "pickle" else "arrow"
+        reader = _original_library(path, artifact) if sink.format == "pickle" else "arrow"
         value = values.load(path, artifact.format, None if artifact.format == "pickle" else reader)
     if sink.is_dataset:
-        return _dataset(order, value)
+        return _dataset(job, value)
     if raw:
         if not isinstance(value, str | bytes | bytearray):
             raise _not_raw(type(value).__name__)
@@ -79,18 +80,19 @@ def render(root: str, order: Order, trusted: bool = False) -> list[Staged]:
     return [("", staging, _write_table(staging, _table(value, f"a {format} file"), format))]
 
 
-def render_all(root: str, orders: list[Order]) -> list[list[Staged] | str]:
-    """For a process that may import the project. A failure is given as its description."""
+def render_all(root: str, jobs: list[RenderJob]) -> list[list[Staged] | str]:
+    """Render jobs in a process that may import the project. A failed one gives its error's text."""
     results: list[list[Staged] | str] = []
-    for order in orders:
+    for job in jobs:
         try:
-            results.append(render(root, order, trusted=True))
+            results.append(render(root, job, trusted=True))
         except Exception as error:  # a value's own methods may raise anything
             results.append(describe(error))
     return results
 
 
 def describe(error: Exception) -> str:
+    """Describe an error in one line, for the message of a failed sink."""
     if isinstance(error, BarcaError):
         return f"{error.message}. {error.remediation}"
     if isinstance(error, OSError) and error.strerror:
@@ -99,7 +101,7 @@ def describe(error: Exception) -> str:
 
 
 def _is_raw(root: str, artifact: Artifact) -> bool:
-    """Whether the result is text or bytes, without decoding it."""
+    """Return whether a result is text or bytes, without decoding it."""
     if artifact.format != "json":
         return (artifact.shape or {}).get("type") in ("str", "bytes", "bytearray")
     try:
@@ -116,8 +118,8 @@ def _not_raw(kind: str) -> values.ValueFault:
     )
 
 
-def _dataset(order: Order, value: Any) -> list[Staged]:
-    sink, staging = order.sink, order.staging
+def _dataset(job: RenderJob, value: Any) -> list[Staged]:
+    sink, staging = job.sink, job.staging
     if sink.format in (None, "json") and not (
         values.library_of(value) or sink.partition_by or sink.rows_per_file
     ):
@@ -127,7 +129,7 @@ def _dataset(order: Order, value: Any) -> list[Staged]:
         raise values.ValueFault(
             f"partition_by= names `{missing[0]}`, but the columns are: {', '.join(table.column_names)}"
         )
-    kept = table.select([n for n in table.column_names if n not in (*order.dimensions, *sink.partition_by)])
+    kept = table.select([n for n in table.column_names if n not in (*job.dimensions, *sink.partition_by)])
     if not kept.num_columns:
         raise values.ValueFault("every column is a level of the path, which leaves none for the files")
     staged: list[Staged] = []
@@ -142,7 +144,7 @@ def _dataset(order: Order, value: Any) -> list[Staged]:
 
 
 def _groups(table: Any, columns: tuple[str, ...]) -> list[tuple[str, Any]]:
-    """The folder and the row numbers of each combination of values."""
+    """Return the folder and the row numbers of each combination of these columns' values."""
     import numpy as np
 
     if not len(table):
@@ -180,7 +182,7 @@ def _write_table(path: str, table: Any, format: str) -> str:
     else:
         with open(path, "wb") as file:
             for start in range(0, len(table), _ROWS_AT_ONCE):
-                file.write(_ENCODER.encode_lines(_simpler(table.slice(start, _ROWS_AT_ONCE))))
+                file.write(_ENCODER.encode_lines(_to_jsonable(table.slice(start, _ROWS_AT_ONCE))))
     return file_digest(path)
 
 
@@ -189,7 +191,7 @@ def _write_bytes(path: str, data: bytes) -> str:
     return bytes_digest(data)
 
 
-def _simpler(value: Any) -> Any:
+def _to_jsonable(value: Any) -> Any:
     if type(value).__module__.partition(".")[0] not in ("numpy", "pandas", "polars", "pyarrow"):
         raise values.ValueFault(f"JSON cannot hold a {type(value).__name__}. Convert it, or use a .pkl file")
     return (
@@ -199,7 +201,7 @@ def _simpler(value: Any) -> Any:
     )
 
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_simpler, decimal_format="number")
+_ENCODER = msgspec.json.Encoder(enc_hook=_to_jsonable, decimal_format="number")
 _json = _ENCODER.encode
 
 
@@ -211,8 +213,8 @@ def _footer(path: str) -> bytes:
         return file.read(size)
 
 
-def _maker(path: str, artifact: Artifact) -> str:
-    """The library of the table that the step returned."""
+def _original_library(path: str, artifact: Artifact) -> str:
+    """Return the library of the table that the step returned, judging by the file."""
     if artifact.format != "parquet":
         return "pandas"
     footer = _footer(path)

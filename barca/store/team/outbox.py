@@ -16,14 +16,14 @@ from barca.store.ledger import history
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
 from barca.store.remote import catalog
-from barca.store.team.bundling import Bundler, ledger_name
+from barca.store.team.bundles import Bundler, ledger_name
 from barca.store.team.wire import PART, Post, PostedRun
 
 SHARED, _PENDING = b"r", b"p"
 _MAX_ERROR = 10_000
 
 
-class PendingUpload(Struct, array_like=True):
+class PendingRun(Struct, array_like=True):
     """A run's entry in the outbox. It is stored by position."""
 
     private: list[str]  # the run's sensors and tasks, whose results are this machine's
@@ -32,30 +32,30 @@ class PendingUpload(Struct, array_like=True):
     error: str | None = None
 
 
-def enter(ledger: Ledger, transaction: lmdb.Transaction, run: int, pending: PendingUpload) -> None:
+def enter(ledger: Ledger, transaction: lmdb.Transaction, run: int, pending: PendingRun) -> None:
     """Mark a run as made for the team, and put it in the outbox."""
     transaction.put(SHARED + run.to_bytes(8), b"1", db=ledger.database("team"))
-    keep(ledger, transaction, run, pending)
+    update(ledger, transaction, run, pending)
 
 
-def keep(ledger: Ledger, transaction: lmdb.Transaction, run: int, pending: PendingUpload) -> None:
+def update(ledger: Ledger, transaction: lmdb.Transaction, run: int, pending: PendingRun) -> None:
     """Store a run's entry in the outbox."""
     ledger.put(transaction, "team", _PENDING + run.to_bytes(8), pending)
 
 
-def settle(ledger: Ledger, transaction: lmdb.Transaction, run: int, has_records: bool) -> None:
+def remove(ledger: Ledger, transaction: lmdb.Transaction, run: int, has_records: bool) -> None:
     """Remove a run from the outbox, once the server has recorded all of it."""
     for kind in (_PENDING,) if has_records else (_PENDING, SHARED):
         transaction.delete(kind + run.to_bytes(8), db=ledger.database("team"))
 
 
-def owed(ledger: Ledger) -> dict[int, PendingUpload]:
+def pending_runs(ledger: Ledger) -> dict[int, PendingRun]:
     """Return the outbox by run number, oldest first. It includes runs that are still running."""
     entries = ledger.between("team", _PENDING, _PENDING + b"\xff") if ledger.exists else ()
-    return {int.from_bytes(key[1:]): msgpack.decode(data, type=PendingUpload) for key, data in entries}
+    return {int.from_bytes(key[1:]): msgpack.decode(data, type=PendingRun) for key, data in entries}
 
 
-def unsent_records(ledger: Ledger, run: int, pending: PendingUpload) -> Iterator[Record]:
+def unsent_records(ledger: Ledger, run: int, pending: PendingRun) -> Iterator[Record]:
     private, left = set(pending.private), None if pending.left is None else set(pending.left)
     for record in history.records_of_run(ledger, run):
         if record.outcome.artifact and record.node not in private and (left is None or record.id in left):
@@ -64,16 +64,16 @@ def unsent_records(ledger: Ledger, run: int, pending: PendingUpload) -> Iterator
 
 def unsent_by_node(ledger: Ledger) -> dict[str, list[Record]]:
     found: dict[str, list[Record]] = {}
-    for run, pending in owed(ledger).items():
+    for run, pending in pending_runs(ledger).items():
         for record in unsent_records(ledger, run, pending):
             found.setdefault(record.node, []).append(record)
     return found
 
 
-class Sending:
+class RunToPost:
     """The unsent records of one run, sorted into those that can be posted now and those that must wait."""
 
-    def __init__(self, ledger: Ledger, store: str, run: Run, pending: PendingUpload, sent: set[int]) -> None:
+    def __init__(self, ledger: Ledger, store: str, run: Run, pending: PendingRun, sent: set[int]) -> None:
         self._ledger, self._store, self._run, self._pins = ledger, store, run, pending.pins
         self.ready: list[tuple[Record, str]] = []  # each with its pack
         self.waiting: list[Record] = []  # for their upload

@@ -22,8 +22,8 @@ from msgspec import Struct, msgpack
 from barca.planner.records import RUN_SHIFT, Record
 from barca.store.ledger.ledger import ENTRY, Ledger, index_of, name_key
 from barca.store.team import outbox
-from barca.store.team.intake import Importer, note_copies
-from barca.store.team.outbox import SHARED, PendingUpload
+from barca.store.team.bundles import Importer, note_copies
+from barca.store.team.outbox import SHARED, PendingRun
 from barca.store.team.wire import Listing, Mark, Receipt, Want
 
 _STATE, _MARK = b"s", b"m"
@@ -38,9 +38,7 @@ class ReplicaState(Struct, array_like=True):
 
 
 class Replica:
-    def __init__(
-        self, ledger: Ledger, store: str, definitions: dict[str, str], pending: PendingUpload
-    ) -> None:
+    def __init__(self, ledger: Ledger, store: str, definitions: dict[str, str], pending: PendingRun) -> None:
         """Look up `definitions`, which are by asset. `pending` is the outbox entry for this command's run."""
         self._ledger, self._store, self._definitions, self._pending = ledger, store, definitions, pending
         self.state = _state(ledger.get("team", _STATE))
@@ -64,7 +62,7 @@ class Replica:
         note_copies(ledger, self._store, bundle)
         with ledger.writing() as transaction:
             state = self._state_for(transaction, listing.ledger)
-            importer, unsent = Importer(ledger, transaction, bundle), outbox.owed(ledger).keys()
+            importer, unsent = Importer(ledger, transaction, bundle), outbox.pending_runs(ledger).keys()
             for record in bundle.records:
                 twins = (each for each in importer.with_same_hash(record) if each.result == record.result)
                 twin = next((each for each in twins if self._is_shared(each.id)), None)
@@ -124,7 +122,7 @@ class Replica:
         state = self.state = _state(transaction.get(_STATE, db=database))
         if state.ledger not in ("", name):
             state.epoch, state.first_copy = os.urandom(8).hex(), state.next_copy
-            unsent = outbox.owed(ledger)
+            unsent = outbox.pending_runs(ledger)
             for key, _ in list(ledger.scan("team")):
                 if key[:1] == SHARED and (run := int.from_bytes(key[1:])) not in unsent:
                     self._shared[run] = False

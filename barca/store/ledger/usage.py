@@ -11,16 +11,23 @@ Everything is written in transactions that a run commits anyway.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import lmdb
 from msgspec import msgpack
 
+from barca.planner.nodes import Mode
 from barca.planner.records import Record
 from barca.store.ledger.ledger import Ledger, name_key
 from barca.store.ledger.runs import Run
 
+if TYPE_CHECKING:
+    from barca.planner.node_state import NodeState
+    from barca.planner.plan import Plan
+
 _WRITTEN, _READ, _MANUAL, _LIVE, _EVICTED, _PARTLY_EVICTED = b"w", b"r", b"m", b"l", b"e", b"t"
+_KEYS_NOTED_SINGLY = 256
 OVERHEAD = 8192
 """What a file may take beyond its length: the rest of its last block, and a folder of its own."""
 
@@ -43,12 +50,21 @@ class Usage:
         self._buffered.update({_READ + name_key(f"{node}\0{key}"): now for node, key in names})
 
     def note_begun(self, run: Run, nodes: list[str], manual: Iterable[str]) -> None:
+        """Note which nodes a run uses, so that eviction leaves them alone, and which of them are Manual."""
         self._run, self._nodes = run, nodes
         self._buffered.update({_MANUAL + name_key(node): b"1" for node in manual})
 
-    def note_whole(self, checked: Iterable[str]) -> None:
-        """Note that every key of these nodes has its file."""
-        self._buffered.update({_PARTLY_EVICTED + name_key(node): None for node in checked})
+    def note_ended(self, run: Run, plan: "Plan") -> None:
+        """Note what a run has read, and which partitioned nodes it found to have a file for every key."""
+        outputs = [plan.states[node] for node in plan.scope.outputs]
+        read = {*outputs, *sources_of_keys(plan)}
+        for node in plan.progress.tallies:
+            read.update(link.source for link in plan.states[node].links if link.edge.loaded)
+        self.note_read(name for state in read for name in _names(state))
+        self.note_evicted((), plan.progress.partly_evicted)
+        if run.status == "success" and plan.scope.request.executes:
+            whole = (s.node.id for s in outputs if s.node.dimensions and s.selected is None and s.ended)
+            self._buffered.update({_PARTLY_EVICTED + name_key(node): None for node in whole})
 
     def note_evicted(self, records: Iterable[int], partly_evicted: Iterable[str]) -> None:
         self._buffered.update({_EVICTED + record.to_bytes(8): b"1" for record in records})
@@ -128,3 +144,18 @@ class Usage:
                         break
                     found.append((bytes(key[1:]), bytes(data)))
         return found
+
+
+def sources_of_keys(plan: "Plan") -> Iterator["NodeState"]:
+    """Yield the nodes that give others their partition keys. Every plan reads them, even if nothing runs."""
+    for state in plan.states.values():
+        for edge in state.edges if state.node.dimensions else ():
+            if edge.mode is Mode.SOURCE and edge.upstream in plan.states:
+                yield plan.states[edge.upstream]
+
+
+def _names(state: "NodeState") -> list[tuple[str, str]]:
+    """Return what to note as read: the node as a whole, unless only a few of its keys were asked for."""
+    if state.selected is None or len(state.selected) > _KEYS_NOTED_SINGLY:
+        return [(state.node.id, "")]
+    return [(state.node.id, state.keys.label(row)) for row in state.selected]

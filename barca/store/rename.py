@@ -12,10 +12,10 @@ from msgspec import json, msgpack
 
 from barca.planner.node_state import split_step_id
 from barca.planner.renames import Identity
-from barca.store.eviction.usage import Usage
 from barca.store.ledger.ledger import Ledger, decode_record, decode_run, name_key
 from barca.store.ledger.logs import decode_chunk
 from barca.store.ledger.partition_indexes import move_index
+from barca.store.ledger.usage import Usage
 from barca.store.team import outbox
 
 
@@ -52,12 +52,12 @@ class _Renaming:
         usage.commit(transaction)
         self._runs()
         self._logs()
-        for run, pending in outbox.owed(ledger).items():
+        for run, pending in outbox.pending_runs(ledger).items():
             pending.private, pending.pins = (
                 list(map(self._id, pending.private)),
                 list(map(self._id, pending.pins)),
             )
-            outbox.keep(ledger, transaction, run, pending)
+            outbox.update(ledger, transaction, run, pending)
 
     def _records(self) -> dict[str, set[str]]:
         """Rename the records, and return the partition keys of each node by its old id."""

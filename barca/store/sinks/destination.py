@@ -1,7 +1,7 @@
-"""The folder that a sink writes to, and the one on a local disk.
+"""The interface of a folder that a sink writes to, and its implementation on a local disk.
 
-A file is staged whole and then renamed, so no reader sees a part of one. A key with several files
-is exchanged as one folder where the system can do that.
+A file is staged and then renamed, so no reader sees a part of one. A key with several files is exchanged as
+one folder where the system can do that.
 """
 
 import errno
@@ -20,33 +20,37 @@ from barca.store.sinks.rendering import Staged
 from barca.system.files import StagedFile
 
 LOCK = ".barca_sink.lock"
-"""In a dataset's folder while it is being changed. Readers skip a name that starts with a dot."""
+"""The lock in a dataset's folder while it is being changed. Readers skip a name that starts with a dot."""
 Pause = Callable[[], None]
 """Waits a moment for another writer, and raises if the run has been cancelled."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Written(NamedTuple):
+    """A file that Barca has written to a sink."""
+
     name: str
     signature: str  # changes whenever the file does
     digest: str
 
 
-class Place(Protocol):
+class Destination(Protocol):
+    """A local folder or a folder in a bucket. Names are relative to it."""
+
     def signatures(self, names: list[str]) -> list[str]:
-        """An empty one for a file that is not there."""
+        """Return the signature of each file, or "" for one that is missing."""
 
     def publish(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
         """Put a key's files in place of its `old` ones."""
 
     def remove(self, files: Collection[Written]) -> None:
-        """Those of them that are still as they were written."""
+        """Delete those of the files that are still as Barca wrote them."""
 
     def is_unchanged(self, file: Written) -> bool:
-        """Whether the file is still as it was written."""
+        """Return whether a file is still as Barca wrote it."""
 
     def dataset_files(self) -> dict[str, str]:
-        """The signatures, by name, of at least the files that lie in this folder or in Hive levels."""
+        """Return signatures by name, of at least the files in this folder and in its Hive partitions."""
 
     def locked(self, holder: str, pause: Pause) -> AbstractContextManager[None]:
         """Keep out every other writer of this folder, on whatever machine."""
@@ -54,7 +58,7 @@ class Place(Protocol):
     def read(self, name: str) -> bytes: ...
 
     def has_files(self) -> bool:
-        """Hidden ones aside."""
+        """Return whether the folder has any file that is not hidden."""
 
 
 def without(files: Collection[Written], names: list[str]) -> list[Written]:
@@ -79,7 +83,7 @@ def locked_path(path: str, pause: Pause) -> Iterator[None]:
         pause()
 
 
-class Folder:
+class LocalFolder:
     def __init__(self, path: str) -> None:
         self._path = path
 
@@ -139,14 +143,14 @@ class Folder:
                     os.unlink(path)
 
     def is_unchanged(self, file: Written) -> bool:
-        """A copy of the project, or `touch`, changes the signature and not the content."""
+        """Compare the content too, since `touch` or a copy of the project changes only the signature."""
         path = f"{self._path}/{file.name}"
         if os.path.islink(path) or not os.path.isfile(path):
             return False
         return self.signatures([file.name]) == [file.signature] or file_digest(path) == file.digest
 
     def _exchange(self, stem: str, staged: list[Staged], old: Collection[Written]) -> list[Written]:
-        """Nothing, if the key's folder cannot be replaced as a whole."""
+        """Replace a key's folder as a whole and return its files. Return nothing if that cannot be done."""
         folder = os.path.realpath(f"{self._path}/{stem}")
         ours = {DATASET_MARKER, LOCK, *(file.name for file in old)}
         if not staged or not ours.issuperset(stem + name for name in _files_in(folder)):
@@ -168,14 +172,14 @@ class Folder:
         except OSError:  # another filesystem, or one that cannot do this
             return []
         for _, path, _ in staged:
-            _date(path)
+            _set_precise_time(path)
             os.unlink(path)
         names = [stem + ending for ending, _, _ in staged]
         return list(map(Written, names, self.signatures(names), [content for _, _, content in staged]))
 
 
 def _move(staged: str, path: str) -> str:
-    """Returns the file's signature. A link at `path` stays, and so do the permissions of a file."""
+    """Move a file into place and return its signature. A link at `path` stays, as do a file's permissions."""
     with suppress(FileNotFoundError):
         mode = os.lstat(path).st_mode
         if stat.S_ISLNK(mode):
@@ -186,7 +190,7 @@ def _move(staged: str, path: str) -> str:
                 errno.EEXIST, f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}"
             )
         os.chmod(staged, stat.S_IMODE(mode))
-    modified = _date(staged)
+    modified = _set_precise_time(staged)
     try:
         _rename(staged, path)
     except FileNotFoundError:
@@ -197,8 +201,8 @@ def _move(staged: str, path: str) -> str:
     return f"{status.st_size}:{min(modified, status.st_mtime_ns)}:{status.st_ctime_ns}"
 
 
-def _date(path: str) -> int:
-    """The kernel's own clock is coarse, so a change straight after the write could go unseen."""
+def _set_precise_time(path: str) -> int:
+    """Set a file's time precisely. By the kernel's coarse clock, a change just after it could go unseen."""
     now = time.time_ns()
     os.utime(path, ns=(now, now))
     return now
@@ -225,7 +229,7 @@ def _swap(one: str, other: str) -> None:
 
 
 def _unlink(root: str, name: str) -> None:
-    """With the folders that this leaves empty."""
+    """Delete a file, and the folders that this leaves empty."""
     with suppress(FileNotFoundError):
         os.unlink(f"{root}/{name}")
     with suppress(OSError):
@@ -234,7 +238,7 @@ def _unlink(root: str, name: str) -> None:
 
 
 def _files_in(folder: str) -> Iterator[str]:
-    """A link to a folder counts as a file."""
+    """Yield the names of all files below a folder. A link to a folder counts as a file."""
 
     def unreadable(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError) and os.path.basename(error.filename) != "lost+found":

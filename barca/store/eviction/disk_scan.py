@@ -9,15 +9,24 @@ import re
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from stat import S_ISDIR, S_ISREG
 
+from msgspec import msgpack
+
+from barca.planner.records import Record
 from barca.store.eviction.policy import Folder, Item, Kind
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.usage import Usage
+from barca.store.remote.catalog import holds, upload_state
 
 _TOP = ".barca"
 _RECENTLY_USED = 300
 """Seconds for which a cached copy of a remote object is left alone."""
 _COPY = re.compile(r"(ledger|metadata\.db)\.(?!lock$).+")
 Entry = tuple[str, os.stat_result]
+_AWAITING_RECORD = 60
+"""Seconds for which a file that no record names is kept, since its record may be about to be committed."""
 
 
 class DiskScan:
@@ -146,3 +155,49 @@ def _category(name: str) -> str:
     if name == "ledger" or name.startswith("metadata.db"):
         return "metadata"
     return "backups" if name == "backups" else "other"
+
+
+def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: str | None) -> None:
+    """Find out from a ledger whether each of its artifact files is current, superseded or unrecorded.
+
+    Several records may name one file, which is current if any of them is. `store` is where this
+    environment's results are uploaded, and one that has not arrived there is kept.
+    """
+    usage = Usage(ledger)
+    confirmed_there = upload_state(ledger).store == store
+    in_use = usage.nodes_in_use()  # first: a run that ends now is then seen in the records
+    decode, node_read = msgpack.Decoder(Record).decode, cache(lambda node: usage.last_read(node, ""))
+    shared = set()  # by two nodes: one was renamed, and the other took its name and gave the same bytes
+    for _, data in ledger.scan("records"):
+        record = decode(data)
+        artifact = record.outcome.artifact
+        if artifact and (item := files.get(artifact.path)):
+            if item.records and item.node != record.node:
+                shared.add(item.path)
+            item.node, item.key, item.artifact = record.node, record.key, artifact
+            item.used = max(item.used, record.created) if item.records else record.created
+            item.records.append(record.id)
+    recent = max(scanned_at - _AWAITING_RECORD, _created(ledger))
+    for item in files.values():
+        if not item.artifact:
+            item.kept = item.used >= recent
+            continue
+        held = confirmed_there and holds(ledger, item.artifact)
+        item.kept = item.node in in_use or item.path in shared or bool(store and not held)
+        if is_current(ledger, item):
+            item.kind = Kind.STORE_HELD if held else Kind.CURRENT
+            item.used = max(item.used, node_read(item.node), usage.last_read(item.node, item.key))
+        else:
+            item.kind = Kind.SUPERSEDED
+
+
+def is_current(ledger: Ledger, item: Item) -> bool:
+    return any(record in item.records for _, record in ledger.candidates(item.node, item.key)[:1])
+
+
+def _created(ledger: Ledger) -> float:
+    """Return when a ledger was created, by its lock file. No older file can be waiting for its record."""
+    try:
+        return os.path.getmtime(f"{ledger.folder}/claims")
+    except OSError:
+        return time.time()

@@ -9,24 +9,24 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, field, json, structs
 
 from barca import __version__
+from barca.errors import InfraError, UsageError
 from barca.planner.hashing import file_digest
 from barca.settings.config import Settings
 from barca.settings.sizes import human
-from barca.store import remote
 from barca.store.backups import names
 from barca.store.ledger.database import FORMAT
 from barca.store.ledger.export import Note, export, files, locked
 from barca.store.ledger.ledger import Ledger
+from barca.store.remote import connections
 from barca.store.remote.catalog import unmounted, upload_state
-from barca.store.remote.connections import each
 from barca.system.file_locks import locked_file
 from barca.system.files import StagedFile
 
@@ -50,18 +50,31 @@ class BackupState(Struct):
         return 60 * math.ceil(self.seconds) if self.seconds > _SLOW_SECONDS else 0
 
 
+def take_backup(settings: Settings, ledger: Ledger, note: Note) -> str:
+    """Take a backup now, for `barca state backup`, and return its name."""
+    if not ledger.exists:
+        raise UsageError(f"env {settings.env} has no history to back up", "Run `barca get` first.")
+    with _backing_up(settings):
+        return _back_up(settings, ledger, note)
+
+
 def back_up_if_due(settings: Settings, ledger: Ledger, note: Note, min_interval: int = 0) -> None:
     """Take a backup if one is due. After a `StoreError`, the next command uploads it."""
+    with _backing_up(settings):
+        _back_up_if_due(settings, ledger, note, min_interval)
+
+
+def _back_up_if_due(settings: Settings, ledger: Ledger, note: Note, min_interval: int) -> None:
     folder = names.local_folder(settings)
     state = _read_state(folder)
     if state.store != (store := names.store_folder(settings)):
         state = BackupState(store=store, outdated=True)
-    if ledger.has_news or state.outdated or state.uploads != ledger.count("uploads"):
+    if ledger.needs_backup or state.outdated or state.uploads != ledger.count("uploads"):
         if not 0 <= time.time() - state.at < max(state.interval, min_interval):
-            back_up(settings, ledger, note)
+            _back_up(settings, ledger, note)
             return
         _write_state(folder, structs.replace(state, outdated=True))
-        if ledger.has_news and not min_interval:
+        if ledger.needs_backup and not min_interval:
             note(
                 f"not backed up yet: a backup takes {state.seconds:.1f}s, so there is one every "
                 f"{state.interval // 60} minutes at most. `barca state backup` takes one now"
@@ -70,7 +83,7 @@ def back_up_if_due(settings: Settings, ledger: Ledger, note: Note, min_interval:
         _send(settings, ledger, unsent[0], note, 0)
 
 
-def back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
+def _back_up(settings: Settings, ledger: Ledger, note: Note) -> str:
     """Take a backup now, upload it if there is a store, and return its name."""
     folder, started = names.local_folder(settings), time.monotonic()
     os.makedirs(folder, exist_ok=True)
@@ -137,35 +150,38 @@ def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: floa
     run = ledger.current_run
     is_urgent = run and (run.status in ("error", "cancelled") or upload_state(ledger).error)
     if is_urgent or (run and not run.steps_executed):  # a hung store must not hold up a cached `get`
-        remote.disconnect()
+        connections.disconnect()
         limit = _URGENT_SECONDS if is_urgent else _CACHED_RUN_SECONDS
         access = structs.replace(access, timeout=min(access.timeout, limit))
-    remote.filesystem(store, access)
+    connections.filesystem(store, access)
     started, found = time.monotonic(), list[str]()
 
     def list_stored() -> None:
         with suppress(FileNotFoundError):
-            found.extend(remote.call(store, access, "ls", detail=False))
+            found.extend(connections.call(store, access, "ls", detail=False))
 
     def remove(file: str) -> None:
         with suppress(FileNotFoundError):
-            remote.call(f"{store}/{file}", access, "rm_file")
+            connections.call(f"{store}/{file}", access, "rm_file")
 
     requests: list[Callable[[], None]] = [
-        partial(remote.put, f"{folder}/{name}{s}", f"{store}/{name}{s}", access) for s in (".db", ".json")
+        partial(connections.put, f"{folder}/{name}{s}", f"{store}/{name}{s}", access)
+        for s in (".db", ".json")
     ]
     requests.append(list_stored)
     try:
-        each(lambda request: request(), requests, access)
+        connections.map_concurrently(lambda request: request(), requests, access)
     except FileNotFoundError:
-        raise remote.StoreError(f"cannot write to {store}: no such bucket or directory") from None
+        raise connections.StoreError(f"cannot write to {store}: no such bucket or directory") from None
     for marker in Path(folder).glob("*.unsent"):  # this backup has all that the older ones do
         if marker.stem <= name:
             marker.unlink(missing_ok=True)
     stored = names.backups_among(found)
     try:
-        each(remove, [old + s for old in names.surplus(stored, name) for s in (".db", ".json")], access)
-    except remote.StoreError as error:
+        connections.map_concurrently(
+            remove, [old + s for old in names.surplus(stored, name) for s in (".db", ".json")], access
+        )
+    except connections.StoreError as error:
         note(f"warning: old backups were not removed: {error.message}")
     _warn_of_others(stored, name, store, note)
     seconds, size = spent + time.monotonic() - started, os.path.getsize(f"{folder}/{name}.db")
@@ -195,3 +211,17 @@ def _read_state(folder: str) -> BackupState:
 
 def _write_state(folder: str, state: BackupState) -> None:
     Path(folder, _STATE_FILE).write_bytes(json.encode(state))
+
+
+@contextmanager
+def _backing_up(settings: Settings) -> Iterator[None]:
+    """Name the cause of a local failure, and drop the connection, whose timeout may have been shortened."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise InfraError(
+            f"cannot write to {settings.state_folder}/backups: {getattr(error, 'strerror', None) or error}",
+            "Free some disk space, or make the folder writable.",
+        ) from None
+    finally:
+        connections.disconnect()

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 
 from msgspec import DecodeError, Struct, json
 
-from barca.store.eviction.usage import OVERHEAD, Usage
 from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.usage import OVERHEAD, Usage
 from barca.system.file_locks import locked_file
 
 _MEASURE_EVERY = 24 * 3600
@@ -45,6 +45,15 @@ class Reading(Struct):
         if not self.stuck or self.stuck.limit != limit_text or self.is_old(_RETRY_AFTER):
             return False
         return self.size - self.stuck.size <= max(limit // 5, self.stuck.size // 10)
+
+
+class CacheUsage(Struct):
+    """The size of `.barca/` after a run that found it over its limit, and what was evicted."""
+
+    size_bytes: int
+    limit_bytes: int
+    evicted_files: int = 0
+    evicted_bytes: int = 0
 
 
 def start(root: str, state_folder: str) -> None:
