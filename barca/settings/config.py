@@ -27,7 +27,7 @@ from barca.settings.toml_file import (
     TomlFile,
     read_toml,
 )
-from barca.system.limits import cores as cores
+from barca.system.limits import cores
 
 _UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES", "BARCA_SLACK_WEBHOOK_URL")
 """These are refused rather than ignored, since whoever sets one relies on a backup or an alert."""
