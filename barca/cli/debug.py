@@ -23,9 +23,9 @@ def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ..
     """
     import faulthandler
 
-    from barca.cli.standalone import CRASHES
     from barca.commands.debug import debug as run_under_pdb
     from barca.commands.debug import prepare
+    from barca.system.process_tree import CRASH_SIGNALS
 
     targets, files = context.targets_and_files(arguments)
     if len(targets) != 1:
@@ -40,7 +40,7 @@ def debug(context: Context, arguments: tuple[str, ...], partition: tuple[str, ..
     # The ledger is closed before the prompt opens, so that no other command waits for the user.
     with context.project(env, files) as project:
         prepared = prepare(project, targets[0], parse_selection(partition), progress)
-    for number in (*CRASHES, signal.SIGTERM):  # from here on a crash is the step's, not Barca's
+    for number in (*CRASH_SIGNALS, signal.SIGTERM):  # from here on a crash is the step's, not Barca's
         signal.signal(number, signal.SIG_DFL)
     faulthandler.enable()
     try:

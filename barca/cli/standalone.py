@@ -11,8 +11,8 @@ from barca.cli.console import Console
 from barca.daemon import thin_client
 from barca.errors import BarcaError, Cancelled, EngineLost, InfraError
 from barca.system import log
+from barca.system.process_tree import CRASH_SIGNALS
 
-CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 """Nearly all that imports and planning allocate lives on, so Python's usual 700 only costs time."""
 _kept_alive: list[object] = []
@@ -52,7 +52,7 @@ def _report_crashes(argv: list[str]) -> None:
     def crashed(number: int) -> None:
         os._exit(_report(argv, _crash(signal.Signals(number).name, sys._getframe().f_back)))
 
-    for number in CRASHES:
+    for number in CRASH_SIGNALS:
         ctypes.CDLL(None).signal(number, crashed)
     _kept_alive.append(crashed)
 

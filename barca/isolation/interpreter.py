@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from importlib.util import resolve_name
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from barca.isolation import paths
 from barca.isolation.accesses import FIT, METHOD, READ, Access, Argument, Found
@@ -24,12 +24,9 @@ from barca.isolation.paths import (
     to,
     wrapped,
 )
-from barca.isolation.source import Definition
+from barca.isolation.source import Definition, Sources
 from barca.planner.analysis.syntax import last_name
 from barca.tracking.importing import is_users
-
-if TYPE_CHECKING:
-    from barca.isolation.analysis import Analysis
 
 _MUTATORS = frozenset(
     "add append appendleft clear difference_update discard drop_in_place extend extendleft fill insert "
@@ -55,10 +52,22 @@ _SAMPLE = 32
 """How many of a container's items are looked at for functions that may be called."""
 
 
+class Calls(Protocol):
+    """Follows the calls that a function makes. `analysis.Analysis` implements it."""
+
+    sources: Sources
+
+    def call(self, found: Found, callee: Any, arguments: tuple[Argument, ...]) -> Paths: ...
+
+    def memoised(
+        self, found: Found, function: Any, arguments: tuple[Argument, ...], *stores: Access
+    ) -> Paths: ...
+
+
 class Interpreter:
     """Interprets one function for one set of arguments. Nested functions count as part of it."""
 
-    def __init__(self, analysis: "Analysis", function: FunctionType) -> None:
+    def __init__(self, analysis: Calls, function: FunctionType) -> None:
         self._analysis, self._function = analysis, function
         self._found = Found()
         self._variables: dict[str, Paths] = {}

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from barca.system import linux
 
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 _SET_CHILD_SUBREAPER = 36
 _EXITING = 4
 _POOL_HELPERS = ("resource_tracker", "multiprocessing.forkserver", "loky.backend")
