@@ -185,8 +185,8 @@ def _get_or_run(call: _ApiCall) -> Document:
         result["as_returned"] = name in targets.given_as_functions
         result["pickles"] = {} if returning.reader else _take_small_pickles(root, result["files"])
     return {
-        "results": {targets.labels.get(name, ""): result for name, result in results.items()},
-        "single": targets.single,
+        "results": {targets.labels.get(name, name): result for name, result in results.items()},
+        "single": targets.single and results.keys() <= {"", *targets.labels},  # not so for a pattern
         "root": root,
         "downloaded": call.on_server,
         "modules": call.modules() if has_pickles else {},
@@ -206,8 +206,8 @@ def _locations(call: _ApiCall, report: RunReport, output: str) -> Any:
             key: pointer["url"] if output == "url" else os.path.join(root, pointer["path"])
             for key, pointer in artifacts_in(result)
         }
-        found[labels.get(name or next(iter(labels), ""))] = by_key.get("", by_key)
-    return next(iter(found.values())) if call.targets.single else found
+        found[labels.get(name or next(iter(labels), ""), name)] = by_key.get("", by_key)
+    return next(iter(found.values())) if call.targets.single and not report.targets else found
 
 
 def _take_small_pickles(root: str, files: Document) -> dict[str, bytes]:

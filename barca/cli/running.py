@@ -96,6 +96,7 @@ def get(context: Context, /, **given: Any) -> int:
     """Bring assets up to date, running only what is stale.
 
     With no target, it updates every asset and sensor. With no files, it reads the whole project.
+    A target may be a pattern: raw_*, tag:team=finance, or raw+ for a node and all downstream of it.
     """
     return _get_or_run(context, "get", **given)
 
@@ -170,7 +171,7 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
     root = context.settings(given["env"]).root if context.server_flag is None else None
     if console.json and report.status != "cancelled":
         context.show(report, "steps", str)
-    elif not error or (len(targets) > 1 and isinstance(error, StepFailed)):
+    elif not error or (report.targets and isinstance(error, StepFailed)):
         _show_text(context, report, request, root, output if bare else None)
     if error:
         console.error(error)

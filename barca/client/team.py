@@ -18,6 +18,7 @@ from barca.client.http import Server, Unreachable
 from barca.errors import BarcaError, Conflict, UsageError, join_truncated
 from barca.planner.graph import Graph
 from barca.planner.node_state import NodeState
+from barca.planner.patterns import select_nodes
 from barca.planner.scope import Request
 from barca.planner.variables import declared_values
 from barca.runtime.events import Observer
@@ -127,7 +128,7 @@ def sharing(project: Project, request: Request, observer: Observer) -> Iterator[
 
 def _replica(project: Project, request: Request, store: str) -> Replica:
     graph = project.graph
-    roots = [graph.find(name).id for name in request.targets] or graph.own
+    roots = [node.id for node in select_nodes(graph, request.targets, request.command).values()] or graph.own
     nodes = [graph.nodes[each] for each in graph.with_upstream(roots)]
     definitions = {
         node.id: ANY if node.freshness == "manual" else _definition(graph, node.id)

@@ -23,6 +23,7 @@ from barca.planner.node_state import NodeState, Step
 from barca.planner.node_status import node_statuses
 from barca.planner.nodes import Node
 from barca.planner.observed import reads_id
+from barca.planner.patterns import select_nodes
 from barca.planner.plan import Plan
 from barca.planner.records import Reads, Record
 from barca.planner.scope import Request, updated_by
@@ -60,7 +61,9 @@ def accept(project: Project, targets: list[str], observer: Observer, started: fl
     """Adopt the results that can be kept, and report why the others cannot."""
     graph, cache = project.graph, project.cache
     keepable = _keepable(graph)
-    chosen = [_target(graph, name, keepable) for name in targets] or [n for n in graph.own if n in keepable]
+    chosen = [
+        _target(name, node, keepable) for name, node in select_nodes(graph, targets, "accept").items()
+    ] or [n for n in graph.own if n in keepable]
     manual = [n for n, node in graph.nodes.items() if _is_manual_asset(node)]
     whole_pins = (n for n in manual if targets and n not in chosen and not graph.nodes[n].dimensions)
     named = set(graph.with_upstream(chosen, whole_pins))
@@ -237,8 +240,7 @@ def _keepable(graph: Graph) -> set[str]:
     return {n for n, node in graph.nodes.items() if node.kind != "task" or n in following}
 
 
-def _target(graph: Graph, name: str, keepable: set[str]) -> str:
-    node = graph.find(name)
+def _target(name: str, node: Node, keepable: set[str]) -> str:
     if node.id not in keepable:
         raise UsageError(f"'{name}' is a task, which is never cached", f"Use `barca run {name}`.")
     return node.id

@@ -176,7 +176,7 @@ def dry_run_report(project: Project, plan: Plan, sinks: "Sinks | None") -> DryRu
         partition_selection=explain.partition_selection(plan),
         uploads=_pending_uploads(project),
     )
-    if len(scope.targets) > 1:
+    if scope.lists_targets:
         for name, node in scope.targets.items():
             report.targets[name] = TargetSummary(counts(project.graph.with_upstream([node.id])))
     else:
@@ -213,7 +213,7 @@ def run_report(
             return TargetOutcome("failed", output, step_id(first.node, first.key), explain.error_of(first))
         return TargetOutcome("success", output)
 
-    if len(scope.targets) > 1:
+    if scope.lists_targets:
         for name, node in scope.targets.items():
             upstream = set(project.graph.with_upstream([node.id]))
             report.targets[name] = outcome(node.id, [record for record in failed if record.node in upstream])

@@ -128,6 +128,10 @@ class Graph:
             )
         return self.nodes[found[0].id]
 
+    def has(self, name: str) -> bool:
+        """Return whether any node has exactly this id, name or function name."""
+        return name in self._by_name
+
     def with_upstream(self, targets: Iterable[str], stops: Iterable[str] = ()) -> list[str]:
         """Return the targets, their upstream nodes and all their checks, in dependency order.
 

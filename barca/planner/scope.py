@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
 from barca.planner.nodes import Mode, Node
+from barca.planner.patterns import is_pattern, select_nodes
 from barca.planner.selection import Selection
 
 
@@ -66,11 +67,15 @@ class Scope:
         if self.tick:
             request = _as_tick(request, self.tick)
         self.graph, self.request = graph, request
-        self.targets = {name: _target(graph, request.command, name) for name in request.targets}
+        self.targets = select_nodes(graph, request.targets, request.command)
+        for name, target in self.targets.items():
+            _check_kind(request.command, name, target)
+        # A report lists its targets by name if there could have been several.
+        self.lists_targets = len(request.targets) > 1 or any(is_pattern(graph, t) for t in request.targets)
         nodes = graph.nodes
         roots = updated_by(graph, self.tick) if self.tick else [node.id for node in self.targets.values()]
         roots = roots or [n for n in graph.own if nodes[n].kind != "task" or request.command == "status"]
-        self._named = {graph.find(name).id for name in request.refresh}
+        self._named = self._ids(request.refresh, "refresh")
         manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
         self.pinned = manual if self.tick else set(filter(has_result, manual))
         stops = [] if request.command == "status" else list(filter(self.is_pinned_unpartitioned, self.pinned))
@@ -87,6 +92,9 @@ class Scope:
             n for n in self.order if not nodes[n].dimensions.keys().isdisjoint(request.selection)
         }
         self.skipped = self._skipped_by_selection()
+        if self.skipped and self.targets:  # those that a pattern matched
+            self.targets = {name: node for name, node in self.targets.items() if node.id not in self.skipped}
+            roots[:] = [node for node in roots if node not in self.skipped]
         producers = [n for n in self.order if n not in self.skipped and nodes[n].kind != "check"]
         consumed = {edge.upstream for n in producers for edge in graph.edges[n]}
         self.outputs = roots if self.targets else [n for n in producers if n not in consumed]
@@ -102,6 +110,9 @@ class Scope:
     def is_pinned_unpartitioned(self, node_id: str) -> bool:
         """Return whether the node is pinned and unpartitioned, so that its inputs are not planned at all."""
         return node_id in self.pinned and not self.graph.nodes[node_id].dimensions
+
+    def _ids(self, texts: Iterable[str], command: str) -> set[str]:
+        return {node.id for node in select_nodes(self.graph, texts, command).values()}
 
     def _may_pin(self, node: Node, roots: list[str]) -> bool:
         if self.tick and _has_another_schedule(node, self.tick):
@@ -146,11 +157,13 @@ class Scope:
             raise UsageError(
                 "--no-cascade has no meaning without --refresh", "Add --refresh NAME, or remove it."
             )
-        if outside := sorted(self._named.difference(assets)):
-            raise UsageError(
-                f"--refresh names '{nodes[outside[0]].name}', which is not an asset of this run",
-                f"Name any of: {join_truncated([nodes[n].name for n in assets])}.",
-            )
+        for text in request.refresh:
+            if (matched := self._ids([text], "refresh")).isdisjoint(assets):
+                name = text if is_pattern(self.graph, text) else nodes[min(matched)].name
+                raise UsageError(
+                    f"--refresh names '{name}', which is not an asset of this run",
+                    f"Name any of: {join_truncated([nodes[n].name for n in assets])}.",
+                )
         for node in assets if self._named or request.refresh_all else ():
             if request.refresh_all or node in self._named:
                 self.forced[node] = ("refresh_all" if request.refresh_all else "refresh", node)
@@ -185,7 +198,13 @@ class Scope:
                 for e in edges
             ):
                 skipped.add(node)
-        if wanted := sorted(skipped & {*self._named, *(node.id for node in self.targets.values())}):
+        # A name or a pattern is refused only if nothing of it is left.
+        request = self.request
+        given = [(each, "refresh") for each in request.refresh] + [
+            (t, request.command) for t in request.targets
+        ]
+        chosen = (self._ids([text], command).intersection(self.order) for text, command in given if skipped)
+        if wanted := sorted(node for each in chosen if each <= skipped for node in each):
             raise UsageError(
                 f"'{nodes[wanted[0]].name}' depends on every key, so it cannot be computed from some of them",
                 "Run it without --partition, or name the partitioned node as the target.",
@@ -215,13 +234,11 @@ def _as_tick(request: Request, node: Node) -> Request:
     return structs.replace(request, command=command, targets=[node.id], batch=batch)
 
 
-def _target(graph: Graph, command: str, name: str) -> Node:
-    node = graph.find(name)
+def _check_kind(command: str, name: str, node: Node) -> None:
     if command == "get" and node.kind == "task":
         raise UsageError(f"'{name}' is a task, which is never cached", f"Use `barca run {name}`.")
     if command == "run" and node.kind != "task":
         raise UsageError(f"'{name}' is not a task", f"Use `barca get {name}`.")
-    return node
 
 
 def updated_by(graph: Graph, scheduled: Node) -> list[str]:

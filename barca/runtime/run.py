@@ -53,7 +53,7 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
     run = project.cache.ledger.current_run or Run(
         run_id=os.urandom(6).hex(),
         command=scope.request.command,
-        target=",".join(scope.targets) or None,
+        target=",".join(scope.request.targets) or None,
         job=",".join(sorted({node.id for node in scope.targets.values()})) or "all",
         files=sorted({project.graph.nodes[node].file for node in project.graph.own}),
         started=started,
