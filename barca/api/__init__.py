@@ -82,8 +82,9 @@ def get(target_or_file: Targets | File | None = None, *files: File, **options: A
     """Bring an asset up to date, running only what is stale, and return its value.
 
     Given the function, a table comes back as the step returned it. Given a name, it is a pandas
-    frame unless `reader` says otherwise. A partitioned asset gives a dict by key, and a list of
-    targets or a pattern a dict by name. A step that fails raises `BarcaError`, whose `__cause__` is its exception.
+    frame unless `reader` says otherwise. A partitioned asset gives a dict by key, and a pattern or a
+    list of targets a dict by name. A step that fails raises `BarcaError`, whose `__cause__` is its
+    exception.
 
     The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
     dry_run, prune, take_over, output, expires, agent, env, server and local. `params` is a dict of what

@@ -149,7 +149,10 @@ class Views:
 
     def _relation(self, name: str, source: ViewSource) -> duckdb.DuckDBPyRelation:
         root = self._results.settings.root
-        relation = partial(relation_of, self._session, root, source.artifacts, source.labels, self._unpickle)
+        keys = {dimension: column.keys() for dimension, column in source.dimensions.items()}
+        relation = partial(
+            relation_of, self._session, root, source.artifacts, source.labels, keys, self._unpickle
+        )
         try:
             return relation()
         except artifacts.Damaged:

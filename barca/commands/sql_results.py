@@ -4,13 +4,16 @@ It does not import DuckDB, since a server uses it to answer clients and runs no 
 """
 
 from collections import Counter
-from typing import Protocol
+from collections.abc import Callable
+from datetime import date, datetime
+from typing import Any, Literal, Protocol, cast
 
 from msgspec import Struct
 
 from barca.commands.explain import command_to_compute
 from barca.commands.status import CacheState, StatusEntry, status_entries
 from barca.errors import UsageError
+from barca.planner.keys import text_of
 from barca.planner.node_state import NodeState
 from barca.planner.records import Artifact
 from barca.planner.scope import Request
@@ -19,6 +22,31 @@ from barca.settings.config import Settings
 from barca.store.remote import downloads
 from barca.store.remote.catalog import RemoteCopy, copy_of
 from barca.store.sql.history import HistoryTable, Rows, history_rows
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "str": str,
+    "int": int,
+    "float": float,
+    "bool": "True".__eq__,
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+}
+
+
+class KeyColumn(Struct):
+    """One dimension's key for each artifact of a view. They are text, so that JSON keeps their type."""
+
+    kind: Literal["str", "int", "float", "bool", "date", "datetime"]
+    texts: list[str]
+
+    @classmethod
+    def of(cls, keys: list[Any]) -> "KeyColumn":
+        """Keys of mixed types become text."""
+        kinds = {type(key).__name__ for key in keys}
+        return cls(cast(Any, kinds.pop()) if len(kinds) == 1 else "str", list(map(text_of, keys)))
+
+    def keys(self) -> list[Any]:
+        return list(map(_PARSERS[self.kind], self.texts))
 
 
 class ViewSource(Struct):
@@ -30,6 +58,7 @@ class ViewSource(Struct):
     packs: list[str]  # for each artifact, the pack that the store has it in, or ""
     staleness: str | None
     fix: str
+    dimensions: dict[str, KeyColumn] = {}
 
 
 class Results(Protocol):
@@ -89,13 +118,18 @@ class LedgerResults:
             raise UsageError(f"'{name}' {why}", fix)
         entry = next(each for each in status_entries(project, plan) if each.id == node.id)
         copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
+        columns = zip(*map(state.keys.parts, parts), strict=True)
         return ViewSource(
             node.id,
-            list(parts) if node.dimensions else None,
+            list(map(state.keys.label, parts)) if node.dimensions else None,
             list(parts.values()),
             [(copy or RemoteCopy()).pack for copy in copies],
             _staleness(name, entry.cache, len(state.keys) - len(parts)),
             fix,
+            {
+                name: KeyColumn.of(list(keys))
+                for name, keys in zip(state.keys.dimensions, columns, strict=True)
+            },
         )
 
     def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
@@ -106,13 +140,14 @@ class LedgerResults:
             cache.usage.save()
         return lost
 
-    def _latest(self, state: NodeState) -> dict[str, Artifact]:
+    def _latest(self, state: NodeState) -> dict[int, Artifact]:
+        """Return, by row, the current result or else the last."""
         cache, found = self.project.cache, {}
         for row, record_id in enumerate(state.index.ids if state.opened else [0] * len(state.keys)):
             key = state.keys.label(row)
             record_id = record_id or next((i for _, i in cache.candidates(state.node.id, key)), 0)
             if record_id:
-                found[key] = cache.record(record_id).artifact
+                found[row] = cache.record(record_id).artifact
         return found
 
 

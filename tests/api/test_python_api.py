@@ -153,6 +153,8 @@ def test_a_function_gives_what_it_returned_and_a_name_what_the_original_gave(pro
         "day=2027-01-02",
     ]
     assert barca.get("rows,rate") == {"rows": [1, 2, 2**70], "rate": shop.Rate(19)}
+    assert barca.get("row?") == {"rows": [1, 2, 2**70]}
+    assert list(barca.get("row?", output="path")) == ["rows"]
     assert barca.get(["rows"], refresh=[shop.rows], quiet=True) == {"rows": [1, 2, 2**70]}
     assert "counting" not in capsys.readouterr().err
     assert barca.run("send", "pipeline.py", refresh=["rows"], cascade=False)["sent"].tolist() == [3]

@@ -75,17 +75,40 @@ def test_no_digit_and_no_column_is_lost(project):
     (found,) = json.loads(project.cli("sql", query).stdout, parse_float=Decimal)["rows"]
     assert list(found.values()) == [
         [{"id": 1, "v": 4}, {"id": 2, "v": 5}, {"id": 3, "v": 6}],
-        [{"v": 4, "partition": "k=0"}, *({"v": v, "partition": "k=1"} for v in (4, 5, 6))],
+        [{"v": 4, "partition": "k=0", "k": 0}, *({"v": v, "partition": "k=1", "k": 1} for v in (4, 5, 6))],
         [
-            {"n": 2**60 + 1, "s": None, "partition": "k=1"},
-            {"n": None, "s": "007", "partition": "k=2"},
-            {"n": None, "s": None, "partition": "k=0"},
+            {"n": 2**60 + 1, "s": None, "partition": "k=1", "k": 1},
+            {"n": None, "s": "007", "partition": "k=2", "k": 2},
+            {"n": None, "s": None, "partition": "k=0", "k": 0},
         ],
         [{"n": 2**70 + 1, "mixed": 2**60 + 1, "day": "2026-01-02"}, {"n": None, "mixed": 0.5, "day": None}],
         [{"day": "2026-01-02", "d": Decimal("0.10000000000000000001")}],
         [{"v": 7}],
         [{"zip": "007"}],
     ]
+
+
+def test_each_dimension_is_a_column_of_its_keys_type(project):
+    project.pipeline("""
+        import datetime, polars as pl
+        KEYS = {
+            "day": partitions([datetime.date(2026, 1, 2)]),
+            "at": partitions([datetime.datetime(2026, 1, 2, 3)]),
+            "open": partitions([False]),
+            "mixed": partitions([1, "a,b=c"]),
+            "shop": partitions([7]),
+        }
+        @asset(partitions=KEYS)
+        def frames(**key): return pl.DataFrame({"SHOP": ["its own"]})
+        @asset(partitions=KEYS)
+        def dicts(**key): return {"SHOP": "its own"}
+    """)
+    assert project.json("get", "*s")["targets"].keys() == {"frames", "dicts"}
+    for view in "frames", "dicts":
+        query = f'select day + 1 as next, hour("at") as hour, open, mixed, shop from {view}'
+        assert [list(row.values()) for row in project.json("sql", query)["rows"]] == [
+            ["2026-01-03", 3, False, mixed, "its own"] for mixed in ("1", "a,b=c")
+        ]
 
 
 def test_only_named_views_are_opened_and_each_error_has_its_fix(project):
@@ -163,7 +186,7 @@ def test_results_that_only_the_store_has_are_fetched(project):
     """)
     project.executed()
     shutil.rmtree(project.root / ".barca/artifacts")
-    assert rows(project, "from v") == [(1, "k=1"), (2, "k=2")]
+    assert rows(project, "from v") == [(1, "k=1", 1), (2, "k=2", 2)]
     shutil.rmtree(project.root / ".barca/artifacts")
     (project.root / "v_k_2.json").unlink()
     assert (project.executed(), (project.root / "v_k_2.json").read_text()) == (0, '{"n":2}')

@@ -1,4 +1,4 @@
-"""Read a node's artifacts as one relation, with a column for the partition key if it has one."""
+"""Read a node's artifacts as one relation, with columns for the partition key and each dimension."""
 
 from collections.abc import Callable
 from datetime import date
@@ -17,19 +17,26 @@ from barca.store.values import fanin
 from barca.store.values.parts import FIX
 
 _TABLE_CLASSES = (".DataFrame", ".Table")
+KeyColumns = dict[str, list[Any]]
+"""By column name, a value for each artifact."""
 Unpickle = Callable[[list[Artifact]], list[str]]
 """Writes each pickled table as parquet, in a process that may import the project, and gives the paths."""
 
 
 def relation_of(
-    session: Session, root: str, parts: list[Artifact], labels: list[str] | None, unpickle: Unpickle
+    session: Session,
+    root: str,
+    parts: list[Artifact],
+    labels: list[str] | None,
+    keys: KeyColumns,
+    unpickle: Unpickle,
 ) -> duckdb.DuckDBPyRelation:
     """Return a relation over a node's artifacts.
 
     Raises `Damaged` for a corrupt artifact, and `ValueFault` for results that make no table.
     """
     if not any(map(_is_table, parts)):
-        return _of_documents(session, [_document(root, part) for part in parts], labels)
+        return _of_documents(session, [_document(root, part) for part in parts], labels, keys)
     for part in parts:
         if not artifacts.intact(root, part):
             raise artifacts.Damaged(part)
@@ -42,12 +49,14 @@ def relation_of(
         for part in parts
     ]
     relation: duckdb.DuckDBPyRelation = (
-        values.load(*files[0], "duckdb") if labels is None else _of_tables(parts, files, labels)
+        values.load(*files[0], "duckdb") if labels is None else _of_tables(parts, files, labels, keys)
     )
     return relation
 
 
-def _of_tables(parts: list[Artifact], files: list[tuple[str, str]], labels: list[str]) -> Any:
+def _of_tables(
+    parts: list[Artifact], files: list[tuple[str, str]], labels: list[str], keys: KeyColumns
+) -> Any:
     """Return a relation over table partitions. Those with equal columns in the ledger are not opened."""
     shapes = [part.shape or {} for part in parts]
     filled = [row for row, shape in enumerate(shapes) if shape.get("rows") != 0] or [0]
@@ -58,34 +67,40 @@ def _of_tables(parts: list[Artifact], files: list[tuple[str, str]], labels: list
         for columns in ([first] if alike else [s.get("columns", []) for s in shapes])
         for c in columns
     }
+    added = _added_columns(names, labels, keys)
     if alike:
-        keys = {_key_column(names): [labels[row] for row in filled]}
-        if (relation := fanin.scan_duckdb([files[row][0] for row in filled], keys)) is not None:
+        of_filled = {name: [cells[row] for row in filled] for name, cells in added.items()}
+        if (relation := fanin.scan_duckdb([files[row][0] for row in filled], of_filled)) is not None:
             return relation
     try:
-        return values.combine(files, {_key_column(names): labels}, "duckdb")
+        return values.combine(files, added, "duckdb")
     except values.ValueFault as fault:
         raise values.ValueFault(str(fault).replace(FIX, "").strip(" .")) from None
 
 
 def _of_documents(
-    session: Session, documents: list[Any], labels: list[str] | None
+    session: Session, documents: list[Any], labels: list[str] | None, keys: KeyColumns
 ) -> duckdb.DuckDBPyRelation:
     columns, counts = tabulate(documents)
     if labels is not None:
-        name = _key_column({name.lower() for name in columns})
-        columns[name] = list(chain.from_iterable(map(repeat, labels, counts)))
+        for name, cells in _added_columns({name.lower() for name in columns}, labels, keys).items():
+            columns[name] = list(chain.from_iterable(map(repeat, cells, counts)))
     try:
         return session.rows({name: type_of(cells) for name, cells in columns.items()}, list(columns.values()))
     except (TypeError, ValueError, RecursionError) as error:
         raise values.ValueFault(f"its result does not fit in a table: {error}") from None
 
 
-def _key_column(names: set[str]) -> str:
-    name = "partition"
-    while name in names:
-        name = "_" + name
-    return name
+def _added_columns(names: set[str], labels: list[str], keys: KeyColumns) -> KeyColumns:
+    """Return the key's label, and each dimension for which the results have no column among `names`."""
+    label = "partition"
+    while label in names:
+        label = "_" + label
+    added: KeyColumns = {label: labels}
+    for name, cells in keys.items():
+        if name.lower() not in {*names, *map(str.lower, added)}:
+            added[name] = fanin.one_type(cells)
+    return added
 
 
 def _document(root: str, part: Artifact) -> Any:

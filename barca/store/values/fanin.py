@@ -23,7 +23,7 @@ _SQL_TYPES = {str: "VARCHAR", int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN", d
 def combine(parts: list[tuple[str, str]], keys: dict[str, list[Any]], reader: str | None) -> Any:
     """Return one table over `parts`. `keys` gives each partition dimension's value for each part."""
     opened = [open_part(path, format) for path, format in parts]
-    keys = {name: _one_type(values) for name, values in keys.items()}
+    keys = {name: one_type(values) for name, values in keys.items()}
     if reader in ("duckdb", "lazy", "polars") and _is_uniform(opened):
         paths, names = [part.path for part in opened], opened[0].schema.names
         added = {name: values for name, values in keys.items() if name not in names}
@@ -44,7 +44,7 @@ def combine(parts: list[tuple[str, str]], keys: dict[str, list[Any]], reader: st
     return table
 
 
-def _one_type(values: list[Any]) -> list[Any]:
+def one_type(values: list[Any]) -> list[Any]:
     """Return the partition keys, converted to text if no single column type holds them exactly."""
     kinds = {(type(value), getattr(value, "tzinfo", None) is None) for value in values}
     if len(kinds) > 1 or any(type(value) is int and not -(2**63) <= value < 2**63 for value in values):
