@@ -10,6 +10,8 @@ from support.harness import BARCA, Project
 from support.object_store import moto_server, new_bucket
 from support.ray_cluster import running_cluster
 
+_RAY_FIXTURES = {"engines", "lone_project", "ray_cluster"}
+
 # `make test` puts the programs that this machine lacks here.
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
 
@@ -18,7 +20,10 @@ os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "b
 def pytest_collection_modifyitems(items):
     """Mark each test that can start Ray, which `make test-fast` leaves out."""
     for item in items:
-        if {"engines", "lone_project", "ray_cluster"} & set(item.fixturenames):
+        # A parameter may name a fixture, for `request.getfixturevalue`.
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        named = {each for each in parameters if isinstance(each, str)}
+        if _RAY_FIXTURES & set(item.fixturenames) or named & {"project", "cluster_project"}:
             item.add_marker(pytest.mark.ray)
 
 

@@ -367,6 +367,7 @@ def test_where_the_kernel_refuses_such_a_step_depends_on_the_whole_project(lone_
     assert through(launcher, project, "get", "child", "-o", "value").strip('"') == "2"
 
 
+@pytest.mark.ray
 def test_a_user_without_privileges_is_watched_and_a_task_can_still_gain_them():
     """Root becomes `nobody`, and keeps only the right to read, since the interpreter may be in its home."""
     rights = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
