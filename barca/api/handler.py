@@ -16,7 +16,7 @@ from barca.commands.events import EventEmitter
 from barca.commands.history import History, RunDetail
 from barca.commands.plan import ColdPlan
 from barca.commands.report import Document, paginate
-from barca.commands.results import SENT_WHOLE, Query
+from barca.commands.results import SENT_WHOLE
 from barca.commands.run import RunRequest
 from barca.commands.run_report import RunReport, artifacts_in
 from barca.commands.stats import Stats
@@ -246,6 +246,8 @@ def _stats(call: _ApiCall) -> Struct:
 
 def _sql(call: _ApiCall) -> Document:
     """Run the query here even with a server, which only says which results to read."""
+    from barca.commands.sql import Query
+
     return call.parse(Query).execute(call.context)
 
 

@@ -13,8 +13,8 @@ from barca.cli import (
     graph,
     history,
     manual,
-    running,
-    serving,
+    run,
+    serve,
     sql,
     state,
     status,
@@ -77,11 +77,11 @@ def completion(context: Context, shell: str) -> None:
 
 
 for _command in (
-    *(running.get, running.run, running.accept, engine.engine),
+    *(run.get, run.run, run.accept, engine.engine),
     *(status.list_nodes, status.plan, status.status, graph.graph),
     *(history.history, history.logs, history.stats),
     *(sql.sql, state.state),
-    *(serving.serve, serving.queue),
+    *(serve.serve, serve.queue),
     *(gc.gc, doctor.doctor, debug.debug, manual.docs, completion),
 ):
     barca.add_command(_command)

@@ -1,14 +1,13 @@
-"""Results and query rows in the form that the Python API loads as values.
+"""Results in the form that the Python API loads as values.
 
 Every partition key is listed. Small JSON is sent as its value, so that the caller need import nothing.
 Any other result is named in `files`.
 """
 
-from contextlib import chdir, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
-from barca.commands.base import CommandContext, Count, ProjectCommand
+from barca.commands.base import CommandContext, ProjectCommand
 from barca.commands.report import Document
 from barca.errors import Conflict
 from barca.planner.node_state import NodeState
@@ -36,23 +35,6 @@ class ResultsOfRun(ProjectCommand[Document], frozen=True, kw_only=True):
         with context.project(self.files, self.params) as project:
             run = history.find_run(project.cache.ledger, self.run_id)
             return results_report(project, project.plan(request), run.number)
-
-
-class Query(ProjectCommand[Document], frozen=True, kw_only=True):
-    """A SQL query whose rows, if there are any, are written to the file `into`."""
-
-    query: str
-    limit: Count | None = None
-    into: str
-
-    def execute(self, context: CommandContext) -> Document:
-        from barca.commands.sql import run_query
-        from barca.store.sql.transfer import write_rows
-
-        write = partial(write_rows, path=self.into, limit=self.limit)
-        settings = context.settings
-        with context.ledger() as ledger, chdir(settings.cwd):
-            return run_query(settings, self.files, ledger, self.query, write, context.observer) or {}
 
 
 def results_report(project: Project, plan: Plan, run: int = 0) -> dict[str, Document]:

@@ -4,7 +4,7 @@ The CLI, the Python API and `POST /runs` each fill in a `RunRequest`. It checks 
 a `RunCommand`, which plans, executes the plan and reports.
 
 To add a flag, add a field to `barca.planner.scope.RunFlags`. The planner then has it, and the Python
-API, HTTP, `--server` and the server's queue accept it. Give it a spelling in `barca/cli/running.py`.
+API, HTTP, `--server` and the server's queue accept it. Give it a spelling in `barca/cli/run.py`.
 """
 
 from contextlib import AbstractContextManager, nullcontext

@@ -6,14 +6,14 @@ only for the queries that read it.
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import chdir, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import duckdb
 
-from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.report import Page, paginate
+from barca.commands.base import CommandContext, Count, ProjectCommand
+from barca.commands.report import Document, Page, paginate
 from barca.commands.sql_results import LedgerResults, Results, ViewSource
 from barca.errors import InfraError, UsageError, join_truncated, suggest
 from barca.planner.nodes import Sink
@@ -75,6 +75,22 @@ class Sql(ProjectCommand[SqlReport], frozen=True, kw_only=True):
             found = run_query(context.settings, self.files, ledger, self.query, take, context.observer)
         columns, rows, total = found or QueryRows([], [], 0)
         return paginate(SqlReport(columns, rows), "rows", self.limit, total)
+
+
+class Query(ProjectCommand[Document], frozen=True, kw_only=True):
+    """A SQL query of the Python API, whose rows, if there are any, are written to the file `into`."""
+
+    query: str
+    limit: Count | None = None
+    into: str
+
+    def execute(self, context: CommandContext) -> Document:
+        from barca.store.sql.transfer import write_rows
+
+        write = partial(write_rows, path=self.into, limit=self.limit)
+        settings = context.settings
+        with context.ledger() as ledger, chdir(settings.cwd):
+            return run_query(settings, self.files, ledger, self.query, write, context.observer) or {}
 
 
 def run_query(

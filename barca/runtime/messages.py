@@ -11,10 +11,10 @@ from typing import Any
 from msgspec import Struct, field
 
 from barca.planner.analysis.reach import Code
+from barca.planner.changes import Cover
 from barca.planner.nodes import Edge, Param
 from barca.planner.observed import Digests
 from barca.planner.records import Artifact, Outcome, Reads
-from barca.planner.sensor_coverage import Cover
 from barca.planner.snapshot import Snapshot
 from barca.planner.written_files import Write
 from barca.settings.config import Settings

@@ -8,7 +8,7 @@ import pytest
 
 import barca.api
 from barca.api.handler import RUN_KEYWORDS
-from barca.cli import running
+from barca.cli import run
 from barca.commands.run import RunRequest
 from barca.errors import UsageError
 from barca.planner.scope import RunFlags
@@ -16,7 +16,7 @@ from barca.planner.scope import RunFlags
 
 def test_every_flag_has_an_option_and_a_typed_keyword():
     flags = set(RunFlags.__struct_fields__) - {"command", "targets"}
-    for command in running.get, running.run:
+    for command in run.get, run.run:
         assert flags <= {option.name for option in command.params}
     typed = ast.walk(ast.parse(inspect.getsource(barca.api)))
     assert {node.target.id for node in typed if isinstance(node, ast.AnnAssign)} == set(RUN_KEYWORDS)

@@ -7,7 +7,7 @@ from barca.planner.node_state import Link, NodeState, State, Step
 from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact
-from barca.planner.sensor_coverage import cover_of
+from barca.planner.staleness import cover_of
 from barca.runtime.dispatch.running_task import Branch, Work, node_state_of
 from barca.runtime.messages import (
     BranchJob,

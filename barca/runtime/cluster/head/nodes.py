@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from barca.errors import InfraError
-from barca.planner.declarations.resources import needs_text
+from barca.planner.declarations.options import needs_text
 from barca.planner.nodes import Needs
 from barca.runtime import ray_compat
 from barca.runtime.dispatch.events import Limits
