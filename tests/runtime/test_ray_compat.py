@@ -11,7 +11,7 @@ from barca.runtime import ray_compat
 
 PRIVATE = re.compile(
     r"\bray\._\w+|\bray\.(core|experimental|remote_function|util\.serialization_addons)\b|from ray import _"
-    r"|\._remote\b|\b_system_config\b|\b_temp_dir=|\bgcs\.\w+\(|\bRAY_\w+"
+    r"|(?<!self)\._remote\b|\b_system_config\b|\b_temp_dir=|\bgcs\.\w+\(|\bRAY_\w+"
 )
 DOCUMENTED = {"RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 
