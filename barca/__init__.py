@@ -36,7 +36,10 @@ if TYPE_CHECKING:
         param,
         partitions,
         partitions_from,
+        pick,
+        previous,
         weekly,
+        window,
     )
     from barca.sensors import file_versions
 else:
@@ -81,9 +84,12 @@ __all__ = [
     "param",
     "partitions",
     "partitions_from",
+    "pick",
+    "previous",
     "sensor",
     "sink",
     "task",
     "unsafe",
     "weekly",
+    "window",
 ]

@@ -33,6 +33,16 @@ if TYPE_CHECKING:
         resources: Mapping[str, float] | None
         isolated: bool
 
+    Input = (
+        Callable[..., object]
+        | markers.asset_ref
+        | markers.collect
+        | markers.window
+        | markers.previous
+        | markers.pick
+        | markers.param
+    )
+
     class CheckOptions(StepOptions, total=False):
         blocking: bool
 
@@ -45,9 +55,7 @@ if TYPE_CHECKING:
         covers: Sequence[str] | None
 
     class TaskOptions(NodeOptions, total=False):
-        inputs: (
-            Mapping[str, Callable[..., object] | markers.collect | markers.asset_ref | markers.param] | None
-        )
+        inputs: Mapping[str, Input] | None
         batch: int | Literal["all"] | markers.batches | markers.batches_by | None
 
     class AssetOptions(TaskOptions, total=False):

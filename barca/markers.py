@@ -67,6 +67,44 @@ class param:
         self.file = file
 
 
+class window:
+    """An input that receives the upstream keys in this key's period, widened by `start` and `end` periods.
+
+    `window(visits, -6, 0)` is a rolling week, and `window(visits)` in a monthly asset is that month's days.
+    `over` names the dimension to follow, if there are several and not exactly one of them is time.
+    """
+
+    def __init__(
+        self,
+        upstream: Callable[..., object] | asset_ref,
+        /,
+        start: int = 0,
+        end: int = 0,
+        *,
+        over: str | None = None,
+    ) -> None:
+        self.upstream = upstream
+        self.start = start
+        self.end = end
+        self.over = over
+
+
+class previous:
+    """An input that receives this node's own result for the key before, or `default` for the first key."""
+
+    def __init__(self, default: object = None, *, over: str | None = None) -> None:
+        self.default = default
+        self.over = over
+
+
+class pick:
+    """An input that receives one key of a partitioned upstream: `pick(tables, table="orders")`."""
+
+    def __init__(self, upstream: Callable[..., object] | asset_ref, /, **key: object) -> None:
+        self.upstream = upstream
+        self.key = key
+
+
 class partitions:
     """A dimension with these keys, in this order."""
 
@@ -75,10 +113,22 @@ class partitions:
 
 
 class partitions_from:
-    """A dimension with the keys of a partitioned upstream, or of the list or dict that it returns."""
+    """A dimension with the keys of a partitioned upstream, or of the list or dict that it returns.
 
-    def __init__(self, upstream: Callable[..., object] | asset_ref, /) -> None:
+    With `keep`, a key and its result stay after the upstream stops listing it, unless `drop` names the key.
+    """
+
+    def __init__(
+        self,
+        upstream: Callable[..., object] | asset_ref,
+        /,
+        *,
+        keep: bool = False,
+        drop: Sequence[object] = (),
+    ) -> None:
         self.upstream = upstream
+        self.keep = keep
+        self.drop = drop
 
 
 class Periods:

@@ -131,7 +131,7 @@ def _replica(project: Project, request: Request, store: str) -> Replica:
     roots = [node.id for node in select_nodes(graph, request.targets, request.command).values()] or graph.own
     nodes = [graph.nodes[each] for each in graph.with_upstream(roots)]
     definitions = {
-        node.id: ANY if node.freshness == "manual" else _definition(graph, node.id)
+        node.id: ANY if node.is_irreplaceable else _definition(graph, node.id)
         for node in nodes
         if node.is_cached
     }

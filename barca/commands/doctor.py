@@ -243,7 +243,7 @@ def _check_sources(settings: Settings, files: Sequence[str]) -> list[Check]:
 
 
 def _plan(settings: Settings, graph: Graph) -> str:
-    def refuse(node: Node, _: Expression) -> list[Any]:
+    def refuse(node: Node, _: Expression) -> Any:
         raise _NeedsImport(node.name)
 
     detail = f"{count(len(graph.nodes), 'node')}, and every input is found"

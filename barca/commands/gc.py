@@ -7,6 +7,7 @@ from barca.commands.base import Command, CommandContext
 from barca.commands.report import JsonObject
 from barca.errors import BarcaError, UsageError
 from barca.planner.graph import Graph
+from barca.planner.kept_keys import is_dropped
 from barca.planner.nodes import Node
 from barca.planner.plan import Plan
 from barca.planner.planning import input_rows
@@ -100,7 +101,7 @@ def collect(
         chosen = sweep.choose(
             limit,
             lambda item: one_env and item.home != settings.state_folder,
-            _OnlyCopyOfManual(settings, sweep, observer),
+            _IrreplaceableCopy(settings, sweep, observer),
         )
         if dry_run:
             sweep.pretend(chosen)
@@ -152,7 +153,7 @@ def evict_after_run(
                 )
 
             sweep.delete(
-                sweep.choose(limit, is_in_use, _OnlyCopyOfManual(settings, sweep, observer)),
+                sweep.choose(limit, is_in_use, _IrreplaceableCopy(settings, sweep, observer)),
                 _MAX_SECONDS_AFTER_RUN,
             )
         stuck = sweep.size > limit and not sweep.out_of_time
@@ -176,8 +177,8 @@ def evict_after_run(
     return usage
 
 
-class _OnlyCopyOfManual:
-    """Tells whether a file is the only copy of a `Manual` asset's result, which is never evicted.
+class _IrreplaceableCopy:
+    """Tells whether a file is the only copy of a `Manual` or kept result, which is never evicted.
 
     It reads the project's source only if a current result has to be evicted.
     """
@@ -198,7 +199,7 @@ class _OnlyCopyOfManual:
             return None
 
     def __call__(self, item: Item) -> bool:
-        return self._is_manual(item) and not (item.kind is Kind.STORE_HELD and self._is_in_store(item))
+        return self._is_irreplaceable(item) and not (item.kind is Kind.STORE_HELD and self._is_in_store(item))
 
     def _is_in_store(self, item: Item) -> bool:
         try:
@@ -214,11 +215,11 @@ class _OnlyCopyOfManual:
             self._observer.note(f"warning: the result of {item.node} is not evicted: {why}")
         return False
 
-    def _is_manual(self, item: Item) -> bool:
+    def _is_irreplaceable(self, item: Item) -> bool:
         if self._nodes is None:
             return True
         if node := self._nodes.get(item.node):
-            return node.freshness == "manual"
+            return node.freshness == "manual" or (bool(node.keeps) and not is_dropped(node, item.key))
         # It is on another branch, or in a file that is read only when it is named.
         return Usage(self._sweep.ledgers[item.home]).was_manual(item.node)
 

@@ -54,7 +54,7 @@ def _results(project: Project, state: NodeState, run: int) -> Document:
     files: Document = {}
     if not state.has_keys:
         raise _changed(state)
-    for row in state.rows:
+    for row in state.requested_rows:
         key = state.keys.label(row)
         record = _record(project, state, row, run)
         artifact, found[key] = record.artifact, None

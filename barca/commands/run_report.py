@@ -381,7 +381,7 @@ def _final_output(project: Project, plan: Plan, state: NodeState, as_values: boo
     if summarised:
         found = {record.key: record.artifact for record in (tally.records if tally else ())}
     else:
-        rows = [row for row in state.rows if row not in state.steps]
+        rows = [row for row in state.requested_rows if row not in state.steps]
         found = {state.keys.label(row): project.cache.record(state.index.ids[row]).artifact for row in rows}
 
     def is_inlined(artifact: Artifact) -> bool:
@@ -456,7 +456,7 @@ def add_links(project: Project, plan: Plan, report: RunReport, seconds: int) -> 
     named: dict[str, tuple[Artifact, str]] = {}
     for node in plan.scope.outputs:
         state, tally = plan.states[node], plan.progress.tallies.get(node)
-        listed = state.rows if state.opened and is_listed(state) else ()
+        listed = state.requested_rows if state.opened and is_listed(state) else ()
         records = [project.cache.record(state.index.ids[row]) for row in listed if row not in state.steps]
         for record in (*records, *(tally.records if tally else ())):
             named[record.artifact.path] = record.artifact, f"{state.node.name}_{record.key}".rstrip("_")

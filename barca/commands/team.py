@@ -46,7 +46,7 @@ class RecordRun(RecordRequest, Command[Receipt], frozen=True, kw_only=True):
             nodes = Graph(context.settings, self.files, tolerant=True).nodes
         except UsageError:  # a server may have no code of its own
             return set()
-        return {node.id for node in nodes.values() if node.freshness == "manual"}
+        return {node.id for node in nodes.values() if node.is_irreplaceable}
 
 
 class Views(Struct):

@@ -4,10 +4,13 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from barca.planner.changes import ChangeDetector
-from barca.planner.keys import Keys
+from barca.planner.keys import Keys, Period
 from barca.planner.nodes import Expression, Node
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
+
+Evaluated = tuple[Any, Period | None]
+"""The keys that an expression gave, and their period if it was a call of `daily` or the like."""
 
 
 class Listing(NamedTuple):
@@ -16,6 +19,13 @@ class Listing(NamedTuple):
     keys: list[Any]
     values: list[Any] | None = None
     versions: list[str] | None = None
+
+    def rearranged(self, keys: list[Any], missing: str) -> "Listing":
+        """Return a dict's listing for these keys. One that it lacks gets None, and the version `missing`."""
+        where = {repr(key): position for position, key in enumerate(self.keys)}
+        positions = [where.get(repr(key), -1) for key in keys]
+        values, versions = [*(self.values or ()), None], [*(self.versions or ()), missing]
+        return Listing(keys, [values[each] for each in positions], [versions[each] for each in positions])
 
 
 class Need(Enum):
@@ -35,6 +45,9 @@ class CacheReader(Protocol):
 
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
         """Return the run hash and id of each recent success of this key, newest first."""
+
+    def recorded_keys(self, node: str) -> list[str]:
+        """Return the label of every key of the node that has a candidate."""
 
     def failures(self, node: str, key: str) -> list[tuple[str, int]]:
         """Return the run hash and id of each recent failure of a check for this key, newest first."""
@@ -71,7 +84,7 @@ class CacheReader(Protocol):
     def listing(self, artifact: Artifact, owner: str, fetch: bool) -> Listing | None:
         """Load the keys that an artifact provides. Return None if it is missing or damaged."""
 
-    def evaluate_keys(self, node: Node, expression: Expression) -> list[Any]: ...
+    def evaluate_keys(self, node: Node, expression: Expression) -> Evaluated: ...
 
     def promote(self, record: Record) -> None:
         """Make the record its key's first candidate. After a revert, the current result is not the newest."""

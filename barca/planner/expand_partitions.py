@@ -1,19 +1,22 @@
 """Expand a node into rows: find its partition keys, the upstream rows that each reads, and the stale rows."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from barca import markers
 from barca.errors import UsageError, join_truncated
+from barca.planner import needed_keys
 from barca.planner.cache_reader import CacheReader, Listing
-from barca.planner.keys import Keys, checked_keys, text_of
-from barca.planner.node_state import Link, NodeState
-from barca.planner.nodes import Expression, Mode, Node
+from barca.planner.keys import Keys, Period, checked_keys, text_of
+from barca.planner.node_state import KEPT, Link, NodeState, PreviousLink, WindowLink
+from barca.planner.nodes import Edge, Expression, Mode, Pick, Window
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.progress import Progress
 from barca.planner.scope import Scope
 from barca.planner.selection import select, unmatched
 from barca.planner.staleness import changed_reads
+from barca.planner.wiring import edge_to_itself
 
 
 class PartitionExpander:
@@ -31,6 +34,11 @@ class PartitionExpander:
         }
         self._listings: dict[str, Listing] = {}
         self._matched: set[tuple[str, str]] = set()
+        self._links: dict[tuple[NodeState, int], Link | None] = {}  # by node and edge, ahead of opening
+        self._named: dict[NodeState, list[int]] = {}  # the rows that `--partition` names
+        self._awaited = needed_keys.awaited_sources(scope) if needed_keys.applies_to(scope) else None
+        self._needed: dict[NodeState, needed_keys.Rows] = {}
+        self._without_keys: list[NodeState] = []  # when `_needed` was worked out
         self.lost_a_source = False
 
     def find_keys(self, state: NodeState) -> bool:
@@ -40,10 +48,43 @@ class PartitionExpander:
             sources = {name: self._states[n] for name, n in scope.graph.wirings[node.id].key_sources.items()}
             if not all(map(self._has_provided_keys, sources.values())):
                 return False
-            state.keys = self._keys_of(node, sources)
+            keys, kept = self._keys_of(state, sources)
+            if node.previous:
+                from barca.planner.key_mapping import Chains
+
+                state.chains = Chains(node, keys, node.previous.over)
+            state.keys = keys
+            if kept:
+                state.kept = {row for row in range(len(keys)) if keys.label(row) in kept}
             if node.id in scope.narrowed:
-                state.selected = select(state.keys, scope.request.selection, self._matched)
+                state.selected = self._named[state] = select(keys, scope.request.selection, self._matched)
         return True
+
+    def awaited_sources(self, state: NodeState) -> list[NodeState]:
+        """Return the unfinished sources of keys that decide which of this node's keys are needed."""
+        if self._awaited is None:
+            return []
+        sources = map(self._states.__getitem__, sorted(self._awaited[state.node.id]))
+        return [source for source in sources if not source.barrier.ended]
+
+    def select_needed(self, state: NodeState) -> None:
+        """Select the keys of a node that the command needs, if those may differ from the ones it names."""
+        if self._awaited is None or not state.node.dimensions:
+            return
+        unknown = self._without_keys if self._needed else self._states.values()
+        without_keys = [each for each in unknown if not self._try_to_find_keys(each)]
+        if not self._needed or without_keys != self._without_keys:
+            self._needed = needed_keys.needed_rows(self._scope, self._states, self._named, self._early_link)
+            self._without_keys = without_keys
+        rows, named = self._needed[state], self._named.get(state)
+        if state.node.kind == "check":  # its node may have opened while less was known
+            state.selected = self._states[self._scope.graph.checked(state.node.id).id].selected
+        elif named is None and (rows is None or len(rows) == len(state.keys)):
+            state.selected = None
+        else:
+            state.selected = sorted(range(len(state.keys)) if rows is None else rows)
+        if named is not None:
+            state.implied = set(state.rows).difference(named)
 
     def open(self, state: NodeState) -> Iterable[int]:
         """Link a node whose keys are known and load its partition index. Return the rows to look up."""
@@ -107,57 +148,102 @@ class PartitionExpander:
                 self.lost_a_source = True
         return node.id in self._listings
 
-    def _keys_of(self, node: Node, sources: dict[str, NodeState]) -> Keys:
-        axes: dict[str, list[Any]] = {}
+    def _try_to_find_keys(self, state: NodeState) -> bool:
+        try:
+            return self.find_keys(state)
+        except UsageError:  # it is raised again when that node opens
+            return False
+
+    def _keys_of(self, state: NodeState, sources: dict[str, NodeState]) -> tuple[Keys, set[str]]:
+        """Return a node's keys, and the labels of those that it keeps although they are no longer listed."""
+        node, axes, periods = state.node, dict[str, list[Any]](), dict[str, Period]()
         for name, spec in node.dimensions.items():
             owner = f"{node.place}: the dimension `{name}` of {node.name}"
             if source := sources.get(name):
                 listing = self._listings.get(source.node.id)
                 axes[name] = listing.keys if listing else source.keys.axes[name]
+                if name in source.keys.periods:
+                    periods[name] = source.keys.periods[name]
             elif isinstance(spec, Expression):
-                axes[name] = checked_keys(self._cache.evaluate_keys(node, spec), owner)
+                found, period = self._cache.evaluate_keys(node, spec)
+                axes[name] = checked_keys(found, owner)
+                if period:
+                    periods[name] = period
             elif isinstance(spec, markers.Periods):
-                try:
-                    axes[name] = checked_keys(spec, owner)
-                except (ValueError, KeyError, TypeError, AttributeError, OverflowError, OSError) as error:
-                    raise UsageError(
-                        f"{owner}: {error}", 'Give ISO dates, and a zone such as "Europe/Paris".'
-                    ) from None
+                axes[name], periods[name] = _period_keys(spec, owner), (type(spec).__name__, spec.tz)
             else:
                 axes[name] = spec
+        kept: set[str] = set()
+        if node.keeps:
+            from barca.planner.kept_keys import add_kept_keys
+
+            kept = add_kept_keys(node, axes, self._cache)
         for source in sources.values():
             theirs = source.keys.axes
             if list(theirs) == list(axes) and all(theirs[name] is axes[name] for name in axes):
-                return source.keys
-        return Keys(axes, f"{node.place}: {node.name}")
+                return source.keys, kept
+        return Keys(axes, f"{node.place}: {node.name}", periods), kept
 
     def link(self, state: NodeState) -> None:
-        """Create the node's links to its upstream nodes."""
-        keys = state.keys
+        """Create the node's links to its upstream nodes, and to itself for `previous`."""
         for edge in state.edges:
-            source = self._states[edge.upstream]
-            if edge.mode is Mode.SAME_KEY:
-                state.links.append(link := Link(edge, source, _positions(state, source)))
-                if source.selected is not None:
+            early = self._links.get((state, id(edge))) if self._links else None
+            if link := early or self._new_link(state, edge):
+                link.barrier = state.waits_at(link.source)
+                state.links.append(link)
+                if edge.mode is Mode.SAME_KEY and link.source.selected is not None and self._awaited is None:
                     # `k=a,b` is one key where such a key exists and two where it does not.
-                    updated = set(source.selected)
+                    updated = {-1, *link.source.selected}
                     state.selected = [index for index in state.rows if link.row(index) in updated]
-            elif edge.dimension and (listing := self._listings[edge.upstream]).versions is not None:
-                axis = Keys({edge.dimension: keys.axes[edge.dimension]})
-                positions = keys.positions_in(axis) if len(keys.dimensions) > 1 else None
-                state.links.append(Link(edge, source, positions, listing))
-            elif edge.parameter or not edge.dimension:  # a list that only provides keys is not an input
-                state.links.append(Link(edge, source))
-        for link in state.links:
-            link.barrier = state.waits_at(link.source)
+        if state.chains and (previous := state.node.previous):
+            edge = edge_to_itself(state.node, previous)
+            state.links.append(PreviousLink(edge, state, state.chains, previous.default))
+
+    def _early_link(self, state: NodeState, edge: Edge) -> Link | None:
+        """Return the link of a node that may not have opened yet, or None if it cannot be made yet."""
+        place = state, id(edge)
+        if place not in self._links and state.has_keys and self._states[edge.upstream].has_keys:
+            with suppress(UsageError):  # it is raised again when the node opens
+                self._links[place] = self._new_link(state, edge)
+        return self._links.get(place)
+
+    def _new_link(self, state: NodeState, edge: Edge) -> Link | None:
+        node, keys, source = state.node, state.keys, self._states[edge.upstream]
+        if edge.mode is Mode.SAME_KEY:
+            return Link(edge, source, _positions(state, source))
+        if edge.mode is Mode.KEYS:
+            return None
+        if edge.keys:
+            from barca.planner.key_mapping import Windows, picked_rows
+
+            if isinstance(edge.keys, Window):
+                return WindowLink(edge, source, Windows(node, keys, source.node, source.keys, edge.keys))
+            if isinstance(edge.keys, Pick):
+                return Link(edge, source, picked_rows(node, keys, source.node, source.keys, edge.keys))
+        if edge.dimension and (listing := self._listings[edge.upstream]).versions is not None:
+            axis = Keys({edge.dimension: keys.axes[edge.dimension]})
+            if edge.dimension in node.keeps:
+                listing = listing.rearranged(axis.values, KEPT)
+            return Link(edge, source, keys.positions_in(axis) if len(keys.dimensions) > 1 else None, listing)
+        # A list that only provides keys is not an input.
+        return Link(edge, source) if edge.parameter or not edge.dimension else None
+
+
+def _period_keys(periods: markers.Periods, owner: str) -> list[Any]:
+    try:
+        return checked_keys(periods, owner)
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, OSError) as error:
+        raise UsageError(f"{owner}: {error}", 'Give ISO dates, and a zone such as "Europe/Paris".') from None
 
 
 def _positions(state: NodeState, source: NodeState) -> list[int] | None:
-    try:
-        return state.keys.positions_in(source.keys)
-    except KeyError as missing:
-        raise UsageError(
-            f"{state.node.place}: {state.node.name} has the partition key {missing.args[0]}, which its "
-            f"upstream {source.node.name} does not have",
-            f"Take the keys from it with partitions_from({source.node.function}).",
-        ) from None
+    """Return the upstream row with the same key as each row. Only a kept key may have none."""
+    positions = state.keys.positions_in(source.keys)
+    for row, position in enumerate(positions) if positions and -1 in positions else ():
+        if position < 0 and row not in state.kept:
+            from barca.planner.key_mapping import missing_key
+
+            parts = dict(zip(state.keys.dimensions, state.keys.parts(row), strict=True))
+            key = tuple(parts[name] for name in source.keys.dimensions)
+            raise missing_key(state.node, source.node, repr(key if len(key) > 1 else key[0]))
+    return positions

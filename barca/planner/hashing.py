@@ -77,7 +77,7 @@ def result_id(run: str, tokens: Iterable[str], reads: Iterable[str], content: st
 
 
 def collected_token(keys: str, tokens: list[str]) -> str:
-    """Return the token of a `collect()` input, which covers every key of a node."""
+    """Return the token of a `collect()` or `window()` input, which covers several keys of a node."""
     hashes, results = [token[:WIDTH] for token in tokens], [token[-WIDTH:] for token in tokens]
     return digest("collect/1", keys, *hashes) + digest("collect/1", keys, *results)
 

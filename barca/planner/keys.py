@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime
 from functools import cached_property
-from itertools import count, islice, product
+from itertools import count, islice, product, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +18,8 @@ from barca.periods import MAX_KEYS
 from barca.planner.hashing import digest
 
 _KEY_TYPES = {str, int, float, bool, date, datetime}
+Period = tuple[str, str]
+"""The name of `hourly`, `daily`, `weekly` or `monthly`, and its time zone."""
 
 
 def text_of(value: object) -> str:
@@ -73,8 +75,11 @@ def _reject_duplicates(identities: list[Any], values: list[Any], owner: str) -> 
 class Keys:
     """The keys of one node. An unpartitioned node has no dimensions, and the one key `()`."""
 
-    def __init__(self, axes: dict[str, list[Any]], owner: str = "") -> None:
+    def __init__(
+        self, axes: dict[str, list[Any]], owner: str = "", periods: Mapping[str, Period] | None = None
+    ) -> None:
         self.axes = axes
+        self.periods = periods or {}  # for the dimensions whose keys come from `hourly`, `daily` and so on
         self.dimensions = tuple(sorted(axes))
         check_count(math.prod(map(len, axes.values())), owner)
         if len(axes) == 1:
@@ -111,7 +116,7 @@ class Keys:
     def positions_in(self, other: "Keys") -> list[int] | None:
         """Return the position of each key in `other`, which has a subset of these dimensions.
 
-        Return None if all positions are the same. Raise a KeyError for a key that `other` does not have.
+        Return None if all positions are the same. A key that `other` does not have gets -1.
         """
         if other is self or (other.dimensions == self.dimensions and other.digest == self.digest):
             return None
@@ -120,7 +125,7 @@ class Keys:
             values = list(map(itemgetter(*map(self.dimensions.index, other.dimensions)), values))
         # Compare by repr, since 1, 1.0 and True are equal and yet different keys.
         where = dict(zip(map(repr, other.values), count()))
-        return list(map(where.__getitem__, map(repr, values)))
+        return list(map(where.get, map(repr, values), repeat(-1)))
 
 
 UNPARTITIONED = Keys({})

@@ -1,9 +1,10 @@
 """A plan's state for each node: one row per partition key, and a `Step` for each unsettled row."""
 
 import time
+from collections.abc import Iterable, Sequence, Set
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from barca.planner import hashing
 from barca.planner.cache_reader import Listing
@@ -14,6 +15,13 @@ from barca.planner.nodes import Edge, Mode
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Outcome, Record
 from barca.planner.wiring import Wiring
+
+if TYPE_CHECKING:
+    from barca.planner.key_mapping import Chains, Windows
+
+KEPT = "kept"
+"""The version and the input hash of a key that its source no longer lists."""
+_NO_ROWS = frozenset[int]()
 
 
 class State(Enum):
@@ -111,48 +119,118 @@ def split_step_id(step: str) -> tuple[str, str]:
 class Link:
     """An edge between two opened nodes, which maps each row of the downstream node to a row of `source`."""
 
-    __slots__ = ("edge", "listing", "barrier", "per_key", "positions", "source")
+    __slots__ = (
+        "edge",
+        "listing",
+        "barrier",
+        "per_key",
+        "positions",
+        "source",
+        "_shared_row",
+        "_token_of_no_row",
+    )
 
     def __init__(
         self,
         edge: Edge,
         source: "NodeState",
-        positions: list[int] | None = None,
+        positions: list[int] | int | None = 0,
         listing: Listing | None = None,
     ) -> None:
-        self.edge, self.source, self.positions = edge, source, positions
+        """`positions` is the upstream row of each row (or -1), one row for all, or None for the same."""
+        self.edge, self.source = edge, source
         self.barrier = source  # whose steps the downstream node waits for
         self.listing = listing  # of a `{key: version}` source
-        self.per_key = listing is not None or edge.mode is Mode.SAME_KEY
+        self.per_key = not isinstance(positions, int)
+        self._shared_row, self.positions = (positions, None) if isinstance(positions, int) else (0, positions)
+        self._token_of_no_row: str | None = None
 
     def row(self, row: int) -> int:
-        return 0 if not self.per_key else row if self.positions is None else self.positions[row]
+        return (
+            self._shared_row if not self.per_key else row if self.positions is None else self.positions[row]
+        )
+
+    def rows(self, row: int) -> Sequence[int]:
+        """Return the rows of `source` that the downstream `row` depends on."""
+        if self.edge.mode is Mode.COLLECT:
+            return range(len(self.source.keys))
+        return (position,) if (position := self.row(row)) >= 0 else ()
+
+    def rows_read(self, row: int) -> Sequence[int]:
+        """Return the rows of `source` whose artifacts the downstream `row` loads."""
+        return self.rows(row) if self.edge.loaded and not self.listing else ()
 
     def step(self, row: int) -> Step | None:
-        """Return the unsettled upstream step that the downstream `row` waits for, if any."""
+        """Return the unsettled upstream step whose value the downstream `row` can take before it settles."""
         return self.barrier.steps.get(self.row(row)) if self.barrier.steps else None
+
+    def awaited(self, row: int) -> Sequence[Step]:
+        """Return all the unsettled upstream steps that the downstream `row` waits for."""
+        steps = self.barrier.steps
+        return (step,) if steps and (step := steps.get(self.row(row))) else ()
 
     def token(self, row: int) -> str | None:
         if self.edge.mode is Mode.COLLECT:
             return self.source.collected_token
         if self.listing and self.listing.versions:
             return hashing.version_token(self.listing.versions[self.row(row)])
-        token: str | None = self.source.index.tokens[self.row(row)]
-        return token
+        position = self.row(row)
+        return self.source.index.tokens[position] if position >= 0 else self._token_of_no_row
+
+    def input_hash(self, row: int) -> Any:
+        """Return the version or token that one row reads, or None if it is unsettled."""
+        return self._column()[position] if (position := self.row(row)) >= 0 else self._token_of_no_row
 
     def input_hashes(self) -> list[Any]:
-        """Return the version or token of each upstream row. Only for a per-key link."""
+        """Return the `input_hash` of every row. Only for a per-key link."""
+        if self.positions is None:
+            return self._column()
+        return list(map([*self._column(), self._token_of_no_row].__getitem__, self.positions))
+
+    def _column(self) -> list[Any]:
         return (self.listing.versions or []) if self.listing else self.source.index.tokens
 
-    def rows_read(self, row: int) -> range:
-        """Return the rows of `source` whose artifacts the downstream `row` loads."""
-        if not self.edge.loaded or self.listing:
-            return range(0)
-        return (
-            range(len(self.source.keys))
-            if self.edge.mode is Mode.COLLECT
-            else range(row := self.row(row), row + 1)
-        )
+
+class PreviousLink(Link):
+    """A link from a node to itself. The first row of each chain reads the default."""
+
+    def __init__(self, edge: Edge, state: "NodeState", chains: "Chains", default: object) -> None:
+        super().__init__(edge, state, chains.rows_before(len(state.keys)))
+        self._token_of_no_row = hashing.digest("default/1", repr(default))
+
+
+class WindowLink(Link):
+    """A link that maps each row to several. The downstream step is decided once they have all settled."""
+
+    def __init__(self, edge: Edge, source: "NodeState", windows: "Windows") -> None:
+        super().__init__(edge, source, None)
+        self._windows = windows
+
+    def rows(self, row: int) -> Sequence[int]:
+        return self._windows.rows(row)
+
+    def step(self, row: int) -> None:
+        return None
+
+    def awaited(self, row: int) -> Sequence[Step]:
+        steps = self.barrier.steps
+        return list(filter(None, map(steps.get, self.rows(row)))) if steps else ()
+
+    def token(self, row: int) -> str | None:
+        rows, source = self.rows(row), self.source
+        tokens = list(map(source.index.tokens.__getitem__, rows))
+        if None in tokens:
+            return None
+        return hashing.collected_token(repr(list(map(source.keys.values.__getitem__, rows))), tokens)
+
+    def input_hash(self, row: int) -> str:
+        return self._windows.input_hash(row, self.source.index.tokens)
+
+    def input_hashes(self) -> list[Any]:
+        tokens = self.source.index.tokens[:]
+        for row in self.barrier.steps:  # a row that has its result may still be waiting for checks
+            tokens[row] = None
+        return self._windows.input_hashes(tokens)
 
 
 class NodeState:
@@ -165,6 +243,9 @@ class NodeState:
         self.links: list[Link] = []
         self.steps: dict[int, Step] = {}
         self.selected: list[int] | None = None
+        self.implied: Set[int] = _NO_ROWS  # selected only because the rows that were named read them
+        self.kept: Set[int] = _NO_ROWS  # no longer listed by their source, so served as they are
+        self.chains: Chains | None = None  # with a `previous` input, once its keys are known
         self.opened = False
         self.reusable = self.node.is_cached  # also set for a schedule's conditional tasks
         self.record: Record | None = None  # of an unpartitioned node, once it is settled
@@ -195,6 +276,17 @@ class NodeState:
         return range(len(self.keys.values)) if self.selected is None else self.selected
 
     @property
+    def requested_rows(self) -> list[int] | range:
+        """The rows that the command asked for, and so delivers."""
+        return [row for row in self.rows if row not in self.implied] if self.implied else self.rows
+
+    def with_later_rows(self, rows: Iterable[int]) -> list[int]:
+        """Add the selected rows that follow from these through `previous`, and put them in that order."""
+        assert self.chains
+        later = self.chains.extended(rows, 1)
+        return self.chains.sorted(later if self.selected is None else later.intersection(self.selected))
+
+    @property
     def ended(self) -> bool:
         return self.opened and not self.steps
 
@@ -223,19 +315,16 @@ class NodeState:
 
     def input_hashes(self) -> list[Any]:
         """Return each key's own inputs as one string, or None for a key with an unsettled input."""
-        columns = [
-            link.input_hashes()
-            if link.positions is None
-            else list(map(link.input_hashes().__getitem__, link.positions))
-            for link in self.links
-            if link.per_key
-        ]
-        if len(columns) == 1:
-            return columns[0]
-        return list(map(_joined, zip(*columns, strict=True))) if columns else [""] * len(self.keys)
+        columns = [link.input_hashes() for link in self.links if link.per_key] or [[""] * len(self.keys)]
+        hashes = columns[0] if len(columns) == 1 else list(map(_joined, zip(*columns, strict=True)))
+        return (
+            [KEPT if row in self.kept else each for row, each in enumerate(hashes)] if self.kept else hashes
+        )
 
     def input_hash(self, row: int) -> str | None:
-        return _joined([link.input_hashes()[link.row(row)] for link in self.links if link.per_key])
+        if row in self.kept:
+            return KEPT
+        return _joined([link.input_hash(row) for link in self.links if link.per_key])
 
 
 def _joined(input_hashes: Any) -> str | None:
@@ -269,7 +358,7 @@ class CheckBarrier(NodeState):
         return next((check.node.id for check in self.checks if check.failures), "")
 
     def take_keys(self) -> None:
-        self.keys, self.selected = self.checked.keys, self.checked.selected
+        self.keys, self.selected, self.chains = self.checked.keys, self.checked.selected, self.checked.chains
         self.index = PartitionIndex(len(self.keys))
 
     def unsettled_rows(self) -> list[int]:
@@ -279,7 +368,10 @@ class CheckBarrier(NodeState):
         """Make the step wait for its row of the node and of each check, or block it."""
         row = step.row
         waits = [self.checked] if self._previewing else [self.checked, *self.checks]
-        for upstream in filter(None, (state.steps.get(row) for state in waits)):
+        awaited = [state.steps.get(row) for state in waits]
+        if self.chains:  # what was computed from a result that fails its check is held back too
+            awaited.append(self.steps.get(self.chains.neighbour(row, -1)))
+        for upstream in filter(None, awaited):
             if upstream.state in (State.FAILED, State.BLOCKED):
                 step.state = State.BLOCKED
             upstream.dependents.append(step)

@@ -38,10 +38,27 @@ class Expression(Struct, frozen=True):
     text: str
 
 
+class Window(Struct, frozen=True, tag=True):
+    start: int
+    end: int
+    over: str | None
+
+
+class Pick(Struct, frozen=True, tag=True):
+    key: dict[str, str]  # by dimension, as text
+
+
+class Previous(Struct, frozen=True, tag=True):
+    parameter: str
+    default: Any
+    over: str | None
+
+
 class Input(Struct, frozen=True):
     parameter: str
     upstream: Upstream
     collected: bool
+    keys: Window | Pick | None = None
 
 
 class Param(Struct, frozen=True):
@@ -104,6 +121,8 @@ class Node(Struct, frozen=True, kw_only=True):
     covers: list[str] | None = None  # the files whose changes a sensor reports, if it names them
     sinks: tuple[Sink, ...] = ()
     params: tuple[Param, ...] = ()
+    previous: Previous | None = None
+    keeps: dict[str, tuple[str, ...]] = {}  # the dimensions with `keep=True`, and what `drop=` names in each
     blocking: bool = True  # whether its failure fails the run, which only a check can turn off
 
     @property
@@ -118,6 +137,11 @@ class Node(Struct, frozen=True, kw_only=True):
         return self.kind in ("asset", "check")
 
     @property
+    def is_irreplaceable(self) -> bool:
+        """Whether its results are served even when they could not be computed again."""
+        return self.freshness == "manual" or bool(self.keeps)
+
+    @property
     def by_value(self) -> bool:
         """Whether downstream steps depend on its value rather than on how it was computed."""
         return self.cutoff or self.kind == "sensor"
@@ -127,6 +151,10 @@ class Mode(Enum):
     WHOLE = "the one result of an unpartitioned node"
     SAME_KEY = "a partitioned node's result for this step's own key"
     COLLECT = "every result of a partitioned node"
+    WINDOW = "a partitioned node's results for the keys in this step's window"
+    PICK = "a partitioned node's result for a key that the input names"
+    PREVIOUS = "this node's own result for the key before"
+    KEYS = "only the keys of some of a partitioned node's dimensions, and none of its results"
     SOURCE = "the list or dict that gives one of this node's dimensions its keys"
 
 
@@ -136,6 +164,7 @@ class Edge(Struct, frozen=True):
     parameter: str | None  # None when the function takes no value from it
     wanted: InputType = InputType()
     dimension: str | None = None  # the one that a SOURCE gives its keys
+    keys: Window | Pick | None = None
 
     @property
     def loaded(self) -> bool:

@@ -225,7 +225,7 @@ class Plan:
         barrier = state if isinstance(state, CheckBarrier) else None
         if barrier:
             barrier.take_keys()
-        elif not self.expander.find_keys(state):
+        elif not self.expander.find_keys(state) or self._waits_for_keys_of_readers(state):
             return
         has_sinks = state.node.sinks and state.node.has_sinks_in(
             self.scope.graph.modules.environ["BARCA_ENV"]
@@ -239,12 +239,26 @@ class Plan:
             ids := (barrier.checked if barrier else state).index.ids
         ):
             rows = sorted({*rows, *(row for row in state.rows if in_sinks[row] != ids[row])})
-        for row in rows:
+        for row in state.with_later_rows(rows) if state.chains else rows:
             self._consider(Step(state, row))
         state.opened = True
         self._release(state.awaiting_open)
         if not state.steps:
             self._release(state.awaiting_end)
+
+    def _waits_for_keys_of_readers(self, state: NodeState) -> bool:
+        """Postpone opening a node until it is known which of its keys are needed, or else select those."""
+        sources = self.expander.awaited_sources(state)
+        if sources and not self._previewing:
+            for source in sources:
+                source.barrier.awaiting_end.append(state)
+            state.blockers = len(sources)
+            return True
+        if sources and any(not each.node.dimensions for each in self._openable):  # one may yet be a hit
+            self._openable.append(state)
+            return True
+        self.expander.select_needed(state)
+        return False
 
     def _consider(self, step: Step) -> None:
         """Settle or stop a new step if possible, or else link it to its inputs and decide it."""
@@ -277,7 +291,7 @@ class Plan:
             step.stop(State.BLOCKED)
             return
         for link in state.links:
-            if upstream := link.step(row):
+            for upstream in link.awaited(row):
                 if upstream.state in (State.FAILED, State.BLOCKED):
                     step.stop(State.BLOCKED)
                     return
@@ -319,7 +333,8 @@ class Plan:
             return
         candidates = self.cache.candidates(node.id, step.key) if state.results else []
         ids = [record_id for run_hash, record_id in candidates if run_hash == step.run_hash]
-        if node.id in self.scope.forced:
+        forced = node.id in self.scope.forced and step.row not in state.implied
+        if forced:
             if ids and self.progress.as_if_refreshed:
                 self._settle(step, self.cache.record(ids[0]))
                 return
@@ -336,7 +351,7 @@ class Plan:
             if record.id != candidates[0][1]:
                 self._revert_to(record)
             self._settle(step, record)
-        elif node.id in self.scope.forced:
+        elif forced:
             self._mark_due(step, StaleReason(self.scope.forced[node.id][0]))
         elif record:
             self._mark_due(
@@ -382,6 +397,11 @@ class Plan:
         step.state = State.DUE
         if not step.unavailable:
             self.ready.append(step)
+        if (chains := step.node_state.chains) and not step.by_value:
+            # The next key's run hash may be known now. If it is due too, both can go into one task.
+            following = step.node_state.steps.get(chains.neighbour(step.row, 1))
+            if following and not following.run_hash:
+                self._inputs_settled.append(following)
 
     def _mark_available(self, step: Step) -> None:
         """Tell a step's dependents that its value can be read, and queue those that become ready."""
@@ -429,7 +449,7 @@ class Plan:
             self.awaited_sinks += 1
             return
         input_hash, state.record = (state.input_hash(step.row), None) if node.dimensions else (BLANK, record)
-        read_ids = "" if node.kind == "task" else " ".join(reads)
+        read_ids = "" if node.kind == "task" or step.row in state.kept else " ".join(reads)
         state.index.put(step.row, input_hash, record.token(node.kind == "sensor"), record.id, read_ids)
         if node.kind == "sensor" and reads and not node.dimensions:
             state.sensed = covered_by_default(

@@ -42,7 +42,7 @@ def output_rows(plan: Plan) -> list[Row]:
             continue
         partly_evicted = node_id in plan.progress.partly_evicted or plan.cache.partly_evicted(node_id)
         if _is_loaded(plan, state) or partly_evicted or _sample_is_missing(plan, state):
-            rows += [(state, index) for index in state.rows]
+            rows += [(state, index) for index in state.requested_rows]
     return rows
 
 

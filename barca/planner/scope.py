@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 
 from barca.errors import UsageError, join_truncated
 from barca.planner.graph import Graph
-from barca.planner.nodes import Mode, Node
+from barca.planner.nodes import Edge, Mode, Node
 from barca.planner.patterns import is_pattern, select_nodes
 from barca.planner.selection import Selection
 
@@ -75,7 +75,7 @@ class Scope:
         nodes = graph.nodes
         roots = updated_by(graph, self.tick) if self.tick else [node.id for node in self.targets.values()]
         roots = roots or [n for n in graph.own if nodes[n].kind != "task" or request.command == "status"]
-        self._named = self._ids(request.refresh, "refresh")
+        self.roots, self._named = roots, self._ids(request.refresh, "refresh")
         manual = {node.id for node in nodes.values() if pins and self._may_pin(node, roots)}
         self.pinned = manual if self.tick else set(filter(has_result, manual))
         stops = [] if request.command == "status" else list(filter(self.is_pinned_unpartitioned, self.pinned))
@@ -193,10 +193,7 @@ class Scope:
                 )
         for node in self.order if self.narrowed else ():
             edges = [] if self.is_pinned_unpartitioned(node) else self.graph.edges[node]
-            if any(
-                e.upstream in skipped or (e.mode is Mode.COLLECT and e.upstream in self.narrowed)
-                for e in edges
-            ):
+            if any(e.upstream in skipped or self._gathers_selected(nodes[node], e) for e in edges):
                 skipped.add(node)
         # A name or a pattern is refused only if nothing of it is left.
         request = self.request
@@ -210,6 +207,13 @@ class Scope:
                 "Run it without --partition, or name the partitioned node as the target.",
             )
         return skipped
+
+    def _gathers_selected(self, node: Node, edge: Edge) -> bool:
+        """Return whether an input takes every key of a dimension that `--partition` narrows."""
+        if edge.mode is not Mode.WINDOW:
+            return edge.mode is Mode.COLLECT and edge.upstream in self.narrowed
+        gathered = self.graph.nodes[edge.upstream].dimensions.keys() - node.dimensions.keys()
+        return not gathered.isdisjoint(self.request.selection)
 
     def _batch_overrides(self) -> dict[str, int | str]:
         overrides: dict[str, int | str] = {}

@@ -41,7 +41,7 @@ def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> l
             wanted: set[Any] = set()
             for text in map(text_of, selection[dimension]):
                 for piece in [text] if text in by_text else text.split(","):
-                    if found := _matching(by_text, piece):
+                    if found := matching(by_text, piece):
                         wanted.update(found)
                         matched.add((dimension, piece))
             values = keys.values if len(keys.dimensions) == 1 else [value[place] for value in keys.values]
@@ -58,7 +58,7 @@ def unmatched(selection: Selection, matched: set[tuple[str, str]]) -> list[tuple
     return [each for each in pieces if each not in matched]
 
 
-def _matching(by_text: dict[str, Any], piece: str) -> list[Any]:
+def matching(by_text: dict[str, Any], piece: str) -> list[Any]:
     if piece in by_text:
         return [by_text[piece]]
     low, dots, high = piece.partition("..")

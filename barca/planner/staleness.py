@@ -114,11 +114,12 @@ def _failure_applies(cache: CacheReader, state: NodeState, failure: Record, toke
 def record_served_as_is(step: Step, scope: Scope, cache: CacheReader, progress: Progress) -> Record | None:
     """Return the record to serve regardless of the step's current code and inputs, if there is one.
 
-    That is a pinned result, a sensor's last value in a dry run, or the result of a task or a sensor that
-    has already run in this run.
+    That is a pinned or kept result, a sensor's last value in a dry run, or the result of a task or a sensor
+    that has already run in this run.
     """
     node = step.node_state.node
-    pinned = node.id in scope.pinned
+    kept = step.row in step.node_state.kept
+    pinned = kept or node.id in scope.pinned
     assumed = node.kind == "sensor" and not scope.request.executes
     if node.id in scope.conditional_tasks and progress.lost:
         _reject_lost_task_result(step, cache, progress)
@@ -133,6 +134,11 @@ def record_served_as_is(step: Step, scope: Scope, cache: CacheReader, progress: 
         return cache.record(mine) if mine and mine not in progress.lost else None
     if candidates[0][1] not in progress.lost:
         return cache.record(candidates[0][1])
+    if kept and scope.request.command != "status":
+        raise UsageError(
+            f"the kept result of '{step.id}' is missing or damaged, and its source no longer lists that key",
+            "Restore its file, have the source list the key again, or add it to drop= of partitions_from.",
+        )
     if pinned and scope.request.command != "status":
         how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
         for name, part in zip(

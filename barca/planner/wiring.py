@@ -3,18 +3,30 @@
 import sys
 from copy import copy
 from operator import is_
+from typing import NamedTuple
 
 from msgspec import msgpack, structs
 
 from barca.errors import UsageError, join_truncated, suggest
 from barca.planner import hashing
 from barca.planner.hashing import DOCSTRINGS, PARAM, PARAMETERS, TRACKING
-from barca.planner.nodes import Edge, Input, Mode, Node, Upstream
+from barca.planner.nodes import Edge, Input, Mode, Node, Pick, Previous, Upstream, Window
 from barca.planner.renames import Identity
 
 _TRACKING_VERSION = "2"
 """Increase this when tracking observes more, so that results with fewer dependencies recorded are stale."""
+PARTITIONS = "decorator argument partitions"
+"""The part of a definition that names its dimensions."""
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class _Read(NamedTuple):
+    """An input with its upstream node, or a source of keys, which may fill no parameter."""
+
+    parameter: str | None
+    upstream: Node
+    collected: bool = False
+    keys: Window | Pick | None = None
 
 
 class Wiring:
@@ -27,11 +39,13 @@ class Wiring:
             upstreams = upstreams * (1 + len(node.dimensions))
         self.node = node
         found = iter(upstreams)
-        inputs = [(each.parameter, next(found), each.collected) for each in node.inputs]
+        inputs = [_Read(each.parameter, next(found), each.collected, each.keys) for each in node.inputs]
         sources = {name: next(found) for name, spec in node.dimensions.items() if isinstance(spec, Upstream)}
         self.key_sources = {dimension: source.id for dimension, source in sources.items()}
         self.edges = _edges(node, inputs, sources)
-        _check_parameters(node, self.edges)
+        filling = self.edges + ([edge_to_itself(node, node.previous)] if node.previous else [])
+        self.reads_other_keys = bool(node.previous) or any(e.keys or e.mode is Mode.KEYS for e in self.edges)
+        _check_parameters(node, filling)
         self.may_hold_code = False  # its value may be, or hold, a function or a class of the project
         self._docstrings, self._reads_docstrings = "", False
         self.parts = node.code.parts | {
@@ -39,11 +53,11 @@ class Wiring:
             "python": _PYTHON,
             "kind": node.kind,
             "decorator argument serializer": node.serializer or "",
-            "decorator argument partitions": ",".join(sorted(node.dimensions)),
+            PARTITIONS: ",".join(sorted(node.dimensions)),
             "decorator argument inputs": hashing.digest(
-                *[f"{e.loaded}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in self.edges]
+                *[f"{e.loaded}:{e.mode.name}:{e.wanted.form}:{e.wanted.reader}" for e in filling]
             ),
-            PARAMETERS: _filled_parameters(node, self.edges),
+            PARAMETERS: _filled_parameters(node, filling),
         }
         self.definition = hashing.definition_hash(self.parts)
         code, read = (
@@ -139,10 +153,9 @@ def _completed_check(check: Node, checked: Node) -> Node:
     )
 
 
-def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, Node]) -> list[Edge]:
+def _edges(node: Node, inputs: list[_Read], sources: dict[str, Node]) -> list[Edge]:
     order = {name: position for position, name in enumerate(node.parameters)}
-    wiring: list[tuple[str | None, Node, bool]] = []
-    wiring += sorted(inputs, key=lambda each: (order.get(each[0], len(order)), each[0]))
+    wiring = sorted(inputs, key=lambda each: (order.get(each.parameter or "", len(order)), each.parameter))
     for dimension, source in sources.items():
         if source.dimensions and dimension not in source.dimensions:
             raise UsageError(
@@ -150,15 +163,22 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
                 f"has {join_truncated(list(source.dimensions))}",
                 "Use the same name in both.",
             )
-        if not any(upstream is source and not collected for _, upstream, collected in wiring):
-            taken = {parameter for parameter, _, _ in wiring} | {
-                *node.dimensions,
-                *(p.parameter for p in node.params),
-            }
-            names = [name for name in (source.function, source.name) if name not in taken]
-            wiring.append((next((name for name in names if name in node.parameters), None), source, False))
+        if source.dimensions and dimension in node.keeps:
+            raise UsageError(
+                f"{node.place}: {node.name} has keep=True, but {source.name} is itself partitioned",
+                "Put keep=True where the keys are taken from the sensor or asset that lists them.",
+            )
+        reads = [each for each in wiring if each.upstream is source]
+        if all(each.collected or each.keys for each in reads):
+            taken = {each.parameter for each in (*wiring, *node.params, node.previous) if each}
+            names = [
+                name for name in (source.function, source.name) if name not in {*taken, *node.dimensions}
+            ]
+            parameter = next((name for name in names if name in node.parameters), None)
+            if parameter or not any(each.keys for each in reads):  # a window need not include its own key
+                wiring.append(_Read(parameter, source))
     edges = []
-    for parameter, upstream, collected in wiring:
+    for parameter, upstream, collected, keys in wiring:
         if upstream.kind == "check":
             raise UsageError(
                 f"{node.place}: {node.name} reads the check {upstream.name}, which has no value",
@@ -172,7 +192,11 @@ def _edges(node: Node, inputs: list[tuple[str, Node, bool]], sources: dict[str, 
             )
         given = [dimension for dimension, source in sources.items() if source is upstream]
         wanted = node.parameters.get(parameter or "", _ANY)
-        if given and not collected and not upstream.dimensions:
+        if keys:
+            edges.append(Edge(upstream.id, _keyed_mode(node, upstream, keys), parameter, wanted, keys=keys))
+        elif parameter is None and not upstream.dimensions.keys() <= node.dimensions.keys():
+            edges.append(Edge(upstream.id, Mode.KEYS, None))
+        elif given and not collected and not upstream.dimensions:
             edges += [Edge(upstream.id, Mode.SOURCE, parameter, wanted, dimension) for dimension in given]
         else:
             edges.append(Edge(upstream.id, _mode(node, upstream, collected), parameter, wanted))
@@ -192,17 +216,58 @@ def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
     raise UsageError(
         f"{node.place}: {node.name} reads {upstream.name}, which has a result per "
         f"{' and '.join(upstream.dimensions)}",
-        f"Use collect({upstream.function}) for all of them, or "
-        f"partitions_from({upstream.function}) to run once per key.",
+        f"Use collect({upstream.function}) for all of them, partitions_from({upstream.function}) to run once "
+        "per key, or window() or pick() for some of them.",
     )
 
 
+def _keyed_mode(node: Node, upstream: Node, keys: Window | Pick) -> Mode:
+    """Check that a `window` or a `pick` fits the dimensions of both nodes."""
+    marker, theirs = type(keys).__name__.lower(), list(upstream.dimensions)
+    if not theirs:
+        raise UsageError(
+            f"{node.place}: {node.name} reads {marker}({upstream.name}), which has no partitions",
+            f"Read {upstream.function} as it is.",
+        )
+    if isinstance(keys, Window):
+        _check_over(node, marker, keys.over)
+        return Mode.WINDOW
+    for name in keys.key.keys() - theirs:
+        raise UsageError(
+            f"{node.place}: {node.name} picks by `{name}`, which is not a dimension of {upstream.name}",
+            f"Its dimensions are: {join_truncated(theirs)}.",
+        )
+    for name in theirs:
+        if name not in keys.key and name not in node.dimensions:
+            raise UsageError(
+                f"{node.place}: {node.name} picks no `{name}` of {upstream.name}",
+                f"Add {name}= to pick(), or give {node.name} that dimension.",
+            )
+    return Mode.PICK
+
+
+def edge_to_itself(node: Node, previous: Previous) -> Edge:
+    """Return the edge of a `previous` input. It is not among the graph's edges, which have no cycle."""
+    _check_over(node, "previous", previous.over)
+    return Edge(node.id, Mode.PREVIOUS, previous.parameter, node.parameters.get(previous.parameter, _ANY))
+
+
+def _check_over(node: Node, marker: str, over: str | None) -> None:
+    if not node.dimensions:
+        raise UsageError(
+            f"{node.place}: {node.name} has a {marker}() input, but no partitions",
+            "Add partitions=, or use collect() or pick() to read a partitioned node.",
+        )
+    if over is not None and over not in list(node.dimensions):
+        raise UsageError(
+            f"{node.place}: {marker}() runs over `{over}`, which is not a dimension of {node.name}",
+            f"Its dimensions are: {join_truncated(list(node.dimensions))}.",
+        )
+
+
 def _check_parameters(node: Node, edges: list[Edge]) -> None:
-    passed = [
-        *(each.parameter for each in node.inputs),
-        *(each.parameter for each in node.params),
-        *node.dimensions,
-    ]
+    passed = [each.parameter for each in (*node.inputs, *node.params, node.previous) if each]
+    passed += node.dimensions
     for name in passed:
         if name in node.dimensions and passed.count(name) > 1:
             raise UsageError(

@@ -63,8 +63,10 @@ def answer() -> None:
 
 
 def _keys(module: str, text: str) -> Any:
+    """Return a dimension's keys, and for `daily` and the like its name and its time zone."""
     spec = eval(text, vars(import_module(module)))
-    return _listed(spec.keys if isinstance(spec, markers.partitions) else spec)
+    period = (type(spec).__name__, spec.tz) if isinstance(spec, markers.Periods) else None
+    return _listed(spec.keys if isinstance(spec, markers.partitions) else spec), period
 
 
 def _listed(keys: Any) -> Any:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from barca.errors import UsageError, join_truncated
+from barca.planner.cache_reader import Evaluated
 from barca.planner.graph import Graph
 from barca.planner.nodes import Expression, Node
 from barca.planner.plan import Plan
@@ -45,7 +46,7 @@ class Project:
 
             remote = ReadThrough(settings, ledger)
         self.cache = Cache(ledger, settings.environ, self._evaluate_keys, settings.ignored_packages, remote)
-        self._keys: dict[tuple[str, str], list[Any]] = {}
+        self._keys: dict[tuple[str, str], Evaluated] = {}
         self.renames = Renames(settings, self.graph, not files, ledger)
         self.renames.follow()
 
@@ -79,7 +80,7 @@ class Project:
         except Unanswered as error:
             return [str(error)] * len(jobs)
 
-    def _evaluate_keys(self, node: Node, expression: Expression) -> list[Any]:
+    def _evaluate_keys(self, node: Node, expression: Expression) -> Evaluated:
         from barca.runtime.probe import Unanswered
 
         source = (node.module, expression.text)

@@ -65,7 +65,7 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
     project.cache.ledger.begin(run)
     if not project.cache.ledger.exists:
         disk_usage.start(project.settings.root, project.settings.state_folder)
-    manual = (node for node, state in plan.states.items() if state.node.freshness == "manual")
+    manual = (node for node, state in plan.states.items() if state.node.is_irreplaceable)
     project.cache.usage.note_begun(run, list(plan.states), manual)
     return run
 

@@ -5,10 +5,10 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from barca.errors import UsageError
-from barca.planner.cache_reader import Listing, Need
+from barca.planner.cache_reader import Evaluated, Listing, Need
 from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, checked_keys
 from barca.planner.node_state import NodeState
@@ -17,7 +17,7 @@ from barca.planner.observed import Digests, Fingerprints
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
 from barca.store import artifacts, values
-from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.ledger import Ledger, recorded_keys
 from barca.store.ledger.partition_indexes import drop_index, load_index, save_index
 from barca.store.ledger.usage import Usage
 from barca.store.safe_pickle import NotPlain, loads_plain
@@ -37,7 +37,7 @@ class Cache:
         self,
         ledger: Ledger,
         environ: Mapping[str, str],
-        evaluate_keys: Callable[[Node, Expression], list[Any]],
+        evaluate_keys: Callable[[Node, Expression], Evaluated],
         ignored_packages: frozenset[str] = frozenset(),
         remote: "ReadThrough | None" = None,
     ) -> None:
@@ -66,6 +66,10 @@ class Cache:
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
         return (self._replica or self.ledger).candidates(node, key)
 
+    def recorded_keys(self, node: str) -> list[str]:
+        labels = recorded_keys(self.ledger, node)
+        return [label for label in labels if self.candidates(node, label)] if self._replica else labels
+
     def failures(self, node: str, key: str) -> list[tuple[str, int]]:
         return self.ledger.failures(node, key)
 
@@ -84,7 +88,7 @@ class Cache:
     def partly_evicted(self, node: str) -> bool:
         return self.usage.partly_evicted(node)
 
-    def evaluate_keys(self, node: Node, expression: Expression) -> list[Any]:
+    def evaluate_keys(self, node: Node, expression: Expression) -> Evaluated:
         return self._evaluate_keys(node, expression)
 
     @cached_property

@@ -5,6 +5,9 @@
                     +-> grid[k, side] ------------------|---------+
                                                         +-> send[k] (task)
 
+`running[k]` reads `billed[k]` and its own previous key. `report[k]` picks one side of `grid[k]`, and reads a
+window of `parity` and one of `running`.
+
 A value spells out the code and the inputs that made it, so a stale one cannot pass for a fresh one.
 `cleaned` and `rate` also hold the `weather`, which Barca cannot see: only a refresh brings it in.
 """
@@ -12,6 +15,7 @@ A value spells out the code and the inputs that made it, so a stale one cannot p
 import shutil
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -43,6 +47,13 @@ def grid(k, side, cleaned): return {grid}
 def total(billed: dict, grid): return {total}
 @task(partitions={{"k": partitions_from(billed)}})
 def send(k, billed): return {send}
+@asset(partitions={{"k": partitions_from(billed)}}, inputs={{"before": previous(default="none")}})
+def running(k, billed, before): return {running}
+@asset(
+    partitions={{"k": partitions_from(running)}},
+    inputs={{"left": pick(grid, side="l"), "near": window(parity, -1, 1), "runs": window(running, -2, -1)}},
+)
+def report(k, left, near: dict, runs: dict): return {report}
 """
 ABOVE = {
     "versions": [],
@@ -53,17 +64,22 @@ ABOVE = {
     "grid": ["cleaned"],
     "total": ["billed", "grid"],
     "send": ["billed"],
+    "running": ["billed"],
+    "report": ["grid", "parity", "running"],
 }
 CASCADE = {
-    "rate": {"billed", "total"},
-    "cleaned": {"parity", "grid", "total"},
+    "rate": {"billed", "total", "running", "report"},
+    "cleaned": {"parity", "grid", "total", "report"},
     "parity": set(),
-    "billed": {"total"},
-    "grid": {"total"},
+    "billed": {"total", "running", "report"},
+    "grid": {"total", "report"},
+    "running": {"report"},
 }
 KEYS = ["a", "A", "b/c", "", 1, "2", 2.5]
 keys, nodes = st.sampled_from(KEYS), st.sampled_from(list(ABOVE))
-targets = st.sampled_from(["total", "total", "send", "billed", "grid", "cleaned"])
+targets = st.sampled_from(
+    ["total", "total", "send", "billed", "grid", "cleaned", "running", "report", "report"]
+)
 randoms = st.integers(0, 999).map(Random)
 
 
@@ -80,7 +96,43 @@ def compute(node, code, weather, arguments):
     return value
 
 
-def wiring(node, versions, chosen, results):
+def around(versions, key, start, end):
+    position = list(versions).index(key)
+    return list(versions)[max(0, position + start) : max(0, position + end + 1)]
+
+
+def needed(target, versions, chosen, selects):
+    """The keys of `k` that each node has to have, for the chosen keys of the target."""
+    found = dict.fromkeys(ABOVE, set(chosen))
+    if selects and target in ("running", "report"):
+        last = 0 if target == "running" else -1
+        found["running"] = found["billed"] = {e for k in chosen for e in around(versions, k, -99, last)}
+        near = {e for k in chosen for e in around(versions, k, -1, 1) if target == "report"}
+        found["parity"] = found["cleaned"] = found["billed"] | near
+    return found
+
+
+def chain(versions, billed, running):
+    """The arguments of each key of `running` whose inputs have results."""
+    before = [("none",), *[(running[k],) if k in running else () for k in versions]]
+    return {
+        k: {"k": k, "billed": billed[k], "before": earlier[0]}
+        for k, earlier in zip(versions, before, strict=False)
+        if k in billed and earlier
+    }
+
+
+def reports(versions, grid, parity, running):
+    found = {}
+    for k in versions:
+        with suppress(KeyError):
+            near = {each: parity[each] for each in around(versions, k, -1, 1)}
+            runs = {each: running[each] for each in around(versions, k, -2, -1)}
+            found[k] = {"k": k, "left": grid[k, "l"], "near": near, "runs": runs}
+    return found
+
+
+def wiring(node, versions, results):
     """The arguments of each key that can run, given the results above it."""
     cleaned, parity, billed, grid, rate = (
         results.get(name, {}) for name in ("cleaned", "parity", "billed", "grid", "rate")
@@ -95,11 +147,13 @@ def wiring(node, versions, chosen, results):
         }
         return {(): parts} if whole else {}
     return {
-        "cleaned": lambda: {k: {"k": k, "versions": versions[k]} for k in chosen},
+        "cleaned": lambda: {k: {"k": k, "versions": versions[k]} for k in versions},
         "parity": lambda: {k: {"k": k, "cleaned": cleaned[k]} for k in cleaned},
         "billed": lambda: {k: {"k": k, "parity": parity[k], "rate": rate[()]} for k in parity if rate},
         "grid": lambda: {(k, s): {"k": k, "side": s, "cleaned": cleaned[k]} for k in cleaned for s in "lr"},
         "send": lambda: {k: {"k": k, "billed": billed[k]} for k in billed},
+        "running": lambda: chain(versions, billed, results["running"]),
+        "report": lambda: reports(versions, grid, parity, results["running"]),
     }[node]()
 
 
@@ -110,6 +164,7 @@ class Command:
         self.model, self.target, self.failing = model, target, failing
         self.versions, self.code, self.weather = dict(model.versions), dict(model.code), model.weather
         self.chosen = [k for k in self.versions if chosen is None or k in chosen]
+        self.needed = needed(target, self.versions, self.chosen, bool(chosen))
         self.seen = {cause for cause, paths in model.cached.items() if model.lost.isdisjoint(paths)}
         self.request = request | {"selection": {"k": list(map(str, chosen))} if chosen else {}}
         self.named = set(request.get("refresh", ()))
@@ -154,14 +209,20 @@ class Command:
         # A task is not repeated when an input that it has read is then made again, for another key's sake.
         overtaken = {"send"} if run.plan.progress.lost else set()
         for node in cone(self.target) - {"versions"} - self.behind - overtaken:
-            wanted = wiring(node, self.versions, self.chosen, run.results)
+            wanted = wiring(node, self.versions, run.results)
+            wanted = {key: given for key, given in wanted.items() if self.is_needed(node, given)}
             assert run.results[node].keys() == {key for key in wanted if (node, key) not in failed}
             for key, value in run.results[node].items():
                 assert value == compute(node, self.code[node], weather_of(value), wanted[key])
                 cause = self.cause(node, wanted[key])
                 assert value in map(model.world.stored.get, model.cached[cause]), "an older result came back"
-                assert ran[node, key] or node not in {*self.forced, "send"}
+                is_named = "k" not in wanted[key] or wanted[key]["k"] in self.chosen
+                assert ran[node, key] or not is_named or node not in {*self.forced, "send"}
         assert all(map(run.project.cache.intact, run.outputs))
+
+    def is_needed(self, node, arguments):
+        is_unpicked = self.target == "report" and arguments.get("side") == "r"
+        return "k" not in arguments or (arguments["k"] in self.needed[node] and not is_unpicked)
 
 
 def weather_of(value):
@@ -190,6 +251,10 @@ class Ticks(RuleBasedStateMachine):
         command.run.finish(random)
         command.remember()
         command.check()
+        if target in ("running", "report") and not command.run.plan.progress.failed:
+            again = Command(self, target, options.get("chosen")).run.finish(random)
+            assert [call.node for call in again.calls] == ["versions"]
+            assert again.results == command.run.results
         return command
 
     def become(self, versions):
@@ -229,7 +294,11 @@ class Ticks(RuleBasedStateMachine):
         self.code[node] = code
         self.world.write(SOURCE.format(**self.code))
 
-    @rule(chosen=st.lists(keys, min_size=1), target_node=st.sampled_from(["send", "grid"]), random=randoms)
+    @rule(
+        chosen=st.lists(keys, min_size=1),
+        target_node=st.sampled_from(["send", "grid", "running", "report"]),
+        random=randoms,
+    )
     def select(self, chosen, target_node, random):
         self.weather += 1
         self.tick(target_node, random, chosen=chosen, refresh=random.choice([[], ["cleaned"]]))
@@ -237,7 +306,8 @@ class Ticks(RuleBasedStateMachine):
     @rule(node=st.sampled_from(list(CASCADE)), cascade=st.booleans(), random=randoms)
     def refresh(self, node, cascade, random):
         self.weather += 1
-        self.predict("total", random, refresh=[node], cascade=cascade)
+        target = random.choice([each for each in ("total", "report") if node in cone(each)])
+        self.predict(target, random, refresh=[node], cascade=cascade)
 
     @rule(node=nodes, key=keys, refresh=st.booleans(), target_node=targets, random=randoms)
     def fail_a_key(self, node, key, refresh, target_node, random):
@@ -257,7 +327,7 @@ class Ticks(RuleBasedStateMachine):
     @rule(turns=st.integers(1, 40), refresh=st.booleans(), random=randoms)
     def abandon_a_run(self, turns, refresh, random):
         self.weather += 1
-        command = Command(self, "total", refresh=["cleaned"] * refresh)
+        command = Command(self, random.choice(["total", "report"]), refresh=["cleaned"] * refresh)
         events = command.run.turns(random)
         list(islice(events, turns))
         events.close()

@@ -47,8 +47,7 @@ def test_a_product_runs_in_declared_order_and_its_keys_are_in_the_order_of_the_n
 
 
 def test_an_equal_key_of_another_type_is_another_key():
-    with pytest.raises(KeyError, match="1.0"):
-        Keys({"k": [1.0]}).positions_in(Keys({"k": [1]}))
+    assert Keys({"k": [1.0, 2]}).positions_in(Keys({"k": [1, 2]})) == [-1, 1]
 
 
 def test_pairs_that_print_alike_are_refused():

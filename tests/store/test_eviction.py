@@ -243,6 +243,13 @@ def test_a_pin_stays_when_its_source_is_out_of_sight(store):
     assert store.evicted() == [no_longer_manual]
 
 
+def test_a_result_with_keep_stays_until_its_key_is_dropped(store):
+    with (store.root / "p.py").open("a") as file:
+        file.write('@asset(partitions={"k": partitions_from(a, keep=True, drop=["..2"])})\ndef b(k): ...\n')
+    dropped, _ = store.result("b", key="k=2"), store.result("b", key="k=10")
+    assert store.evicted() == [dropped]
+
+
 def test_no_current_result_goes_while_a_file_does_not_parse(store):
     old, _ = store.result("a", 1), store.result("a", 2)
     (store.root / "q.py").write_text("from barca import asset\ndef (")

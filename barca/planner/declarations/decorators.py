@@ -17,6 +17,7 @@ from barca.planner.analysis.source import Definition, Function, Ref, Source, Sta
 from barca.planner.analysis.syntax import assigned_value
 from barca.planner.declarations.constants import Constants, TooManyKeys, Unresolved, effective_binding
 from barca.planner.declarations.groups import Declared, read_group
+from barca.planner.declarations.key_inputs import dropped_keys, keys_read, previous_input
 from barca.planner.declarations.options import (
     NEEDS_OPTIONS,
     PLAIN_OPTIONS,
@@ -27,7 +28,7 @@ from barca.planner.declarations.options import (
 )
 from barca.planner.declarations.parameters import unused_parameters, wanted
 from barca.planner.keys import checked_keys
-from barca.planner.nodes import Expression, Input, Node, NodeRef, Param, Sink, Upstream
+from barca.planner.nodes import Expression, Input, Node, NodeRef, Param, Previous, Sink, Upstream
 
 _NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
@@ -122,8 +123,9 @@ class Declarations:
             options |= self._freshness(statement, given["freshness"])
         elif kind == "sensor":
             options["freshness"] = "manual"
-        inputs, params = self._inputs(statement, given["inputs"]) if "inputs" in given else ([], [])
-        filled = [each.parameter for each in inputs] + [each.parameter for each in params]
+        inputs, params, previous = self._inputs(statement, given.get("inputs"))
+        dimensions, keeps = self._dimensions(statement, given.get("partitions"))
+        passed = [each.parameter for each in (*inputs, *params, previous) if each]
         arguments, source = function.args, statement.source
         positional = [*arguments.posonlyargs, *arguments.args]
         required = positional[: len(positional) - len(arguments.defaults)]
@@ -145,13 +147,15 @@ class Declarations:
             # A decorator of the user's own may supply arguments.
             required=[] if function.decorator_list[1:] else [argument.arg for argument in required],
             takes_any_keyword=bool(arguments.kwarg),
-            unused=unused_parameters(function, [name for name in filled if not name.startswith("_")]),
+            unused=unused_parameters(function, [name for name in passed if not name.startswith("_")]),
             inputs=[self._checked_input(statement, decorator)] if kind == "check" else inputs,
-            dimensions=self._dimensions(statement, given["partitions"]) if "partitions" in given else {},
+            dimensions=dimensions,
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
             code=self._reach.of(statement),
             sinks=self._sinks(statement, function),
             params=tuple(params),
+            previous=previous,
+            keeps=keeps,
             **options,
         )
 
@@ -217,7 +221,11 @@ class Declarations:
             statement, expression, f"freshness= is {value!r}", "Use Always, Manual or Schedule(...)."
         )
 
-    def _inputs(self, statement: Statement, expression: ast.expr) -> tuple[list[Input], list[Param]]:
+    def _inputs(
+        self, statement: Statement, expression: ast.expr | None
+    ) -> tuple[list[Input], list[Param], Previous | None]:
+        if not expression:
+            return [], [], None
         value = self._value(statement, "inputs", expression) or {}
         if not isinstance(value, dict) or not is_names(list(value)):
             raise error_at(
@@ -226,37 +234,45 @@ class Declarations:
                 "inputs= is not a dict of names",
                 'Write inputs={"parameter": upstream}.',
             )
-        inputs, params = [], []
-        for parameter, upstream in value.items():
-            if isinstance(upstream, markers.param):
-                params.append(_param(statement, expression, parameter, upstream))
-                continue
-            collected = isinstance(upstream, markers.collect)
-            upstream = _upstream(statement, expression, upstream.upstream if collected else upstream)
-            inputs.append(Input(parameter, upstream, collected))
-        return inputs, params
+        inputs, params, place = [], [], f"{statement.source.label}:{expression.lineno}"
+        for parameter, given in value.items():
+            if isinstance(given, markers.param):
+                params.append(_param(statement, expression, parameter, given))
+            elif not isinstance(given, markers.previous):
+                is_wrapped = isinstance(given, markers.collect | markers.window | markers.pick)
+                upstream = _upstream(statement, expression, given.upstream if is_wrapped else given)
+                inputs.append(
+                    Input(parameter, upstream, isinstance(given, markers.collect), keys_read(place, given))
+                )
+        return inputs, params, previous_input(place, value)
 
-    def _dimensions(self, statement: Statement, expression: ast.expr) -> dict[str, Any]:
+    def _dimensions(
+        self, statement: Statement, expression: ast.expr | None
+    ) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
+        """Return a node's `dimensions` and its `keeps`."""
+        if not expression:
+            return {}, {}
         value = self._with_deferred_keys(statement, expression) or {}
         fix = 'Write partitions={"name": partitions([...])}, or use partitions_from(...) or daily(...).'
         if not isinstance(value, dict) or not is_names(list(value)):
             raise error_at(statement, expression, "partitions= is not a dict of names", fix)
         dimensions: dict[str, Any] = {}
+        keeps, place = {}, f"{statement.source.label}:{expression.lineno}"
         for name, spec in value.items():
             keys = spec.keys if isinstance(spec, markers.partitions) else spec
             if isinstance(spec, markers.partitions_from):
                 dimensions[name] = _upstream(statement, expression, spec.upstream)
+                if spec.keep or spec.drop:
+                    keeps[name] = dropped_keys(place, spec)
             elif isinstance(keys, markers.Periods | Expression):
                 dimensions[name] = keys
             elif isinstance(spec, markers.partitions):
-                dimensions[name] = checked_keys(
-                    keys, f"{statement.source.label}:{expression.lineno}: `{name}`"
-                )
+                dimensions[name] = checked_keys(keys, f"{place}: `{name}`")
             else:
                 raise error_at(
                     statement, expression, f"the dimension `{name}` is a {type(spec).__name__}", fix
                 )
-        return dimensions
+        return dimensions, keeps
 
     def _with_deferred_keys(self, statement: Statement, expression: ast.expr) -> Any:
         """Evaluate `partitions=`, leaving keys that only the module can compute as an `Expression`."""

@@ -72,7 +72,7 @@ class StepQueue:
             return None
         stuck = idle and not (self.head() or self.has_waiting or self._plan.awaited_sinks)
         for state in self._ungrouped:
-            if stuck or not any(link.barrier.steps for link in state.links):
+            if stuck or not any(link.barrier.steps for link in state.links if link.source is not state):
                 return self._ungrouped.pop(state)
         return None
 

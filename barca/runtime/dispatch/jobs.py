@@ -1,5 +1,6 @@
 """Describing steps to a worker: which function, which keys, and where each input is."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -61,7 +62,8 @@ class Jobs:
         graph = self._plan.scope.graph
         # Not those of checks: adding one must not change the token that other readers get.
         edges = [edge for n, node in graph.nodes.items() if node.kind != "check" for edge in graph.edges[n]]
-        return {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
+        chained = {node.id for node in graph.nodes.values() if node.previous}
+        return chained | {edge.upstream for edge in edges if edge.mode is not Mode.SOURCE}
 
     def spec(self, state: NodeState) -> NodeSpec:
         if state not in self._specs:
@@ -103,8 +105,9 @@ class Jobs:
             share = share and not state.node.isolated  # its worker ends without returning from the Ray task
             return Job(state.rank, [values[first.row]], [first.run_hash], inputs, share)
         keys = [values[step.row] for step in steps]
+        rows = [step.row for step in steps]
         inputs = [
-            Gathered(state.keys.dimensions, keys, [self._stored(link, link.row(step.row)) for step in steps])
+            self._batch_input(link, state, rows)
             if link.per_key and link.edge.loaded
             else self._input(link, first.row, earlier, shared)
             for link in state.links
@@ -128,14 +131,8 @@ class Jobs:
             return Earlier(earlier[upstream])
         if not edge.loaded:
             return None
-        if edge.mode is Mode.COLLECT and source.node.dimensions:
-            return Gathered(
-                source.keys.dimensions,
-                source.keys.values,
-                [self._stored(link, r) for r in range(len(source.keys))],
-            )
-        if edge.mode is Mode.COLLECT:
-            return Gathered((), [()], [self._stored(link, 0)])
+        if edge.mode in (Mode.COLLECT, Mode.WINDOW):
+            return self._gathered(link, link.rows(index))
         if self._in_store and not link.listing and (source, row) in self._in_store:
             reference = self._in_store[source, row][0]
             if reference not in shared:
@@ -143,8 +140,24 @@ class Jobs:
             return Shared(shared.index(reference))
         return self._stored(link, row)
 
+    def _batch_input(self, link: Link, state: NodeState, rows: list[int]) -> Gathered:
+        """Return a part per key of the call or, for a window, each upstream key that any of them reads."""
+        if link.edge.mode is Mode.WINDOW:
+            return self._gathered(link, list(dict.fromkeys(each for row in rows for each in link.rows(row))))
+        if link.edge.mode is Mode.PREVIOUS and link.edge.wanted.form == "table":  # a default has no rows
+            rows = list(filter(link.rows, rows))
+        keys = [state.keys.values[row] for row in rows]
+        return Gathered(state.keys.dimensions, keys, [self._stored(link, link.row(row)) for row in rows])
+
+    def _gathered(self, link: Link, rows: Sequence[int]) -> Gathered:
+        keys = link.source.keys
+        parts = [self._stored(link, row) for row in rows]
+        return Gathered(keys.dimensions, [keys.values[row] for row in rows], parts)
+
     def _stored(self, link: Link, row: int) -> Artifact | Literal:
         source = link.source
+        if row < 0 and source.node.previous:
+            return Literal(source.node.previous.default)
         if link.listing and link.listing.values:
             return Literal(link.listing.values[row])
         if (step := source.steps.get(row)) and step.outcome and step.outcome.artifact:

@@ -75,7 +75,8 @@ class Inputs:
                 values.combine([(self._checked(part, reader), part.format) for part in parts], keys, reader)
             )
         loaded = [self._one(part, reader) for part in source.parts]
-        as_list = form == "list" or (edge.mode is Mode.COLLECT and form != "dict")
+        collects = edge.mode is Mode.COLLECT or (edge.mode is Mode.WINDOW and not self._step[0].batched)
+        as_list = form == "list" or (collects and form != "dict")
         return loaded if as_list else dict(zip(source.keys, loaded, strict=True))
 
     def _one(self, source: Artifact | Earlier | Shared | Literal, reader: Any) -> Any:

@@ -395,6 +395,20 @@ def index_of(
     return takewhile(lambda row: row[0].startswith(prefix), cast(Iterable[tuple[bytes, bytes]], rows))
 
 
+def recorded_keys(ledger: Ledger, node: str) -> list[str]:
+    """Return the label of each key of a node that has a committed result."""
+    labels, start = [], len(name_key(node)) + 1
+    if ledger.exists:
+        with ledger.reading() as transaction:
+            rows = [row for row in index_of(ledger, transaction, node) if row[1]]
+        for name, entries in rows:
+            if len(name) < _MAX_KEY:
+                labels.append(name[start:].decode())
+            elif (record := ledger.record(ENTRY.unpack_from(entries)[1])).node == node:
+                labels.append(record.key)
+    return labels
+
+
 def name_key(name: str) -> bytes:
     """Turn a name into a key that LMDB accepts.
 
