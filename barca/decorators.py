@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
     class CheckOptions(StepOptions, total=False):
         blocking: bool
+        inputs: Mapping[str, Input] | None
 
     class NodeOptions(StepOptions, total=False):
         partitions: Mapping[str, markers.partitions | markers.partitions_from | markers.Periods] | None
@@ -73,7 +74,11 @@ _NODE = (
     *("description", "tags", "env", "weight", "gpus", "memory", "resources", "isolated"),
 )
 _TASK = (*_NODE, "inputs", "batch")
-_CHECK = ("blocking", *(name for name in _NODE if name not in ("partitions", "serializer", "freshness")))
+_CHECK = (
+    "blocking",
+    "inputs",
+    *(name for name in _NODE if name not in ("partitions", "serializer", "freshness")),
+)
 OPTIONS = {
     "sensor": (*_NODE, "covers"),
     "task": _TASK,
@@ -113,7 +118,10 @@ def sensor(function: object = None, /, **options: Unpack[SensorOptions]) -> obje
 def check(
     node: Callable[..., object] | markers.asset_ref, /, **options: Unpack[CheckOptions]
 ) -> Callable[[F], F]:
-    """Declare a test of each result of `node`. If it raises or returns False, downstream does not run."""
+    """Declare a test of each result of `node`. If it raises or returns False, downstream does not run.
+
+    `inputs` gives it other nodes to compare the result with.
+    """
     _mark("check", None, options)
     return _unchanged
 

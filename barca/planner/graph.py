@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from heapq import heappop, heappush
 from typing import Any
 
 from msgspec import Struct
@@ -211,10 +212,14 @@ class Graph:
             self._leave_out(node.file, error, [node.id])
 
     def _drop_what_is_left_out(self) -> None:
-        for node in list(self.nodes.values()):
-            for error in filter(None, map(self._left_out.get, [node.id, *self.inputs(node.id)])):
-                self._leave_out(node.file, error, [node.id])
-                self.nodes.pop(node.id, None)
+        """Drop the excluded nodes, all downstream of them, and each node that loses a blocking check."""
+        size = -1
+        while size != (size := len(self.nodes)):
+            for node in list(self.nodes.values()):
+                guards = node.kind == "check" and node.blocking
+                for error in filter(None, map(self._left_out.get, [node.id, *self.inputs(node.id)])):
+                    self._leave_out(node.file, error, [node.id, *self.inputs(node.id)[:1] * guards])
+                    self.nodes.pop(node.id, None)
         self.checks = {
             n: list(filter(self.nodes.get, ids)) for n, ids in self.checks.items() if n in self.nodes
         }
@@ -234,19 +239,56 @@ class Graph:
                     self._leave_out(os.path.relpath(path, settings.root), error, [])
 
     def _attach_checks(self) -> None:
-        for check in [node for node in self._by_id.values() if node.kind == "check"]:
-            try:
-                checked = self._resolve(check, check.inputs[0].upstream).id
-            except UsageError as error:
-                self._leave_out(check.file, error, [check.id])
-                continue
-            if checked in self.nodes:
-                self._add_with_upstream(check)
-                if check.id in self.nodes:
-                    self.checks.setdefault(checked, []).append(check.id)
+        """Add the checks of the nodes in the graph. Their inputs may add nodes, which may have checks too."""
+        attached, size = set[str](), -1
+        while size != (size := len(self.nodes)):
+            for check in [n for n in self._by_id.values() if n.kind == "check" and n.id not in attached]:
+                try:
+                    checked = self._resolve(check, check.inputs[0].upstream).id
+                except UsageError as error:
+                    self._leave_out(check.file, error, [check.id])
+                    continue
+                if checked in self.nodes:
+                    attached.add(check.id)
+                    self._add_with_upstream(check)
+                    if check.id in self.nodes:
+                        self.checks.setdefault(checked, []).append(check.id)
         if self.checks:
             others = [node.id for node in self.nodes.values() if node.kind != "check"]
             self.nodes = {n: self.nodes[n] for node in others for n in (node, *self.checks.get(node, ()))}
+            if any(len(self.edges[check]) > 1 for checks in self.checks.values() for check in checks):
+                self._order_checks()
+
+    def _order_checks(self) -> None:
+        """Put each check after all of its inputs, and each blocking one before the readers of its node."""
+        from graphlib import CycleError, TopologicalSorter
+
+        blocking = {n: [c for c in checks if self.nodes[c].blocking] for n, checks in self.checks.items()}
+        awaited = {n: self.inputs(n) for n in self.nodes}
+        for node in self.nodes.values():
+            if node.kind != "check":  # a check reads a result without waiting for the other checks
+                awaited[node.id] += [check for each in awaited[node.id] for check in blocking.get(each, ())]
+        while True:
+            try:
+                (sorter := TopologicalSorter(awaited)).prepare()
+                break
+            except CycleError as cycle:
+                check = next(self.nodes[n] for n in cycle.args[1] if self.nodes[n].kind == "check")
+                error = UsageError(
+                    f"{check.place}: dependency cycle: the check {check.name} blocks its own input: "
+                    + " -> ".join(cycle.args[1]),
+                    "Check the node that is furthest downstream, or give the check blocking=False.",
+                )
+                self._leave_out(check.file, error, [check.id])
+                awaited[check.id] = []
+        rank, order = {n: position for position, n in enumerate(self.nodes)}, []
+        ready: list[tuple[int, str]] = []
+        while sorter.is_active():  # otherwise the order stays as it is
+            for node_id in sorter.get_ready():
+                heappush(ready, (rank[node_id], node_id))
+            order.append(heappop(ready)[1])
+            sorter.done(order[-1])
+        self.nodes = {n: self.nodes[n] for n in order}
 
     def _link_groups(self) -> None:
         def id_of(member: Member) -> str:

@@ -52,6 +52,8 @@ def needed_rows(
     for node_id, state in states.items():
         if node_id in roots or not state.node.dimensions:
             add(state, set(named[state]) if state in named else None)
+        if state.opened and node_id in scope.graph.checks:  # its checks take all the rows that it took
+            add(state, set(state.rows))
     while added:
         state, rows = added.pop()
         for check in filter(None, map(states.get, scope.graph.checks.get(state.node.id, ()))):

@@ -68,6 +68,8 @@ class Plan:
             if node_id not in scope.skipped:
                 self._add_node(node_id)
         self._advance()
+        if self._previewing and scope.graph.checks:
+            self._assume_checks_pass()
         for state in () if scope.tick else self.states.values():
             self.expander.find_keys(state)  # so that invalid keys are rejected before anything runs
 
@@ -203,7 +205,15 @@ class Plan:
         if not state.blockers:
             self._openable.append(state)
         if node.kind == "check" and node.blocking:
-            barrier_of(source, graph, self._previewing).add_check(state)
+            barrier_of(self.states[state.edges[0].upstream], graph, self._previewing).add_check(state)
+
+    def _assume_checks_pass(self) -> None:
+        """In a preview, let no node wait for a check that cannot open until its other inputs have run."""
+        for state in self.states.values():
+            if state.node.kind == "check" and len(state.edges) > 1 and not state.opened:
+                barriers, state.awaiting_open = state.awaiting_open, []
+                self._release(barriers)
+                self._advance()
 
     def _advance(self) -> None:
         """Open nodes and decide steps until nothing more can be done without a new result."""

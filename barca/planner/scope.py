@@ -195,6 +195,12 @@ class Scope:
             edges = [] if self.is_pinned_unpartitioned(node) else self.graph.edges[node]
             if any(e.upstream in skipped or self._gathers_selected(nodes[node], e) for e in edges):
                 skipped.add(node)
+        for check in map(nodes.__getitem__, sorted(skipped)):
+            if check.kind == "check" and check.blocking and self.graph.checked(check.id).id not in skipped:
+                raise UsageError(
+                    f"the check '{check.name}' depends on every key, so it cannot run with --partition",
+                    "Run without --partition, or give the check blocking=False.",
+                )
         # A name or a pattern is refused only if nothing of it is left.
         request = self.request
         given = [(each, "refresh") for each in request.refresh] + [

@@ -100,15 +100,16 @@ def passes_since_failure(cache: CacheReader, step: Step, tokens: list[str], ids:
     state = step.node_state
     for run_hash, record_id in cache.failures(state.node.id, step.key):
         if run_hash == step.run_hash and _failure_applies(
-            cache, state, failure := cache.record(record_id), tokens[0]
+            cache, state, failure := cache.record(record_id), tokens
         ):
             state.failures[step.row] = failure
             return [each for each in ids if cache.record(each).created > failure.created]
     return ids
 
 
-def _failure_applies(cache: CacheReader, state: NodeState, failure: Record, token: str) -> bool:
-    return token.startswith(failure.inputs[0]) and not changed_reads(cache, state, failure.outcome.reads)
+def _failure_applies(cache: CacheReader, state: NodeState, failure: Record, tokens: list[str]) -> bool:
+    same_inputs = all(map(str.startswith, tokens, failure.inputs))
+    return same_inputs and not changed_reads(cache, state, failure.outcome.reads)
 
 
 def record_served_as_is(step: Step, scope: Scope, cache: CacheReader, progress: Progress) -> Record | None:

@@ -36,7 +36,7 @@ class Wiring:
         self.declared, self.upstreams = node, upstreams
         if node.kind == "check":
             node = _completed_check(node, upstreams[0])
-            upstreams = upstreams * (1 + len(node.dimensions))
+            upstreams = upstreams + upstreams[:1] * len(node.dimensions)
         self.node = node
         found = iter(upstreams)
         inputs = [_Read(each.parameter, next(found), each.collected, each.keys) for each in node.inputs]
@@ -127,28 +127,32 @@ def wire(node: Node, upstreams: list[Node]) -> Wiring:
 
 
 def _completed_check(check: Node, checked: Node) -> Node:
-    """Give a check the dimensions of the checked node, and its first other parameter as the input."""
+    """Give a check the dimensions of the checked node, and its first unfilled parameter for the value."""
     if checked.kind in ("task", "check"):
         raise UsageError(
             f"{check.place}: {check.name} checks the {checked.kind} {checked.name}",
             "Check an asset or a sensor.",
         )
-    parameter = next((name for name in check.parameters if name not in checked.dimensions), None)
+    others = check.inputs[1:]
+    filled = {
+        *checked.dimensions,
+        *(each.parameter for each in (*others, *check.params, check.previous) if each),
+    }
+    parameter = next((name for name in check.parameters if name not in filled), None)
     if parameter is None or parameter.startswith("_"):
         raise UsageError(
             f"{check.place}: the check {check.name} has no parameter for the value of {checked.name}",
             f"Write `def {check.function}({checked.function.lstrip('_')}):`, with no `_` before the name.",
         )
-    if extra := [name for name in check.required if name != parameter and name not in checked.dimensions]:
+    if extra := [name for name in check.required if name != parameter and name not in filled]:
         raise UsageError(
             f"{check.place}: nothing fills the parameter `{extra[0]}` of the check {check.name}",
-            "A check takes one value, and any of its dimensions by name. To compare two assets, join "
-            "them in a third and check that.",
+            f'A check gets the checked value and its keys. For more, add inputs={{"{extra[0]}": upstream}}.',
         )
     upstream = check.inputs[0].upstream
     return structs.replace(
         check,
-        inputs=[Input(parameter, upstream, False)],
+        inputs=[Input(parameter, upstream, False), *others],
         dimensions=dict.fromkeys(checked.dimensions, upstream),
     )
 
@@ -156,6 +160,8 @@ def _completed_check(check: Node, checked: Node) -> Node:
 def _edges(node: Node, inputs: list[_Read], sources: dict[str, Node]) -> list[Edge]:
     order = {name: position for position, name in enumerate(node.parameters)}
     wiring = sorted(inputs, key=lambda each: (order.get(each.parameter or "", len(order)), each.parameter))
+    if node.kind == "check":  # its first edge is to the node that it checks
+        wiring.sort(key=lambda each: each is not inputs[0])
     for dimension, source in sources.items():
         if source.dimensions and dimension not in source.dimensions:
             raise UsageError(
@@ -273,7 +279,8 @@ def _check_parameters(node: Node, edges: list[Edge]) -> None:
             raise UsageError(
                 f"{node.place}: `{name}` is both an input and a dimension of {node.name}", "Rename one."
             )
-        if name not in node.parameters and not node.takes_any_keyword and node.kind != "check":
+        optional = node.kind == "check" and name in node.dimensions
+        if name not in node.parameters and not node.takes_any_keyword and not optional:
             raise UsageError(
                 f"{node.place}: `{name}` is passed by name, but {node.function}() has no such parameter",
                 f"Add the parameter `{name}`, or remove it from the "

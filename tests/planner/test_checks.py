@@ -254,3 +254,70 @@ def test_unsafe_changes_no_hash(tmp_path):
     text = "{0}def helper(): return 1\n{0}@asset\ndef v(): return helper()\n@asset\n{0}def w(): return 1"
     plain, marked = (graph_of(tmp_path, text.format(mark)).wirings for mark in ("", "@unsafe\n"))
     assert [each.definition for each in plain.values()] == [each.definition for each in marked.values()]
+
+
+ACROSS = """
+@asset()
+def orders(): pass
+@asset(inputs={"n": orders})
+def report(n): pass
+@asset(partitions={"k": partitions(["a", "b"])})
+def shops(k): return LIMIT
+@check(orders, inputs={"limits": collect(shops)})
+def within(limits, n): pass
+@check(shops, inputs={"n": orders})
+def the_other_way(n, limit): pass
+"""
+
+
+def compare(world, limit, *targets, seed=0, **request):
+    world.write(f"LIMIT = {limit}" + ACROSS)
+    functions = {
+        "orders": lambda: 5,
+        "report": lambda n: n,
+        "shops": lambda k: limit,
+        "within": lambda limits, n: n <= min(limits) or None,
+        "the_other_way": lambda n, limit: True,
+    }
+    return world.run(functions, *targets, **request).finish(Random(seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_check_reruns_when_another_of_its_inputs_changes(world, seed):
+    assert compare(world, 9, "report", seed=seed).results["report"] == {(): 5}
+    assert ran(compare(world, 9, "report")) == []
+
+    world.write("LIMIT = 1" + ACROSS)
+    assert (preview(world)["within"], preview(world)["report"]) == (("run", 1), ("cached", 0))
+    done = compare(world, 1, "report", seed=seed)
+    assert ran(done) == ["shopsa", "shopsb", "the_other_waya", "the_other_wayb", "within"]
+    assert (failed(done), done.results["report"]) == ([""], {})
+    assert preview(world)["report"][0] == "check_failed"
+
+    done = compare(world, 9, "report", seed=seed)
+    assert (ran(done), done.results["report"]) == ([], {(): 5})
+
+
+def test_a_blocking_check_is_not_skipped_for_partition(world):
+    with pytest.raises(UsageError, match="the check 'within' depends on every key"):
+        compare(world, 9, "report", selection={"k": ["a"]})
+
+
+def test_only_a_check_that_does_not_block_may_read_downstream_of_its_asset(tmp_path):
+    source = f'{ROWS}@asset(inputs={{"n": rows}})\ndef out(n): pass\n@asset()\ndef other(): pass\n'
+    source += '@check(rows, inputs={"o": out}, blocking=BLOCKS)\ndef c(v, o): pass'
+    graph = graph_of(tmp_path, "BLOCKS = False\n" + source)
+    assert [node.name for node in graph.nodes.values()] == ["rows", "out", "c", "other"]
+    with pytest.raises(UsageError, match="dependency cycle: the check c"):
+        graph_of(tmp_path, "BLOCKS = True\n" + source)
+    assert list(Graph(load_settings(str(tmp_path), {}), [], tolerant=True).nodes) == ["pipeline.py:other"]
+
+
+def test_a_server_leaves_out_an_asset_whose_check_lacks_an_input(tmp_path):
+    write(
+        tmp_path,
+        f'{ROWS}@check(rows, inputs={{"o": asset_ref("lib.py:o")}})\ndef c(v, o): pass\n'
+        "@asset()\ndef fine(): pass\n"
+        '--- lib.py\nfrom barca import *\n@asset(inputs={"p": param("missing")})\ndef o(p): pass',
+    )
+    assert list(Graph(load_settings(str(tmp_path), {}), [], tolerant=True).nodes) == ["pipeline.py:fine"]

@@ -148,7 +148,7 @@ class Declarations:
             required=[] if function.decorator_list[1:] else [argument.arg for argument in required],
             takes_any_keyword=bool(arguments.kwarg),
             unused=unused_parameters(function, [name for name in passed if not name.startswith("_")]),
-            inputs=[self._checked_input(statement, decorator)] if kind == "check" else inputs,
+            inputs=[self._checked_input(statement, decorator), *inputs] if kind == "check" else inputs,
             dimensions=dimensions,
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
             code=self._reach.of(statement),
