@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     class AssetOptions(TaskOptions, total=False):
         deterministic: bool
         cutoff: bool
+        outputs: Sequence[str] | None
 
 else:
 
@@ -82,7 +83,7 @@ _CHECK = (
 OPTIONS = {
     "sensor": (*_NODE, "covers"),
     "task": _TASK,
-    "asset": (*_TASK, "deterministic", "cutoff"),
+    "asset": (*_TASK, "deterministic", "cutoff", "outputs"),
     "check": _CHECK,
 }
 """The keyword arguments of each decorator."""

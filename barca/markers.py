@@ -97,12 +97,21 @@ class previous:
         self.over = over
 
 
-class pick:
-    """An input that receives one key of a partitioned upstream: `pick(tables, table="orders")`."""
+OUTPUT = "output"
+"""The partition dimension whose keys are the `outputs` of an asset."""
 
-    def __init__(self, upstream: Callable[..., object] | asset_ref, /, **key: object) -> None:
+
+class pick:
+    """An input that receives one key of a partitioned upstream, or one of its `outputs`.
+
+    Write `pick(tables, table="orders")`, or `pick(split, "good")`.
+    """
+
+    def __init__(
+        self, upstream: Callable[..., object] | asset_ref, name: str | None = None, /, **key: object
+    ) -> None:
         self.upstream = upstream
-        self.key = key
+        self.key = key if name is None else {OUTPUT: name, **key}
 
 
 class partitions:

@@ -22,6 +22,7 @@ from barca.markers import Failed
 from barca.planner.cache_reader import Need
 from barca.planner.node_state import NodeState, Step, step_id
 from barca.planner.nodes import LAZY_READERS
+from barca.planner.outputs import group_by_call
 from barca.planner.plan import Plan
 from barca.planner.records import RUN_SHIFT, Outcome, Record
 from barca.planner.scope import Request
@@ -97,7 +98,9 @@ def _chosen_rows(project: Project, state: NodeState, selection: Selection, obser
         )
     if not rows:
         raise UsageError(f"'{node.name}' has no keys, so there is no step to debug", "Give it one first.")
-    if len(rows) == 1 or (selection and node.batch is not None):
+    if node.outputs:  # one call gives them all
+        rows = [call[0] for call in group_by_call(keys, rows)]
+    if len(rows) == 1 or (selection and node.batch is not None and not node.outputs):
         return rows
     labels = {keys.label(row): row for row in rows}
     if failed := next((key for key in _failed_keys(project, node.id) if key in labels), None):
@@ -245,7 +248,7 @@ def _call(settings: Settings, prepared: Prepared, debugger: _Debugger, cleanup: 
     )
     returned = values.drained(returned)
     # A run would go on to do this, which executes a lazy query and refuses what cannot be stored.
-    for value in per_key(spec, job.keys, returned) if spec.batched else [returned]:
+    for value in per_key(spec, job.keys, returned):
         if not isinstance(value, Failed):
             values.pack(stored_value(spec, value, Outcome()), spec.serializer)
     return returned

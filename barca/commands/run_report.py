@@ -257,7 +257,7 @@ def _predicted_step(project: Project, plan: Plan, node_id: str, status: NodeStat
         entry.detail = f"it failed on this result: {explain.error_of(state.failures[min(state.failures)])}"
     elif status.action == "cached" and state.sensors:
         entry.detail = entry.detail or explain.sensor_assumption(plan, node.id)
-    if node.batch is not None and status.will_run and not status.unknown:
+    if node.batch is not None and not node.outputs and status.will_run and not status.unknown:
         from barca.runtime.dispatch.batching import group
 
         batch = plan.scope.batch.get(node.id) or node.batch

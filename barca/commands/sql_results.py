@@ -13,7 +13,8 @@ from msgspec import Struct
 from barca.commands.explain import command_to_compute
 from barca.commands.status import CacheState, StatusEntry, status_entries
 from barca.errors import UsageError
-from barca.planner.keys import text_of
+from barca.markers import OUTPUT
+from barca.planner.keys import Keys, text_of
 from barca.planner.node_state import NodeState
 from barca.planner.records import Artifact
 from barca.planner.scope import Request
@@ -90,6 +91,14 @@ class LedgerResults:
         nodes = [node for node in project.graph.nodes.values() if node.kind != "check"]
         taken = Counter(node.name.lower() for node in nodes)
         self.names = {n.name if taken[n.name.lower()] == 1 else n.id: (n.id, n.name) for n in nodes}
+        self._outputs: dict[str, str] = {}  # by view, the one output of its node that it shows
+        for node in nodes:
+            for output in node.outputs:
+                view = f"{node.name}_{output}"
+                if taken[node.name.lower()] > 1 or taken[view.lower()]:
+                    view = f"{node.file}:{node.function}_{output}"
+                taken[view.lower()] += 1
+                self.names[view], self._outputs[view] = (node.id, node.name), output
 
     def with_results(self) -> list[str]:
         return sorted(name for name, (node, _) in self.names.items() if self.project.cache.has_result(node))
@@ -112,23 +121,27 @@ class LedgerResults:
                 f"the keys of '{name}' are not known until '{project.graph.nodes[upstream].name}' has run",
                 fix,
             )
-        parts = self._latest(state)
+        keys, rows = state.keys, range(len(state.keys))
+        if output := self._outputs.get(name):  # the view is as if the node had returned only this part
+            keys = Keys({dimension: axis for dimension, axis in keys.axes.items() if dimension != OUTPUT})
+            rows = rows[node.outputs.index(output) :: len(node.outputs)]
+        parts = self._latest(state, rows)
         if not parts:
             why = "has no result yet" if len(state.keys) else "has no keys, so its columns are not known"
             raise UsageError(f"'{name}' {why}", fix)
         entry = next(each for each in status_entries(project, plan) if each.id == node.id)
         copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
-        columns = zip(*map(state.keys.parts, parts), strict=True)
+        columns = zip(*map(keys.parts, parts), strict=True)
         return ViewSource(
             node.id,
-            list(map(state.keys.label, parts)) if node.dimensions else None,
+            list(map(keys.label, parts)) if keys.dimensions else None,
             list(parts.values()),
             [(copy or RemoteCopy()).pack for copy in copies],
-            _staleness(name, entry.cache, len(state.keys) - len(parts)),
+            _staleness(name, entry.cache, len(keys) - len(parts)),
             fix,
             {
-                name: KeyColumn.of(list(keys))
-                for name, keys in zip(state.keys.dimensions, columns, strict=True)
+                dimension: KeyColumn.of(list(cells))
+                for dimension, cells in zip(keys.dimensions, columns, strict=True)
             },
         )
 
@@ -140,14 +153,14 @@ class LedgerResults:
             cache.usage.save()
         return lost
 
-    def _latest(self, state: NodeState) -> dict[int, Artifact]:
-        """Return, by row, the current result or else the last."""
+    def _latest(self, state: NodeState, rows: range) -> dict[int, Artifact]:
+        """Return, by position in `rows`, the current result or else the last."""
         cache, found = self.project.cache, {}
-        for row, record_id in enumerate(state.index.ids if state.opened else [0] * len(state.keys)):
-            key = state.keys.label(row)
+        for position, row in enumerate(rows):
+            key, record_id = state.keys.label(row), state.index.ids[row] if state.opened else 0
             record_id = record_id or next((i for _, i in cache.candidates(state.node.id, key)), 0)
             if record_id:
-                found[row] = cache.record(record_id).artifact
+                found[position] = cache.record(record_id).artifact
         return found
 
 

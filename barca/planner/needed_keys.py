@@ -10,6 +10,7 @@ from functools import cache
 
 from barca.planner.node_state import Link, NodeState
 from barca.planner.nodes import Edge, Mode
+from barca.planner.outputs import rows_of_call
 from barca.planner.scope import Scope
 
 _BY_KEY = (Mode.SAME_KEY, Mode.PICK, Mode.WINDOW)
@@ -41,6 +42,8 @@ def needed_rows(
     def add(state: NodeState, rows: Rows) -> None:
         if (before := needed[state]) is None:
             return
+        if rows and state.node.outputs and state.has_keys:
+            rows = {each for row in rows for each in rows_of_call(state.keys, row)}
         if rows is None or not state.has_keys:
             needed[state] = None
             added.append((state, None))

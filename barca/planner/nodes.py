@@ -121,6 +121,7 @@ class Node(Struct, frozen=True, kw_only=True):
     covers: list[str] | None = None  # the files whose changes a sensor reports, if it names them
     sinks: tuple[Sink, ...] = ()
     params: tuple[Param, ...] = ()
+    outputs: tuple[str, ...] = ()  # see `barca.planner.outputs`
     previous: Previous | None = None
     keeps: dict[str, tuple[str, ...]] = {}  # the dimensions with `keep=True`, and what `drop=` names in each
     blocking: bool = True  # whether its failure fails the run, which only a check can turn off

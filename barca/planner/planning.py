@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from barca.planner.cache_reader import CacheReader, Need
 from barca.planner.node_state import NodeState, State
 from barca.planner.nodes import LAZY_READERS
+from barca.planner.outputs import rows_of_call
 from barca.planner.plan import Plan
 from barca.planner.progress import LISTED_KEYS, Progress
 from barca.planner.records import Artifact
@@ -109,7 +110,8 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
         recovered = cache.recover(wanted, fetch=plan.scope.request.executes)
         for state, index, artifact in absent:
             if artifact.path not in recovered:
-                lost.add(state.index.ids[index])
+                together = rows_of_call(state.keys, index) if state.node.outputs else [index]
+                lost.update(filter(None, (state.index.ids[row] for row in together)))
                 rows += input_rows(state, [index])
     return len(lost) > before
 

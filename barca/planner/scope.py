@@ -229,7 +229,7 @@ class Scope:
                     f"--batch {text!r} is not a size", "Use none, all or a whole number, or NODE=SIZE."
                 )
             nodes = [self.graph.find(name)] if name else list(self.graph.nodes.values())
-            if name and nodes[0].batch is None:
+            if name and (nodes[0].batch is None or nodes[0].outputs):
                 raise UsageError(
                     f"--batch names '{name}', which takes one key at a time", "Give it batch= first."
                 )

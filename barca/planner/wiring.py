@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import msgpack, structs
 
 from barca.errors import UsageError, join_truncated, suggest
+from barca.markers import OUTPUT
 from barca.planner import hashing
 from barca.planner.hashing import DOCSTRINGS, PARAM, PARAMETERS, TRACKING
 from barca.planner.nodes import Edge, Input, Mode, Node, Pick, Previous, Upstream, Window
@@ -44,7 +45,9 @@ class Wiring:
         self.key_sources = {dimension: source.id for dimension, source in sources.items()}
         self.edges = _edges(node, inputs, sources)
         filling = self.edges + ([edge_to_itself(node, node.previous)] if node.previous else [])
-        self.reads_other_keys = bool(node.previous) or any(e.keys or e.mode is Mode.KEYS for e in self.edges)
+        self.reads_other_keys = bool(node.previous or node.outputs) or any(
+            e.keys or e.mode is Mode.KEYS for e in self.edges
+        )
         _check_parameters(node, filling)
         self.may_hold_code = False  # its value may be, or hold, a function or a class of the project
         self._docstrings, self._reads_docstrings = "", False
@@ -59,6 +62,8 @@ class Wiring:
             ),
             PARAMETERS: _filled_parameters(node, filling),
         }
+        if node.outputs:
+            self.parts["decorator argument outputs"] = hashing.digest(*sorted(node.outputs))
         self.definition = hashing.definition_hash(self.parts)
         code, read = (
             " ".join((node.code.identity, *sorted(node.dimensions))),
@@ -219,6 +224,11 @@ def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
         return Mode.WHOLE
     if upstream.dimensions.keys() <= node.dimensions.keys():
         return Mode.SAME_KEY
+    if upstream.outputs and OUTPUT not in node.dimensions:
+        raise UsageError(
+            f"{node.place}: {node.name} reads {upstream.name}, which has several outputs",
+            f'Name one, as in pick({upstream.function}, "{upstream.outputs[0]}").',
+        )
     raise UsageError(
         f"{node.place}: {node.name} reads {upstream.name}, which has a result per "
         f"{' and '.join(upstream.dimensions)}",
@@ -273,7 +283,7 @@ def _check_over(node: Node, marker: str, over: str | None) -> None:
 
 def _check_parameters(node: Node, edges: list[Edge]) -> None:
     passed = [each.parameter for each in (*node.inputs, *node.params, node.previous) if each]
-    passed += node.dimensions
+    passed += [name for name in node.dimensions if not (node.outputs and name == OUTPUT)]
     for name in passed:
         if name in node.dimensions and passed.count(name) > 1:
             raise UsageError(
@@ -293,7 +303,7 @@ def _check_parameters(node: Node, edges: list[Edge]) -> None:
             f"{node.place}: the parameter `{missing[0]}` of {node.function}() has no input and no default",
             f'Add inputs={{"{missing[0]}": upstream}}, give it a default, or remove it.',
         )
-    if node.batch is not None:
+    if node.batch is not None and not node.outputs:
         if not node.dimensions:
             raise UsageError(f"{node.place}: {node.name} has batch= but no partitions=", "Remove batch=.")
         for name in node.dimensions:

@@ -65,9 +65,10 @@ class NodeSpec(Struct):
     compares_value: bool
     code: Code
     cover: Cover
-    untaken: tuple[str, ...] = ()  # the dimensions for which a check has no parameter
+    untaken: tuple[str, ...] = ()  # the dimensions for which the function has no parameter
     isolated: bool = False
     params: tuple[Param, ...] = ()
+    outputs: tuple[str, ...] = ()
 
 
 class Earlier(Struct):

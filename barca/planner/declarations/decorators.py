@@ -29,6 +29,7 @@ from barca.planner.declarations.options import (
 from barca.planner.declarations.parameters import unused_parameters, wanted
 from barca.planner.keys import checked_keys
 from barca.planner.nodes import Expression, Input, Node, NodeRef, Param, Previous, Sink, Upstream
+from barca.planner.outputs import with_output_dimension
 
 _NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
@@ -134,7 +135,7 @@ class Declarations:
         ]
         by_keyword = (*arguments.args, *arguments.kwonlyargs)
         name = options.pop("name", None)
-        return Node(
+        node = Node(
             id=name or f"{source.label}:{function.name}",
             name=name or function.name,
             kind=kind,
@@ -158,6 +159,7 @@ class Declarations:
             keeps=keeps,
             **options,
         )
+        return with_output_dimension(node) if node.outputs else node
 
     def _checked_input(self, statement: Statement, decorator: ast.expr) -> Input:
         """Return a check's input. `wiring` picks its parameter, which depends on the dimensions."""

@@ -65,6 +65,7 @@ PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "description": (lambda v: isinstance(v, str), "a string"),
     "tags": (lambda v: isinstance(v, dict) and is_names(list(v)), "a dict with names for keys"),
     "env": (is_names, "a list of variable names"),
+    "outputs": (lambda v: is_names(v) and 0 < len(v) == len(set(v)), "a list of names, each given once"),
     "weight": (is_whole, "a whole number of at least 1"),
     **NEEDS_OPTIONS,
     "deterministic": (lambda v: isinstance(v, bool), "True or False"),

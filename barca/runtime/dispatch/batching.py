@@ -8,6 +8,7 @@ from barca.errors import UsageError
 from barca.planner.keys import text_of
 from barca.planner.node_state import NodeState, Step
 from barca.planner.nodes import Expression
+from barca.planner.outputs import group_by_call
 from barca.planner.plan import Plan
 from barca.runtime.probe import Unanswered
 
@@ -29,6 +30,8 @@ def group(
     state: NodeState, rows: list[int], batch: int | str | markers.batches | Expression, ask: Ask
 ) -> list[list[int]]:
     node, keys = state.node, state.keys
+    if node.outputs:
+        return group_by_call(keys, rows)
     if isinstance(batch, int | str):
         return _cut(rows, batch if isinstance(batch, int) else None)
     owner = f"{node.place}: batch= of {node.name}"

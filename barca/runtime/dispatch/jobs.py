@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from barca.markers import OUTPUT
 from barca.planner.node_state import Link, NodeState, State, Step
 from barca.planner.nodes import Mode
 from barca.planner.plan import Plan
@@ -76,7 +77,7 @@ class Jobs:
                 dimensions=state.keys.dimensions,
                 edges=[link.edge for link in state.links],
                 serializer=node.serializer,
-                batched=node.batch is not None,
+                batched=node.batch is not None and not node.outputs,
                 # A source of keys is compared key by key, so the whole need not be digested.
                 compares_value=node.by_value and node.id in self._read_whole,
                 code=node.code,
@@ -84,10 +85,12 @@ class Jobs:
                 untaken=tuple(
                     name
                     for name in node.dimensions
-                    if name not in node.parameters and not node.takes_any_keyword
+                    if (name not in node.parameters and not node.takes_any_keyword)
+                    or (node.outputs and name == OUTPUT)
                 ),
                 isolated=node.isolated,
                 params=node.params,
+                outputs=node.outputs,
             )
         return self._specs[state]
 
@@ -108,7 +111,7 @@ class Jobs:
         rows = [step.row for step in steps]
         inputs = [
             self._batch_input(link, state, rows)
-            if link.per_key and link.edge.loaded
+            if link.per_key and link.edge.loaded and not state.node.outputs
             else self._input(link, first.row, earlier, shared)
             for link in state.links
         ]

@@ -216,7 +216,7 @@ class Executor:
             if self._channel.forked:
                 self._channel.end_fork(None)
             outcomes = []
-            results = per_key(spec, job.keys, returned) if spec.batched else [returned]
+            results = per_key(spec, job.keys, returned)
             for key, run_hash, value in zip(job.keys, job.run_hashes, results, strict=True):
                 outcomes.append(outcome := Outcome())
                 if isinstance(value, Failed):

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from barca.markers import Failed
+from barca.markers import OUTPUT, Failed
 from barca.planner.hashing import digest
 from barca.planner.keys import text_of
 from barca.planner.records import Outcome
@@ -13,7 +13,11 @@ from barca.store import values
 
 
 def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
-    """Return the value of each key of a batch, or a `Failed`."""
+    """Return the value of each key of a call, or a `Failed`."""
+    if spec.outputs:
+        return _per_output(spec, keys, returned)
+    if not spec.batched:
+        return [returned]
     single = len(spec.dimensions) == 1
     if values.library_of(returned):
         return values.split(returned, list(spec.dimensions), [(key,) for key in keys] if single else keys)
@@ -32,6 +36,18 @@ def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
             f"a batch returned the key {','.join(min(extra))}, which it was not given. Leave it out."
         )
     return [by_text.get(key, Failed("the batch returned no result for this key")) for key in wanted]
+
+
+def _per_output(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
+    if not isinstance(returned, dict) or returned.keys() != set(spec.outputs):
+        found = (
+            f"the keys {list(returned)[:20]}"
+            if isinstance(returned, dict)
+            else f"a {type(returned).__name__}"
+        )
+        raise values.ValueFault(f"it returned {found}. Return a dict with the keys {list(spec.outputs)}.")
+    position = spec.dimensions.index(OUTPUT)
+    return [values.drained(returned[key if len(spec.dimensions) == 1 else key[position]]) for key in keys]
 
 
 def stored_value(spec: NodeSpec, value: Any, outcome: Outcome) -> Any:
