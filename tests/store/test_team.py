@@ -449,3 +449,12 @@ def test_after_any_history_two_with_the_same_code_agree(team, ann, bob, seed):
             one.write(code), other.write(code)
             other.get("part")  # which sends what it owed
             assert (one.get("total"), []) == (other.get("total"), other.ran)
+
+
+def test_an_override_is_shared_only_with_those_who_give_it_too(team):
+    team.write('@asset(inputs={"rate": param("rate", default=1)})\ndef model(rate): pass')
+    ann, bob = team.laptop("ann"), team.laptop("bob")
+    tuned = ann.get("model", params={"rate": "2"})
+    assert team.server.runs()[0]["params"] == {"rate": 2}
+    assert bob.get("model") != tuned
+    assert (bob.get("model", params={"rate": 2}), bob.ran) == (tuned, [])

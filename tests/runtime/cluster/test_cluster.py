@@ -336,3 +336,22 @@ def test_a_steps_own_ray_tasks_have_the_project_and_what_they_read_counts(cluste
     assert project.value("total", "--ray", "local", ZEROS="0") == 600
     project.write("scale.txt", "30")
     assert project.status(ZEROS="0")["total"]["cache"]["changed"] == ["file scale.txt"]
+
+
+def test_parameters_outputs_and_checks_with_inputs_reach_the_nodes(cluster_project):
+    project = cluster_project
+    project.write("params.yaml", "limit: 2")
+    project.pipeline("""
+        @asset(inputs={"limit": param("limit", file="params.yaml")}, outputs=["low", "high"])
+        def split(limit):
+            return {"low": list(range(limit)), "high": list(range(limit, 5))}
+        @asset(inputs={"low": pick(split, "low")})
+        def total(low):
+            return sum(low)
+        @check(total, inputs={"high": pick(split, "high")})
+        def adds_up(total, high):
+            return total + sum(high) == 10
+    """)
+    assert project.json("get", "total", "-o", "value")["final_output"] == 1
+    assert project.json("get", "total", "-o", "value", "--set", "limit=4")["final_output"] == 6
+    assert project.executed("total") == 0
