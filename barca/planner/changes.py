@@ -9,17 +9,23 @@ for every downstream step.
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+from msgspec import json
 
 from barca.planner import observed, paths, written_files
 from barca.planner.analysis import packages
+from barca.planner.hashing import bytes_digest
 from barca.planner.observed import ABSENT, ENVIRONMENT, ORIGIN, PACKAGE, UNKNOWN, Fingerprints, Item
-from barca.planner.records import Reads
+from barca.planner.records import Artifact, Reads
 
 MAX_CHANGES = 20
 """After this many changes in one chain of reads, the rest are not looked at."""
 CLUSTER_NODE = "a node of the cluster"
 """The machine name in `ORIGIN` for reads that were made on a cluster."""
+_MAX_JSON_PADDING = 8
+"""How many times larger indentation can make a JSON file."""
 _DATA = (*observed.CONTENTS, observed.NAMES, observed.SIZE, observed.TIME, observed.OUTPUT)
 """A sensor never covers code or a `.env` file."""
 
@@ -41,8 +47,11 @@ class Cover(NamedTuple):
 NOTHING = Cover()
 
 
-def covered_by_default(read: Iterable[tuple[str, str, str]]) -> set[str]:
-    """Return the databases, their journals, and the table files and datasets that a sensor read."""
+def covered_by_default(read: Iterable[tuple[str, str, str]], root: str, result: Artifact) -> set[str]:
+    """Return the databases, their journals, and the table files and datasets that a sensor read.
+
+    A JSON file that is the sensor's whole `result` counts as a table with a row per key.
+    """
     names = {name for kind, name, _ in read if kind in (*observed.CONTENTS, observed.NAMES)}
     return {
         name
@@ -51,7 +60,17 @@ def covered_by_default(read: Iterable[tuple[str, str, str]]) -> set[str]:
         or paths.is_database(name)
         or name.endswith("/**")
         or paths.database_of(name) + paths.JOURNALS[0] in names
+        or (name.endswith(".json") and _has_value(os.path.join(root, name), result))
     }
+
+
+def _has_value(path: str, result: Artifact) -> bool:
+    """Return whether the JSON file, apart from its layout, holds exactly this result."""
+    with suppress(OSError, ValueError, RecursionError):
+        if result.format == "json" and os.path.getsize(path) <= result.size * _MAX_JSON_PADDING:
+            with open(path, "rb") as file:
+                return bytes_digest(json.encode(json.decode(file.read()))) == result.digest
+    return False
 
 
 class ChangeDetector:

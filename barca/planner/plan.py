@@ -462,9 +462,8 @@ class Plan:
         read_ids = "" if node.kind == "task" or step.row in state.kept else " ".join(reads)
         state.index.put(step.row, input_hash, record.token(node.kind == "sensor"), record.id, read_ids)
         if node.kind == "sensor" and reads and not node.dimensions:
-            state.sensed = covered_by_default(
-                i for each in filter(None, reads) for i in self.cache.reads(each).items
-            )
+            items = (item for each in filter(None, reads) for item in self.cache.reads(each).items)
+            state.sensed = covered_by_default(items, self.cache.changes.fingerprints.root, record.artifact)
         del state.steps[step.row]
         if state.failures:
             state.failures.pop(step.row, None)

@@ -199,3 +199,23 @@ def test_a_listing_of_another_filesystem_is_complete_or_an_error(tmp_path, monke
     monkeypatch.setattr(type(memory), "find", fsspec.AbstractFileSystem.find)  # as sftp, ftp and smb have it
     with pytest.raises(ConnectionResetError):
         file_versions(f"memory://{tmp_path.name}/*/*.csv")
+
+
+def test_a_json_file_of_versions_is_covered_only_if_the_sensor_returns_all_of_it(project):
+    project.write("shops.json", '{\n  "a": 1,\n  "b": 2\n}\n')
+    project.pipeline("""
+        import json
+        def shops(): return json.loads(Path("shops.json").read_text())
+        @sensor()
+        def whole(): return shops()
+        @sensor()
+        def names(): return dict.fromkeys(shops(), 1)
+        @asset(partitions={"k": partitions_from(whole)})
+        def covered(k): return shops()[k]
+        @asset(partitions={"k": partitions_from(names)})
+        def uncovered(k): return shops()[k]
+    """)
+    project.executed("covered,uncovered")
+    project.edit("2", "3", "shops.json")
+    assert (project.executed("covered"), project.executed("uncovered")) == (2, 3)
+    assert project.value("covered") == project.value("uncovered") == {"k=a": 1, "k=b": 3}
