@@ -62,6 +62,7 @@ class Recorder:
         self._kernel = KernelWatch(monitor.current, self._places, self._holders, self._seen_by_kernel)
         self._loaded: dict[str, str] = {}  # the digest of each first-party file as it was imported
         self._dotenv_files: set[Item] = set()
+        self._databases: set[str] = set()  # that any step of this worker has connected to
         self._unplanned_serves_all = self._missed = self._ran_unwatched = False
         self._spec: Watched | None = None
         self._forget_step()
@@ -171,6 +172,7 @@ class Recorder:
 
     def queried(self, path: str) -> None:
         if name := self._name(path):
+            self._databases.add(name)
             for item in files_of(name):
                 self._note(*item)
 
@@ -243,6 +245,7 @@ class Recorder:
 
     def connected(self, path: str) -> None:
         if name := self._name(path):
+            self._databases.add(name)
             self._opened(name, is_database=True)
 
     def wrote(self, path: str) -> None:
@@ -355,6 +358,8 @@ class Recorder:
                 self._read(name, cause, signature)
                 if in_a_child and is_file and not paths.is_table(name):
                     self._note(BY_CHILD, name, cause)
+            elif action == notifications.STAT and not in_a_child and name in self._databases:
+                pass  # SQLite does this as the garbage collector closes a connection that an earlier step left
             elif action == notifications.STAT and signature:  # which gives the caller the size and the times
                 self._note(observed.TIME, name, cause, {name: signature})
             elif not (self._places.is_on_the_way(name) or name.endswith(paths.JOURNALS)):

@@ -324,6 +324,25 @@ def second(was): return [was, is_locked()]
     assert project.value("second") == [True, True]
 
 
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+def test_a_connection_that_one_step_left_open_does_not_count_for_the_next(project, mode):
+    sql(project.root / "app.db", f"pragma journal_mode = {mode}")
+    sql(project.root / "app.db", "create table t(n)")
+    project.pipeline(f"""{RUN}
+import gc, sqlite3
+@asset(cutoff=True)
+def first():
+    sh("true")
+    with sqlite3.connect("app.db") as connection:
+        return connection.execute("select count(*) >= 0 from t").fetchone()[0]
+@asset(inputs={{"_f": first}})
+def second(_f): return gc.collect() >= 0
+""")
+    assert project.value("second") is True
+    sql(project.root / "app.db", "insert into t values (1)")
+    assert [step["status"] for step in project.json("get", "second")["steps"]] == ["ran", "cached"]
+
+
 MIXED = f"""{RUN}
 @asset()
 def child(): return sh("cat data/n.txt")
