@@ -22,6 +22,7 @@ from barca.planner.analysis.modules import Modules
 from barca.planner.analysis.names import Names
 from barca.planner.declarations.decorators import declarations_of
 from barca.planner.graph import Graph
+from barca.planner.observed import Fingerprints
 from barca.planner.snapshot import snapshot_of
 from barca.runtime import ray_compat
 from barca.runtime.dispatch.local_pool import LocalPool
@@ -29,6 +30,7 @@ from barca.runtime.messages import Warm
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.system import linux, log
+from barca.tracking.implicit import SETTINGS_FILES
 
 _MAX_WARM_WORKERS = 8
 _BURST_SECONDS = 0.7
@@ -80,6 +82,7 @@ class PrewarmedJob:
         self._pool: LocalPool | None = None
         self._thread: threading.Thread | None = None
         self._warm: Warm | None = None
+        self._settings_files: list[str] = []  # their signatures, from before the workers could read them
         self._burst_until = 0.0
         self._sending = threading.Lock()
         self.spent = False
@@ -90,7 +93,7 @@ class PrewarmedJob:
         """Start workers in the background, unless this job has some already."""
         if not self._thread and not self._pool:
             self._burst_until = time.monotonic() + _BURST_SECONDS * in_burst
-            self._warm = warm
+            self._warm, self._settings_files = warm, _settings_files(warm)
             self._thread = threading.Thread(target=self._start_workers, args=(warm,), daemon=True)
             self._thread.start()
 
@@ -111,7 +114,8 @@ class PrewarmedJob:
                 *wanted.packages,
                 *_SAME_IN_ANY_FOLDER,
             }
-            if pristine or unwanted or not _suits(self._warm, wanted, project_modules):
+            outdated = self._settings_files != _settings_files(self._warm)
+            if pristine or unwanted or outdated or not _suits(self._warm, wanted, project_modules):
                 log.debug("discards the prewarmed workers, whose imports do not suit this run")
                 pool.discard_workers()
         deadline = time.monotonic() + _WARM_SECONDS
@@ -175,6 +179,11 @@ class PrewarmedJob:
             from barca.store.remote.connections import import_library
 
             import_library(warm.store)
+
+
+def _settings_files(warm: Warm) -> list[str]:
+    """Return the signatures of the project's files that packages read as they are imported."""
+    return list(map(Fingerprints(warm.root, warm.environ, lambda _: None).signature, SETTINGS_FILES.values()))
 
 
 def _suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:

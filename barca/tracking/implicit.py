@@ -1,4 +1,7 @@
-"""Dependencies that no hook or system call shows: the time zone, and packages replaced during a run."""
+"""Dependencies that no hook or system call shows to every step that has them.
+
+They are the time zone, a package's own settings file, and packages that are replaced during a run.
+"""
 
 import os
 import re
@@ -15,6 +18,9 @@ from barca.planner.snapshot import Snapshot, SourceFile
 if TYPE_CHECKING:
     from barca.tracking.recorder import Watched
 
+SETTINGS_FILES = {"matplotlib": "matplotlibrc"}
+"""The file in the project's root that a package reads as it is imported. That happens once for all of a
+worker's steps, and in a prewarmed worker before the run."""
 _STARTS_PROGRAMS = re.compile(
     rb"subprocess|multiprocessing|ctypes|\bpty\b|\b(?:system|popen|spawn\w*|exec[lv]\w*)\("
 )
@@ -34,6 +40,9 @@ class Traits:
         self._snapshot, self._code = snapshot, code
         self.packages = [
             (part[8:], version) for part, version in code.parts.items() if part[:8] == "package "
+        ]
+        self.settings_files = [
+            file for name, file in SETTINGS_FILES.items() if f"package {name}" in code.parts
         ]
         # Barca has loaded it for itself, so no import tells of its native code.
         self.has_unhooked_package = "lmdb" in code.libraries

@@ -18,7 +18,7 @@ from barca.tracking import hooks
 from barca.tracking.cached_reads import UNPLANNED, Holder
 from barca.tracking.file_access import files_of
 from barca.tracking.hooks import report
-from barca.tracking.implicit import NodeTraits, PackageChanges
+from barca.tracking.implicit import SETTINGS_FILES, NodeTraits, PackageChanges
 from barca.tracking.inherited_reads import HeldReads, ReadIds
 from barca.tracking.kernel import watch
 from barca.tracking.recorder import (
@@ -49,6 +49,8 @@ class Watcher(Recorder):
         self._held: dict[Holder, HeldReads] = {}
         self._traits, self._package_changes = NodeTraits(snapshot), PackageChanges(snapshot)
         self._results: list[Packed] = []
+        with hooks.paused():
+            self._settings_files = {name: self._here.take(FILE, name) for name in SETTINGS_FILES.values()}
 
     @property
     def kind(self) -> str | None:
@@ -136,10 +138,12 @@ class Watcher(Recorder):
         return (observed.TREE, "") in self._own
 
     def _implied(self, spec: Watched) -> dict[Item, str]:
-        """Return the dependencies that no access shows: the time zone, changed packages, the root's path."""
+        """Return the dependencies that no access shows: those in `implicit`, and the root's path."""
         traits, found = self._traits.of(spec), dict(observed.MISSED) if self._missed else {}
         if traits.uses_local_time:
             found[_TIME_ZONE] = self._here.take(*_TIME_ZONE)
+        for name in traits.settings_files:
+            found[FILE, name] = self._settings_files[name]
         if traits.packages:
             changed = self._package_changes.among(traits.packages, report.SPAWNED in report.activity)
             found |= dict.fromkeys(((PACKAGE, name) for name in changed), UNKNOWN)

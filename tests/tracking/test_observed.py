@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 
 import duckdb
@@ -809,3 +810,16 @@ def test_the_current_commit_counts_for_a_step_that_asks_git(project):
     assert (project.value("v"), project.executed("v")) == ("1", 0)
     commit()
     assert project.value("v") == "2"
+
+
+def test_a_matplotlibrc_counts_for_every_step_that_uses_matplotlib(project):
+    """Only the first step of a worker imports the package, and none does in a prewarmed worker."""
+    width = "matplotlib.rcParams['lines.linewidth']"
+    project.pipeline(steps({"first": width, "second": width + " + 0", "other": "0"}, "import matplotlib"))
+    assert project.value("every") == {"first": 1.5, "second": 1.5, "other": 0}
+    for number in 2, 3:
+        time.sleep(2)  # for the next run's workers to import it
+        project.write("matplotlibrc", f"lines.linewidth: {number}")
+        assert {"first", "second"} <= set(stale(project))
+        assert project.value("every") == {"first": number, "second": number, "other": 0}
+    assert not stale(project)
