@@ -359,7 +359,7 @@ class Recorder:
                 if in_a_child and is_file and not paths.is_table(name):
                     self._note(BY_CHILD, name, cause)
             elif action == notifications.STAT and not in_a_child and name in self._databases:
-                pass  # SQLite does this as the garbage collector closes a connection that an earlier step left
+                pass  # SQLite does this when a connection that an earlier step left open is collected
             elif action == notifications.STAT and signature:  # which gives the caller the size and the times
                 self._note(observed.TIME, name, cause, {name: signature})
             elif not (self._places.is_on_the_way(name) or name.endswith(paths.JOURNALS)):
