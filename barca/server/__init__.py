@@ -1,1 +1,1 @@
-"""`barca serve`. This process opens no ledger and runs no user code: it puts questions to runners."""
+"""`barca serve`. This process opens no ledger and runs no user code: it sends commands to runners."""

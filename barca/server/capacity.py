@@ -2,7 +2,8 @@
 
 Each run has at most one step waiting, and only the one that has waited longest can be admitted. So freed
 weight is kept for a heavy step until it fits, and no stream of light steps can starve it. Only running
-steps hold weight, so there is no deadlock. `barca.runtime.dispatch.capacity_client` is a run's side.
+steps hold weight, so there is no deadlock. A run's side is `CapacityClient`, in
+`runtime/dispatch/effects.py`.
 """
 
 from typing import NamedTuple

@@ -105,8 +105,8 @@ def test_a_failure_overrules_an_earlier_pass_also_when_its_run_is_interrupted(wo
 def test_a_warning_from_before_a_restart_does_not_fail_the_resumed_run(world):
     world.write("@asset\ndef rows(): pass\n@check(rows, blocking=False)\ndef few(n): pass")
     functions = {"rows": lambda: 20, "few": lambda n: None}
-    world.run(functions, ticket=RunAttempt(run_id="r")).kill_after("few", Random(0))
-    done = world.run(functions, ticket=RunAttempt(run_id="r", number=2)).finish(Random(0))
+    world.run(functions, attempt=RunAttempt(run_id="r")).kill_after("few", Random(0))
+    done = world.run(functions, attempt=RunAttempt(run_id="r", number=2)).finish(Random(0))
     assert done.project.cache.ledger.current_run.status == "success"
 
 

@@ -202,10 +202,10 @@ def costly(k, feed): pass
 
 def test_a_key_that_changes_before_a_tick_is_resumed_is_left_to_the_next(world):
     world.write(FEED + '@task(partitions={"k": partitions_from(feed)})\ndef push(k, feed): pass')
-    world.run(Returning(feed={"a": 1}), tick="feed", ticket=RunAttempt(run_id="r")).kill_after(
+    world.run(Returning(feed={"a": 1}), tick="feed", attempt=RunAttempt(run_id="r")).kill_after(
         "push", Random(0)
     )
-    again = world.run(Returning(feed={"a": 2}), tick="feed", ticket=RunAttempt(run_id="r", number=2))
+    again = world.run(Returning(feed={"a": 2}), tick="feed", attempt=RunAttempt(run_id="r", number=2))
     assert [call.node for call in again.finish(Random(0)).calls] == ["feed"]
     assert tick(world, feed={"a": 2}) == ["push[a]"]
     assert tick(world, feed={"a": 2}) == []

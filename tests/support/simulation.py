@@ -54,8 +54,8 @@ class World:
     def write(self, source):
         (self.root / "pipeline.py").write_text(f"from barca import *\n{source}")
 
-    def run(self, functions, *targets, command="get", ticket=None, **request):
-        return Run(self, functions, Request(command=command, targets=list(targets), **request), ticket)
+    def run(self, functions, *targets, command="get", attempt=None, **request):
+        return Run(self, functions, Request(command=command, targets=list(targets), **request), attempt)
 
     def close(self):
         if self._environment:
@@ -67,11 +67,11 @@ class World:
 
 
 class Run:
-    def __init__(self, world, functions, request, ticket):
+    def __init__(self, world, functions, request, attempt):
         self._world, self._functions, self._root = world, functions, str(world.root)
         self.project = Project(world.settings, [], ledger.Ledger(self._root, ".barca"))
-        self._ticket = ticket
-        so_far = ticket and resume(self.project.cache.ledger, self.project.graph, ticket)
+        self._attempt = attempt
+        so_far = attempt and resume(self.project.cache.ledger, self.project.graph, attempt)
         self.plan = self.project.plan(request, progress=so_far)
         self.calls, self.committed = [], []
         self._call_of, self._uncommitted = {}, []
@@ -96,7 +96,7 @@ class Run:
         """Yields between events. Closing it early is `kill -9`: what was not committed is gone."""
         project = self.project
         try:
-            run = begin_run(project, self.plan, 0, self._ticket)
+            run = begin_run(project, self.plan, 0, self._attempt)
             project.cache.commit()
             self.plan.progress.run = run.number
             size = random.choice((1, 2, 4, 16))

@@ -32,7 +32,7 @@ class Team:
         self.server = Machine(self, "server", served=True)
         self.listed, self.posts = [], []  # the records of each answer to a lookup, and each post
         self.on_post = lambda deliver: deliver()
-        self.reads = {}  # by node name, the evidence that its step is seen to have
+        self.reads = {}  # by node name, its step's observed dependencies
         self.failing = set()
         self.lingers = lambda: False  # whether a run is to stay between two steps
         self.executions = itertools.count(1)

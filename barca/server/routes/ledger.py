@@ -13,7 +13,7 @@ router = APIRouter(tags=["team"])
 
 @router.post("/ledger/lookup", openapi_extra=takes(LookUp))
 async def lookup(service: Served, request: Request) -> Response:
-    """The candidate records of these nodes that a client has not seen, with their evidence."""
+    """The candidate records of these nodes that a client has not seen, with their observed dependencies."""
     listing = await service.runners.execute(await body_as(request, LookUp, MAX_BODY_BYTES))
     return Response(listing, media_type=Json.media_type)
 
