@@ -19,6 +19,7 @@ from suites.commands import STATES
 USUAL = {"pipelines": "pipelines", "burst": "pipelines", "commands": "commands", "floors": "floors"}
 LONG = {
     "keys": "keys",
+    "warehouse": "warehouse",
     "sql": "sql_view",
     "remote": "remote_store",
     "history": "history",
