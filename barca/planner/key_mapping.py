@@ -60,11 +60,11 @@ class Windows:
         collected = [name for name in theirs.axes if name != along and name not in keys.axes]
         self._orders = {along: order} | {name: list(range(len(theirs.axes[name]))) for name in collected}
         width = math.prod(len(theirs.axes[name]) for name in collected)
-        self._series = _sums([[each * _stride(theirs, d) for each in o] for d, o in self._orders.items()])
+        self._series = _sums([_offsets(theirs, name, order) for name, order in self._orders.items()])
         self._slices = [(span.start * width, span.stop * width) for span in spans]  # by key of `over`
         self._size, self._stride = len(keys), _stride(keys, over)
         others = [name for name in keys.axes if name != over]
-        firsts = _sums([_offsets(keys, name) for name in others])
+        firsts = _sums([_offsets(keys, name, range(len(keys.axes[name]))) for name in others])
         offsets = _sums([_offsets_in(node, keys, upstream, theirs, d, d in theirs.axes) for d in others])
         self._series_offsets = dict(zip(firsts, offsets, strict=True))  # by the first row that reads it
 
@@ -115,9 +115,7 @@ class Chains:
     def __init__(self, node: Node, keys: Keys, over: str | None) -> None:
         over = _dimension_to_follow(node, keys, over, "previous")
         order, self._stride = in_order(keys, over), _stride(keys, over)
-        self._length = len(order)
-        self._ranks = dict(zip(order, count()))
-        self._order = order
+        self._order, self._length, self._ranks = order, len(order), dict(zip(order, count()))
 
     def neighbour(self, row: int, step: int) -> int:
         """Return the row before (-1) or after (1) this one, or -1 at the end of its chain."""
@@ -202,17 +200,16 @@ def _stride(keys: Keys, name: str) -> int:
     return math.prod(len(keys.axes[each]) for each in names[names.index(name) + 1 :])
 
 
-def _offsets(keys: Keys, name: str) -> list[int]:
+def _offsets(keys: Keys, name: str, positions: Iterable[int]) -> list[int]:
     stride = _stride(keys, name)
-    return [position * stride for position in range(len(keys.axes[name]))]
+    return [position * stride for position in positions]
 
 
 def _offsets_in(node: Node, keys: Keys, upstream: Node, theirs: Keys, name: str, shared: bool) -> list[int]:
     """Return the upstream offset of each key of a dimension, which is 0 unless the dimension is `shared`."""
     if not shared:
         return [0] * len(keys.axes[name])
-    stride = _stride(theirs, name)
-    return [position * stride for position in _positions_in(node, keys, upstream, theirs, name)]
+    return _offsets(theirs, name, _positions_in(node, keys, upstream, theirs, name))
 
 
 def _positions_in(node: Node, keys: Keys, upstream: Node, theirs: Keys, name: str) -> list[int]:

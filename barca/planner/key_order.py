@@ -7,7 +7,8 @@ periods on the calendar, so a day has 23 or 25 hours when the clocks change. Oth
 
 import re
 from bisect import bisect_left
-from datetime import UTC, date, datetime, tzinfo
+from datetime import UTC, date, datetime, time, tzinfo
+from functools import lru_cache
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -38,6 +39,7 @@ class Timeline(NamedTuple):
         return [datetime.fromtimestamp(each, zone).date() for each in self.instants(zone)]
 
 
+@lru_cache(maxsize=16)
 def timeline(keys: Keys, dimension: str) -> Timeline | None:
     """Return a dimension's keys as times, or None if any of them is not a time."""
     starts, periods = [], set[str | None]()
@@ -49,6 +51,8 @@ def timeline(keys: Keys, dimension: str) -> Timeline | None:
     if declared := keys.periods.get(dimension):
         return Timeline(starts, declared[0], ZoneInfo(declared[1]))
     found = Timeline(starts, periods.pop() if len(periods) == 1 else None, None)
+    if found.period == "hourly" and all(each.time() == time.min for each in starts):
+        return found._replace(period="daily")  # as a database gives for a timestamp truncated to its day
     if found.period == "hourly" and len({each % _HOUR for each in found.instants()}) > 1:
         return found._replace(period=None)
     return found

@@ -44,6 +44,7 @@ class Step:
         "attempts",
         "by_value",
         "dependents",
+        "has_new_inputs",
         "row",
         "outcome",
         "run_hash",
@@ -58,6 +59,7 @@ class Step:
         self.state = State.PENDING
         self.run_hash = ""
         self.by_value = state.node.by_value  # its token cannot be derived from its run hash
+        self.has_new_inputs = False  # in a chain: its result is sure to differ from all earlier ones
         self.unsettled = 0  # inputs without a record
         self.unavailable = 0  # inputs without a value
         self.dependents: list[Step] = []
@@ -85,6 +87,11 @@ class Step:
                 token = upstream.run_hash if upstream and not upstream.by_value else ""
             tokens.append(token)
         return tokens
+
+    def neighbour(self, direction: int) -> "Step | None":
+        """Return the unsettled step before (-1) or after (1) this one in a chain of `previous` inputs."""
+        state = self.node_state
+        return state.steps.get(state.chains.neighbour(self.row, direction)) if state.chains else None
 
     def set_run_hash(self, tokens: list[str]) -> None:
         state = self.node_state
@@ -368,10 +375,8 @@ class CheckBarrier(NodeState):
         """Make the step wait for its row of the node and of each check, or block it."""
         row = step.row
         waits = [self.checked] if self._previewing else [self.checked, *self.checks]
-        awaited = [state.steps.get(row) for state in waits]
-        if self.chains:  # what was computed from a result that fails its check is held back too
-            awaited.append(self.steps.get(self.chains.neighbour(row, -1)))
-        for upstream in filter(None, awaited):
+        # What `previous` computed from a result that fails its check is held back too.
+        for upstream in filter(None, [*(state.steps.get(row) for state in waits), step.neighbour(-1)]):
             if upstream.state in (State.FAILED, State.BLOCKED):
                 step.state = State.BLOCKED
             upstream.dependents.append(step)

@@ -34,6 +34,7 @@ from barca.planner.scope import Scope
 from barca.planner.staleness import (
     compare_with_previous,
     differences,
+    has_new_inputs,
     last_success_if_current,
     newest_match,
     passes_since_failure,
@@ -353,7 +354,9 @@ class Plan:
             step.by_value |= any(
                 not self.cache.record(each).token(False).startswith(step.run_hash) for each in ids
             )
-        if ids and step.unsettled:
+        if state.chains and not forced and node.id not in self.scope.not_cascaded:
+            step.has_new_inputs = has_new_inputs(self.cache, step, ids, tokens)
+        if ids and step.unsettled and not step.has_new_inputs:
             return
         ignored = self._not_cascaded_from if node.id in self.scope.not_cascaded else ()
         record = self._match(step, ids, tokens, ignored)
@@ -407,11 +410,8 @@ class Plan:
         step.state = State.DUE
         if not step.unavailable:
             self.ready.append(step)
-        if (chains := step.node_state.chains) and not step.by_value:
-            # The next key's run hash may be known now. If it is due too, both can go into one task.
-            following = step.node_state.steps.get(chains.neighbour(step.row, 1))
-            if following and not following.run_hash:
-                self._inputs_settled.append(following)
+        if step.node_state.chains and not step.by_value and (following := step.neighbour(1)):
+            self._inputs_settled.append(following)  # if it is due too, both can go into one task
 
     def _mark_available(self, step: Step) -> None:
         """Tell a step's dependents that its value can be read, and queue those that become ready."""

@@ -142,9 +142,10 @@ class Scope:
                 reads_one or found.intersection(graph.inputs(node.id))
             ):
                 continue
-            if node.kind == "asset" and node.freshness == "manual" and node.id not in self._named:
+            if node.kind == "asset" and node.is_irreplaceable and node.id not in self._named:
+                what = "has keep=True" if node.keeps else "is Manual"
                 raise UsageError(
-                    f"'{node.name}' is Manual, so its result with --set would be served to later runs too",
+                    f"'{node.name}' {what}, so its result with --set could be served to later runs too",
                     f"If that is what you want, add --refresh {node.name}.",
                 )
             found.add(node.id)

@@ -68,6 +68,17 @@ def newest_match(
     return None
 
 
+def has_new_inputs(cache: CacheReader, step: Step, ids: list[int], tokens: list[str]) -> bool:
+    """Return whether a step in a chain is sure to get inputs that none of the records `ids` had.
+
+    Its result id will then be new too, so the next key is known to be due before this one has run.
+    """
+    if step.unsettled:
+        before = step.neighbour(-1)
+        return bool(before and before.has_new_inputs and not before.by_value)
+    return not any(all(map(same_result, cache.record(each).inputs, tokens)) for each in ids)
+
+
 def _overwritten(cache: CacheReader, record: Record) -> bool:
     """Return whether a later run of the step has overwritten this record's files, as after a revert."""
     is_latest = cache.candidates(record.node, record.key)[0][1] == record.id

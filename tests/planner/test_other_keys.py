@@ -7,7 +7,10 @@ import pytest
 from support.simulation import World
 
 from barca.errors import UsageError
+from barca.planner.graph import Graph
+from barca.planner.node_state import State
 from barca.planner.node_status import node_statuses
+from barca.planner.scope import Request, Scope
 
 
 @pytest.fixture
@@ -60,6 +63,11 @@ def test_dates_go_by_the_calendar_whatever_their_order_and_gaps(world):
         2: [1, 2],
         1: [1],
     }
+
+
+def test_timestamps_at_midnight_are_days(world):
+    days = '{"day": partitions([datetime(2026, 1, 1), datetime(2026, 1, 2)])}'
+    assert list(map(len, windows(world, days, days, "-1, 0").values())) == [1, 2]
 
 
 def test_other_keys_go_by_their_order(world):
@@ -176,6 +184,23 @@ def test_two_days_that_swap_their_values_rerun_their_month(world, shops):
     get(world, functions)
     data[DAYS[0]], data[DAYS[1]] = data[DAYS[1]], data[DAYS[0]]
     assert get(world, functions).results["by_month"]["2026-01", "a"] == [1, 0, 2]
+
+
+def test_the_rest_of_a_chain_is_due_at_once_when_a_key_has_a_new_input(world):
+    """So the keys share a task, although each has a result under its run hash."""
+    world.write("""
+@asset(partitions={"n": partitions(range(5))})
+def up(n): ...
+@asset(partitions={"n": partitions_from(up)}, inputs={"before": previous(default=0)})
+def total(n, up, before): ...
+""")
+    functions = {"up": lambda n: 1, "total": lambda n, up, before: before + up}
+    get(world, functions, "total")
+    get(world, {"up": lambda n: 10}, "up", selection={"n": ["1"]}, refresh=["up"])
+    run = world.run(functions, "total")
+    steps = run.plan.states["pipeline.py:total"].steps
+    assert {row: step.state for row, step in steps.items()} == dict.fromkeys((1, 2, 3, 4), State.DUE)
+    assert run.finish(Random(0)).results["total"][4] == 14
 
 
 def test_a_new_default_reruns_the_chain(world, shops):
@@ -332,6 +357,12 @@ def test_a_kept_result_outlives_edits_and_refreshes_until_it_is_listed_again(wor
     run = kept(world, {"a": 1, "c": 3}, refresh=["loaded"])
     assert (run.results["v"][()], ran(run, "loaded")) == ("{'a': 1, 'b': 2, 'c': 3}", ["a", "c"])
     assert ran(kept(world, {"b": 2}), "loaded") == ["b"]
+
+
+def test_an_override_cannot_become_a_kept_result_by_accident(world):
+    world.write(KEEP.replace('{"raw": raw}', '{"raw": param("rate", default=1)}'))
+    with pytest.raises(UsageError, match="'loaded' has keep=True, so its result with --set"):
+        Scope(Graph(world.settings, [], overrides={"rate": "2"}), Request(command="get"), lambda node: False)
 
 
 def test_a_lost_kept_result_is_an_error_until_it_is_dropped(world):

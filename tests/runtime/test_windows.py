@@ -59,6 +59,9 @@ def test_a_late_day_in_a_warehouse(project):
     for command in (["debug", "balance", *key], ["debug", "rolling", *key], ["graph"], ["list"], ["plan"]):
         done = project.cli(*command)
         assert done.returncode == 0, done.stderr
+    project.edit("else 1]", "else 2 - 1]")
+    project.edit('trace("calls"', 'trace("other"')
+    project.json("accept")
     assert project.executed() == 0
 
 
