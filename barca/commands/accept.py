@@ -68,9 +68,8 @@ def accept(project: Project, targets: list[str], observer: Observer, started: fl
     whole_pins = (n for n in manual if targets and n not in chosen and not graph.nodes[n].dimensions)
     named = set(graph.with_upstream(chosen, whole_pins))
     affected = _with_downstream(graph, named) & keepable
-    read = {
-        upstream for node in affected if graph.nodes[node].kind == "asset" for upstream in graph.inputs(node)
-    }
+    edges = (edge for node in affected if graph.nodes[node].kind == "asset" for edge in graph.edges[node])
+    read = {edge.upstream for edge in edges if not edge.skips_keys}
     read -= {upstream for node in manual for upstream in graph.inputs(node)}  # a plan stops at them
     roots = [n for n in graph.nodes if n in affected and (n not in read or (targets and n in chosen))]
     request, adopter = Request(command="accept", targets=roots), _Adopter(cache, named, set(roots))

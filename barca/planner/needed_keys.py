@@ -14,7 +14,6 @@ from barca.planner.outputs import rows_of_call
 from barca.planner.scope import Scope
 
 _BY_KEY = (Mode.SAME_KEY, Mode.PICK, Mode.WINDOW)
-_SOME_KEYS = (Mode.PICK, Mode.KEYS)
 Rows = set[int] | None
 """Some rows of a node, or None for all."""
 
@@ -25,7 +24,7 @@ def applies_to(scope: Scope) -> bool:
     readers = [n for n in scope.order if graph.wirings[n].reads_other_keys]
     if not readers or scope.narrowed:
         return bool(readers)
-    picked = {edge.upstream for n in readers for edge in graph.edges[n] if edge.mode in _SOME_KEYS}
+    picked = {edge.upstream for n in readers for edge in graph.edges[n] if edge.skips_keys}
     return not picked.issubset(scope.roots)
 
 

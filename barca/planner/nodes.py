@@ -168,5 +168,10 @@ class Edge(Struct, frozen=True):
     keys: Window | Pick | None = None
 
     @property
+    def skips_keys(self) -> bool:
+        """Whether some keys of the upstream need not run, even when every key of the reader does."""
+        return self.mode in (Mode.PICK, Mode.KEYS)
+
+    @property
     def loaded(self) -> bool:
         return self.parameter is not None and not self.parameter.startswith("_")

@@ -148,6 +148,21 @@ def test_a_pin_is_the_teams_whatever_the_code_until_someone_refreshes_it(team, a
     assert ann.get("raw") == team.server.get("raw") == moved != pin
 
 
+def test_a_newcomer_gets_the_kept_keys_that_older_code_computed(team, ann):
+    source = """
+@sensor()
+def listed(): ...
+@asset(partitions={"k": partitions_from(listed, keep=True)})
+def part(k): return 1
+"""
+    everywhere(source, team, ann)
+    team.values["listed"] = [1, 2]
+    first = ann.get("part")
+    team.values["listed"] = [2]
+    (newcomer := team.laptop("newcomer")).write(source.replace("return 1", "return 2"))
+    assert (newcomer.get("part")["k=1"], newcomer.ran) == (first["k=1"], ["listed", "part[k=2]"])
+
+
 def test_a_branch_on_which_it_is_not_manual_does_not_move_the_pin(team, ann, bob):
     everywhere(PINNED, team, ann, bob)
     pin = bob.get("raw", refresh=["raw"])

@@ -16,7 +16,7 @@ from barca.commands.run import Output, RunCommand
 from barca.commands.status import Status
 from barca.commands.team import LookUp, RecordRun
 from barca.planner import observed
-from barca.planner.planning import input_rows
+from barca.planner.planning import find_lost, input_rows, output_rows
 from barca.planner.records import Failure, Outcome, Reads
 from barca.planner.scope import Request
 from barca.runtime.dispatch import driver
@@ -33,6 +33,7 @@ class Team:
         self.listed, self.posts = [], []  # the records of each answer to a lookup, and each post
         self.on_post = lambda deliver: deliver()
         self.reads = {}  # by node name, its step's observed dependencies
+        self.values = {}  # by node name, what it returns in place of the usual
         self.failing = set()
         self.lingers = lambda: False  # whether a run is to stay between two steps
         self.executions = itertools.count(1)
@@ -118,6 +119,7 @@ class _Driver:
             while self._machine.team.lingers():
                 self._project.cache.commit()
                 self._sync.advance()
+        assert not find_lost(plan, output_rows(plan))  # which downloads them, as after a real run
         return plan
 
     def _execute(self, plan, step):
@@ -135,7 +137,8 @@ class _Driver:
             reads = Reads(tuple((kind, name, cache.fingerprints.take(kind, name)) for kind, name in items))
             outcome.reads = (observed.reads_id(reads),)
             cache.ledger.new_reads[outcome.reads[0]] = reads
-        packed = values.pack([node.name, step.key, inputs, next(team.executions)], None)
+        value = team.values.get(node.name, [node.name, step.key, inputs, next(team.executions)])
+        packed = values.pack(value, None)
         folder = artifacts.node_folder(".barca", node.id, self._project.graph.nodes)
         folder += artifacts.key_suffix(step.node_state.keys.dimensions, step.node_state.keys.parts(step.row))
         outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed)
