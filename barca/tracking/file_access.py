@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import barca
@@ -201,9 +202,19 @@ class StepFiles:
                 or (is_watched_coarsely and now == self.first.get(item))
                 # A listing that gained or lost only the step's own output is taken as the step left it.
                 or all(self._is_written(name) for name, _ in state.items() ^ self._states[item].items())
+                or self._was_only_linked(self._states[item], state)
             ):
                 found[item] = now
         return found
+
+    def _was_only_linked(self, before: State, after: State) -> bool:
+        """Return whether only a file's change time has moved, because the step made a hard link to it."""
+        return _without_ctime(before) == _without_ctime(after) and self._left.issuperset(after.values())
+
+    @cached_property
+    def _left(self) -> set[str]:
+        """The signatures of the files that the step has written, once it has ended."""
+        return set(map(self._fingerprints.signature, self.written))
 
     def writes(
         self, writer: str, is_named: Callable[[str, bool], bool], needs_all: bool, skipped: set[str]
@@ -270,6 +281,10 @@ class StepFiles:
         while name not in self.written and name != os.path.dirname(name):
             name = os.path.dirname(name)
         return name in self.written
+
+
+def _without_ctime(state: State) -> State:
+    return {name: signature.rpartition(":")[0] or signature for name, signature in state.items()}
 
 
 def _is_working_file(path: str) -> bool:

@@ -823,3 +823,20 @@ def test_a_matplotlibrc_counts_for_every_step_that_uses_matplotlib(project):
         assert {"first", "second"} <= set(stale(project))
         assert project.value("every") == {"first": number, "second": number, "other": 0}
     assert not stale(project)
+
+
+def test_a_file_that_is_read_through_linecache_or_a_hard_link_counts_and_settles(project):
+    prelude = """
+import linecache, os
+def staged():
+    Path("staged.txt").unlink(missing_ok=True)
+    os.link("linked.txt", "staged.txt")
+    return Path("staged.txt").read_text()
+"""
+    line = "linecache.getline('lines.txt', 1).strip()"
+    project.pipeline(steps({"first": line, "second": line + " + ''", "linked": "staged().strip()"}, prelude))
+    for text in "1", "2":
+        project.write("lines.txt", text)
+        project.write("linked.txt", text)
+        assert project.value("every") == {"first": text, "second": text, "linked": text}
+        assert not stale(project)

@@ -1,4 +1,4 @@
-"""File access through Python itself: audit events where there are any, spies where there are none.
+"""File access through Python itself: audit events where there are any, wrappers where there are none.
 
 What the import system reads to find and load code, and what is read to show source lines, is not data and
 is not reported. `pkgutil.get_data` and `linecache.getline` on a data file are.
@@ -183,6 +183,12 @@ def _rename(old: object, new: object, old_dir_fd: int, new_dir_fd: int) -> None:
     report.tell("filled", _resolve(new, new_dir_fd))
 
 
+def _cached_lines(filename: object = None, *_: object, **__: object) -> None:
+    """Report the project's own use of `linecache`, which opens a file only for the first step to ask."""
+    if is_users(sys._getframe(2).f_code.co_filename):
+        report.path("read", filename)
+
+
 def _link(old: object, new: object, old_dir_fd: int, new_dir_fd: int) -> None:
     report.source(_resolve(old, old_dir_fd))
     _remove(new, new_dir_fd)
@@ -221,4 +227,9 @@ _EVENTS: dict[str, Callable[..., object]] = {
     "sqlite3.connect": databases.sqlite_file,
 }
 
-HOOKS = [Hook("os", "stat lstat", _stat), Hook("os", "access readlink", _probe), Hook("os", "open", _os_open)]
+HOOKS = [
+    Hook("os", "stat lstat", _stat),
+    Hook("os", "access readlink", _probe),
+    Hook("os", "open", _os_open),
+    Hook("linecache", "getline getlines", _cached_lines),
+]
