@@ -1,7 +1,7 @@
 """`@asset`, `@task`, `@sensor` and `@check`.
 
-Barca reads their arguments from the source, so at run time each hands back the function
-untouched: it keeps its signature, and a unit test calls it like any other.
+Each hands back the function untouched: it keeps its signature, and a unit test calls it like any other.
+Barca reads their arguments from the source, or else through `listener` while it imports the file.
 """
 
 from __future__ import annotations
@@ -87,6 +87,8 @@ OPTIONS = {
     "check": _CHECK,
 }
 """The keyword arguments of each decorator."""
+listener: Callable[[str, object, tuple[object, ...], Mapping[str, object]], None] | None = None
+"""Is told each decorator's kind, function and arguments, in a process that needs generated nodes."""
 
 
 @overload
@@ -124,7 +126,7 @@ def check(
     `inputs` gives it other nodes to compare the result with.
     """
     _mark("check", None, options)
-    return _unchanged
+    return _decorator("check", (node,), options)
 
 
 def unsafe(function: F, /) -> F:
@@ -147,7 +149,8 @@ def sink(
     A sink belongs to the environment that wrote it. `{env}` in the path gives each its own, and `envs`
     names those that write it. With `prune`, a run may remove most or all of its keys.
     """
-    return _unchanged
+    options = {"serializer": serializer, "partition_by": partition_by, "rows_per_file": rows_per_file}
+    return _decorator("sink", (path,), {**options, "envs": envs, "prune": prune})
 
 
 def duckdb_connection() -> DuckDBPyConnection:
@@ -161,8 +164,14 @@ def _mark(kind: str, function: object, options: Mapping[str, object]) -> object:
     for name in options:
         if name not in OPTIONS[kind]:
             raise TypeError(f"{kind}() got an unexpected keyword argument '{name}'")
-    return _unchanged if function is None else function
+    decorate: Callable[..., object] = _decorator(kind, (), options)
+    return decorate if function is None else decorate(function)
 
 
-def _unchanged(function: F) -> F:
-    return function
+def _decorator(kind: str, arguments: tuple[object, ...], options: Mapping[str, object]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        if listener:
+            listener(kind, function, arguments, options)
+        return function
+
+    return decorate

@@ -24,9 +24,9 @@ from barca.commands.status import Status
 from barca.daemon import rpc
 from barca.daemon.rpc_handler import Reply, respond
 from barca.errors import StepFailed, UsageError, suggest
-from barca.planner.graph import Graph
 from barca.planner.records import Artifact
 from barca.planner.snapshot import module_places
+from barca.runtime.graphs import read_graph
 from barca.runtime.run import NeedsEngine, Workers
 from barca.settings.config import load_settings
 from barca.store import artifacts
@@ -146,7 +146,7 @@ class _ApiCall:
     def modules(self) -> Places:
         """Return where the project's modules are. The caller of a server may not have the project."""
         try:
-            return module_places(Graph(self.settings, self._local_files))
+            return module_places(read_graph(self.settings, self._local_files).modules)
         except UsageError:
             return {}
 

@@ -12,7 +12,6 @@ import reprlib
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
@@ -40,7 +39,7 @@ from barca.runtime.worker.results import per_key, stored_value
 from barca.settings.config import ENV_VARIABLES, Settings
 from barca.store import artifacts, values
 from barca.store.ledger import history
-from barca.tracking import importing
+from barca.tracking import importing, registry
 
 
 class Prepared(NamedTuple):
@@ -238,13 +237,19 @@ def debug(settings: Settings, prepared: Prepared, say: Callable[[str], None]) ->
 
 def _call(settings: Settings, prepared: Prepared, debugger: _Debugger, cleanup: ExitStack) -> Any:
     spec, job = prepared.spec, prepared.job
-    module = import_module(spec.module)
-    function = getattr(module, spec.function)
+    registry.start(prepared.snapshot)
+    function, _ = registry.function_of(spec.module, spec.function, spec.code, prepared.snapshot)
+    own = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    path = sys.modules[spec.module].__file__
     inputs = Inputs(settings.root, {}, _nothing_shared, LazyInputs(settings) if settings.remote else None)
     arguments = inputs.arguments(function, spec, job, cleanup)
     returned = debugger.call(
         lambda: awaited(function(**arguments)),
-        lambda code: code.co_qualname == spec.function and code.co_filename == module.__file__,
+        lambda code: (
+            code is own
+            if spec.code.closure
+            else (code.co_qualname, code.co_filename) == (spec.function, path)
+        ),
     )
     returned = values.drained(returned)
     # A run would go on to do this, which executes a lazy query and refuses what cannot be stored.

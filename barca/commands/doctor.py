@@ -27,6 +27,7 @@ from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
+from barca.runtime.graphs import read_graph
 from barca.runtime.project import bare_ledger, check_environment
 from barca.settings.config import Settings, find_root, load_settings, settings_from
 from barca.settings.server import API_VERSION
@@ -226,7 +227,7 @@ def _check_sources(settings: Settings, files: Sequence[str]) -> list[Check]:
     """Check discovery, each source file and the plan, without importing the project."""
     read: dict[str, int | UsageError] = {}
     try:
-        plan = Check("plan", True, _plan(settings, Graph(settings, files, read)))
+        plan = Check("plan", True, _plan(settings, read_graph(settings, files, read)))
     except UsageError as error:
         plan = Check.failed("plan", error)
         if not read:

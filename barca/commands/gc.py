@@ -6,13 +6,13 @@ from functools import cached_property
 from barca.commands.base import Command, CommandContext
 from barca.commands.report import JsonObject
 from barca.errors import BarcaError, UsageError
-from barca.planner.graph import Graph
 from barca.planner.kept_keys import is_dropped
 from barca.planner.nodes import Node
 from barca.planner.plan import Plan
 from barca.planner.planning import input_rows
 from barca.planner.records import RUN_SHIFT
 from barca.runtime.events import Observer
+from barca.runtime.graphs import read_graph
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.settings.sizes import Limit, human, parse_limit
@@ -191,7 +191,7 @@ class _IrreplaceableCopy:
     @cached_property
     def _nodes(self) -> dict[str, Node] | None:
         try:
-            return Graph(self._settings, []).nodes
+            return read_graph(self._settings, []).nodes
         except UsageError as error:
             self._observer.note(
                 f"warning: no current result is evicted, since any could be Manual: {error.message}"

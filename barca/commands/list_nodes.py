@@ -12,6 +12,7 @@ from barca.commands.report import JsonObject, Page
 from barca.planner.declarations.groups import Group
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
+from barca.runtime.graphs import read_graph
 
 
 class ListEntry(JsonObject):
@@ -40,13 +41,13 @@ class GroupsReport(JsonObject):
 
 class ListNodes(ProjectCommand[ListReport], frozen=True, kw_only=True):
     def execute(self, context: CommandContext) -> ListReport:
-        graph = Graph(context.settings, self.files, tolerant=context.settings.served)
+        graph = read_graph(context.settings, self.files, tolerant=context.settings.served)
         return ListReport(context.settings.root, [_entry(graph, node) for node in graph.nodes.values()])
 
 
 class ListGroups(ProjectCommand[GroupsReport], frozen=True, kw_only=True):
     def execute(self, context: CommandContext) -> GroupsReport:
-        graph = Graph(context.settings, self.files, tolerant=context.settings.served)
+        graph = read_graph(context.settings, self.files, tolerant=context.settings.served)
         return GroupsReport(groups_of(graph, graph.nodes))
 
 

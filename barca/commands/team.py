@@ -6,7 +6,7 @@ from barca.client.team import LookupRequest, Place, RecordRequest, shared_store
 from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.commands.sql_results import LedgerResults, ViewSource
 from barca.errors import UsageError
-from barca.planner.graph import Graph
+from barca.runtime.graphs import read_graph
 from barca.runtime.project import bare_ledger
 from barca.store.sql.history import HistoryTable, Rows, history_rows
 from barca.store.team.server import Translation, listing, receive
@@ -43,7 +43,7 @@ class RecordRun(RecordRequest, Command[Receipt], frozen=True, kw_only=True):
 
     def _pins(self, context: CommandContext) -> set[str]:
         try:
-            nodes = Graph(context.settings, self.files, tolerant=True).nodes
+            nodes = read_graph(context.settings, self.files, tolerant=True).nodes
         except UsageError:  # a server may have no code of its own
             return set()
         return {node.id for node in nodes.values() if node.is_irreplaceable}

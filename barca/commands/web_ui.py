@@ -205,7 +205,8 @@ def _overview(project: Project, plan: Plan) -> OverviewReport:
             blocked_by[node.id] = blocker
             summary.state, summary.detail = "blocked", f"it needs '{blocker}', which failed"
         nodes.append(summary)
-    read = [item for item in project.cache.changes.looked_at if item[0] in ON_DISK]
+    by_imports = [item for file in graph.files.values() for item in file.observed]
+    read = [item for item in (*by_imports, *project.cache.changes.looked_at) if item[0] in ON_DISK]
     return OverviewReport(
         nodes=nodes,
         groups=groups_of(graph, details),

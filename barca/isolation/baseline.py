@@ -18,7 +18,6 @@ import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import cache, partial
-from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any
@@ -33,7 +32,7 @@ from barca.isolation.source import Sources
 from barca.planner import snapshot as planner
 from barca.planner.analysis.effects import EVERY_LIBRARY
 from barca.planner.analysis.reach import Code, Place
-from barca.tracking import hooks
+from barca.tracking import hooks, registry
 from barca.tracking.hooks import patching
 from barca.tracking.importing import is_users
 from barca.tracking.recorder import Watched
@@ -63,6 +62,7 @@ class _Node:
         self.snapshots: list[Snapshot] = []  # one more for each module that the present step imports
         self.saved_for: object = None  # what the baseline was like when the first of them was taken
         self.is_opaque = False  # what it changes could not be worked out
+        self.is_as_planned = True  # it holds the values that the plan hashed
 
 
 class _Baseline:
@@ -120,7 +120,8 @@ class WorkerState(settings.Listener):
     def __init__(self, project: planner.Snapshot, on_import: Callable[[], None]) -> None:
         """`on_import` is called when a step's module has been imported."""
         install_hooks()
-        self._on_import = on_import
+        registry.start(project)
+        self._project, self._on_import = project, on_import
         self.is_running = False  # between Ray's tasks, what changes is Ray's own business
         self._root, self._files, self._sources = project.root, project.files, Sources(project.files)
         self._module_names = {name.rpartition(".")[2] for name in project.modules}.union(project.modules)
@@ -178,9 +179,12 @@ class WorkerState(settings.Listener):
         baseline = self._baseline
         _return_to(baseline.values.get(DIRECTORY, self._root))
         if not (node := baseline.nodes.get(rank)):
-            function = getattr(import_module(spec.module), spec.function)
+            function, is_as_planned = registry.function_of(
+                spec.module, spec.function, spec.code, self._project
+            )
             self._on_import()
             node = baseline.nodes[rank] = _Node(function, self._unshared.setdefault(rank, set()))
+            node.is_as_planned = is_as_planned
         if node.saved_for != (baseline.analysis, len(baseline.filled)) or (
             node.snapshots and node is not self._last and not all(map(Snapshot.is_unchanged, node.snapshots))
         ):
@@ -194,6 +198,11 @@ class WorkerState(settings.Listener):
                     return self.function(rank, spec)
         self._node = self._last = node
         return node.function
+
+    @property
+    def is_as_planned(self) -> bool:
+        """Whether the present step's function holds the values that the plan hashed."""
+        return not self._node or self._node.is_as_planned
 
     def changing(self, setting: Setting) -> None:
         """Save a setting's value before the running code changes it."""

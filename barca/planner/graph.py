@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -13,13 +13,16 @@ from barca.errors import NotFound, UsageError, join_truncated, suggest
 from barca.planner.analysis.modules import Modules
 from barca.planner.analysis.names import Names
 from barca.planner.analysis.source import Source
-from barca.planner.declarations.decorators import Declarations, declarations_of
+from barca.planner.declarations.decorators import Declarations, NeedsImport, declarations_of
 from barca.planner.declarations.discovery import blocking_checks, find_files, may_have_checks
 from barca.planner.declarations.groups import Group, Member, link_group
 from barca.planner.nodes import Edge, Node, NodeRef, Upstream
 from barca.planner.params import Params, uses_params
 from barca.planner.wiring import Wiring, upstreams_of, wire
 from barca.settings.config import Settings
+
+if TYPE_CHECKING:
+    from barca.planner.declarations.imported import Importer
 
 _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)barca\b")
 _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor|check))\b")
@@ -55,10 +58,12 @@ class Graph:
         read: dict[str, int | UsageError] | None = None,
         tolerant: bool = False,
         overrides: Mapping[str, Any] | None = None,
+        importer: "Importer | None" = None,
     ) -> None:
         """If `read` is given, it receives each file's node count or error, and no such error is raised.
 
-        `overrides` are the parameters given with `--set`.
+        `overrides` are the parameters given with `--set`. Without an `importer`, a file that has to be
+        imported is an error, unless an earlier import still holds.
         """
         self.modules = Modules(settings.root, settings.cwd, settings.environ, settings.ignored_packages)
         self.files: dict[str, Declarations] = {}
@@ -69,7 +74,7 @@ class Graph:
         self.overrides: dict[str, Any] = {}  # with their types
         self.withheld_sinks: set[str] = set()  # the nodes with a sink that the overrides leave out
         self.unresolved: dict[str, UsageError] = {}  # the nodes that lack a parameter, and cannot be planned
-        self._tolerant = tolerant
+        self._tolerant, self._importer = tolerant, importer
         self._looked_for_a_file = False
         self._left_out: dict[str, UsageError] = {}
         self.checks: dict[str, list[str]] = {}  # by the node that they check
@@ -78,17 +83,11 @@ class Graph:
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
-        for path, named in find_files(settings, files).items():
-            try:
-                if source := self._pipeline_source(path, named):
-                    declared = self._load(source)
-                    if read is not None:
-                        read[path] = len(declared.nodes)
-            except UsageError as error:
-                if read is None:
-                    self._leave_out(os.path.relpath(path, settings.root), error, [])
-                else:
-                    read[path] = error
+        found = find_files(settings, files)
+        for path, named in found.items():
+            self._read_file(path, named, read)
+        for path in self._calling_factories(found):
+            self._read_file(path, True, read)
         own = list(self._by_id)
         if not own and not self.faults:
             raise NoNodes(
@@ -154,6 +153,29 @@ class Graph:
     def checked(self, check_id: str) -> Node:
         """Return the node that a check checks."""
         return self.nodes[self.edges[check_id][0].upstream]
+
+    def _read_file(self, path: str, named: bool, read: dict[str, int | UsageError] | None = None) -> None:
+        try:
+            if source := self._pipeline_source(path, named):
+                declared = self._load(source)
+                if read is not None:
+                    read[path] = len(declared.nodes)
+        except UsageError as error:
+            if read is None:
+                self._leave_out(os.path.relpath(path, self.modules.root), error, [])
+            else:
+                read[path] = error
+
+    def _calling_factories(self, paths: Iterable[str]) -> Iterator[str]:
+        """Yield the unread files that may get a factory from a file that was read, and so never name Barca."""
+        having = [path for path, declared in self.files.items() if declared.has_factories]
+        names = {self.modules.of_file(self.modules.source(path)).name for path in having}
+        if words := "|".join(re.escape(word) for name in names for word in name.split(".")):
+            imports = re.compile(rf"(?m)^[ \t]*(from|import)\b.*\b({words})\b".encode())
+            for path in paths:
+                is_unread = path not in self.files and os.access(path, os.R_OK)
+                if is_unread and imports.search(self.modules.read(path)):
+                    yield path
 
     def _link_all(self, own: list[str]) -> None:
         """Link the nodes. The result is cached until a file changes, unless it needed other files."""
@@ -226,17 +248,16 @@ class Graph:
 
     def _load_checks(self, settings: Settings) -> None:
         """Load the checks of the whole project, since they apply whichever files were requested."""
-        for path in find_files(settings, ()):
-            if (
-                path not in self.files
-                and os.access(path, os.R_OK)
-                and may_have_checks(self.modules.read(path))
-            ):
-                try:
-                    if source := self._pipeline_source(path, False):
-                        self._load(source)
-                except UsageError as error:
-                    self._leave_out(os.path.relpath(path, settings.root), error, [])
+        found = find_files(settings, ())
+        for path in found:
+            is_unread = path not in self.files and os.access(path, os.R_OK)
+            if is_unread and may_have_checks(self.modules.read(path)):
+                self._read_file(path, False)
+        if any(
+            each.has_factories and may_have_checks(self.modules.read(p)) for p, each in self.files.items()
+        ):
+            for path in self._calling_factories(found):
+                self._read_file(path, True)
 
     def _attach_checks(self) -> None:
         """Add the checks of the nodes in the graph. Their inputs may add nodes, which may have checks too."""
@@ -338,7 +359,12 @@ class Graph:
 
     def _load(self, source: Source) -> Declarations:
         if source.path not in self.files:
-            self.files[source.path] = declarations_of(self._names, source)
+            declared = declarations_of(self._names, source)
+            if isinstance(declared, NeedsImport):
+                from barca.planner.declarations.imported import imported_declarations
+
+                declared = imported_declarations(self._names, source, declared, self._importer)
+            self.files[source.path] = declared
             for function, error in self.files[source.path].faults.items():
                 self._leave_out(source.label, error, [f"{source.label}:{function}"])
             for node in self.files[source.path].nodes.values():
@@ -354,6 +380,11 @@ class Graph:
         file_read = self.files.get(ref.path) or self._load(self.modules.source(ref.path, ref.module))
         if ref.function in file_read.faults:
             raise file_read.faults[ref.function]
+        if ref.function not in file_read.nodes:
+            raise UsageError(
+                f"{os.path.relpath(ref.path, self.modules.root)}: its source does not show '{ref.function}'",
+                "Make the node with `asset` or its like, imported from Barca in the project's own code.",
+            )
         return file_read.nodes[ref.function]
 
     def _resolve(self, downstream: Node, upstream: Upstream) -> Node:

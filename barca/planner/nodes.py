@@ -125,10 +125,12 @@ class Node(Struct, frozen=True, kw_only=True):
     previous: Previous | None = None
     keeps: dict[str, tuple[str, ...]] = {}  # the dimensions with `keep=True`, and what `drop=` names in each
     blocking: bool = True  # whether its failure fails the run, which only a check can turn off
+    is_imported: bool = False  # whether its arguments came from importing its file, and so maybe from data
+    defined_at: str = ""  # its file and line, if it is not written in Python
 
     @property
     def place(self) -> str:
-        return f"{self.file}:{self.line}"
+        return self.defined_at or f"{self.file}:{self.line}"
 
     def has_sinks_in(self, env: str) -> bool:
         return any(sink.is_written_in(env) for sink in self.sinks)

@@ -1,6 +1,6 @@
 """Evaluating the user's code in a subprocess, for the few things that cannot be read from source.
 
-Those are partition keys, the labels of `batches_by`, and the printable or exported form of a pickle. No
+Those are generated nodes, partition keys, the labels of `batches_by`, and the printable or exported form of a pickle. No
 step runs here, and the calling process never imports the project.
 """
 
@@ -49,12 +49,14 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
 def answer() -> None:
     """Read a request from stdin and write the reply to stdout. This is the subprocess's entry point."""
     from barca.runtime.worker.failures import failure_of
-    from barca.tracking import importing
+    from barca.tracking import importing, registry
 
     snapshot, question, arguments = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # what the project prints must not mix with the reply
-        importing.install(snapshot, lambda path, data: None)
+        if question != "declared":  # which watches the imports itself
+            importing.install(snapshot, lambda path, data: None)
+            registry.start(snapshot)
         try:
             replies.write(pickle.dumps((True, _QUESTIONS[question](*arguments))))
         except Exception as error:
@@ -97,7 +99,14 @@ def _rendered(*arguments: Any) -> Any:
     return render_all(*arguments)
 
 
+def _declared(*arguments: Any) -> Any:
+    from barca.runtime.declaring import declared
+
+    return declared(*arguments)
+
+
 _QUESTIONS: dict[str, Any] = {
+    "declared": _declared,
     "keys": _keys,
     "batches": _batches,
     "printable": _printable,

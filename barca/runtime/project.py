@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from barca.errors import UsageError, join_truncated
 from barca.planner.cache_reader import Evaluated
-from barca.planner.graph import Graph
 from barca.planner.nodes import Expression, Node
 from barca.planner.plan import Plan
 from barca.planner.planning import make_plan
 from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
+from barca.runtime.graphs import read_graph
 from barca.runtime.renames import Renames
 from barca.settings.config import Settings
 from barca.store.cache import Cache
@@ -38,7 +38,7 @@ class Project:
     ) -> None:
         self.settings = settings
         timing.mark("open")
-        self.graph = Graph(settings, files, tolerant=settings.served, overrides=overrides)
+        self.graph = read_graph(settings, files, tolerant=settings.served, overrides=overrides)
         timing.mark("read source")
         remote = None
         if settings.remote:

@@ -11,6 +11,7 @@ from functools import cached_property
 from barca.errors import UsageError
 from barca.planner.graph import Graph
 from barca.planner.renames import Identity
+from barca.runtime.graphs import read_graph
 from barca.settings.config import Settings
 from barca.store.ledger.identities import Identities
 from barca.store.ledger.ledger import Ledger
@@ -69,7 +70,7 @@ class Renames:
         graphs = [self._graph]
         for each in wanted:
             with suppress(UsageError):  # they declare no nodes
-                graphs.append(Graph(self._settings, each, tolerant=True))
+                graphs.append(read_graph(self._settings, each, tolerant=True))
         return graphs
 
 

@@ -11,7 +11,7 @@ import sys
 import textwrap
 
 import barca
-from barca.planner.graph import Graph
+from barca.runtime.graphs import read_graph
 from barca.settings.config import load_settings
 
 _EDIT = re.compile(r"<<(.*?)\|(.*?)>>", re.DOTALL)
@@ -33,7 +33,7 @@ def write(root, text, edited=False):
 
 
 def read(root, *files, **environ):
-    return Graph(load_settings(str(root), environ), files)
+    return read_graph(load_settings(str(root), environ), files)
 
 
 def graph_of(root, text, *files, **environ):

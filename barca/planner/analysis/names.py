@@ -14,6 +14,7 @@ from barca.planner.analysis.modules import Module, Modules
 from barca.planner.analysis.source import Import, Ref, Source, Statement
 
 NODE_KINDS = ("asset", "task", "sensor", "check")
+MAKE_NODES = NODE_KINDS
 _BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
 _BARCA_MODULES = ("decorators", "markers", "branches", "sensors")
 _EXPOSE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {
@@ -46,7 +47,7 @@ class _FileFacts:
     def facts(self, statement: Statement) -> Facts:
         facts = self._facts.get(statement)
         if facts is None:
-            positions = tuple(self.decorators[statement])
+            positions = tuple(self.decorators.get(statement, ()))
             facts = self._facts[statement] = facts_of(statement, positions, self._pure_names)
         return facts
 
@@ -54,6 +55,15 @@ class _FileFacts:
     def executing(self) -> list[Statement]:
         found = ((each, self.facts(each)) for each in self.source.statements if not each.is_import)
         return [each for each, facts in found if facts.has_effects or facts.consumes or each.imports]
+
+    @cached_property
+    def users(self) -> dict[str, list[Statement]]:
+        """The statements by the last word of each name that they use."""
+        found: dict[str, list[Statement]] = {}
+        for statement in self.source.statements:
+            for ref in self.facts(statement).uses:
+                found.setdefault(ref[-1], []).append(statement)
+        return found
 
     @cached_property
     def has_string_annotations(self) -> bool:
@@ -104,7 +114,7 @@ class Names:
 
     def decorators(self, statement: Statement) -> dict[int, str]:
         """Return Barca's decorators on a function, by position."""
-        return self._facts_of_file(statement.source).decorators[statement]
+        return self._facts_of_file(statement.source).decorators.get(statement, {})
 
     def facts(self, statement: Statement) -> Facts:
         return self._facts_of_file(statement.source).facts(statement)
@@ -112,6 +122,11 @@ class Names:
     def executing(self, module: Module) -> list[Statement]:
         """Return the statements that do more at import than bind a name."""
         return self._facts_of_file(module.source).executing if module.source else []
+
+    def users_of(self, source: Source, words: Iterable[str]) -> list[Statement]:
+        """Return the statements that use a name which ends in one of these words."""
+        users = self._facts_of_file(source).users
+        return [each for word in words for each in users.get(word, ())]
 
     def has_string_annotations(self, module: Module) -> bool:
         return module.source is not None and self._facts_of_file(module.source).has_string_annotations

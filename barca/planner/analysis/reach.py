@@ -12,6 +12,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from barca.planner.analysis.effects import Effects, ImportEffects, import_effects
+from barca.planner.analysis.factories import at_import
 from barca.planner.analysis.facts import Facts
 from barca.planner.analysis.introspection import Introspection, loads_code
 from barca.planner.analysis.library_effects import LibraryEffects
@@ -49,6 +50,7 @@ class Code(Struct, frozen=True):
     makes_objects: bool = False  # its value may hold a class or a function of the project
     import_effects: ImportEffects = ImportEffects()  # of the step's file
     libraries: frozenset[str] = frozenset()  # that it names, Python's own included
+    closure: str = ""  # for a generated node, a digest of the values that its function holds
 
 
 _self_contained_cache: dict[tuple[str, str], tuple[object, Code]] = {}
@@ -120,7 +122,7 @@ class Reach:
     def __init__(self, names: Names, module: Module, loaded: list[Module]) -> None:
         self._names, self._module = names, module
         self._links = Links(names, loaded)
-        self._effects = Effects(self._links)
+        self._effects = Effects(at_import(self._links))
         self._has_strings = any(map(names.has_string_annotations, loaded))
         self._introspection = Introspection(self._links)
         self._libraries = LibraryEffects(self._links, self._effects)
@@ -155,6 +157,10 @@ class Reach:
             before = _self_contained_cache[name] = (key, self._analyse(step))
         return before[1]
 
+    def of_generated(self, step: Statement, held: list[Statement], libraries: Iterable[str]) -> Code:
+        """Return the code of a generated step, whose values hold these statements and libraries."""
+        return self._analyse(step, held, {(name,) for name in libraries})
+
     def _is_self_contained(self, step: Statement) -> bool:
         """Return whether the step uses only built-ins, and no other statement or import affects it."""
         facts, links = self._names.facts(step), self._links.of(step)
@@ -172,11 +178,13 @@ class Reach:
             or any(ref[0] != "builtins" for ref in links.external)
         )
 
-    def _analyse(self, step: Statement) -> Code:
-        reached, size = self._closure([step], self._shared), 0
+    def _analyse(
+        self, step: Statement, held: Iterable[Statement] = (), libraries: Iterable[Ref] = ()
+    ) -> Code:
+        reached, size = self._closure([step, *held], self._shared), 0
         while size < len(reached):  # an implicit dependency may have dependencies of its own
             size = len(reached)
-            external = self._external(reached)
+            external = self._external(reached).union(libraries)
             seen = self._introspection.of(step, reached, external)
             facts = {statement: self._names.facts(statement) for statement in reached}
             if seen.reads_docstrings:

@@ -57,6 +57,14 @@ class Statement:
         self.imports: list[Import] = []
         self.local_imports: list[Import] = []  # those inside its functions and classes
 
+    def variant(self, tree: ast.stmt, shown: ast.stmt | None = None) -> "Statement":
+        """Return a statement in the same place with another tree, and with the text of `shown` or of it."""
+        text = ast.unparse(ast.fix_missing_locations(shown or tree))
+        other = Statement(self.source, tree, text, self.line)
+        other.position, other.binds = self.position, self.binds
+        other.imports, other.local_imports = self.imports, self.local_imports
+        return other
+
     @property
     def decorators(self) -> list[Ref | None]:
         """The dotted name of each of a function's decorators, or None for one with no name."""
@@ -103,6 +111,11 @@ class Source:
     @cached_property
     def decorators(self) -> set[Ref]:
         return {ref for statement in self.statements for ref in statement.decorators if ref}
+
+    @cached_property
+    def aliases(self) -> list[Import]:
+        """The imports that give something another name."""
+        return [each for each in self.imports if each.target and each.name != each.target[-1]]
 
     @cached_property
     def future_annotations(self) -> list[Statement]:

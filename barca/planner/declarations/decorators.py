@@ -1,4 +1,4 @@
-"""Read the nodes that one file declares from its decorators. Anything that cannot be read is an error."""
+"""Read the nodes that one file declares from its decorators. If that fails, it has to be imported."""
 
 import ast
 import os
@@ -10,10 +10,11 @@ from barca import markers
 from barca.decorators import OPTIONS
 from barca.errors import UsageError, suggest
 from barca.periods import MAX_KEYS
+from barca.planner.analysis.factories import find_makers
 from barca.planner.analysis.modules import Module
 from barca.planner.analysis.names import NODE_KINDS, Links, Names
-from barca.planner.analysis.reach import Reach
-from barca.planner.analysis.source import Definition, Function, Ref, Source, Statement, dotted, error_at
+from barca.planner.analysis.reach import Code, Reach
+from barca.planner.analysis.source import Function, Ref, Source, Statement, dotted, error_at
 from barca.planner.analysis.syntax import assigned_value
 from barca.planner.declarations.constants import Constants, TooManyKeys, Unresolved, effective_binding
 from barca.planner.declarations.groups import Declared, read_group
@@ -33,11 +34,14 @@ from barca.planner.outputs import with_output_dimension
 
 _NAME_A_NODE = 'Name the decorated function itself, or use asset_ref("file.py:function").'
 _GROUPS = ("batches", "batches_by")
-_HIDDEN_NODE_FIX = "Decorate a function at the top level of the file. For many of a kind, use partitions=."
+
+
+class NeedsImport(Exception):
+    """Only importing the file can show its nodes, or one of their arguments."""
 
 
 class _Unreadable(UsageError):
-    """An argument that cannot be read. Importing may fail on it too, so the whole file is left out."""
+    """An argument that importing would fail on too, so the whole file is left out."""
 
 
 class BadCron(UsageError):
@@ -53,6 +57,10 @@ class Declarations:
         self.nodes: dict[str, Node] = {}
         self.faults: dict[str, UsageError] = {}  # by function: the nodes that are wrongly declared
         self.groups: dict[str, Declared] = {}
+        self.is_imported = False
+        self.observed: list[tuple[str, str]] = []  # what its import read, if it is imported
+        self._makers = find_makers(Links(names, loaded))
+        self.has_factories = any(each.source is source for each in self._makers)
         for statement in source.statements:
             try:
                 self._read(statement)
@@ -68,7 +76,9 @@ class Declarations:
         return Reach(self._names, self._module, self._loaded)
 
     def _read(self, statement: Statement) -> None:
-        _reject_hidden_nodes(self._names, self._loaded, statement)
+        _reject_unimported_decorators(self._names, statement)
+        if self._makers and self._may_make_nodes(statement):
+            raise NeedsImport
         decorators, tree = self._names.decorators(statement), statement.tree
         if not isinstance(tree, Function):
             if group := read_group(self._names, statement, self.groups, partial(self._value, statement)):
@@ -96,13 +106,24 @@ class Declarations:
                 "Rename one of them.",
             )
         ((position, kind),) = decorators.items()
-        given = _keywords(statement, kind, tree.decorator_list[position])
+        given = keywords_of(statement, kind, tree.decorator_list[position])
         try:
             self.nodes[tree.name] = self._node(statement, tree, kind, tree.decorator_list[position], given)
         except _Unreadable:
             raise
         except UsageError as error:
             self.faults[tree.name] = error
+
+    def _may_make_nodes(self, statement: Statement) -> bool:
+        """Return whether running the statement may make a node: in a loop, a class or a factory."""
+        if statement in self._makers and not isinstance(statement.tree, Function):
+            return True
+        facts, links = self._names.facts(statement), Links(self._names, self._loaded)
+        run = links.through(statement, facts.runs | facts.decorators | facts.assumed_pure)
+        return not self._makers.isdisjoint(links.closure(run.statements))
+
+    def _code(self, statement: Statement) -> Code:
+        return self._reach.of(statement)
 
     def _node(
         self,
@@ -152,7 +173,7 @@ class Declarations:
             inputs=[self._checked_input(statement, decorator), *inputs] if kind == "check" else inputs,
             dimensions=dimensions,
             batch=self._batch(statement, given["batch"]) if "batch" in given else None,
-            code=self._reach.of(statement),
+            code=self._code(statement),
             sinks=self._sinks(statement, function),
             params=tuple(params),
             previous=previous,
@@ -168,9 +189,8 @@ class Declarations:
             raise _Unreadable(*error_at(statement, decorator, cause, "Write @check(orders).").args)
         try:
             value = self._constants.evaluate(statement, decorator.args[0])
-        except (Unresolved, TooManyKeys) as reason:
-            cause = f"cannot tell what {statement.label} checks: {reason}"
-            raise _Unreadable(*error_at(statement, decorator, cause, _NAME_A_NODE).args) from None
+        except (Unresolved, TooManyKeys):
+            raise NeedsImport from None
         return Input("", _upstream(statement, decorator, value), False)
 
     def _sinks(self, statement: Statement, function: Function) -> tuple[Sink, ...]:
@@ -188,8 +208,8 @@ class Declarations:
     def _value(self, statement: Statement, option: str, expression: ast.expr) -> Any:
         try:
             return self._constants.evaluate(statement, expression)
-        except Unresolved as reason:
-            raise _unreadable(statement, option, expression, reason) from None
+        except Unresolved:
+            raise NeedsImport from None
         except TooManyKeys:
             raise _too_many(statement, expression) from None
 
@@ -282,7 +302,7 @@ class Declarations:
             return self._constants.evaluate(statement, expression)
         except TooManyKeys:
             raise _too_many(statement, expression) from None
-        except Unresolved as reason:
+        except Unresolved:
             if isinstance(expression, ast.Dict) and all(expression.keys):
                 return {
                     self._value(statement, "partitions", key): self._with_deferred_keys(statement, value)
@@ -298,7 +318,7 @@ class Declarations:
                 return Expression(ast.unparse(expression))
             if binding := self._only_assignment(statement, expression):
                 return self._with_deferred_keys(*binding)
-            raise _unreadable(statement, "partitions", expression, reason) from None
+            raise NeedsImport from None
 
     def _only_assignment(self, user: Statement, expression: ast.expr) -> tuple[Statement, ast.expr] | None:
         binding = effective_binding(user, expression.id) if isinstance(expression, ast.Name) else None
@@ -328,10 +348,10 @@ class Declarations:
         raise error_at(statement, expression, f"batch= is {value!r}", fix)
 
 
-_cache: dict[str, tuple[object, Declarations]] = {}
+_cache: dict[str, tuple[object, Declarations | NeedsImport]] = {}
 
 
-def declarations_of(names: Names, source: Source) -> Declarations:
+def declarations_of(names: Names, source: Source) -> Declarations | NeedsImport:
     """Return a file's declarations, cached until it, a module that it loads or a package changes.
 
     The cache also expires every quarter of an hour, since `list(daily(...))` grows when a period ends.
@@ -346,14 +366,19 @@ def declarations_of(names: Names, source: Source) -> Declarations:
     )
     before = _cache.get(source.path)
     if before is None or before[0] != key:
-        before = _cache[source.path] = (key, Declarations(names, module, source, loaded))
+        try:
+            before = _cache[source.path] = (key, Declarations(names, module, source, loaded))
+        except NeedsImport:
+            before = _cache[source.path] = (key, NeedsImport())
     return before[1]
 
 
-def _keywords(statement: Statement, kind: str, decorator: ast.expr) -> dict[str, ast.expr]:
+def keywords_of(statement: Statement, kind: str, decorator: ast.expr) -> dict[str, ast.expr]:
     if not isinstance(decorator, ast.Call):
         return {}
-    if (decorator.args and kind != "check") or not all(keyword.arg for keyword in decorator.keywords):
+    if not all(keyword.arg for keyword in decorator.keywords):
+        raise NeedsImport
+    if decorator.args and kind != "check":
         raise error_at(
             statement, decorator, f"@{kind} takes only named arguments", "Write each one out: name=value."
         )
@@ -384,51 +409,17 @@ def _param(statement: Statement, expression: ast.expr, parameter: str, marker: m
     return Param(parameter, marker.name, file, marker.default)
 
 
-def _unreadable(statement: Statement, option: str, expression: ast.expr, reason: Unresolved) -> UsageError:
-    error = error_at(
-        statement,
-        expression,
-        f"cannot read {option}= of {statement.label} without running the file: {reason}",
-        f"Write {option}= with literals, decorated functions defined above it, and constants assigned once.",
-    )
-    return _Unreadable(*error.args)
-
-
 def _too_many(statement: Statement, expression: ast.expr) -> UsageError:
     return error_at(
         statement, expression, f"this makes more than {MAX_KEYS:,} keys", "Use fewer, coarser keys."
     )
 
 
-def _reject_hidden_nodes(names: Names, loaded: list[Module], statement: Statement) -> None:
-    """Reject a node that the planner could not list: one made in a factory, a loop or a class."""
-    facts, tree = names.facts(statement), statement.tree
-    if found := _node_decorators_in(names, statement):
-        ref, use = found
-        for node in ast.walk(tree):
-            for decorator in node.decorator_list if isinstance(node, Definition) else ():
-                if dotted(getattr(decorator, "func", decorator)) == ref:
-                    cause = (
-                        f"`{getattr(node, 'name', '')}` is not a top-level function, so it cannot be a node"
-                    )
-                    raise error_at(statement, decorator, cause, _HIDDEN_NODE_FIX)
-        cause = f"`{'.'.join(ref)}` is not used as a decorator here, so no node can be read"
-        raise error_at(statement, use, cause, _HIDDEN_NODE_FIX)
-    for ref in facts.decorators:
+def _reject_unimported_decorators(names: Names, statement: Statement) -> None:
+    for ref in names.facts(statement).decorators:
         if ref[-1] in NODE_KINDS and _is_unbound(names, statement, ref):
             fix = f"Add `from barca import {ref[-1]}`, and write @{ref[-1]}."
-            raise error_at(statement, tree, f"`{'.'.join(ref)}` is not imported from Barca", fix)
-    if facts.runs or facts.decorators:  # the factory may be in a file that is not read for nodes
-        links = Links(names, loaded)
-        for ref in facts.runs | facts.decorators:
-            elsewhere = [
-                s for s in names.resolve_in(statement, ref).statements if s.source is not statement.source
-            ]
-            for each in elsewhere and links.closure(elsewhere):
-                if _node_decorators_in(names, each):
-                    place = f"{each.source.label}:{each.line}"
-                    cause = f"`{'.'.join(ref)}` makes a node (see {place}) that cannot be read"
-                    raise error_at(statement, tree, cause, _HIDDEN_NODE_FIX)
+            raise error_at(statement, statement.tree, f"`{'.'.join(ref)}` is not imported from Barca", fix)
 
 
 def _is_unbound(names: Names, statement: Statement, ref: Ref) -> bool:
@@ -438,16 +429,3 @@ def _is_unbound(names: Names, statement: Statement, ref: Ref) -> bool:
     return not resolved.size or any(
         ("barca",) in names.resolve(statement.source, copy).external for copy in copies if copy
     )
-
-
-def _node_decorators_in(names: Names, statement: Statement) -> tuple[Ref, ast.AST] | None:
-    """Find a use of `asset`, `task` or `sensor` other than as the statement's own decorator."""
-    uses = names.facts(statement).uses
-    refs = {ref for ref in uses if names.barca_name(names.resolve_in(statement, ref)) in NODE_KINDS}
-    if not refs:
-        return None
-    nodes = list(ast.walk(statement.tree))
-    # A loop variable, a field or a parameter may be called `task` too.
-    refs -= {(n.id,) for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    refs -= {(n.arg,) for n in nodes if isinstance(n, ast.arg)}
-    return next(((ref, node) for node in nodes if (ref := dotted(node)) and ref in refs), None)

@@ -14,6 +14,7 @@ from barca import branches, current_worker
 from barca.errors import BranchResultError
 from barca.isolation import NeedsFreshWorker, WorkerState
 from barca.markers import Failed
+from barca.planner.observed import MISSED
 from barca.planner.records import BREAKPOINT, Failure, Outcome
 from barca.planner.variables import quoted_words
 from barca.runtime.messages import (
@@ -210,6 +211,8 @@ class Executor:
 
     def _run_job(self, job: Job, spec: NodeSpec, inputs: Inputs, made: Made, position: int) -> Result:
         function = self._state.function(job.node, spec)
+        if not self._state.is_as_planned:  # its file was edited during the run, say
+            self._watcher.branched([self._watcher.ids.of(MISSED)])
         with ExitStack() as cleanup:
             returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
             returned = values.drained(returned)

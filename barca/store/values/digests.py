@@ -30,13 +30,13 @@ _encode = msgspec.json.Encoder().encode
 
 def canonical(value: object) -> tuple[bytes, bool]:
     """Return bytes that are equal for equal values, and whether a user's or unknown class is involved."""
-    encoder = _Encoder()
+    encoder = Encoder()
     return _version(value, encoder).encode(), encoder.foreign
 
 
 def versions(values: list[Any]) -> list[str]:
     """Return each value's `canonical` bytes as text of at most 64 characters."""
-    encoder = _Encoder()
+    encoder = Encoder()
     kinds = set(map(type, values))
     if not kinds <= documents.SCALARS:
         return [_version(value, encoder) for value in values]
@@ -50,7 +50,7 @@ def versions(values: list[Any]) -> list[str]:
     return [t if len(t) <= _SHORT else _version(v, encoder) for t, v in zip(texts, values, strict=True)]
 
 
-def _version(value: object, encoder: "_Encoder") -> str:
+def _version(value: object, encoder: "Encoder") -> str:
     try:
         text = encoder.encode(value)
     except RecursionError as error:
@@ -58,7 +58,9 @@ def _version(value: object, encoder: "_Encoder") -> str:
     return text if len(text) <= _SHORT else "#" + sha256(text.encode()).hexdigest()[: _SHORT - 1]
 
 
-class _Encoder:
+class Encoder:
+    """Encodes values as text. `foreign` tells whether a user's or unknown class was among them."""
+
     def __init__(self) -> None:
         self.foreign = False
         self._depths: dict[int, int] = {}

@@ -61,7 +61,8 @@ class ProjectCopy:
 
     def snapshot(self, snapshot: Snapshot) -> Snapshot:
         path = self.path
-        return Snapshot(
+        return structs.replace(
+            snapshot,
             root=self.root,
             python_path=list(map(path, snapshot.python_path)),
             search_path=list(map(path, snapshot.search_path)),
