@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from barca.api import stats as stats
     from barca.api import status as status
     from barca.branches import ParallelError, parallel, parallel_map
-    from barca.decorators import asset, check, duckdb_connection, sensor, sink, task, unsafe
+    from barca.decorators import asset, check, duckdb_connection, sensor, sink, sql_assets, task, unsafe
     from barca.errors import BarcaError, BranchResultError
     from barca.markers import (
         Always,
@@ -88,6 +88,7 @@ __all__ = [
     "previous",
     "sensor",
     "sink",
+    "sql_assets",
     "task",
     "unsafe",
     "weekly",

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     F = TypeVar("F", bound=Callable[..., object])
     Serializer = Literal["json", "pickle", "parquet", "csv"]
 
-    class StepOptions(TypedDict, total=False):
-        name: str | None
+    class CommonOptions(TypedDict, total=False):
         timeout_seconds: float
         retries: int
         retry_backoff: float
@@ -32,6 +31,9 @@ if TYPE_CHECKING:
         memory: str | int
         resources: Mapping[str, float] | None
         isolated: bool
+
+    class StepOptions(CommonOptions, total=False):
+        name: str | None
 
     Input = (
         Callable[..., object]
@@ -47,10 +49,17 @@ if TYPE_CHECKING:
         blocking: bool
         inputs: Mapping[str, Input] | None
 
+    Freshness = type[markers.Always | markers.Manual] | markers.Always | markers.Manual | markers.Schedule
+
+    class SqlOptions(CommonOptions, total=False):
+        serializer: Serializer | None
+        freshness: Freshness
+        cutoff: bool
+
     class NodeOptions(StepOptions, total=False):
         partitions: Mapping[str, markers.partitions | markers.partitions_from | markers.Periods] | None
         serializer: Serializer | None
-        freshness: type[markers.Always | markers.Manual] | markers.Always | markers.Manual | markers.Schedule
+        freshness: Freshness
 
     class SensorOptions(NodeOptions, total=False):
         covers: Sequence[str] | None
@@ -85,6 +94,7 @@ OPTIONS = {
     "task": _TASK,
     "asset": (*_TASK, "deterministic", "cutoff", "outputs"),
     "check": _CHECK,
+    "sql_assets": (*(name for name in _NODE if name not in ("name", "partitions")), "cutoff"),
 }
 """The keyword arguments of each decorator."""
 listener: Callable[[str, object, tuple[object, ...], Mapping[str, object]], None] | None = None
@@ -127,6 +137,14 @@ def check(
     """
     _mark("check", None, options)
     return _decorator("check", (node,), options)
+
+
+def sql_assets(pattern: str | PathLike[str], /, **options: Unpack[SqlOptions]) -> None:
+    """Declare an asset for each DuckDB query in the files that match, named after its file.
+
+    The nodes that a query names are its inputs. The options apply to all of these assets.
+    """
+    _mark("sql_assets", pattern, options)
 
 
 def unsafe(function: F, /) -> F:

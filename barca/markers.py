@@ -45,10 +45,18 @@ class asset_ref:
         self.name = name
 
 
-class collect:
-    """An input that receives every key of a partitioned upstream."""
+class table_ref(asset_ref):
+    """An upstream that a query of `sql_assets` names, at this file and line."""
 
-    def __init__(self, upstream: Callable[..., object] | asset_ref, /) -> None:
+    def __init__(self, name: str, place: str, /) -> None:
+        self.name = name
+        self.place = place
+
+
+class collect:
+    """An input that receives every key of a partitioned upstream, or all those that a `pick` leaves open."""
+
+    def __init__(self, upstream: Callable[..., object] | asset_ref | pick, /) -> None:
         self.upstream = upstream
 
 

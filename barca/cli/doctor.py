@@ -10,7 +10,7 @@ from barca.commands.base import CommandContext
 from barca.errors import InfraError, UsageError, join_truncated
 from barca.runtime.events import Observer
 from barca.settings.config import load_settings
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.text.terminal import escape_controls
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def _check_engine() -> "Check":
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     if thin_client.send(thin_client.engine_socket(), ["version"]):
         return Check.failed("engine", InfraError("it is up, but a command sent to it failed", _RESTART), data)
-    detail = ", ".join(f"pid {each['pid']} holds {human(each['memory_bytes'])}" for each in engines)
+    detail = ", ".join(f"pid {each['pid']} holds {format_size(each['memory_bytes'])}" for each in engines)
     return Check("engine", True, f"up: {detail}", data)
 
 

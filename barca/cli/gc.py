@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from barca.cli.context import Context, format_options
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.text.formats import count
 from barca.text.tables import table
 
@@ -51,11 +51,13 @@ def _as_text(report: "GcReport") -> str:
     from barca.commands.gc import NOUNS
 
     limit, after = report.limit_bytes, report.after_bytes
-    left = f"{human(after)} of {human(limit)}" if limit else f"{human(after)}, with no limit"
+    left = (
+        f"{format_size(after)} of {format_size(limit)}" if limit else f"{format_size(after)}, with no limit"
+    )
     lines = [f"Nothing to evict: {left}."]
     if report.tiers:
-        what = f"{count(report.evicted_files, 'file')} ({human(report.evicted_bytes)})"
-        rows = [(NOUNS[t.tier][1], f"{t.files:,}", human(t.bytes)) for t in report.tiers]
+        what = f"{count(report.evicted_files, 'file')} ({format_size(report.evicted_bytes)})"
+        rows = [(NOUNS[t.tier][1], f"{t.files:,}", format_size(t.bytes)) for t in report.tiers]
         lines = [
             f"{'Would evict' if report.dry_run else 'Evicted'} {what}, leaving {left}.",
             "",
@@ -64,7 +66,9 @@ def _as_text(report: "GcReport") -> str:
         ]
     over_target = report.target_bytes is not None and after > report.target_bytes
     if over_target:
-        lines.append("held by: " + ", ".join(f"{human(h.bytes)} {_HOLDERS[h.what]}" for h in report.held))
+        lines.append(
+            "held by: " + ", ".join(f"{format_size(h.bytes)} {_HOLDERS[h.what]}" for h in report.held)
+        )
     if report.restricted and (over_target or not limit):
         lines.append(f"note: {report.restricted}")
     return "\n".join(lines).rstrip()

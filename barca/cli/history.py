@@ -31,7 +31,7 @@ from barca.commands.history import (
 from barca.commands.logs import LogLine, Logs
 from barca.commands.stats import Execution, Stats, StatsReport
 from barca.errors import Cancelled, StepFailed, UsageError
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.text.formats import count
 from barca.text.tables import table
 from barca.text.terminal import escape_controls
@@ -202,7 +202,7 @@ def _run_text(report: RunDetailReport) -> str:
             step.node_id,
             step.status,
             *_costs(step),
-            step.artifact_size_bytes and human(step.artifact_size_bytes),
+            step.artifact_size_bytes and format_size(step.artifact_size_bytes),
         )
         for step in steps
     ]
@@ -243,9 +243,8 @@ def _stats_text(report: StatsReport) -> str:
             f"max {_seconds(report.max_cpu_seconds)}",
         ]
     if report.median_max_rss_bytes and report.max_rss_bytes:
-        lines.append(
-            f"  peak memory  median {human(report.median_max_rss_bytes)}, max {human(report.max_rss_bytes)}"
-        )
+        median, most = format_size(report.median_max_rss_bytes), format_size(report.max_rss_bytes)
+        lines.append(f"  peak memory  median {median}, max {most}")
     rows = [
         (e.run_id, e.partition_key, e.status, *_costs(e), f"{e.created_at} UTC", e.error_message)
         for e in report.recent_runs
@@ -255,7 +254,7 @@ def _stats_text(report: StatsReport) -> str:
 
 
 def _costs(step: RecordedStep | Execution) -> tuple[object, ...]:
-    memory = step.max_rss_bytes and human(step.max_rss_bytes)
+    memory = step.max_rss_bytes and format_size(step.max_rss_bytes)
     return step.attempts, _seconds(step.elapsed_seconds), _seconds(step.cpu_seconds), memory
 
 

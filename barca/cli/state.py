@@ -8,7 +8,7 @@ from msgspec import to_builtins
 
 from barca.cli.context import Context, env_option, format_options, options
 from barca.errors import UsageError
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.text.tables import table
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def _backups_text(report: "BackupsReport") -> str:
     rows = [
         (
             *(each.index, each.name, each.where + " (they differ)" * (each.agree is False)),
-            *(human(each.size_bytes), each.rows, each.run_id),
+            *(format_size(each.size_bytes), each.rows, each.run_id),
             "here" if each.mine else each.host and f"{each.host}:{each.project}",
         )
         for each in report.backups

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct, convert, field, structs
 
 from barca.planner.selection import Selection, parse_selection
 from barca.runtime.events import Observer
-from barca.runtime.project import Project, bare_ledger, check_environment
+from barca.runtime.project import Project, check_environment, open_ledger
 from barca.runtime.run import Workers
 from barca.settings.config import Settings
 from barca.store.backups.automatic import back_up_at_end, export_at_end
@@ -44,7 +44,7 @@ class CommandContext(Struct):
         Such a command may still change the ledger, as by following a rename. The export then catches up.
         """
         check_environment(self.settings, self.observer)
-        with bare_ledger(self.settings) as ledger:
+        with open_ledger(self.settings) as ledger:
             try:
                 yield ledger
             finally:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 from barca.commands.explain import command_to_compute, command_to_debug
 from barca.errors import InfraError, StepFailed, UsageError, join_truncated
 from barca.markers import Failed
-from barca.planner.cache_reader import Need
+from barca.planner.cache_reader import FetchMode
 from barca.planner.node_state import NodeState, Step, step_id
 from barca.planner.nodes import LAZY_READERS
 from barca.planner.outputs import group_by_call
@@ -121,11 +121,11 @@ def _failed_keys(project: Project, node: str) -> list[str]:
 def _provide_inputs(project: Project, state: NodeState, rows: list[int], observer: Observer) -> None:
     """Make each input's artifact available on this machine, using its last result if it is stale."""
     cache = project.cache
-    read: dict[tuple[NodeState, int], Need] = {}
+    read: dict[tuple[NodeState, int], FetchMode] = {}
     for link in state.links:
-        need = Need.RANGES if link.edge.wanted.reader in LAZY_READERS else Need.WHOLE
+        need = FetchMode.RANGES if link.edge.wanted.reader in LAZY_READERS else FetchMode.WHOLE
         for place in {(link.source, each) for row in rows for each in link.rows_read(row)}:
-            read[place] = Need.WHOLE if read.get(place) is Need.WHOLE else need
+            read[place] = FetchMode.WHOLE if read.get(place) is FetchMode.WHOLE else need
     records = {place: _record(project, *place) for place in sorted(read, key=lambda p: (p[0].rank, p[1]))}
     absent = {
         place: record.artifact for place, record in records.items() if not cache.intact(record.artifact)

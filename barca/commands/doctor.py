@@ -28,10 +28,10 @@ from barca.planner.progress import Progress
 from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
 from barca.runtime.graphs import read_graph
-from barca.runtime.project import bare_ledger, check_environment
+from barca.runtime.project import check_environment, open_ledger
 from barca.settings.config import Settings, find_root, load_settings, settings_from
 from barca.settings.server import API_VERSION
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.settings.toml_file import TomlFile
 from barca.store.backups.names import store_folder
 from barca.store.cache import Cache
@@ -304,7 +304,7 @@ def _check_ledger(settings: Settings) -> Check:
     """Read every entry of the ledger, and decode every run and record."""
     path = f"{settings.state_folder}/ledger"
     decoders = {"runs": decode_run, "records": decode_record}
-    with bare_ledger(settings) as opened:
+    with open_ledger(settings) as opened:
         if not opened.exists:
             return Check("ledger", True, "none yet; the first run creates it", {"path": path})
         for name in EXPORTED:
@@ -333,10 +333,9 @@ def check_cache_size(settings: Settings) -> Check:
     limit = setting.bytes_at(folder)
     data = {"size_bytes": size, "limit_bytes": limit, "max_size": setting.text, "source": setting.source}
     data |= {"available_bytes": free, "filesystem_bytes": whole}
-    against = f" of its {human(limit)} limit" if limit else ", with no limit"
-    detail = (
-        f"{human(size)}{against} ({setting.text}, {setting.source}); {human(free)} free of {human(whole)}"
-    )
+    against = f" of its {format_size(limit)} limit" if limit else ", with no limit"
+    disk = f"{format_size(free)} free of {format_size(whole)}"
+    detail = f"{format_size(size)}{against} ({setting.text}, {setting.source}); {disk}"
     fix = "Free some disk space: `barca gc --max-size SIZE` shrinks the cache."
     if whole and free < _MIN_FREE_BYTES:
         return Check.failed("cache_size", InfraError(f"the disk is nearly full: {detail}", fix), data)
@@ -379,7 +378,7 @@ def _unmounted(url: str, settings: Settings) -> BarcaError | None:
     if url.startswith("/") and not os.path.isdir(url):
         with (
             suppress(InfraError),  # the ledger has a check of its own
-            bare_ledger(settings) as opened,
+            open_ledger(settings) as opened,
         ):
             return unmounted(opened, url)
     return None
@@ -424,7 +423,7 @@ def _check_server(settings: Settings) -> list[Check]:
 
 def _check_posts(settings: Settings) -> Check:
     """Check that the server has all of this machine's runs. It sends none of them."""
-    with bare_ledger(settings) as ledger:
+    with open_ledger(settings) as ledger:
         unsent = [(ledger.run(number), pending) for number, pending in outbox.pending_runs(ledger).items()]
     errors = {run.run_id: pending.error for run, pending in unsent if run and run.status != "running"}
     last = next(filter(None, reversed(errors.values())), None)

@@ -15,7 +15,7 @@ from barca.runtime.events import Observer
 from barca.runtime.graphs import read_graph
 from barca.runtime.project import Project
 from barca.settings.config import Settings
-from barca.settings.sizes import Limit, human, parse_limit
+from barca.settings.sizes import Limit, format_size, parse_limit
 from barca.store import disk_usage
 from barca.store.disk_usage import CacheUsage
 from barca.store.eviction.policy import TIERS, Item, Kind, target_of
@@ -167,8 +167,8 @@ def evict_after_run(
     usage = CacheUsage(sweep.size, limit, len(sweep.evicted), sum(freed for _, freed in sweep.evicted))
     if sweep.evicted:
         observer.note(
-            f"cache {human(before)} over its {human(limit)} limit; "
-            f"evicted {count(usage.evicted_files, 'file')} ({human(usage.evicted_bytes)}): "
+            f"cache {format_size(before)} over its {format_size(limit)} limit; "
+            f"evicted {count(usage.evicted_files, 'file')} ({format_size(usage.evicted_bytes)}): "
             + ", ".join(f"{t.files:,} {NOUNS[t.tier][t.files > 1]}" for t in _tiers(sweep.evicted))
         )
     _warn_of_failures(sweep, observer)
@@ -245,7 +245,7 @@ def _tiers(evicted: list[tuple[Item, int]]) -> list[TierTotal]:
 
 def _working_set_warning(size: int, limit: int) -> str:
     return (
-        f"warning: cache working set {human(size)} is larger than max_size {human(limit)}; "
+        f"warning: cache working set {format_size(size)} is larger than max_size {format_size(limit)}; "
         "results will be recomputed often"
     )
 

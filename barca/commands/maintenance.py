@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.errors import NotFound
-from barca.planner.cache_reader import Need
+from barca.planner.cache_reader import FetchMode
 from barca.planner.scope import Request, Scope
 from barca.runtime.attempts import RunAttempt, earlier_attempt
-from barca.runtime.project import bare_ledger
+from barca.runtime.project import open_ledger
 from barca.store import artifacts, disk_usage
 from barca.store.backups.automatic import back_up_now_if_due
 from barca.store.ledger.runs import Run
@@ -38,7 +38,7 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
     status: str | None = None
 
     def execute(self, context: CommandContext) -> str:
-        with bare_ledger(context.settings) as ledger:
+        with open_ledger(context.settings) as ledger:
             now = time.time()
             if run := earlier_attempt(ledger, self.attempt.run_id):
                 ledger.resume(run)
@@ -74,7 +74,7 @@ class Fetch(Command[None], frozen=True, kw_only=True):
             if artifact and settings.remote and not artifacts.intact(settings.root, artifact, thorough=True):
                 from barca.store.remote.read_through import ReadThrough
 
-                ReadThrough(settings, ledger).recover([(artifact, Need.WHOLE)], fetch=True)
+                ReadThrough(settings, ledger).recover([(artifact, FetchMode.WHOLE)], fetch=True)
             if not (artifact and artifacts.intact(settings.root, artifact, thorough=True)):
                 raise NotFound(f"{self.path} has been evicted or changed", "Run the command again.")
 

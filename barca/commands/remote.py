@@ -26,7 +26,7 @@ from barca.commands.stats import Stats
 from barca.commands.status import STATES, Status, StatusEntry, StatusReport
 from barca.commands.team import HistoryRows, ListViews, ViewResult
 from barca.errors import InfraError, NotFound, UsageError
-from barca.runtime.project import bare_ledger
+from barca.runtime.project import open_ledger
 from barca.settings.config import Settings
 from barca.store.ledger.history import find_run
 from barca.store.ledger.ledger import Ledger
@@ -165,7 +165,7 @@ def _team_status(
     """Combine the server's status with this machine's. That changes states, so the filters apply here."""
     check_choices(status.state, "--state", STATES)
     report = fetch_report(server, structs.replace(status, state=[], problems=False), note)
-    with bare_ledger(settings) as ledger:
+    with open_ledger(settings) as ledger:
         add_local_results(ledger, report.nodes)
     return status.summarise(report)
 
@@ -173,7 +173,7 @@ def _team_status(
 def _with_local_hint(settings: Settings, command: Command[Any], error: NotFound) -> NotFound:
     """Point to `--local` for a run of this machine. The server knows it by another id, without its logs."""
     if isinstance(command, Logs | RunDetail) and command.run_id:
-        with bare_ledger(settings) as ledger, suppress(UsageError):
+        with open_ledger(settings) as ledger, suppress(UsageError):
             run_id = find_run(ledger, command.run_id).run_id
             name = "logs" if isinstance(command, Logs) else "history"
             return NotFound(error.message, f"This run is on this machine: `barca {name} {run_id} --local`.")

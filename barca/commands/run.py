@@ -29,7 +29,7 @@ from barca.planner.scope import Request, RunFlags, parse_batches
 from barca.planner.selection import parse_selection
 from barca.runtime.attempts import RunAttempt, outliving_the_server, resume
 from barca.runtime.events import Observer
-from barca.runtime.project import Project, bare_ledger, check_environment
+from barca.runtime.project import Project, check_environment, open_ledger
 from barca.runtime.run import NeedsEngine, begin_run, end_run
 from barca.settings.config import DEFAULT_ENV, FROM_TOML, Settings
 from barca.store import disk_usage
@@ -110,7 +110,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         """Run what is stale. A run that fails or is cancelled raises an error whose `report` is set."""
         settings = context.settings
         check_environment(settings, context.observer)
-        with outliving_the_server() if self.attempt else nullcontext(), bare_ledger(settings) as ledger:
+        with outliving_the_server() if self.attempt else nullcontext(), open_ledger(settings) as ledger:
             try:
                 return self._plan_and_run(context, Project(settings, self.files, ledger, self.request.params))
             finally:  # a run that failed is part of the history too

@@ -15,7 +15,7 @@ from barca.planner.declarations.decorators import BadCron
 from barca.planner.graph import Graph
 from barca.planner.nodes import Node
 from barca.planner.scope import updated_by
-from barca.runtime.project import Project, bare_ledger
+from barca.runtime.project import Project, open_ledger
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
 from barca.store.schedules import JobState
@@ -62,7 +62,7 @@ class ReadSchedules(ProjectCommand[SchedulesReport], frozen=True, kw_only=True):
 
     def execute(self, context: CommandContext) -> SchedulesReport:
         # Not `context.ledger()`, which may end with an export that no tick should wait for.
-        with bare_ledger(context.settings) as ledger:
+        with open_ledger(context.settings) as ledger:
             try:
                 project = Project(context.settings, self.files, ledger)
             except UsageError as error:  # a named file is missing, or there is no node at all

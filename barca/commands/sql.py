@@ -21,7 +21,7 @@ from barca.planner.records import Artifact
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.config import Settings
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.usage import Usage
@@ -183,7 +183,7 @@ class Views:
             raise (InfraError if settings.remote else UsageError)(
                 f"a result of '{name}' is missing or damaged, {where}: {lost[0].path}", source.fix
             )
-        size = human(sum(artifact.size for artifact in absent))
+        size = format_size(sum(artifact.size for artifact in absent))
         self._observer.note(f"fetched {count(len(absent), 'remote artifact')} ({size})")
 
     def _unpickle(self, pickles: list[Artifact]) -> list[str]:

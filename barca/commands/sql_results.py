@@ -3,7 +3,6 @@
 It does not import DuckDB, since a server uses it to answer clients and runs no query itself.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from datetime import date, datetime
 from typing import Any, Literal, Protocol, cast
@@ -18,6 +17,7 @@ from barca.planner.keys import Keys, text_of
 from barca.planner.node_state import NodeState
 from barca.planner.records import Artifact
 from barca.planner.scope import Request
+from barca.planner.views import views_of
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.store.remote import downloads
@@ -88,17 +88,9 @@ class LedgerResults:
 
     def __init__(self, project: Project) -> None:
         self.project, self.settings = project, project.settings
-        nodes = [node for node in project.graph.nodes.values() if node.kind != "check"]
-        taken = Counter(node.name.lower() for node in nodes)
-        self.names = {n.name if taken[n.name.lower()] == 1 else n.id: (n.id, n.name) for n in nodes}
-        self._outputs: dict[str, str] = {}  # by view, the one output of its node that it shows
-        for node in nodes:
-            for output in node.outputs:
-                view = f"{node.name}_{output}"
-                if taken[node.name.lower()] > 1 or taken[view.lower()]:
-                    view = f"{node.file}:{node.function}_{output}"
-                taken[view.lower()] += 1
-                self.names[view], self._outputs[view] = (node.id, node.name), output
+        views = views_of(project.graph.nodes.values())
+        self.names = {name: (view.node.id, view.node.name) for name, view in views.items()}
+        self._outputs = {name: view.output for name, view in views.items() if view.output}
 
     def with_results(self) -> list[str]:
         return sorted(name for name, (node, _) in self.names.items() if self.project.cache.has_result(node))

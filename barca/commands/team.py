@@ -7,7 +7,7 @@ from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.commands.sql_results import LedgerResults, ViewSource
 from barca.errors import UsageError
 from barca.runtime.graphs import read_graph
-from barca.runtime.project import bare_ledger
+from barca.runtime.project import open_ledger
 from barca.store.sql.history import HistoryTable, Rows, history_rows
 from barca.store.team.server import Translation, listing, receive
 from barca.store.team.wire import Receipt
@@ -35,7 +35,7 @@ class RecordRun(RecordRequest, Command[Receipt], frozen=True, kw_only=True):
     def execute(self, context: CommandContext) -> Receipt:
         shared_store(Place.of(context.settings), self.place)
         pins = self._pins(context) if self.post.bundle.records else set()
-        with bare_ledger(context.settings) as ledger:
+        with open_ledger(context.settings) as ledger:
             names = Translation(ledger, self.nodes)
             receipt = receive(context.settings, ledger, names.post(self.post), names.pins(pins))
             context.export_and_back_up(ledger)

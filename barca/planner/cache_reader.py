@@ -13,25 +13,27 @@ Evaluated = tuple[Any, Period | None]
 """The keys that an expression gave, and their period if it was a call of `daily` or the like."""
 
 
-class Listing(NamedTuple):
+class ProvidedKeys(NamedTuple):
     """The result of a node that provides partition keys. A dict also has a value and a version per key."""
 
     keys: list[Any]
     values: list[Any] | None = None
     versions: list[str] | None = None
 
-    def rearranged(self, keys: list[Any], missing: str) -> "Listing":
+    def rearranged(self, keys: list[Any], missing: str) -> "ProvidedKeys":
         """Return a dict's listing for these keys. One that it lacks gets None, and the version `missing`."""
         where = {repr(key): position for position, key in enumerate(self.keys)}
         positions = [where.get(repr(key), -1) for key in keys]
         values, versions = [*(self.values or ()), None], [*(self.versions or ()), missing]
-        return Listing(keys, [values[each] for each in positions], [versions[each] for each in positions])
+        return ProvidedKeys(
+            keys, [values[each] for each in positions], [versions[each] for each in positions]
+        )
 
 
-class Need(Enum):
+class FetchMode(Enum):
     """How much of an artifact has to be on this disk."""
 
-    NOTHING = 0
+    NO_COVERAGE = 0
     RANGES = 1  # only lazy inputs read it
     INPUT = 2  # a step reads all of it
     WHOLE = 3
@@ -67,7 +69,7 @@ class CacheReader(Protocol):
     def stored(self, artifact: Artifact) -> bool:
         """Return whether the remote store has confirmed that it holds the artifact."""
 
-    def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
+    def recover(self, absent: list[tuple[Artifact, FetchMode]], fetch: bool) -> set[str]:
         """Return the paths of the absent artifacts that the remote store has. `fetch` downloads them."""
 
     def suspect(self, path: str) -> bool:
@@ -81,7 +83,7 @@ class CacheReader(Protocol):
     def partly_evicted(self, node: str) -> bool:
         """Return whether the size limit may have deleted the current result of some of the node's keys."""
 
-    def listing(self, artifact: Artifact, owner: str, fetch: bool) -> Listing | None:
+    def listing(self, artifact: Artifact, owner: str, fetch: bool) -> ProvidedKeys | None:
         """Load the keys that an artifact provides. Return None if it is missing or damaged."""
 
     def evaluate_keys(self, node: Node, expression: Expression) -> Evaluated: ...

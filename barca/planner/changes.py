@@ -30,7 +30,7 @@ _DATA = (*observed.CONTENTS, observed.NAMES, observed.SIZE, observed.TIME, obser
 """A sensor never covers code or a `.env` file."""
 
 
-class Cover(NamedTuple):
+class SensorCoverage(NamedTuple):
     """The files that a node's upstream sensors cover, by name and by pattern."""
 
     names: frozenset[str] = frozenset()
@@ -44,7 +44,7 @@ class Cover(NamedTuple):
         return any(paths.is_within(paths.database_of(name), pattern) for pattern in self.patterns)
 
 
-NOTHING = Cover()
+NO_COVERAGE = SensorCoverage()
 
 
 def covered_by_default(read: Iterable[tuple[str, str, str]], root: str, result: Artifact) -> set[str]:
@@ -81,7 +81,7 @@ class ChangeDetector:
     ) -> None:
         self.fingerprints, self._load, self._files = fingerprints, load, files
         self._now: dict[Item, str] = {}
-        self._changed: dict[Cover, dict[str, frozenset[Item]]] = {}
+        self._changed: dict[SensorCoverage, dict[str, frozenset[Item]]] = {}
 
     @property
     def looked_at(self) -> list[Item]:
@@ -92,7 +92,7 @@ class ChangeDetector:
         self._now.clear()
         self._changed.clear()
 
-    def changed(self, ids: Iterable[str], cover: Cover = NOTHING) -> frozenset[Item]:
+    def changed(self, ids: Iterable[str], cover: SensorCoverage = NO_COVERAGE) -> frozenset[Item]:
         """Return the changed dependencies of the reads `ids` and of their parents."""
         checked = self._changed.setdefault(cover, {"": frozenset()})
         return frozenset().union(*[self._changed_in(each, checked, cover) for each in ids])
@@ -121,7 +121,9 @@ class ChangeDetector:
                     if output.role != written_files.TEMPORARY:
                         yield name, output
 
-    def _changed_in(self, newest: str, checked: dict[str, frozenset[Item]], cover: Cover) -> frozenset[Item]:
+    def _changed_in(
+        self, newest: str, checked: dict[str, frozenset[Item]], cover: SensorCoverage
+    ) -> frozenset[Item]:
         chain, each = [], newest
         while each not in checked:
             chain.append((each, reads := self._load(each)))
@@ -131,7 +133,7 @@ class ChangeDetector:
             for kind, name, then in reads.items:
                 if len(changed) >= MAX_CHANGES:
                     break
-                is_covered = cover is not NOTHING and cover.has(kind, name)
+                is_covered = cover is not NO_COVERAGE and cover.has(kind, name)
                 if kind == observed.OUTPUT:
                     fresh = [] if self._is_write_intact(name, then, is_covered, reads) else [(kind, name)]
                 elif is_covered or kind == ORIGIN[0]:

@@ -7,10 +7,10 @@ from typing import Any
 from barca import markers
 from barca.errors import UsageError, join_truncated
 from barca.planner import needed_keys
-from barca.planner.cache_reader import CacheReader, Listing
+from barca.planner.cache_reader import CacheReader, ProvidedKeys
 from barca.planner.keys import Keys, Period, checked_keys, text_of
-from barca.planner.node_state import KEPT, Link, NodeState, PreviousLink, WindowLink
-from barca.planner.nodes import Edge, Expression, Mode, Pick, Window
+from barca.planner.node_state import KEPT, Link, NodeState, PreviousLink, SubsetLink, WindowLink
+from barca.planner.nodes import Edge, Expression, Mode, Window
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.progress import Progress
 from barca.planner.scope import Scope
@@ -32,7 +32,7 @@ class PartitionExpander:
             *scope.not_cascaded,
             *filter(progress.has_run, scope.conditional_tasks),
         }
-        self._listings: dict[str, Listing] = {}
+        self._listings: dict[str, ProvidedKeys] = {}
         self._matched: set[tuple[str, str]] = set()
         self._links: dict[tuple[NodeState, int], Link | None] = {}  # by node and edge, ahead of opening
         self._named: dict[NodeState, list[int]] = {}  # the rows that `--partition` names
@@ -214,12 +214,13 @@ class PartitionExpander:
         if edge.mode is Mode.KEYS:
             return None
         if edge.keys:
-            from barca.planner.key_mapping import Windows, picked_rows
+            from barca.planner.key_mapping import Windows, collected_rows, picked_rows
 
             if isinstance(edge.keys, Window):
                 return WindowLink(edge, source, Windows(node, keys, source.node, source.keys, edge.keys))
-            if isinstance(edge.keys, Pick):
-                return Link(edge, source, picked_rows(node, keys, source.node, source.keys, edge.keys))
+            if edge.mode is Mode.COLLECT:
+                return SubsetLink(edge, source, collected_rows(node, source.node, source.keys, edge.keys))
+            return Link(edge, source, picked_rows(node, keys, source.node, source.keys, edge.keys))
         if edge.dimension and (listing := self._listings[edge.upstream]).versions is not None:
             axis = Keys({edge.dimension: keys.axes[edge.dimension]})
             if edge.dimension in node.keeps:

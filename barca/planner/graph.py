@@ -18,6 +18,7 @@ from barca.planner.declarations.discovery import blocking_checks, find_files, ma
 from barca.planner.declarations.groups import Group, Member, link_group
 from barca.planner.nodes import Edge, Node, NodeRef, Upstream
 from barca.planner.params import Params, uses_params
+from barca.planner.views import View, views_of, with_table_inputs
 from barca.planner.wiring import Wiring, upstreams_of, wire
 from barca.settings.config import Settings
 
@@ -83,6 +84,7 @@ class Graph:
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
         self._by_name: dict[str, list[Node]] = {}
+        self._views: tuple[int, dict[str, View]] = 0, {}  # with the number of nodes that they were made for
         found = find_files(settings, files)
         for path, named in found.items():
             self._read_file(path, named, read)
@@ -167,7 +169,7 @@ class Graph:
                 read[path] = error
 
     def _calling_factories(self, paths: Iterable[str]) -> Iterator[str]:
-        """Yield the unread files that may get a factory from a file that was read, and so never name Barca."""
+        """Yield the unread files that may import a factory from a file that was read, and not Barca."""
         having = [path for path, declared in self.files.items() if declared.has_factories]
         names = {self.modules.of_file(self.modules.source(path)).name for path in having}
         if words := "|".join(re.escape(word) for name in names for word in name.split(".")):
@@ -446,10 +448,17 @@ class Graph:
                 path[edge.upstream] = iter(())  # so that it is blamed if it cannot be linked
                 path[edge.upstream] = iter(self._link(self._by_id[edge.upstream]))
 
+    def _with_tables(self, model: Node) -> Node:
+        """Return a node of `sql_assets` with the tables that its query names turned into inputs."""
+        if self._views[0] != len(self._by_id):
+            self._views = len(self._by_id), {n.lower(): v for n, v in views_of(self._by_id.values()).items()}
+        return with_table_inputs(model, self._views[1])
+
     def _link(self, node: Node) -> list[Edge]:
         if node.id in self._left_out:
             raise self._left_out[node.id]
         if node.id not in self.edges:
+            node = self._with_tables(node) if node.defined_at else node
             upstreams = [self._resolve(node, upstream) for upstream in upstreams_of(node)]
             wiring = self.wirings[node.id] = wire(node, upstreams)
             self.edges[node.id] = wiring.edges

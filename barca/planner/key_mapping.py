@@ -30,6 +30,20 @@ def missing_key(node: Node, upstream: Node, key: str) -> UsageError:
 
 def picked_rows(node: Node, keys: Keys, upstream: Node, theirs: Keys, pick: Pick) -> list[int] | int:
     """Return the upstream row that each row picks, or the one that all of them pick."""
+    first = _picked_offset(node, upstream, theirs, pick)
+    if len(pick.key) == len(theirs.axes):
+        return first
+    shared = theirs.axes.keys() - pick.key.keys()
+    return _sums([[first], *(_offsets_in(node, keys, upstream, theirs, d, d in shared) for d in keys.axes)])
+
+
+def collected_rows(node: Node, upstream: Node, theirs: Keys, pick: Pick) -> list[int]:
+    """Return all the upstream rows that have the picked keys."""
+    others = [_offsets(theirs, d, range(len(keys))) for d, keys in theirs.axes.items() if d not in pick.key]
+    return _sums([[_picked_offset(node, upstream, theirs, pick)], *others])
+
+
+def _picked_offset(node: Node, upstream: Node, theirs: Keys, pick: Pick) -> int:
     first = 0
     for name, text in pick.key.items():
         texts = list(map(text_of, theirs.axes[name]))
@@ -39,10 +53,7 @@ def picked_rows(node: Node, keys: Keys, upstream: Node, theirs: Keys, pick: Pick
                 f"The keys are: {join_truncated(texts)}.{suggest(text, texts[:1000])}",
             )
         first += texts.index(text) * _stride(theirs, name)
-    if len(pick.key) == len(theirs.axes):
-        return first
-    shared = theirs.axes.keys() - pick.key.keys()
-    return _sums([[first], *(_offsets_in(node, keys, upstream, theirs, d, d in shared) for d in keys.axes)])
+    return first
 
 
 class Windows:

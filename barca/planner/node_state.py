@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from barca.planner import hashing
-from barca.planner.cache_reader import Listing
-from barca.planner.changes import Cover
+from barca.planner.cache_reader import ProvidedKeys
+from barca.planner.changes import SensorCoverage
 from barca.planner.graph import Graph
 from barca.planner.keys import UNPARTITIONED, Keys
 from barca.planner.nodes import Edge, Mode
@@ -142,7 +142,7 @@ class Link:
         edge: Edge,
         source: "NodeState",
         positions: list[int] | int | None = 0,
-        listing: Listing | None = None,
+        listing: ProvidedKeys | None = None,
     ) -> None:
         """`positions` is the upstream row of each row (or -1), one row for all, or None for the same."""
         self.edge, self.source = edge, source
@@ -206,6 +206,29 @@ class PreviousLink(Link):
         self._token_of_no_row = hashing.digest("default/1", repr(default))
 
 
+class SubsetLink(Link):
+    """The link of `collect(pick(...))`, through which every row reads the same upstream rows."""
+
+    def __init__(self, edge: Edge, source: "NodeState", rows: list[int]) -> None:
+        super().__init__(edge, source)
+        self._rows = rows
+        self._token: str | None = None
+
+    def rows(self, row: int) -> Sequence[int]:
+        return self._rows
+
+    def token(self, row: int) -> str | None:
+        self._token = self._token or _token_of_rows(self.source, self._rows)
+        return self._token
+
+
+def _token_of_rows(source: "NodeState", rows: Sequence[int]) -> str | None:
+    tokens = list(map(source.index.tokens.__getitem__, rows))
+    if None in tokens:
+        return None
+    return hashing.collected_token(repr(list(map(source.keys.values.__getitem__, rows))), tokens)
+
+
 class WindowLink(Link):
     """A link that maps each row to several. The downstream step is decided once they have all settled."""
 
@@ -224,11 +247,7 @@ class WindowLink(Link):
         return list(filter(None, map(steps.get, self.rows(row)))) if steps else ()
 
     def token(self, row: int) -> str | None:
-        rows, source = self.rows(row), self.source
-        tokens = list(map(source.index.tokens.__getitem__, rows))
-        if None in tokens:
-            return None
-        return hashing.collected_token(repr(list(map(source.keys.values.__getitem__, rows))), tokens)
+        return _token_of_rows(self.source, self.rows(row))
 
     def input_hash(self, row: int) -> str:
         return self._windows.input_hash(row, self.source.index.tokens)
@@ -265,7 +284,7 @@ class NodeState:
         self.results = 0  # its number of results in the ledger, unless another run adds some
         self.sensors: frozenset[NodeState] = frozenset()  # upstream of it
         self.sensed: set[str] = set()  # for a sensor: what it covers by default
-        self.cover: Cover | None = None  # what its upstream sensors cover, once that is known
+        self.cover: SensorCoverage | None = None  # what its upstream sensors cover, once that is known
         self.may_hold_code = wiring.may_hold_code
         self.parts, self.definition = wiring.parts, wiring.definition
         if env:

@@ -7,7 +7,7 @@ inputs are needed in turn.
 
 from collections.abc import Iterable
 
-from barca.planner.cache_reader import CacheReader, Need
+from barca.planner.cache_reader import CacheReader, FetchMode
 from barca.planner.node_state import NodeState, State
 from barca.planner.nodes import LAZY_READERS
 from barca.planner.outputs import rows_of_call
@@ -116,14 +116,14 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
     return len(lost) > before
 
 
-def _needs(plan: Plan) -> dict[NodeState, Need]:
+def _needs(plan: Plan) -> dict[NodeState, FetchMode]:
     """Return how much of each node's artifacts is needed. Newly lost steps are left to the next plan."""
-    needs = dict.fromkeys(plan.states.values(), Need.NOTHING)
+    needs = dict.fromkeys(plan.states.values(), FetchMode.NO_COVERAGE)
     for link in (link for state in needs if state.steps for link in state.links if link.edge.loaded):
-        lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not Need.INPUT
-        needs[link.source] = Need.RANGES if lazy else Need.INPUT
+        lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not FetchMode.INPUT
+        needs[link.source] = FetchMode.RANGES if lazy else FetchMode.INPUT
     outputs = (plan.states[node] for node in plan.scope.outputs)
-    return needs | {state: Need.WHOLE for state in outputs if state.opened and _is_loaded(plan, state)}
+    return needs | {state: FetchMode.WHOLE for state in outputs if state.opened and _is_loaded(plan, state)}
 
 
 def _inputs_of_due_steps(plan: Plan) -> list[Row]:

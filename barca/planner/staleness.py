@@ -17,7 +17,7 @@ from collections.abc import Container, Iterable, Iterator
 from barca.errors import UsageError
 from barca.planner import observed, paths
 from barca.planner.cache_reader import CacheReader
-from barca.planner.changes import MAX_CHANGES, NOTHING, Cover
+from barca.planner.changes import MAX_CHANGES, NO_COVERAGE, SensorCoverage
 from barca.planner.hashing import bytes_digest, changed_parts, same_result
 from barca.planner.keys import text_of
 from barca.planner.node_state import NodeState, Step
@@ -245,14 +245,14 @@ def compare_with_previous(node: Node, record: Record, cache: CacheReader) -> Non
         record.bytes_changed = same_cause and previous.artifact.digest != record.artifact.digest
 
 
-def cover_of(state: NodeState, fingerprints: observed.Fingerprints) -> Cover:
+def cover_of(state: NodeState, fingerprints: observed.Fingerprints) -> SensorCoverage:
     """Return the files that a node's upstream sensors cover, going by the sensors that have run."""
     if not state.sensors:
-        return NOTHING
+        return NO_COVERAGE
     if state.cover is None:
         root, home = fingerprints.root, fingerprints.home
         patterns = (each for sensor in state.sensors for each in sensor.node.covers or ())
-        cover = Cover(
+        cover = SensorCoverage(
             frozenset().union(*[each.sensed for each in _sensors_of_keys(state) if each.node.covers is None]),
             tuple(sorted({_as_recorded_path(pattern, root, home) for pattern in patterns})),
         )

@@ -204,7 +204,8 @@ def _edges(node: Node, inputs: list[_Read], sources: dict[str, Node]) -> list[Ed
         given = [dimension for dimension, source in sources.items() if source is upstream]
         wanted = node.parameters.get(parameter or "", _ANY)
         if keys:
-            edges.append(Edge(upstream.id, _keyed_mode(node, upstream, keys), parameter, wanted, keys=keys))
+            mode = _keyed_mode(node, upstream, keys, collected)
+            edges.append(Edge(upstream.id, mode, parameter, wanted, keys=keys))
         elif parameter is None and not upstream.dimensions.keys() <= node.dimensions.keys():
             edges.append(Edge(upstream.id, Mode.KEYS, None))
         elif given and not collected and not upstream.dimensions:
@@ -237,7 +238,7 @@ def _mode(node: Node, upstream: Node, collected: bool) -> Mode:
     )
 
 
-def _keyed_mode(node: Node, upstream: Node, keys: Window | Pick) -> Mode:
+def _keyed_mode(node: Node, upstream: Node, keys: Window | Pick, collected: bool) -> Mode:
     """Check that a `window` or a `pick` fits the dimensions of both nodes."""
     marker, theirs = type(keys).__name__.lower(), list(upstream.dimensions)
     if not theirs:
@@ -253,11 +254,13 @@ def _keyed_mode(node: Node, upstream: Node, keys: Window | Pick) -> Mode:
             f"{node.place}: {node.name} picks by `{name}`, which is not a dimension of {upstream.name}",
             f"Its dimensions are: {join_truncated(theirs)}.",
         )
+    if collected and len(keys.key) < len(theirs):
+        return Mode.COLLECT
     for name in theirs:
         if name not in keys.key and name not in node.dimensions:
             raise UsageError(
                 f"{node.place}: {node.name} picks no `{name}` of {upstream.name}",
-                f"Add {name}= to pick(), or give {node.name} that dimension.",
+                f"Add {name}= to pick(), give {node.name} that dimension, or write collect(pick(...)).",
             )
     return Mode.PICK
 

@@ -25,7 +25,7 @@ from barca.periods import MAX_KEYS
 from barca.planner import observed, variables
 from barca.planner.analysis.nested import Closure
 from barca.planner.analysis.reach import Code
-from barca.planner.changes import NOTHING
+from barca.planner.changes import NO_COVERAGE
 from barca.planner.declarations.imported import (
     Call,
     Declaration,
@@ -34,8 +34,8 @@ from barca.planner.declarations.imported import (
 )
 from barca.planner.nodes import Expression, NodeRef
 from barca.planner.snapshot import Snapshot
+from barca.store.sql.models import SqlModel
 from barca.tracking import hooks, importing, registry
-from barca.tracking.kernel import monitor
 from barca.tracking.recorder import reads_for_the_user
 from barca.tracking.watcher import Watcher
 
@@ -49,17 +49,16 @@ _NETWORK = ("the network", "", observed.UNKNOWN)
 
 def declared(snapshot: Snapshot, module_name: str, key: str) -> bytes | tuple[str, ...]:
     """In the subprocess, return a pickled `Imported`, or the cause and the fix of a `UsageError`."""
-    group, environ = os.getpgrp(), dict(os.environ)
-    monitor.split()
-    os.setpgid(0, group)  # so that Ctrl-C ends the import
-    sys.argv = ["barca"]
+    environ, sys.argv = dict(os.environ), ["barca"]
     watcher = _ImportWatcher(snapshot, environ, {})
     importing.install(snapshot, watcher.loaded)
     hooks.install(watcher)
     registry.start(snapshot)
     words = frozenset(word for file in snapshot.files.values() for word in variables.quoted_words(file.data))
     code = Code({}, frozenset(), frozenset(), words, loads_code=True)
-    watcher.begin(SimpleNamespace(module=module_name, function="", kind="sensor", code=code, cover=NOTHING))
+    watcher.begin(
+        SimpleNamespace(module=module_name, function="", kind="sensor", code=code, cover=NO_COVERAGE)
+    )
     try:
         entries = registry.of(import_module(module_name))
         nodes = _Describer(entries.closures(snapshot)).describe_all(entries.entries)
@@ -116,6 +115,7 @@ class _Describer:
         found = []
         for entry in nodes:
             call, its_sinks, signature, error = Call([], {}), [], "", None
+            place = f"{entry.function.path}:1" if isinstance(entry.function, SqlModel) else ""
             try:
                 if not entry.name.isprintable() or entry.name[:1] in ("", "<"):
                     raise _Invalid("this node's function has no name", "Give it one with name=.")
@@ -124,9 +124,13 @@ class _Describer:
                 call, signature = self._call(entry), "" if entry.written_as else _signature(entry.function)
                 its_sinks = list(map(self._call, sinks.get(id(inspect.unwrap(entry.function)), ())))
             except _Invalid as invalid:
+                error = (
+                    f"{place or f'{os.path.relpath(entry.path)}:{entry.line}'}: {invalid.args[0]}",
+                    invalid.args[1],
+                )
+            except UsageError as invalid:
                 error = invalid.args
             closure = None if entry.written_as else self._closures.get(entry) or _REPLACED
-            place = getattr(entry.function, "defined_at", "")
             found.append(
                 Declaration(
                     entry.kind, entry.name, entry.line, call, its_sinks, signature, closure, place, error
@@ -136,6 +140,8 @@ class _Describer:
 
     def _call(self, entry: registry.Entry) -> Call:
         options = dict(entry.options)
+        if isinstance(entry.function, SqlModel):
+            options["inputs"] = entry.function.tables()
         if isinstance(tags := options.get("tags"), Mapping):
             options["tags"] = {tag: str(value) for tag, value in tags.items()}
         if isinstance(options.get("batch"), markers.batches_by):
@@ -193,7 +199,9 @@ def _reject_late_binding(entry: registry.Entry) -> None:
 
 def _signature(function: Any) -> str:
     """Return the source of a function that has this one's parameters, and its annotations as strings."""
-    lazily = {"annotation_format": 3} if sys.version_info >= (3, 14) else {}  # FORWARDREF
+    if isinstance(function, SqlModel):  # like any query, it may use a table or a macro that the import made
+        return "def node(**tables): duckdb.sql(tables)"
+    lazily: dict[str, Any] = {"annotation_format": 3} if sys.version_info >= (3, 14) else {}  # FORWARDREF
     try:
         given = inspect.signature(function, **lazily).parameters.values()
     except (TypeError, ValueError):

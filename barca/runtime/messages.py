@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from barca.planner.analysis.reach import Code
-from barca.planner.changes import Cover
+from barca.planner.changes import SensorCoverage
 from barca.planner.nodes import Edge, Param
 from barca.planner.observed import Digests
 from barca.planner.records import Artifact, Outcome, Reads
@@ -64,7 +64,7 @@ class NodeSpec(Struct):
     batched: bool
     compares_value: bool
     code: Code
-    cover: Cover
+    cover: SensorCoverage
     untaken: tuple[str, ...] = ()  # the dimensions for which the function has no parameter
     isolated: bool = False
     params: tuple[Param, ...] = ()

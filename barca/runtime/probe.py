@@ -1,11 +1,13 @@
 """Evaluating the user's code in a subprocess, for the few things that cannot be read from source.
 
-Those are generated nodes, partition keys, the labels of `batches_by`, and the printable or exported form of a pickle. No
-step runs here, and the calling process never imports the project.
+Those are generated nodes, partition keys, the labels of `batches_by`, and the printable or exported form of
+a pickle. No step runs here, and the calling process never imports the project.
 """
 
+import fcntl
 import os
 import pickle
+import select
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -26,13 +28,16 @@ class Unanswered(Exception):
 
 def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: Any) -> Any:
     """Call one of `_QUESTIONS` in a subprocess that can import the project, and return its result."""
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", f"from {__name__} import answer; answer()"],
-        input=pickle.dumps((snapshot, question, arguments)),
-        capture_output=True,
-        cwd=snapshot.root,
-        env=environ,
-    )
+    theirs, ours = os.pipe()
+    with open(theirs), open(ours, "w"):
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", f"from {__name__} import answer; answer({theirs})"],
+            input=pickle.dumps((snapshot, question, arguments)),
+            capture_output=True,
+            cwd=snapshot.root,
+            env=environ,
+            pass_fds=[theirs],
+        )
     redact = Redactor(snapshot, environ)
     if done.returncode or not done.stdout:
         stderr = redact(done.stderr.decode(errors="replace")).strip()[-2000:]
@@ -46,20 +51,34 @@ def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: 
     return reply
 
 
-def answer() -> None:
-    """Read a request from stdin and write the reply to stdout. This is the subprocess's entry point."""
+def answer(pipe: int) -> None:
+    """Read a request from stdin and write the reply to stdout. This is the subprocess's entry point.
+
+    If the caller is killed, its end of `pipe` closes, and the SIGIO that follows ends this process.
+    """
     from barca.runtime.worker.failures import failure_of
     from barca.tracking import importing, registry
+    from barca.tracking.kernel import monitor
 
     snapshot, question, arguments = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # what the project prints must not mix with the reply
-        if question != "declared":  # which watches the imports itself
+        if question == "declared":  # which watches the imports itself
+            group = os.getpgrp()
+            monitor.split()
+            os.setpgid(0, group)  # so that Ctrl-C ends the import
+        else:
             importing.install(snapshot, lambda path, data: None)
             registry.start(snapshot)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+        poll = select.poll()
+        poll.register(pipe)
+        if poll.poll(0):  # it has closed already
+            return
         try:
             replies.write(pickle.dumps((True, _QUESTIONS[question](*arguments))))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = failure_of(error)
             replies.write(pickle.dumps((False, "\n".join(filter(None, (failure.error, failure.traceback))))))
 

@@ -113,7 +113,7 @@ def check_environment(settings: Settings, observer: Observer) -> None:
 
 
 @contextmanager
-def bare_ledger(settings: Settings) -> Iterator[Ledger]:
+def open_ledger(settings: Settings) -> Iterator[Ledger]:
     """Open the environment's ledger, turning its failures into errors for the user."""
     folder = f"{settings.state_path}/ledger"
     with translate_errors(folder), closing(Ledger(settings.root, settings.state_folder)) as ledger:

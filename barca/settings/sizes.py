@@ -54,7 +54,7 @@ def parse_size(given: object) -> int:
     return int(int(whole + fraction) * scale // 10 ** len(fraction))
 
 
-def human(size: float) -> str:
+def format_size(size: float) -> str:
     """Format a size with at most three digits: `512 B`, `21.4 GB`."""
     for unit in ("B", "KB", "MB", "GB"):
         if size < 999.5:

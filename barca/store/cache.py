@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from barca.errors import UsageError
-from barca.planner.cache_reader import Evaluated, Listing, Need
+from barca.planner.cache_reader import Evaluated, FetchMode, ProvidedKeys
 from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, checked_keys
 from barca.planner.node_state import NodeState
@@ -104,7 +104,7 @@ class Cache:
     def stored(self, artifact: Artifact) -> bool:
         return bool(self.remote and self.remote.holds(artifact))
 
-    def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
+    def recover(self, absent: list[tuple[Artifact, FetchMode]], fetch: bool) -> set[str]:
         return self.remote.recover(absent, fetch) if self.remote else set()
 
     def suspect(self, path: str) -> bool:
@@ -112,7 +112,7 @@ class Cache:
             self.remote.suspects.add(path)
         return bool(self.remote)
 
-    def listing(self, artifact: Artifact, owner: str, fetch: bool) -> Listing | None:
+    def listing(self, artifact: Artifact, owner: str, fetch: bool) -> ProvidedKeys | None:
         if artifact.format not in ("json", "pickle"):
             raise UsageError(f"{owner} is a table", _KEY_SOURCE_FIX)
         try:
@@ -128,9 +128,9 @@ class Cache:
             raise UsageError(f"{owner} holds a {error}", _KEY_SOURCE_FIX) from None
         keys = checked_keys(value, owner)
         if not isinstance(value, dict):
-            return Listing(keys)
+            return ProvidedKeys(keys)
         contents = list(value.values())
-        return Listing(keys, contents, values.versions(contents))
+        return ProvidedKeys(keys, contents, values.versions(contents))
 
     def promote(self, record: Record) -> None:
         self.ledger.promote(record)

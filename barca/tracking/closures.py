@@ -18,6 +18,7 @@ from barca.planner import variables
 from barca.planner.analysis.nested import Closure, Part
 from barca.planner.hashing import digest
 from barca.planner.snapshot import Snapshot
+from barca.store.sql.models import SqlModel
 from barca.store.values.digests import Encoder
 from barca.tracking.importing import is_users
 
@@ -38,6 +39,8 @@ def masks_for(root: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 def closure_of(function: Any, name: str, snapshot: Snapshot, masks: dict[str, str]) -> Closure:
     """Describe the function of the node called `name`, which may be any callable."""
+    if isinstance(function, SqlModel):
+        return Closure({"its query": digest(function.query)}, (), frozenset(["duckdb"]), True, False)
     encoder = _ClosureEncoder(snapshot, masks)
     if type(function) is FunctionType and encoder.is_planned(function):
         held = encoder.enter(function)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from barca.planner import observed, paths, variables
 from barca.planner.analysis.reach import Code
-from barca.planner.changes import Cover
+from barca.planner.changes import SensorCoverage
 from barca.planner.hashing import bytes_digest
 from barca.planner.observed import CODE, FILE, GLOB, PACKAGE, VARIABLE, Digests, Fingerprints, Item, State
 from barca.planner.snapshot import Snapshot
@@ -43,7 +43,7 @@ class Watched(Protocol):
     function: str
     kind: str
     code: Code
-    cover: Cover
+    cover: SensorCoverage
 
 
 class Recorder:

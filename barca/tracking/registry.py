@@ -18,9 +18,11 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from barca import decorators
+from barca.errors import UsageError
 from barca.planner.analysis.nested import Closure
 from barca.planner.analysis.reach import Code
 from barca.planner.snapshot import Snapshot
+from barca.store.sql.models import find_models
 from barca.store.values import ValueFault
 from barca.tracking import hooks
 from barca.tracking.closures import closure_of, free_variables, masks_for
@@ -60,6 +62,11 @@ class Registry:
         self.entries: list[Entry] = []
         self.nodes: dict[str, Entry] = {}
         self._closures: dict[Entry, Closure] | None = None
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if entry.kind != "sink":
+            self.nodes[entry.name] = entry
 
     def closures(self, snapshot: Snapshot) -> dict[Entry, Closure]:
         """Hash the values of all the generated nodes at once, before any of them runs and changes one."""
@@ -124,14 +131,19 @@ def _record(kind: str, function: Any, arguments: tuple[Any, ...], options: Mappi
         frame = frame.f_back
     if not frame or "__name__" not in frame.f_globals:
         return
+    if VARIABLE not in frame.f_globals:
+        frame.f_globals[VARIABLE] = Registry()
+    registry = frame.f_globals[VARIABLE]
+    if kind == "sql_assets":
+        if not (models := find_models(os.fspath(function))):
+            place = f"{os.path.relpath(frame.f_code.co_filename)}:{frame.f_lineno}"
+            raise UsageError(f"{place}: no file matches {function}", "Start the pattern at the project root.")
+        for model in models:
+            registry.add(Entry("asset", model, (), {**options, "name": model.__name__}, frame))
+        return
     entry = Entry(kind, function, arguments, options, frame)
     with hooks.paused():
         lines = (linecache.getline(entry.path, line) for line in count(entry.line))
         if frame is caller and next(lines).startswith("@"):
             entry.written_as = next(filter(None, map(_DEFINITION.match, lines)))[1] or ""
-    if VARIABLE not in frame.f_globals:
-        frame.f_globals[VARIABLE] = Registry()
-    registry = frame.f_globals[VARIABLE]
-    registry.entries.append(entry)
-    if kind != "sink":
-        registry.nodes[entry.name] = entry
+    registry.add(entry)

@@ -50,6 +50,18 @@ from barca import asset, daily, previous
 def balance(day, before):
     return before + 1 + __N__
 """
+_GENERATED = """
+import json
+from pathlib import Path
+
+def table(name, number):
+    @asset(name=name)
+    def load():
+        return number
+
+for name, number in json.loads(Path("tables.json").read_text()).items():
+    table(name, number)
+"""
 _DAGSTER_HEAD = """
 import dagster as dg
 
@@ -163,6 +175,27 @@ def _chain(bench, table, base, days):
     _expect_value(bench, ours, "balance", days * (1 + repeats), day=_day(days - 1))
 
 
+def _status(bench, table, base, count):
+    sources = {
+        "written": "".join(f"@asset()\ndef t{n}():\n    return {n}\n" for n in range(count)),
+        "generated": _GENERATED,
+    }
+    for style, source in sources.items():
+        files = {"barca.toml": "", "pipeline.py": "from barca import asset\n" + source}
+        files["tables.json"] = json.dumps({f"t{n}": n for n in range(count)})
+        project = Project(base / style, Workload("", {"barca": files}, None), "barca")
+        _time_barca(bench, table, row := (f"{count:,} {style} nodes", "first"), project, count)
+        table.print(row, 1)
+        for _ in range(bench.options.repeats):
+            with table.attempt(row := (row[0], "status"), bench.barca):
+                seconds, report = bench.after_pause(
+                    bench.barca, bench.barca.ask, project.root, "status", "--all"
+                )
+                expect([node["cache"]["state"] for node in report["nodes"]], ["cached"] * count)
+                table.add(row, bench.barca, seconds)
+        table.print(row, bench.options.repeats)
+
+
 def warehouse(bench):
     caption = (
         f"`backfill` is one run from an empty cache, and the rest are medians of {bench.options.repeats}. "
@@ -180,3 +213,4 @@ def warehouse(bench):
                 (base / f"{name}{days}").mkdir()
             _chain(bench, table, base / f"chain{days}", days)
             _shops(bench, table, base / f"shops{days}", days, 50 if days > DAGSTER_KEYS else 3)
+        _status(bench, table, base, max(int(1000 * bench.options.scale), 1))

@@ -27,7 +27,9 @@ def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, en
 
     def pod(name, container):
         made = Project(tmp_path / name, engines, root=ray_cluster.hidden / f"{tmp_path.name}-{name}")
-        made.outside = tmp_path / "head/outside"  # the same in each, since it is part of the code
+        made.outside.rmdir()
+        made.outside = tmp_path / "outside"  # the same in each, since it is part of the code
+        made.outside.mkdir(exist_ok=True)
         made.pipeline(PIPELINE)
         del made.env["BARCA_POOL_SIZE"]
         made.env |= variables(container, secrets) | s3

@@ -174,7 +174,7 @@ ROWS = "@asset\ndef rows(): return 1\n"
         ("@check\ndef c(v): pass", "pipeline.py:4: @check takes the one asset"),
         ("@check(rows, rows)\ndef c(v): pass", "@check takes the one asset"),
         ("@check('rows')\ndef c(v): pass", "'rows' is not an asset"),
-        ("@check(later)\ndef c(v): pass", "cannot tell what c checks: `later` is not defined"),
+        ("@check(later)\ndef c(v): pass", "name 'later' is not defined"),
         ("@check(rows, blocking=0)\ndef c(v): pass", "Make it True or False"),
         ("@check(rows, freshness=Manual)\ndef c(v): pass", "`freshness` is not an argument of @check"),
         ("@check(rows)\ndef c(): pass", "has no parameter for the value of rows"),
@@ -184,7 +184,7 @@ ROWS = "@asset\ndef rows(): return 1\n"
         ("@task\ndef t(): pass\n@check(t)\ndef c(v): pass", "c checks the task t"),
         ("@check(rows)\ndef c(v): pass\n@check(c)\ndef d(v): pass", "d checks the check c"),
         ("@check(rows)\ndef c(v): pass\n@task(inputs={'_c': c})\ndef d(_c): pass", "d reads the check c"),
-        ("for n in (1, 2):\n    @check(rows)\n    def c(v): pass", "not a top-level function"),
+        ("for n in (1, 2):\n    @check(rows)\n    def c(v): pass", "more than one node here is called 'c'"),
     ],
 )
 def test_a_wrong_check_is_refused(tmp_path, text, message):

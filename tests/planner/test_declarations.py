@@ -83,6 +83,23 @@ def test_a_batch_rule_may_be_a_constant(tmp_path):
     assert graph_of(tmp_path, text).find("v").batch == Expression("B")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "@asset(**{'retries': 2})\ndef v(): ...",
+        "N = 1\nfrom os import O_RDWR as N\n@asset(retries=N)\ndef v(): ...",
+        "N = 1\nif N: N = 2\n@asset(retries=N)\ndef v(): ...",
+        "def f():\n    global N\n    N = 2\nN = 1\nf()\n@asset(retries=N)\ndef v(): ...",
+        "N = [1]\nN[0] = 2\n@asset(retries=N[0])\ndef v(): ...",
+        "if True:\n    @asset(retries=2)\n    def v(): ...",
+        "def v(): ...\nw = asset(retries=2)(v)",
+        "from lib import slow\n@slow\ndef v(): ...\n--- lib.py\nfrom barca import *\nslow = asset(retries=2)",
+    ],
+)
+def test_an_argument_that_source_does_not_show_has_the_value_that_an_import_gives(tmp_path, text):
+    assert graph_of(tmp_path, text).find("v").retries == 2
+
+
 def test_a_decorator_of_the_users_may_supply_an_argument(tmp_path):
     text = "def with_db(f): return lambda: f(1)\n@asset()\n@with_db\ndef v(db): ..."
     assert graph_of(tmp_path, text).own == ["pipeline.py:v"]
@@ -93,21 +110,12 @@ def test_a_decorator_of_the_users_may_supply_an_argument(tmp_path):
     [
         ("@asset(retrys=2)\ndef v(): ...", 2, "`retrys` is not an argument"),
         ("@asset('v')\ndef v(): ...", 2, "only named arguments"),
-        ("@asset(**{})\ndef v(): ...", 2, "only named arguments"),
         ("@asset(weight=0)\ndef v(): ...", 2, "weight= is 0"),
         ("@asset(env='A')\ndef v(): ...", 2, "env= is 'A'"),
         ("@asset(retries=1 // 0)\ndef v(): ...", 2, "ZeroDivisionError"),
         ("@asset(freshness=Schedule('0 0 30 2 *'))\ndef v(): ...", 2, "never fires"),
         ("@asset(freshness=Schedule('* * * * *', max_failures='x'))\ndef v(): ...", 2, "max_failures"),
-        ("N = 1\nfrom os import O_RDWR as N\n@asset(retries=N)\ndef v(): ...", 4, "more than once"),
-        ("N = 1\nif N: N = 2\n@asset(retries=N)\ndef v(): ...", 4, "more than once"),
-        (
-            "def f():\n    global N\n    N = 2\nN = 1\nf()\n@asset(retries=N)\ndef v(): ...",
-            7,
-            "more than once",
-        ),
-        (RAW + "D = {}\nD['x'] = raw\n@asset(inputs=D)\ndef v(x=1): ...", 6, "may be changed"),
-        ("@asset(inputs={'x': raw})\ndef v(x): ...\n" + RAW, 2, "before it is defined"),
+        ("@asset(inputs={'x': raw})\ndef v(x): ...\n" + RAW, 2, "NameError"),
         ("@asset(inputs={'x': 'raw'})\ndef v(x): ...", 2, "is not an asset"),
         ("def f(): ...\n@asset(inputs={'x': f})\ndef v(x): ...", 3, "plain function"),
         (RAW + "@asset(inputs={'row': raw})\ndef v(rows): ...", 5, "no such parameter"),
@@ -118,19 +126,9 @@ def test_a_decorator_of_the_users_may_supply_an_argument(tmp_path):
         ("@asset()\n@task()\ndef v(): ...", 4, "more than one"),
         (RAW + RAW, 3, "bound again on line 4"),
         ("@asset(name='a')\ndef v(): ...\n@asset(name='a')\ndef w(): ...", 5, "is taken"),
-        ("for n in 'ab':\n    @asset()\n    def v(): ...", 3, "not a top-level function"),
-        ("if True:\n    @asset()\n    def v(): ...", 3, "not a top-level function"),
-        ("class C:\n    @asset\n    def v(self): ...", 3, "not a top-level function"),
-        ("def f(): ...\nv = asset()(f)", 3, "not used as a decorator"),
-        ("slow = asset(retries=3)", 2, "not used as a decorator"),
+        ("for n in 'ab':\n    @asset()\n    def v(): ...", 3, "more than one node here"),
         ("import barca\nb = barca\n@b.asset()\ndef v(): ...", 5, "not imported from Barca"),
         ("@barca.asset()\ndef v(): ...", 3, "not imported from Barca"),
-        (
-            "from tests.lib import slow\n@slow\ndef v(): ...\n"
-            "--- tests/lib.py\nfrom barca import asset\nslow = asset(retries=3)",
-            4,
-            "makes a node (see tests/lib.py:2)",
-        ),
         ("def v(:", 2, "SyntaxError"),
     ],
 )

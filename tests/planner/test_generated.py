@@ -1,6 +1,10 @@
 """Nodes made in loops and factories are found by an import, and hashed with what they closed over."""
 
+import os
+import subprocess
+
 import pytest
+from support.harness import BARCA, alive, until
 from support.sources import graph_of, read, write
 
 from barca.errors import UsageError
@@ -122,7 +126,7 @@ make("other", 0)
         ("held = <<1|2>>\nmake('v', 1)", ""),
         ("import decimal\nmake('v', 1)\ndecimal.getcontext().prec = <<3|4>>", "other v"),
         (
-            "SEEN = []\nfor n in [<<1|2>>]:\n    SEEN.append(n)\n    make('w', 1)\n@asset\ndef v(): return SEEN",
+            "S = []\nfor n in [<<1|2>>]:\n    S.append(n)\n    make('w', 1)\n@asset\ndef v(): return S",
             "v",
         ),
         ("for n in (1, <<2|3>>):\n    @asset(name=f'n{min(n, 2)}')\n    def f(n=n): return n", "n2"),
@@ -173,8 +177,8 @@ def test_generated_nodes_take_every_argument(tmp_path):
         --- reports.py
         from barca import *
         from pipeline import days
-        @task(inputs={"week": window(days, -6, 0), "n": param("n", default=2)}, freshness=Schedule("0 5 * * *"),
-              partitions={"day": partitions_from(days)})
+        @task(inputs={"week": window(days, -6, 0), "n": param("n", default=2)},
+              freshness=Schedule("0 5 * * *"), partitions={"day": partitions_from(days)})
         def report(day, week: dict, n): ...
         --- more.py
         import factories
@@ -218,3 +222,12 @@ def test_the_planner_alone_imports_nothing(tmp_path):
     with pytest.raises(UsageError, match="has not been imported"):
         Graph(settings, [])
     assert list(read(tmp_path).nodes) == list(Graph(settings, []).nodes)
+
+
+def test_the_import_ends_when_the_command_is_killed(tmp_path):
+    write(tmp_path, "import os, time\nos.mkdir(f'pid{os.getpid()}')\nasset(name=time.sleep(100))")
+    command = subprocess.Popen([BARCA, "list"], cwd=tmp_path, env=os.environ | {"BARCA_ENGINE": "off"})
+    until(lambda: any(tmp_path.glob("pid*")))
+    command.kill()
+    command.wait()
+    until(lambda: not alive(next(tmp_path.glob("pid*")).name[3:]), 10)

@@ -39,7 +39,7 @@ def test_groups_nest_take_nodes_from_other_files_and_change_no_hash(tmp_path):
         ("g = group(3, members=[a], output=a)", "the group's name is 3"),
         ("g = group('G', members=['a'], output=a)", "`'a'` cannot be in a group"),
         ("g = group('G', members=[*[a]], output=a)", "cannot be in a group"),
-        ("g = group('G', members=[g], output=a)", "`g` is used before it is defined"),
+        ("g = group('G', members=[g], output=a)", "name 'g' is not defined"),
         ("g = group('G', members=[a, a], output=a)", "pipeline.py:a is already in group:pipeline.py:g"),
         (INNER + "g = group('G', members=[a], output=a)", "is already in group:pipeline.py:inner"),
         (INNER + "g = group('G', members=[b], output=a)", "the output pipeline.py:a is not in the group 'G'"),

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from barca.planner import observed
-from barca.planner.changes import MAX_CHANGES, ChangeDetector, Cover
+from barca.planner.changes import MAX_CHANGES, ChangeDetector, SensorCoverage
 from barca.planner.observed import CODE, FILE, FOLDER, UNKNOWN, Fingerprints
 from barca.planner.records import Reads
 
@@ -59,7 +59,7 @@ def test_a_missing_folder_is_not_an_empty_one_and_an_empty_journal_is_none(tmp_p
 def test_a_sensor_covers_data_and_never_code(tmp_path):
     reads = Reads(((FILE, "a", UNKNOWN), (FILE, "b", UNKNOWN), (CODE, "a", "old")))
     checker = ChangeDetector(Fingerprints(str(tmp_path), {}, {}.get), {"id": reads}.__getitem__, None)
-    assert checker.changed(["id"], Cover(frozenset("a"))) == {(FILE, "b"), (CODE, "a")}
+    assert checker.changed(["id"], SensorCoverage(frozenset("a"))) == {(FILE, "b"), (CODE, "a")}
     assert (FILE, "a") in checker.changed(["id"])
 
 

@@ -12,7 +12,7 @@ from support.ledgers import add, begin, end, opened, query
 
 from barca.commands.base import CommandContext
 from barca.runtime.events import Observer
-from barca.runtime.project import bare_ledger
+from barca.runtime.project import open_ledger
 from barca.settings.config import load_settings
 from barca.store.backups import create
 
@@ -31,7 +31,7 @@ def store(project, monkeypatch):
 def run(project, records=1, **env):
     notes = Notes()
     context = CommandContext(load_settings(str(project.root), project.env | env), notes)
-    with bare_ledger(context.settings) as ledger:
+    with open_ledger(context.settings) as ledger:
         going = begin(ledger)
         for _ in range(records):
             add(ledger, "p.py:a", version=going.run_id)

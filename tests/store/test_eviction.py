@@ -15,7 +15,7 @@ from barca.planner.hashing import digest
 from barca.planner.records import Outcome, Record
 from barca.runtime.events import Observer
 from barca.settings.config import load_settings
-from barca.settings.sizes import human, parse_limit
+from barca.settings.sizes import format_size, parse_limit
 from barca.store import artifacts, disk_usage, values
 from barca.store.cache import Cache
 from barca.store.eviction.policy import Folder, Item, Kind, choose
@@ -129,7 +129,7 @@ def test_a_wrong_size_names_where_it_came_from(text):
 
 
 def test_sizes_are_shown_in_three_digits():
-    assert list(map(human, (0, 999, 1000, 999_600, 21.44e9, 1.5e15))) == [
+    assert list(map(format_size, (0, 999, 1000, 999_600, 21.44e9, 1.5e15))) == [
         *("0 B", "999 B", "1 KB", "1 MB", "21.4 GB", "1500 TB")
     ]
 

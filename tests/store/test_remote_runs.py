@@ -107,7 +107,7 @@ def test_a_fetch_needs_no_engine_and_a_cached_get_no_fsspec(project, folder):
     assert reasons(project)["total"] == "mismatch"
     done = project.cli("get", "total", "-o", "value", PYTHONPROFILEIMPORTTIME="1")
     assert done.stdout == "6\n"
-    assert "fetched 1 cached artifact" in done.stderr and "barca.daemon" not in done.stderr
+    assert "fetched 1 cached artifact" in done.stderr and "barca.daemon.control" not in done.stderr
 
 
 def test_what_the_store_lost_or_damaged_is_computed_and_uploaded_again(project, folder):

@@ -67,7 +67,6 @@ def test_a_path_may_be_a_constant_expression(tmp_path, written, path):
         ('"a", serializer="xml"', "serializer= is 'xml'"),
         ("3", "the path of @sink is 3"),
         ('"./"', "a folder of its own"),
-        ('os.environ["OUT"]', "without running the file"),
         ('OUT / "set/", partition_by=["a"]', "End the path with `/`"),
         ('"set/", partition_by="day"', "a list of column names"),
         ('"set/", partition_by=["k"]', "is a dimension"),

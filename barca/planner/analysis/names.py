@@ -14,7 +14,7 @@ from barca.planner.analysis.modules import Module, Modules
 from barca.planner.analysis.source import Import, Ref, Source, Statement
 
 NODE_KINDS = ("asset", "task", "sensor", "check")
-MAKE_NODES = NODE_KINDS
+MAKE_NODES = (*NODE_KINDS, "sql_assets")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
 _BARCA_MODULES = ("decorators", "markers", "branches", "sensors")
 _EXPOSE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {

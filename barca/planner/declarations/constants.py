@@ -112,8 +112,8 @@ class Constants:
             )
         except (Unresolved, TooManyKeys):
             raise
-        except Exception as error:
-            raise Unresolved(f"`{shorten(expression)}` raised {type(error).__name__}: {error}") from None
+        except Exception:  # importing the file reports it
+            raise Unresolved from None
 
     def _inline(self, statement: Statement, node: Any, variables: set[str], scope: dict[str, Any]) -> Any:
         """Copy the tree, replacing each free name with a variable whose value is put in `scope`."""
@@ -126,7 +126,7 @@ class Constants:
             scope[name] = self._lookup(statement, ref)
             return ast.Name(name, ast.Load())
         if isinstance(node, _FORBIDDEN) or (isinstance(node, ast.Attribute) and not _is_harmless(node.attr)):
-            raise Unresolved(f"`{shorten(node)}` has to be run")
+            raise Unresolved  # it has to be run
         fields = {
             name: self._inline(statement, value, variables, scope) for name, value in ast.iter_fields(node)
         }
@@ -153,9 +153,9 @@ class Constants:
             return user.source.path
         if len(ref) > 1 and _is_harmless(ref[-1]) and not self._names.resolve(user.source, ref[:-1]).modules:
             return getattr(self._lookup(user, ref[:-1]), ref[-1])
-        resolved, name = self._names.resolve(user.source, ref), ".".join(ref)
-        if len(ref) == 1 and (latest := effective_binding(user, name)):
-            return self._value_of(latest, name)
+        resolved = self._names.resolve(user.source, ref)
+        if len(ref) == 1 and (latest := effective_binding(user, ref[0])):
+            return self._value_of(latest)
         bindings = [statement for statement in resolved.statements if not statement.is_import]
         known = [_EXTERNAL[external] for external in resolved.external if external in _EXTERNAL]
         if not bindings:
@@ -163,29 +163,27 @@ class Constants:
                 return _pure_path_class()
             if known:
                 return known[0]
-            raise Unresolved(
-                f"`{name}` is not " + ("a constant" if resolved.external or resolved.modules else "defined")
-            )
+            raise Unresolved
         binding = bindings[0]
         if len(set(bindings)) > 1 or (resolved.external and bindings[0].source is user.source):
-            raise Unresolved(f"`{name}` is assigned more than once")
+            raise Unresolved  # it is assigned more than once
         if binding.source is user.source and binding.position >= user.position:
-            raise Unresolved(f"`{name}` is used before it is defined")
+            raise Unresolved  # it is used before it is defined
         if len(ref) > 1 and not self._names.resolve(user.source, ref[:-1]).modules:
-            raise Unresolved(f"`{name}` is an attribute of an object")
-        return self._value_of(binding, name)
+            raise Unresolved  # it is an attribute of an object
+        return self._value_of(binding)
 
-    def _value_of(self, binding: Statement, name: str) -> Any:
+    def _value_of(self, binding: Statement) -> Any:
         tree = binding.tree
         if isinstance(tree, Function):
             if not any(kind in NODE_KINDS for kind in self._names.decorators(binding).values()):
-                raise Unresolved(f"`{name}` is a plain function, with no @asset, @task or @sensor")
+                raise Unresolved  # it is a plain function, with no @asset, @task or @sensor
             return NodeRef(binding.source.path, self._names.modules.of_file(binding.source).name, tree.name)
         if (expression := assigned_value(tree)) is None:
-            raise Unresolved(f"`{name}` is not a plain constant")
+            raise Unresolved  # it is not a plain constant
         if binding not in self._values:
             if binding in self._open:
-                raise Unresolved(f"`{name}` is defined in terms of itself")
+                raise Unresolved  # it is defined in terms of itself
             self._open.add(binding)
             try:
                 value = self.evaluate(binding, expression)
@@ -193,9 +191,9 @@ class Constants:
                 self._open.remove(binding)
             reach = self._reach()
             if reach.is_reassigned(binding) or (_is_mutable(value) and reach.may_change(binding)):
-                raise Unresolved(f"`{name}` may be changed after it is assigned")
+                raise Unresolved  # it may be changed after it is assigned
             if hasattr(value, "__next__"):
-                raise Unresolved(f"`{name}` is an iterator, which is used up by reading it")
+                raise Unresolved  # it is an iterator, which is used up by reading it
             self._values[binding] = value
         return self._values[binding]
 
@@ -214,11 +212,6 @@ def effective_binding(user: Statement, name: str) -> Statement | None:
 
 def _is_mutable(value: object) -> bool:
     return any(map(_is_mutable, value)) if isinstance(value, tuple) else isinstance(value, list | dict | set)
-
-
-def shorten(expression: ast.AST) -> str:
-    text = ast.unparse(expression)
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _is_harmless(attribute: str) -> bool:

@@ -261,11 +261,11 @@ class Declarations:
             if isinstance(given, markers.param):
                 params.append(_param(statement, expression, parameter, given))
             elif not isinstance(given, markers.previous):
-                is_wrapped = isinstance(given, markers.collect | markers.window | markers.pick)
-                upstream = _upstream(statement, expression, given.upstream if is_wrapped else given)
-                inputs.append(
-                    Input(parameter, upstream, isinstance(given, markers.collect), keys_read(place, given))
-                )
+                collected = isinstance(given, markers.collect)
+                given = given.upstream if collected else given
+                is_keyed = isinstance(given, markers.pick if collected else markers.window | markers.pick)
+                upstream = _upstream(statement, expression, given.upstream if is_keyed else given)
+                inputs.append(Input(parameter, upstream, collected, keys_read(place, given)))
         return inputs, params, previous_input(place, value)
 
     def _dimensions(
@@ -342,7 +342,12 @@ class Declarations:
                 value = None
             return value if isinstance(value, markers.batches) else Expression(ast.unparse(expression))
         value = self._value(statement, "batch", expression)
-        if value is None or value == "all" or is_whole(value) or isinstance(value, markers.batches):
+        if (
+            value is None
+            or value == "all"
+            or is_whole(value)
+            or isinstance(value, markers.batches | Expression)
+        ):
             return value
         fix = 'Use a whole number of at least 1, "all", batches([...]) or batches_by(function).'
         raise error_at(statement, expression, f"batch= is {value!r}", fix)

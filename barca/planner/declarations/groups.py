@@ -10,7 +10,6 @@ from barca.errors import UsageError
 from barca.planner.analysis.names import Names
 from barca.planner.analysis.source import Definition, Statement, dotted, error_at
 from barca.planner.analysis.syntax import assigned_value
-from barca.planner.declarations.constants import shorten
 from barca.planner.nodes import NodeRef
 
 Member = NodeRef | str
@@ -73,7 +72,7 @@ def read_group(
         if dotted(expression) and isinstance(found := value(option, expression), NodeRef):
             return found
         fix = "Name a decorated function, or a group that is defined above in this file."
-        raise error_at(statement, expression, f"`{shorten(expression)}` cannot be in a group", fix)
+        raise error_at(statement, expression, f"`{_shortened(expression)}` cannot be in a group", fix)
 
     return Declared(
         id=f"group:{source.label}:{statement.label}",
@@ -114,3 +113,8 @@ def _group_call(names: Names, statement: Statement) -> ast.Call | None:
     refs = {ref for ref in uses if names.barca_name(names.resolve(statement.source, ref)) == "group"}
     calls = (node for node in (ast.walk(statement.tree) if refs else ()) if isinstance(node, ast.Call))
     return next((call for call in calls if dotted(call.func) in refs), None)
+
+
+def _shortened(expression: ast.AST) -> str:
+    text = ast.unparse(expression)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -57,7 +57,7 @@ class Declaration(Struct, frozen=True):
     signature: str  # its parameters, as source text
     closure: Closure | None  # None for a top-level function under `@asset(...)` or its like
     place: str = ""  # where it is defined, if not in Python
-    error: tuple[str, str] | None = None  # a cause and a fix
+    error: tuple[str, str] | None = None  # a message and a fix
 
 
 class Imported(Struct):
@@ -154,7 +154,7 @@ class ImportedDeclarations(Declarations):
             )
         try:
             if declared.error:
-                raise UsageError(f"{declared.place or place}: {declared.error[0]}", declared.error[1])
+                raise UsageError(*declared.error)
             self.nodes[name] = self._imported_node(declared, place)
         except UsageError as error:
             self.faults[name] = error

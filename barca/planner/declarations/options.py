@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from barca.planner.nodes import Needs
-from barca.settings.sizes import human, parse_size
+from barca.settings.sizes import format_size, parse_size
 
 _SMALLEST_FRACTION = 0.0001
 _BUILT_IN_RESOURCES = ("CPU", "GPU", "memory", "object_store_memory", "bundle")
@@ -85,6 +85,6 @@ def needs_text(needs: Needs) -> str:
     """Format resources as the decorator arguments that request them."""
     asked = dict(needs)
     words = [f"gpus={asked.pop('GPU'):g}"] if "GPU" in asked else []
-    words += [f'memory="{human(asked.pop("memory"))}"'] if "memory" in asked else []
+    words += [f'memory="{format_size(asked.pop("memory"))}"'] if "memory" in asked else []
     own = ", ".join(f'"{name}": {amount:g}' for name, amount in asked.items())
     return ", ".join([*words, f"resources={{{own}}}"] if own else words)

@@ -17,7 +17,7 @@ from barca.runtime.dispatch.dispatcher import Dispatcher
 from barca.runtime.dispatch.pool import Pool
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.store.ledger.locks import claims_place
+from barca.store.ledger.locks import claims_offset
 from barca.store.redactor import Redactor
 from barca.system import log
 
@@ -179,5 +179,5 @@ class Effects:
         state = step.node_state
         if state not in self._first_locks:
             identity = state.definition if state.node.dimensions else step.run_hash
-            self._first_locks[state] = claims_place(state.node.id, identity)
+            self._first_locks[state] = claims_offset(state.node.id, identity)
         return self._first_locks[state] + step.row

@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from barca.markers import OUTPUT
+from barca.planner.keys import Keys
 from barca.planner.node_state import Link, NodeState, State, Step
-from barca.planner.nodes import Mode
+from barca.planner.nodes import Mode, Pick
 from barca.planner.plan import Plan
 from barca.planner.records import Artifact
 from barca.planner.staleness import cover_of
@@ -155,6 +156,11 @@ class Jobs:
     def _gathered(self, link: Link, rows: Sequence[int]) -> Gathered:
         keys = link.source.keys
         parts = [self._stored(link, row) for row in rows]
+        if isinstance(pick := link.edge.keys, Pick):  # the reader does not see the picked dimensions
+            keys, rows = (
+                Keys({d: axis for d, axis in keys.axes.items() if d not in pick.key}),
+                range(len(rows)),
+            )
         return Gathered(keys.dimensions, [keys.values[row] for row in rows], parts)
 
     def _stored(self, link: Link, row: int) -> Artifact | Literal:

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from barca.planner.analysis.reach import Code
-from barca.planner.changes import NOTHING
+from barca.planner.changes import NO_COVERAGE
 from barca.runtime import ray_compat
 from barca.runtime.messages import NestedReads, NodeSpec, Result
 from barca.runtime.worker.channel import Channel
@@ -70,7 +70,7 @@ def watch(watcher: Watcher, channel: Channel, words: frozenset[str]) -> None:
     rank, kind = os.environ[VARIABLE].split()[0].split(":")
     step, sent, listener = (int(rank), kind), {""}, _OneAtATime(watcher)
     code = Code({}, frozenset(), frozenset(), words, loads_code=True)
-    spec = NodeSpec("", "", kind, "", (), [], None, False, False, code, NOTHING)
+    spec = NodeSpec("", "", kind, "", (), [], None, False, False, code, NO_COVERAGE)
 
     def report(caller: FrameType) -> None:
         """Report the task's accesses. Ray serializing what it returns or raises is the only sign of its

@@ -20,7 +20,7 @@ from barca import __version__
 from barca.errors import InfraError, UsageError
 from barca.planner.hashing import file_digest
 from barca.settings.config import Settings
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.store.backups import names
 from barca.store.ledger.database import FORMAT
 from barca.store.ledger.export import Note, export, files, locked
@@ -185,7 +185,7 @@ def _send(settings: Settings, ledger: Ledger, name: str, note: Note, spent: floa
         note(f"warning: old backups were not removed: {error.message}")
     _warn_of_others(stored, name, store, note)
     seconds, size = spent + time.monotonic() - started, os.path.getsize(f"{folder}/{name}.db")
-    note(f"backed up the history ({human(size)}) to {store}/{name}.db in {seconds:.2f}s")
+    note(f"backed up the history ({format_size(size)}) to {store}/{name}.db in {seconds:.2f}s")
     return seconds
 
 

@@ -107,7 +107,7 @@ def without_a_server(state_path: str) -> Iterator[None]:
         yield
 
 
-def claims_place(node: str, identity: str) -> int:
+def claims_offset(node: str, identity: str) -> int:
     """Return the offset of the lock on a node's first key.
 
     A run's lock is at its number, below all of these.

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from barca.planner.cache_reader import Need
+from barca.planner.cache_reader import FetchMode
 from barca.planner.records import Artifact, Record
 from barca.settings.config import Settings
 from barca.store import artifacts
@@ -67,16 +67,16 @@ class ReadThrough:
             artifact = structs.replace(artifact, stamp=copy.stamp)
         return artifacts.intact(self.settings.root, artifact, thorough=artifact.path in self.suspects)
 
-    def recover(self, absent: list[tuple[Artifact, Need]], fetch: bool) -> set[str]:
+    def recover(self, absent: list[tuple[Artifact, FetchMode]], fetch: bool) -> set[str]:
         """Return the paths of the artifacts that the store can supply.
 
         With `fetch`, download those that are needed.
         """
         ready, wanted = set(), []
         for artifact, need in absent:
-            lazily = need is Need.RANGES and blocks.is_read_in_ranges(artifact)
-            can_stay = need is Need.NOTHING or (lazily and artifact.path not in self.suspects)
-            can_stay |= need is not Need.WHOLE and self.leaves_to_nodes(artifact)
+            lazily = need is FetchMode.RANGES and blocks.is_read_in_ranges(artifact)
+            can_stay = need is FetchMode.NO_COVERAGE or (lazily and artifact.path not in self.suspects)
+            can_stay |= need is not FetchMode.WHOLE and self.leaves_to_nodes(artifact)
             if (can_stay or not fetch) and self.holds(artifact):
                 ready.add(artifact.path)
             else:
@@ -89,7 +89,7 @@ class ReadThrough:
             return artifacts.read_bytes(self.settings.root, artifact)
         if not fetch and self.holds(artifact):
             return self._downloads.read(artifact)
-        self.recover([(artifact, Need.WHOLE)], fetch)
+        self.recover([(artifact, FetchMode.WHOLE)], fetch)
         return artifacts.read_bytes(self.settings.root, artifact)
 
     def _fetch(self, wanted: list[Artifact]) -> list[Artifact]:

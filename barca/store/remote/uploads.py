@@ -19,7 +19,7 @@ from barca.errors import join_truncated
 from barca.planner.node_state import step_id
 from barca.planner.records import RUN_SHIFT, Artifact, Record
 from barca.settings.config import Settings
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger, decode_record
 from barca.store.ledger.runs import Run
@@ -322,11 +322,11 @@ class RunUploads:
         if (store := self._remote).fetched:
             fetched, size = len(store.fetched), sum(artifact.size for artifact in store.fetched)
             self._observer.transferred("download", fetched, size)
-            note(f"fetched {count(fetched, 'cached artifact')} ({human(size)}) in {store.seconds:.1f}s")
+            note(f"fetched {count(fetched, 'cached artifact')} ({format_size(size)}) in {store.seconds:.1f}s")
         if uploader.count:
             self._observer.transferred("upload", uploader.count, uploader.size)
             note(
-                f"uploaded {count(uploader.count, 'artifact')} ({human(uploader.size)}); "
+                f"uploaded {count(uploader.count, 'artifact')} ({format_size(uploader.size)}); "
                 f"waited {time.monotonic() - started:.1f}s at end of run"
             )
         if uploader.pending:

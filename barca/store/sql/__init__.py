@@ -1,4 +1,4 @@
-"""Query results and history as DuckDB relations, for `barca sql`, without rounding any number.
+"""Query results and history in DuckDB, for `barca sql` and `sql_assets`, without rounding any number.
 
-Importing this package imports nothing. Its modules, `history` aside, import DuckDB.
+Importing this package imports nothing. Its modules, `history` and `models` aside, import DuckDB.
 """

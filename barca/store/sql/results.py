@@ -36,7 +36,7 @@ def relation_of(
     Raises `Damaged` for a corrupt artifact, and `ValueFault` for results that make no table.
     """
     if not any(map(_is_table, parts)):
-        return _of_documents(session, [_document(root, part) for part in parts], labels, keys)
+        return of_documents(session, [_document(root, part) for part in parts], labels, keys)
     for part in parts:
         if not artifacts.intact(root, part):
             raise artifacts.Damaged(part)
@@ -78,9 +78,10 @@ def _of_tables(
         raise values.ValueFault(str(fault).replace(FIX, "").strip(" .")) from None
 
 
-def _of_documents(
+def of_documents(
     session: Session, documents: list[Any], labels: list[str] | None, keys: KeyColumns
 ) -> duckdb.DuckDBPyRelation:
+    """Return a relation over plain values, one for each of the `labels` if the node is partitioned."""
     columns, counts = tabulate(documents)
     if labels is not None:
         for name, cells in _added_columns({name.lower() for name in columns}, labels, keys).items():

@@ -355,3 +355,18 @@ def test_parameters_outputs_and_checks_with_inputs_reach_the_nodes(cluster_proje
     assert project.json("get", "total", "-o", "value")["final_output"] == 1
     assert project.json("get", "total", "-o", "value", "--set", "limit=4")["final_output"] == 6
     assert project.executed("total") == 0
+
+
+def test_generated_nodes_and_sql_models_reach_the_nodes(cluster_project):
+    project = cluster_project
+    project.write("sizes.json", '{"small": 1, "large": 2}')
+    project.write("models/total.sql", "select small.n + large.n as n from small, large")
+    project.pipeline("""
+        import json
+        for name, n in json.loads(Path("sizes.json").read_text()).items():
+            asset(name=name)(lambda n=n: [{"n": n}])
+        sql_assets("models/*.sql")
+    """)
+    assert project.value("total") == [{"n": 3}]
+    project.edit("2", "5", "sizes.json")
+    assert (project.executed("total"), project.value("total")) == (2, [{"n": 6}])

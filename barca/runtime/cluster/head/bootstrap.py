@@ -39,7 +39,7 @@ from barca.runtime.messages import Setup
 from barca.runtime.project import Project
 from barca.settings.config import ENV_VARIABLES, Settings
 from barca.settings.remote import PROTOCOLS
-from barca.settings.sizes import human
+from barca.settings.sizes import format_size
 
 _ALWAYS = ("TZ", "PYTHONPATH", *ENV_VARIABLES)
 _STORE_PREFIXES = {"s3": "AWS_", "gcs": "GOOGLE_|GCSFS_|STORAGE_EMULATOR_", "abfs": "AZURE_"}
@@ -244,8 +244,8 @@ class ProjectFiles:
             sizes[top] = sizes.get(top, 0) + each.size
         largest = max(sizes, key=sizes.__getitem__)
         raise UsageError(
-            f"the project is over {human(self._cluster.max_bytes)}, the most that goes to a cluster: "
-            f"`{largest}` has {human(sizes[largest])} or more",
+            f"the project is over {format_size(self._cluster.max_bytes)}, the most that goes to a cluster: "
+            f"`{largest}` has {format_size(sizes[largest])} or more",
             f'Leave out what no step reads, as with [cluster] exclude = ["{largest}"] in barca.toml. '
             "Or keep it in a bucket, or raise [cluster] max_project_size.",
         )

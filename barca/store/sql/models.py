@@ -1,0 +1,101 @@
+"""The `.sql` files that `sql_assets` turns into assets: which tables a query names, and running it.
+
+A worker reads every file when it imports the pipeline, so DuckDB is imported only to parse or run a query.
+"""
+
+import glob
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from barca.errors import UsageError
+from barca.markers import table_ref
+from barca.store import values
+from barca.store.values.libraries import execute
+
+_ONE_QUERY = "Write one SELECT. A PIVOT must list its values, as in ON shop IN ('north', 'south')."
+
+
+class SqlModel:
+    """The function of an asset that is written in SQL. Each input arrives as a view with its table's name."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.__name__ = os.path.relpath(path), Path(path).stem
+        try:
+            self.query = Path(path).read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UsageError(f"{self.path}:1: this file is not UTF-8", "Save it as UTF-8.") from None
+
+    def __call__(self, /, **tables: Any) -> Any:
+        import duckdb
+
+        from barca.store.sql.results import of_documents
+        from barca.store.sql.session import Session
+
+        connection = duckdb.default_connection()
+        plain = {name: value for name, value in tables.items() if not values.library_of(value)}
+        with tempfile.TemporaryDirectory() as folder:
+            session = Session(connection, folder)
+            try:
+                for name, value in plain.items():
+                    connection.register(name, of_documents(session, [value], None, {}))
+                connection.execute(f"EXPLAIN {self.query}")  # only this call says where a name is unknown
+                return execute(connection.sql(self.query))
+            except duckdb.Error as error:
+                raise values.ValueFault(self._with_place(error)) from None
+            finally:
+                for name in plain:
+                    connection.unregister(name)
+
+    def tables(self) -> dict[str, table_ref]:
+        """Parse the query, and return the tables that it names and does not define, by lower-case name.
+
+        A name with a schema, or that of a file, is left to DuckDB.
+        """
+        import duckdb
+
+        try:
+            duckdb.extract_statements(self.query)
+        except duckdb.Error as error:
+            raise UsageError(self._with_place(error), "Fix the query.") from None
+        ((text,),) = duckdb.execute("SELECT json_serialize_sql(?::VARCHAR)", [self.query]).fetchall()
+        parsed = json.loads(text)
+        if len(parsed.get("statements", ())) != 1:
+            raise UsageError(f"{self.path}:1: this is not one query", _ONE_QUERY)
+        found: dict[str, table_ref] = {}
+        data = self.query.encode()
+        for name, offset in _tables_in(parsed["statements"], frozenset()):
+            if "." not in name or ".py:" in name:
+                line = data.count(b"\n", 0, offset) + 1 if offset <= len(data) else 1
+                found.setdefault(name.lower(), table_ref(name, f"{self.path}:{line}"))
+        return found
+
+    def _with_place(self, error: Exception) -> str:
+        cause, *line = re.split(r"\s*\nLINE (\d+):.*", str(error), flags=re.DOTALL)
+        return f"{self.path}:{line[0] if line else 1}: {cause}"
+
+
+def find_models(pattern: str) -> list[SqlModel]:
+    """Read the files that match a pattern."""
+    return [SqlModel(path) for path in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(path)]
+
+
+def _tables_in(tree: Any, defined: frozenset[str]) -> Iterator[tuple[str, int]]:
+    """Yield the name and the byte offset of each table in a parse tree, apart from those of `WITH`."""
+    if isinstance(tree, dict):
+        is_table = tree.get("type") == "BASE_TABLE" and not tree["schema_name"]
+        if is_table and tree["table_name"].lower() not in defined:
+            yield tree["table_name"], tree["query_location"]
+        if tree.get("type") == "RECURSIVE_CTE_NODE":  # its first half cannot refer to itself
+            yield from _tables_in(tree["left"], defined)
+            defined |= {tree["cte_name"].lower()}
+        for each in tree.get("cte_map", {}).get("map", ()):  # each sees only those before it
+            yield from _tables_in(each["value"], defined)
+            defined |= {each["key"].lower()}
+        tree = [value for key, value in tree.items() if key != "cte_map"]
+    for each in tree if isinstance(tree, list) else ():
+        yield from _tables_in(each, defined)
