@@ -40,7 +40,7 @@ from barca.tracking.recorder import reads_for_the_user
 from barca.tracking.watcher import Watcher
 
 _PLAIN = (
-    *(str, int, float, bool, bytes, type(None), decimal.Decimal, uuid.UUID),
+    *(str, int, float, bool, bytes, type(None), type(markers.NO_DEFAULT), decimal.Decimal, uuid.UUID),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta),
 )
 _NETWORK = ("the network", "", observed.UNKNOWN)
@@ -153,6 +153,8 @@ class _Describer:
         kind = type(value)
         if kind in _PLAIN or kind is Expression or value is markers.Always or value is markers.Manual:
             return value
+        if isinstance(value, markers.param | markers.previous):
+            _reject_converted(value.default)
         if kind.__module__ == markers.__name__:
             marker = copy(value)
             vars(marker).update(self._plain(vars(value)))
@@ -184,6 +186,19 @@ class _Describer:
 
 _REPLACED = Closure({}, (), frozenset(), True, False)
 """The closure of a node whose name a later one took, which the planner reports."""
+
+
+def _reject_converted(default: Any) -> None:
+    """Reject a default that is not plain data already, since its step would get another type."""
+    kind = type(default)
+    if kind in (dict, list, tuple, set, frozenset):
+        for each in default.items() if kind is dict else default:
+            _reject_converted(each)
+    elif kind not in _PLAIN:
+        raise _Invalid(
+            f"the default of an input holds a {kind.__name__}",
+            "Use None, numbers, strings, dates, or lists and dicts of these. Build the rest in the function.",
+        )
 
 
 def _reject_late_binding(entry: registry.Entry) -> None:

@@ -205,6 +205,16 @@ def test_generated_nodes_take_every_argument(tmp_path):
         ("asset()(lambda: 1)", 2, "has no name"),
         ("asset(name='v')(lambda x: 1)", 2, "no input and no default"),
         ("asset(name='v', retries=object())(lambda: 1)", 2, "holds a object"),
+        (
+            "import numpy\nasset(name='v', inputs={'x': previous(numpy.zeros(2))})(lambda x: 1)",
+            3,
+            "holds a ndarray",
+        ),
+        (
+            "import pathlib\nasset(name='v', inputs={'x': param('x', [pathlib.Path()])})(lambda x: 1)",
+            3,
+            "holds a PosixPath",
+        ),
         ("x = 1\nasset(name=open('missing'))", 3, "FileNotFoundError"),
         ("import sys\nasset(name=sys.exit(3))", 3, "SystemExit"),
     ],
@@ -214,6 +224,15 @@ def test_a_mistake_is_reported_at_its_line(tmp_path, text, line, cause):
         graph_of(tmp_path, text)
     assert refusal.value.message.startswith(f"pipeline.py:{line}: ")
     assert cause in refusal.value.message
+
+
+def test_a_generated_node_takes_a_parameter_without_a_default(tmp_path):
+    graph = graph_of(
+        tmp_path,
+        "for n in 'ab': asset(name=n, inputs={'x': param(n)})(lambda x: x)\n--- barca.toml\n[params]\na = 1",
+    )
+    assert graph.find("a").params[0].value == 1
+    assert list(graph.unresolved) == ["b"]
 
 
 def test_the_planner_alone_imports_nothing(tmp_path):

@@ -19,6 +19,7 @@ from msgspec import Struct, structs
 
 import barca
 from barca.errors import UsageError
+from barca.markers import NO_DEFAULT
 from barca.planner import variables
 from barca.planner.analysis.factories import reads_the_clock
 from barca.planner.analysis.modules import Module, Modules
@@ -112,6 +113,8 @@ class EntryReader(Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):  # how a time zone is pickled
             return lambda *_: self.find_class("zoneinfo", "ZoneInfo")._unpickle
+        if (module, name) == ("builtins", "Ellipsis"):
+            return NO_DEFAULT
         found = super().find_class(module, name) if module in _STORED_MODULES else None
         if not isinstance(found, type) or found.__module__ not in _STORED_MODULES:
             raise UnpicklingError(f"{module}.{name}")
