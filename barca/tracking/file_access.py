@@ -185,7 +185,7 @@ class StepFiles:
         if kind in _LISTINGS and (folder := name.removesuffix("/**")) in self.written:
             # The step made the folder, and listed it to move or remove it again.
             return folder in self.folders and not os.path.exists(self._fingerprints.path(folder))
-        return bool(self.written) and name[:1] == "/" and self._is_scratch(name)
+        return bool(self.written) and self.is_scratch(name)
 
     def confirmed(self, items: list[Item], is_watched_coarsely: bool) -> dict[Item, str]:
         """Return the fingerprints of these reads, with `UNKNOWN` for any that changed meanwhile."""
@@ -259,11 +259,11 @@ class StepFiles:
                     self.written[inside] = Opening("", opening.time)
 
     def _is_log_or_scratch(self, name: str) -> bool:
-        return name in self.logs or paths.is_log(name) or (name[:1] == "/" and self._is_scratch(name))
+        return name in self.logs or paths.is_log(name) or self.is_scratch(name)
 
-    def _is_scratch(self, name: str) -> bool:
+    def is_scratch(self, name: str) -> bool:
         """Return whether the path is in the temporary folder under a name that the step made up."""
-        for folder in {tempfile.gettempdir() + "/", "/tmp/"}:
+        for folder in {tempfile.gettempdir() + "/", "/tmp/"} if name[:1] == "/" else ():
             top = folder + name.removeprefix(folder).partition("/")[0]
             if name.startswith(folder) and top in self.written and not self.written[top].signature:
                 try:

@@ -243,7 +243,9 @@ class Watcher(Recorder):
         if databases := files.databases.intersection(name for _, name in items):
             held.databases |= databases
             held.is_connection = self._holders.is_connection(holder)
-        live = {item for name in databases for item in files_of(name)} if held.is_connection else ()
+        live = {item for name in databases for item in files_of(name)} if held.is_connection else set()
+        if files.written and self._holders.is_connection(holder):  # its tables last only as long as the step
+            live.update(item for item in items if files.is_scratch(item[1]))
         held.hints.update(item for item in items if item[0] in HINTS)
         items = [item for item in items if item[0] not in HINTS and item not in live]
         fresh = {item: confirmed[item] for item in items if item in confirmed}

@@ -840,3 +840,19 @@ def staged():
         project.write("linked.txt", text)
         assert project.value("every") == {"first": text, "second": text, "linked": text}
         assert not stale(project)
+
+
+def test_a_query_does_not_inherit_the_scratch_files_of_an_earlier_one(project):
+    project.pipeline("@asset\ndef rows(): return [{'n': 1}]", "other.py")
+    project.pipeline(
+        """
+        import barca
+        connection = barca.duckdb_connection()
+        connection.execute("create macro twice(n) as n * 2")
+        barca.sql_assets("*.sql")
+        """
+    )
+    project.write("first.sql", "from rows")
+    project.write("second.sql", "select twice(n) as n from first")
+    assert project.value("second") == [{"n": 2}]
+    assert project.executed("second") == 0
