@@ -22,11 +22,12 @@ from typing import Any
 from barca import markers
 from barca.errors import UsageError
 from barca.periods import MAX_KEYS
-from barca.planner import observed, variables
+from barca.planner import variables
 from barca.planner.analysis.nested import Closure
 from barca.planner.analysis.reach import Code
 from barca.planner.changes import NO_COVERAGE
 from barca.planner.declarations.imported import (
+    NEVER_CURRENT,
     Call,
     Declaration,
     Imported,
@@ -36,6 +37,7 @@ from barca.planner.nodes import Expression, NodeRef
 from barca.planner.snapshot import Snapshot
 from barca.store.sql.models import SqlModel
 from barca.tracking import hooks, importing, registry
+from barca.tracking.closures import masks_for
 from barca.tracking.recorder import reads_for_the_user
 from barca.tracking.watcher import Watcher
 
@@ -43,8 +45,6 @@ _PLAIN = (
     *(str, int, float, bool, bytes, type(None), type(markers.NO_DEFAULT), decimal.Decimal, uuid.UUID),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta),
 )
-_NETWORK = ("the network", "", observed.UNKNOWN)
-"""A dependency that is never unchanged."""
 
 
 def declared(snapshot: Snapshot, module_name: str, key: str) -> bytes | tuple[str, ...]:
@@ -68,7 +68,9 @@ def declared(snapshot: Snapshot, module_name: str, key: str) -> bytes | tuple[st
         watcher.end()
     reads = {item for each in watcher.ids.unsent.values() for item in each.items}
     untracked = {name: untracked_fingerprint(name, environ.get(name)) for name in watcher.untracked}
-    reads.update([_NETWORK] if watcher.has_connected else ())
+    given, secrets = pickle.dumps(nodes), masks_for(os.sep, os.environ)
+    if watcher.has_connected or any(os.fsencode(secret) in given for secret in secrets):
+        reads.add(NEVER_CURRENT)
     return pickle.dumps(Imported(key, nodes, sorted(reads), untracked, watcher.fingerprints.learned))
 
 

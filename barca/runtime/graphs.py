@@ -31,7 +31,7 @@ def read_graph(
 
 def _import_file(modules: Modules, source: Source, key: str) -> "Imported":
     """Import a file in another process, store what it declared, and return that."""
-    from barca.planner.declarations.imported import EntryReader, entry_path
+    from barca.planner.declarations.imported import NEVER_CURRENT, EntryReader, entry_path
     from barca.planner.snapshot import snapshot_for_import
     from barca.runtime import probe
     from barca.store.ledger.ledger import keep_out_of_git
@@ -47,6 +47,9 @@ def _import_file(modules: Modules, source: Source, key: str) -> "Imported":
         ) from None
     if isinstance(reply, tuple):
         raise UsageError(*reply)
+    imported: Imported = EntryReader(io.BytesIO(reply)).load()
+    if NEVER_CURRENT in imported.reads:
+        return imported
     path = entry_path(modules, source)
     with suppress(OSError):  # a project that cannot be written to is imported by each command
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -54,5 +57,4 @@ def _import_file(modules: Modules, source: Source, key: str) -> "Imported":
         with StagedFile(path) as staged:
             write_bytes(staged.path, reply)
             staged.commit()
-    imported: Imported = EntryReader(io.BytesIO(reply)).load()
     return imported

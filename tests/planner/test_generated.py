@@ -88,6 +88,17 @@ def test_a_file_is_imported_again_only_when_what_it_read_changes(tmp_path, impor
     assert definitions(tmp_path, EXTRA="y", API_TOKEN="second-value") == before
 
 
+def test_a_credential_in_a_decorator_is_neither_stored_nor_out_of_date(tmp_path):
+    text = """
+        import os
+        asset(name="v")(sink(f"sftp://me:{os.environ['DB_PASSWORD']}@host/v.json")(lambda: 1))
+    """
+    write(tmp_path, text)
+    for password in ("first-value", "second-value"):
+        assert password in read(tmp_path, DB_PASSWORD=password).find("v").sinks[0].path
+    assert not any(b"-value" in each.read_bytes() for each in tmp_path.glob(".barca/declared/*"))
+
+
 def test_what_a_child_process_read_counts(tmp_path):
     text = """
         import subprocess

@@ -31,13 +31,15 @@ from barca.planner.declarations.decorators import Declarations, NeedsImport, key
 from barca.planner.declarations.sinks import read_sink
 from barca.planner.hashing import digest
 from barca.planner.nodes import Node, Sink
-from barca.planner.observed import Digests, Fingerprints
+from barca.planner.observed import UNKNOWN, Digests, Fingerprints
 
 _FORMAT = "declared/1"
 _STORED_MODULES = (
     *("barca.markers", "barca.planner.nodes", "barca.planner.analysis.nested", __name__),
     *("datetime", "decimal", "uuid", "zoneinfo"),
 )
+NEVER_CURRENT = ("the network or a credential", "", UNKNOWN)
+"""A read of an import that used the network or gave a decorator a credential. Such an entry is not stored."""
 
 
 class Call(Struct, frozen=True):
