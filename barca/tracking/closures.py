@@ -98,7 +98,7 @@ class _ClosureEncoder(Encoder):
         if kind in (dict, list, tuple, set, frozenset):
             return super()._compound(value, kind)
         if kind is FunctionType and self.is_planned(value):
-            return f"{value.__code__.co_name}{self.encode(self.enter(value))}"
+            return f"{value.__name__}{self.encode(self.enter(value))}"
         if kind is CodeType:
             return self.encode((value.co_code, value.co_names, value.co_freevars, value.co_consts))
         if kind is MethodType:

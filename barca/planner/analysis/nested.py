@@ -10,9 +10,10 @@ from copy import copy
 
 from msgspec import Struct, structs
 
-from barca.planner.analysis.names import Names
+from barca.errors import UsageError
+from barca.planner.analysis.names import NODE_KINDS, Names
 from barca.planner.analysis.reach import Code, Reach
-from barca.planner.analysis.source import Function, Source, Statement
+from barca.planner.analysis.source import Function, Source, Statement, dotted
 from barca.planner.hashing import digest
 
 
@@ -72,6 +73,7 @@ class NestedCode:
                 if function is outer.tree:
                     statements.append(outer)
                 else:
+                    self._reject_lost_decorators(outer, function)
                     statements.append(_as_statement(outer, function, part.variables))
                     may_memoize |= self._changes_its_values(outer, function, part.variables)
         is_own = statements and isinstance(statements[0].tree, Function)
@@ -81,6 +83,20 @@ class NestedCode:
             places = code.places.union(enclosing)
             return structs.replace(code, places=places, memoizing=places)
         return code
+
+    def _reject_lost_decorators(self, outer: Statement, function: Function | ast.Lambda) -> None:
+        """Reject a decorator above Barca's: the node would run the function as it was before that one."""
+        names, above = self._names, None
+        for each in getattr(function, "decorator_list", ()):
+            ref = dotted(each.func if isinstance(each, ast.Call) else each)
+            kind = ref and names.barca_name(names.resolve_in(outer, ref))
+            if kind in NODE_KINDS and above:
+                raise UsageError(
+                    f"{outer.source.label}:{above.lineno}: this decorator would not apply to the node",
+                    f"In a loop or a factory, put it below @{kind}.",
+                )
+            if not kind and ref != ("staticmethod",):
+                above = each
 
     def _changes_its_values(
         self, outer: Statement, function: Function | ast.Lambda, variables: tuple[str, ...]
