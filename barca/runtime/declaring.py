@@ -14,8 +14,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from importlib import import_module
 from itertools import islice
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -124,7 +126,10 @@ class _Describer:
                 if uses[getattr(entry.function, "__code__", None)] > 1:
                     _reject_late_binding(entry)
                 call, signature = self._call(entry), "" if entry.written_as else _signature(entry.function)
-                its_sinks = list(map(self._call, sinks.get(id(inspect.unwrap(entry.function)), ())))
+                alike = sinks.get(id(inspect.unwrap(entry.function)), ())
+                its_sinks = [
+                    self._call(each) for each in alike if _are_stacked(each.function, entry.function)
+                ]
             except _Invalid as invalid:
                 error = (
                     f"{place or f'{os.path.relpath(entry.path)}:{entry.line}'}: {invalid.args[0]}",
@@ -180,6 +185,7 @@ class _Describer:
 
     def _reference(self, function: Any) -> NodeRef:
         entries, name = self._nodes.get(id(inspect.unwrap(function)), []), getattr(function, "__name__", "it")
+        entries = [each for each in entries if each.function is function] or entries
         if len(entries) != 1:
             what = "is the function of several nodes" if entries else "is a plain function, and not a node"
             raise _Invalid(f"`{name}` {what}", 'Name a decorated function, or use asset_ref("name").')
@@ -188,6 +194,11 @@ class _Describer:
 
 _REPLACED = Closure({}, (), frozenset(), True, False)
 """The closure of a node whose name a later one took, which the planner reports."""
+
+
+def _are_stacked(one: Any, other: Any) -> bool:
+    """Return whether these functions are the same, or one of them wraps the other."""
+    return any(inspect.unwrap(a, stop=partial(is_, b)) is b for a, b in ((one, other), (other, one)))
 
 
 def _reject_converted(default: Any) -> None:

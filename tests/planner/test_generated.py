@@ -243,6 +243,22 @@ def test_a_mistake_is_reported_at_its_line(tmp_path, text, line, cause):
     assert cause in refusal.value.message
 
 
+def test_wrappers_of_one_function_are_separate_nodes(tmp_path):
+    graph = graph_of(
+        tmp_path,
+        """
+        import functools
+        def base(): return 1
+        def scaled(n): return functools.wraps(base)(lambda: base() * n)
+        made = {f"n{n}": asset(name=f"n{n}")(sink(f"{n}.json")(scaled(n))) for n in (2, 3)}
+        @asset(inputs=made)
+        def v(n2, n3): return n2 + n3
+        """,
+    )
+    assert graph.inputs("pipeline.py:v") == ["n2", "n3"]
+    assert [each.path for each in graph.find("n3").sinks] == ["3.json"]
+
+
 def test_a_generated_node_takes_a_parameter_without_a_default(tmp_path):
     graph = graph_of(
         tmp_path,
