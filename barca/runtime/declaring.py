@@ -16,7 +16,7 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from importlib import import_module
-from itertools import islice
+from itertools import islice, pairwise
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
@@ -116,6 +116,9 @@ class _Describer:
             sinks.setdefault(id(inspect.unwrap(entry.function)), []).append(entry)
         nodes = [each for each in entries if each.kind != "sink"]
         uses = Counter(getattr(each.function, "__code__", None) for each in nodes)
+        # A decorator without `functools.wraps` hides the sink below it, which comes just before the node.
+        functions = {id(inspect.unwrap(each.function)) for each in nodes}
+        hiding = {b for a, b in pairwise(entries) if id(inspect.unwrap(a.function)) not in functions}
         found = []
         for entry in nodes:
             call, its_sinks, signature, error = Call([], {}), [], "", None
@@ -123,6 +126,10 @@ class _Describer:
             try:
                 if not entry.name.isprintable() or entry.name[:1] in ("", "<"):
                     raise _Invalid("this node's function has no name", "Give it one with name=.")
+                if entry in hiding:
+                    raise _Invalid(
+                        "the @sink here is not on this node's function", "Put it just below @asset."
+                    )
                 if uses[getattr(entry.function, "__code__", None)] > 1:
                     _reject_late_binding(entry)
                 call, signature = self._call(entry), "" if entry.written_as else _signature(entry.function)

@@ -219,6 +219,11 @@ def test_generated_nodes_take_every_argument(tmp_path):
             4,
             "would not apply to the node",
         ),
+        (
+            "def timed(f): return lambda: f()\nasset(name='v')(timed(sink('v.json')(lambda: 1)))",
+            3,
+            "not on this node's function",
+        ),
         ("asset()(lambda: 1)", 2, "has no name"),
         ("asset(name='v')(lambda x: 1)", 2, "no input and no default"),
         ("asset(name='v', retries=object())(lambda: 1)", 2, "holds a object"),
