@@ -30,10 +30,10 @@ def tree(report: GraphReport) -> str:
         if node.kind == "check":
             branches[node.inputs[0]].append(node.id)
     for node in nodes.values():
-        if node.kind != "check":
-            branches[node.id] += node.inputs
+        branches[node.id] += node.inputs[1:] if node.kind == "check" else node.inputs
     inner = {branch for each in branches.values() for branch in each}
-    roots, shown, lines = deque(node for node in nodes if node not in inner), set(), []
+    # A check may read what is downstream of its node, and then none of them is final.
+    roots, shown, lines = deque([*(node for node in nodes if node not in inner), *reversed(nodes)]), set(), []
     while roots:
         waiting = [] if (root := roots.popleft()) in shown else [(root, "", "")]
         while waiting:
