@@ -7,7 +7,8 @@ first used.
 TYPE_CHECKING = False
 # Not in `__all__`, so that `from barca import *` shadows nobody's own `run` or `sql`.
 _API = ("get", "history", "plan", "run", "signed_url", "sql", "stats", "status")
-_MODULES = ("decorators", "markers", "branches", "errors", "sensors", "api")
+_FOLDERS = ("output_dir", "scratch_dir")
+_MODULES = ("decorators", "markers", "branches", "errors", "sensors", "folders", "api")
 if TYPE_CHECKING:
     from barca.api import get as get
     from barca.api import history as history
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from barca.branches import ParallelError, parallel, parallel_map
     from barca.decorators import asset, check, duckdb_connection, sensor, sink, sql_assets, task, unsafe
     from barca.errors import BarcaError, BranchResultError
+    from barca.folders import output_dir as output_dir
+    from barca.folders import scratch_dir as scratch_dir
     from barca.markers import (
         Always,
         Failed,
@@ -47,14 +50,14 @@ else:
     def __getattr__(name):
         if name in _MODULES:
             return __import__(f"barca.{name}", fromlist=["*"])
-        if name not in (*__all__, *_API):
+        if name not in (*__all__, *_API, *_FOLDERS):
             raise AttributeError(f"module 'barca' has no attribute {name!r}")
         homes = map(__getattr__, ["api"] if name in _API else _MODULES)
         globals()[name] = value = next(vars(home)[name] for home in homes if name in vars(home))
         return value
 
     def __dir__():
-        return list({*globals(), *__all__, *_API})
+        return list({*globals(), *__all__, *_API, *_FOLDERS})
 
 
 __version__ = "0.1.0"

@@ -1,7 +1,7 @@
 """The worker that is running a step in this process, for the functions that a step calls.
 
-`parallel` and `file_versions` take no context argument, and may be called from any thread. They find the
-worker here. Outside a run, as in a unit test, there is none, and they work on their own.
+`parallel`, `file_versions` and `output_dir` take no context argument, and may be called from any thread.
+They find the worker here. Outside a run, as in a unit test, there is none, and they work on their own.
 """
 
 from __future__ import annotations
@@ -18,8 +18,15 @@ if TYPE_CHECKING:
         def file_versions(self, pattern: str) -> dict[str, str]:
             """List file versions, reusing the digests of earlier runs."""
 
+    class Folders(Protocol):
+        def output(self) -> str: ...
+
+        def scratch(self) -> str: ...
+
 
 _worker: Worker | None = None
+step_folders: Callable[[], Folders | None] = type(None)
+"""Returns the folders of the step that is running. A worker and `barca debug` set it."""
 
 
 def get() -> Worker | None:

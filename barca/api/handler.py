@@ -179,7 +179,7 @@ def _get_or_run(call: _ApiCall) -> Document:
     else:
         root, results = call.settings.root, report.results
     has_pickles = any(
-        fields[1] == "pickle" for each in results.values() for fields, _ in each["files"].values()
+        fields[1] in ("pickle", "files") for each in results.values() for fields, _ in each["files"].values()
     )
     for name, result in results.items():
         result["as_returned"] = name in targets.given_as_functions

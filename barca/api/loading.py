@@ -6,6 +6,7 @@ from typing import Any
 
 from barca.api.unpickling import ClassResolver
 from barca.errors import InfraError, UsageError
+from barca.folders import temporary_folder
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
 from barca.store.values import arrow, parquet, tables
@@ -51,7 +52,7 @@ def _value(
     root = report["root"]
     if as_returned:
         reader = reader or returned or None
-    if artifact.format != "parquet":
+    if artifact.format not in ("parquet", "files"):
         data = artifacts.read_bytes(root, artifact)
         if artifact.format != "pickle":
             return values.decode(data, artifact.format, reader)
@@ -60,6 +61,11 @@ def _value(
     if not artifacts.intact(root, artifact):
         raise artifacts.Damaged(artifact)
     path = f"{root}/{artifact.path}"
+    if artifact.format == "files":
+        from barca.store.values import folders
+
+        folders.unpack(path, into := temporary_folder())
+        return folders.value_of(path, into, classes.local_name)
     if as_returned and not reader:
         reader = _writer_of(path)
     if report["downloaded"] and reader in _EAGER:  # the file is about to be removed

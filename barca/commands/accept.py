@@ -188,7 +188,7 @@ class _Adopter:
             return f"it has changes of its own ({listed}), which `barca accept {node.name}` accepts"
         if node.kind == "task":
             return "its last run failed" if cache.record(cache.history(node.id).last).outcome.failure else ""
-        if record.artifact.format == "pickle" and state.may_hold_code:
+        if record.artifact.is_pickled and state.may_hold_code:
             for file in moved_files(cache.definition(record.definition), state.parts):
                 return f"its result is a pickle that may name code in {file}, which has moved"
         if node.id in self._outputs and not (cache.stored(record.artifact) or cache.intact(record.artifact)):

@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
+from barca import current_worker
 from barca.commands.explain import command_to_compute, command_to_debug
 from barca.errors import InfraError, StepFailed, UsageError, join_truncated
 from barca.markers import Failed
@@ -242,6 +243,7 @@ def _call(settings: Settings, prepared: Prepared, debugger: _Debugger, cleanup: 
     own = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     path = sys.modules[spec.module].__file__
     inputs = Inputs(settings.root, {}, _nothing_shared, LazyInputs(settings) if settings.remote else None)
+    current_worker.step_folders = inputs.step_folders
     arguments = inputs.arguments(function, spec, job, cleanup)
     returned = debugger.call(
         lambda: awaited(function(**arguments)),

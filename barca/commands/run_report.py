@@ -385,7 +385,7 @@ def _final_output(project: Project, plan: Plan, state: NodeState, as_values: boo
         found = {state.keys.label(row): project.cache.record(state.index.ids[row]).artifact for row in rows}
 
     def is_inlined(artifact: Artifact) -> bool:
-        small = artifact.format == "json" or (bool(node.dimensions) and artifact.format != "pickle")
+        small = artifact.format == "json" or (bool(node.dimensions) and not artifact.is_pickled)
         return as_values or (node.kind == "task" and small)
 
     loaded = _load_values(project, list(filter(is_inlined, found.values())), observer)
@@ -435,16 +435,18 @@ def _load_values(project: Project, wanted: list[Artifact], observer: Observer) -
             raise InfraError(
                 f"{artifact.path} was changed or removed while the command ran", "Run the command again."
             )
-        if artifact.format != "pickle":
+        if not artifact.is_pickled:
             value = values.load(f"{root}/{artifact.path}", artifact.format, "arrow")
             loaded[artifact.path] = value if artifact.format == "json" else values.jsonable(value)
-    if pickles := [artifact.path for artifact in wanted if artifact.format == "pickle"]:
+    if pickles := [artifact for artifact in wanted if artifact.is_pickled]:
         from barca.runtime.probe import Unanswered
 
         try:
-            loaded.update(zip(pickles, project.ask("printable", pickles), strict=True))
+            loaded.update(
+                zip((each.path for each in pickles), project.ask("printable", pickles), strict=True)
+            )
         except Unanswered as error:
-            observer.note(f"warning: cannot load {pickles[0]}, so its path is given instead: {error}")
+            observer.note(f"warning: cannot load {pickles[0].path}, so its path is given instead: {error}")
     return loaded
 
 

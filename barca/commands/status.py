@@ -193,7 +193,7 @@ def shape_of(project: Project, artifact: Artifact, sample: int) -> Shape:
     root = project.settings.root
     try:
         shape = artifact.shape or values.shape_of_json(json.loads(artifacts.read_bytes(root, artifact)))
-        if sample and artifact.format != "pickle":
+        if sample and not artifact.is_pickled:
             if not artifacts.intact(root, artifact):
                 raise artifacts.Damaged(artifact)
             shape = shape | {"sample": values.sample(f"{root}/{artifact.path}", artifact.format, sample)}

@@ -20,6 +20,11 @@ class Artifact(Struct, frozen=True, array_like=True, gc=False):
     stamp: int  # the file's ctime: while that is unchanged, the digest need not be checked
     shape: dict[str, Any] | None  # None for JSON that is quicker to read than to describe
 
+    @property
+    def is_pickled(self) -> bool:
+        """Whether it may hold objects of the project, so that loading it runs the project's code."""
+        return self.format in ("pickle", "files")
+
 
 class Failure(Struct, frozen=True, array_like=True):
     error: str

@@ -200,7 +200,7 @@ def token_of_equal_previous(state: NodeState, record: Record, cache: CacheReader
             same = then.value == now.value
         else:
             same = (previous.artifact.digest, then.reader) == (record.artifact.digest, now.reader) and not (
-                record.artifact.format == "pickle" and state.may_hold_code
+                record.artifact.is_pickled and state.may_hold_code
             )
         if same and (token := previous.token(False)) != now.value:
             return token

@@ -8,6 +8,7 @@ import fcntl
 import os
 import pickle
 import select
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from typing import Any
 
 from barca import markers
 from barca.periods import MAX_KEYS
+from barca.planner.records import Artifact
 from barca.planner.snapshot import Snapshot
 from barca.store.redactor import Redactor
 from barca.store.safe_pickle import NotPlain, loads_plain
@@ -106,10 +108,21 @@ def _batches(module: str, text: str, keys: list[Any]) -> Any:
     return "labels", [spec.label(key) for key in keys], spec.max_size
 
 
-def _printable(paths: list[str]) -> Any:
-    from barca.store import values
+def _printable(artifacts: list[Artifact]) -> Any:
+    return list(map(_printable_value, artifacts))
 
-    return [values.jsonable(values.load(path, "pickle", None)) for path in paths]
+
+def _printable_value(artifact: Artifact) -> object:
+    """Load a pickle. A result's files are unpacked over the copy that was last made of that node's."""
+    from barca.store import values
+    from barca.store.values import folders
+
+    if artifact.format == "pickle":
+        return values.printable(values.load(artifact.path, "pickle", None))
+    into = os.path.abspath("/unpacked/".join(os.path.dirname(artifact.path).rsplit("/artifacts/", 1)))
+    shutil.rmtree(into, ignore_errors=True)
+    folders.unpack(artifact.path, into)
+    return values.printable(folders.value_of(artifact.path, into))
 
 
 def _rendered(*arguments: Any) -> Any:

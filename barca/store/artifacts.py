@@ -82,8 +82,7 @@ def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
     is_new_folder = _make_folder(f"{root}/{folder}")
     if data is None:
         with StagedFile(f"{root}/{folder}/{run_hash}") as staged:
-            packed.write(staged.path)
-            content = file_digest(staged.path)
+            content = packed.write(staged.path)
             path = f"{folder}/{run_hash}{content[:16]}{extension}"
             commit(staged, f"{root}/{path}")
     else:

@@ -4,7 +4,7 @@ Each holder's reads form a chain, so that they are recorded once however many st
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from barca.planner import observed
 from barca.planner.observed import CODE, FILE, GLOB, UNKNOWN, Fingerprints, Item
@@ -50,6 +50,9 @@ class HeldReads:
         self.hints: set[Item] = set()
         self.databases: set[str] = set()
         self.is_connection = False
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._reads)
 
     def extend(self, reads: dict[Item, str]) -> None:
         if fresh := {item: value for item, value in reads.items() if self._reads.get(item) != value}:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from barca.planner import observed, paths, variables
 from barca.planner.analysis.reach import Code
@@ -22,6 +22,9 @@ from barca.tracking.kernel import monitor, notifications
 from barca.tracking.kernel.native_reads import NativeReads
 from barca.tracking.kernel.notifications import Access
 from barca.tracking.kernel.watch import Cause, KernelWatch
+
+if TYPE_CHECKING:
+    from barca.tracking.read_log import ReadLog
 
 _PASS_THROUGH = ("<frozen os>", "<frozen _collections_abc>", "<frozen posixpath>")
 _BARCA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -65,6 +68,7 @@ class Recorder:
         self._databases: set[str] = set()  # that any step of this worker has connected to
         self._unplanned_serves_all = self._missed = self._ran_unwatched = False
         self._spec: Watched | None = None
+        self._log: ReadLog | None = None  # if the step has a scratch folder
         self._forget_step()
         importing.watch(self._imported, self._not_found)
 
@@ -293,6 +297,8 @@ class Recorder:
             files.folders.add(name)
             if is_present:  # `makedirs("data", exist_ok=True)` has not written what is in `data`
                 return None
+        if self._log:
+            self._log.wrote(name)
         files.see_written(name, opening, extends=action == notifications.APPEND)
         if action == notifications.MOVED_IN:
             files.filled.add(name)
@@ -320,6 +326,8 @@ class Recorder:
     def _turn_on_the_kernel_watch(self, spec: Watched) -> bool:
         if self._kernel.turn_on(spec.code) and isinstance(self.fingerprints, monitor.MonitoredFingerprints):
             self.fingerprints.set_up()
+        if self._log:
+            self._kernel.log_to(self._log.descriptor)
         return self._kernel.is_on
 
     def _seen_by_kernel(self, access: Access, cause: Cause) -> None:
@@ -419,11 +427,21 @@ class Recorder:
             if not is_spared or any(isinstance(each, Holder) for each in candidates):
                 is_cheap = cause is None and kind not in (*observed.CONTENTS, observed.TREE)
                 self._files.see(item, state, self._here.take if is_cheap else take)
+        if self._log and cause is None:  # the monitor logs the others
+            self._log_read(self._log, item, spec)
         if not is_import:
             self._own.add(item)
         for candidate in candidates:
             self._by_candidate.setdefault(candidate, set()).add(item)
         return is_import
+
+    def _log_read(self, log: "ReadLog", item: Item, spec: Watched) -> None:
+        if item[0] == BY_LIBRARY and item[1] in spec.code.words:
+            log.read((VARIABLE, item[1]))
+        if item[0] == BRANCH or item == _MISSED:  # a later worker cannot check these
+            log.read(item, observed.UNKNOWN)
+        elif item[0] not in observed.ON_DISK or not (spec.cover.has(*item) or self._files.is_output(item)):
+            log.read(item, "" if item[0] in HINTS else None)
 
 
 def _imports(source: bytes) -> Iterable[str]:

@@ -6,7 +6,8 @@ this worker: see `cached_reads`.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from barca.planner import observed, variables, written_files
 from barca.planner.analysis.reach import Code
@@ -97,6 +98,36 @@ class Watcher(Recorder):
             with hooks.paused():
                 self._kernel.imported()
 
+    def resume(self, computation: str, path: str, start_afresh: Callable[[], None]) -> None:
+        """Take on the reads that earlier attempts logged at `path`, and log this one's there too.
+
+        If they were of another `computation`, or have changed, call `start_afresh` first. Call this with the
+        hooks paused.
+        """
+        from barca.tracking.read_log import ReadLog, earlier_reads
+
+        spec = self._spec
+        assert spec
+        computation = digest(computation, *self._variables(self._named_in(spec.code)).values())
+        if not (earlier := earlier_reads(path, computation, self.fingerprints)):
+            start_afresh()
+        log = self._log = ReadLog(path, self.fingerprints)
+        if not earlier:
+            log.begin(computation)
+        self._kernel.log_to(log.descriptor)
+        if self._kernel.has_accesses:
+            self._kernel.collect()
+        for name in list(self._files.written):
+            log.wrote(name)
+        for item in self._own.union(*self._by_candidate.values(), *self._serving(spec.code)):
+            self._log_read(log, item, spec)
+        for item in earlier[0] if earlier else ():
+            if item[0] == CODE:  # which this attempt need not import
+                self._loaded.setdefault(os.path.join(self._places.root, item[1]), self._here.take(*item))
+            self._note(*item)
+        for access in earlier[1] if earlier else ():
+            self._seen_by_kernel(access, watch.Cause([], False))
+
     def returned(self, result: Packed) -> None:
         """Keep a result, so that `end` can tell which written files it names."""
         self._results.append(result)
@@ -123,6 +154,11 @@ class Watcher(Recorder):
             self._spec = None
             self._kernel.end()
             self._results.clear()
+            if log := self._log:
+                self._log = None
+                os.close(log.descriptor)
+                with suppress(OSError):
+                    self._kernel.log_to()
 
     def _origin(self) -> str:
         return self._here.take(*observed.ORIGIN)

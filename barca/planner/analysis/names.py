@@ -16,7 +16,7 @@ from barca.planner.analysis.source import Import, Ref, Source, Statement
 NODE_KINDS = ("asset", "task", "sensor", "check")
 MAKE_NODES = (*NODE_KINDS, "sql_assets")
 _BARCA_DECORATORS = (*NODE_KINDS, "sink", "unsafe")
-_BARCA_MODULES = ("decorators", "markers", "branches", "sensors")
+_BARCA_MODULES = ("decorators", "markers", "branches", "sensors", "folders")
 _EXPOSE_THE_MODULE = {("builtins", name) for name in ("globals", "vars", "eval", "exec")} | {
     ("sys", "modules")
 }

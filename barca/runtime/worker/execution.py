@@ -14,6 +14,7 @@ from barca import branches, current_worker
 from barca.errors import BranchResultError
 from barca.isolation import NeedsFreshWorker, WorkerState
 from barca.markers import Failed
+from barca.planner.hashing import digest
 from barca.planner.observed import MISSED
 from barca.planner.records import BREAKPOINT, Failure, Outcome
 from barca.planner.variables import quoted_words
@@ -46,6 +47,7 @@ from barca.tracking.watcher import Watcher
 
 if TYPE_CHECKING:
     from barca.runtime.worker.lazy import LazyInputs
+    from barca.runtime.worker.step_folders import Resume, StepFolders
 
 LARGE = 4 << 20
 """From this many bytes on, a result with a reader goes to the object store and a writer persists it."""
@@ -74,13 +76,16 @@ class Executor:
         self._secrets: set[str] = set()  # that the run has been told of
         patching.watch([patching.Hook("os", "putenv", self._announce_secrets)])
         self._serves_nested_tasks = False
+        self._step: tuple[Job, NodeSpec, Inputs] | None = None  # that is running
         current_worker.register(self)
+        current_worker.step_folders = self._step_folders
 
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         """Run a chunk's jobs. A large result ends the chunk, and is returned for the object store."""
         channel, deadline = self._channel, time.monotonic() + chunk.time_slice
         made: Made = {}
         inputs = self._inputs(chunk, made, shared)
+        inputs.scratch = self._scratch
         if channel.interrupted:  # it is about to be killed, so the task goes back unstarted
             return None
         channel.send(Began(task))
@@ -196,6 +201,7 @@ class Executor:
                     if started_task
                     else next(unreadable, "")
                 )
+        self._step = None
         with hooks.paused():
             for library in inputs.libraries:
                 watcher.uses_package(library)
@@ -213,6 +219,7 @@ class Executor:
         function = self._state.function(job.node, spec)
         if not self._state.is_as_planned:  # its file was edited during the run, say
             self._watcher.branched([self._watcher.ids.of(MISSED)])
+        self._step = job, spec, inputs
         with ExitStack() as cleanup:
             returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
             returned = values.drained(returned)
@@ -230,7 +237,7 @@ class Executor:
                 self._watcher.returned(packed)
                 if packed.format != "json":
                     outcome.reader = values.reader_of(value)
-                if spec.compares_value and not outcome.value:
+                if spec.compares_value and not outcome.value and packed.format != "files":
                     # A query is not run twice: the second time it might give other rows.
                     outcome.value = value_digest(
                         spec, packed.unpack("arrow") if packed.data is None and _is_query(value) else value
@@ -247,10 +254,32 @@ class Executor:
                         outcome.artifact,
                         packed.data if packed.nbytes <= _KEPT_IN_MEMORY else None,
                     )
+            if inputs.folders and not any(outcome.failure for outcome in outcomes):
+                inputs.folders.succeeded()
         return Result(outcomes)
 
+    def _step_folders(self) -> "StepFolders":
+        if not self._step:
+            raise values.ValueFault(
+                "output_dir() and scratch_dir() belong to a step, and not to an import, a parallel() branch "
+                "or a Ray task. Call it in the step's function, and pass the path on."
+            )
+        return self._step[2].step_folders()
+
+    def _scratch(self) -> "tuple[str, Resume]":
+        """Return the running step's scratch folder, of which there is one for each node and key."""
+        assert self._step
+        job, spec, inputs = self._step
+        state, _, node = spec.folder.rpartition("/artifacts/")
+        folder = f"{self._scratch_root()}/{state}/scratch/{node}-{digest(repr(job.keys))[:16]}"
+        return folder, partial(self._watcher.resume, digest(*job.run_hashes, *inputs.digests()))
+
+    def _scratch_root(self) -> str:
+        return self._folder
+
     def _packed(self, value: Any, spec: NodeSpec) -> values.Packed:
-        return values.pack(value, spec.serializer)
+        packed, folders = values.pack(value, spec.serializer), self._step and self._step[2].folders
+        return folders.with_files(value, packed) if folders else packed
 
     def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
         try:

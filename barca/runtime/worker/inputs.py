@@ -4,6 +4,8 @@ import copy
 import dis
 import inspect
 import re
+import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
@@ -18,6 +20,7 @@ from barca.tracking import hooks
 
 if TYPE_CHECKING:
     from barca.runtime.worker.lazy import LazyInputs
+    from barca.runtime.worker.step_folders import Resume, StepFolders
 
 _IMMUTABLE = (str, int, float, bool, type(None))
 Made = dict[int, tuple[Artifact, bytes | None]]
@@ -32,13 +35,36 @@ class Inputs:
         self._root, self._made, self._shared = root, made, shared
         self.libraries: set[str] = set()
         self.tables: list[Artifact] = []  # read by a library, which may find them damaged only later
+        self.folders: StepFolders | None = None  # of the last step, if it has used any
+        self.scratch: Callable[[], tuple[str, Resume]] | None = None
+        self._lock = threading.Lock()
+
+    def step_folders(self) -> "StepFolders":
+        """Return the folders of the step whose arguments were loaded last."""
+        with self._lock, hooks.paused():
+            from barca.runtime.worker.step_folders import StepFolders
+
+            self.folders = self.folders or StepFolders(self._root, self._step[1], self.scratch)
+            return self.folders
+
+    def digests(self) -> list[str]:
+        """Return the digest of each result that the step has loaded, wherever it came from."""
+        found = []
+        for edge, source in zip(self._step[0].edges, self._job.inputs, strict=True):
+            for part in source.parts if isinstance(source, Gathered) else [source] * edge.loaded:
+                if isinstance(part, Shared):
+                    with tempfile.TemporaryDirectory(dir=f"{self._root}/.barca") as folder:
+                        found.append(self._shared(part.position).write(f"{folder}/input"))
+                elif isinstance(part, Artifact | Earlier):
+                    found.append((self._made[part.position][0] if isinstance(part, Earlier) else part).digest)
+        return found
 
     def arguments(
         self, function: Callable[..., Any], spec: NodeSpec, job: Job, cleanup: ExitStack
     ) -> dict[str, Any]:
         self.libraries.clear()
         self.tables.clear()
-        self._step = spec, cleanup
+        self._step, self._job, self.folders = (spec, cleanup), job, None
         if len(spec.dimensions) == 1:
             arguments = {spec.dimensions[0]: job.keys[:] if spec.batched else job.keys[0]}
         else:
@@ -85,6 +111,8 @@ class Inputs:
         if isinstance(source, Shared):
             return self._noted(self._shared(source.position).unpack(reader))
         artifact, data = self._made[source.position] if isinstance(source, Earlier) else (source, None)
+        if artifact.format == "files":
+            return self.step_folders().load(self._checked(artifact, None))
         if artifact.format in ("parquet", "csv"):
             return self._noted(values.load(self._checked(artifact, reader), artifact.format, reader))
         if data is None:

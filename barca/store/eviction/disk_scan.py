@@ -23,6 +23,9 @@ from barca.store.remote.catalog import holds, upload_state
 _TOP = ".barca"
 _RECENTLY_USED = 300
 """Seconds for which a cached copy of a remote object is left alone."""
+_RESUMABLE = 7 * 86400
+"""Seconds for which the scratch folder of a step that has not finished is left alone."""
+_EVICTED_FROM = ("artifacts", "staging", "scratch", "unpacked", "sql-cache", "range-cache")
 _COPY = re.compile(r"(ledger|metadata\.db)\.(?!lock$).+")
 Entry = tuple[str, os.stat_result]
 _AWAITING_RECORD = 60
@@ -47,9 +50,7 @@ class DiskScan:
         self.artifacts[state_folder] = {}
         for path, status in self._entries(state_folder):
             name, is_folder = os.path.basename(path), S_ISDIR(status.st_mode)
-            if is_folder and (
-                name in ("artifacts", "staging", "sql-cache", "range-cache") or path == ".barca/envs"
-            ):
+            if is_folder and (name in _EVICTED_FROM or path == ".barca/envs"):
                 self.fixed["other"] += disk_size(status)
                 for entry in self._entries(path):
                     self._content(state_folder, name, *entry)
@@ -71,6 +72,9 @@ class DiskScan:
             self._state_folder(path)
         elif parent == "staging":
             self._add_folder(path, status, Kind.STAGING).kept = is_running(os.path.basename(path))
+        elif parent == "scratch":
+            item = self._add_folder(path, status, Kind.STAGING)
+            item.kept = self._now - item.used < _RESUMABLE
         else:
             item = self._add_folder(path, status, Kind.RANGES)
             item.kept = self._now - item.used < _RECENTLY_USED

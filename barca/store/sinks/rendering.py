@@ -43,6 +43,8 @@ def render(root: str, job: RenderJob, trusted: bool = False) -> list[Staged]:
     """Write a job's staged files. Raises `Damaged`, or `NotPlain` for a pickle unless `trusted`."""
     sink, artifact, staging = job.sink, job.artifact, job.staging
     path = f"{root}/{artifact.path}"
+    if artifact.format == "files":
+        return _files(root, job)
     raw = not sink.is_dataset and (sink.format == "raw" or (not sink.format and _is_raw(root, artifact)))
     copies = not (sink.is_dataset or raw) and sink.format in (None, artifact.format)
     if copies and artifact.format != "parquet" and artifact.size <= _READ_WHOLE:
@@ -118,6 +120,30 @@ def _not_raw(kind: str) -> values.ValueFault:
     )
 
 
+def _files(root: str, job: RenderJob) -> list[Staged]:
+    """Copy a result's files, and name them relative to the folder that its paths have in common."""
+    sink, path = job.sink, f"{root}/{job.artifact.path}"
+    if not artifacts.intact(root, job.artifact):
+        raise artifacts.Damaged(job.artifact)
+    if sink.partition_by or sink.rows_per_file:
+        raise values.ValueFault("partition_by= and rows_per_file= need a table, and the result is files")
+    from barca.store.values import folders
+
+    found = folders.unpack(path, job.staging)
+    files = [member.name for member in found if member.isfile()]
+    if not (sink.is_dataset or len(found) == len(files) == 1):
+        raise values.ValueFault("the result is a folder or several files. End the sink's path with `/`")
+    top = os.path.commonpath([each.name if each.isdir() else os.path.dirname(each.name) for each in found])
+    return [
+        (
+            os.path.relpath(name, top or ".") * sink.is_dataset,
+            each := f"{job.staging}/{name}",
+            file_digest(each),
+        )
+        for name in files
+    ]
+
+
 def _dataset(job: RenderJob, value: Any) -> list[Staged]:
     sink, staging = job.sink, job.staging
     if sink.format in (None, "json") and not (
@@ -161,7 +187,7 @@ def _groups(table: Any, columns: tuple[str, ...]) -> list[tuple[str, Any]]:
     order = np.lexsort(codes)
     starts = np.flatnonzero(np.any([np.diff(code[order]) for code in codes], axis=0)) + 1
     return [
-        ("".join([folders[code[rows[0]]] for folders, code in zip(names, codes, strict=True)]), rows)
+        ("".join([named[code[rows[0]]] for named, code in zip(names, codes, strict=True)]), rows)
         for rows in np.split(order, starts)
     ]
 

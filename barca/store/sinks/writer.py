@@ -294,6 +294,11 @@ class SinkWriter:
     def _find_current(self) -> None:
         if self.sink.is_dataset:
             found = self.destination.dataset_files()
+            # A result that is a folder may have subfolders that are no partitions.
+            others = [
+                f.name for each in self.manifest.entries.values() for f in each.files if f.name not in found
+            ]
+            found.update(zip(others, self.destination.signatures(others) if others else (), strict=True))
         else:
             found = dict(zip(self.stems, self.destination.signatures(self.stems), strict=True))
         current = {}

@@ -40,7 +40,7 @@ def relation_of(
     for part in parts:
         if not artifacts.intact(root, part):
             raise artifacts.Damaged(part)
-        if part.format == "pickle" and not _is_table(part):
+        if part.is_pickled and not _is_table(part):
             raise _unqueryable(part)
     pickles = [part for part in parts if part.format == "pickle"]
     converted = dict(zip([part.path for part in pickles], unpickle(pickles), strict=True)) if pickles else {}
@@ -105,6 +105,8 @@ def _added_columns(names: set[str], labels: list[str], keys: KeyColumns) -> KeyC
 
 
 def _document(root: str, part: Artifact) -> Any:
+    if part.format == "files":
+        raise _unqueryable(part)
     data = artifacts.read_bytes(root, part)
     if part.format == "json":
         return values.decode(data, "json", None)
@@ -128,4 +130,5 @@ def _class_of(part: Artifact) -> str:
 
 
 def _unqueryable(part: Artifact) -> values.ValueFault:
-    return values.ValueFault(f"its result is a pickled {_class_of(part)}, not a table or plain data")
+    what = "a set of files" if part.format == "files" else f"a pickled {_class_of(part)}"
+    return values.ValueFault(f"its result is {what}, not a table or plain data")

@@ -5,11 +5,11 @@ or from its file. Importing this package imports no table library; each is loade
 """
 
 from barca.store.values.digests import canonical, versions
-from barca.store.values.display import jsonable, sample
+from barca.store.values.display import jsonable, printable, sample
 from barca.store.values.fanin import combine
 from barca.store.values.fanout import split
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import drained, library_of, reader_of
+from barca.store.values.libraries import drained, execute, library_of, reader_of
 from barca.store.values.packing import EXTENSIONS, Packed, decode, load, pack, warm
 from barca.store.values.shapes import shape_of_json
 
@@ -21,10 +21,12 @@ __all__ = [
     "combine",
     "decode",
     "drained",
+    "execute",
     "jsonable",
     "library_of",
     "load",
     "pack",
+    "printable",
     "reader_of",
     "sample",
     "shape_of_json",

@@ -5,7 +5,6 @@ Types and the order of a dict count; the order of a set, and whether equal parts
 An object is encoded as what pickle would rebuild it from. Changing the encoding invalidates cached results.
 """
 
-import copyreg
 import enum
 import sys
 import types
@@ -14,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from barca.store.values import documents
+from barca.store.values import documents, pickles
 from barca.store.values.columns import content_of
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import class_name
@@ -133,7 +132,7 @@ def _state(value: Any) -> tuple[Any, ...]:
     if isinstance(value, set | frozenset):
         return set(value), value.__getstate__()
     try:
-        reducer = copyreg.dispatch_table.get(type(value))
+        reducer = pickles.reducers().get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception as error:  # A value's own __reduce__ may raise anything.
         raise ValueFault(

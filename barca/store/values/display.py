@@ -15,8 +15,9 @@ from typing import Any
 
 from barca.store.values import arrow, documents, packing, parquet
 from barca.store.values.fault import ValueFault
-from barca.store.values.libraries import execute, library_of
+from barca.store.values.libraries import execute, library_of, type_name
 
+_PRINTED, _ALWAYS_PRINTED = 10_000, 20
 _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
 
 
@@ -40,40 +41,66 @@ def sample(path: str, format: str, n: int) -> object:
 
 def jsonable(value: object) -> object:
     """Convert any value to something that `json.dumps` can print."""
-    return _plain(value, set())
+    return _plain(value, _Walk(math.inf))
 
 
-def _plain(value: Any, parents: set[int]) -> object:
+def printable(value: object) -> object:
+    """Like `jsonable`, but give only the type and the shape of large arrays and of large objects."""
+    return _plain(value, _Walk(_PRINTED))
+
+
+class _Walk:
+    """The state of one conversion."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = self.numbers_left = limit
+        self.parents: set[int] = set()
+
+
+def _outline(value: Any, walk: _Walk) -> dict[str, object] | None:
+    """Describe an array, unless it is tiny or the numbers printed so far leave room for it."""
+    shape = getattr(value, "shape", None) if hasattr(type(value), "__array__") else None
+    if not isinstance(shape, tuple) or library_of(value) or (size := math.prod(shape)) <= _ALWAYS_PRINTED:
+        return None
+    if size <= walk.numbers_left:
+        walk.numbers_left -= size
+        return None
+    return {"type": type_name(value), "shape": list(shape), "dtype": str(getattr(value, "dtype", ""))}
+
+
+def _plain(value: Any, walk: _Walk) -> object:
     if type(value) is float and not math.isfinite(value):  # JSON has no way to write these
         return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if type(value) is int and value.bit_length() > _PRINTABLE_BITS:
         return str(decimal.Decimal(value))
     if type(value) in documents.SCALARS:
         return value
-    if id(value) in parents:
+    if id(value) in walk.parents:
         return "..."
-    parents.add(id(value))
+    walk.parents.add(id(value))
     try:
-        simpler = _simplify(value)
+        simpler = _outline(value, walk) or _simplify(value)
         if isinstance(simpler, dict):
-            return _object(simpler, parents)
+            return _object(simpler, walk)
         if isinstance(simpler, list):
-            return [_plain(item, parents) for item in simpler]
-        return _plain(simpler, parents)
+            return [_plain(item, walk) for item in simpler]
+        if isinstance(simpler, str) and len(simpler) > walk.limit and not isinstance(value, str):
+            return {"type": type_name(value)} | ({"bytes": len(value)} if isinstance(value, bytes) else {})
+        return _plain(simpler, walk)
     finally:
-        parents.remove(id(value))
+        walk.parents.remove(id(value))
 
 
-def _object(entries: dict[Any, Any], parents: set[int]) -> dict[str, object]:
+def _object(entries: dict[Any, Any], walk: _Walk) -> dict[str, object]:
     shown = {}
     for key, item in entries.items():
         name = key
         if type(key) is not str:
-            name = str(_plain(key, parents))
+            name = str(_plain(key, walk))
             # 101 and "101" are two entries.
             while name in entries or name in shown:
                 name += f" ({type(key).__name__})"
-        shown[name] = _plain(item, parents)
+        shown[name] = _plain(item, walk)
     return shown
 
 

@@ -11,11 +11,13 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from barca.planner.hashing import bytes_digest, file_digest
 from barca.store.values import arrow, delimited, documents, parquet, pickles, shapes, tables
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import execute, library_of, type_name
+from barca.system.files import write_bytes
 
-EXTENSIONS = {"json": ".json", "parquet": ".parquet", "pickle": ".pkl", "csv": ".csv"}
+EXTENSIONS = {"json": ".json", "parquet": ".parquet", "pickle": ".pkl", "csv": ".csv", "files": ".tar"}
 
 # Below this many bytes, decoding again when asked is cheaper than describing every result.
 _SHAPE_ON_DEMAND = 4096
@@ -51,12 +53,13 @@ class Packed:
             return len(self.data)
         return int(self._table.estimated_size() if self._is_polars() else self._table.nbytes)
 
-    def write(self, path: str) -> None:
+    def write(self, path: str) -> str:
+        """Write the artifact, and return its digest."""
         if self.data is None:
             parquet.write(self._table, path)
-            return
-        with open(path, "wb") as file:
-            file.write(self.data)
+            return file_digest(path)
+        write_bytes(path, self.data)
+        return bytes_digest(self.data)
 
     def unpack(self, reader: str | None) -> Any:
         if self.data is None:
@@ -112,8 +115,8 @@ def pack(value: Any, serializer: str | None) -> Packed:
             raise ValueFault(
                 f'JSON would alter this value, which holds {data}. Convert that, or remove serializer="json".'
             )
-    elif serializer not in EXTENSIONS:
-        raise ValueFault(f"there is no serializer {serializer!r}. Use one of: {', '.join(EXTENSIONS)}.")
+    elif serializer not in ("parquet", "pickle", "csv"):
+        raise ValueFault(f"there is no serializer {serializer!r}. Use one of: json, parquet, pickle, csv.")
     value = execute(value)
     is_table, name = library_of(value) is not None, type_name(value)
     if serializer == "csv":
@@ -143,6 +146,8 @@ def load(path: str, format: str, reader: str | None) -> Any:
     """Read an artifact's file and return its value."""
     if format == "parquet":
         return parquet.read(path, reader)
+    if format == "files":
+        raise ValueFault("this result is a set of files, and not a table or plain data")
     with open(path, "rb") as file:
         return decode(file.read(), format, reader)
 

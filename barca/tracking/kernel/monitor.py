@@ -170,6 +170,9 @@ class _Service:
     def accesses(self) -> list[Access]:
         return self._listener.take()
 
+    def log_to(self, descriptor: int | None = None) -> None:
+        self._listener.log_to(descriptor)
+
     def fingerprints_for(self, root: str, environ: dict[str, str], digests: Digests) -> None:
         self._fingerprints = Fingerprints(root, environ, digests.get)
 

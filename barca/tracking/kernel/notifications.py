@@ -4,6 +4,7 @@ An access is kept with the state of its path just before the call, so that the w
 the file has changed since. Calls that Python's hooks have reported are left out: see `Shared`.
 """
 
+import marshal
 import mmap
 import os
 import re
@@ -55,6 +56,10 @@ _SLOTS = 509
 _NOT_A_FILE = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
 
 
+ACCESS = "access"
+"""The start of an access's entry in a `barca.tracking.read_log`."""
+
+
 class Shared:
     """Memory that a worker and its monitor both see, which spares them a message for each call.
 
@@ -94,11 +99,19 @@ class Listener:
         self._watched, self._unwatched = (tuple(map(os.fsencode, each)) for each in (watched, unwatched))
         self._callers = syscalls.Callers()
         self._lock = threading.Lock()
+        self._log: int | None = None
         self._accesses: dict[tuple[str, bytes, int], Access] = {}
         self._processes = {worker: MAIN_THREAD}  # by thread
         self._listed_by_python: set[bytes] = set()
         self._imports = _ImportListings(worker, [os.fsencode(os.path.abspath(each)) for each in search_path])
         self._just_listed: dict[int, bytes] = {}  # by thread: a folder of its `sys.path`
+
+    def log_to(self, descriptor: int | None) -> None:
+        """Also append each access to this file before the call goes on, or with None stop doing so."""
+        with self._lock:
+            if self._log is not None:
+                os.close(self._log)
+            self._log = descriptor
 
     def take(self) -> list[Access]:
         """Return the accesses since the last call, in order."""
@@ -238,6 +251,8 @@ class Listener:
                 time.time(),
             )
             flags[Shared.HAS_ACCESSES] = 1
+            if self._log is not None:
+                os.write(self._log, marshal.dumps((ACCESS, self._accesses[key])))
         # It is pending as the call returns, so it interrupts no other call, and its handler sees the stack.
         if process == MAIN_THREAD and flags[Shared.WANTS_SIGNAL]:
             flags[Shared.WANTS_SIGNAL] = 0
@@ -333,6 +348,14 @@ def _normal(path: bytes) -> bytes:
     before, climbs, after = (path + b"/").rpartition(b"/../")
     path = os.path.normpath(os.path.realpath(before + climbs) + b"/" + after if climbs else path)
     return path[1:] if path.startswith(b"//") else path
+
+
+def is_unchanged(access: Access) -> bool:
+    """Return whether a path is as it was when it was accessed."""
+    action, path, state = access[0], os.fsencode(access[1]), access[2]
+    if action == LIST:
+        return set(_entries(path)) == set(state)
+    return action in (PACKAGE, IMPORT_LIST) or (action != UNREADABLE and _state(path) == state)
 
 
 def _state(path: bytes) -> str:

@@ -83,6 +83,11 @@ class KernelWatch:
     def end(self) -> None:
         self._code = None
 
+    def log_to(self, *descriptor: int) -> None:
+        """Have the monitor append each access to a file, or with no descriptor stop doing so."""
+        if self.is_on and self._monitor:
+            self._monitor.ask("log_to", descriptors=descriptor)
+
     @property
     def has_accesses(self) -> bool:
         return report.shared is not None and report.shared.bytes[Shared.HAS_ACCESSES] != 0

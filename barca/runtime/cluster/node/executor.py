@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from msgspec import structs
 
 from barca.errors import InfraError
+from barca.planner.hashing import digest
 from barca.planner.records import Artifact, Failure, Outcome
 from barca.runtime.cluster.blobs import write_pieces
 from barca.runtime.cluster.node.bootstrap import NodeSession
@@ -49,6 +50,9 @@ class NodeExecutor(Executor):
         finally:
             self._channel.send(Ended(task))
             self._remove_artifacts()
+
+    def _scratch_root(self) -> str:
+        return self._session.node_folder + "/scratch/" + digest(self._session.copy.original)
 
     def _retire(self) -> NoReturn:
         self._remove_artifacts()
@@ -123,9 +127,9 @@ class NodeExecutor(Executor):
     def _send(self, artifact: Artifact, path: str) -> None:
         with open(path, "rb") as file:
             for start in range(0, artifact.size or 1, _PIECE):
-                digest = artifact.digest if start + _PIECE >= artifact.size else ""
+                whole = artifact.digest if start + _PIECE >= artifact.size else ""
                 with self._channel.interruptible.deferred():  # or a part of a report would be sent
-                    self._channel.send(Piece(artifact.path, file.read(_PIECE), digest, start))
+                    self._channel.send(Piece(artifact.path, file.read(_PIECE), whole, start))
 
 
 class _NodeInputs(Inputs):

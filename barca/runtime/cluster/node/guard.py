@@ -22,6 +22,7 @@ from barca.runtime.cluster.node.bootstrap import NodeSession
 from barca.runtime.cluster.protocol import IS_SINK, is_sink_path
 from barca.runtime.messages import Setup
 from barca.store.values import Packed
+from barca.store.values.folders import PackedFiles
 from barca.tracking import hooks
 from barca.tracking.kernel import notifications
 from barca.tracking.kernel.watch import Cause
@@ -249,6 +250,7 @@ class GuardedWatcher(Watcher):
 
 
 def _buffers(packed: Packed) -> list[bytes | memoryview]:
+    packed = packed.value if isinstance(packed, PackedFiles) else packed
     if packed.data is not None:
         return [packed.data]
     buffers: list[pickle.PickleBuffer] = []
