@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     Serializer = Literal["json", "pickle", "parquet", "csv"]
 
     class CommonOptions(TypedDict, total=False):
-        timeout_seconds: float
+        timeout_seconds: float | None
         retries: int
         retry_backoff: float
         description: str | None

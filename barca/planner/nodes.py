@@ -107,7 +107,7 @@ class Node(Struct, frozen=True, kw_only=True):
     serializer: str | None = None
     freshness: str = "always"
     schedule: markers.Schedule | None = None
-    timeout_seconds: float = 300
+    timeout_seconds: float | None = None  # None for the project's default, and 0 for no limit
     retries: int = 1
     retry_backoff: float = 0
     description: str | None = None

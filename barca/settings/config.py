@@ -67,6 +67,7 @@ class Settings(Struct, frozen=True):
     capacity_source: str
     max_size: Limit
     ignored_packages: frozenset[str]
+    timeout_seconds: float  # of a step that sets none, or 0 for no limit
     progress_seconds: float
     dispatch_seconds: float
     retention: Retention
@@ -179,6 +180,7 @@ def settings_from(
         capacity_source=capacity_source,
         max_size=_max_size(variables, toml.cache),
         ignored_packages=frozenset(map(normal_package_name, toml.cache.ignore_packages)),
+        timeout_seconds=toml.execution.timeout_seconds,
         progress_seconds=_seconds(variables, "BARCA_PROGRESS_SECS", 15),
         dispatch_seconds=_seconds(variables, "BARCA_COMM_COST_SECONDS", 0.002),
         retention=_retention(variables, toml.history),

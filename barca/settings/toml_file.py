@@ -56,6 +56,7 @@ class ExecutionTable(_Table, frozen=True):
     capacity: Count | None = None
     pool_size: Count | None = None
     ray_address: Text = ""
+    timeout_seconds: Seconds = 300
 
 
 class ClusterTable(_Table, frozen=True):

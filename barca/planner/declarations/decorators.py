@@ -139,6 +139,8 @@ class Declarations:
                 if not is_valid(value):
                     raise error_at(statement, given[name], f"{name}= is {value!r}", f"Make it {description}.")
                 options[name] = list(value) if name in ("env", "covers") else value
+        if "timeout_seconds" in given:
+            options.setdefault("timeout_seconds", 0)  # it is None
         options["needs"] = needs_from(*(options.pop(name, None) for name in NEEDS_OPTIONS))
         options["tags"] = {tag: str(value) for tag, value in options.get("tags", {}).items()}
         if "freshness" in given:

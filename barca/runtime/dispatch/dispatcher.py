@@ -61,7 +61,7 @@ class Dispatcher:
         self._resources = Resources(limits)
         self._share = CapacityShare(shared_capacity, self._out) if shared_capacity else None
         self._branches = BranchQueue(self._out)
-        self._timeouts = Timeouts(settings.progress_seconds, self._take_back, self._out)
+        self._timeouts = Timeouts(settings, self._take_back, self._out)
         self._writes: deque[Write] = deque()
         self._tasks: dict[int, RunningTask] = {}
         self._on_worker: dict[int, int] = {}  # each worker's task
@@ -295,7 +295,7 @@ class Dispatcher:
         if result.raised and not self.plan.progress.failed:
             self.plan.progress.raised[result.outcomes[0].failure] = result.raised
         if task.timed_out is work:
-            _fail_as_timed_out(work, result.outcomes)
+            _fail_as_timed_out(self._timeouts.error(work), result.outcomes)
         if self._nested_reads and (nested := self._nested_reads.get(node_state_of(work).rank)):
             for outcome in result.outcomes:
                 outcome.reads = (*(outcome.reads or ("",)), *sorted(nested))
@@ -469,16 +469,12 @@ class Dispatcher:
             self._queue.put_back(calls, not_before)
 
 
-def _fail_as_timed_out(work: Work, outcomes: list[Outcome]) -> None:
+def _fail_as_timed_out(error: str, outcomes: list[Outcome]) -> None:
     """Replace the outcomes with a timeout, whose traceback shows where the step was interrupted."""
-    limit = node_state_of(work).node.timeout_seconds
     for outcome in outcomes:
         where = outcome.failure.traceback if outcome.failure else None
         outcome.artifact = None
-        outcome.failure = Failure(
-            f"TimeoutError: {name_of(work)} ran past its timeout_seconds={limit:g}",
-            where and where.rpartition("\n")[0],
-        )
+        outcome.failure = Failure(error, where and where.rpartition("\n")[0])
 
 
 def _describe_exit(status: int | None, error: str) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from math import inf
 
 from barca.runtime.dispatch.events import Instruction, Interrupt, Kill, Note, Sync
-from barca.runtime.dispatch.running_task import RunningTask, Write, name_of, node_state_of
+from barca.runtime.dispatch.running_task import RunningTask, Work, Write, name_of, node_state_of
+from barca.settings.config import Settings
 
 TIMEOUT_GRACE_SECONDS = 2
 CANCEL_GRACE_SECONDS = 10
@@ -18,10 +19,15 @@ _KILL_AGAIN_SECONDS = 0.05
 
 class Timeouts:
     def __init__(
-        self, progress_seconds: float, take_back: Callable[[RunningTask, int], None], out: list[Instruction]
+        self, settings: Settings, take_back: Callable[[RunningTask, int], None], out: list[Instruction]
     ) -> None:
         """`take_back` requeues a task's jobs from a position on."""
-        self._interval, self._take_back, self._out = progress_seconds or inf, take_back, out
+        self._interval, self._take_back, self._out = settings.progress_seconds or inf, take_back, out
+        self._default = settings.timeout_seconds
+
+    def error(self, work: Work) -> str:
+        """Return the error of a step that ran past its limit."""
+        return f"TimeoutError: {name_of(work)} ran past {self._describe_limit(work)}"
 
     def interrupt(self, task: RunningTask, kill_at: float) -> None:
         """Interrupt the task, now or as soon as it begins, and kill it if it outlasts `kill_at`."""
@@ -38,12 +44,15 @@ class Timeouts:
         if not (work := task.current):
             return inf
         slice_ends = task.began + task.time_slice if task.unreported > 1 else inf
-        limit = inf if task.large or isinstance(work, Write) else node_state_of(work).node.timeout_seconds
+        limit = inf if task.large or isinstance(work, Write) else self._limit(work)
         deadline = min(slice_ends, task.job_began + limit)
         if now < deadline:
             if now >= task.announced + self._interval:
                 task.announced = now
-                self._out.append(Note(f"still running ({now - task.job_began:.0f}s): {name_of(work)}"))
+                text = f"still running ({now - task.job_began:.0f}s): {name_of(work)}"
+                if limit < inf and not isinstance(work, Write):
+                    text += f", until {self._describe_limit(work)}"
+                self._out.append(Note(text))
             return min(deadline, task.announced + self._interval)
         if task.synced < deadline:
             # The run itself may have been held up, or a report be on its way from another node.
@@ -59,3 +68,15 @@ class Timeouts:
             task.timed_out = work
             self.interrupt(task, now + TIMEOUT_GRACE_SECONDS)
         return now
+
+    def _limit(self, work: Work) -> float:
+        own = node_state_of(work).node.timeout_seconds
+        return (self._default if own is None else own) or inf
+
+    def _describe_limit(self, work: Work) -> str:
+        if own := node_state_of(work).node.timeout_seconds:
+            return f"its timeout_seconds={own:g} (raise it, or make it None for no limit)"
+        return (
+            f"the default limit of {self._default:g}s (give it timeout_seconds=, with None for no limit, "
+            "or set [execution] timeout_seconds in barca.toml)"
+        )
