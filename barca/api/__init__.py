@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         batch: str | int | Mapping[str, str | int] | None
         prune: bool
         take_over: bool
+        reuse: str | None
         params: Mapping[str, object]
         agent: bool
 
@@ -87,8 +88,8 @@ def get(target_or_file: Targets | File | None = None, *files: File, **options: A
     exception.
 
     The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
-    dry_run, prune, take_over, output, expires, agent, env, server and local. `params` is a dict of what
-    `--set` takes, and `quiet=True` prints nothing.
+    dry_run, prune, take_over, reuse, output, expires, agent, env, server and local. `params` is a dict of
+    what `--set` takes, and `quiet=True` prints nothing.
     """
     return get_or_run("get", target_or_file, files, options)
 

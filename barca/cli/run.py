@@ -65,6 +65,9 @@ _run_options = options(
         callback=_parse_overrides,
         help="Override a parameter for this run. Only sinks whose paths name it are written.",
     ),
+    click.option(
+        "--reuse", metavar="ENV", help="Take that environment's results where code, inputs and reads agree."
+    ),
     partition_option,
     click.option(
         "--batch",

@@ -8,7 +8,7 @@ never comes back loses little. `barca.store.team` handles the records themselves
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from threading import Thread
 from typing import Annotated
 
@@ -25,6 +25,7 @@ from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.settings.remote import PROTOCOLS
+from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
 from barca.store.team import outbox
 from barca.store.team.bundles import check, ledger_name
@@ -108,8 +109,8 @@ def sharing(project: Project, request: Request, observer: Observer) -> Iterator[
             f"the server {server.url} is configured, and this project has no [remote] store",
             "Set [remote] uri or BARCA_REMOTE_URI to the server's store, or pass --local to work without it.",
         )
-    replica = _replica(project, request, settings.remote.artifacts)
-    if not _look_up(project, server, replica):
+    replica = _replica(project, request, project.cache.ledger, settings.remote.artifacts)
+    if _serves_reused_env(project, request, server) or not _look_up(project, settings, server, replica):
         yield None
         return
     project.cache.join(replica)
@@ -126,7 +127,22 @@ def sharing(project: Project, request: Request, observer: Observer) -> Iterator[
     timing.mark("post")
 
 
-def _replica(project: Project, request: Request, store: str) -> Replica:
+def _serves_reused_env(project: Project, request: Request, server: Server) -> bool:
+    """If the server has the environment that is reused, copy its records, and post nothing to it."""
+    if not ((reuse := project.cache.reuse) and reuse.other.remote):
+        return False
+    with closing(Ledger(project.settings.root, reuse.server_folder)) as ledger:
+        try:
+            _look_up(
+                project, reuse.other, server, _replica(project, request, ledger, reuse.other.remote.artifacts)
+            )
+        except UsageError:  # it has another environment, which must then be this command's
+            return False
+    reuse.use_server()
+    return True
+
+
+def _replica(project: Project, request: Request, ledger: Ledger, store: str) -> Replica:
     graph = project.graph
     roots = [node.id for node in select_nodes(graph, request.targets, request.command).values()] or graph.own
     nodes = [graph.nodes[each] for each in graph.with_upstream(roots)]
@@ -137,7 +153,7 @@ def _replica(project: Project, request: Request, store: str) -> Replica:
     }
     private = [node.id for node in nodes if not node.is_cached]
     pins = [node for node, definition in definitions.items() if definition == ANY]
-    return Replica(project.cache.ledger, store, definitions, PendingRun(private, pins))
+    return Replica(ledger, store, definitions, PendingRun(private, pins))
 
 
 def _definition(graph: Graph, node: str) -> str:
@@ -145,9 +161,9 @@ def _definition(graph: Graph, node: str) -> str:
     return NodeState(graph.wirings[node], 0, declared).definition
 
 
-def _look_up(project: Project, server: Server, replica: Replica) -> bool:
+def _look_up(project: Project, settings: Settings, server: Server, replica: Replica) -> bool:
     """Copy the team's new records. Returns False in the server's own folder, whose ledger is the team's."""
-    settings, wants = project.settings, replica.wants()
+    wants = replica.wants()
     while True:
         body = LookupRequest(
             place=Place.of(settings), ledger=replica.state.ledger, wants=wants, nodes=project.renames.declared

@@ -127,7 +127,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
             link_seconds = lifetime(project.settings, self.output.expires)
         _announce_environment(project.settings, observer)
         progress = resume(project.cache.ledger, project.graph, self.attempt) if self.attempt else None
-        with with_the_team(project, request, observer) as poster:
+        with project.reusing(request.reuse, observer), with_the_team(project, request, observer) as poster:
             plan = project.plan(request, progress=progress)
             sinks = None
             if project.graph.has_sinks:
@@ -171,13 +171,13 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         poster: "Poster | None",
     ) -> tuple[Plan, Run]:
         """Run the plan's steps and record the run. Returns the final plan, which holds the results."""
-        observer, workers = context.observer, context.workers
-        # With no engine up, the command starts over once there is one. So it writes no sink before then,
-        # or the final report would miss that write.
-        if sinks and (workers or not _has_steps_to_run(project, plan)):
-            plan = sinks.catch_up(plan)
-        if (plan.ready or plan.awaited_sinks) and workers is None:
+        observer, workers, reuse = context.observer, context.workers, project.cache.reuse
+        # With no engine up, the command starts over once there is one. So it writes no sink and takes no
+        # result before then, or the final report would miss that.
+        if not workers and (plan.ready or (sinks and _has_steps_to_run(project, plan))):
             raise NeedsEngine(on_cluster=bool(project.settings.cluster))
+        if not reuse:
+            plan = _catch_up(context, plan, sinks)
         sync = None
         if project.cache.remote:
             from barca.store.remote.uploads import RunUploads
@@ -185,6 +185,9 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
             sync = RunUploads(project.cache.remote, observer, poster.post_progress if poster else None)
         run = begin_run(project, plan, context.started, self.attempt)
         try:
+            if reuse:  # results are taken only once there is a run, and sinks need their records
+                plan = project.plan(self.request, progress=plan.progress) if reuse.begin() else plan
+                plan = _catch_up(context, plan, sinks)
             if plan.ready and workers:
                 from barca.runtime.dispatch.driver import Driver
 
@@ -243,9 +246,17 @@ def with_the_team(
     return sharing(project, request, observer)
 
 
+def _catch_up(context: CommandContext, plan: Plan, sinks: "Sinks | None") -> Plan:
+    """Write cached results to their sinks, and ask for an engine if what is left needs one."""
+    plan = sinks.catch_up(plan) if sinks else plan
+    if (plan.ready or plan.awaited_sinks) and context.workers is None:
+        raise NeedsEngine(on_cluster=bool(context.settings.cluster))
+    return plan
+
+
 def _has_steps_to_run(project: Project, plan: Plan) -> bool:
     """Return whether any step has to run, even downstream of nodes whose sinks are not yet inspected."""
-    return bool(plan.ready or project.plan(structs.replace(plan.scope.request, dry_run=True)).ready)
+    return bool(project.plan(structs.replace(plan.scope.request, dry_run=True)).ready)
 
 
 def _keep_under_limit(project: Project, plan: Plan, run: Run, observer: Observer) -> CacheUsage | None:

@@ -133,7 +133,7 @@ class Status(ProjectCommand[StatusReport], frozen=True, kw_only=True):
 
     def execute(self, context: CommandContext) -> StatusReport:
         check_choices(self.state, "--state", STATES)
-        with context.project(self.files) as project:
+        with context.project(self.files) as project, project.reusing(None, context.observer):
             plan = project.plan(Request(command="status", targets=self.targets))
             nodes, targets = status_entries(project, plan, self.sample), list(plan.scope.targets)
         target = targets[0] if len(targets) == 1 else None
@@ -299,7 +299,8 @@ def _mark_unsynced(project: Project, plan: Plan, entries: list[StatusEntry]) -> 
         else:
             artifact = (record := project.cache.record(plan.states[entry.id].index.ids[0])).artifact
             is_local, is_remote = store.is_here(artifact), store.holds(artifact)
-            if record.is_foreign and is_remote:  # a teammate's result need not be on this machine
+            # Neither a teammate's result nor one that is yet to be reused has to be on this machine.
+            if (record.is_foreign or record.reused_from) and project.cache.stored(artifact):
                 continue
         if is_local and not is_remote:
             why = f" ({backlog.state.error})" if backlog.state.error else ""

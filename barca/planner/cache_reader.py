@@ -1,13 +1,17 @@
 """The planner's interface to the ledger and the artifacts. `barca.store.cache` implements it."""
 
+from collections.abc import Iterator
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, Period
 from barca.planner.nodes import Expression, Node
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
+
+if TYPE_CHECKING:
+    from barca.planner.node_state import Step
 
 Evaluated = tuple[Any, Period | None]
 """The keys that an expression gave, and their period if it was a call of `daily` or the like."""
@@ -39,9 +43,25 @@ class FetchMode(Enum):
     WHOLE = 3
 
 
+class OtherEnvironment(Protocol):
+    """The environment that `--reuse` names."""
+
+    def candidates(self, step: "Step") -> Iterator[Record]:
+        """Yield its records with the step's run hash, newest first. They have no id here."""
+
+    def obtain(self, theirs: Record) -> bool:
+        """Return whether its artifact is intact, on this disk or in the store."""
+
+    def take(self, theirs: Record, parts: dict[str, str]) -> Record | None:
+        """Return this environment's record of an obtained result, or None if this run has lost that."""
+
+
 class CacheReader(Protocol):
     changes: ChangeDetector
     ignored_packages: frozenset[str]
+
+    @property
+    def reuse(self) -> OtherEnvironment | None: ...
 
     def history(self, node: str) -> NodeHistory: ...
 

@@ -22,7 +22,7 @@ from msgspec import structs
 
 from barca.errors import UsageError
 from barca.planner import hashing
-from barca.planner.cache_reader import CacheReader
+from barca.planner.cache_reader import CacheReader, OtherEnvironment
 from barca.planner.changes import covered_by_default
 from barca.planner.expand_partitions import PartitionExpander
 from barca.planner.node_state import CheckBarrier, NodeState, StaleReason, State, Step, barrier_of
@@ -30,12 +30,13 @@ from barca.planner.nodes import Mode
 from barca.planner.partition_index import BLANK
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Failure, Outcome, Record
-from barca.planner.scope import Scope
+from barca.planner.scope import Scope, never_computed
 from barca.planner.staleness import (
     compare_with_previous,
     differences,
     has_new_inputs,
     last_success_if_current,
+    match_in,
     newest_match,
     passes_since_failure,
     record_served_as_is,
@@ -60,6 +61,7 @@ class Plan:
         self.awaited_sinks = 0  # inspections and writes that have not been reported yet
         self.reasons: dict[str, dict[int, StaleReason]] = {}
         self.expander = PartitionExpander(scope, cache, self.states, progress)
+        self._other = cache.reuse
         self._deferred = False
         self._previewing = not scope.request.executes
         self._not_cascaded_from = {*scope.forced, *scope.not_cascaded} if scope.not_cascaded else set()
@@ -356,6 +358,9 @@ class Plan:
             )
         if state.chains and not forced and node.id not in self.scope.not_cascaded:
             step.has_new_inputs = has_new_inputs(self.cache, step, ids, tokens)
+        if self._other and not forced and step.unsettled and (theirs := list(self._other.candidates(step))):
+            step.by_value |= any(not each.token(False).startswith(step.run_hash) for each in theirs)
+            return
         if ids and step.unsettled and not step.has_new_inputs:
             return
         ignored = self._not_cascaded_from if node.id in self.scope.not_cascaded else ()
@@ -366,6 +371,10 @@ class Plan:
             self._settle(step, record)
         elif forced:
             self._mark_due(step, StaleReason(self.scope.forced[node.id][0]))
+        elif self._other and (taken := self._take_from_other(step, self._other)):
+            self._settle(step, taken)
+        elif self._other and node.id in self.scope.uncomputed:
+            raise never_computed(node)
         elif record:
             self._mark_due(
                 step, StaleReason("evicted" if self.cache.evicted(record.id) else "artifact_missing")
@@ -389,6 +398,16 @@ class Plan:
         if step.node_state.node.kind == "check" and not step.unsettled:
             ids = passes_since_failure(self.cache, step, tokens, ids)
         return newest_match(self.cache, step.node_state, ids, tokens, ignored) if ids else None
+
+    def _take_from_other(self, step: Step, other: OtherEnvironment) -> Record | None:
+        """Take the reused environment's result for a step, if it has one that this run has not lost."""
+        state, theirs = step.node_state, match_in(other, self.cache, step)
+        record = other.take(theirs, state.parts) if theirs else None
+        if not record or record.id in self.progress.lost:
+            return None
+        state.results += 1
+        step.by_value |= not record.token(False).startswith(step.run_hash)
+        return record
 
     def _revert_to(self, record: Record) -> None:
         """Make an older record its key's current result again."""

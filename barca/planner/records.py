@@ -82,6 +82,7 @@ class Record(Struct, array_like=True, gc=False):
     bytes_changed: bool = False
     is_foreign: bool = False  # another machine of the team made it
     inherited_token: str = ""  # for a cutoff asset: the token of the previous, equal result
+    reused_from: str = ""  # the environment that it was taken from
 
     @property
     def artifact(self) -> Artifact:

@@ -34,6 +34,7 @@ class RunFlags(Struct, frozen=True, kw_only=True):
     prune: bool = False  # a sink may lose most or all of its keys
     take_over: bool = False  # the sinks of other environments become this one's
     params: dict[str, Any] = {}  # `--set`: overrides of parameters, by dotted name
+    reuse: str | None = None  # the environment whose results to take, in place of the setting's
 
 
 class Request(RunFlags, frozen=True, kw_only=True):
@@ -61,7 +62,12 @@ class Scope:
     """
 
     def __init__(
-        self, graph: Graph, request: Request, has_result: Callable[[str], bool], pins: bool = True
+        self,
+        graph: Graph,
+        request: Request,
+        has_result: Callable[[str], bool],
+        pins: bool = True,
+        reuses: bool = False,
     ) -> None:
         self.tick = graph.find(request.tick) if request.tick else None
         if self.tick:
@@ -83,8 +89,13 @@ class Scope:
         for node_id in filter(graph.unresolved.get, self.order) if graph.unresolved else ():
             raise graph.unresolved[node_id]
         self.overridden = self._overridden() if graph.overrides else set()  # by `--set`, or downstream of it
+        self.uncomputed: list[str] = []  # Manual nodes that may not run, and so must be reused
         if self.targets and request.command in ("get", "run"):
-            self._reject_uncomputed_manual([nodes[n] for n in self.order if n in manual - self.pinned])
+            unpinned = manual - self.pinned
+            self.uncomputed = [n for n in self.order if n in unpinned and not nodes[n].dimensions]
+        for node_id in self.uncomputed:
+            if not (reuses and nodes[node_id].is_cached):
+                raise never_computed(nodes[node_id])
         self.forced: dict[str, tuple[str, str]] = {}  # node -> reason, and the node it cascaded from
         self.not_cascaded: dict[str, str] = {}  # served from cache despite this refreshed upstream node
         self._apply_refresh()
@@ -122,14 +133,6 @@ class Scope:
         if node.freshness != "manual" or node.kind == "sensor" or node.id in self._named:
             return False
         return node.id not in roots if node.kind == "task" else not self.request.refresh_all
-
-    def _reject_uncomputed_manual(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            if not node.dimensions:
-                how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
-                raise UsageError(
-                    f"'{node.name}' is Manual and has never been computed", f"Compute it with `barca {how}`."
-                )
 
     def _overridden(self) -> set[str]:
         """Return the nodes whose results depend on `--set`. Only `--refresh` lets one become a pin."""
@@ -237,6 +240,13 @@ class Scope:
             size = 1 if text == "none" else text if text == "all" else int(text)
             overrides |= {node.id: size for node in nodes if node.batch is not None}
         return overrides
+
+
+def never_computed(node: Node) -> UsageError:
+    how = f"get {node.name} --refresh {node.name}" if node.kind == "asset" else f"run {node.name}"
+    return UsageError(
+        f"'{node.name}' is Manual and has never been computed", f"Compute it with `barca {how}`."
+    )
 
 
 def _as_tick(request: Request, node: Node) -> Request:

@@ -4,7 +4,7 @@ A step's run hash finds its candidate records. The newest candidate is a cache h
 the very results that the step would get now, and the files and environment variables that it used are
 unchanged. `Plan._decide` applies the rules.
 
-A new rule goes into `newest_match`, with its explanation in `differences`. If it depends only on the
+A new rule goes into `is_match`, with its explanation in `differences`. If it depends only on the
 source, make it a part of the definition in `wiring` instead, and it changes the run hash.
 
 The rest of this module has the exceptions: failed checks, pinned results, tasks, reruns that return the
@@ -16,12 +16,13 @@ from collections.abc import Container, Iterable, Iterator
 
 from barca.errors import UsageError
 from barca.planner import observed, paths
-from barca.planner.cache_reader import CacheReader
+from barca.planner.cache_reader import CacheReader, OtherEnvironment
 from barca.planner.changes import MAX_CHANGES, NO_COVERAGE, SensorCoverage
 from barca.planner.hashing import bytes_digest, changed_parts, same_result
 from barca.planner.keys import text_of
 from barca.planner.node_state import NodeState, Step
 from barca.planner.nodes import Mode, Node
+from barca.planner.outputs import rows_of_call
 from barca.planner.progress import Progress
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Scope
@@ -57,15 +58,40 @@ def newest_match(
     New results of the `ignored` nodes do not count as changes, which implements `--no-cascade`.
     """
     for record in map(cache.record, ids):
-        if list(record.inputs) != tokens and not all(
-            same_result(then, now) or link.edge.upstream in ignored
-            for link, then, now in zip(state.links, record.inputs, tokens, strict=False)
-        ):
-            continue
-        reads = record.outcome.reads
-        if not (reads and (changed_reads(cache, state, reads) or _overwritten(cache, record))):
+        if is_match(cache, state, record, tokens, ignored):
             return record
     return None
+
+
+def is_match(
+    cache: CacheReader, state: NodeState, record: Record, tokens: list[str], ignored: Container[str] = ()
+) -> bool:
+    """Return whether a record's inputs and observed dependencies are unchanged."""
+    if list(record.inputs) != tokens and not all(
+        same_result(then, now) or link.edge.upstream in ignored
+        for link, then, now in zip(state.links, record.inputs, tokens, strict=False)
+    ):
+        return False
+    reads = record.outcome.reads
+    return not (reads and (changed_reads(cache, state, reads) or _overwritten(cache, record)))
+
+
+def match_in(other: OtherEnvironment, cache: CacheReader, step: Step) -> Record | None:
+    """Return the reused environment's newest match for a step, if its artifact can be had.
+
+    A check that has failed here has none. The outputs of one call are taken together or not at all.
+    """
+    state, found = step.node_state, None
+    if step.row in state.failures:
+        return None
+    for row in rows_of_call(state.keys, step.row) if state.node.outputs else [step.row]:
+        part = Step(state, row)
+        part.set_run_hash(tokens := part.tokens())
+        theirs = next((each for each in other.candidates(part) if is_match(cache, state, each, tokens)), None)
+        if not (theirs and other.obtain(theirs)):
+            return None
+        found = theirs if row == step.row else found
+    return found
 
 
 def has_new_inputs(cache: CacheReader, step: Step, ids: list[int], tokens: list[str]) -> bool:
@@ -81,7 +107,7 @@ def has_new_inputs(cache: CacheReader, step: Step, ids: list[int], tokens: list[
 
 def _overwritten(cache: CacheReader, record: Record) -> bool:
     """Return whether a later run of the step has overwritten this record's files, as after a revert."""
-    is_latest = cache.candidates(record.node, record.key)[0][1] == record.id
+    is_latest = record.id and cache.candidates(record.node, record.key)[0][1] == record.id
     return not is_latest and cache.changes.rewritten(record.outcome.reads)
 
 

@@ -71,7 +71,8 @@ def resume(ledger: Ledger, graph: Graph, attempt: RunAttempt) -> Progress:
         return progress
     progress.run = run.number
     for record in history.records_of_run(ledger, run.number):
-        if (made_by := graph.nodes.get(record.node)) and made_by.kind != "sensor":  # it is polled afresh
+        made_by = None if record.reused_from else graph.nodes.get(record.node)
+        if made_by and made_by.kind != "sensor":  # it is polled afresh
             progress.note(record, made_by.blocking)
     for node, steps in () if attempt.drained or run.status == "failed" else run.tasks_begun.items():
         tally = progress.tallies.get(node)

@@ -15,7 +15,7 @@ from barca.planner.scope import Request, Scope
 from barca.runtime.events import Observer
 from barca.runtime.graphs import read_graph
 from barca.runtime.renames import Renames
-from barca.settings.config import Settings
+from barca.settings.config import Settings, reused_settings
 from barca.store.cache import Cache
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import Ledger
@@ -52,12 +52,29 @@ class Project:
 
     def plan(self, request: Request, pins: bool = True, progress: Progress | None = None) -> Plan:
         """Plan a request. Without `pins`, Manual nodes are planned like any other."""
-        scope = Scope(self.graph, request, self.cache.has_result, pins)
+        scope = Scope(self.graph, request, self.cache.has_result, pins, bool(self.cache.reuse))
         if request.executes or request.command == "accept":
             self.renames.note_run(scope.order)
         plan = make_plan(scope, self.cache, progress or Progress())
+        if self.cache.reuse:  # the check of who owns a sink opens the same ledgers
+            self.cache.reuse.close()
         timing.mark("plan")
         return plan
+
+    @contextmanager
+    def reusing(self, flag: str | None, observer: Observer) -> Iterator[None]:
+        """Let plans take the results of the environment that the flag, or else the setting, names."""
+        if not (other := reused_settings(self.settings, flag)):
+            yield
+            return
+        from barca.store.reuse.results import Reuse
+
+        self.cache.reuse = Reuse(
+            self.settings, other, self.cache, lambda: self.renames.declared, observer.note
+        )
+        with closing(self.cache.reuse):
+            yield
+        self.cache.reuse.report()
 
     @cached_property
     def snapshot(self) -> "Snapshot":

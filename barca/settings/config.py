@@ -79,6 +79,7 @@ class Settings(Struct, frozen=True):
     is_client: bool  # a server is configured, whether or not this command uses it
     cluster: Cluster | None
     params: dict[str, Any]  # `[params]`, overlaid by this environment's
+    reuse: str | None  # the environment whose results this one takes
     served: bool = False  # the command runs on behalf of `barca serve`
 
     @property
@@ -145,10 +146,7 @@ def settings_from(
         (toml.default_env, FROM_TOML),
         (DEFAULT_ENV, BUILT_IN),
     )
-    if not is_env_name(env):
-        raise UsageError(
-            f"invalid environment name {env!r} ({env_source})", "Use letters, digits, `.`, `_` and `-`."
-        )
+    _check_env_name(env, env_source)
     environ = {name: value for name, value in environ.items() if name not in ENV_VARIABLES}
     environ |= dict.fromkeys(ENV_VARIABLES if env_source in (FROM_TOML, BUILT_IN) else ["BARCA_ENV"], env)
 
@@ -194,7 +192,28 @@ def settings_from(
         is_client=bool(variables.get("BARCA_SERVER") or toml.server.url),
         serving=toml.server,
         params=_overlaid(toml.params, toml.env[env].params) if env in toml.env else toml.params,
+        reuse=toml.env[env].reuse if env in toml.env else None,
     )
+
+
+def reused_settings(settings: Settings, flag: str | None) -> Settings | None:
+    """Return the settings of the environment to reuse, if any. Naming this one means none."""
+    env, source = _first(
+        (flag, "--reuse"),
+        (settings.reuse, f"reuse under [env.{settings.env}] in barca.toml"),
+        (settings.env, ""),
+    )
+    if env == settings.env:
+        return None
+    _check_env_name(env, source)
+    return load_settings(settings.cwd, settings.environ, env, local=True)
+
+
+def _check_env_name(env: str, source: str) -> None:
+    if not is_env_name(env):
+        raise UsageError(
+            f"invalid environment name {env!r} ({source})", "Use letters, digits, `.`, `_` and `-`."
+        )
 
 
 def _overlaid(table: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any]:

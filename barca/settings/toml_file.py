@@ -81,6 +81,7 @@ class HistoryTable(_Table, frozen=True):
 
 class EnvTable(_Table, frozen=True):
     params: Params = {}
+    reuse: Text | None = None
 
 
 class TomlFile(_Table, frozen=True):
@@ -94,7 +95,10 @@ class TomlFile(_Table, frozen=True):
     server: ServerTable = ServerTable()
     history: HistoryTable = HistoryTable()
     params: Params = {}
-    env: Annotated[dict[str, EnvTable], Meta(description="tables such as [env.prod.params]")] = {}
+    env: Annotated[
+        dict[str, EnvTable],
+        Meta(description='tables such as [env.prod.params], or [env.dev] with reuse = "prod"'),
+    ] = {}
 
 
 def read_toml(path: str) -> TomlFile:

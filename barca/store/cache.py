@@ -24,6 +24,7 @@ from barca.store.safe_pickle import NotPlain, loads_plain
 
 if TYPE_CHECKING:
     from barca.store.remote.read_through import ReadThrough
+    from barca.store.reuse.results import Reuse
     from barca.store.team.replica import Replica
 
 _KEY_SOURCE_FIX = (
@@ -46,6 +47,7 @@ class Cache:
         self.fingerprints = Fingerprints(ledger.root, environ, lambda name: self.digests.get(name))
         self.changes = ChangeDetector(self.fingerprints, ledger.reads, ledger.written_files)
         self._evaluate_keys = evaluate_keys
+        self.reuse: Reuse | None = None
         self._replica: Replica | None = None
         self._newly_failed: set[str] = set()  # checks that failed since the last commit, and had passed
         if ledger.exists:
@@ -96,12 +98,18 @@ class Cache:
         return self.ledger.digests()
 
     def partition_index(self, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
-        return load_index(self.ledger, node, self._index_hash(shared_hash), keys)
+        return (
+            load_index(self.ledger, node, self._index_hash(shared_hash), keys) if self.ledger.exists else None
+        )
 
     def intact(self, artifact: Artifact) -> bool:
+        if self.reuse and artifact.path in self.reuse.provisional:
+            return True
         return self.remote.is_here(artifact) if self.remote else artifacts.intact(self.ledger.root, artifact)
 
     def stored(self, artifact: Artifact) -> bool:
+        if self.reuse and artifact.path in self.reuse.provisional:
+            return True
         return bool(self.remote and self.remote.holds(artifact))
 
     def recover(self, absent: list[tuple[Artifact, FetchMode]], fetch: bool) -> set[str]:
@@ -116,11 +124,12 @@ class Cache:
         if artifact.format not in ("json", "pickle"):
             raise UsageError(f"{owner} is a table", _KEY_SOURCE_FIX)
         try:
-            data = (
-                self.remote.read(artifact, fetch)
-                if self.remote
-                else artifacts.read_bytes(self.ledger.root, artifact)
-            )
+            if self.reuse and artifact.path in self.reuse.provisional:
+                data = self.reuse.read(artifact)
+            elif self.remote:
+                data = self.remote.read(artifact, fetch)
+            else:
+                data = artifacts.read_bytes(self.ledger.root, artifact)
             value = values.decode(data, "json", None) if artifact.format == "json" else loads_plain(data)
         except artifacts.Damaged:
             return None

@@ -16,6 +16,9 @@ from barca.runtime.messages import FanOut, Job, Result, Retiring, Serving, Share
 LOCAL = ev.Limits(pool_size=2, capacity=2, max_servers=1)
 CLUSTER = ev.Limits(pool_size=2, capacity=2, loses_objects=True)
 ONE = "@asset(timeout_seconds=5)\ndef a(): pass"
+TIMED_OUT = (
+    "TimeoutError: pipeline.py:a ran past its timeout_seconds=5 (raise it, or make it None for no limit)"
+)
 CHAIN = """
 @asset()
 def a(): pass
@@ -233,7 +236,7 @@ def test_a_step_that_returns_after_its_interrupt_has_still_timed_out(replay):
     run.time_out(5)
     run.report(7, ok(), at=5.1)
     assert run.end(1, 5.2) == [Kill(7)]
-    assert run.recorded == {"a": "TimeoutError: pipeline.py:a ran past its timeout_seconds=5"}
+    assert run.recorded == {"a": TIMED_OUT}
 
 
 def test_a_step_that_ignores_its_interrupt_is_killed_after_a_grace_period(replay):
@@ -241,7 +244,7 @@ def test_a_step_that_ignores_its_interrupt_is_killed_after_a_grace_period(replay
     run.time_out(5)
     assert (run.tick(6.9), run.tick(7)) == ([], [Kill(7)])
     run.send(ev.WorkerDied(7, at=7))
-    assert run.recorded == {"a": "TimeoutError: pipeline.py:a ran past its timeout_seconds=5"}
+    assert run.recorded == {"a": TIMED_OUT}
 
 
 def test_a_cancel_after_a_timeout_neither_interrupts_again_nor_delays_the_kill(replay):

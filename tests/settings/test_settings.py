@@ -63,3 +63,17 @@ def test_a_client_with_no_time_to_reconnect_gives_up_with_its_server(project):
     assert server.stop() == 0
     assert "for up to 0s" in server.log.read_text() and "with 1 run queued" in server.log.read_text()
     assert client.wait(40) == 3
+
+
+def test_the_projects_time_limit_is_named_and_none_lifts_it(project):
+    project.write("barca.toml", "[execution]\ntimeout_seconds = 0.6")
+    project.pipeline("""
+        @asset()
+        def slow(): time.sleep(30)
+        @asset(timeout_seconds=None)
+        def unlimited(): time.sleep(1)
+    """)
+    assert project.executed("unlimited") == 1
+    said = project.cli("get", "slow", BARCA_PROGRESS_SECS="0.2").stderr
+    assert "slow, until the default limit of 0.6s" in said and "ran past the default limit of 0.6s" in said
+    assert "[execution] timeout_seconds" in said

@@ -139,7 +139,9 @@ class _Driver:
             cache.ledger.new_reads[outcome.reads[0]] = reads
         value = team.values.get(node.name, [node.name, step.key, inputs, next(team.executions)])
         packed = values.pack(value, None)
-        folder = artifacts.node_folder(".barca", node.id, self._project.graph.nodes)
+        folder = artifacts.node_folder(
+            self._project.settings.state_folder, node.id, self._project.graph.nodes
+        )
         folder += artifacts.key_suffix(step.node_state.keys.dimensions, step.node_state.keys.parts(step.row))
         outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed)
         plan.computed(step, outcome)

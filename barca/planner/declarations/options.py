@@ -59,7 +59,10 @@ PLAIN_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
         "a string with no comma",
     ),
     "serializer": (lambda v: v in _FORMATS, "one of " + ", ".join(map(repr, _FORMATS))),
-    "timeout_seconds": (lambda v: is_seconds(v) and v > 0, "a number of seconds above 0, or None for no limit"),
+    "timeout_seconds": (
+        lambda v: is_seconds(v) and v > 0,
+        "a number of seconds above 0, or None for no limit",
+    ),
     "retries": (lambda v: type(v) is int and v >= 0, "a whole number of attempts"),
     "retry_backoff": (is_seconds, "a number of seconds"),
     "description": (lambda v: isinstance(v, str), "a string"),

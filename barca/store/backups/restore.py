@@ -48,7 +48,7 @@ def find_backups(settings: Settings) -> tuple[Backups, connections.StoreError | 
     locations, failure = {"local": _local(names.local_folder(settings))}, None
     try:
         if store := names.store_folder(settings):
-            locations["store"] = _stored(store, settings)
+            locations["store"] = stored_backups(store, settings)
     except connections.StoreError as error:
         failure = error
     found = sorted({name for copies in locations.values() for name in copies}, reverse=True)
@@ -84,7 +84,7 @@ def _local(folder: str) -> dict[str, BackupCopy]:
     return found
 
 
-def _stored(store: str, settings: Settings) -> dict[str, BackupCopy]:
+def stored_backups(store: str, settings: Settings) -> dict[str, BackupCopy]:
     try:
         listed = connections.call(store, settings, "ls", detail=True)
     except FileNotFoundError:

@@ -54,6 +54,7 @@ ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
 _FAILED = "\0"
+_FIRST_PROVISIONAL = 1 << 62
 UPLOAD_STATE_KEY = b"\0"
 """The one entry of `uploads` that is not about an artifact."""
 _encode = msgpack.Encoder().encode
@@ -194,6 +195,16 @@ class Ledger:
         elif parts.get("kind") == "check":
             self._index(_FAILED + record.node, record)
 
+    def add_provisional(self, record: Record, parts: dict[str, str]) -> None:
+        """Buffer a record that belongs to no run. Call `drop_buffered` before any commit."""
+        self._next_id = max(self._next_id, _FIRST_PROVISIONAL)
+        self.add(record, parts)
+
+    def drop_buffered(self) -> None:
+        """Forget the records and promotions that have not been committed."""
+        for each in (self._records, self._entries, self._results, self._definitions):
+            each.clear()
+
     def promote(self, record: Record) -> None:
         """Make a record the first candidate of its key."""
         self._index(record.node, record)
@@ -258,15 +269,8 @@ class Ledger:
             self._track_running(transaction)
             if self.log.buffered:
                 transaction.put(*self.log.take_chunk(self.current_run.number), db=databases["logs"])
-        for each in (
-            self._records,
-            self._entries,
-            self._results,
-            self._definitions,
-            self.new_reads,
-            self.new_digests,
-            self.new_identities,
-        ):
+        self.drop_buffered()
+        for each in (self.new_reads, self.new_digests, self.new_identities):
             each.clear()
 
     def writing(self) -> lmdb.Transaction:

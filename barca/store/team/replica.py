@@ -103,7 +103,7 @@ class Replica:
         return [entry for entry in found if self._is_shared(entry[1])]
 
     def has_result(self, node: str) -> bool:
-        if node not in self._definitions:
+        if node not in self._definitions or not self._ledger.exists:
             return True
         with self._ledger.reading() as transaction:
             rows = index_of(self._ledger, transaction, node)
