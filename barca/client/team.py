@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from threading import Thread
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from barca.client.http import Server, Unreachable
 from barca.errors import BarcaError, Conflict, UsageError, join_truncated
@@ -110,7 +110,7 @@ def sharing(project: Project, request: Request, observer: Observer) -> Iterator[
             "Set [remote] uri or BARCA_REMOTE_URI to the server's store, or pass --local to work without it.",
         )
     replica = _replica(project, request, project.cache.ledger, settings.remote.artifacts)
-    if _serves_reused_env(project, request, server) or not _look_up(project, settings, server, replica):
+    if _serves_reused_env(project, request) or not _look_up(project, settings, server, replica):
         yield None
         return
     project.cache.join(replica)
@@ -127,10 +127,11 @@ def sharing(project: Project, request: Request, observer: Observer) -> Iterator[
     timing.mark("post")
 
 
-def _serves_reused_env(project: Project, request: Request, server: Server) -> bool:
+def _serves_reused_env(project: Project, request: Request) -> bool:
     """If the server has the environment that is reused, copy its records, and post nothing to it."""
     if not ((reuse := project.cache.reuse) and reuse.other.remote):
         return False
+    server = Server(structs.replace(reuse.other, server=project.settings.server))
     with closing(Ledger(project.settings.root, reuse.server_folder)) as ledger:
         try:
             _look_up(

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, Period
 from barca.planner.nodes import Expression, Node
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
-
-if TYPE_CHECKING:
-    from barca.planner.node_state import Step
 
 Evaluated = tuple[Any, Period | None]
 """The keys that an expression gave, and their period if it was a call of `daily` or the like."""
@@ -46,8 +43,8 @@ class FetchMode(Enum):
 class OtherEnvironment(Protocol):
     """The environment that `--reuse` names."""
 
-    def candidates(self, step: "Step") -> Iterator[Record]:
-        """Yield its records with the step's run hash, newest first. They have no id here."""
+    def candidates(self, node: str, key: str, run_hash: str) -> Iterator[Record]:
+        """Yield its records with this run hash, newest first. They have no id here."""
 
     def obtain(self, theirs: Record) -> bool:
         """Return whether its artifact is intact, on this disk or in the store."""

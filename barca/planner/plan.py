@@ -358,9 +358,11 @@ class Plan:
             )
         if state.chains and not forced and node.id not in self.scope.not_cascaded:
             step.has_new_inputs = has_new_inputs(self.cache, step, ids, tokens)
-        if self._other and not forced and step.unsettled and (theirs := list(self._other.candidates(step))):
-            step.by_value |= any(not each.token(False).startswith(step.run_hash) for each in theirs)
-            return
+        if self._other and not forced and step.unsettled:
+            theirs = [each.token(False) for each in self._other.candidates(node.id, step.key, step.run_hash)]
+            step.by_value |= not all(token.startswith(step.run_hash) for token in theirs)
+            if theirs:
+                return
         if ids and step.unsettled and not step.has_new_inputs:
             return
         ignored = self._not_cascaded_from if node.id in self.scope.not_cascaded else ()

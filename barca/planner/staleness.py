@@ -87,7 +87,8 @@ def match_in(other: OtherEnvironment, cache: CacheReader, step: Step) -> Record 
     for row in rows_of_call(state.keys, step.row) if state.node.outputs else [step.row]:
         part = Step(state, row)
         part.set_run_hash(tokens := part.tokens())
-        theirs = next((each for each in other.candidates(part) if is_match(cache, state, each, tokens)), None)
+        candidates = other.candidates(state.node.id, part.key, part.run_hash)
+        theirs = next((each for each in candidates if is_match(cache, state, each, tokens)), None)
         if not (theirs and other.obtain(theirs)):
             return None
         found = theirs if row == step.row else found

@@ -14,21 +14,31 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from typing import Protocol
 
 from msgspec import structs
 
 from barca.planner.hashing import file_digest
-from barca.planner.node_state import Step
 from barca.planner.records import Artifact, Record
 from barca.planner.renames import Identity
 from barca.settings.config import Settings
 from barca.store import artifacts
-from barca.store.cache import Cache
+from barca.store.ledger.ledger import Ledger
 from barca.store.remote.connections import StoreError
 from barca.store.remote.downloads import Downloads
 from barca.store.reuse.sources import Source, backup_folders, copies_folder
 from barca.system.files import StagedFile
 from barca.text.formats import count
+
+
+class OwnCache(Protocol):
+    """The part of this environment's `Cache` that records results."""
+
+    ledger: Ledger
+
+    def add(self, record: Record, parts: dict[str, str]) -> None: ...
+
+    def commit(self) -> None: ...
 
 
 class _Downloads(Downloads):
@@ -44,7 +54,7 @@ class Reuse:
         self,
         settings: Settings,
         other: Settings,
-        cache: Cache,
+        cache: OwnCache,
         declared: Callable[[], dict[str, Identity]],
         note: Callable[[str], None],
     ) -> None:
@@ -70,11 +80,10 @@ class Reuse:
         for source in self._sources:
             source.close()
 
-    def candidates(self, step: Step) -> Iterator[Record]:
-        """Yield the records with a step's run hash. The store is asked only after those on this disk."""
-        node, ledger = step.node_state.node.id, self._cache.ledger
+    def candidates(self, node: str, key: str, run_hash: str) -> Iterator[Record]:
+        """Yield the records with this run hash. The store is asked only after those on this disk."""
         for source in self._each_source():
-            for record, pack in source.find(node, step.key, step.run_hash, ledger.new_reads):
+            for record, pack in source.find(node, key, run_hash, self._cache.ledger.new_reads):
                 if pack is not None and self._downloads:
                     self._packs[self._own(record.artifact).path] = pack
                 record.id, record.node = 0, node
