@@ -6,18 +6,21 @@ first used.
 
 TYPE_CHECKING = False
 # Not in `__all__`, so that `from barca import *` shadows nobody's own `run` or `sql`.
-_API = ("get", "history", "plan", "run", "signed_url", "sql", "stats", "status")
+_API = ("diff", "get", "history", "load", "plan", "run", "signed_url", "sql", "stats", "status", "tag")
 _FOLDERS = ("output_dir", "scratch_dir")
 _MODULES = ("decorators", "markers", "branches", "errors", "sensors", "folders", "api")
 if TYPE_CHECKING:
+    from barca.api import diff as diff
     from barca.api import get as get
     from barca.api import history as history
+    from barca.api import load as load
     from barca.api import plan as plan
     from barca.api import run as run
     from barca.api import signed_url as signed_url
     from barca.api import sql as sql
     from barca.api import stats as stats
     from barca.api import status as status
+    from barca.api import tag as tag
     from barca.branches import ParallelError, parallel, parallel_map
     from barca.decorators import asset, check, duckdb_connection, sensor, sink, sql_assets, task, unsafe
     from barca.errors import BarcaError, BranchResultError

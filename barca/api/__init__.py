@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     Targets = Target | Sequence[Target]
     Names = str | Sequence[str]
     Partition = str | Sequence[str] | Mapping[str, object]
+    When = str | date
     Reader = Literal["pandas", "polars", "lazy", "arrow", "duckdb"]
 
     class Where(TypedDict, total=False):
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         reuse: str | None
         params: Mapping[str, object]
         agent: bool
+        at: When | None
 
     class AnyRun(Running, total=False):
         partition: Partition | None
@@ -89,7 +91,7 @@ def get(target_or_file: Targets | File | None = None, *files: File, **options: A
 
     The keywords are the flags of `barca get`: refresh, refresh_all, cascade, partition, batch,
     dry_run, prune, take_over, reuse, output, expires, agent, env, server and local. `params` is a dict of
-    what `--set` takes, and `quiet=True` prints nothing.
+    what `--set` takes, `at` gives a past result as `load` does, and `quiet=True` prints nothing.
     """
     return get_or_run("get", target_or_file, files, options)
 
@@ -107,6 +109,41 @@ def run(target: Targets, *files: File, **options: Unpack[AnyRun]) -> Any: ...
 def run(target: Targets, *files: File, **options: Any) -> Any:
     """Run a task, on cached assets where it can, and return its value. See `get` for the keywords."""
     return get_or_run("run", target, files, options)
+
+
+def load(
+    target: Target,
+    *files: File,
+    at: When | None = None,
+    partition: Partition | None = None,
+    reader: Reader | None = None,
+    **where: Unpack[Where],
+) -> Any:
+    """Return a node's latest result, stale or not, or that of a run, a date or a tag. Nothing runs."""
+    return get_or_run("load", target, files, {"at": at, "partition": partition, "reader": reader, **where})
+
+
+def tag(
+    target: Target, name: str, *, at: When | None = None, force: bool = False, **where: Unpack[Where]
+) -> Document:
+    """Name a node's latest result, or the one at `at`, so that it is kept."""
+    report = call("tag", {"targets": target, "tag": name, "at": at, "force": force}, where)
+    return dict(report["tags"][0])
+
+
+def diff(
+    target: Target,
+    *,
+    at: When | None = None,
+    to: When | None = None,
+    against: str | None = None,
+    key: Names | None = None,
+    partition: Partition | None = None,
+    **where: Unpack[Where],
+) -> Document:
+    """How a node's latest result differs from an earlier one, as `barca diff --json` prints it."""
+    options = {"at": at, "to": to, "against": against, "key": key, "partition": partition}
+    return call("diff", {"targets": target, **options}, where)
 
 
 def plan(

@@ -35,7 +35,7 @@ def get_or_run(function: str, targets: object, files: tuple[object, ...], keywor
     arguments = {"targets": targets, "files": files}
     if keywords.get("dry_run") or keywords.get("output", "value") != "value":
         return call(function, arguments, keywords)["returned"]
-    if not keywords.get("server"):
+    if not keywords.get("server") or function == "load" or keywords.get("at"):
         return _load_values(function, arguments, keywords)
     from tempfile import TemporaryDirectory
 

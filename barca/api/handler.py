@@ -17,10 +17,11 @@ from barca.commands.history import History, RunDetail
 from barca.commands.plan import ColdPlan
 from barca.commands.report import Document, paginate
 from barca.commands.results import SENT_WHOLE
-from barca.commands.run import RunRequest
+from barca.commands.run import RunCommand, RunRequest
 from barca.commands.run_report import RunReport, artifacts_in
 from barca.commands.stats import Stats
 from barca.commands.status import Status
+from barca.commands.tags import AddTag
 from barca.daemon import rpc
 from barca.daemon.rpc_handler import Reply, respond
 from barca.errors import StepFailed, UsageError, suggest
@@ -50,6 +51,7 @@ class _Returning(Struct):
     output: Literal["value", "path", "url", "json"] = "value"
     expires: str | float | None = None
     reader: Literal["pandas", "polars", "lazy", "arrow", "duckdb"] | None = None
+    at: str | None = None
 
 
 class _Page(Struct):
@@ -72,7 +74,7 @@ def handle(argv: list[str], cwd: str, environ: dict[str, str], workers: Workers 
     function, arguments, keywords = rpc.decode_arguments(argv)
 
     def work(reply: Reply) -> Document:
-        known = RUN_KEYWORDS if function in ("get", "run") else list(_Where.__struct_fields__)
+        known = RUN_KEYWORDS if function in ("get", "run", "load") else list(_Where.__struct_fields__)
         if name := next((name for name in keywords if name not in known), None):
             cause = f"barca.{function}() got an unexpected keyword argument '{name}'.{suggest(name, known)}"
             return {"type_error": cause}
@@ -154,15 +156,17 @@ class _ApiCall:
 def _get_or_run(call: _ApiCall) -> Document:
     returning, targets = convert(call.arguments, _Returning), call.targets
     output = returning.output
+    is_past = call.function == "load" or returning.at is not None
+    downloads = call.on_server and not is_past
     if call.function == "run" and output in ("path", "url"):
         raise UsageError(f"barca.run() has no output={output!r}", 'Use "value" or "json".')
     given = {name: call.arguments[name] for name in _REQUEST_KEYWORDS if name in call.arguments}
     given |= {"targets": list(targets.labels), "files": call.files, "refresh": targets.refresh}
-    request = convert(given | {"command": call.function}, RunRequest)
+    request = convert(given | {"command": "get" if is_past else call.function}, RunRequest)
     loads = output == "value" and not request.dry_run
-    command = request.to_command(output == "url", _duration(returning.expires), loads and not call.on_server)
+    command = request.to_command(output == "url", _duration(returning.expires), loads and not downloads)
     try:
-        report = call.execute(command, prefer_local=True)
+        report = _load(call, command, returning.at) if is_past else call.execute(command, prefer_local=True)
     except StepFailed as failed:
         if failed.raised:
             call.events.emit({"type": "raised", "packed": failed.raised, "modules": call.modules()})
@@ -171,7 +175,7 @@ def _get_or_run(call: _ApiCall) -> Document:
         return {"returned": to_builtins(report)}
     if not loads:
         return {"returned": _locations(call, report, output)}
-    if call.on_server:
+    if downloads:
         from barca.commands.remote import download_results
 
         root = call.arguments["downloads"]
@@ -188,9 +192,15 @@ def _get_or_run(call: _ApiCall) -> Document:
         "results": {targets.labels.get(name, name): result for name, result in results.items()},
         "single": targets.single and results.keys() <= {"", *targets.labels},  # not so for a pattern
         "root": root,
-        "downloaded": call.on_server,
+        "downloaded": downloads,
         "modules": call.modules() if has_pickles else {},
     }
+
+
+def _load(call: _ApiCall, command: RunCommand, at: str | None) -> RunReport:
+    from barca.commands.load import Load
+
+    return Load.instead_of(command, at).execute(call.context)
 
 
 def _locations(call: _ApiCall, report: RunReport, output: str) -> Any:
@@ -239,9 +249,23 @@ def _history(call: _ApiCall) -> Struct:
 
 
 def _stats(call: _ApiCall) -> Struct:
+    return call.execute(call.parse(Stats, target=_only_target(call)))
+
+
+def _tag(call: _ApiCall) -> Struct:
+    return call.execute(call.parse(AddTag, target=_only_target(call)))
+
+
+def _diff(call: _ApiCall) -> Struct:
+    from barca.commands.diff import Diff
+
+    return call.parse(Diff, target=_only_target(call)).execute(call.context)
+
+
+def _only_target(call: _ApiCall) -> str:
     if len(call.targets.labels) != 1:
-        raise UsageError("barca.stats() needs one node", "Give its function or its name.")
-    return call.execute(call.parse(Stats, target=next(iter(call.targets.labels))))
+        raise UsageError(f"barca.{call.function}() needs one node", "Give its function or its name.")
+    return next(iter(call.targets.labels))
 
 
 def _sql(call: _ApiCall) -> Document:
@@ -266,6 +290,9 @@ def _duration(given: Any) -> Any:
 _FUNCTIONS: dict[str, Callable[[_ApiCall], Struct | Document]] = {
     "get": _get_or_run,
     "run": _get_or_run,
+    "load": _get_or_run,
+    "tag": _tag,
+    "diff": _diff,
     "plan": _plan,
     "status": _status,
     "history": _history,

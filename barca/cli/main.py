@@ -13,6 +13,7 @@ from barca.cli import (
     graph,
     history,
     manual,
+    past,
     run,
     serve,
     sql,
@@ -80,7 +81,7 @@ for _command in (
     *(run.get, run.run, run.accept, engine.engine),
     *(status.list_nodes, status.plan, status.status, graph.graph),
     *(history.history, history.logs, history.stats),
-    *(sql.sql, state.state),
+    *(sql.sql, past.diff, past.tag, state.state),
     *(serve.serve, serve.queue),
     *(gc.gc, doctor.doctor, debug.debug, manual.docs, completion),
 ):

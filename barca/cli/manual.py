@@ -22,8 +22,9 @@ _ALIASES = {
     "examples/duckdb": "types",
     "server-mode": "team",
     "skill": "agents",
+    "sql": "querying",
 }
-"""The original Barca's topics that appear in no heading of this manual."""
+"""The original Barca's topics for which no heading of this manual is the first match."""
 
 
 class _Section(NamedTuple):

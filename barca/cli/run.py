@@ -94,6 +94,7 @@ _run_options = options(
 @click.option(
     "--expires", metavar="DURATION", help="With -o url: how long links work, as 30m, 12h or 7d. [1h]"
 )
+@click.option("--at", metavar="RUN|DATE|TAG", help="Give the result that was current then. Nothing runs.")
 @_run_options
 def get(context: Context, /, **given: Any) -> int:
     """Bring assets up to date, running only what is stale.
@@ -159,9 +160,13 @@ def _get_or_run(context: Context, command: str, *, output: str | None, **given: 
     run_command = request.to_command(links=output == "url", expires=given.get("expires"))
     progress, error = Progress(console, request.agent), None
     try:
-        report = context.execute(
-            run_command, given["env"], here=context.server_flag is None, progress=progress
-        )
+        if given.get("at") is None:
+            here = context.server_flag is None
+            report = context.execute(run_command, given["env"], here, progress)
+        else:
+            from barca.commands.load import Load
+
+            report = context.execute(Load.instead_of(run_command, given["at"]), given["env"], here=True)
     except BarcaError as raised:
         if raised.report is None:
             raise

@@ -39,8 +39,9 @@ def sql(
 ) -> None:
     """Query cached results with DuckDB.
 
-    No step runs. Each node is a view, with a `partition` column if it is partitioned. History is in
-    barca.runs, barca.materializations and barca.nodes. Try: barca sql "show tables"
+    No step runs. Each node is a view, with a `partition` column if it is partitioned. history.NAME has all
+    its kept results. Runs are in barca.runs, barca.materializations and barca.nodes. Try: barca sql "show
+    tables"
     """
     from barca.commands.sql import Sql
 

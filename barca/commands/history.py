@@ -55,6 +55,9 @@ class RunEntry(JsonObject):
     failed_node: str | None
     error: str | None
     params: dict[str, Any] = {}  # its `--set` overrides
+    git_commit: str | None = None
+    git_branch: str | None = None
+    git_dirty: bool | None = None
 
 
 class HistoryReport(Page):
@@ -194,6 +197,9 @@ def run_entry(run: Run) -> RunEntry:
         failed_node=run.failed_node,
         error=run.error,
         params=_overrides(run),
+        git_commit=run.git_commit,
+        git_branch=run.git_branch,
+        git_dirty=run.git_dirty,
     )
 
 

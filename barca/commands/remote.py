@@ -24,7 +24,8 @@ from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunCommand
 from barca.commands.stats import Stats
 from barca.commands.status import STATES, Status, StatusEntry, StatusReport
-from barca.commands.team import HistoryRows, ListViews, ViewResult
+from barca.commands.tags import AddTag, ListTags, RemoveTag
+from barca.commands.team import HistoryRows, ListViews, PastResult, ViewResult
 from barca.errors import InfraError, NotFound, UsageError
 from barca.runtime.project import open_ledger
 from barca.settings.config import Settings
@@ -44,9 +45,13 @@ ROUTES: dict[type[Command[Any]], str] = {
     Stats: "/stats/{target}",
     ListViews: "/ledger/views",
     ViewResult: "/ledger/view",
+    PastResult: "/ledger/result",
+    ListTags: "/tags",
     HistoryRows: "/ledger/history",
 }
 """The GET route of each command that only reads. The command's fields are the route's parameters."""
+POST_ROUTES: dict[type[Command[Any]], str] = {AddTag: "/tags", RemoveTag: "/tags/remove"}
+"""The route of each command that changes the ledger and runs no step. The command is the request's body."""
 _UNSENT = "not in ledger: computed on this machine, and sent by the next `get` or `run`"
 
 
@@ -76,6 +81,8 @@ def execute_on_server(
         else:
             document = RunFollower(server, events.emit, events.flush).run(request, idempotency_key, is_retry)
         return cast(Report, _parse(server, command, document))
+    if path := POST_ROUTES.get(type(command)):
+        return _parse(server, command, server.request("POST", path, command))
     if isinstance(command, Status) and not explicit:
         return cast(Report, _team_status(settings, server, command, events.note))
     try:

@@ -37,6 +37,7 @@ from barca.store.disk_usage import CacheUsage
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.runs import Run
 from barca.system import timing
+from barca.system.git import GitQuery
 
 if TYPE_CHECKING:
     from barca.client.team import Poster
@@ -110,16 +111,20 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         """Run what is stale. A run that fails or is cancelled raises an error whose `report` is set."""
         settings = context.settings
         check_environment(settings, context.observer)
+        git = GitQuery(settings.root, settings.environ)
         with outliving_the_server() if self.attempt else nullcontext(), open_ledger(settings) as ledger:
             try:
-                return self._plan_and_run(context, Project(settings, self.files, ledger, self.request.params))
+                project = Project(settings, self.files, ledger, self.request.params)
+                return self._plan_and_run(context, project, git)
             finally:  # a run that failed is part of the history too
                 context.export_and_back_up(ledger)
 
     def parse_report(self, document: Any) -> RunReport | DryRunReport:
         return convert(document, DryRunReport) if self.request.dry_run else convert(document, RunReport)
 
-    def _plan_and_run(self, context: CommandContext, project: Project) -> RunReport | DryRunReport:
+    def _plan_and_run(
+        self, context: CommandContext, project: Project, git: GitQuery
+    ) -> RunReport | DryRunReport:
         observer, request = context.observer, self.request
         if self.output.links:
             from barca.store.remote.links import lifetime
@@ -139,7 +144,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
                 observer.note(note)
             if request.dry_run:
                 return dry_run_report(project, plan, sinks)
-            plan, run = self._execute_plan(context, project, plan, sinks, poster)
+            plan, run = self._execute_plan(context, project, plan, sinks, poster, git)
         if project.cache.ledger.locks.is_gone():
             raise InfraError(
                 f"{project.settings.state_folder} was deleted during the run, and its results with it",
@@ -169,6 +174,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         plan: Plan,
         sinks: "Sinks | None",
         poster: "Poster | None",
+        git: GitQuery,
     ) -> tuple[Plan, Run]:
         """Run the plan's steps and record the run. Returns the final plan, which holds the results."""
         observer, workers, reuse = context.observer, context.workers, project.cache.reuse
@@ -184,6 +190,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
 
             sync = RunUploads(project.cache.remote, observer, poster.post_progress if poster else None)
         run = begin_run(project, plan, context.started, self.attempt)
+        run.git_commit, run.git_branch, run.git_dirty = git.result(0.25 if plan.ready else 0.05)
         try:
             if reuse:  # results are taken only once there is a run, and sinks need their records
                 plan = project.plan(self.request, progress=plan.progress) if reuse.begin() else plan

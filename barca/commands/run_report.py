@@ -388,8 +388,8 @@ def _final_output(project: Project, plan: Plan, state: NodeState, as_values: boo
         small = artifact.format == "json" or (bool(node.dimensions) and not artifact.is_pickled)
         return as_values or (node.kind == "task" and small)
 
-    loaded = _load_values(project, list(filter(is_inlined, found.values())), observer)
-    outputs = {key: loaded[a.path] if a.path in loaded else _reference(a) for key, a in found.items()}
+    loaded = load_values(project, list(filter(is_inlined, found.values())), observer)
+    outputs = {key: loaded[a.path] if a.path in loaded else reference_to(a) for key, a in found.items()}
     if not node.dimensions:
         return outputs.get("")
     if not summarised:
@@ -409,7 +409,7 @@ def _final_output(project: Project, plan: Plan, state: NodeState, as_values: boo
     return {"_barca_partitions": summary}
 
 
-def _reference(artifact: Artifact) -> dict[str, ArtifactRef]:
+def reference_to(artifact: Artifact) -> dict[str, ArtifactRef]:
     return {
         "_barca_artifact": {"path": artifact.path, "format": artifact.format, "size_bytes": artifact.size}
     }
@@ -423,7 +423,7 @@ def artifacts_in(output: Any) -> Iterator[tuple[str, ArtifactRef]]:
         yield key, each["_barca_artifact"]
 
 
-def _load_values(project: Project, wanted: list[Artifact], observer: Observer) -> dict[str, Any]:
+def load_values(project: Project, wanted: list[Artifact], observer: Observer) -> dict[str, Any]:
     """Load artifacts as JSON values, by path. Pickles are loaded in another process."""
     if not wanted:
         return {}

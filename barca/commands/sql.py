@@ -7,21 +7,22 @@ only for the queries that read it.
 import re
 from collections.abc import Callable, Sequence
 from contextlib import chdir, suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
 import duckdb
 
 from barca.commands.base import CommandContext, Count, ProjectCommand
+from barca.commands.past import EVERY
 from barca.commands.report import Document, Page, paginate
-from barca.commands.sql_results import LedgerResults, Results, ViewSource
-from barca.errors import InfraError, UsageError, join_truncated, suggest
+from barca.commands.sql_results import KeyColumn, Results, ViewSource, fetch_absent
+from barca.commands.sql_team_results import open_results
+from barca.errors import UsageError, join_truncated, suggest
 from barca.planner.nodes import Sink
 from barca.planner.records import Artifact
 from barca.runtime.events import Observer
-from barca.runtime.project import Project
 from barca.settings.config import Settings
-from barca.settings.sizes import format_size
 from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.usage import Usage
@@ -31,12 +32,18 @@ from barca.store.sql.session import Session, open_session
 from barca.store.values import ValueFault
 from barca.store.values.libraries import quoted
 from barca.system import timing
-from barca.text.formats import count
 
 TABLES = ("materializations", "nodes", "runs")
 _RUNS = """* REPLACE (from_json(files, '["VARCHAR"]') AS files),
     CASE WHEN failed_node IS NOT NULL THEN {node: failed_node, error: error} END AS failure"""
 _TEXT = "VARCHAR"
+_POSITION = "__barca_result__"
+_ORIGIN_COLUMNS = {
+    **dict.fromkeys(("_run_id", "_git_commit", "_git_branch"), _TEXT),
+    "_git_dirty": "BOOLEAN",
+    "_params": _TEXT,
+    "_tags": "VARCHAR[]",
+}
 _NODE_COLUMNS = [
     ("", "", dict.fromkeys(("id", "name", "kind"), _TEXT)),
     ("", "", {"partitioned": "BOOLEAN", "inputs": "VARCHAR[]", "env": "VARCHAR[]"}),
@@ -52,6 +59,7 @@ _NODE_COLUMNS = [
 T = TypeVar("T")
 _MISSING = re.compile(r"Catalog Error: Table with name (.*?) does not exist!", re.DOTALL)
 _OWN_TABLE = re.compile(rf'\bbarca"?\s*\.\s*"?({"|".join(TABLES)})\b', re.IGNORECASE)
+_HISTORY = re.compile(r'\bhistory"?\s*\.\s*(?:"((?:[^"]|"")+)"|(\w+))', re.IGNORECASE)
 _SHOW_TABLES = re.compile(r"\s*show\s+tables[\s;]*", re.IGNORECASE)
 _READS_THE_CATALOG = re.compile(
     r"\b(show\s+all\s+tables|information_schema|duckdb_(views|columns))\b", re.IGNORECASE
@@ -102,13 +110,7 @@ def run_query(
     observer: Observer,
 ) -> T | None:
     """Run a query, and return what `take` makes of the last statement's rows, or None if it has none."""
-    results: Results
-    if settings.server:
-        from barca.commands.sql_team_results import TeamResults
-
-        results = TeamResults(settings, files, ledger, observer)
-    else:
-        results = LedgerResults(Project(settings, files, ledger))
+    results = open_results(settings, files, ledger, observer)
     with open_session() as session:
         timing.mark("start DuckDB")
         views = Views(results, session, observer)
@@ -149,14 +151,28 @@ class Views:
         return self._session.rows(types, cells)
 
     def view(self, name: str) -> duckdb.DuckDBPyRelation:
-        source = self._results.source_of(name)
+        return self.relation(name, self._results.source_of(name))
+
+    def history(self, name: str) -> duckdb.DuckDBPyRelation:
+        """Return every kept result of a node, with columns that say when and by which run it was made."""
+        source = self._results.past(name, EVERY, {})
+        positions = KeyColumn.of(list(range(len(source.artifacts))))
+        source.dimensions[_POSITION], source.labels = positions, source.labels or [""] * len(source.artifacts)
+        results, origins = self.relation(name, source), source.origins
+        cells = [[getattr(each, column[1:]) for each in origins] for column in _ORIGIN_COLUMNS]
+        times = [datetime.fromtimestamp(each.created, UTC).replace(tzinfo=None) for each in origins]
+        types = {_POSITION: "BIGINT", "_created_at": "TIMESTAMP", **_ORIGIN_COLUMNS}
+        joined = results.join(self._session.rows(types, [positions.keys(), list(times), *cells]), _POSITION)
+        return joined.project(f"* EXCLUDE ({_POSITION}) REPLACE (coalesce(_params, '{{}}')::JSON AS _params)")
+
+    def relation(self, name: str, source: ViewSource) -> duckdb.DuckDBPyRelation:
         try:
             relation = self._relation(name, source)
         except ValueFault as fault:
             raise UsageError(
                 f"'{name}' cannot be queried: {fault}",
                 "Return a table or a list of dicts, or look at it with "
-                f"`barca get {self.names[name][1]} -o value`.",
+                f"`barca get {self.names.get(name, ('', name))[1]} -o value`.",
             ) from None
         if source.staleness:
             self._observer.note(f"{source.staleness}. {source.fix}")
@@ -166,25 +182,13 @@ class Views:
     def _relation(self, name: str, source: ViewSource) -> duckdb.DuckDBPyRelation:
         root = self._results.settings.root
         keys = {dimension: column.keys() for dimension, column in source.dimensions.items()}
-        relation = partial(
-            relation_of, self._session, root, source.artifacts, source.labels, keys, self._unpickle
-        )
+        labels = source.labels and [label * source.has_label_column for label in source.labels]
+        relation = partial(relation_of, self._session, root, source.artifacts, labels, keys, self._unpickle)
         try:
             return relation()
         except artifacts.Damaged:
-            self._fetch(name, source)
+            fetch_absent(self._results, name, source, self._observer)
             return relation()
-
-    def _fetch(self, name: str, source: ViewSource) -> None:
-        settings = self._results.settings
-        absent = [artifact for artifact in source.artifacts if not artifacts.intact(settings.root, artifact)]
-        if lost := self._results.fetch(source, absent):
-            where = "here and in the remote store" if settings.remote else "or was evicted"
-            raise (InfraError if settings.remote else UsageError)(
-                f"a result of '{name}' is missing or damaged, {where}: {lost[0].path}", source.fix
-            )
-        size = format_size(sum(artifact.size for artifact in absent))
-        self._observer.note(f"fetched {count(len(absent), 'remote artifact')} ({size})")
 
     def _unpickle(self, pickles: list[Artifact]) -> list[str]:
         from barca.runtime.probe import Unanswered
@@ -214,6 +218,10 @@ class _Query:
         everything = _READS_THE_CATALOG.search(query)
         for table in TABLES if everything else {name.lower() for name in _OWN_TABLE.findall(query)}:
             self._connection.execute(f"CREATE VIEW barca.{table} AS {self._views.table(table).sql_query()}")
+        mentioned = {(bare or other.replace('""', '"')).lower() for other, bare in _HISTORY.findall(query)}
+        for name in (name for name in self._unopened if name.lower() in mentioned):
+            self._views.history(name).create_view(view := f"history of {name}")
+            self._connection.execute(f"CREATE VIEW history.{quoted(name)} AS FROM {quoted(view)}")
         for name in self._views.with_results() if everything else ():
             with suppress(UsageError):
                 self._open(name)

@@ -7,22 +7,30 @@ from collections.abc import Callable
 from datetime import date, datetime
 from typing import Any, Literal, Protocol, cast
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from barca.commands.explain import command_to_compute
+from barca.commands.past import past_results, reads_of
 from barca.commands.status import CacheState, StatusEntry, status_entries
-from barca.errors import UsageError
+from barca.errors import InfraError, UsageError
 from barca.markers import OUTPUT
 from barca.planner.keys import Keys, text_of
 from barca.planner.node_state import NodeState
-from barca.planner.records import Artifact
+from barca.planner.records import RUN_SHIFT, Artifact, Record
 from barca.planner.scope import Request
+from barca.planner.selection import Selection
 from barca.planner.views import views_of
+from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.config import Settings
+from barca.settings.sizes import format_size
+from barca.store import artifacts
+from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.tags import tags_of
 from barca.store.remote import downloads
 from barca.store.remote.catalog import RemoteCopy, copy_of
 from barca.store.sql.history import HistoryTable, Rows, history_rows
+from barca.text.formats import count
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "str": str,
@@ -50,6 +58,19 @@ class KeyColumn(Struct):
         return list(map(_PARSERS[self.kind], self.texts))
 
 
+class Origin(Struct, array_like=True, gc=False):
+    """When a result was made, and by which run, if retention has kept that run."""
+
+    created: float
+    reader: str  # see `Outcome.reader`
+    tags: list[str]
+    run_id: str | None = None
+    params: str | None = None  # its `--set` overrides, as JSON
+    git_commit: str | None = None
+    git_branch: str | None = None
+    git_dirty: bool | None = None
+
+
 class ViewSource(Struct):
     """The artifacts behind one view."""
 
@@ -60,6 +81,25 @@ class ViewSource(Struct):
     staleness: str | None
     fix: str
     dimensions: dict[str, KeyColumn] = {}
+    # Only for past results:
+    origins: list[Origin] = []  # one for each artifact
+    code: dict[str, str] = {}  # the parts of the newest one's definition
+    reads: dict[str, str] = {}  # a digest of each input and observed dependency
+    has_label_column: bool = True
+
+    def only(self, rows: list[int]) -> "ViewSource":
+        """Return the source with only the artifacts at these positions."""
+        return structs.replace(
+            self,
+            labels=self.labels and [self.labels[row] for row in rows],
+            artifacts=[self.artifacts[row] for row in rows],
+            packs=[self.packs[row] for row in rows],
+            origins=[self.origins[row] for row in rows],
+            dimensions={
+                name: KeyColumn(each.kind, [each.texts[row] for row in rows])
+                for name, each in self.dimensions.items()
+            },
+        )
 
 
 class Results(Protocol):
@@ -78,6 +118,9 @@ class Results(Protocol):
     def history(self, table: HistoryTable) -> Rows: ...
 
     def source_of(self, name: str) -> ViewSource: ...
+
+    def past(self, name: str, at: str | None, selection: Selection, explain: bool = False) -> ViewSource:
+        """Return the results that `past_results` finds. With `explain`, add their `code` and `reads`."""
 
     def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
         """Download artifacts from the remote store, and return those that it does not have."""
@@ -137,6 +180,31 @@ class LedgerResults:
             },
         )
 
+    def past(self, name: str, at: str | None, selection: Selection, explain: bool = False) -> ViewSource:
+        project, ledger = self.project, self.project.cache.ledger
+        is_view = name in self._outputs and not project.graph.has(name)
+        node = project.graph.find(self.names[name][0] if is_view or name in self.names else name)
+        if is_view:
+            selection = {**selection, OUTPUT: [self._outputs[name]]}
+        found = past_results(project, node, at, selection)
+        records, keys = (
+            found.records,
+            {d: each for d, each in found.keys.items() if not is_view or d != OUTPUT},
+        )
+        copies = (self.settings.served and copy_of(ledger, each.artifact) for each in records)
+        return ViewSource(
+            node.id,
+            [each.key for each in records] if keys else None,
+            [each.artifact for each in records],
+            [(copy or RemoteCopy()).pack for copy in copies],
+            None,
+            "To keep a result for good, name it with `barca tag`.",
+            {dimension: KeyColumn.of(cells) for dimension, cells in keys.items()},
+            origins_of(ledger, node.id, records),
+            ledger.definition(max(records, key=lambda each: each.created).definition) if explain else {},
+            reads_of(project, node, records) if explain else {},
+        )
+
     def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:
         cache = self.project.cache
         lost = downloads.fetch(self.settings, absent, cache.ledger)
@@ -154,6 +222,37 @@ class LedgerResults:
             if record_id:
                 found[position] = cache.record(record_id).artifact
         return found
+
+
+def fetch_absent(results: Results, name: str, source: ViewSource, observer: Observer) -> None:
+    """Download those of a source's artifacts that are not intact here. One that is gone is an error."""
+    settings = results.settings
+    if absent := [each for each in source.artifacts if not artifacts.intact(settings.root, each)]:
+        if lost := results.fetch(source, absent):
+            where = "here and in the remote store" if settings.remote else "or was evicted"
+            raise (InfraError if settings.remote and not source.origins else UsageError)(
+                f"a result of '{name}' is missing or damaged, {where}: {lost[0].path}", source.fix
+            )
+        size = format_size(sum(artifact.size for artifact in absent))
+        observer.note(f"fetched {count(len(absent), 'remote artifact')} ({size})")
+
+
+def origins_of(ledger: Ledger, node: str, records: list[Record]) -> list[Origin]:
+    runs = {number: ledger.run(number) for number in {each.id >> RUN_SHIFT for each in records}}
+    tags: dict[int, list[str]] = {}
+    for tag in tags_of(ledger, node).values():
+        for record_id in tag.records:
+            tags.setdefault(record_id, []).append(tag.name)
+    return [
+        Origin(
+            each.created,
+            each.outcome.reader,
+            tags.get(each.id, []),
+            *((run.run_id, run.params or None, run.git_commit, run.git_branch, run.git_dirty) if run else ()),
+        )
+        for each in records
+        for run in [runs[each.id >> RUN_SHIFT]]
+    ]
 
 
 def _staleness(name: str, cache: CacheState, missing: int) -> str | None:

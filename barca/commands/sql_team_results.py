@@ -7,11 +7,12 @@ from barca.client.http import Server
 from barca.client.team import Place, check_environment, shared_store
 from barca.commands.base import Command, Report
 from barca.commands.remote import add_local_results, fetch_report, relative_to_root
-from barca.commands.sql_results import ViewSource
+from barca.commands.sql_results import LedgerResults, Results, ViewSource
 from barca.commands.status import Status, StatusEntry
-from barca.commands.team import HistoryRows, ListViews, ViewResult
+from barca.commands.team import HistoryRows, ListViews, PastResult, ViewResult
 from barca.errors import UsageError
 from barca.planner.records import Artifact
+from barca.planner.selection import Selection
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
 from barca.settings.config import Settings
@@ -20,6 +21,13 @@ from barca.store.remote import downloads
 from barca.store.sql.history import HistoryTable, Rows
 from barca.store.team import outbox
 from barca.store.team.bundles import check_artifacts
+
+
+def open_results(settings: Settings, files: Sequence[str], ledger: Ledger, observer: Observer) -> Results:
+    """Return the server's results if there is a server, and otherwise this machine's."""
+    if settings.server:
+        return TeamResults(settings, files, ledger, observer)
+    return LedgerResults(Project(settings, files, ledger))
 
 
 class TeamResults:
@@ -65,6 +73,12 @@ class TeamResults:
         check_artifacts(source.artifacts, source.packs, self.settings.state_folder)
         if is_unsent:
             self._observer.note(mine)
+        return source
+
+    def past(self, name: str, at: str | None, selection: Selection, explain: bool = False) -> ViewSource:
+        command = PastResult(files=self._server_files, name=name, at=at, partition=selection, explain=explain)
+        source = self._fetch(command)
+        check_artifacts(source.artifacts, source.packs, self.settings.state_folder)
         return source
 
     def fetch(self, source: ViewSource, absent: list[Artifact]) -> list[Artifact]:

@@ -6,6 +6,7 @@ from barca.client.team import LookupRequest, Place, RecordRequest, shared_store
 from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.commands.sql_results import LedgerResults, ViewSource
 from barca.errors import UsageError
+from barca.planner.selection import Selection
 from barca.runtime.graphs import read_graph
 from barca.runtime.project import open_ledger
 from barca.store.sql.history import HistoryTable, Rows, history_rows
@@ -72,6 +73,19 @@ class ViewResult(ProjectCommand[ViewSource], frozen=True, kw_only=True):
     def execute(self, context: CommandContext) -> ViewSource:
         with context.project(self.files) as project:
             return LedgerResults(project).source_of(self.name)
+
+
+class PastResult(ProjectCommand[ViewSource], frozen=True, kw_only=True):
+    """A node's latest result, or that of a run, a time or a tag."""
+
+    name: str
+    at: str | None = None
+    partition: Selection = {}
+    explain: bool = False
+
+    def execute(self, context: CommandContext) -> ViewSource:
+        with context.project(self.files) as project:
+            return LedgerResults(project).past(self.name, self.at, self.partition, self.explain)
 
 
 class HistoryRows(Command[Rows], frozen=True, kw_only=True):

@@ -14,6 +14,7 @@ from barca.commands.explain import CheckInfo
 from barca.commands.graph import KeyCounts, key_counts
 from barca.commands.history import RunEntry, run_entry
 from barca.commands.list_nodes import groups_of, tags_of
+from barca.commands.node_results import Image, images_in
 from barca.commands.report import JsonObject
 from barca.commands.status import (
     Materialization,
@@ -347,6 +348,7 @@ class PreviewReport(JsonObject):
     table: SampleTable | None = None
     text: str | None = None
     shape: Shape | None = None
+    images: list[Image] = []
 
 
 class Preview(ProjectCommand[PreviewReport], frozen=True, kw_only=True):
@@ -367,6 +369,7 @@ class Preview(ProjectCommand[PreviewReport], frozen=True, kw_only=True):
                 record = ledger.record(shown)
                 report.result = materialization_of(record)
                 report.shape = dict(shape_of(project, record.artifact, self.rows))
+                report.images = images_in(project.settings.root, record.artifact)
                 if "sample" in report.shape:
                     sample = format_sample(report.shape.pop("sample"))
                     report.table, report.text = (None, sample) if isinstance(sample, str) else (sample, None)

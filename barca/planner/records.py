@@ -25,6 +25,11 @@ class Artifact(Struct, frozen=True, array_like=True, gc=False):
         """Whether it may hold objects of the project, so that loading it runs the project's code."""
         return self.format in ("pickle", "files")
 
+    @property
+    def is_table(self) -> bool:
+        kind = str((self.shape or {}).get("type")) if self.format == "pickle" else ""
+        return self.format in ("parquet", "csv") or kind.endswith((".DataFrame", ".Table"))
+
 
 class Failure(Struct, frozen=True, array_like=True):
     error: str

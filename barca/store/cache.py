@@ -17,6 +17,7 @@ from barca.planner.observed import Digests, Fingerprints
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
 from barca.store import artifacts, values
+from barca.store.ledger import timeline
 from barca.store.ledger.ledger import Ledger, recorded_keys
 from barca.store.ledger.partition_indexes import drop_index, load_index, save_index
 from barca.store.ledger.usage import Usage
@@ -49,6 +50,7 @@ class Cache:
         self._evaluate_keys = evaluate_keys
         self.reuse: Reuse | None = None
         self._replica: Replica | None = None
+        self._promoted: list[int] = []  # since the last commit
         self._newly_failed: set[str] = set()  # checks that failed since the last commit, and had passed
         if ledger.exists:
             ledger.locks.enter()
@@ -143,6 +145,7 @@ class Cache:
 
     def promote(self, record: Record) -> None:
         self.ledger.promote(record)
+        self._promoted.append(record.id)
 
     def add(self, record: Record, parts: dict[str, str]) -> None:
         """Buffer a new record for the next commit, and queue its artifact for upload."""
@@ -161,6 +164,8 @@ class Cache:
         with self.ledger.writing() as transaction:
             self.ledger.commit(transaction)
             self.usage.commit(transaction)
+            timeline.note(self.ledger, transaction, self._promoted)
+            self._promoted.clear()
             if self._replica:
                 self._replica.enter_run(transaction)
             while self._newly_failed:  # its index may hold the pass, and this run may never save a new one

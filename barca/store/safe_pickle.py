@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import struct
 from typing import Any
 
 _ALLOWED = {
@@ -13,6 +14,7 @@ _ALLOWED = {
     "zoneinfo": ("ZoneInfo",),
 }
 _FACTORIES = ("int", "float", "str", "list", "dict")  # of a defaultdict
+_NUMPY_FORMATS = dict(zip("b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split(), "?bhiqBHIQefd", strict=True))
 
 
 class NotPlain(Exception):
@@ -35,5 +37,25 @@ def _zone_maker(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def loads_plain(data: bytes) -> Any:
-    return _PlainUnpickler(io.BytesIO(data)).load()
+class _NumpyType:
+    """Stands in for the `numpy.dtype` of a number, so that numpy need not be imported."""
+
+    def __init__(self, name: str, *_: object) -> None:
+        if name not in _NUMPY_FORMATS:
+            raise NotPlain(f"value from numpy ({name})")
+        self.format = _NUMPY_FORMATS[name]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.format = state[1].replace("|", "") + self.format  # the byte order
+
+
+class _NumberUnpickler(_PlainUnpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in ("dtype", "scalar"):
+            return _NumpyType if name == "dtype" else lambda kind, data: struct.unpack(kind.format, data)[0]
+        return super().find_class(module, name)
+
+
+def loads_plain(data: bytes, numpy_numbers: bool = False) -> Any:
+    """With `numpy_numbers`, such as the result of `mean()`, those become Python's own."""
+    return (_NumberUnpickler if numpy_numbers else _PlainUnpickler)(io.BytesIO(data)).load()

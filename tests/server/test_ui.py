@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import polars as pl
 import pytest
 from playwright.sync_api import expect
 from support.browser import PATIENCE_MS, Proxy, chromium
@@ -331,3 +332,47 @@ def test_a_read_only_server_offers_no_action(blank, project, proxy):
 
 def test_no_two_boxes_of_any_layout_overlap(page):
     assert page.evaluate(Path(__file__).with_name("layouts.js").read_text()) == []
+
+
+def test_past_results_are_charted_compared_and_downloaded_and_images_shown(page, project):
+    project.pipeline(
+        """
+        import barca, numpy as np
+        @asset
+        def scores(): return {"auc": np.float64(Path("auc.txt").read_text()), "note": "<b>"}
+        @asset
+        def plots():
+            svg = '<svg xmlns="http://www.w3.org/2000/svg" width="30" height="9" onload="alert(1)"/>'
+            (barca.output_dir() / "roc.svg").write_text(svg)
+            return barca.output_dir()
+        @asset
+        def table(): return __import__("polars").DataFrame({"auc": [Path("auc.txt").read_text()]})
+        """,
+        "training.py",
+    )
+    for auc in ("0.5", "0.75"):
+        project.write("auc.txt", auc)
+        project.executed("scores,plots,table")
+    project.json("tag", "scores", "best")
+    expect(page.locator("[data-id='training.py:scores']")).to_be_attached()
+    panel = choose(page, "scores")
+    visit(page, "Results")
+    expect(panel.get_by_role("img", name="auc: 0.5, 0.75")).to_be_visible()
+    expect(panel.locator("tbody tr").first).to_contain_text("best")
+
+    choose(page, "table")
+    expect(panel.locator("h2")).to_have_text("table")
+    visit(page, "Results")
+    for row in range(2):
+        panel.get_by_role("checkbox").nth(row).check()
+    expect(panel.locator("pre")).to_have_text('- {"auc":"0.5"}\n+ {"auc":"0.75"}')
+    expect(panel).to_contain_text("file auc.txt")
+    with page.expect_download() as saved:
+        panel.get_by_role("button", name="Download").last.click()
+    assert saved.value.suggested_filename == "table.parquet"
+    assert pl.read_parquet(saved.value.path()).item() == "0.5"
+
+    choose(page, "plots")
+    visit(page, "Data")
+    expect(panel.get_by_alt_text("roc.svg")).to_have_js_property("naturalWidth", 30)
+    (project.root / "training.py").unlink()

@@ -3,7 +3,8 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import structs
 
-from barca.commands.team import HistoryRows, ListViews, LookUp, RecordRun, ViewResult
+from barca.commands.tags import AddTag, ListTags, RemoveTag
+from barca.commands.team import HistoryRows, ListViews, LookUp, PastResult, RecordRun, ViewResult
 from barca.server.http_errors import HttpError
 from barca.server.routes.shared import Json, Served, body_as, command_route, parse_query, report_of, takes
 
@@ -41,6 +42,34 @@ async def views(service: Served, request: Request, notes: bool = False) -> Json:
 async def view(service: Served, request: Request, notes: bool = False) -> Json:
     """The artifacts that one view reads, for the client to fetch from the store."""
     return Json(await report_of(service, parse_query(request, ViewResult), notes))
+
+
+@command_route(router, PastResult)
+async def past_result(service: Served, request: Request, notes: bool = False) -> Json:
+    """The artifacts of a node's latest result, or of that at a run, a time or a tag."""
+    return Json(await report_of(service, parse_query(request, PastResult), notes))
+
+
+@command_route(router, ListTags)
+async def tags(service: Served, request: Request, notes: bool = False) -> Json:
+    """`barca tag` with no name."""
+    return Json(await report_of(service, parse_query(request, ListTags), notes))
+
+
+@router.post("/tags", status_code=201, openapi_extra=takes(AddTag))
+async def add_tag(service: Served, request: Request) -> Json:
+    """`barca tag TARGET NAME`."""
+    command = await body_as(request, AddTag)
+    service.check_writable()
+    return Json(await report_of(service, command), 201)
+
+
+@router.post("/tags/remove", openapi_extra=takes(RemoveTag))
+async def remove_tag(service: Served, request: Request) -> Json:
+    """`barca tag --delete`."""
+    command = await body_as(request, RemoveTag)
+    service.check_writable()
+    return Json(await report_of(service, command))
 
 
 @command_route(router, HistoryRows)

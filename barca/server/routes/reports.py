@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request
 from msgspec import to_builtins
 
+from barca.commands.diff import Diff
 from barca.commands.graph import Lineage
 from barca.commands.history import LISTED_STEPS, History, RunDetail
 from barca.commands.list_nodes import ListGroups, ListNodes
@@ -93,6 +94,12 @@ async def run_detail(
 async def logs(service: Served, request: Request, notes: bool = False) -> Json:
     """`barca logs`. With no `run_id`, the logs of the latest run."""
     return Json(await report_of(service, parse_query(request, Logs), notes))
+
+
+@router.get("/diff", openapi_extra=parameters_of(Diff))
+async def diff(service: Served, request: Request, notes: bool = False) -> Json:
+    """`barca diff`, within the server's environment."""
+    return Json(await report_of(service, parse_query(request, Diff, against=None), notes))
 
 
 @command_route(router, Stats)

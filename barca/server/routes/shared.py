@@ -88,7 +88,7 @@ def parameters_of(kind: type[Command[Any]]) -> dict[str, Any]:
         schema = (
             {"type": "string"} if field.type in (list[str], Selection) else msgspec.json.schema(field.type)
         )
-        place = "path" if f"{{{name}}}" in ROUTES[kind] else "query"
+        place = "path" if f"{{{name}}}" in ROUTES.get(kind, "") else "query"
         if name != "limit":
             parameters.append({"name": name, "in": place, "required": field.required, "schema": schema})
     return {"parameters": parameters}

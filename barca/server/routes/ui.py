@@ -7,6 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
+from barca.commands.node_results import ListResults
 from barca.commands.web_ui import Grid, Preview, Timeline
 from barca.errors import NotFound
 from barca.server.queued_history import execute_with_queue
@@ -17,8 +18,8 @@ router = APIRouter(tags=["web UI"])
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
     "Referrer-Policy": "no-referrer",
@@ -69,6 +70,12 @@ async def sample(
             Preview(files=service.options.files, node=node_id, key=key, rows=rows)
         )
     )
+
+
+@router.get("/node/results")
+async def results(service: Served, node_id: NodeId, key: str = "") -> Json:
+    """The results of a node or of one key that the cache can serve, newest first, each with its numbers."""
+    return Json(await service.runners.execute_json(ListResults(node=node_id, key=key)))
 
 
 @router.get("/node/partitions")

@@ -1,6 +1,6 @@
 // The actions that change something: their confirmation, their request, and its outcome.
 
-import { request } from "./api.js";
+import { query, request } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { capital, runTitle } from "./format.js";
 import { button, iconButton, notice, runLink } from "./parts.js";
@@ -29,6 +29,19 @@ export async function post(path, { method = "POST", body } = {}) {
     sending = false;
     expire();
     poll();
+  }
+}
+
+/** Saves an artifact. A plain link would not do, since it cannot carry the token. */
+export async function download(node, key, path) {
+  try {
+    const { data } = await request(query("artifact", { node: node.id, key, path }), { file: true });
+    const name = [node.name, key].filter(Boolean).join("_") + path.slice(path.lastIndexOf("."));
+    const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(data), download: name });
+    link.click();
+    setTimeout(() => URL.revokeObjectURL(link.href), SHOWN_MS);
+  } catch (error) {
+    say("bad", "cross", capital(error.message));
   }
 }
 

@@ -18,16 +18,17 @@ export function query(path, parameters) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
-/** Resolves to `{data, headers}`. `data` is undefined while `etag` still holds. */
-export async function request(path, { method = "GET", body, etag } = {}) {
+/** Resolves to `{data, headers}`. `data` is undefined while `etag` still holds, and a blob for a `file`. */
+export async function request(path, { method = "GET", body, etag, file } = {}) {
   const headers = { Authorization: `Bearer ${recall("token") ?? ""}` };
   if (body) headers["Content-Type"] = "application/json";
   if (etag) headers["If-None-Match"] = etag;
   let response, data;
   try {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const signal = file ? null : AbortSignal.timeout(PATIENCE_MS);
     response = await fetch(path, { method, headers, signal, cache: "no-store", body: body && JSON.stringify(body) });
     if (response.status === 304) return { headers: response.headers };
+    if (file && response.ok) return { data: await response.blob(), headers: response.headers };
     data = response.headers.get("Content-Type")?.includes("json") ? await response.json() : null;
   } catch {
     throw unreachable();

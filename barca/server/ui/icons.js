@@ -16,6 +16,7 @@ const PATHS = {
   clock: `${RING}M8 4.8V8l2.2 1.4`,
   ban: `${RING}M3.7 3.7l8.6 8.6`,
   upload: "M8 11V2.5M4.5 6L8 2.5L11.5 6M2.5 13.5h11",
+  download: "M8 2.5V11M4.5 7.5L8 11L11.5 7.5M2.5 13.5h11",
   play: "M4.5 2.8v10.4l8.5-5.2z",
   pause: "M5.5 3v10M10.5 3v10",
   stop: "M4 4h8v8H4z",

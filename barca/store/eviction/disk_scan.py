@@ -17,6 +17,7 @@ from msgspec import msgpack
 from barca.planner.records import Record
 from barca.store.eviction.policy import Folder, Item, Kind
 from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.tags import tagged_records
 from barca.store.ledger.usage import Usage
 from barca.store.remote.catalog import holds, upload_state
 
@@ -181,6 +182,7 @@ def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: s
             item.node, item.key, item.artifact = record.node, record.key, artifact
             item.used = max(item.used, record.created) if item.records else record.created
             item.records.append(record.id)
+    tagged = tagged_records(ledger)
     recent = max(scanned_at - _AWAITING_RECORD, _created(ledger))
     for item in files.values():
         if not item.artifact:
@@ -188,6 +190,7 @@ def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: s
             continue
         held = confirmed_there and holds(ledger, item.artifact)
         item.kept = item.node in in_use or item.path in shared or bool(store and not held)
+        item.kept = item.kept or not tagged.isdisjoint(item.records)
         if is_current(ledger, item):
             item.kind = Kind.STORE_HELD if held else Kind.CURRENT
             item.used = max(item.used, node_read(item.node), usage.last_read(item.node, item.key))

@@ -7,9 +7,9 @@ Files are evicted in the order of what it costs to need them again, until 80% of
 3. local copies of what the remote store holds, least recently read first: a download;
 4. current results, least recently read first: a recompute.
 
-Never deleted: a file that is `kept`, or a result of a Manual or `keep=True` asset that the store does not
-hold. While another command is using `.barca/`, only superseded results go, and leftovers that no run could be
-writing.
+Never deleted: a file that is `kept`, as a tagged one is, or a result of a Manual or `keep=True` asset that
+the store does not hold. While another command is using `.barca/`, only superseded results go, and leftovers
+that no run could be writing.
 """
 
 from collections import Counter

@@ -2,7 +2,7 @@
 
 Other commands keep running meanwhile. Each holds a shared lock (`Locks.enter`), and files that one of them
 might need are deleted only in short turns under the exclusive lock. A file that has been written again, or
-has become current again, since the scan is skipped.
+has been tagged or become current again, since the scan is skipped.
 """
 
 import os
@@ -20,6 +20,7 @@ from barca.store.eviction.disk_scan import DiskScan, identify, is_current
 from barca.store.eviction.policy import Item, Kind, choose
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import Ledger
+from barca.store.ledger.tags import tagged_records
 from barca.store.ledger.usage import Usage
 from barca.store.remote.catalog import upload_state
 from barca.store.remote.downloads import Downloads
@@ -71,9 +72,12 @@ class Sweep:
         try:
             while waiting and time.monotonic() < deadline:
                 with is_alone(self.ledgers) as alone:
+                    tagged = {home: tagged_records(ledger) for home, ledger in self.ledgers.items()}
                     end = time.monotonic() + _TURN_SECONDS
                     while waiting and time.monotonic() < end:
                         item = waiting.popleft()
+                        if item.records and not tagged[item.home].isdisjoint(item.records):
+                            continue
                         if alone or not item.kind.needs_exclusive_lock:
                             self._delete(item, alone)
                         else:

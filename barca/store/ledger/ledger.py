@@ -15,6 +15,8 @@
     sinks        sink, then a key      -> the files written for it (see sinks/manifest.py)
     usage        see usage.py          -> what eviction needs to know
     team         see team/replica.py   -> what a client has received from its server, and has yet to post
+    timeline     record id and a time  -> it became current again, or lost its key (see timeline.py)
+    tags         a tag and a record id -> the records that it names (see tags.py)
     journal      transaction number    -> the keys that it touched (see journal.py)
     meta         the format, the ledger's identity, the unfinished runs and the progress of retention
 
@@ -47,7 +49,7 @@ MAX_CANDIDATES = 64
 """Results of one key that stay reusable. Going back further than this computes it again."""
 _DATABASES = (
     *("meta", "runs", "records", "index", "nodes", "definitions", "reads", "digests", "sheets"),
-    *("logs", "uploads", "sinks", "usage", "team", "identities", "journal"),
+    *("logs", "uploads", "sinks", "usage", "team", "identities", "timeline", "tags", "journal"),
 )
 EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
 ENTRY = struct.Struct(">32sQ")

@@ -11,6 +11,8 @@ from msgspec import Struct, msgpack
 from barca.planner.hashing import digest
 from barca.planner.keys import Keys
 from barca.planner.partition_index import BLANK, PAGE, PartitionIndex, identities, page_count, rows_of
+from barca.planner.records import RUN_SHIFT
+from barca.store.ledger import timeline
 from barca.store.ledger.ledger import Ledger
 
 _ROWS, _KEYS = b"r", b"k"
@@ -89,6 +91,8 @@ def save_index(
     prefix, database = digest(node).encode(), ledger.database("sheets")
     before, pages = _header(transaction, database, prefix), page_count(len(keys))
     new_keys = not before or before.keys != keys.digest
+    if before and new_keys:
+        _note_changed_keys(ledger, transaction, prefix, before.pages, keys, index)
     for number in index.dirty if before and before.version == index.version else range(pages):
         if number < pages:
             suffix = number.to_bytes(4)
@@ -105,6 +109,34 @@ def save_index(
     ledger.put(
         transaction, "sheets", prefix, _Header(shared_hash, keys.digest, pages, results, index.version)
     )
+
+
+def _note_changed_keys(
+    ledger: Ledger,
+    transaction: lmdb.Transaction,
+    prefix: bytes,
+    pages: int,
+    keys: Keys,
+    index: PartitionIndex,
+) -> None:
+    """Enter in the timeline the keys that the stored index has and `keys` lacks, and those that are back."""
+
+    def page(kind: bytes, number: int) -> Any:
+        return msgpack.decode(
+            transaction.get(prefix + kind + number.to_bytes(4), b"", db=ledger.database("sheets"))
+        )
+
+    old, new = [key for number in range(pages) for key in page(_KEYS, number)], identities(keys.values)
+    if gone := set(old).difference(new) if old != new[: len(old)] else None:
+        ids = [each for number in range(pages) for each in page(_ROWS, number)[2]]
+        timeline.note(ledger, transaction, filter(None, compress(ids, map(gone.__contains__, old))), True)
+    first_new = (ledger.current_run.number if ledger.current_run else 0) << RUN_SHIFT
+    added = (
+        index.ids[len(old) :]
+        if gone is None
+        else compress(index.ids, map(set(new).difference(old).__contains__, new))
+    )
+    timeline.note(ledger, transaction, (each for each in added if 0 < each < first_new))
 
 
 def _header(transaction: lmdb.Transaction, database: Any, prefix: bytes) -> _Header | None:

@@ -1,8 +1,9 @@
 """Retention: dropping the oldest runs with their logs and records, a few after each run.
 
 A record outlives its run while the cache can still serve it, which is while the index has it or its node's
-history names it. Such survivors are revisited in rotation, since newer results push them out of the index
-in time. Deletions reach the export through the journal, like any other change.
+history names it. It also stays while it has a tag, or a kept run made it current again. Such survivors are
+revisited in rotation, since newer results push them out of the index in time. Deletions reach the export
+through the journal, like any other change.
 """
 
 import os
@@ -14,7 +15,9 @@ from msgspec import Struct, msgpack
 
 from barca.planner.records import RUN_SHIFT, Reads, Record
 from barca.settings.config import Retention
+from barca.store.ledger import timeline
 from barca.store.ledger.ledger import UPLOAD_STATE_KEY, Ledger, decode_record, decode_run, name_key
+from barca.store.ledger.tags import tagged_records
 
 _AT_A_TIME = 500
 """Runs, chunks of lines or records that one small run pays for. A large run pays in proportion."""
@@ -47,8 +50,8 @@ def prune(ledger: Ledger, keep: Retention, recorded: int) -> None:
         first = _drop_runs(ledger, transaction, keep)
         _drop_logs(ledger, transaction, keep, first, progress)
         start, horizon = progress.examined, first << RUN_SHIFT
-        progress.examined, seen = _drop_records(ledger, transaction, start, horizon, budget)
-        progress.revisit, _ = _drop_records(ledger, transaction, progress.revisit, start, 2 * seen)
+        progress.examined, seen = _drop_records(ledger, transaction, start, horizon, budget, first)
+        progress.revisit, _ = _drop_records(ledger, transaction, progress.revisit, start, 2 * seen, first)
         if progress.revisit >= start:
             progress.revisit = 0
         if (
@@ -128,16 +131,24 @@ def _log_bytes(ledger: Ledger, transaction: lmdb.Transaction) -> int:
 
 
 def _drop_records(
-    ledger: Ledger, transaction: lmdb.Transaction, start: int, end: int, budget: int
+    ledger: Ledger, transaction: lmdb.Transaction, start: int, end: int, budget: int, first_run: int
 ) -> tuple[int, int]:
     """Drop unneeded records among `budget` ids from `start`.
 
     Return the next id, and how many were examined.
     """
     entries = list(islice(ledger.between("records", start.to_bytes(8), end.to_bytes(8)), budget + 1))
+    tagged = tagged_records(ledger) if entries else set()
     for key, data in entries[:budget]:
-        if not _is_needed(ledger, decode_record(data)):
+        record = decode_record(data)
+        changes = list(timeline.entries_of(ledger, record.id))
+        outdated = [entry for entry, run in changes if run < first_run]
+        if len(outdated) < len(changes) or record.id in tagged or _is_needed(ledger, record):
+            outdated = outdated[:-1]  # the last may still be in force
+        else:
             transaction.delete(key, db=ledger.database("records"))
+        for entry in outdated:
+            transaction.delete(entry, db=ledger.database("timeline"))
     return (int.from_bytes(entries[-1][0]), budget) if len(entries) > budget else (end, len(entries))
 
 

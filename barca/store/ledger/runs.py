@@ -25,3 +25,6 @@ class Run(Struct, array_like=True, kw_only=True):
     client_run_id: str | None = None
     tasks_begun: dict[str, int] = {}  # each task's number of steps, for a run that may be resumed
     params: str = ""  # its `--set` overrides, if any, as a JSON object
+    git_commit: str | None = None
+    git_branch: str | None = None
+    git_dirty: bool | None = None  # whether a tracked file differed from the commit

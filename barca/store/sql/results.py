@@ -16,7 +16,6 @@ from barca.store.sql.session import Session
 from barca.store.values import fanin
 from barca.store.values.parts import FIX
 
-_TABLE_CLASSES = (".DataFrame", ".Table")
 KeyColumns = dict[str, list[Any]]
 """By column name, a value for each artifact."""
 Unpickle = Callable[[list[Artifact]], list[str]]
@@ -35,12 +34,12 @@ def relation_of(
 
     Raises `Damaged` for a corrupt artifact, and `ValueFault` for results that make no table.
     """
-    if not any(map(_is_table, parts)):
+    if not any(part.is_table for part in parts):
         return of_documents(session, [_document(root, part) for part in parts], labels, keys)
     for part in parts:
         if not artifacts.intact(root, part):
             raise artifacts.Damaged(part)
-        if part.is_pickled and not _is_table(part):
+        if part.is_pickled and not part.is_table:
             raise _unqueryable(part)
     pickles = [part for part in parts if part.format == "pickle"]
     converted = dict(zip([part.path for part in pickles], unpickle(pickles), strict=True)) if pickles else {}
@@ -93,11 +92,11 @@ def of_documents(
 
 
 def _added_columns(names: set[str], labels: list[str], keys: KeyColumns) -> KeyColumns:
-    """Return the key's label, and each dimension for which the results have no column among `names`."""
+    """Return the key's label if any, and each dimension that is not among the columns `names`."""
     label = "partition"
     while label in names:
         label = "_" + label
-    added: KeyColumns = {label: labels}
+    added: KeyColumns = {label: labels} if any(labels) else {}
     for name, cells in keys.items():
         if name.lower() not in {*names, *map(str.lower, added)}:
             added[name] = fanin.one_type(cells)
@@ -111,18 +110,12 @@ def _document(root: str, part: Artifact) -> Any:
     if part.format == "json":
         return values.decode(data, "json", None)
     try:
-        value = loads_plain(data)
+        value = loads_plain(data, numpy_numbers=True)
     except NotPlain:
         raise _unqueryable(part) from None
     if not isinstance(value, dict | list | tuple | float | date | Decimal):
         raise _unqueryable(part)
     return value
-
-
-def _is_table(part: Artifact) -> bool:
-    return part.format in ("parquet", "csv") or (
-        part.format == "pickle" and _class_of(part).endswith(_TABLE_CLASSES)
-    )
 
 
 def _class_of(part: Artifact) -> str:

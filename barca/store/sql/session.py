@@ -52,9 +52,8 @@ def open_session() -> Iterator[Session]:
     with tempfile.TemporaryDirectory(prefix="barca-sql-") as folder:
         settings = {"autoinstall_known_extensions": "false", "temp_directory": os.path.join(folder, "spill")}
         with closing(duckdb.connect(config={**settings})) as connection:
-            connection.execute(
-                "SET python_enable_replacements = false; SET enable_progress_bar = false; CREATE SCHEMA barca"
-            )
+            connection.execute("SET python_enable_replacements = false; SET enable_progress_bar = false")
+            connection.execute("CREATE SCHEMA barca; CREATE SCHEMA history")
             duckdb.set_default_connection(connection)
             with _interruptible(connection):
                 yield Session(connection, folder)

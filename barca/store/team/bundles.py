@@ -17,6 +17,7 @@ from barca.errors import UsageError
 from barca.planner import observed
 from barca.planner.hashing import definition_hash
 from barca.planner.records import RUN_SHIFT, Artifact, NodeHistory, Record
+from barca.store.ledger import timeline
 from barca.store.ledger.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
 from barca.store.ledger.partition_indexes import reopen_rows
 from barca.store.remote import catalog
@@ -214,6 +215,8 @@ class Importer:
         self._inserted[record.node].append(record)
         if not ahead:
             self._last[record.node] = record.id
+            if len(entries) > 1 and not record.id >> RUN_SHIFT:  # a copy may be older than what it displaces
+                timeline.note(self._ledger, self._transaction, [record.id])
         for _, dropped in entries[MAX_CANDIDATES:]:
             # A copy belongs to no run, so retention would take long to reach it.
             if not (ahead or dropped >> RUN_SHIFT):

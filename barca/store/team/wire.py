@@ -78,6 +78,9 @@ class PostedRun(Struct, kw_only=True):
     failed_node: Text | None
     error: Text | None
     params: Text = ""
+    git_commit: Name | None = None
+    git_branch: Name | None = None
+    git_dirty: bool | None = None
 
 
 class Post(Struct, kw_only=True):

@@ -27,6 +27,7 @@ import { change, link, route } from "../route.js";
 import { history } from "./history.js";
 import { partitions } from "./partitions.js";
 import { preview } from "./preview.js";
+import { results } from "./results.js";
 
 const LISTED = 30;
 const CHECKS = {
@@ -39,6 +40,7 @@ export function nodePanel(node, close) {
   const tabs = new Map([
     ["overview", overview],
     node.partitioned ? ["partitions", partitions] : ["data", preview],
+    ...(node.partitioned ? [] : [["results", results]]),
     ["history", history],
   ]);
   const current = tabs.has(route.parameters.tab) ? route.parameters.tab : "overview";

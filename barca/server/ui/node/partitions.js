@@ -11,6 +11,7 @@ import { project } from "../project.js";
 import { use } from "../resources.js";
 import { Keys } from "./keys.js";
 import { preview } from "./preview.js";
+import { results } from "./results.js";
 
 const PAGE = 300;
 const NAMED_UP_TO = 48; // with up to this many keys, each shows its name
@@ -173,6 +174,6 @@ function chosenKey(node, keys) {
       badge(STATES[keys.states[view.chosen]]),
       action(refresh ? "Refresh key" : "Run key", refresh ? "refresh" : "play", start, { class: "small" }),
     ),
-    view.shown === view.chosen ? preview(node, label) : loaded({}),
+    view.shown === view.chosen ? [preview(node, label), results(node, label, partition)] : loaded({}),
   );
 }

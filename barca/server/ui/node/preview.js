@@ -19,7 +19,7 @@ export function preview(node, key) {
   ]);
 }
 
-function result(node, { current, result: made, shape, table, text }) {
+function result(node, { current, result: made, shape, table, text, images = [] }) {
   const size = [
     shape.rows != null && count(shape.rows, "row"),
     bytes(made.size_bytes),
@@ -28,7 +28,7 @@ function result(node, { current, result: made, shape, table, text }) {
   ];
   const types = new Map(shape.columns?.map((column) => [column.name, column.type]));
   const unread =
-    made.format === "pickle"
+    made.format === "pickle" && !images.length
       ? "A pickle is not shown, since reading it would run code."
       : shape.note && `${capital(shape.note)}.`;
   return [
@@ -39,7 +39,13 @@ function result(node, { current, result: made, shape, table, text }) {
     unread && h("p", unread),
     table &&
       section(table.rows.length < shape.rows ? `First ${count(table.rows.length, "row")}` : "Rows", rows(table, types)),
-    text && section("Value", code(text)),
+    images.length > 0 && section("Images", images.map(image)),
+    text && !images.length && section("Value", code(text)),
+    shape.names &&
+      section(
+        count(shape.files, "file"),
+        code(shape.names.join("\n") + (shape.files > shape.names.length ? "\n…" : "")),
+      ),
     types.size > 0 &&
       section(
         "Schema",
@@ -49,6 +55,15 @@ function result(node, { current, result: made, shape, table, text }) {
         ),
       ),
   ];
+}
+
+function image({ name, url }) {
+  return h(
+    "figure.image",
+    { key: name },
+    h("img", { src: url, alt: name || "The result" }),
+    h("figcaption.muted", name),
+  );
 }
 
 function rows({ columns, rows }, types) {
