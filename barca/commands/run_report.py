@@ -27,6 +27,7 @@ from barca.runtime.project import Project
 from barca.store import artifacts
 from barca.store.disk_usage import CacheUsage
 from barca.store.ledger.runs import Run
+from barca.system import limits
 from barca.text.formats import count, zulu
 
 if TYPE_CHECKING:
@@ -494,11 +495,13 @@ def notes_before(project: Project, plan: Plan, shared_capacity: int | None) -> l
         notes.append("warning: --set has no effect, since no step that this run can compute reads it")
     for state in plan.states.values():
         node = state.node
-        if state.steps and not settings.cluster and (named := [n for n in node.needs if n[0] != "memory"]):
-            notes.append(
-                f"note: '{node.name}' asks for {needs_text(tuple(named))}, which only a cluster "
-                "allocates. Here, steps that ask for the same take turns"
-            )
+        if state.steps and node.needs and not settings.cluster:
+            present = ("memory", "GPU") if limits.gpus(settings.environ) else ("memory",)
+            if named := tuple(need for need in node.needs if need[0] not in present):
+                notes.append(
+                    f"note: '{node.name}' asks for {needs_text(named)}, which this machine does not have. "
+                    "Steps that ask for the same take turns"
+                )
         if node.weight > capacity and not settings.follows_cluster:
             notes.append(
                 f"warning: '{node.name}' has weight={node.weight}, over the capacity of {capacity}, "

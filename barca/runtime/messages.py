@@ -131,6 +131,7 @@ class Chunk(Struct):
     jobs: list[Job | BranchJob | WriteJob]
     time_slice: float
     inputs: dict[str, bytes | range] = {}  # on a cluster, by path: the bytes, or positions of references
+    gpus: str = ""  # on a machine with several, those that the jobs may use
 
 
 class Warm(Struct):

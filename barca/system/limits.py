@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use: the machine's, or less inside a container.
+"""The cores, memory and GPUs that this process may use: the machine's, or less inside a container.
 
 A container's limits are those of its control group (cgroup, version 1 or 2) and of the groups above it.
 Only Linux has them.
@@ -6,9 +6,12 @@ Only Linux has them.
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
+
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_cores() -> int:
@@ -36,6 +39,15 @@ def memory(proc: str = "/proc/self") -> int:
             if word.isdecimal():
                 found = min(found, int(word))
     return found
+
+
+def gpus(environ: Mapping[str, str]) -> list[str]:
+    """Return the names of the GPUs that a process with this environment may use, as CUDA takes them."""
+    if VISIBLE_GPUS in environ:  # CUDA stops at the first entry that names no GPU, such as -1
+        names = dict.fromkeys(map(str.strip, environ[VISIBLE_GPUS].split(",")))
+        return list(takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names))
+    devices = [name for name in os.listdir("/dev") if name.startswith("nvidia") and name[6:].isdecimal()]
+    return list(map(str, range(sum(os.access(f"/dev/{name}", os.R_OK) for name in devices))))
 
 
 @cache

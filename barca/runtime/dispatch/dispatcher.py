@@ -231,9 +231,12 @@ class Dispatcher:
     def _start(self, task: RunningTask) -> None:
         number = self._last_task = self._last_task + 1
         self._tasks[number] = task
-        self._resources.hold(task.needs)
-        chunk, shared = self._jobs.chunk(task.work, task.time_slice)
         first = task.work[0]
+        task.gpus = (
+            first.parent.caller.gpus if isinstance(first, Branch) else self._resources.hold(task.needs)
+        )
+        chunk, shared = self._jobs.chunk(task.work, task.time_slice)
+        chunk.gpus = ",".join(task.gpus)
         near = first.near if isinstance(first, Write) else 0
         self._out.append(ev.Start(number, node_state_of(first), chunk, task.weight, shared, task.needs, near))
 
@@ -444,7 +447,7 @@ class Dispatcher:
         """Forget a task: free what it held, requeue its unreported jobs and stop its branches."""
         task = self._tasks.pop(number)
         task.finished = True
-        self._resources.free(task.needs)
+        self._resources.free(task.needs, task.gpus)
         self._on_worker.pop(task.worker, None)
         self._names[number] = name_of(task.work[max(task.done - 1, 0)])
         self._names.pop(number - _REMEMBERED_TASKS, None)

@@ -7,6 +7,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from barca.errors import InfraError
 from barca.planner.node_state import State, Step
 from barca.planner.plan import Plan
@@ -25,6 +27,7 @@ from barca.store.backups.automatic import export_meanwhile
 from barca.store.ledger.runs import Run
 from barca.store.redactor import Redactor
 from barca.system import log, permissions, timing
+from barca.system.limits import gpus
 
 if TYPE_CHECKING:
     from barca.store.remote.uploads import RunUploads
@@ -76,6 +79,11 @@ class Driver:
         setup = Setup(snapshot, settings.environ, permissions.umask(), project.cache.digests, store)
         setup.capacity = 0 if settings.cluster else settings.capacity
         limits = pool.start(setup, settings, redact)
+        if not settings.cluster and any(
+            "GPU" in dict(s.node.needs) for s in plan.states.values() if s.node.needs
+        ):
+            names = gpus(settings.environ)  # one alone needs no handing out, which costs a worker per task
+            limits = structs.replace(limits, gpus=names if len(names) > 1 else [])
         log.debug("the pool takes %d tasks, with a total weight of %d", limits.pool_size, limits.capacity)
         dispatcher = Dispatcher(plan, settings, limits, self._capacity.total if self._capacity else 0)
         before_start = partial(self._record_task_start, dispatcher)

@@ -26,6 +26,7 @@ class Limits(Struct, frozen=True):
     min_tasks: int = 1  # this many tasks fit, whatever resources they ask for
     max_servers: int = 0  # workers that may stay idle because a task left a server running in them
     loses_objects: bool = False  # whether a value in the object store can vanish with its node
+    gpus: list[str] = []  # the names of those that the run hands out itself
 
 
 class Event(Struct, kw_only=True, gc=False):

@@ -39,7 +39,7 @@ class _Worker:
 
 
 class LocalPool:
-    """A `Pool`. Nothing here hands out GPUs or named resources, so Ray is asked only for CPUs."""
+    """A `Pool`. The dispatcher accounts for GPUs and named resources, so Ray is asked only for CPUs."""
 
     def __init__(self, server: socket.socket, exit_status: Callable[[int], int | None]) -> None:
         """`exit_status` asks the engine, which is the workers' parent, how one of them ended."""

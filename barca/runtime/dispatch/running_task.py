@@ -47,6 +47,7 @@ class RunningTask:
         self.work, self.weight, self.time_slice = work, weight, time_slice
         self.depth = depth  # how many calls of `parallel` it is nested in
         self.needs = work[0][0].node_state.node.needs if isinstance(work[0], list) else ()
+        self.gpus: list[str] = []  # those that it was given, or for a branch those of its step
         self.worker = 0  # until it has begun
         self.value: Any = None  # the reference to the large result that it may return
         self.done = 0  # how many jobs have reported

@@ -100,9 +100,9 @@ class Executor:
             if not isinstance(job, WriteJob):
                 spec = chunk.nodes[job.node]
                 if not self._is_fresh and self._needs_fresh_worker(spec):
-                    self._hand_over()
+                    self.hand_over()
                 if not self._state.prepare(spec.code):
-                    self._hand_over()
+                    self.hand_over()
                 self._is_fresh, isolated = False, spec.isolated
                 self._ran_a_task |= spec.kind == "task"
             channel.streams.start(task, position)
@@ -148,7 +148,7 @@ class Executor:
         """Return whether this worker, which has run other jobs, must leave a job of this node to another."""
         return spec.isolated or self._watcher.needs_fresh_worker(spec)
 
-    def _hand_over(self) -> NoReturn:
+    def hand_over(self) -> NoReturn:
         """Leave the remaining jobs to another worker. This one stays if a @task started a server in it."""
         if self._ran_a_task:
             with hooks.paused():
@@ -182,7 +182,7 @@ class Executor:
             if channel.interrupted:
                 raise KeyboardInterrupt  # the step swallowed it, so what it returned may be partial
         except NeedsFreshWorker:
-            self._hand_over()
+            self.hand_over()
         except BaseException as error:
             if channel.forked:
                 channel.end_fork(error)

@@ -8,15 +8,15 @@ import time
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from barca import isolation
-from barca.runtime.messages import Chunk, Setup, Waiting, Warm
+from barca.runtime.messages import Began, Chunk, Job, Setup, Waiting, Warm
 from barca.runtime.worker import cpu_limits, nesting
 from barca.runtime.worker.channel import Channel, connect_locally
 from barca.runtime.worker.execution import Executor
 from barca.store import artifacts, values
-from barca.system import log
+from barca.system import limits, log
 from barca.tracking import hooks
 from barca.tracking.watcher import Watcher
 
@@ -30,6 +30,7 @@ class _Worker:
         self._channel = Channel(partial(connect_locally, address))
         self._address = address
         self._environ: dict[str, str] = {}
+        self._may_have_used_a_gpu = False
 
     def await_run(self, task: int, warm: Warm) -> tuple[int, Chunk] | None:
         """Warm this worker, then wait for the run's first task, which saves the 3 ms of starting a Ray
@@ -53,6 +54,7 @@ class _Worker:
         with suppress(OSError):
             os.chdir(warm.root)
         for package in warm.packages:
+            self._may_have_used_a_gpu = True
             with suppress(Exception):  # the step that needs it will report why it fails
                 import_module(package)
         with suppress(Exception):
@@ -72,7 +74,26 @@ class _Worker:
     def run(self, task: int, chunk: Chunk, shared: list[Any]) -> values.Packed | None:
         executor = self.executor
         cpu_limits.set_thread_count(self._environ)
+        if chunk.gpus and not self._channel.interrupted:
+            self._run_on_gpus(task, chunk, shared)
+        self._may_have_used_a_gpu = True
         return executor.run(task, chunk, shared)
+
+    def _run_on_gpus(self, task: int, chunk: Chunk, shared: list[Any]) -> NoReturn:
+        """Run a chunk as this worker's only one: CUDA reads its variable once, and keeps memory until exit.
+
+        Reads of the variable are recorded with the shell's value, so no result depends on the GPU.
+        """
+        if self._may_have_used_a_gpu:
+            self._channel.send(Began(task))
+        else:
+            with hooks.paused():
+                os.environ[limits.VISIBLE_GPUS] = chunk.gpus
+            for job in chunk.jobs:
+                if isinstance(job, Job):
+                    job.share = False  # only a Ray task that returns can put a result in the object store
+            self.executor.run(task, chunk, shared)
+        self.executor.hand_over()
 
     def _set_environment(self, environ: dict[str, str]) -> None:
         if environ == self._environ:
