@@ -6,12 +6,13 @@ first used.
 
 TYPE_CHECKING = False
 # Not in `__all__`, so that `from barca import *` shadows nobody's own `run` or `sql`.
-_API = ("diff", "get", "history", "load", "plan", "run", "signed_url", "sql", "stats", "status", "tag")
+_API = ("diff", "get", "graph", "history", "load", "plan", "run", "signed_url", "sql", "stats", "status", "tag")
 _FOLDERS = ("output_dir", "scratch_dir")
 _MODULES = ("decorators", "markers", "branches", "errors", "sensors", "folders", "api")
 if TYPE_CHECKING:
     from barca.api import diff as diff
     from barca.api import get as get
+    from barca.api import graph as graph
     from barca.api import history as history
     from barca.api import load as load
     from barca.api import plan as plan

@@ -8,6 +8,10 @@
     loading     reads the results' files as values
     unpickling  rebuilds the project's classes, and a step's exception, in the caller
     queries     reads the rows of `barca.sql`
+    notebook    writes the steps of a notebook's cells to a file
+    edits       refuses a class that the caller imported before it was edited
+    code        relates the caller's functions and classes to their source, for those two
+    drawing     shows `barca.graph` and `barca.status` in a notebook
 
 Most of a cached call in a script is imports, so until there is a table or a pickle to load the
 caller imports only what is built into the interpreter.
@@ -15,7 +19,7 @@ caller imports only what is built into the interpreter.
 
 from __future__ import annotations
 
-from barca.api.caller import call, get_or_run
+from barca.api.caller import call, drawn, get_or_run
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -164,7 +168,12 @@ def status(
 ) -> Document:
     """Whether each node is cached and why not, as `barca status --json` prints it."""
     options = {"sample": sample, "state": state, "problems": problems, "limit": limit}
-    return call("status", {"targets": target_or_file, "files": files, **options}, where)
+    return drawn("status", {"targets": target_or_file, "files": files, **options}, where)
+
+
+def graph(target_or_file: Targets | File | None = None, *files: File, **where: Unpack[Where]) -> Document:
+    """The targets and all that is upstream of them, as `barca graph --json` prints it."""
+    return drawn("graph", {"targets": target_or_file, "files": files}, where)
 
 
 @overload

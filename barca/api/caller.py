@@ -43,6 +43,16 @@ def get_or_run(function: str, targets: object, files: tuple[object, ...], keywor
         return _load_values(function, arguments | {"downloads": folder}, keywords)
 
 
+def drawn(function: str, arguments: Document, keywords: Mapping[str, object]) -> Document:
+    """Return the report of `call`. In a notebook, it is a dict that draws itself."""
+    report = call(function, arguments, keywords)
+    if not _ipython_shell():
+        return report
+    from barca.api.drawing import DRAWN
+
+    return DRAWN[function](report)
+
+
 def call(
     function: str,
     arguments: Document,
@@ -53,6 +63,21 @@ def call(
 
     `arguments` are the function's named parameters, and `keywords` its `**` ones, which the handler checks.
     """
+    if not (shell := _ipython_shell()):
+        return _send(function, arguments, keywords, while_waiting)
+    from barca.api.notebook.saving import with_cells
+
+    with with_cells(shell, function, arguments, keywords) as (arguments, keywords):
+        return _send(function, arguments, keywords, while_waiting)
+
+
+def _ipython_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def _send(
+    function: str, arguments: Document, keywords: Mapping[str, object], while_waiting: Callable[[], object]
+) -> Document:
     global _has_called
     try:
         cwd = os.getcwd()
@@ -190,11 +215,10 @@ def _file_and_name(function: Any) -> tuple[str, str]:
         function = function.__wrapped__
     name, code = getattr(function, "__qualname__", ""), getattr(function, "__code__", None)
     path = code.co_filename if code else ""
-    if code and (not os.path.isfile(path) or _is_notebook_cell(function)):
+    if code and not os.path.isfile(path):
         raise UsageError(
-            f"`{name}` is defined in a notebook cell or at a prompt, where no worker can import it",
-            "Move it to a .py file, such as pipeline.py (in Jupyter, `%%writefile pipeline.py`), and import "
-            "it from there.",
+            f"`{name}` is defined at a prompt, where no worker can import it",
+            "Move it to a .py file, such as pipeline.py, or to a cell of Jupyter or IPython.",
         )
     if not (code and name.isidentifier()):
         raise UsageError(
@@ -202,9 +226,3 @@ def _file_and_name(function: Any) -> tuple[str, str]:
             'Define it there. If a decorator without functools.wraps hides it, give its name: "total".',
         )
     return os.path.abspath(path), name
-
-
-def _is_notebook_cell(function: Any) -> bool:
-    """Recognise the files to which Jupyter's debugger saves cells."""
-    folder = os.path.basename(os.path.dirname(function.__code__.co_filename))
-    return "ipykernel" in sys.modules and folder.startswith("ipykernel_")

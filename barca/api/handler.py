@@ -13,6 +13,7 @@ from msgspec import Struct, ValidationError, convert, to_builtins
 from barca.api.targets import Targets
 from barca.commands.base import Command, CommandContext, Count, Report
 from barca.commands.events import EventEmitter
+from barca.commands.graph import Lineage
 from barca.commands.history import History, RunDetail
 from barca.commands.plan import ColdPlan
 from barca.commands.report import Document, paginate
@@ -119,9 +120,8 @@ class _ApiCall:
         reply: Reply,
     ) -> None:
         self.function, self.arguments = function, arguments
-        self.targets = Targets(
-            cwd, arguments.get("targets"), arguments.get("files", []), arguments.get("refresh")
-        )
+        get = arguments.get
+        self.targets = Targets(cwd, get("targets"), get("files", []), get("refresh"), get("notebook"))
         where = convert(arguments, _Where)
         self.on_server = bool(where.server)
         server_flag = (where.server if isinstance(where.server, str) else "") if where.server else None
@@ -139,6 +139,7 @@ class _ApiCall:
 
     def execute(self, command: Command[Report], prefer_local: bool = False) -> Report:
         """Execute the command on the server if there is one. With `prefer_local`, only if `server=` asks."""
+        prefer_local |= "notebook" in self.arguments
         if self.on_server or (self.settings.server and not prefer_local):
             from barca.commands.remote import execute_on_server
 
@@ -240,6 +241,10 @@ def _status(call: _ApiCall) -> Struct:
     return paginate(call.execute(call.parse(Status)), "nodes", limit)
 
 
+def _graph(call: _ApiCall) -> Struct:
+    return call.execute(call.parse(Lineage))
+
+
 def _history(call: _ApiCall) -> Struct:
     if call.arguments["run_id"] is None:
         return call.execute(call.parse(History, since=_duration(call.arguments["since"])))
@@ -295,6 +300,7 @@ _FUNCTIONS: dict[str, Callable[[_ApiCall], Struct | Document]] = {
     "diff": _diff,
     "plan": _plan,
     "status": _status,
+    "graph": _graph,
     "history": _history,
     "stats": _stats,
     "sql": _sql,

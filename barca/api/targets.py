@@ -14,7 +14,8 @@ from barca.settings.config import find_root
 
 
 class Targets:
-    def __init__(self, cwd: str, targets: Any, files: list[Any], refresh: Any) -> None:
+    def __init__(self, cwd: str, targets: Any, files: list[Any], refresh: Any, notebook: Any) -> None:
+        """`notebook` has the file of a notebook's cells, and the names of those given as functions."""
         for file in files:
             if not isinstance(file, str):
                 raise UsageError(
@@ -25,13 +26,20 @@ class Targets:
         wanted = _each(targets, "target")
         if targets == []:
             raise UsageError("the list of targets is empty", "Name at least one, or leave the list out.")
-        paths = list(dict.fromkeys(_real(each[0]) for each in wanted if isinstance(each, tuple)))
+        paths = [notebook["path"]] if notebook else []
+        if notebook:
+            label = os.path.relpath(paths[0], find_root(cwd))
+            cells: dict[object, tuple[str, str]] = {
+                f"{label}:{n}": (paths[0], n) for n in notebook["functions"]
+            }
+            wanted = [cells.get(each, each) for each in wanted]
+        paths = list(dict.fromkeys([*paths, *(_real(each[0]) for each in wanted if isinstance(each, tuple))]))
         self.cwd = _directory_for(paths[0], cwd) if paths else cwd
         self._root = find_root(self.cwd)
         self.files = files if self.cwd == cwd else [os.path.join(cwd, file) for file in files]
         self.defining_files = paths
         """The functions' own files, which discovery may pass over, as it does a test's."""
-        if paths and not files and _is_project(self._root):
+        if paths and not files and (notebook or _is_project(self._root)):
             self.defining_files = [self._root, *paths]
         labels = {self._name(each): each[1] if isinstance(each, tuple) else each for each in wanted}
         uses = Counter(labels.values())

@@ -33,6 +33,8 @@ _MISSING = object()
 _importing = threading.RLock()
 _imported_here: dict[str, tuple[str, int]] = {}
 """By module name: its file, and that file's change time then."""
+notebook_files: set[str] = set()
+"""The files that this process's cells were saved to. Their classes are those of `__main__`."""
 
 
 class RemoteTraceback(Exception):
@@ -45,6 +47,7 @@ class ClassResolver:
     def __init__(self, places: Places) -> None:
         self._places = places
         self._modules: dict[str, str] = {}
+        self._checked: set[int] = set()
 
     def loads(self, data: bytes) -> Any:
         return _Unpickler(data, self).load()
@@ -69,7 +72,19 @@ class ClassResolver:
             self._modules[name] = self._find(name, path) if path else name
         return self._modules[name]
 
+    def check(self, module: str, found: Any) -> None:
+        """Refuse a class or a function of the project that the caller imported before an edit."""
+        if module in self._places and callable(found) and id(found) not in self._checked:
+            from barca.api.edits import refuse_if_edited
+
+            places = self._places.items()
+            fresh = {path for name, (path, _) in places if name in _imported_here}
+            refuse_if_edited(found, {path for _, (path, _) in places if path} - notebook_files, fresh)
+            self._checked.add(id(found))
+
     def _find(self, name: str, path: str) -> str:
+        if path in notebook_files:
+            return "__main__"
         with _importing:
             self._forget_outdated()
             for each in (name, "__main__", *sys.modules):
@@ -107,7 +122,9 @@ class _Unpickler(pickle.Unpickler):
         self._classes = classes
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(self._classes.local_name(module), name)
+        found = super().find_class(self._classes.local_name(module), name)
+        self._classes.check(module, found)
+        return found
 
 
 def load_pickles(report: dict[str, Any]) -> None:

@@ -7,17 +7,11 @@ from collections.abc import Callable, Iterator
 from barca.commands.graph import GraphNode, GraphReport
 from barca.commands.list_nodes import GroupsReport
 from barca.planner.declarations.groups import Group
-from barca.text.formats import count
+from barca.text.formats import PLAIN_COLOUR, STATE_COLOURS, count
 from barca.text.terminal import escape_controls
 
 _MAX_DEPTH = 12
 """Deeper nodes start a new tree, so that the text grows linearly with the graph."""
-_COLOURS = {
-    **dict.fromkeys(("cached", "passed"), "#d5f0dc"),
-    **dict.fromkeys(("stale", "partial", "unsynced"), "#fdf0c8"),
-    "failed": "#f9d3d0",
-}
-_PLAIN = "#eceef1"
 _OPEN, _NODE, _CLOSE = range(3)
 
 
@@ -68,7 +62,9 @@ def mermaid(report: GraphReport) -> str:
         report, lambda name, label: f'subgraph {name}["{text(label)}"]', box, "end", "{} --> {}", "{} -.-> {}"
     )
     states = sorted({node.state for node in report.nodes})
-    lines += [f"classDef {state} fill:{_COLOURS.get(state, _PLAIN)},color:#111" for state in states]
+    lines += [
+        f"classDef {state} fill:{STATE_COLOURS.get(state, PLAIN_COLOUR)},color:#111" for state in states
+    ]
     return "\n  ".join(["flowchart LR", *lines])
 
 
@@ -78,7 +74,7 @@ def dot(report: GraphReport) -> str:
 
     def box(name: str, label: str, node: GraphNode) -> str:
         shape = {"sensor": "ellipse", "task": "component", "check": "hexagon"}.get(node.kind, "box")
-        colour = _COLOURS.get(node.state, _PLAIN)
+        colour = STATE_COLOURS.get(node.state, PLAIN_COLOUR)
         return f'{name} [label="{text(label)}\\n{text(_state(node))}", shape={shape}, fillcolor="{colour}"]'
 
     def cluster(name: str, label: str) -> str:

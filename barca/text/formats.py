@@ -3,6 +3,13 @@
 import time
 from functools import lru_cache
 
+STATE_COLOURS = {
+    **dict.fromkeys(("cached", "passed"), "#d5f0dc"),
+    **dict.fromkeys(("stale", "partial", "unsynced"), "#fdf0c8"),
+    "failed": "#f9d3d0",
+}
+PLAIN_COLOUR = "#eceef1"
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
