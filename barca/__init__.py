@@ -6,7 +6,20 @@ first used.
 
 TYPE_CHECKING = False
 # Not in `__all__`, so that `from barca import *` shadows nobody's own `run` or `sql`.
-_API = ("diff", "get", "graph", "history", "load", "plan", "run", "signed_url", "sql", "stats", "status", "tag")
+_API = (
+    "diff",
+    "get",
+    "graph",
+    "history",
+    "load",
+    "plan",
+    "run",
+    "signed_url",
+    "sql",
+    "stats",
+    "status",
+    "tag",
+)
 _FOLDERS = ("output_dir", "scratch_dir")
 _MODULES = ("decorators", "markers", "branches", "errors", "sensors", "folders", "api")
 if TYPE_CHECKING:

@@ -20,6 +20,7 @@ USUAL = {"pipelines": "pipelines", "burst": "pipelines", "commands": "commands",
 LONG = {
     "keys": "keys",
     "warehouse": "warehouse",
+    "experiments": "experiments",
     "sql": "sql_view",
     "remote": "remote_store",
     "history": "history",

@@ -65,7 +65,7 @@ def _value(
         from barca.store.values import folders
 
         folders.unpack(path, into := temporary_folder())
-        return folders.value_of(path, into, classes.local_name)
+        return folders.value_of(path, into, classes.find_class)
     if as_returned and not reader:
         reader = _writer_of(path)
     if report["downloaded"] and reader in _EAGER:  # the file is about to be removed

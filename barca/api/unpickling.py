@@ -52,6 +52,9 @@ class ClassResolver:
     def loads(self, data: bytes) -> Any:
         return _Unpickler(data, self).load()
 
+    def find_class(self, module: str, name: str) -> Any:
+        return _Unpickler(b"", self).find_class(module, name)
+
     def value_of(self, data: bytes) -> Any:
         try:
             return self.loads(data)

@@ -54,6 +54,8 @@ def run(report: RunReport, command: str, targets: list[str], root: str | None) -
             continue
         for key, artifact in artifacts_in(output):
             lines.append(f"{escape_controls(key)}: {artifact['path']}" if key else artifact["path"])
+            if artifact["format"] == "files" and not key:
+                lines.append("  a tar of files, which `-o value` unpacks")
             small = artifact["format"] == "json" and artifact["size_bytes"] <= _SHOWN_VALUE_BYTES
             if root and small and not key:
                 with open(f"{root}/{artifact['path']}", "rb") as file:

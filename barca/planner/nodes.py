@@ -23,7 +23,7 @@ LAZY_READERS = ("duckdb", "lazy")
 class InputType(NamedTuple):
     """The form in which a parameter's annotation asks for its input."""
 
-    form: str = ""  # "table", "list", "dict", "scalar", or "" for anything else
+    form: str = ""  # "table", "list", "dict", "scalar", "view" in a SQL model, or "" for anything else
     reader: str | None = None  # of the table, or of the tables in the list or dict
 
 

@@ -36,10 +36,12 @@ def with_table_inputs(model: Node, views: dict[str, View]) -> Node:
     inputs = []
     for each in model.inputs:
         assert isinstance(each.upstream, table_ref)
+        if "." in each.parameter and ".py:" not in each.parameter and each.parameter not in views:
+            continue  # a file, which DuckDB reads itself
         node, output = _view_for(model, each.upstream, views)
         upstream, keys = NodeRef(node.path, node.module, node.function), output and Pick({OUTPUT: output})
         inputs.append(Input(each.parameter, upstream, bool(node.dimensions), keys or None))
-    parameters = {each.parameter: InputType("table", "duckdb") for each in inputs}
+    parameters = {each.parameter: InputType("view", "duckdb") for each in inputs}
     return structs.replace(model, inputs=inputs, parameters=parameters)
 
 

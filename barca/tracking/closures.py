@@ -81,6 +81,8 @@ class _ClosureEncoder(Encoder):
         held = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         held |= (function.__kwdefaults__ or {}) | free_variables(function) | vars(function)
         self.may_memoize |= any(type(each) in (dict, set) and not each for each in held.values())
+        if function.__doc__ not in (None, *code.co_consts[:1]) and not hasattr(function, "__wrapped__"):
+            held["its assigned docstring"] = function.__doc__
         if code.co_name == "<lambda>":  # which of the lambdas on its line it is
             held["its lambda"] = code
         return held

@@ -135,6 +135,7 @@ make("other", 0)
         ("import sqlite3\nmake('v', sqlite3.connect(':memory:', <<1|2>>))", "v"),
         ("held = []\nmake('v', held)\nheld.append(<<1|2>>)", "v"),
         ("make('v', {'a', 'b', 'c'})<<|\nmake('w', 1)>>", "w"),
+        ("def m(t):\n    def f(): ...\n    f.__doc__ = t\n    return f\nmake('v', m('<<a|b>>'))", "v"),
         ("held = <<1|2>>\nmake('v', 1)", ""),
         ("import decimal\nmake('v', 1)\ndecimal.getcontext().prec = <<3|4>>", "other v"),
         (

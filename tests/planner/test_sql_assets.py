@@ -102,6 +102,10 @@ def test_models_read_tables_documents_keys_outputs_and_files(project):
     assert (project.executed(), project.value("total")) == (1, [{"n": 86}])
     project.edit('["a"]', '["b"]')
     assert project.executed() == 4, "the other output is unchanged, so its readers are cached"
+    project.pipeline('@asset(partitions={"k": partitions([1, 2])})\ndef tens(k): return k * 10', "more.py")
+    project.write("models/sum.v2.sql", "select sum(json * k)::int as n from tens")
+    project.write("models/dotted.sql", 'from "sum.v2"')
+    assert project.value("dotted") == [{"n": 50}]
     project.write("models/new.sql", "select 1\nfrom total\nwhere missing")
     assert project.states()["new"] == "never_run"
     assert "models/new.sql:3: Binder Error" in project.error("get", "new")["error"]

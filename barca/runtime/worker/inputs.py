@@ -16,6 +16,7 @@ from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Artifact
 from barca.runtime.messages import OBJECT_LOST, Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
 from barca.store import artifacts, values
+from barca.store.sql.models import KeyedValues
 from barca.tracking import hooks
 
 if TYPE_CHECKING:
@@ -87,19 +88,12 @@ class Inputs:
         if not isinstance(source, Gathered):
             return self._one(source, edge.wanted.reader)
         form, reader = edge.wanted
-        if (
-            form == "table"
-            and (parts := [part for part in source.parts if isinstance(part, Artifact)]) == source.parts
-        ):
-            columns = (
-                [source.keys]
-                if len(source.dimensions) == 1
-                else [list(c) for c in zip(*source.keys, strict=True)]
-            )
-            keys = dict(zip(source.dimensions, columns or [[] for _ in source.dimensions], strict=True))
-            return self._noted(
-                values.combine([(self._checked(part, reader), part.format) for part in parts], keys, reader)
-            )
+        parts = [part for part in source.parts if isinstance(part, Artifact)]
+        if form == "view" and parts and not any(part.is_table for part in parts):
+            return KeyedValues([self._one(part, None) for part in parts], _key_columns(source))
+        if form in ("table", "view") and parts == source.parts:
+            files = [(self._checked(part, reader), part.format) for part in parts]
+            return self._noted(values.combine(files, _key_columns(source), reader))
         loaded = [self._one(part, reader) for part in source.parts]
         collects = edge.mode is Mode.COLLECT or (edge.mode is Mode.WINDOW and not self._step[0].batched)
         as_list = form == "list" or (collects and form != "dict")
@@ -140,6 +134,13 @@ class Inputs:
         if library := values.library_of(value):
             self.libraries.add(library)
         return value
+
+
+def _key_columns(source: Gathered) -> dict[str, list[Any]]:
+    columns = (
+        [source.keys] if len(source.dimensions) == 1 else list(map(list, zip(*source.keys, strict=True)))
+    )
+    return dict(zip(source.dimensions, columns or [[] for _ in source.dimensions], strict=True))
 
 
 class ObjectLost(artifacts.Damaged):

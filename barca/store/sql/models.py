@@ -10,7 +10,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from barca.errors import UsageError
 from barca.markers import table_ref
@@ -18,6 +18,13 @@ from barca.store import values
 from barca.store.values.libraries import execute
 
 _ONE_QUERY = "Write one SELECT. A PIVOT must list its values, as in ON shop IN ('north', 'south')."
+
+
+class KeyedValues(NamedTuple):
+    """The results of a partitioned input that are no tables, with their keys in each dimension."""
+
+    values: list[Any]
+    keys: dict[str, list[Any]]
 
 
 class SqlModel:
@@ -42,7 +49,9 @@ class SqlModel:
             session = Session(connection, folder)
             try:
                 for name, value in plain.items():
-                    connection.register(name, of_documents(session, [value], None, {}))
+                    keyed = value if isinstance(value, KeyedValues) else KeyedValues([value], {})
+                    labels = [""] * len(keyed.values)
+                    connection.register(name, of_documents(session, keyed.values, labels, keyed.keys))
                 connection.execute(f"EXPLAIN {self.query}")  # only this call says where a name is unknown
                 return execute(connection.sql(self.query))
             except duckdb.Error as error:
@@ -54,7 +63,7 @@ class SqlModel:
     def tables(self) -> dict[str, table_ref]:
         """Parse the query, and return the tables that it names and does not define, by lower-case name.
 
-        A name with a schema, or that of a file, is left to DuckDB.
+        A name with a schema is left to DuckDB.
         """
         import duckdb
 
@@ -69,9 +78,8 @@ class SqlModel:
         found: dict[str, table_ref] = {}
         data = self.query.encode()
         for name, offset in _tables_in(parsed["statements"], frozenset()):
-            if "." not in name or ".py:" in name:
-                line = data.count(b"\n", 0, offset) + 1 if offset <= len(data) else 1
-                found.setdefault(name.lower(), table_ref(name, f"{self.path}:{line}"))
+            line = data.count(b"\n", 0, offset) + 1 if offset <= len(data) else 1
+            found.setdefault(name.lower(), table_ref(name, f"{self.path}:{line}"))
         return found
 
     def _with_place(self, error: Exception) -> str:

@@ -170,8 +170,8 @@ def unpack(path: str, into: str) -> list[tarfile.TarInfo]:
     return members
 
 
-def value_of(path: str, unpacked: str, module_name: Callable[[str], str] = str) -> Any:
-    """Return the stored value, with its paths in the folder `unpacked`. `module_name` renames imports."""
+def value_of(path: str, unpacked: str, find_class: Callable[[str, str], Any] | None = None) -> Any:
+    """Return the stored value, with its paths in the folder `unpacked`."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> str | Path:
@@ -179,7 +179,7 @@ def value_of(path: str, unpacked: str, module_name: Callable[[str], str] = str) 
             return f"{unpacked}/{name}" if is_text else Path(unpacked, name)
 
         def find_class(self, module: str, name: str) -> Any:
-            return super().find_class(module_name(module), name)
+            return (find_class or super().find_class)(module, name)
 
     with tarfile.open(path, "r:") as tar:
         content = tar.extractfile(tar.next() or _VALUE)
