@@ -54,7 +54,7 @@ def _store_seconds(bench, project, files):
     report = bench.after_pause(bench.barca, ask, project.root, "get", "model", "--refresh", "model")[1]
     ended = time.time()
     expect(ask(project.root, "status")[1]["nodes"][0]["shape"]["files"], files)
-    return ended - float(ask(project.root, "logs", report["run_id"])[1]["logs"][0]["line"].split()[-1])
+    return ended - float(ask(project.root, "logs", report["run_id"])[1][0]["line"].split()[-1])
 
 
 def _row(label, rounds):

@@ -11,7 +11,12 @@ from support.manual import HOME, PAGES, UPSTREAM, blocks, follow
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.is_relative_to(HOME / "docs") and blocks("console", pages=[page])],
+    [
+        page
+        for page in PAGES
+        if page.is_relative_to(HOME / "docs") and blocks("console", pages=[page])
+        if not (HOME / "examples" / page.stem).exists()  # which has a test of its own
+    ],
     ids=lambda page: page.stem,
 )
 def test_a_page_gives_the_output_that_it_shows(project, page):
@@ -37,4 +42,5 @@ def test_a_script_in_the_manual_runs(project, block):
     assert "://" not in block.text, "a script that names an address cannot be run"
     project.write("pipeline.py", UPSTREAM)
     script = f"import barca\nfrom pipeline import *\n{block.text}"
-    subprocess.run([sys.executable, "-c", script], cwd=project.root, env=project.env, check=True)
+    shell = ["-m", "IPython", "--HistoryManager.enabled=False"] if "@barca.asset" in script else []
+    subprocess.run([sys.executable, *shell, "-c", script], cwd=project.root, env=project.env, check=True)

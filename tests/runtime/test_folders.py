@@ -145,6 +145,16 @@ def test_the_tar_is_the_same_for_the_same_files_and_other_tools_read_it(tmp_path
         folders.unpack(str(tmp_path / "a.tar"), str(tmp_path / "other"))
 
 
+def test_writing_removes_no_file_that_a_link_leads_to(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "precious").write_text("x")
+    (root := tmp_path / ".barca/out").mkdir(parents=True)
+    (root / "link").symlink_to(data)
+    for value in (root, root / "link/precious"):
+        folders.PackedFiles(value, {str(root)}, str(root)).write(str(tmp_path / "a.tar"))
+        assert (data / "precious").exists()
+
+
 def test_outside_a_run_the_folders_are_temporary():
     assert not [*barca.output_dir().iterdir(), *barca.scratch_dir().iterdir()]
 

@@ -278,8 +278,10 @@ class Executor:
         return self._folder
 
     def _packed(self, value: Any, spec: NodeSpec) -> values.Packed:
-        packed, folders = values.pack(value, spec.serializer), self._step and self._step[2].folders
-        return folders.with_files(value, packed) if folders else packed
+        packed = values.pack(value, spec.serializer)
+        if self._step and (folders := self._step[2].folders):
+            return folders.with_files(value, packed, is_only=len(self._step[0].keys) == 1)
+        return packed
 
     def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
         try:

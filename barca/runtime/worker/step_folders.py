@@ -52,12 +52,15 @@ class StepFolders:
             }
         return folders.value_of(artifact, into)
 
-    def with_files(self, value: Any, packed: values.Packed) -> values.Packed:
-        """Return `packed`, or if the value has paths in these folders, the value with those files."""
+    def with_files(self, value: Any, packed: values.Packed, is_only: bool) -> values.Packed:
+        """Return `packed`, or if the value has paths in these folders, the value with those files.
+
+        Unless it `is_only` result of the call, another may need the same files.
+        """
         if not any(map(packed.has_text, self._marks)):
             return packed
         with hooks.paused():
-            packed = folders.PackedFiles(values.execute(value), self._roots)
+            packed = folders.PackedFiles(values.execute(value), self._roots, f"{self._folder}/" * is_only)
         if any(map(packed.has_text, self._marks)):
             raise values.ValueFault(
                 "its result has a path to the step's own folder inside a table or a longer text, and that "
