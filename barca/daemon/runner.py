@@ -21,6 +21,7 @@ from barca.daemon.thin_client import ACCEPTED
 from barca.errors import Cancelled, InfraError
 from barca.runtime.run import Workers
 from barca.system import log
+from barca.system.memory import copy_shared_pages
 
 Handler = Callable[[list[str], str, dict[str, str], Workers | None], int]
 """Executes a command, given its arguments, directory and environment, and returns the exit code."""
@@ -46,6 +47,8 @@ class Runner:
                 if hint and not self._engine.poll(0 if in_burst else _PREWARM_DELAY_SECONDS):
                     self._job.warm(hint.warm, in_burst)
                     hint.read_project()
+                    if not in_burst:
+                        copy_shared_pages()
                     hint = None
                 kind, *details = self._engine.recv()
                 if kind == "prewarm":

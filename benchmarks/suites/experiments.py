@@ -51,7 +51,7 @@ def _digest_seconds(source):
 def _store_seconds(bench, project, files):
     """The time from the step's return until the command has ended."""
     ask = bench.barca.ask
-    report = bench.after_pause(bench.barca, ask, project.root, "get", "model", "--refresh", "model")[1]
+    report = bench.after_pause(bench.barca, ask, project.root, "get", "model")[1]
     ended = time.time()
     expect(ask(project.root, "status")[1]["nodes"][0]["shape"]["files"], files)
     return ended - float(ask(project.root, "logs", report["run_id"])[1][0]["line"].split()[-1])
@@ -67,11 +67,10 @@ def _folder(bench, files, size):
         (source := base / "source").mkdir()
         for number in range(files):
             (source / f"{number}.bin").write_bytes(os.urandom(min(size, 1 << 20)) * max(size >> 20, 1))
-        project = pipeline(base / "project", FOLDER.format(source=str(source)))
-        rounds = [
-            (_digest_seconds(source), _store_seconds(bench, project, files))
-            for _ in range(bench.options.repeats)
-        ]
+        projects = (
+            pipeline(base / str(n), FOLDER.format(source=str(source))) for n in range(bench.options.repeats)
+        )
+        rounds = [(_digest_seconds(source), _store_seconds(bench, project, files)) for project in projects]
     _row(f"Store {files:,} files of {size:,} bytes; digest them", rounds)
 
 
