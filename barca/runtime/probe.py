@@ -11,6 +11,7 @@ import select
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from importlib import import_module
 from itertools import islice
@@ -108,18 +109,27 @@ def _batches(module: str, text: str, keys: list[Any]) -> Any:
     return "labels", [spec.label(key) for key in keys], spec.max_size
 
 
+def _copies_of(artifact: Artifact) -> str:
+    return os.path.abspath("/unpacked/".join(os.path.dirname(artifact.path).rsplit("/artifacts/", 1)))
+
+
 def _printable(artifacts: list[Artifact]) -> Any:
+    """Load pickles. Of the copies of a node's files, those that are an hour old are removed first."""
+    for folder in filter(os.path.isdir, {_copies_of(each) for each in artifacts if each.format == "files"}):
+        for copy in list(os.scandir(folder)):
+            if copy.stat().st_mtime < time.time() - 3600:
+                shutil.rmtree(copy.path, ignore_errors=True)
     return list(map(_printable_value, artifacts))
 
 
 def _printable_value(artifact: Artifact) -> object:
-    """Load a pickle. A result's files are unpacked over the copy that was last made of that node's."""
+    """Load a pickle. Each result's files are unpacked into a folder of their own."""
     from barca.store import values
     from barca.store.values import folders
 
     if artifact.format == "pickle":
         return values.printable(values.load(artifact.path, "pickle", None))
-    into = os.path.abspath("/unpacked/".join(os.path.dirname(artifact.path).rsplit("/artifacts/", 1)))
+    into = f"{_copies_of(artifact)}/{artifact.digest[:16]}"
     shutil.rmtree(into, ignore_errors=True)
     folders.unpack(artifact.path, into)
     return values.printable(folders.value_of(artifact.path, into))

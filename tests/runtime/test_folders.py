@@ -106,6 +106,7 @@ def test_files_come_back_from_the_store_and_reach_python(project, s3):
         ("return out / 'missing.pt'", "`missing.pt` in the step's folder, which does not exist"),
         ("return f'saved to {out}/x'", "inside a table or a longer text"),
         ("import polars as pl; return pl.DataFrame({'path': [str(out)]})", "inside a table"),
+        ("import numpy as np; return {'paths': np.array([str(out)])}", "inside a table"),
         ("(out / 'loop').symlink_to(out); return out", "a link to its own parent"),
         ("return out", "End the sink's path with `/`"),
     ],
@@ -229,3 +230,18 @@ def test_large_arrays_are_printed_as_their_type_and_shape(project):
         [[1] * 100] * 90,
         {"type": "numpy.ndarray", "shape": [90, 100], "dtype": "float64"},
     ]
+
+
+def test_each_printed_result_has_its_own_files(project):
+    project.pipeline("""
+import barca
+@asset(partitions={"k": partitions(["a", "b"])})
+def v(k):
+    (out := barca.output_dir() / "w").write_text(k + "1")
+    return out
+""")
+    first = json.loads(project.cli("get", "v", "-o", "value").stdout)
+    project.edit('"1"', '"2"')
+    second = json.loads(project.cli("get", "v", "-o", "value").stdout)
+    texts = [Path(each).read_text() for each in (*first.values(), *second.values())]
+    assert texts == ["a1", "b1", "a2", "b2"]

@@ -57,11 +57,13 @@ class StepFolders:
 
         Unless it `is_only` result of the call, another may need the same files.
         """
-        if not any(map(packed.has_text, self._marks)):
+        # NumPy stores text with four bytes to a character.
+        marks = [*self._marks, *("\0\0\0".join(each) for each in self._marks if packed.format == "pickle")]
+        if not any(map(packed.has_text, marks)):
             return packed
         with hooks.paused():
             packed = folders.PackedFiles(values.execute(value), self._roots, f"{self._folder}/" * is_only)
-        if any(map(packed.has_text, self._marks)):
+        if any(map(packed.has_text, marks)):
             raise values.ValueFault(
                 "its result has a path to the step's own folder inside a table or a longer text, and that "
                 "folder is about to be removed. Return the path as a value of its own."
