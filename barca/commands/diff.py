@@ -103,6 +103,8 @@ class Diff(ProjectCommand[DiffReport], frozen=True, kw_only=True):
                 self._compare_tables(before, after, report, observer)
             else:
                 report.text = _text_diff(_lines(before, observer), _lines(after, observer))
+                if not (report.text or report.identical):
+                    report.text = "(they print alike, but differ in type or in how they are stored)"
         return report
 
     def _compare_tables(self, before: _Side, after: _Side, report: DiffReport, observer: Observer) -> None:
@@ -122,6 +124,8 @@ class Diff(ProjectCommand[DiffReport], frozen=True, kw_only=True):
                     else []
                     for side in (before, after)
                 )
+                if old and new and (is_gone := _is_empty_list(new[0])) != _is_empty_list(old[0]):
+                    old, new = (old, []) if is_gone else ([], new)
                 old, new = old or [new[0].limit(0)], new or [old[0].limit(0)]
                 dimensions = [name for name in after.source.dimensions if name not in self.key]
                 key = dimensions + self.key if self.key else []
@@ -133,6 +137,11 @@ class Diff(ProjectCommand[DiffReport], frozen=True, kw_only=True):
                 raise UsageError(
                     f"cannot compare the results: {error}", "Query them with `barca sql`."
                 ) from None
+
+
+def _is_empty_list(relation: Any) -> bool:
+    """Return whether a result has no rows, and so no columns of its own to compare."""
+    return "json" in relation.columns and not relation.limit(1).fetchall()
 
 
 def _digests(source: ViewSource) -> dict[str, str]:

@@ -18,7 +18,7 @@ from barca.commands.past import EVERY
 from barca.commands.report import Document, Page, paginate
 from barca.commands.sql_results import KeyColumn, Results, ViewSource, fetch_absent
 from barca.commands.sql_team_results import open_results
-from barca.errors import UsageError, join_truncated, suggest
+from barca.errors import BarcaError, UsageError, join_truncated, suggest
 from barca.planner.nodes import Sink
 from barca.planner.records import Artifact
 from barca.runtime.events import Observer
@@ -31,6 +31,7 @@ from barca.store.sql.rows import QueryRows, fetch_rows
 from barca.store.sql.session import Session, open_session
 from barca.store.values import ValueFault
 from barca.store.values.libraries import quoted
+from barca.store.values.parts import FIX
 from barca.system import timing
 
 TABLES = ("materializations", "nodes", "runs")
@@ -118,7 +119,9 @@ def run_query(
             relation = _Query(session, views).run(query)
             answer = None if relation is None else take(relation)
         except duckdb.Error as error:
-            raise UsageError(str(error).strip(), _list_views(views)) from None
+            # A fault in reading a result comes through DuckDB with its traceback.
+            message = str(error).rpartition(".ValueFault: ")[2].replace(FIX, "").strip()
+            raise UsageError(message, _list_views(views)) from None
     timing.mark("query")
     if views.read and ledger.exists:
         usage = Usage(ledger)
@@ -208,6 +211,7 @@ class _Query:
     def __init__(self, session: Session, views: Views) -> None:
         self._session, self._connection, self._views = session, session.connection, views
         self._unopened = dict.fromkeys(views.names)
+        self._faults: dict[str, BarcaError] = {}  # by name, why a node's history cannot be opened
 
     def run(self, query: str) -> duckdb.DuckDBPyRelation | None:
         if re.search("[\ud800-\udfff]", query):
@@ -220,7 +224,11 @@ class _Query:
             self._connection.execute(f"CREATE VIEW barca.{table} AS {self._views.table(table).sql_query()}")
         mentioned = {(bare or other.replace('""', '"')).lower() for other, bare in _HISTORY.findall(query)}
         for name in (name for name in self._unopened if name.lower() in mentioned):
-            self._views.history(name).create_view(view := f"history of {name}")
+            try:
+                self._views.history(name).create_view(view := f"history of {name}")
+            except BarcaError as error:  # the words may be a column of a table that is called `history`
+                self._faults[name.lower()] = error
+                continue
             self._connection.execute(f"CREATE VIEW history.{quoted(name)} AS FROM {quoted(view)}")
         for name in self._views.with_results() if everything else ():
             with suppress(UsageError):
@@ -242,6 +250,8 @@ class _Query:
             except duckdb.CatalogException as error:
                 if not (missing := _MISSING.match(str(error))):
                     raise
+                if fault := self._faults.get(missing[1].lower()):
+                    raise fault from None
                 self._open(self._resolve(missing[1]))
 
     def _resolve(self, name: str) -> str:

@@ -212,3 +212,28 @@ def test_a_diff_of_other_values(project, body, lines):
     report = project.json("diff", "v")
     assert set(lines) <= set(report["text"].splitlines()) and not report["identical"]
     assert report["causes"] == ["helper pipeline.py:N"]
+
+
+def test_a_diff_with_an_empty_list_and_of_values_that_print_alike(project):
+    project.pipeline("@asset\ndef v(): return [{'id': 1}]\n@asset\ndef n(): return '7'")
+    project.executed()
+    project.edit("[{'id': 1}]", "[]")
+    project.edit("'7'", "7")
+    project.executed()
+    assert project.json("diff", "v", "--key", "id")["rows"] == {"added": 0, "removed": 1, "changed": 0}
+    assert "differ in type" in project.json("diff", "n")["text"]
+
+
+def test_a_table_called_history_may_have_a_column_named_like_a_node(project):
+    project.pipeline("@asset\ndef history(): return [{'loss': 1}]\n@asset\ndef loss(): return 2")
+    project.json("get", "history")
+    assert rows(project, "select history.loss from history") == [(1,)]
+    assert "no result that is kept" in project.error("sql", "from history.loss")["error"]
+
+
+def test_a_history_whose_types_do_not_fit_is_an_error_without_a_traceback(project):
+    project.pipeline("import pyarrow as pa\n@asset\ndef v(): return pa.table({'n': [2**53 + 1]})")
+    project.executed()
+    project.edit("2**53 + 1", "0.5")
+    project.executed()
+    assert project.error("sql", "from history.v")["error"].startswith("column `n` is int64")
