@@ -3,7 +3,7 @@
 import difflib
 import json
 import tarfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from hashlib import file_digest
 from itertools import islice
 from typing import Any
@@ -22,7 +22,10 @@ from barca.planner.selection import Selection
 from barca.runtime.events import Observer
 from barca.runtime.project import open_ledger
 from barca.settings.config import load_settings
+from barca.store.artifacts import read_outline
+from barca.store.safe_pickle import NotPlain
 from barca.store.sql.compare import RowCounts, RowSamples, SchemaDiff, compare_rows, compare_schemas
+from barca.store.values import jsonable
 from barca.text.formats import utc
 
 _MAX_LINES, _MAX_COMPARED_LINES = 200, 20_000
@@ -188,9 +191,12 @@ def _lines(side: _Side, observer: Observer) -> list[str]:
     for label, artifact in zip(source.labels or [""], source.artifacts, strict=False):
         lines += [f"[{label}]"] * bool(label)
         if artifact.format == "files":
+            with suppress(NotPlain):
+                value = read_outline(settings.root, artifact)
+                lines += json.dumps(jsonable(value), indent=2, ensure_ascii=False).split("\n")
             lines += _listing(f"{settings.root}/{artifact.path}")
             continue
-        value: Any = loaded.get(artifact.path, "")
+        value = loaded.get(artifact.path, "")
         lines += (value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)).split(
             "\n"
         )

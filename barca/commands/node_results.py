@@ -14,8 +14,8 @@ from barca.commands.base import Command, CommandContext
 from barca.commands.report import JsonObject
 from barca.commands.sql_results import origins_of
 from barca.planner.records import Artifact
-from barca.store import artifacts, values
-from barca.store.safe_pickle import NotPlain, loads_plain
+from barca.store import artifacts
+from barca.store.safe_pickle import NotPlain
 from barca.text.formats import utc
 
 _MAX_NUMBERS, _MAX_DOCUMENT = 12, 64 << 10
@@ -79,10 +79,10 @@ def _numbers(root: str, artifact: Artifact) -> dict[str, float]:
 
 
 def _plain_value(root: str, artifact: Artifact, most_bytes: int) -> Any:
-    if artifact.format in ("json", "pickle") and artifact.size <= most_bytes:
+    size = artifact.size - (artifact.shape or {}).get("bytes", 0)  # without its files, if it has any
+    if not artifact.is_table and size <= most_bytes:
         with suppress(artifacts.Damaged, NotPlain):
-            data = artifacts.read_bytes(root, artifact)
-            return values.decode(data, "json", None) if artifact.format == "json" else loads_plain(data, True)
+            return artifacts.read_outline(root, artifact)
     return None
 
 

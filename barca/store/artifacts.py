@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from barca.planner.hashing import bytes_digest, digest, file_digest
 from barca.planner.keys import text_of
 from barca.planner.records import Artifact
-from barca.store.values import EXTENSIONS, Packed
+from barca.store.safe_pickle import loads_outline
+from barca.store.values import EXTENSIONS, Packed, decode
 from barca.system.files import StagedFile, write_bytes
 
 if TYPE_CHECKING:  # it brings in the planner, which a caller that only reads a result does without
@@ -148,6 +149,19 @@ def read_bytes(root: str, artifact: Artifact) -> bytes:
     if bytes_digest(data) != artifact.digest:
         raise Damaged(artifact)
     return data
+
+
+def read_outline(root: str, artifact: Artifact) -> object:
+    """Return a value that is no table as plain data, running no code. Raises `Damaged` or `NotPlain`."""
+    if artifact.format == "json":
+        return decode(read_bytes(root, artifact), "json", None)
+    if artifact.format != "files":
+        return loads_outline(read_bytes(root, artifact))
+    from barca.store.values.folders import pickle_in
+
+    if not intact(root, artifact):
+        raise Damaged(artifact)
+    return loads_outline(pickle_in(f"{root}/{artifact.path}"))
 
 
 def intact(root: str, artifact: Artifact, thorough: bool = False) -> bool:

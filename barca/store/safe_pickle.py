@@ -37,25 +37,65 @@ def _zone_maker(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-class _NumpyType:
-    """Stands in for the `numpy.dtype` of a number, so that numpy need not be imported."""
-
-    def __init__(self, name: str, *_: object) -> None:
-        if name not in _NUMPY_FORMATS:
-            raise NotPlain(f"value from numpy ({name})")
-        self.format = _NUMPY_FORMATS[name]
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.format = state[1].replace("|", "") + self.format  # the byte order
+def loads_plain(data: bytes) -> Any:
+    return _PlainUnpickler(io.BytesIO(data)).load()
 
 
-class _NumberUnpickler(_PlainUnpickler):
+class _Placeholder:
+    """Stands in for an object of any class, and ignores whatever a pickle does to build it."""
+
+    text = ""
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __setitem__(self, key: object, value: object) -> None: ...
+
+    def extend(self, items: object) -> None: ...
+
+
+def _numpy_number(dtype: Any, data: bytes) -> object:
+    """Rebuild what `numpy.float64` or its like pickled, given the placeholder of its type."""
+    if code := _NUMPY_FORMATS.get(dtype.arguments[0]):
+        return struct.unpack(dtype.state[1].replace("|", "") + code, data)[0]  # after the byte order
+    return "<numpy>"
+
+
+class _OutlineUnpickler(_PlainUnpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in ("dtype", "scalar"):
-            return _NumpyType if name == "dtype" else lambda kind, data: struct.unpack(kind.format, data)[0]
-        return super().find_class(module, name)
+        package = module.partition(".")[0]
+        if (package, name) == ("numpy", "scalar"):
+            return _numpy_number
+        try:
+            return super().find_class(module, name)
+        except NotPlain:
+            return type(name, (_Placeholder,), {"text": f"<{package}>"})
+
+    def persistent_load(self, reference: Any) -> str:
+        return str(reference[0]).partition("/")[2] or "."  # a path in a result of files
 
 
-def loads_plain(data: bytes, numpy_numbers: bool = False) -> Any:
-    """With `numpy_numbers`, such as the result of `mean()`, those become Python's own."""
-    return (_NumberUnpickler if numpy_numbers else _PlainUnpickler)(io.BytesIO(data)).load()
+def loads_outline(data: bytes) -> Any:
+    """Load a pickle for a query or a chart.
+
+    numpy's numbers become Python's. In a dict, such as one of metrics, other objects become their package's
+    name.
+    """
+
+    def plain(value: Any, in_a_dict: bool) -> Any:
+        if isinstance(value, _Placeholder) or (isinstance(value, type) and issubclass(value, _Placeholder)):
+            if not in_a_dict:
+                raise NotPlain(f"value from {value.text[1:-1]}")
+            return value.text
+        if isinstance(value, dict):
+            return {plain(key, False): plain(each, True) for key, each in value.items()}
+        is_sequence = type(value) in (list, tuple, set, frozenset)
+        return type(value)(plain(each, in_a_dict) for each in value) if is_sequence else value
+
+    try:
+        return plain(_OutlineUnpickler(io.BytesIO(data)).load(), False)
+    except (pickle.UnpicklingError, TypeError, AttributeError, RecursionError) as error:
+        raise NotPlain(f"value that cannot be read without its code ({error})") from None

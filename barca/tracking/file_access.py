@@ -128,6 +128,10 @@ class StepFiles:
         if name not in self.written:
             self._extended.add(name)
 
+    def was_read_first(self, name: str) -> bool:
+        """Return whether the step has read what a file held before the step wrote to it."""
+        return name in self._read and name in self._extended and bool(self.written[name].signature)
+
     def see_written(self, name: str, opening: Opening | None, extends: bool) -> None:
         if name not in self.written:
             self.written[name] = self.opening(name, opening)

@@ -7,13 +7,15 @@ it happens: by the worker if a hook saw it, and by the monitor if the kernel did
 
 import marshal
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from barca.planner.observed import UNKNOWN, Fingerprints, Item
+from barca.planner.paths import is_log
 from barca.tracking.kernel import notifications
 from barca.tracking.kernel.notifications import ACCESS, Access
 
-_READ, _WROTE = "read", "wrote"
+_READ, _WROTE, _LEFT = "read", "wrote", "left"
 _WRITES = (notifications.WRITE, notifications.APPEND, notifications.MKDIR, notifications.MOVED_IN)
 
 
@@ -31,9 +33,15 @@ class ReadLog:
         if item not in self._logged:
             self._append(_READ, item, self._fingerprints.take(*item) if fingerprint is None else fingerprint)
 
-    def wrote(self, name: str) -> None:
+    def wrote(self, name: str, was_read: bool) -> None:
         if (_WROTE, name) not in self._logged:
-            self._append(_WROTE, (_WROTE, name), "")
+            self._append(_WROTE, (_WROTE, name), _READ * was_read)
+
+    def end(self, written: Iterable[str]) -> None:
+        """Log the state in which the attempt leaves the files that it wrote, and close the log."""
+        for name in written:
+            self._append(_LEFT, (_LEFT, name), self._fingerprints.signature(name))
+        os.close(self.descriptor)
 
     def _append(self, entry: str, item: Item, fingerprint: str) -> None:
         self._logged.add(item)
@@ -54,9 +62,27 @@ def earlier_reads(path: str, computation: str, now: Fingerprints) -> tuple[list[
     accesses: list[Access] = [entry[1] for entry in entries[1:] if entry[0] == ACCESS]
     written = {now.path(entry[1][1]) for entry in entries[1:] if entry[0] == _WROTE}
     written |= {access[1] for access in accesses if access[0] in _WRITES}
+    left = {now.path(entry[1][1]): entry[2] for entry in entries[1:] if entry[0] == _LEFT}
+    if any(
+        left.get(path) != now.signature(path) for path in _read_before_written(entries[1:], now) & written
+    ):
+        return None
     reads = [entry[1:] for entry in entries[1:] if entry[0] == _READ and now.path(entry[1][1]) not in written]
     accesses = [access for access in accesses if access[1] not in written]
     is_unchanged = all(then != UNKNOWN and now.take(*item) == then for item, then in reads if then)
     if not (is_unchanged and all(map(notifications.is_unchanged, accesses))):
         return None
     return [item for item, _ in reads], accesses
+
+
+def _read_before_written(entries: list[Any], now: Fingerprints) -> set[str]:
+    """Return the files, logs aside, whose earlier content an attempt has read."""
+    found, written = set[str](), set[str]()
+    for kind, detail, *rest in entries:
+        path = now.path(detail[1])
+        if kind == _WROTE or (kind == ACCESS and detail[0] in _WRITES):
+            found.update([path] if rest == [_READ] else ())
+            written.add(path)
+        elif kind == ACCESS and detail[0] == notifications.READ and detail[2] and path not in written:
+            found.add(path)
+    return {path for path in found if not is_log(path)}

@@ -297,9 +297,9 @@ class Recorder:
             files.folders.add(name)
             if is_present:  # `makedirs("data", exist_ok=True)` has not written what is in `data`
                 return None
-        if self._log:
-            self._log.wrote(name)
         files.see_written(name, opening, extends=action == notifications.APPEND)
+        if self._log:
+            self._log.wrote(name, files.was_read_first(name))
         if action == notifications.MOVED_IN:
             files.filled.add(name)
         candidates, is_import = cause or self._holders.on_stack(spec.code)

@@ -118,7 +118,7 @@ class Watcher(Recorder):
         if self._kernel.has_accesses:
             self._kernel.collect()
         for name in list(self._files.written):
-            log.wrote(name)
+            log.wrote(name, self._files.was_read_first(name))
         for item in self._own.union(*self._by_candidate.values(), *self._serving(spec.code)):
             self._log_read(log, item, spec)
         for item in earlier[0] if earlier else ():
@@ -156,8 +156,8 @@ class Watcher(Recorder):
             self._results.clear()
             if log := self._log:
                 self._log = None
-                os.close(log.descriptor)
                 with suppress(OSError):
+                    log.end(list(self._files.written))
                     self._kernel.log_to()
 
     def _origin(self) -> str:

@@ -245,3 +245,42 @@ def v(k):
     second = json.loads(project.cli("get", "v", "-o", "value").stdout)
     texts = [Path(each).read_text() for each in (*first.values(), *second.values())]
     assert texts == ["a1", "b1", "a2", "b2"]
+
+
+@pytest.mark.parametrize("read", ["Path('u.txt').read_text()", "subprocess.getoutput('cat u.txt')"])
+def test_a_file_that_an_attempt_read_and_then_wrote_must_be_as_it_was_left(project, read):
+    project.pipeline(f"""
+        import barca, subprocess
+        @asset
+        def v():
+            if not (checkpoint := barca.scratch_dir() / "checkpoint").exists():
+                checkpoint.write_text({read})
+                with open("u.txt", "a") as file:
+                    file.write("!")
+            assert Path(OUT, "go").exists()
+            return checkpoint.read_text()
+    """)
+    for edit, expected in [(None, "a"), ("b", "b")]:
+        project.write("u.txt", "a")
+        (project.outside / "go").unlink(missing_ok=True)
+        assert project.cli("get", "v", "--refresh", "v").returncode == 1
+        (project.outside / "go").touch()
+        edit and project.write("u.txt", edit)
+        assert project.value("v", "--refresh", "v") == expected
+
+
+def test_metrics_beside_files_and_arrays_are_queried_and_the_files_keep_their_names(project):
+    project.pipeline("""
+        import barca, numpy as np, pandas as pd
+        @asset
+        @sink("out/")
+        def v():
+            (path := barca.output_dir() / "train/a").parent.mkdir()
+            path.touch()
+            return {"auc": np.float32(0.5), "model": path, "others": [np.eye(2), pd.Series([1]), np.mean]}
+    """)
+    project.executed()
+    assert project.json("sql", "select auc, model, others from history.v")["rows"] == [
+        {"auc": 0.5, "model": "train/a", "others": ["<numpy>", "<pandas>", "<numpy>"]}
+    ]
+    assert (project.root / "out/train/a").exists()

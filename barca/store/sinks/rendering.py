@@ -121,7 +121,7 @@ def _not_raw(kind: str) -> values.ValueFault:
 
 
 def _files(root: str, job: RenderJob) -> list[Staged]:
-    """Copy a result's files, and name them relative to the folder that its paths have in common."""
+    """Copy a result's files, with their names in the folder that it is, or else in `output_dir()`."""
     sink, path = job.sink, f"{root}/{job.artifact.path}"
     if not artifacts.intact(root, job.artifact):
         raise artifacts.Damaged(job.artifact)
@@ -133,7 +133,8 @@ def _files(root: str, job: RenderJob) -> list[Staged]:
     files = [member.name for member in found if member.isfile()]
     if not (sink.is_dataset or len(found) == len(files) == 1):
         raise values.ValueFault("the result is a folder or several files. End the sink's path with `/`")
-    top = os.path.commonpath([each.name if each.isdir() else os.path.dirname(each.name) for each in found])
+    roots, named = {each.name.partition("/")[0] for each in found}, (job.artifact.shape or {}).get("path")
+    top = (os.path.dirname(named) if named in files else named) if named else min(roots) * (len(roots) == 1)
     return [
         (
             os.path.relpath(name, top or ".") * sink.is_dataset,

@@ -10,7 +10,7 @@ import duckdb
 
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
-from barca.store.safe_pickle import NotPlain, loads_plain
+from barca.store.safe_pickle import NotPlain
 from barca.store.sql.documents import tabulate, type_of
 from barca.store.sql.session import Session
 from barca.store.values import fanin
@@ -104,16 +104,11 @@ def _added_columns(names: set[str], labels: list[str], keys: KeyColumns) -> KeyC
 
 
 def _document(root: str, part: Artifact) -> Any:
-    if part.format == "files":
-        raise _unqueryable(part)
-    data = artifacts.read_bytes(root, part)
-    if part.format == "json":
-        return values.decode(data, "json", None)
     try:
-        value = loads_plain(data, numpy_numbers=True)
+        value = artifacts.read_outline(root, part)
     except NotPlain:
         raise _unqueryable(part) from None
-    if not isinstance(value, dict | list | tuple | float | date | Decimal):
+    if part.is_pickled and not isinstance(value, dict | list | tuple | float | date | Decimal):
         raise _unqueryable(part)
     return value
 

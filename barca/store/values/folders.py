@@ -53,6 +53,8 @@ class PackedFiles(Packed):
             "bytes": sum(status.st_size for _, _, status in files),
             "names": [_printable(name.partition("/")[2]) for name, _, _ in files[:_LISTED]],
         }
+        if isinstance(value, str | PurePath):  # the one file or folder that it is
+            shape["path"] = _printable(min(paths.found, default=""))
         super().__init__("files", None, shape, portable=False)
 
     @property
@@ -238,6 +240,11 @@ def value_of(path: str, unpacked: str, find_class: Callable[[str, str], Any] | N
         def find_class(self, module: str, name: str) -> Any:
             return (find_class or super().find_class)(module, name)
 
+    return Unpickler(io.BytesIO(pickle_in(path))).load()
+
+
+def pickle_in(path: str) -> bytes:
+    """Return the pickled value of a result of files."""
     with tarfile.open(path, "r:") as tar:
         content = tar.extractfile(tar.next() or _VALUE)
-        return Unpickler(io.BytesIO(content.read() if content else b"")).load()
+        return content.read() if content else b""
