@@ -42,5 +42,8 @@ def test_a_script_in_the_manual_runs(project, block):
     assert "://" not in block.text, "a script that names an address cannot be run"
     project.write("pipeline.py", UPSTREAM)
     script = f"import barca\nfrom pipeline import *\n{block.text}"
-    shell = ["-m", "IPython", "--HistoryManager.enabled=False"] if "@barca.asset" in script else []
-    subprocess.run([sys.executable, *shell, "-c", script], cwd=project.root, env=project.env, check=True)
+    if "@barca.asset" in script:  # a notebook's cell
+        project.env["IPYTHONDIR"] = str(project.outside)
+        cell = f"IPython.InteractiveShell.instance().run_cell({script!r}, store_history=True)"
+        script = f"import IPython; {cell}.raise_error()"
+    subprocess.run([sys.executable, "-c", script], cwd=project.root, env=project.env, check=True)
