@@ -236,4 +236,4 @@ def test_a_history_whose_types_do_not_fit_is_an_error_without_a_traceback(projec
     project.executed()
     project.edit("2**53 + 1", "0.5")
     project.executed()
-    assert project.error("sql", "from history.v")["error"].startswith("column `n` is int64")
+    assert "column `n` is int64" in project.error("sql", "from history.v")["error"]

@@ -55,7 +55,8 @@ class SqlModel:
                 connection.execute(f"EXPLAIN {self.query}")  # only this call says where a name is unknown
                 return execute(connection.sql(self.query))
             except duckdb.Error as error:
-                raise values.ValueFault(self._with_place(error)) from None
+                cause, *line = re.split(r"\s*\nLINE (\d+):.*", str(error), flags=re.DOTALL)
+                raise values.ValueFault(f"{':'.join([self.path, *line[:1]])}: {cause}") from None
             finally:
                 for name in plain:
                     connection.unregister(name)
@@ -65,14 +66,12 @@ class SqlModel:
 
         A name with a schema is left to DuckDB.
         """
-        import duckdb
-
-        try:
-            duckdb.extract_statements(self.query)
-        except duckdb.Error as error:
-            raise UsageError(self._with_place(error), "Fix the query.") from None
-        ((text,),) = duckdb.execute("SELECT json_serialize_sql(?::VARCHAR)", [self.query]).fetchall()
-        parsed = json.loads(text)
+        parsed = _parsed(self.query)
+        if parsed.get("error_type") == "parser":
+            # Some versions of DuckDB count characters and others bytes, which in ASCII are the same.
+            position = int(_parsed(re.sub(r"[^\0-\x7f]", "x", self.query)).get("position", 0))
+            line = self.query.count("\n", 0, position) + 1
+            raise UsageError(f"{self.path}:{line}: {parsed['error_message']}", "Fix the query.")
         if len(parsed.get("statements", ())) != 1:
             raise UsageError(f"{self.path}:1: this is not one query", _ONE_QUERY)
         found: dict[str, table_ref] = {}
@@ -82,14 +81,16 @@ class SqlModel:
             found.setdefault(name.lower(), table_ref(name, f"{self.path}:{line}"))
         return found
 
-    def _with_place(self, error: Exception) -> str:
-        cause, *line = re.split(r"\s*\nLINE (\d+):.*", str(error), flags=re.DOTALL)
-        return f"{self.path}:{line[0] if line else 1}: {cause}"
-
 
 def find_models(pattern: str) -> list[SqlModel]:
     """Read the files that match a pattern."""
     return [SqlModel(path) for path in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(path)]
+
+
+def _parsed(query: str) -> Any:
+    import duckdb
+
+    return json.loads(duckdb.execute("SELECT json_serialize_sql(?::VARCHAR)", [query]).fetchall()[0][0])
 
 
 def _tables_in(tree: Any, defined: frozenset[str]) -> Iterator[tuple[str, int]]:
