@@ -18,6 +18,13 @@ def in_scope(tree: ast.AST) -> Iterator[ast.AST]:
             yield from in_scope(child)
 
 
+def assignments(scope: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
+    """Yield the first target and the value of each assignment in a scope. A bare annotation has no value."""
+    for each in in_scope(scope):
+        if isinstance(each, ast.Assign | ast.AnnAssign):
+            yield ast.unparse(each.targets[0] if isinstance(each, ast.Assign) else each.target), each.value
+
+
 def codes_in(code: CodeType) -> Iterator[CodeType]:
     """Yield the code, and all that is nested in it."""
     yield code

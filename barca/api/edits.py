@@ -17,7 +17,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from barca.api.code import codes_in, functions_of, globals_read, has_members_of, in_scope
+from barca.api.code import assignments, codes_in, functions_of, globals_read, has_members_of, in_scope
 from barca.errors import UsageError
 
 _CONSTANTS = (bool, int, float, str, bytes, tuple, list, dict, set, type(None))
@@ -115,12 +115,7 @@ def _has_attributes(kind: type, tree: ast.ClassDef) -> bool:
 
 
 def _has_value(user: Any, name: str, held: Any, scope: ast.AST, may_be_edited: bool) -> bool:
-    written = [
-        each.value
-        for each in in_scope(scope)
-        if isinstance(each, ast.Assign | ast.AnnAssign) and each.value
-        if ast.unparse(each.targets[0] if isinstance(each, ast.Assign) else each.target) == name
-    ]
+    written = [value for target, value in assignments(scope) if value and target == name]
     is_known = may_be_edited and len(written) == 1
     return _is_as_first_seen(user, name, written) and (not is_known or _may_give(written[0], held))
 

@@ -192,11 +192,9 @@ def _run_text(report: RunDetailReport) -> str:
         f"{count(run.steps_executed, 'step')} executed, {run.steps_cached:,} cached",
     ]
     if run.git_commit:
-        branch, dirty = (
-            run.git_branch and f" on {run.git_branch}",
-            run.git_dirty and ", with uncommitted changes",
-        )
-        lines.append(escape_controls(f"Commit {run.git_commit[:10]}{branch or ''}{dirty or ''}"))
+        branch = f" on {run.git_branch}" if run.git_branch else ""
+        dirty = ", with uncommitted changes" if run.git_dirty else ""
+        lines.append(escape_controls(f"Commit {run.git_commit[:10]}{branch}{dirty}"))
     if run.params:
         lines.append(
             "With " + " ".join(escape_controls(f"--set {name}={value}") for name, value in run.params.items())

@@ -40,8 +40,9 @@ def sql(
     """Query cached results with DuckDB.
 
     No step runs. Each node is a view, with a `partition` column if it is partitioned. history.NAME has all
-    its kept results. Runs are in barca.runs, barca.materializations and barca.nodes. Try: barca sql "show
-    tables"
+    its kept results. Runs are in barca.runs, barca.materializations and barca.nodes.
+
+    Try: barca sql "show tables"
     """
     from barca.commands.sql import Sql
 

@@ -11,11 +11,11 @@ from typing import Any
 from msgspec import Struct, structs
 
 from barca.commands.base import CommandContext, Count, ProjectCommand
+from barca.commands.open_results import open_results
 from barca.commands.past import PREVIOUS
 from barca.commands.report import JsonObject
 from barca.commands.run_report import load_values
 from barca.commands.sql_results import Results, ViewSource, fetch_absent
-from barca.commands.sql_team_results import open_results
 from barca.errors import UsageError
 from barca.planner.hashing import changed_parts
 from barca.planner.selection import Selection
@@ -119,27 +119,36 @@ class Diff(ProjectCommand[DiffReport], frozen=True, kw_only=True):
         from barca.commands.sql import Views
         from barca.store.sql.session import open_session
 
+        def table_of(side: _Side) -> Any:
+            """Return a side's rows without the column of labels, or None if it has no result to read."""
+            source = structs.replace(
+                side.source, labels=side.source.labels and [""] * len(side.source.labels)
+            )
+            views = Views(side.results, session, observer)
+            return views.relation(self.target, source) if source.artifacts else None
+
         with open_session() as session:
             try:
-                old, new = (
-                    [Views(side.results, session, observer).relation(self.target, side.source)]
-                    if side.source.artifacts
-                    else []
-                    for side in (before, after)
-                )
-                if old and new and (is_gone := _is_empty_list(new[0])) != _is_empty_list(old[0]):
-                    old, new = (old, []) if is_gone else ([], new)
-                old, new = old or [new[0].limit(0)], new or [old[0].limit(0)]
+                old, new = _with_columns(table_of(before), table_of(after))
                 dimensions = [name for name in after.source.dimensions if name not in self.key]
                 key = dimensions + self.key if self.key else []
-                report.schema = compare_schemas(old[0], new[0])
+                report.schema = compare_schemas(old, new)
                 report.rows, report.samples = compare_rows(
-                    session.connection, old[0], new[0], key, min(self.samples, 1000)
+                    session.connection, old, new, key, min(self.samples, 1000)
                 )
             except duckdb.Error as error:
                 raise UsageError(
                     f"cannot compare the results: {error}", "Query them with `barca sql`."
                 ) from None
+
+
+def _with_columns(old: Any, new: Any) -> tuple[Any, Any]:
+    """Return both tables. One that is None, or an empty list, gets the other's columns and no rows."""
+    if old is None or (new is not None and _is_empty_list(old) and not _is_empty_list(new)):
+        return new.limit(0), new
+    if new is None or (_is_empty_list(new) and not _is_empty_list(old)):
+        return old, old.limit(0)
+    return old, new
 
 
 def _is_empty_list(relation: Any) -> bool:
@@ -180,7 +189,7 @@ def _keep_differing(before: _Side, after: _Side) -> None:
     same = _digests(before.source).items() & _digests(after.source).items()
     for side in (before, after):
         rows = [row for row, each in enumerate(_digests(side.source).items()) if each not in same]
-        side.source = structs.replace(side.source.only(rows), has_label_column=False)
+        side.source = side.source.only(rows)
 
 
 def _lines(side: _Side, observer: Observer) -> list[str]:

@@ -3,12 +3,12 @@
 import time
 
 from barca.commands.base import CommandContext, ProjectCommand
+from barca.commands.open_results import open_results
 from barca.commands.past import EVERY, PREVIOUS
 from barca.commands.report import Document
 from barca.commands.run import Output, RunCommand
 from barca.commands.run_report import RunReport, load_values, reference_to
 from barca.commands.sql_results import ViewSource, fetch_absent
-from barca.commands.sql_team_results import open_results
 from barca.errors import UsageError
 from barca.planner.scope import Request
 from barca.planner.selection import Selection

@@ -12,7 +12,7 @@ from barca.planner.keys import text_of
 from barca.planner.nodes import Node
 from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Request
-from barca.planner.selection import Selection, matching
+from barca.planner.selection import Selection, matches
 from barca.runtime.project import Project
 from barca.store.ledger import history, tags, timeline
 from barca.store.ledger.ledger import MAX_CANDIDATES, Ledger, decode_run
@@ -155,10 +155,7 @@ def _with_keys(
         if only_declared and axes and not _has_overrides(project.cache.ledger, node):
             wanted = {text: text for text in wanted if text in typed[place]}
         if name in selection:
-            pieces = [
-                piece for text in selection[name] for piece in ([text] if text in wanted else text.split(","))
-            ]
-            wanted = {text: text for piece in pieces for text in matching(wanted, piece)}
+            wanted = {text: text for _, found in matches(wanted, selection[name]) for text in found}
         parts = {key: texts for key, texts in parts.items() if texts[place] in wanted}
     ranks = [dict(zip(each, range(len(each)), strict=True)) for each in typed]
     records = sorted(

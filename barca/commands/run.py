@@ -112,6 +112,8 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         settings = context.settings
         check_environment(settings, context.observer)
         git = GitQuery(settings.root, settings.environ)
+        if not self.request.dry_run:
+            git.begin()
         with outliving_the_server() if self.attempt else nullcontext(), open_ledger(settings) as ledger:
             try:
                 project = Project(settings, self.files, ledger, self.request.params)

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import duckdb
 
 from barca.commands.base import CommandContext, Count, ProjectCommand
+from barca.commands.open_results import open_results
 from barca.commands.past import EVERY
 from barca.commands.report import Document, Page, paginate
 from barca.commands.sql_results import KeyColumn, Results, ViewSource, fetch_absent
-from barca.commands.sql_team_results import open_results
 from barca.errors import BarcaError, UsageError, join_truncated, suggest
 from barca.planner.nodes import Sink
 from barca.planner.records import Artifact
@@ -185,8 +185,9 @@ class Views:
     def _relation(self, name: str, source: ViewSource) -> duckdb.DuckDBPyRelation:
         root = self._results.settings.root
         keys = {dimension: column.keys() for dimension, column in source.dimensions.items()}
-        labels = source.labels and [label * source.has_label_column for label in source.labels]
-        relation = partial(relation_of, self._session, root, source.artifacts, labels, keys, self._unpickle)
+        relation = partial(
+            relation_of, self._session, root, source.artifacts, source.labels, keys, self._unpickle
+        )
         try:
             return relation()
         except artifacts.Damaged:

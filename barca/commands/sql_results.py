@@ -3,7 +3,7 @@
 It does not import DuckDB, since a server uses it to answer clients and runs no query itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime
 from typing import Any, Literal, Protocol, cast
 
@@ -85,7 +85,6 @@ class ViewSource(Struct):
     origins: list[Origin] = []  # one for each artifact
     code: dict[str, str] = {}  # the parts of the newest one's definition
     reads: dict[str, str] = {}  # a digest of each input and observed dependency
-    has_label_column: bool = True
 
     def only(self, rows: list[int]) -> "ViewSource":
         """Return the source with only the artifacts at these positions."""
@@ -165,13 +164,12 @@ class LedgerResults:
             why = "has no result yet" if len(state.keys) else "has no keys, so its columns are not known"
             raise UsageError(f"'{name}' {why}", fix)
         entry = next(each for each in status_entries(project, plan) if each.id == node.id)
-        copies = (self.settings.served and copy_of(project.cache.ledger, each) for each in parts.values())
         columns = zip(*map(keys.parts, parts), strict=True)
         return ViewSource(
             node.id,
             list(map(keys.label, parts)) if keys.dimensions else None,
             list(parts.values()),
-            [(copy or RemoteCopy()).pack for copy in copies],
+            self._packs(parts.values()),
             _staleness(name, entry.cache, len(keys) - len(parts)),
             fix,
             {
@@ -183,20 +181,17 @@ class LedgerResults:
     def past(self, name: str, at: str | None, selection: Selection, explain: bool = False) -> ViewSource:
         project, ledger = self.project, self.project.cache.ledger
         is_view = name in self._outputs and not project.graph.has(name)
-        node = project.graph.find(self.names[name][0] if is_view or name in self.names else name)
+        node = project.graph.find(self.names[name][0] if name in self.names else name)
         if is_view:
             selection = {**selection, OUTPUT: [self._outputs[name]]}
         found = past_results(project, node, at, selection)
-        records, keys = (
-            found.records,
-            {d: each for d, each in found.keys.items() if not is_view or d != OUTPUT},
-        )
-        copies = (self.settings.served and copy_of(ledger, each.artifact) for each in records)
+        records = found.records
+        keys = {d: each for d, each in found.keys.items() if not is_view or d != OUTPUT}
         return ViewSource(
             node.id,
             [each.key for each in records] if keys else None,
             [each.artifact for each in records],
-            [(copy or RemoteCopy()).pack for copy in copies],
+            self._packs(each.artifact for each in records),
             None,
             "To keep a result for good, name it with `barca tag`.",
             {dimension: KeyColumn.of(cells) for dimension, cells in keys.items()},
@@ -212,6 +207,11 @@ class LedgerResults:
             cache.usage.note_evicted((), [source.node])
             cache.usage.save()
         return lost
+
+    def _packs(self, stored: Iterable[Artifact]) -> list[str]:
+        """Return the pack of each artifact, which only a server's clients need."""
+        copies = (self.settings.served and copy_of(self.project.cache.ledger, each) for each in stored)
+        return [(copy or RemoteCopy()).pack for copy in copies]
 
     def _latest(self, state: NodeState, rows: range) -> dict[int, Artifact]:
         """Return, by position in `rows`, the current result or else the last."""

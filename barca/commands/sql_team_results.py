@@ -7,7 +7,7 @@ from barca.client.http import Server
 from barca.client.team import Place, check_environment, shared_store
 from barca.commands.base import Command, Report
 from barca.commands.remote import add_local_results, fetch_report, relative_to_root
-from barca.commands.sql_results import LedgerResults, Results, ViewSource
+from barca.commands.sql_results import ViewSource
 from barca.commands.status import Status, StatusEntry
 from barca.commands.team import HistoryRows, ListViews, PastResult, ViewResult
 from barca.errors import UsageError
@@ -21,13 +21,6 @@ from barca.store.remote import downloads
 from barca.store.sql.history import HistoryTable, Rows
 from barca.store.team import outbox
 from barca.store.team.bundles import check_artifacts
-
-
-def open_results(settings: Settings, files: Sequence[str], ledger: Ledger, observer: Observer) -> Results:
-    """Return the server's results if there is a server, and otherwise this machine's."""
-    if settings.server:
-        return TeamResults(settings, files, ledger, observer)
-    return LedgerResults(Project(settings, files, ledger))
 
 
 class TeamResults:

@@ -34,7 +34,7 @@ class ProvidedKeys(NamedTuple):
 class FetchMode(Enum):
     """How much of an artifact has to be on this disk."""
 
-    NO_COVERAGE = 0
+    NOTHING = 0
     RANGES = 1  # only lazy inputs read it
     INPUT = 2  # a step reads all of it
     WHOLE = 3

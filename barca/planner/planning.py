@@ -118,7 +118,7 @@ def find_lost(plan: Plan, rows: list[Row], damaged: str = "") -> bool:
 
 def _needs(plan: Plan) -> dict[NodeState, FetchMode]:
     """Return how much of each node's artifacts is needed. Newly lost steps are left to the next plan."""
-    needs = dict.fromkeys(plan.states.values(), FetchMode.NO_COVERAGE)
+    needs = dict.fromkeys(plan.states.values(), FetchMode.NOTHING)
     for link in (link for state in needs if state.steps for link in state.links if link.edge.loaded):
         lazy = link.edge.wanted.reader in LAZY_READERS and needs[link.source] is not FetchMode.INPUT
         needs[link.source] = FetchMode.RANGES if lazy else FetchMode.INPUT

@@ -1,7 +1,7 @@
 """Parse `--partition`, and select the partition keys that it names."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from barca.errors import UsageError
@@ -39,11 +39,9 @@ def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> l
         if dimension in selection:
             by_text = {text_of(value): value for value in keys.axes[dimension]}
             wanted: set[Any] = set()
-            for text in map(text_of, selection[dimension]):
-                for piece in [text] if text in by_text else text.split(","):
-                    if found := matching(by_text, piece):
-                        wanted.update(found)
-                        matched.add((dimension, piece))
+            for piece, found in matches(by_text, map(text_of, selection[dimension])):
+                wanted.update(found)
+                matched.add((dimension, piece))
             values = keys.values if len(keys.dimensions) == 1 else [value[place] for value in keys.values]
             chosen = [index for index in chosen if values[index] in wanted]
     return list(chosen)
@@ -56,6 +54,14 @@ def unmatched(selection: Selection, matched: set[tuple[str, str]]) -> list[tuple
         (name, piece) for name, text in whole if (name, text) not in matched for piece in text.split(",")
     ]
     return [each for each in pieces if each not in matched]
+
+
+def matches(by_text: dict[str, Any], texts: Iterable[str]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each key or range in these texts that matches any of a dimension's keys, with those keys."""
+    for text in texts:
+        for piece in [text] if text in by_text else text.split(","):
+            if found := matching(by_text, piece):
+                yield piece, found
 
 
 def matching(by_text: dict[str, Any], piece: str) -> list[Any]:

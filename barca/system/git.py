@@ -2,7 +2,7 @@
 
 import os
 import selectors
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
     import subprocess
@@ -20,11 +20,17 @@ class GitQuery:
     """A `git status` that runs while the command does other work."""
 
     def __init__(self, folder: str, environ: dict[str, str]) -> None:
-        self._folder, self._environ, self._status = folder, environ, None
+        self._folder, self._environ = folder, environ
+        self._status: subprocess.Popen[bytes] | None = None
+
+    def begin(self) -> Self:
+        """Start the query, unless the folder is in no repository."""
+        folder = self._folder
         while not os.path.exists(os.path.join(folder, ".git")):
             if folder == (folder := os.path.dirname(folder)):
-                return
+                return self
         self._status = self._start("status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-uno")
+        return self
 
     def result(self, seconds: float) -> GitState:
         """Wait for the answer. If it takes longer, as in a huge repository, ask only for the commit."""

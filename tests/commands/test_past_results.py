@@ -138,7 +138,7 @@ def test_a_team_shares_tags_and_history(tmp_path, engines, s3):
 def test_a_run_records_its_commit(project):
     project.pipeline(SCORE)
     git(project, "init", "-q", "-b", "tuning")
-    assert GitQuery(str(project.root), project.env).result(30) == (None, "tuning", False)
+    assert GitQuery(str(project.root), project.env).begin().result(30) == (None, "tuning", False)
     git(project, "add", "-A")
     git(project, "commit", "-qm", "first")
     project.executed("score")
@@ -148,9 +148,9 @@ def test_a_run_records_its_commit(project):
     query = "select accuracy, _git_commit, _git_branch from history.score order by _created_at"
     assert rows(project, query) == [(0.5, commit, "tuning"), (0.75, commit, "tuning")]
     assert project.json("history")["runs"][0]["git_commit"] == commit
-    assert GitQuery(str(project.root), project.env).result(30) == (commit, "tuning", True)
-    assert GitQuery(str(project.root), project.env).result(0)[:2] == (commit, "tuning")
-    assert GitQuery(str(project.root), {"PATH": "/none"}).result(30) == GitState()
+    assert GitQuery(str(project.root), project.env).begin().result(30) == (commit, "tuning", True)
+    assert GitQuery(str(project.root), project.env).begin().result(0)[:2] == (commit, "tuning")
+    assert GitQuery(str(project.root), {"PATH": "/none"}).begin().result(30) == GitState()
 
 
 TABLE = """

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import barca
-from barca.api.code import codes_in, globals_read, in_scope
+from barca.api.code import assignments, codes_in, globals_read
 from barca.api.notebook.cells import Cells
 from barca.api.notebook.values import RESTORE, RESTORE_IMPORT, expression_for, is_literal
 from barca.errors import UsageError
@@ -61,8 +61,8 @@ class Module:
         ranks = {n: sys.maxsize if p.rank == _VALUE and p.after else p.rank for n, p in self._parts.items()}
         for name in sorted(ranks, key=lambda name: (ranks[name], name)):
             place(name, ())
-        assignments = [f"{target} = {value}" for target, value in sorted(self._assignments.items())]
-        return "\n\n".join([*sorted(futures), *texts.values(), *assignments]) + "\n"
+        last = [f"{target} = {value}" for target, value in sorted(self._assignments.items())]
+        return "\n\n".join([*sorted(futures), *texts.values(), *last]) + "\n"
 
     def _add(self, name: str) -> None:
         if name in self._parts or name not in self._variables or name.startswith("__"):
@@ -134,11 +134,7 @@ class Module:
 
     def _add_attributes(self, name: str, value: Any, tree: ast.AST) -> None:
         """Carry the present attributes of a class or a function, unless its source is sure to give them."""
-        written = {
-            ast.unparse(each.targets[0] if isinstance(each, ast.Assign) else each.target): each.value
-            for each in (in_scope(tree) if isinstance(value, type) else ())
-            if isinstance(each, ast.Assign | ast.AnnAssign)
-        }
+        written = dict(assignments(tree)) if isinstance(value, type) else {}
         owner = value if isinstance(value, type) else inspect.unwrap(value)
         for attribute, held in {} if isinstance(value, type(Enum)) else vars(owner).items():
             if attribute.startswith("__") or (attribute.startswith("_") and attribute not in written):

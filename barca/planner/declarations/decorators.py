@@ -59,7 +59,8 @@ class Declarations:
         self.groups: dict[str, Declared] = {}
         self.is_imported = False
         self.observed: list[tuple[str, str]] = []  # what its import read, if it is imported
-        self._makers = find_makers(Links(names, loaded))
+        self._links = Links(names, loaded)
+        self._makers = find_makers(self._links)
         self.has_factories = any(each.source is source for each in self._makers)
         for statement in source.statements:
             try:
@@ -118,7 +119,7 @@ class Declarations:
         """Return whether running the statement may make a node: in a loop, a class or a factory."""
         if statement in self._makers and not isinstance(statement.tree, Function):
             return True
-        facts, links = self._names.facts(statement), Links(self._names, self._loaded)
+        facts, links = self._names.facts(statement), self._links
         run = links.through(statement, facts.runs | facts.decorators | facts.assumed_pure)
         return not self._makers.isdisjoint(links.closure(run.statements))
 

@@ -75,7 +75,7 @@ class ReadThrough:
         ready, wanted = set(), []
         for artifact, need in absent:
             lazily = need is FetchMode.RANGES and blocks.is_read_in_ranges(artifact)
-            can_stay = need is FetchMode.NO_COVERAGE or (lazily and artifact.path not in self.suspects)
+            can_stay = need is FetchMode.NOTHING or (lazily and artifact.path not in self.suspects)
             can_stay |= need is not FetchMode.WHOLE and self.leaves_to_nodes(artifact)
             if (can_stay or not fetch) and self.holds(artifact):
                 ready.add(artifact.path)

@@ -8,6 +8,7 @@ An object is encoded as what pickle would rebuild it from. Changing the encoding
 import enum
 import sys
 import types
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
@@ -64,6 +65,10 @@ class Encoder:
         self.foreign = False
         self._depths: dict[int, int] = {}
 
+    @cached_property
+    def _reducers(self) -> dict[Any, Any]:
+        return pickles.reducers()
+
     def encode(self, value: Any) -> str:
         kind = type(value)
         if kind in documents.SCALARS:
@@ -99,7 +104,7 @@ class Encoder:
             return self._name(value)
         if (parts := content_of(value)) is not None:
             return f"data{encode(parts)}"
-        return f"{self._name(kind)}{encode(_state(value))}"
+        return f"{self._name(kind)}{encode(_state(value, self._reducers))}"
 
     def _name(self, definition: Any) -> str:
         if definition.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
@@ -126,13 +131,13 @@ def _bulk(container: Any) -> str | None:
         return None
 
 
-def _state(value: Any) -> tuple[Any, ...]:
+def _state(value: Any, reducers: dict[Any, Any]) -> tuple[Any, ...]:
     if isinstance(value, enum.Enum):
         return value.name, value.value
     if isinstance(value, set | frozenset):
         return set(value), value.__getstate__()
     try:
-        reducer = pickles.reducers().get(type(value))
+        reducer = reducers.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception as error:  # A value's own __reduce__ may raise anything.
         raise ValueFault(
