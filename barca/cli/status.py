@@ -174,7 +174,7 @@ def _schedule_text(schedule: ScheduleInfo) -> str:
 def _shape_text(shape: Shape) -> str:
     if shape.get("type") == "table":
         return f"{count(shape['rows'], 'row')} x {count(len(shape['columns']), 'col')}"
-    if shape.get("type") == "files":
+    if "files" in shape:
         return count(shape["files"], "file")
     if "keys" in shape:
         return f"dict ({count(shape.get('key_count', len(shape['keys'])), 'key')})"

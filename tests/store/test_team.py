@@ -10,6 +10,7 @@ import msgspec
 import pytest
 from support.teammates import Team
 
+from barca.cli.status import _shape_text
 from barca.client import team as posting
 from barca.client.http import Unreachable
 from barca.commands.status import Status
@@ -429,7 +430,9 @@ def test_the_server_records_nothing_of_a_post_that_is_malformed_or_not_in_its_st
     assert team.server.runs() == []
 
 
-@pytest.mark.parametrize("shape", [{"type": "table"}, {"type": "list", "rows": 2**70}, {}])
+@pytest.mark.parametrize(
+    "shape", [{"type": "table"}, {"type": "list", "rows": 2**70}, {"type": "files", "files": "many"}, {}]
+)
 def test_a_shape_that_status_could_not_show_is_left_out(team, ann, shape):
     team.refuse_posts()
     ann.get("raw")
@@ -437,6 +440,11 @@ def test_a_shape_that_status_could_not_show_is_left_out(team, ann, shape):
     _with_artifact(shape=lambda _: shape)(asked.post)
     team.server.ask(asked)
     assert team.server.ask(Status())["nodes"][0]["shape"] == {"type": "json"}
+
+
+def test_status_shows_a_result_of_files_whose_shape_was_left_out():
+    assert _shape_text({"type": "files"}) == "files"
+    assert _shape_text({"type": "files", "files": 2}) == "2 files"
 
 
 def test_a_store_that_is_gone_is_an_error_and_not_a_reason_to_compute(team, ann, bob):

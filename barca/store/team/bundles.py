@@ -78,6 +78,7 @@ class _Shape(Struct):
     columns: list[_Column] = []
     keys: list[Any] = []
     key_count: int = 0
+    files: int = 0
 
 
 def check(bundle: Bundle, state_folder: str) -> None:
