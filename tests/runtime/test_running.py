@@ -1,5 +1,6 @@
 """Steps as they run: retries, timeouts, crashes, capacity, large results, output and isolation."""
 
+import fcntl
 import itertools
 import json
 import os
@@ -432,6 +433,22 @@ def test_exit_handlers_run_when_the_run_ends(project):
     project.executed("a")
     assert project.lines("exited") == ["x"]
     assert [os.path.exists(scratch) for scratch in project.lines("logged")] == [False]
+
+
+@pytest.mark.parametrize("lock", [fcntl.lockf, fcntl.flock])
+def test_a_lock_that_a_module_keeps_is_free_when_the_command_returns(project, lock):
+    """The worker has much memory to give back, so that its exit is slow."""
+    project.pipeline(f"""
+        import fcntl
+        HELD = open(OUT / "lock", "w")
+        fcntl.{lock.__name__}(HELD, fcntl.LOCK_EX)
+        KEPT = b"x" * 500_000_000
+        @task()
+        def t(): return 1
+    """)
+    project.json("run", "t")
+    with open(project.outside / "lock", "w") as file:
+        assert lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
 
 
 def test_a_failed_run_names_every_node_that_failed(project):

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import socket
+import stat
 import sys
 import threading
 import traceback
@@ -74,6 +75,7 @@ class Channel:
         for reading in readings:
             os.close(reading)
         self.streams = Streams(writings)
+        self._own_files = _open_files()
         threading.Thread(target=self._listen, daemon=True).start()
 
     @property
@@ -135,9 +137,12 @@ class Channel:
         process_tree.kill_tree(os.getpid())
 
     def _finish(self) -> None:
+        """Run the exit handlers and disconnect, which is all that the run waits for."""
         with self._exiting:
             self._run_exit_handlers()
-        process_tree.kill_unadoptable(os.getpid())
+        if _open_files() - self._own_files or _has_server_thread() or process_tree.children(os.getpid()):
+            # These may hold a lock or a port that the next command needs, so the run waits for the exit.
+            process_tree.kill_tree(os.getpid())
         self._socket.shutdown(socket.SHUT_WR)
         os.setpriority(os.PRIO_PGRP, 0, 19)  # its end must not slow the next command
 
@@ -158,6 +163,17 @@ def connect_locally(address: str, readings: Sequence[int]) -> socket.socket:
     connection.connect(address)
     socket.send_fds(connection, [os.getpid().to_bytes(8)], readings)
     return connection
+
+
+def _open_files() -> set[tuple[int, int]]:
+    """Return the device and inode of each file that this process has open and that another could open."""
+    found = set()
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            status = os.fstat(int(descriptor))
+            if stat.S_ISREG(status.st_mode) and status.st_nlink:
+                found.add((status.st_dev, status.st_ino))
+    return found
 
 
 def _has_server_thread() -> bool:
