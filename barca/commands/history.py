@@ -84,6 +84,15 @@ class RecordedStep(JsonObject, gc=False):
     output_tail: list[str] | None
 
 
+class StepFailure(JsonObject):
+    step: str
+    key: str
+    error: str
+    traceback: str | None
+    created_at: str
+    run_id: str | None
+
+
 class StepsPage(JsonObject):
     total: int
     truncated: bool
@@ -200,6 +209,19 @@ def run_entry(run: Run) -> RunEntry:
         git_commit=run.git_commit,
         git_branch=run.git_branch,
         git_dirty=run.git_dirty,
+    )
+
+
+def step_failure(ledger: Ledger, record: Record) -> StepFailure:
+    failure = record.outcome.failure
+    assert failure
+    return StepFailure(
+        step=step_id(record.node, record.key),
+        key=record.key,
+        error=failure.error,
+        traceback=failure.traceback,
+        created_at=utc(record.created),
+        run_id=ledger.run_id_of(record.id),
     )
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import structs
 
-from barca.commands.base import Command, CommandContext, ProjectCommand
+from barca.commands.base import CommandContext, ProjectCommand
 from barca.commands.explain import CheckInfo
 from barca.commands.graph import KeyCounts, key_counts
-from barca.commands.history import RunEntry, run_entry
+from barca.commands.history import StepFailure, step_failure
 from barca.commands.list_nodes import groups_of, tags_of
 from barca.commands.node_results import Image, images_in
 from barca.commands.report import JsonObject
@@ -28,7 +28,7 @@ from barca.errors import NotFound, UsageError
 from barca.planner.declarations.groups import Group
 from barca.planner.graph import NoNodes
 from barca.planner.keys import text_of
-from barca.planner.node_state import NodeState, step_id
+from barca.planner.node_state import NodeState
 from barca.planner.node_status import CHECK_FAILED
 from barca.planner.nodes import Node
 from barca.planner.observed import FILE, ON_DISK
@@ -40,37 +40,13 @@ from barca.planner.selection import Selection
 from barca.runtime.project import Project
 from barca.store.ledger import history
 from barca.store.ledger.ledger import Ledger
-from barca.text.formats import utc
 
 _MAX_WATCHED = 2000
 _MAX_CELL, _MAX_TEXT, _MAX_COLUMNS = 300, 20_000, 200
-_MAX_BARS, _MAX_FAILURES = 60, 10
 _RUNS_SEARCHED, _FAILED_RUNS_READ = 1000, 20
 
 
 # Failures
-
-
-class StepFailure(JsonObject):
-    step: str
-    key: str
-    error: str
-    traceback: str | None
-    created_at: str
-    run_id: str | None
-
-
-def _step_failure(ledger: Ledger, record: Record) -> StepFailure:
-    failure = record.outcome.failure
-    assert failure
-    return StepFailure(
-        step=step_id(record.node, record.key),
-        key=record.key,
-        error=failure.error,
-        traceback=failure.traceback,
-        created_at=utc(record.created),
-        run_id=ledger.run_id_of(record.id),
-    )
 
 
 def _unresolved_failures(ledger: Ledger, plan: Plan) -> dict[str, dict[str, Record]]:
@@ -196,7 +172,7 @@ def _overview(project: Project, plan: Plan) -> OverviewReport:
             tags=tags_of(node),
             freshness=node.freshness,
             settable=settable[node.id],
-            failure=_step_failure(ledger, failed[0]) if failed else None,
+            failure=step_failure(ledger, failed[0]) if failed else None,
         )
         summary = _summary(node, details[node.id], len(failed))
         blocker = next((blocked_by[each] for each in entry.inputs if each in blocked_by), None)
@@ -364,7 +340,7 @@ class Preview(ProjectCommand[PreviewReport], frozen=True, kw_only=True):
             ledger, row = project.cache.ledger, self._row(state)
             current = state.index.ids[row] if state.opened else 0
             failed = None if current else _failed_rows(state, _unresolved_failures(ledger, plan)).get(row)
-            report = PreviewReport(bool(current), None, _step_failure(ledger, failed) if failed else None)
+            report = PreviewReport(bool(current), None, step_failure(ledger, failed) if failed else None)
             if shown := current or next((each for _, each in ledger.candidates(state.node.id, self.key)), 0):
                 record = ledger.record(shown)
                 report.result = materialization_of(record)
@@ -401,71 +377,3 @@ def _cell(value: object) -> str | None:
 
 def _truncate(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}…"
-
-
-# The timeline of one run
-
-
-class Bar(JsonObject):
-    start: float  # in seconds since the run began
-    end: float
-    key: str
-    steps: int
-    failed: bool
-
-
-class Lane(JsonObject):
-    node: str
-    steps: int
-    failed: int
-    elapsed_seconds: float
-    bars: list[Bar]
-
-
-class TimelineReport(JsonObject):
-    run: RunEntry
-    started: float
-    lanes: list[Lane]
-    failures: list[StepFailure]
-    failed: int
-
-
-class Timeline(Command[TimelineReport], frozen=True, kw_only=True):
-    """Report when each node of a run was running. Its size grows with the nodes, not with their keys."""
-
-    run_id: str
-
-    def execute(self, context: CommandContext) -> TimelineReport:
-        with context.ledger() as ledger:
-            run = history.find_run(ledger, self.run_id)
-            records = list(history.records_of_run(ledger, run.number))
-            failed = [record for record in records if record.outcome.failure]
-            failures = [_step_failure(ledger, record) for record in failed[:_MAX_FAILURES]]
-        by_node: dict[str, list[Record]] = defaultdict(list)
-        for record in records:
-            by_node[record.node].append(record)
-        lanes = [_lane(node, each, run.started) for node, each in by_node.items()]
-        lanes.sort(key=lambda lane: lane.bars[0].start)
-        return TimelineReport(run_entry(run), run.started, lanes, failures, len(failed))
-
-
-def _lane(node: str, records: list[Record], origin: float) -> Lane:
-    """Lay out a node's steps as bars. If there are too many, consecutive steps share a bar."""
-    records.sort(key=lambda record: record.started)
-    size = -(-len(records) // _MAX_BARS)
-    return Lane(
-        node=node,
-        steps=len(records),
-        failed=sum(bool(record.outcome.failure) for record in records),
-        elapsed_seconds=sum(record.outcome.elapsed for record in records),
-        bars=[
-            Bar(
-                start=max(0, steps[0].started - origin),
-                end=max(record.created for record in steps) - origin,
-                key=steps[0].key,
-                steps=len(steps),
-                failed=any(record.outcome.failure for record in steps),
-            )
-            for steps in (records[first : first + size] for first in range(0, len(records), size))
-        ],
-    )

@@ -8,7 +8,7 @@ from barca.commands.base import Command
 from barca.commands.history import History, RunDetail, run_entry
 from barca.commands.logs import Logs
 from barca.commands.report import Document
-from barca.commands.web_ui import Timeline
+from barca.commands.timeline import Timeline
 from barca.errors import NotFound
 from barca.planner.params import overrides_text
 from barca.server.queue import QueueEntry

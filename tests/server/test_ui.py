@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from playwright.sync_api import expect
-from support.browser import PATIENCE_MS, Proxy, chromium
+from support.browser import card, choose, press, visit
 from support.harness import TOKEN, Project, until
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'</script>&amp;"
@@ -55,12 +55,6 @@ inner = group({HOSTILE!r}, members=[slow, after_slow], output=after_slow)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture(scope="module")
 def served(tmp_path_factory, engines):
     project = Project(tmp_path_factory.mktemp("ui"), engines)
     project.pipeline(PIPELINE)
@@ -79,25 +73,9 @@ def project(served):
 
 
 @pytest.fixture
-def proxy(served):
-    with Proxy() as started:
-        started.upstream = served[1].port
-        yield started
-    assert started.strays == []
-
-
-@pytest.fixture
-def blank(browser, proxy):
-    """A page on which any script error, alert or breach of the security policy fails the test."""
-    context, faults = browser.new_context(viewport={"width": 1300, "height": 800}), []
-    page = context.new_page()
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("pageerror", faults.append)
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda said: re.search("Security|Trusted", said.text) and faults.append(said.text))
-    yield page
-    context.close()
-    assert faults == []
+def proxy(proxy, served):
+    proxy.upstream = served[1].port
+    return proxy
 
 
 @pytest.fixture
@@ -105,24 +83,6 @@ def page(blank, proxy):
     blank.goto(f"{proxy.url}#token={TOKEN}")
     expect(card(blank, "raw")).to_be_visible()
     return blank
-
-
-def card(page, name):
-    return page.locator(f"[data-id='pipeline.py:{name}']")
-
-
-def press(page, label):
-    page.get_by_role("button", name=label, exact=True).click()
-
-
-def visit(page, label):
-    page.get_by_role("link", name=label, exact=True).click()
-
-
-def choose(page, name):
-    page.get_by_label("Search nodes").fill(name)
-    page.keyboard.press("Enter")
-    return page.locator(".panel")
 
 
 def test_signing_in_and_out(blank, proxy, served):

@@ -1,4 +1,4 @@
-"""Chromium, and a proxy that puts a server behind a path prefix."""
+"""Chromium, the steps of using the web UI, and a proxy that puts a server behind a path prefix."""
 
 import shutil
 import threading
@@ -26,6 +26,24 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
         yield browser
         browser.close()
+
+
+def card(page, name):
+    return page.locator(f"[data-id='pipeline.py:{name}']")
+
+
+def press(page, label):
+    page.get_by_role("button", name=label, exact=True).click()
+
+
+def visit(page, label):
+    page.get_by_role("link", name=label, exact=True).click()
+
+
+def choose(page, name):
+    page.get_by_label("Search nodes").fill(name)
+    page.keyboard.press("Enter")
+    return page.locator(".panel")
 
 
 class Proxy(ThreadingHTTPServer):

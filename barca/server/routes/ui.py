@@ -8,7 +8,8 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from barca.commands.node_results import ListResults
-from barca.commands.web_ui import Grid, Preview, Timeline
+from barca.commands.timeline import Timeline
+from barca.commands.web_ui import Grid, Preview
 from barca.errors import NotFound
 from barca.server.queued_history import execute_with_queue
 from barca.server.routes.shared import Json, Served
