@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from barca.planner.declarations.cron import last_fire, next_fire
+from barca.planner.declarations.cron import cron_fault, last_fire, next_fire
 
 HOUR, DAY = 3600, 86400
 NEW_YORK = ZoneInfo("America/New_York")
@@ -116,3 +116,35 @@ def test_the_hours_between_ticks_on_the_days_of_change(cron, spring, autumn):
 
 def test_a_year_of_missed_seconds_is_not_walked():
     assert last_fire("* * * * * *", 0, 365 * DAY + 0.5, UTC) == 365 * DAY
+
+
+@pytest.mark.parametrize(
+    "written, meant",
+    [
+        ("0 05-5 * * *", "0 5 * * *"),
+        ("0 5-005/2,7 * * *", "0 5,7 * * *"),
+        ("00-0 0 0 * * *", "0 0 0 * * *"),
+        ("59/15 23/2 * * *", "59 23 * * *"),
+        ("0 0 31-L * *", "0 0 31 * *"),
+        ("0 0 1 Mar-3,DEC/3 *", "0 0 1 3,12 *"),
+        ("0 0 * * MON-mon", "0 0 * * 1"),
+        ("0 0 * * 1-MON", "0 0 * * 1"),
+        ("0 0 * * mon-MON#2", "0 0 * * 1#2"),
+        ("0 0 * * sat/2", "0 0 * * 6"),
+        ("0 0 * * 7-sun", "0 0 * * 0"),
+        ("0 0 * * 7-07", "0 0 * * 0"),
+        ("0 0 * * 0-7", "0 0 * * *"),
+        ("0 0 * * SUN-7", "0 0 * * *"),
+        ("5-55/25 1-11/10 * * *", "5,30,55 1,11 * * *"),
+    ],
+)
+def test_a_range_whose_ends_are_equal_is_one_value_however_they_are_spelled(written, meant):
+    found = expected = at("2026-01-01T00:00Z")
+    for _ in range(8):
+        found, expected = next_fire(written, found, UTC), next_fire(meant, expected, UTC)
+        assert found == expected
+
+
+@pytest.mark.parametrize("cron", ["0 5-5/0 * * *", "0 24-24 * * *", "0 mon-1 * * *", "0 0 * * x-y"])
+def test_an_invalid_range_stays_invalid(cron):
+    assert cron_fault(cron)

@@ -20,6 +20,22 @@ def ticks_pass(server, name, reason):
     return jobs(server)[name]
 
 
+def test_one_bad_key_stops_a_schedule_only_once_no_new_key_arrives(project):
+    project.pipeline(f"""
+        @sensor(freshness=Schedule({EVERY_SECOND}, max_failures=1))
+        def days():
+            trace("ticks")
+            return list(range(min(4, len((OUT / "ticks").read_text().split()) + 1)))
+
+        @asset(partitions={{"day": partitions_from(days)}})
+        def loaded(day):
+            assert int(day)
+            trace("loaded", day)
+    """)
+    job = ticks_pass(project.serve(), "days", "failing")
+    assert (project.lines("loaded"), len(project.lines("ticks")), job["failures"]) == (["1", "2", "3"], 4, 1)
+
+
 def test_ticks_follow_a_sensor_stop_when_failing_and_start_again_when_fixed(project):
     (project.outside / "feed").write_text("one")
     project.pipeline(f"""
@@ -40,7 +56,7 @@ def test_ticks_follow_a_sensor_stop_when_failing_and_start_again_when_fixed(proj
     server = project.serve()
     job = ticks_pass(server, "feed", "failing")
     assert (job["failures"], job["failing"], job["last_status"]) == (2, True, "failed")
-    assert (project.lines("published"), len(project.lines("parsed"))) == (["one"], 2)
+    assert (project.lines("published"), len(project.lines("parsed"))) == (["one"], 3)
     status = project.status("--problems", "--server", server.url)["feed"]["schedule"]
     assert status["failing"] and status["live"] and "ValueError" in status["last_error"]
     assert "failing 2/2" in project.cli("status", "pipeline.py", "--pretty").stdout

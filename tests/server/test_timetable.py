@@ -67,6 +67,16 @@ def test_only_consecutive_failures_stop_a_job_until_it_recovers():
     assert not JobState(failures=99).is_failing(max_failures=0)
 
 
+@pytest.mark.parametrize("task_failed, failures", [(False, 0), (True, 1)])
+def test_a_tick_that_computed_something_new_starts_the_count_again(task_failed, failures):
+    timetable = started(0)
+    timetable.ended("sync", "failed", 61)
+    timetable.ended("sync", "failed", 121, error="corrupt")
+    timetable.progressed("sync", task_failed)
+    state = timetable.states["sync"]
+    assert (state.failures, state.last_status, state.last_error) == (failures, "failed", "corrupt")
+
+
 def test_a_pause_outlives_a_restart_and_the_job_and_its_ticks_are_not_caught_up():
     timetable = started(0)
     timetable.pause("sync", None)

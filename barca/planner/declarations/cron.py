@@ -18,6 +18,11 @@ from croniter import CroniterError, croniter
 
 Zone = tzinfo | None
 """A time zone, or None for the local one."""
+_RANGE = re.compile(r"(?P<low>\w{1,99})(-(?P<high>\w{1,99}))?(?P<step>/0*[1-9]\d*)?(?P<nth>#\d)?", re.ASCII)
+_MONTHS = {name: n for n, name in enumerate("jan feb mar apr may jun jul aug sep oct nov dec".split(), 1)}
+_WEEKDAYS = {name: n for n, name in enumerate("sun mon tue wed thu fri sat".split())}
+_FIELDS = [(59, {}), (59, {}), (23, {}), (31, {"l": 31}), (12, _MONTHS), (6, _WEEKDAYS)]
+"""The last value of each field, from the seconds on, and the words that it has for values."""
 
 
 def cron_fault(cron: object) -> str | None:
@@ -78,9 +83,25 @@ def _next_wall_time(cron: str, after: datetime) -> datetime:
     return fire
 
 
+@lru_cache(1024)
 def _without_equal_ranges(cron: str) -> str:
-    """Rewrite a range such as 5-5 as 5, since croniter reads it as "every"."""
-    return re.sub(r"\b(\w+)-\1\b(/\d+)?", r"\1", cron)
+    """Rewrite a range of one value, such as 05-5, MON-1 or 59/5, since croniter reads it as "every"."""
+    fields = cron.lower().split()
+    return " ".join(
+        ",".join(_as_single_value(item, *rules) for item in field.split(","))
+        for field, rules in zip(fields, _FIELDS[-len(fields) :], strict=True)
+    )
+
+
+def _as_single_value(item: str, last: int, names: dict[str, int]) -> str:
+    found = _RANGE.fullmatch(item)
+    if not found or not (found["high"] or found["step"]):
+        return item
+    ends = found["low"], found["high"] or str(last)
+    low, high = (int(end) if end.isdigit() else names.get(end, end) for end in ends)
+    # Sunday is both 0 and 7. So 0-7 is the whole week, and 7-0 is one day.
+    is_single = low == high or (names is _WEEKDAYS and (low, high) == (7, 0))
+    return found["low"] + (found["nth"] or "") if is_single else item
 
 
 @lru_cache(1024)

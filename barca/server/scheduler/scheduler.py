@@ -58,6 +58,7 @@ class Scheduler:
         self._lock = ExitStack()
         self._outdated = False
         self._logged_skips: dict[str, Skip] = {}
+        self._progressed: set[str] = set()  # the jobs whose running tick has computed something new
         queue.subscribe(self._on_event)
 
     @property
@@ -258,15 +259,22 @@ class Scheduler:
             timetable.started(
                 job_id, entry.run_id, "running" if event["type"] == "run_started" else "pending"
             )
+        elif job_id and event["type"] == "step_finished":
+            if _is_new_result(event, entry.run.command.request):
+                self._progressed.add(job_id)
         elif job_id and event["type"] == "run_finished":
             outcome = event["outcome"]
-            failed_on = [
-                step["id"]
+            stopped = [
+                step
                 for step in outcome.get("steps", ())
                 if step["status"] == "failed" or step.get("reason") == "cancelled"
             ]
             error = outcome["envelope"]["error"][:_ERROR_LENGTH] if "envelope" in outcome else None
-            timetable.ended(job_id, outcome["status"], time.time(), failed_on, error)
+            timetable.ended(job_id, outcome["status"], time.time(), [step["id"] for step in stopped], error)
+            if job_id in self._progressed and "steps" in outcome:
+                cut_short = [step for step in outcome["steps"] if step["status"] == "partial"]
+                timetable.progressed(job_id, any(step["kind"] == "task" for step in stopped + cut_short))
+            self._progressed.discard(job_id)
             self._save()
             job, state = timetable.jobs.get(job_id), timetable.states[job_id]
             if job and state.is_failing(job.max_failures):
@@ -277,3 +285,9 @@ class Scheduler:
     def _save(self) -> None:
         with translate_errors(self._file.path):
             self._file.save(self.timetable.states)
+
+
+def _is_new_result(step_finished: Document, tick: Request) -> bool:
+    """Return whether a step ran because it was stale. Sensors always run, and so does a scheduled task."""
+    kinds = ("asset",) if tick.command == "run" else ("asset", "task")
+    return bool(step_finished["ok"] and not step_finished.get("cached") and step_finished["kind"] in kinds)

@@ -103,6 +103,14 @@ class Timetable:
             state.failures += 1
             state.failed_at, state.failed_on, state.last_error = now, list(failed_on), error
 
+    def progressed(self, job_id: str, task_failed: bool) -> None:
+        """Record that the tick which has just ended computed something new, so the count starts again.
+
+        It still counts if a task failed, so that `max_failures=1` never lets a task be repeated.
+        """
+        state = self.states[job_id]
+        state.failures = min(state.failures, int(task_failed))
+
     def pause(self, job_id: str, until: float | None) -> None:
         self.states[job_id].paused, self.states[job_id].paused_until = True, until
 
