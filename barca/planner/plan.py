@@ -105,9 +105,8 @@ class Plan:
     def failed(self, step: Step, outcome: Outcome) -> None:
         """Record a step's failure, and block everything downstream of it."""
         if step.state is not State.BLOCKED:
-            is_check = step.node_state.node.kind == "check"
-            record = step.new_record(tuple(step.tokens()) if is_check else (), "", outcome)
-            if is_check:
+            record = step.new_record(tuple(step.tokens()), "", outcome)
+            if step.node_state.node.kind == "check":
                 step.node_state.failures[step.row] = record
             self._add_record(step, record)
             step.stop(State.FAILED)

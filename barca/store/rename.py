@@ -12,7 +12,7 @@ from msgspec import json, msgpack
 
 from barca.planner.node_state import split_step_id
 from barca.planner.renames import Identity
-from barca.store.ledger.ledger import Ledger, decode_record, decode_run, name_key
+from barca.store.ledger.ledger import INDEX_PREFIXES, Ledger, decode_record, decode_run, name_key
 from barca.store.ledger.logs import decode_chunk
 from barca.store.ledger.partition_indexes import move_index
 from barca.store.ledger.usage import Usage
@@ -45,8 +45,8 @@ class _Renaming:
         for old, new in self._names.items():
             self._move("nodes", old, new)
             for key in keys[old]:
-                self._move("index", f"{old}\0{key}", f"{new}\0{key}")
-                self._move("index", f"\0{old}\0{key}", f"\0{new}\0{key}")  # a check's failures
+                for prefix in INDEX_PREFIXES:
+                    self._move("index", f"{prefix}{old}\0{key}", f"{prefix}{new}\0{key}")
             move_index(ledger, transaction, old, new)
             usage.note_renamed(old, new, keys[old])
         usage.commit(transaction)

@@ -60,7 +60,7 @@ def test_endless_ticks_stay_bounded_and_nothing_that_the_cache_needs_goes(ledger
 def test_a_large_old_run_goes_a_little_at_a_time(ledger):
     run = begin(ledger)
     for key in range(1200):
-        add(ledger, "p.py:flaky", str(key), fails=True)
+        add(ledger, "p.py:flaky", fails=True)
     end(ledger, run)
     left = []
     for _ in range(3):
@@ -103,3 +103,18 @@ def test_a_variable_beats_the_file_which_beats_the_default(tmp_path):
     assert load_settings(str(tmp_path), {"BARCA_HISTORY_KEEP_RUNS": "2"}).retention == Retention(2, 7, 10**6)
     with pytest.raises(UsageError, match="BARCA_HISTORY_KEEP_DAYS"):
         load_settings(str(tmp_path), {"BARCA_HISTORY_KEEP_DAYS": "0"})
+
+
+def test_the_last_failure_of_a_key_outlives_its_run_until_the_key_succeeds(ledger):
+    run = begin(ledger)
+    first, a, b, _ = (add(ledger, "p.py:keyed", key, fails=True) for key in "aabc")
+    add(ledger, "p.py:keyed", "c")
+    end(ledger, run)
+    for _ in range(5):
+        tick(ledger, Retention(1, None, PLENTY))
+    assert ledger.last_failures("p.py:keyed") == [a, b]
+    assert ledger.get("records", first.id.to_bytes(8)) is None
+    run = begin(ledger)
+    add(ledger, "p.py:keyed", "a")
+    end(ledger, run)
+    assert ledger.last_failures("p.py:keyed") == [b]

@@ -3,7 +3,7 @@
     runs         run number            -> Run
     records      record id             -> Record
     index        node and key          -> its recent successes: run hash and record id, newest first
-                 (and under another name, a check's recent failures)
+                 (and under other names, a check's recent failures and any other step's last failure)
     nodes        node                  -> NodeHistory
     identities   node                  -> what identifies it after a rename (see identities.py)
     definitions  definition hash       -> the digests of its parts, to say what changed
@@ -55,7 +55,9 @@ EXPORTED = tuple(name for name in _DATABASES if name not in DERIVED)
 ENTRY = struct.Struct(">32sQ")
 _EACH_ENTRY = re.compile(b".{%d}" % ENTRY.size, re.DOTALL)
 _MAX_KEY = 400
-_FAILED = "\0"
+_FAILED, _LAST_FAILED = "\0", "\1"
+INDEX_PREFIXES = ("", _FAILED, _LAST_FAILED)
+"""What may come before a node's id in the name of an index entry."""
 _FIRST_PROVISIONAL = 1 << 62
 UPLOAD_STATE_KEY = b"\0"
 """The one entry of `uploads` that is not about an artifact."""
@@ -129,6 +131,18 @@ class Ledger:
     def failures(self, node: str, key: str) -> list[tuple[str, int]]:
         """Return the run hash and record id of each recent failure of a check, newest first."""
         return self.candidates(_FAILED + node, key)
+
+    def last_failure(self, node: str, key: str) -> int:
+        """Return the record id of a step's last execution here if that failed, or 0. A check has none."""
+        return next((record_id for _, record_id in self.candidates(_LAST_FAILED + node, key)), 0)
+
+    def last_failures(self, node: str) -> list[Record]:
+        """Return the record of the `last_failure` of each of a node's keys."""
+        if not self._environment:
+            return []
+        with self.reading() as transaction:
+            ids = [ENTRY.unpack(entry)[1] for _, entry in index_of(self, transaction, _LAST_FAILED + node)]
+        return [record for record in map(self.record, ids) if record.node == node]
 
     def record(self, record_id: int) -> Record:
         return self._records.get(record_id) or decode_record(self._require("records", record_id.to_bytes(8)))
@@ -247,6 +261,7 @@ class Ledger:
                 )
             transaction.put(name, entries, db=index)
         latest = {record.node: record.id for record in self._records.values()}
+        self._index_last_failures(transaction, latest)
         changed = {record.node: record.id for record in self._records.values() if record.bytes_changed}
         succeeded = {r.node: r.created for r in self._records.values() if r.outcome.artifact}
         for node, last in latest.items():
@@ -274,6 +289,19 @@ class Ledger:
         self.drop_buffered()
         for each in (self.new_reads, self.new_digests, self.new_identities):
             each.clear()
+
+    def _index_last_failures(self, transaction: lmdb.Transaction, nodes: Iterable[str]) -> None:
+        """Enter the buffered failures of these nodes, and remove those of the keys that have succeeded."""
+        index = self._databases["index"]
+        failing = {node for node in nodes if any(index_of(self, transaction, _LAST_FAILED + node))}
+        for record in self._records.values():
+            if record.outcome.failure or record.node in failing:
+                name = name_key(f"{_LAST_FAILED}{record.node}\0{record.key}")
+                if not record.outcome.failure:
+                    transaction.delete(name, db=index)
+                elif self._definitions[record.definition].get("kind") != "check":
+                    transaction.put(name, ENTRY.pack(record.run_hash.encode(), record.id), db=index)
+                    failing.add(record.node)
 
     def writing(self) -> lmdb.Transaction:
         """Begin a write transaction, which commits when its `with` block ends."""

@@ -1,9 +1,9 @@
 """Retention: dropping the oldest runs with their logs and records, a few after each run.
 
-A record outlives its run while the cache can still serve it, which is while the index has it or its node's
-history names it. It also stays while it has a tag, or a kept run made it current again. Such survivors are
-revisited in rotation, since newer results push them out of the index in time. Deletions reach the export
-through the journal, like any other change.
+A record outlives its run while the cache can still serve it or `status` show it: while the index has it or
+its node's history names it. It also stays while it has a tag, or a kept run made it current again. Such
+survivors are revisited in rotation, since newer results push them out of the index in time. Deletions reach
+the export through the journal, like any other change.
 """
 
 import os
@@ -157,7 +157,7 @@ def _is_needed(ledger: Ledger, record: Record) -> bool:
     if any(record_id == record.id for _, record_id in indexed(record.node, record.key)):
         return True
     history = ledger.history(record.node)
-    return record.id in (history.last, history.bytes_changed)
+    return record.id in (history.last, history.bytes_changed, ledger.last_failure(record.node, record.key))
 
 
 def _count_shared(ledger: Ledger, transaction: lmdb.Transaction) -> int:
