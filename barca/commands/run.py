@@ -59,7 +59,6 @@ class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True
     command: Literal["get", "run"]
     files: list[str] = []
     partition: str | list[str] | dict[str, Any] | None = None
-    keys: list[dict[str, Any]] = []  # several `partition` objects: the keys that are in any of them
     batch: str | int | list[str] | dict[str, str | int] | None = None
     values: bool = False  # put the values in `final_output`
     agent: bool = False  # emit a line of text for each step
@@ -77,16 +76,12 @@ class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise UsageError(
                 "--expires only goes with -o url", 'Add -o url (in Python, output="url"), or drop the expiry.'
             )
-        if len(set(map(frozenset, self.keys))) > 1:
-            raise UsageError("the objects in `keys` name different dimensions", "Name the same ones in each.")
-        spanned = {name: list(dict.fromkeys(texts)) for name, texts in parse_selection(self.keys).items()}
         batch = self.batch
         if isinstance(batch, dict):
             batch = [f"{node}={size}" for node, size in batch.items()]
         request = Request(
             **_flags_of(structs.replace(self, targets=list(dict.fromkeys(self.targets)))),
-            selection=spanned | parse_selection(as_list(self.partition)),
-            keys=[parse_selection([each]) for each in self.keys],
+            selection=parse_selection(as_list(self.partition)),
             batch=parse_batches(map(str, as_list(batch))),
             loads=loads,
         )
@@ -107,7 +102,6 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
             **_flags_of(self.request),
             files=self.files,
             partition=self.request.selection,
-            keys=self.request.keys,
             batch={**self.request.batch},
             values=self.output.values,
             agent=agent,

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import product
 from typing import Any
 
 from barca.errors import UsageError
@@ -46,20 +45,6 @@ def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> l
             values = keys.values if len(keys.dimensions) == 1 else [value[place] for value in keys.values]
             chosen = [index for index in chosen if values[index] in wanted]
     return list(chosen)
-
-
-def select_any(keys: Keys, rows: list[int], selections: list[Selection]) -> list[int]:
-    """Keep the `rows` whose key is in any of these selections, which all name the same dimensions."""
-    places = {name: place for place, name in enumerate(keys.dimensions) if name in selections[0]}
-    by_text = {name: {text_of(value): value for value in keys.axes[name]} for name in places}
-
-    def values(name: str, selection: Selection) -> list[Any]:
-        return [
-            value for _, found in matches(by_text[name], map(text_of, selection[name])) for value in found
-        ]
-
-    wanted = {key for each in selections for key in product(*(values(name, each) for name in places))}
-    return [row for row in rows if tuple(map(keys.parts(row).__getitem__, places.values())) in wanted]
 
 
 def unmatched(selection: Selection, matched: set[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -59,7 +59,7 @@ def test_endless_ticks_stay_bounded_and_nothing_that_the_cache_needs_goes(ledger
 
 def test_a_large_old_run_goes_a_little_at_a_time(ledger):
     run = begin(ledger)
-    for key in range(1200):
+    for _ in range(1200):
         add(ledger, "p.py:flaky", fails=True)
     end(ledger, run)
     left = []
