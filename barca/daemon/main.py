@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from barca.daemon import shim
+from barca.daemon import agent_shim, shim
 from barca.daemon.instance import START_FAILED, Instance, remove_abandoned
 from barca.runtime import ray_compat
 from barca.system import linux, process_tree
@@ -94,21 +94,23 @@ def _host_ray(instance: Instance, ready: int, from_engine: int, log: int) -> Non
         remove_abandoned(os.path.dirname(instance.folder))
         os.killpg(0, signal.SIGKILL)
 
+    def publish(address: str) -> None:
+        with suppress(FileNotFoundError), open(instance.address_file, "w") as file:
+            file.write(address)
+        os.dup2(log, ready)  # which closes the pipe, and can be repeated
+
     os.dup2(log, 2)
     threading.Thread(target=end_with_engine, daemon=True).start()
     # Either the engine forks the workers, or Ray starts its own and these variables give each a monitor.
     os.environ.update(
         {shim.FORK_SOCKET_VARIABLE: instance.fork_socket} if linux.ENABLED else monitor.WORKER_VARIABLES
     )
+    shims = ray_compat.Shims(shim.__file__, agent_shim.__file__) if linux.ENABLED else None
     wanted.wait()
     try:
-        address = ray_compat.start(instance.folder, shim.__file__ if linux.ENABLED else None)
+        ray_compat.start(instance.folder, shims, publish)
     except Exception:
-        address = START_FAILED + traceback.format_exc()
-    with suppress(FileNotFoundError), open(instance.address_file, "w") as file:
-        file.write(address)
-    os.close(ready)
-    if address.startswith(START_FAILED):
+        publish(START_FAILED + traceback.format_exc())
         signal.pause()  # until a runner has reported the error and stopped the engine
     os.wait()
     if os.getppid() != instance.pid:

@@ -13,9 +13,14 @@ import os
 import pkgutil
 import re
 import secrets
+import shlex
+import socket
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,16 +30,20 @@ from barca.tracking.kernel import monitor
 PRIVATE_NAMES = (
     "ray._private.accelerators:get_all_accelerator_resource_names",
     "ray._private.authentication.authentication_token_setup:ensure_token_if_auth_enabled",
+    "ray._private.node:Node.dead_processes",
+    "ray._private.node:Node.get_gcs_client",
+    "ray._private.node:Node.get_logs_dir_path",
     "ray._private.node:Node.get_temp_dir_path",
     "ray._private.node:Node.start_log_monitor",
     "ray._private.node:Node.start_monitor",
+    "ray._private.node:Node.start_ray_processes",
     "ray._private.ray_constants:WORKER_PROCESS_SETUP_HOOK_ENV_VAR",
     "ray._private.serialization:SerializationContext.serialize",
     "ray._private.services:get_node_to_connect_for_driver",
     "ray._private.services:start_api_server",
     "ray._private.services:start_ray_process",
-    "ray._private.services:start_raylet",
     "ray._private.utils:compute_version_info",
+    "ray._private.utils:get_dashboard_dependency_error",
     "ray._private.utils:get_runtime_env_info",
     "ray._private.utils:read_ray_address",
     "ray._private.worker:_global_node",
@@ -67,12 +76,14 @@ SAFE_ENVIRONMENT = {
     "RAY_BACKEND_LOG_LEVEL": "warning",
 }
 _LOCAL_TIMEOUT, _CLUSTER_TIMEOUT = 60, 10  # seconds to wait for the GCS
+_POLL_MILLISECONDS = 2
 _SYSTEM_CONFIG = {
     # Start a worker only for a task, and keep it for as long as its job lives.
     "prestart_worker_first_driver": False,
     "num_workers_soft_limit": 0,
     "idle_worker_killing_time_threshold_ms": 3_600_000,
     "worker_niceness": 0,
+    "enable_pipe_based_agent_to_parent_health_check": True,  # an agent's stdin ends with the raylet
     # Nothing reads these without a dashboard.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
@@ -116,37 +127,51 @@ def check_private_names() -> None:
             ) from None
 
 
-def start(folder: str, worker_script: str | None) -> str:
-    """Start a local cluster and return its address. `worker_script` replaces Ray's worker command."""
+class Shims(NamedTuple):
+    """Scripts for Ray to run in place of its own."""
+
+    worker: str
+    agent: str
+
+
+def start(folder: str, shims: Shims | None = None, on_ready: Callable[[str], None] = lambda _: None) -> None:
+    """Start a local cluster. `on_ready` gets its address as soon as another process can attach to it."""
     import ray
-    from ray._private import node, services
+    from ray._private import node, services, utils
 
     assert all(os.environ.get(name) == value for name, value in SAFE_ENVIRONMENT.items()), (
         "import_ray comes first"
     )
     private: Any = services
-    start_raylet, start_process = private.start_raylet, private.start_ray_process
+    nodes: Any = node
+    start_process, start_node = private.start_ray_process, nodes.Node.start_ray_processes
 
-    def start_raylet_with_script(*arguments: Any, **keywords: Any) -> Any:
-        replaced = [worker_script if str(a).endswith("setup_worker.py") else a for a in arguments]
-        return start_raylet(*replaced, **keywords)
+    def start_process_adjusted(command: list[str], kind: str, *arguments: Any, **keywords: Any) -> Any:
+        command = _raylet_command(command, shims) if kind == "raylet" else command
+        return start_process(command, kind, *arguments, **keywords)
 
-    def start_process_unthrottled(command: list[str], *arguments: Any, **keywords: Any) -> Any:
-        """A worker whose run ends while it is starting holds one of Ray's start-up slots for a minute."""
-        flag = "--maximum_startup_concurrency="
-        command = [f"{flag}{LOGICAL_CPUS}" if word.startswith(flag) else word for word in command]
-        return start_process(command, *arguments, **keywords)
+    def start_node_and_report(self: Any) -> None:
+        """Ray itself looks for the node only once a second."""
+        start_node(self)
+        deadline = time.monotonic() + _LOCAL_TIMEOUT
+        while not self.get_gcs_client().get_all_node_info(timeout=_LOCAL_TIMEOUT):
+            if self.dead_processes() or time.monotonic() > deadline:
+                errors = Path(self.get_logs_dir_path(), "raylet.err").read_text(errors="replace")
+                raise RuntimeError(f"the raylet did not start: {errors[:2000]}")
+            time.sleep(_POLL_MILLISECONDS / 1000)
+        on_ready(self.gcs_address)
 
     def skip(*_: Any) -> None:
         """There is no autoscaler to monitor, and steps' output does not pass through Ray's logs."""
 
     private.start_api_server = lambda *arguments, **keywords: ("", None)
-    private.start_ray_process = start_process_unthrottled
-    if worker_script:
-        private.start_raylet = start_raylet_with_script
-    for name in ("start_monitor", "start_log_monitor"):
-        setattr(node.Node, name, skip)
-    context: Any = ray.init(
+    private.start_ray_process = start_process_adjusted
+    utils.get_dashboard_dependency_error = ImportError  # type: ignore[assignment]  # it would import aiohttp
+    nodes.Node.start_ray_processes = start_node_and_report
+    nodes.Node.start_monitor = nodes.Node.start_log_monitor = skip
+    if wait_for_port := getattr(node, "wait_for_persisted_port", None):  # from 2.54
+        nodes.wait_for_persisted_port = functools.partial(wait_for_port, poll_interval_ms=_POLL_MILLISECONDS)
+    ray.init(
         address="local",
         include_dashboard=False,
         num_cpus=LOGICAL_CPUS,
@@ -155,7 +180,36 @@ def start(folder: str, worker_script: str | None) -> str:
         _temp_dir=folder,
         _system_config=_SYSTEM_CONFIG,
     )
-    return str(context.address_info["gcs_address"])
+
+
+def _raylet_command(command: list[str], shims: Shims | None) -> list[str]:
+    """Return the raylet's command with no dashboard agent, and with the shims."""
+    flags = {name: value for name, _, value in (word.partition("=") for word in command[1:])}
+    # A worker whose run ends while it is starting holds one of Ray's start-up slots for a minute.
+    changed = {"--maximum_startup_concurrency": str(LOGICAL_CPUS)}
+    changed["--dashboard_agent_command"] = '/bin/sh -c "read line"'  # it must last as long as the raylet
+    # The raylet waits for an agent to choose each port that is 0. An agent that serves none reports -1.
+    changed |= dict.fromkeys(("--metrics-agent-port", "--metrics_export_port"), "-1")
+    changed |= {"--dashboard_agent_listen_port": "-1", "--undefok": "dashboard_agent_listen_port"}
+    if shims:
+        python, _, *worker = shlex.split(flags["--python_worker_command"])
+        _, *agent = shlex.split(flags["--runtime_env_agent_command"])
+        # Bound, so that no other socket is given the port, but not listening, so that the shim can.
+        reserved = socket.socket()
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind((flags["--node_ip_address"], 0))
+        host, port = map(str, reserved.getsockname())
+        reserved.detach()
+        agent = [re.sub(r"(?<=^--runtime-env-agent-port=).*", port, word) for word in agent]
+        changed |= {
+            "--python_worker_command": subprocess.list2cmdline([python, shims.worker, *worker]),
+            "--runtime_env_agent_command": subprocess.list2cmdline(
+                [python, "-P", shims.agent, host, port, *(word for word in agent if word != "-u")]
+            ),
+            "--runtime_env_agent_port": port,
+        }
+    kept = [word for word in command if word.partition("=")[0] not in changed]
+    return [*kept, *(f"{name}={value}" for name, value in changed.items())]
 
 
 def attach(address: str, variables: dict[str, str] | None = None) -> str:

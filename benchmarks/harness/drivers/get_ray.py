@@ -15,7 +15,7 @@ folder, cores = sys.argv[1], len(os.sched_getaffinity(0))
 sys.path.insert(0, os.getcwd())
 os.environ |= {"PYTHONPATH": os.getcwd(), "OMP_NUM_THREADS": str(cores)}
 ray_compat.import_ray(folder)
-ray_compat.start(folder, None)
+ray_compat.start(folder)
 ray, main = importlib.import_module("ray"), importlib.import_module("main")
 
 

@@ -8,7 +8,7 @@ import time
 from barca.runtime import ray_compat
 
 ray_compat.import_ray(sys.argv[1])
-ray_compat.start(sys.argv[1], None)
+ray_compat.start(sys.argv[1])
 ray = importlib.import_module("ray")
 in_a_new_worker = ray.remote(max_calls=1)(lambda: None)
 ray.get(in_a_new_worker.remote())
