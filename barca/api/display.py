@@ -20,7 +20,8 @@ class Display:
         for event in events:
             if event["type"] == "running":
                 self._bar.update(event)
-        self._write("".join(f"{terminal.format_event(e)}\n" for e in events if e["type"] in ("line", "log")))
+        printed = ("line", "log") if self._bar.is_shown else ("line", "log", "bar")
+        self._write("".join(f"{terminal.format_event(e)}\n" for e in events if e["type"] in printed))
 
     def clear(self) -> None:
         self._bar.clear()

@@ -14,7 +14,7 @@ class Progress(EventEmitter):
         self._console = console
 
     def show(self, event: Document) -> None:
-        if event["type"] in ("line", "log"):
+        if event["type"] in ("line", "log") or (event["type"] == "bar" and not self._console.bar.is_shown):
             self._console.say(terminal.format_event(event))
         elif event["type"] == "running" and not self.agent:
             self._console.bar.update(event)

@@ -39,7 +39,7 @@ class ServerLog:
             level = _LEVELS.get(outcome["status"], "error")
             event = {"type": "line", "line": line, "level": level, "node_id": outcome.get("failed_node")}
             self._write(event, entry.run_id)
-        elif event["type"] == "log" or event.get("when") == "always":
+        elif event["type"] in ("log", "bar") or event.get("when") == "always":
             self._write(event, entry.run_id)
 
     def _write(self, event: Document, run_id: str | None) -> None:

@@ -3,7 +3,9 @@
 line           a note of Barca's. `when` is "always", or "agent" for one that only `--agent` prints
 log            `lines` that a step wrote to a `stream`
 step_finished  a step succeeded or failed for good, or a whole node came from the cache
-running        the steps that are running, and `done` of `total` steps, overall and for `nodes` at work
+running        the steps that are running, and `done` of `total` steps, overall and for `nodes` at work.
+               `bars` has the line of each step that is drawing a progress bar
+bar            such a `line` now and then, for a log that cannot redraw one
 transferred    the `artifacts` and `bytes` that went to the store or came from it, by `direction`
 """
 
@@ -18,6 +20,8 @@ from barca.planner.records import Record
 from barca.planner.variables import display_value
 from barca.runtime.events import Observer
 from barca.runtime.run import total_steps
+
+_FIRST_BAR_SECONDS, _BAR_SECONDS = 1, 10
 
 
 class EventEmitter(Observer):
@@ -39,6 +43,8 @@ class EventEmitter(Observer):
         self._started = time.monotonic()
         self._done = 0
         self._total = 0
+        self._bars: dict[str, str] = {}
+        self._logged_bars: dict[str, tuple[float, str]] = {}  # when the next may be logged, and the last
 
     def note(self, text: str, when: str = "always") -> None:
         self.emit({"type": "line", "line": f"[barca] {text}", "when": when})
@@ -67,6 +73,16 @@ class EventEmitter(Observer):
     def printed(self, step: str, stream: str, lines: list[str]) -> None:
         self.emit({"type": "log", "node_id": step, "stream": stream, "at": time.time(), "lines": lines})
 
+    def redrawn(self, bars: dict[str, str]) -> None:
+        now, self._bars = time.monotonic(), bars
+        self._logged_bars = {
+            step: self._logged_bars.get(step, (now + _FIRST_BAR_SECONDS, "")) for step in bars
+        }
+        for step, (due, last) in self._logged_bars.items():
+            if now >= due and bars[step] not in (last, ""):
+                self._logged_bars[step] = now + _BAR_SECONDS, bars[step]
+                self.emit({"type": "bar", "node_id": step, "line": bars[step]})
+
     def tick(self, running: list[str]) -> None:
         if self._plan:
             self._total = total_steps(self._plan)
@@ -76,6 +92,7 @@ class EventEmitter(Observer):
                 {
                     "type": "running",
                     "running": running,
+                    "bars": {step: line for step, line in self._bars.items() if step in running},
                     "done": sum(map(_settled, opened)),
                     "total": self._total,
                     "nodes": {state.node.id: [_settled(state), len(state.rows)] for state in at_work},

@@ -20,6 +20,9 @@ class Observer:
     def printed(self, step: str, stream: str, lines: list[str]) -> None:
         """A step wrote these lines to stdout or stderr."""
 
+    def redrawn(self, bars: dict[str, str]) -> None:
+        """These steps are redrawing a line, as a progress bar does. Here is what each shows now."""
+
     def tick(self, running: list[str]) -> None:
         """Time has passed, and these steps are running."""
 

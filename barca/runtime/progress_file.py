@@ -37,7 +37,7 @@ class ProgressFile:
         self._written = b""
         self._next_write = 0.0
 
-    def show(self, plan: Plan, running: list[str]) -> None:
+    def show(self, plan: Plan, running: list[str], bars: dict[str, str]) -> None:
         """Write the run's progress, unless the last write was too recent."""
         if (began := time.monotonic()) < self._next_write:
             return
@@ -45,7 +45,7 @@ class ProgressFile:
             if self._descriptor is None:
                 self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-            if (data := json.encode(self._progress(plan, running))) != self._written:
+            if (data := json.encode(self._progress(plan, running, bars))) != self._written:
                 # In place, to keep the lock. The padding covers the end of a longer text.
                 self._written = data
                 os.pwrite(self._descriptor, data.ljust(os.fstat(self._descriptor).st_size), 0)
@@ -57,7 +57,7 @@ class ProgressFile:
                 os.unlink(self._path)
             os.close(self._descriptor)
 
-    def _progress(self, plan: Plan, running: list[str]) -> dict[str, Any]:
+    def _progress(self, plan: Plan, running: list[str], bars: dict[str, str]) -> dict[str, Any]:
         now, run = time.time(), self._run
         self._since = {step: self._since.get(step, now) for step in running}
         busy = Counter(step if step in plan.states else split_step_id(step)[0] for step in running)
@@ -67,6 +67,7 @@ class ProgressFile:
             "target": run.target,
             "started": run.started,
             "steps": dict(list(self._since.items())[:_LISTED_STEPS]),
+            "bars": dict(list(bars.items())[:_LISTED_STEPS]),
             "nodes": _nodes(plan, busy),
         }
 

@@ -68,6 +68,18 @@ class Redactor:
             text = _QUOTED.sub(rf"\1{REDACTED}", text)
         return _ASSIGNED.sub(f"={REDACTED}", text) if "=" in text else text
 
+    def unfinished(self, text: str) -> str:
+        """Redact a line that is still being written, and so may end in the first part of a secret."""
+        for ending in "@\"'":  # which would mark what precedes it as a password
+            text = self(text + ending).removesuffix(ending)
+        for secret in self._secrets:
+            start = text.find(secret[:_SHORTEST])
+            while start >= 0 and not secret.startswith(text[start:]):
+                start = text.find(secret[:_SHORTEST], start + 1)
+            if start >= 0:
+                text = text[:start] + REDACTED
+        return text
+
     def add(self, secrets: Iterable[str]) -> None:
         self._secrets[:] = sorted({*self._secrets, *secrets}, key=len, reverse=True)
 

@@ -26,6 +26,24 @@ def test_a_redrawn_line_keeps_what_it_showed_last():
     assert said(b"10%\r50%\r100%\r\nnext\r\n") == [(0, 0, "100%"), (0, 0, "next")]
 
 
+def test_a_redrawn_line_is_passed_on_as_it_changes_wherever_the_stream_is_cut():
+    lines = Lines("stderr")
+    for data, expected in [
+        (b"start\n\r10%", (["start"], "10%")),
+        (b"\r20%\r3", ([], "3")),
+        (b"0%\r\r", ([], "30%")),
+        (b"40%\r", ([], "40%")),
+        (b"\n", (["40%"], "")),
+    ]:
+        assert [(each.lines, each.redrawn) for each in lines.feed(data)] == [expected]
+
+
+def test_only_the_last_of_any_number_of_redraws_becomes_a_line():
+    assert said(*(b"\r%100d" % n for n in range(30_000))) == [(0, 0, f"{29_999:100}")]
+    nested = b"\router 0\n\rinner 0\x1b[A\n\rinner 1\x1b[A\n\r       \x1b[A\router 1\n"
+    assert said(nested) == [(0, 0, "outer 0"), (0, 0, "outer 1")]
+
+
 def test_bytes_that_are_not_text_are_spelled_out():
     assert said(b"\xff\0\n") == [(0, 0, "\\xff\0")]
 

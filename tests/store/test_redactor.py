@@ -79,3 +79,11 @@ def test_the_credentials_of_dotenv_files_are_secrets(tmp_path):
         (root / place).write_bytes(b"CITY=Z\xfcrich\nAPI_TOKEN='tok-%d' # old\nREGION=europe" % number)
     redact = redactor(root, {f"{root}/jobs/a.py": b"load_dotenv('config/prod.env')"})
     assert redact("tok-0 tok-1 tok-2 tok-3 tok-4 europe") == "<redacted> " * 5 + "europe"
+
+
+@pytest.mark.parametrize("line", ["as tunafish 3", "at pg://me:tunapass@db 3", "with password='tuna pass' 3"])
+def test_a_line_that_is_still_being_written_shows_no_part_of_a_secret(tmp_path, line):
+    redact = redactor(tmp_path, DB_PASSWORD="tunafish")
+    assert not any("tuna" in redact.unfinished(line[:end]) for end in range(len(line) + 1))
+    assert redact.unfinished(line) == redact(line)
+    assert redact.unfinished("3/10 tunas [00:01, 2it/s]") == "3/10 tunas [00:01, 2it/s]"

@@ -80,6 +80,16 @@ class Dispatcher:
         return [name_of(work) for task in self._tasks.values() if (work := task.current)]
 
     @property
+    def redrawn(self) -> dict[str, str]:
+        """The line of each running step that is showing a progress bar. It may hold secrets."""
+        return {
+            name_of(work): line
+            for task in self._tasks.values()
+            for (position, _), line in task.redrawn.items()
+            if position == task.done and (work := task.current)
+        }
+
+    @property
     def cancelled(self) -> bool:
         return self._cancel_by < inf
 
@@ -283,11 +293,14 @@ class Dispatcher:
         task, position = self._tasks.get(event.task), event.position
         if task and position < len(task.work):
             name = name_of(task.work[position])
+            task.redrawn.pop((position, event.stream), None)
+            if event.redrawn:
+                task.redrawn[position, event.stream] = event.redrawn
         elif not event.task and position:  # from a step's own Ray task, whose worker knows only the node
             name = list(self.plan.states)[position - 1]
         else:
             name = self._names.get(event.task, "")
-        if name:
+        if name and event.lines:
             self._out.append(ev.Log(name, event.stream, event.lines, show=True))
 
     # The end of a job.

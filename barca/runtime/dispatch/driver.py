@@ -28,6 +28,7 @@ from barca.store.ledger.runs import Run
 from barca.store.redactor import Redactor
 from barca.system import log, permissions, timing
 from barca.system.limits import gpus
+from barca.text.terminal import single_line
 
 if TYPE_CHECKING:
     from barca.store.remote.uploads import RunUploads
@@ -37,6 +38,8 @@ COMMIT_SECONDS = 0.1
 """How long a finished step may go unrecorded, and so the most work that `kill -9` can cost."""
 _EXPORT_SECONDS = 0.15
 """A larger batch would outlast the workers' tasks, and leave them idle."""
+_REDRAW_SECONDS = 0.5
+"""How often steps' progress bars are passed on. A server keeps each update until the run ends."""
 _MAX_PLANS = 20
 
 
@@ -70,7 +73,7 @@ class Driver:
         snapshot = project.snapshot
         project.cache.commit()
         plan.progress.run = self._run.number
-        self._progress_file.show(plan, [])
+        self._progress_file.show(plan, [], {})
         timing.mark("enter run")
 
         pool = self._get_pool(sorted(packages), pristine)
@@ -91,7 +94,7 @@ class Driver:
         timing.mark("get workers")
 
         with self._counting_interrupts(pool):
-            self._execute_plans(dispatcher, effects, pool)
+            self._execute_plans(dispatcher, effects, pool, redact)
             timing.mark("steps")
             pool.finish()  # the engine ends the workers afterwards
             deadline = time.monotonic() + EXIT_HANDLER_SECONDS
@@ -122,12 +125,12 @@ class Driver:
         warm = Warm(settings.root, workers, settings.environ, sorted(packages), store)
         self._workers.expect(self._project, warm, at_once)
 
-    def _execute_plans(self, dispatcher: Dispatcher, effects: Effects, pool: Pool) -> None:
+    def _execute_plans(self, dispatcher: Dispatcher, effects: Effects, pool: Pool, redact: Redactor) -> None:
         """Execute the dispatcher's plan, and then a new one for as long as results turn out to be lost."""
         progress = dispatcher.plan.progress
         for _ in range(_MAX_PLANS + len(dispatcher.plan.states)):  # each node may reveal a loss
             plan, lost = dispatcher.plan, len(progress.lost)
-            self._execute(dispatcher, effects, pool)
+            self._execute(dispatcher, effects, pool, redact)
             earlier = {node: why for node, why in progress.reasons.items() if progress.has_run(node)}
             progress.reasons = plan.reasons | earlier
             if dispatcher.cancelled or not (another := self._plan_again(plan, lost)):
@@ -152,7 +155,7 @@ class Driver:
             self._observer.note("a cached result is missing or damaged, so it is computed again")
         return plan
 
-    def _execute(self, dispatcher: Dispatcher, effects: Effects, pool: Pool) -> None:
+    def _execute(self, dispatcher: Dispatcher, effects: Effects, pool: Pool, redact: Redactor) -> None:
         """Run the event loop until the dispatcher's plan and its sinks are done."""
         project, observer, plan = self._project, self._observer, dispatcher.plan
         ledger = project.cache.ledger
@@ -160,6 +163,8 @@ class Driver:
         claimed: list[Step] = []
         next_commit, going = time.monotonic() + COMMIT_SECONDS, True
         next_export = time.monotonic() + _EXPORT_SECONDS
+        bars: dict[str, str] = {}
+        next_redraw = 0.0
         while going:
             if self._interrupts:
                 effects.handle(Cancel(at_once=self._interrupts > 1, at=time.monotonic()))
@@ -187,8 +192,13 @@ class Driver:
                     next_export = time.monotonic() + _EXPORT_SECONDS
                 if self._sync:
                     self._sync.advance()
+                redrawn = dispatcher.redrawn
+                if redrawn.keys() != bars.keys() or time.monotonic() >= next_redraw:
+                    bars = {step: single_line(redact.unfinished(line)) for step, line in redrawn.items()}
+                    next_redraw = time.monotonic() + _REDRAW_SECONDS
+                observer.redrawn(bars)
                 observer.tick(dispatcher.running)
-                self._progress_file.show(plan, dispatcher.running)
+                self._progress_file.show(plan, dispatcher.running, bars)
                 next_commit = time.monotonic() + COMMIT_SECONDS
 
     def _record_task_start(self, dispatcher: Dispatcher, start: Start) -> None:

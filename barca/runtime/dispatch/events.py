@@ -71,6 +71,7 @@ class Printed(Event):
     task: int
     position: int
     lines: list[str]
+    redrawn: str = ""  # what a progress bar shows on the line after them, which is not redacted yet
 
 
 class Synced(Event):

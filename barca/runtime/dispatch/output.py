@@ -1,4 +1,7 @@
-"""Splitting a worker's stdout or stderr into lines, each with the job that printed it."""
+"""Splitting a worker's stdout or stderr into lines, each with the job that printed it.
+
+A progress bar redraws its line after each carriage return. Only what it ends up showing becomes a line.
+"""
 
 import time
 from collections.abc import Callable
@@ -10,6 +13,9 @@ _MAX_LINE = 1 << 20
 """A longer line is passed on in pieces, so that a step cannot fill the run's memory."""
 _HELD_BACK = 1 << 16
 """The end of such a line waits for what follows, in case it is the start of a secret."""
+_MAX_REDRAWN = 4096
+_CURSOR_UP = "\x1b[A"
+"""A bar that is drawn below another goes back up with this, so the newline after it ends no line."""
 
 
 class Lines:
@@ -31,14 +37,20 @@ class Lines:
         if len(text) - whole > _MAX_LINE:
             text = redact(text.decode(errors="surrogateescape")).encode(errors="surrogateescape")
             whole = max(text.rfind(b"\n") + 1, len(text) - _HELD_BACK)
-        if whole:
+        rest = text[whole:]
+        if whole or b"\r" in rest:
             printed.append(self._printed(text[:whole], redact))
-        self._rest = text[whole:] + cut_marker
+        if b"\r" in rest:
+            start = rest.rstrip(b"\r").rfind(b"\r")
+            rest = rest[max(start, 0) :].rstrip(b"\r") + b"\r" * rest.endswith(b"\r")
+            printed[-1].redrawn = rest.strip(b"\r")[:_MAX_REDRAWN].decode(errors="ignore")
+        self._rest = rest + cut_marker
         return printed
 
     def _printed(self, text: bytes, redact: Callable[[str], str]) -> Printed:
-        lines = redact(text.decode(errors="backslashreplace")).removesuffix("\n").split("\n")
-        # A progress bar redraws its line after each carriage return: keep what it ended up showing.
-        shown = [line.rstrip("\r").rpartition("\r")[2] for line in lines] if b"\r" in text else lines
+        lines = redact(text.decode(errors="backslashreplace")).removesuffix("\n").split("\n") if text else []
+        if b"\r" in text:
+            ended = (line for line in lines if not (line.endswith(_CURSOR_UP) and "\r" in line))
+            lines = [line.rstrip("\r").rpartition("\r")[2] for line in ended]
         task, position = int(self._job[:8] or b"0", 16), int(self._job[8:] or b"0", 16)
-        return Printed(self._stream, task, position, shown, at=time.monotonic())
+        return Printed(self._stream, task, position, lines, at=time.monotonic())

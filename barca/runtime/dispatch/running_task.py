@@ -54,6 +54,7 @@ class RunningTask:
         self.began = 0.0
         self.job_began = 0.0
         self.announced = 0.0  # when the user was last told that the job is still running
+        self.redrawn: dict[tuple[int, str], str] = {}  # a progress bar's line, by job and stream
         self.sync_asked = self.synced = -inf
         self.kill_at = inf
         self.timed_out: Work | None = None
