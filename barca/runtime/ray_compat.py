@@ -166,7 +166,7 @@ def start(folder: str, shims: Shims | None = None, on_ready: Callable[[str], Non
 
     private.start_api_server = lambda *arguments, **keywords: ("", None)
     private.start_ray_process = start_process_adjusted
-    utils.get_dashboard_dependency_error = ImportError  # type: ignore[assignment]  # it would import aiohttp
+    utils.get_dashboard_dependency_error = ImportError  # it would import aiohttp
     nodes.Node.start_ray_processes = start_node_and_report
     nodes.Node.start_monitor = nodes.Node.start_log_monitor = skip
     if wait_for_port := getattr(node, "wait_for_persisted_port", None):  # from 2.54
