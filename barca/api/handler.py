@@ -224,10 +224,11 @@ def _locations(call: _ApiCall, report: RunReport, output: str) -> Any:
 def _take_small_pickles(root: str, files: Document) -> dict[str, bytes]:
     """Move small pickles out of `files`, as verified bytes. That spares the caller some imports."""
     taken = {}
-    for key, ((path, format, size, digest, stamp), reader) in list(files.items()):
-        if format == "pickle" and size <= SENT_WHOLE and not reader:
+    for key, (fields, reader) in list(files.items()):
+        artifact = Artifact(*fields)
+        if artifact.format == "pickle" and artifact.size <= SENT_WHOLE and not reader:
             with suppress(artifacts.Damaged):
-                taken[key] = artifacts.read_bytes(root, Artifact(path, format, size, digest, stamp, None))
+                taken[key] = artifacts.read_bytes(root, artifact)
                 del files[key]
     return taken
 

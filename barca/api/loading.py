@@ -22,8 +22,8 @@ def load_files(report: dict[str, Any], reader: str | None) -> None:
     """Read the `files` of each result in the report into its `values`."""
     classes = ClassResolver(report["modules"])
     for result in report["results"].values():
-        for key, ((path, format, size, digest, stamp), returned) in result["files"].items():
-            artifact = Artifact(path, format, size, digest, stamp, None)
+        for key, (fields, returned) in result["files"].items():
+            artifact = Artifact(*fields)
             with translate_load_errors(f"the result of {result['node']}"):
                 result["values"][key] = _value(
                     report, artifact, classes, reader, returned, result["as_returned"]

@@ -6,8 +6,9 @@ from barca.commands.base import CommandContext, ProjectCommand
 from barca.commands.open_results import open_results
 from barca.commands.past import EVERY, PREVIOUS
 from barca.commands.report import Document
+from barca.commands.results import fields_of
 from barca.commands.run import Output, RunCommand
-from barca.commands.run_report import RunReport, load_values, reference_to
+from barca.commands.run_report import RunReport, load_values, values_or_references
 from barca.commands.sql_results import ViewSource, fetch_absent
 from barca.errors import UsageError
 from barca.planner.scope import Request
@@ -60,11 +61,11 @@ class Load(ProjectCommand[RunReport], frozen=True, kw_only=True):
             if ledger.exists:
                 (usage := Usage(ledger)).note_read([(source.node, "")])
                 usage.save()
-        labels = source.labels or [""]
-        outputs = {
-            label: loaded[each.path] if each.path in loaded else reference_to(each)
-            for label, each in zip(labels, source.artifacts, strict=True)
-        }
+        found = dict(zip(source.labels or [""], source.artifacts, strict=True))
+        # The Python API reads `results`, and so needs no file written for it.
+        outputs = (
+            dict.fromkeys(found) if self.loads else values_or_references(context.settings.root, found, loaded)
+        )
         if self.output.links:
             self._add_links(context.settings, source, outputs)
         return RunReport(
@@ -92,7 +93,7 @@ def _for_python(source: ViewSource) -> Document:
     """See `barca.commands.results`."""
     labels = source.labels or [""]
     files = {
-        label: ((each.path, each.format, each.size, each.digest, each.stamp), origin.reader)
+        label: (fields_of(each), origin.reader)
         for label, each, origin in zip(labels, source.artifacts, source.origins, strict=True)
     }
     return {

@@ -59,7 +59,7 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
 
 
 class Fetch(Command[None], frozen=True, kw_only=True):
-    """Make sure that an artifact of one of these nodes is on this machine, and intact."""
+    """Make sure that an artifact of one of these nodes is a file on this machine, and intact."""
 
     nodes: list[str]
     path: str
@@ -77,6 +77,7 @@ class Fetch(Command[None], frozen=True, kw_only=True):
                 ReadThrough(settings, ledger).recover([(artifact, FetchMode.WHOLE)], fetch=True)
             if not (artifact and artifacts.intact(settings.root, artifact, thorough=True)):
                 raise NotFound(f"{self.path} has been evicted or changed", "Run the command again.")
+            disk_usage.write_out(settings.root, [artifact])
 
 
 class CacheSize(Struct):

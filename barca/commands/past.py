@@ -1,6 +1,5 @@
 """Finding a node's past results: the latest, those of a run, a time or a tag, or all that are kept."""
 
-import os
 import re
 from datetime import UTC, datetime
 
@@ -14,6 +13,7 @@ from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.scope import Request
 from barca.planner.selection import Selection, matches
 from barca.runtime.project import Project
+from barca.store import artifacts
 from barca.store.ledger import history, tags, timeline
 from barca.store.ledger.ledger import MAX_CANDIDATES, Ledger, decode_run
 from barca.store.ledger.timeline import Change
@@ -62,8 +62,7 @@ def _kept(project: Project, node: Node) -> list[Record]:
         record
         for record in history.records_of_node(ledger, node.id)
         if (artifact := record.outcome.artifact)
-        if os.path.exists(f"{ledger.root}/{artifact.path}")
-        or (project.settings.remote and copy_of(ledger, artifact))
+        if artifacts.exists(ledger.root, artifact) or (project.settings.remote and copy_of(ledger, artifact))
     ]
 
 

@@ -12,7 +12,7 @@ from barca.commands.report import Document
 from barca.errors import Conflict
 from barca.planner.node_state import NodeState
 from barca.planner.plan import Plan
-from barca.planner.records import RUN_SHIFT, Record
+from barca.planner.records import RUN_SHIFT, Artifact, Record
 from barca.planner.scope import Request
 from barca.runtime.project import Project
 from barca.store import artifacts, values
@@ -64,14 +64,18 @@ def _results(project: Project, state: NodeState, run: int) -> Document:
                     artifacts.read_bytes(project.settings.root, artifact), "json", None
                 )
                 continue
-        fields = (artifact.path, artifact.format, artifact.size, artifact.digest, artifact.stamp)
-        files[key] = (fields, record.outcome.reader)
+        files[key] = (fields_of(artifact), record.outcome.reader)
     return {
         "node": state.node.id,
         "partitioned": bool(state.node.dimensions),
         "values": found,
         "files": files,
     }
+
+
+def fields_of(artifact: Artifact) -> tuple[Any, ...]:
+    """Return the arguments that rebuild an artifact, less its shape."""
+    return artifact.path, artifact.format, artifact.size, artifact.digest, artifact.stamp, None, artifact.pack
 
 
 def _record(project: Project, state: NodeState, row: int, run: int) -> Record:

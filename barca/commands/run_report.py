@@ -24,7 +24,7 @@ from barca.planner.records import BREAKPOINT, SINK_ERROR, Artifact, Record
 from barca.planner.variables import display_value
 from barca.runtime.events import Observer
 from barca.runtime.project import Project
-from barca.store import artifacts
+from barca.store import artifacts, disk_usage
 from barca.store.disk_usage import CacheUsage
 from barca.store.ledger.runs import Run
 from barca.system import limits
@@ -390,7 +390,7 @@ def _final_output(project: Project, plan: Plan, state: NodeState, as_values: boo
         return as_values or (node.kind == "task" and small)
 
     loaded = load_values(project, list(filter(is_inlined, found.values())), observer)
-    outputs = {key: loaded[a.path] if a.path in loaded else reference_to(a) for key, a in found.items()}
+    outputs = values_or_references(project.settings.root, found, loaded)
     if not node.dimensions:
         return outputs.get("")
     if not summarised:
@@ -410,7 +410,13 @@ def _final_output(project: Project, plan: Plan, state: NodeState, as_values: boo
     return {"_barca_partitions": summary}
 
 
-def reference_to(artifact: Artifact) -> dict[str, ArtifactRef]:
+def values_or_references(root: str, found: dict[str, Artifact], loaded: dict[str, Any]) -> dict[str, Any]:
+    """Return each key's value if it is `loaded`, or else a reference to its file."""
+    disk_usage.write_out(root, (each for each in found.values() if each.path not in loaded))
+    return {key: loaded[a.path] if a.path in loaded else _reference_to(a) for key, a in found.items()}
+
+
+def _reference_to(artifact: Artifact) -> dict[str, ArtifactRef]:
     return {
         "_barca_artifact": {"path": artifact.path, "format": artifact.format, "size_bytes": artifact.size}
     }
@@ -432,12 +438,14 @@ def load_values(project: Project, wanted: list[Artifact], observer: Observer) ->
 
     root, loaded = project.settings.root, {}
     for artifact in wanted:
-        if not artifacts.intact(root, artifact, thorough=True):
+        try:
+            source = artifacts.source(root, artifact, thorough=True)
+        except artifacts.Damaged:
             raise InfraError(
                 f"{artifact.path} was changed or removed while the command ran", "Run the command again."
-            )
+            ) from None
         if not artifact.is_pickled:
-            value = values.load(f"{root}/{artifact.path}", artifact.format, "arrow")
+            value = values.load(source, artifact.format, "arrow")
             loaded[artifact.path] = value if artifact.format == "json" else values.jsonable(value)
     if pickles := [artifact for artifact in wanted if artifact.is_pickled]:
         from barca.runtime.probe import Unanswered

@@ -194,9 +194,8 @@ def shape_of(project: Project, artifact: Artifact, sample: int) -> Shape:
     try:
         shape = artifact.shape or values.shape_of_json(json.loads(artifacts.read_bytes(root, artifact)))
         if sample and not artifact.is_pickled:
-            if not artifacts.intact(root, artifact):
-                raise artifacts.Damaged(artifact)
-            shape = shape | {"sample": values.sample(f"{root}/{artifact.path}", artifact.format, sample)}
+            source = artifacts.source(root, artifact)
+            shape = shape | {"sample": values.sample(source, artifact.format, sample)}
     except artifacts.Damaged:
         if project.cache.stored(artifact):
             return artifact.shape or {"note": "its file is in the store"}

@@ -19,6 +19,7 @@ class Artifact(Struct, frozen=True, array_like=True, gc=False):
     digest: str
     stamp: int  # the file's ctime: while that is unchanged, the digest need not be checked
     shape: dict[str, Any] | None  # None for JSON that is quicker to read than to describe
+    pack: str = ""  # if set, the bytes are in this pack, and the file is written only when it is asked for
 
     @property
     def is_pickled(self) -> bool:

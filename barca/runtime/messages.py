@@ -69,6 +69,7 @@ class NodeSpec(Struct):
     isolated: bool = False
     params: tuple[Param, ...] = ()
     outputs: tuple[str, ...] = ()
+    uses_packs: bool = False
 
 
 class Earlier(Struct):
@@ -219,6 +220,7 @@ class Piece(Struct, tag=5, array_like=True):
     data: bytes
     digest: str
     offset: int
+    packed: Artifact | None = None  # the artifact, if it belongs in a pack
 
 
 class Ready(Struct, tag=6, array_like=True):

@@ -124,11 +124,11 @@ def _printable(artifacts: list[Artifact]) -> Any:
 
 def _printable_value(artifact: Artifact) -> object:
     """Load a pickle. Each result's files are unpacked into a folder of their own."""
-    from barca.store import values
+    from barca.store import artifacts, values
     from barca.store.values import folders
 
     if artifact.format == "pickle":
-        return values.printable(values.load(artifact.path, "pickle", None))
+        return values.printable(values.load(artifacts.source(".", artifact), "pickle", None))
     into = f"{_copies_of(artifact)}/{artifact.digest[:16]}"
     shutil.rmtree(into, ignore_errors=True)
     folders.unpack(artifact.path, into)

@@ -1,6 +1,7 @@
 """Everything that Barca stores, here and remotely. Each part imports only those listed before it.
 
 values      the formats in which results are written
+packs       files that hold many small results each
 artifacts   the files that hold results
 ledger      every run and result, in LMDB, and its export to SQLite
 disk_usage  an estimate of the size of `.barca/`

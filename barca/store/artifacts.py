@@ -3,6 +3,9 @@
 A file is named by its run hash and the start of its content's digest, so a name always means the same bytes
 and a refresh never overwrites what someone is reading. Files are not synced to disk: their digest is
 checked on reading, and one that a power cut damaged is computed again.
+
+A small result of a node with many keys is in a pack instead, and has no file until `write_out` is called.
+So read an artifact through `read_bytes` or `source`, and never by its path.
 """
 
 import os
@@ -14,6 +17,7 @@ from typing import TYPE_CHECKING
 from barca.planner.hashing import bytes_digest, digest, file_digest
 from barca.planner.keys import text_of
 from barca.planner.records import Artifact
+from barca.store import packs
 from barca.store.safe_pickle import loads_outline
 from barca.store.values import EXTENSIONS, Packed, decode
 from barca.system.files import StagedFile, write_bytes
@@ -22,7 +26,8 @@ if TYPE_CHECKING:  # it brings in the planner, which a caller that only reads a 
     from barca.planner.nodes import Node
 
 _SMALL = 4096
-"""A smaller file is always read to be checked. If it is JSON, it is described only when `status` asks."""
+"""A smaller result is always read to be checked, and may be packed. If it is JSON, it is described only when
+`status` asks."""
 _PLAIN_NODE = re.compile(r"[a-z0-9_]+(?:[.-][a-z0-9_]+)*")
 _PLAIN_KEY = re.compile(r"[a-z0-9.+-]+(?<!\.)")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.+-]+")
@@ -77,9 +82,20 @@ def _with_digest(name: str, *identity: str) -> str:
     return f"{_UNSAFE.sub('-', name)[:60].lstrip('.')}~{digest(*identity)[:16]}"
 
 
-def write(root: str, folder: str, run_hash: str, packed: Packed) -> Artifact:
-    """Write a packed value as an artifact in `folder`, which is relative to `root`."""
+def write(
+    root: str, folder: str, run_hash: str, packed: Packed, namer: packs.Namer | None = None
+) -> Artifact:
+    """Write a value as an artifact in `folder`, which is relative to `root`.
+
+    With a `namer`, small JSON or a small pickle goes into a pack.
+    """
     data, extension = packed.data, EXTENSIONS[packed.format]
+    if namer and data and len(data) < _SMALL and packed.format in packs.FORMATS:
+        content, shape = bytes_digest(data), None if packed.format == "json" else packed.shape()
+        path = f"{folder}/{run_hash}{content[:16]}{extension}"
+        artifact = Artifact(path, packed.format, len(data), content, 0, shape, namer.pack_for(len(data)))
+        packs.append(root, artifact, data)
+        return artifact
     is_new_folder = _make_folder(f"{root}/{folder}")
     if data is None:
         with StagedFile(f"{root}/{folder}/{run_hash}") as staged:
@@ -139,8 +155,50 @@ def restore(path: str, data: bytes) -> None:
     _write_staged(path, data)
 
 
+def put(root: str, artifact: Artifact, data: bytes) -> None:
+    """Put an artifact's bytes where its record says that they are: in its pack, or else in its file."""
+    if artifact.pack:
+        packs.append(root, artifact, data)
+    else:
+        restore(f"{root}/{artifact.path}", data)
+
+
+def write_out(root: str, artifact: Artifact) -> bool:
+    """Give a packed artifact its file, for someone who is told its path. Return whether one was written."""
+    if not (data := _from_pack(root, artifact)):
+        return False
+    path = f"{root}/{artifact.path}"
+    if _make_folder(os.path.dirname(path)):
+        _write_unstaged(path, data)
+    elif _has_file(root, artifact, True):
+        return False
+    else:
+        _write_staged(path, data)
+    return True
+
+
+def _from_pack(root: str, artifact: Artifact) -> bytes | None:
+    return packs.find(packs.read(f"{root}/{packs.path_of(artifact)}"), artifact) if artifact.pack else None
+
+
+def exists(root: str, artifact: Artifact) -> bool:
+    """Return whether an artifact is on this disk, without reading a file of its own."""
+    return bool(_from_pack(root, artifact)) or os.path.isfile(f"{root}/{artifact.path}")
+
+
+def source(root: str, artifact: Artifact, thorough: bool = False) -> str | bytes:
+    """Return what `values.load` takes: a packed artifact's bytes, or else its path. Raises `Damaged`."""
+    if data := _from_pack(root, artifact):
+        return data
+    if not _has_file(root, artifact, thorough):
+        raise Damaged(artifact)
+    return f"{root}/{artifact.path}"
+
+
 def read_bytes(root: str, artifact: Artifact) -> bytes:
     """Return an artifact's content, or raise `Damaged` if it does not have the recorded digest."""
+    if data := _from_pack(root, artifact):
+        return data
     try:
         with open(f"{root}/{artifact.path}", "rb", buffering=0) as file:
             data = file.read()
@@ -170,6 +228,10 @@ def intact(root: str, artifact: Artifact, thorough: bool = False) -> bool:
     A file's change time cannot be set back, so a large file with the recorded time is read only if
     `thorough`.
     """
+    return bool(_from_pack(root, artifact)) or _has_file(root, artifact, thorough)
+
+
+def _has_file(root: str, artifact: Artifact, thorough: bool) -> bool:
     path = f"{root}/{artifact.path}"
     try:
         status = os.stat(path)

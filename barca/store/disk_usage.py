@@ -7,13 +7,15 @@ The sum errs upwards, which at worst causes an early measurement.
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from msgspec import DecodeError, Struct, json
 
+from barca.planner.records import Artifact
+from barca.store import artifacts
 from barca.store.ledger.ledger import Ledger
-from barca.store.ledger.usage import OVERHEAD, Usage
+from barca.store.ledger.usage import OVERHEAD, Usage, space_for
 from barca.system.file_locks import locked_file
 
 _MEASURE_EVERY = 24 * 3600
@@ -83,10 +85,24 @@ def read(root: str, state_folder: str, ledger: Ledger) -> Reading:
 
 
 def note_files(root: str, sizes: list[int]) -> None:
-    """Count files that no new record names, such as downloads."""
-    if sizes:
+    """Count files that no new record names."""
+    _note(root, sum(sizes) + OVERHEAD * len(sizes))
+
+
+def note_artifacts(root: str, downloaded: list[Artifact]) -> None:
+    packs: set[str] = set()
+    _note(root, sum(space_for(each, packs) for each in downloaded))
+
+
+def write_out(root: str, named: Iterable[Artifact]) -> None:
+    """Write and count the files of packed artifacts, whose paths are about to be given to the user."""
+    note_files(root, [each.size for each in named if artifacts.write_out(root, each)])
+
+
+def _note(root: str, size: int) -> None:
+    if size:
         with suppress(OSError), updating(root) as reading:
-            reading.size += sum(sizes) + OVERHEAD * len(sizes)
+            reading.size += size
 
 
 def gauge(ledger: Ledger) -> int:

@@ -5,6 +5,7 @@ its inputs and a number that no other execution has, so a value tells which exec
 """
 
 import itertools
+from collections import defaultdict
 
 import msgspec
 from msgspec import to_builtins
@@ -22,7 +23,7 @@ from barca.planner.scope import Request
 from barca.runtime.dispatch import driver
 from barca.runtime.events import Observer
 from barca.settings.config import load_settings
-from barca.store import artifacts, values
+from barca.store import artifacts, packs, values
 from barca.store.team.wire import Listing
 
 
@@ -109,6 +110,7 @@ class Machine(Observer):
 class _Driver:
     def __init__(self, project, observer, workers, run, sinks, sync, capacity):
         self._project, self._machine, self._run, self._sync = project, workers, run, sync
+        self._namers = defaultdict(packs.Namer)
 
     def drive(self, plan):
         self._project.cache.commit()
@@ -143,5 +145,6 @@ class _Driver:
             self._project.settings.state_folder, node.id, self._project.graph.nodes
         )
         folder += artifacts.key_suffix(step.node_state.keys.dimensions, step.node_state.keys.parts(step.row))
-        outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed)
+        namer = self._namers[node.id] if len(step.node_state.keys) > packs.FROM_KEYS else None
+        outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed, namer)
         plan.computed(step, outcome)

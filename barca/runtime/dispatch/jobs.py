@@ -24,6 +24,7 @@ from barca.runtime.messages import (
     Shared,
     WriteJob,
 )
+from barca.store import packs
 from barca.store.artifacts import key_suffix, node_folder
 
 _SURE_TO_RUN = (State.DUE, State.RUNNING)
@@ -92,6 +93,7 @@ class Jobs:
                 isolated=node.isolated,
                 params=node.params,
                 outputs=node.outputs,
+                uses_packs=len(state.keys) > packs.FROM_KEYS,
             )
         return self._specs[state]
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -37,7 +38,7 @@ from barca.runtime.worker.failures import failure_of, pack_exception
 from barca.runtime.worker.inputs import Inputs, Made, ObjectLost, fetch_shared
 from barca.runtime.worker.meter import Meter
 from barca.runtime.worker.results import per_key, stored_value, value_digest
-from barca.store import artifacts, values
+from barca.store import artifacts, packs, values
 from barca.store.redactor import secrets_in
 from barca.system import log
 from barca.tracking import hooks, importing
@@ -63,6 +64,7 @@ class Executor:
         self._meter = Meter()
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
+        self._pack_namers = defaultdict[int, packs.Namer](packs.Namer)  # by node
         self._is_fresh = True  # it has run none of the project's code
         self._ran_a_task = False
         self._lazy: LazyInputs | None = None
@@ -246,9 +248,9 @@ class Executor:
                     self._large = packed
                     continue
                 parts = (key,) if len(spec.dimensions) == 1 else key
-                self._written(
-                    outcome, spec.folder + artifacts.key_suffix(spec.dimensions, parts), run_hash, packed
-                )
+                folder = spec.folder + artifacts.key_suffix(spec.dimensions, parts)
+                namer = self._pack_namers[job.node] if spec.uses_packs else None
+                self._written(outcome, folder, run_hash, packed, namer)
                 if outcome.artifact:
                     made[position] = (
                         outcome.artifact,
@@ -283,10 +285,17 @@ class Executor:
             return folders.with_files(value, packed, is_only=len(self._step[0].keys) == 1)
         return packed
 
-    def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
+    def _written(
+        self,
+        outcome: Outcome,
+        folder: str,
+        run_hash: str,
+        packed: values.Packed,
+        namer: packs.Namer | None = None,
+    ) -> Outcome:
         try:
             with hooks.paused():
-                outcome.artifact = artifacts.write(self._folder, folder, run_hash, packed)
+                outcome.artifact = artifacts.write(self._folder, folder, run_hash, packed, namer)
         except Exception as error:
             cause = getattr(error, "strerror", None) or error
             outcome.failure = Failure(f"cannot write its result to {folder}: {cause}", machine=True)

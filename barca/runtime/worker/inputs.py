@@ -92,7 +92,10 @@ class Inputs:
         if form == "view" and parts and not any(part.is_table for part in parts):
             return KeyedValues([self._one(part, None) for part in parts], _key_columns(source))
         if form in ("table", "view") and parts == source.parts:
-            files = [(self._checked(part, reader), part.format) for part in parts]
+            files = [
+                (self._bytes(part) if part.pack else self._checked(part, reader), part.format)
+                for part in parts
+            ]
             return self._noted(values.combine(files, _key_columns(source), reader))
         loaded = [self._one(part, reader) for part in source.parts]
         collects = edge.mode is Mode.COLLECT or (edge.mode is Mode.WINDOW and not self._step[0].batched)
@@ -109,11 +112,12 @@ class Inputs:
             return self.step_folders().load(self._checked(artifact, None))
         if artifact.format in ("parquet", "csv"):
             return self._noted(values.load(self._checked(artifact, reader), artifact.format, reader))
-        if data is None:
-            with hooks.paused():
-                data = artifacts.read_bytes(self._root, self._here(artifact, None))
-        value = values.decode(data, artifact.format, reader)
+        value = values.decode(self._bytes(artifact) if data is None else data, artifact.format, reader)
         return value if artifact.format == "json" else self._noted(value)
+
+    def _bytes(self, artifact: Artifact) -> bytes:
+        with hooks.paused():
+            return artifacts.read_bytes(self._root, self._here(artifact, None))
 
     def _checked(self, artifact: Artifact, reader: str | None) -> str:
         with hooks.paused():

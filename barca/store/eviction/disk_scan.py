@@ -9,13 +9,14 @@ import re
 import time
 from collections import Counter
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from stat import S_ISDIR, S_ISREG
 
 from msgspec import msgpack
 
-from barca.planner.records import Record
-from barca.store.eviction.policy import Folder, Item, Kind
+from barca.planner.records import Artifact, Record
+from barca.store import packs
+from barca.store.eviction.policy import Folder, Item, Kind, Pack
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.tags import tagged_records
 from barca.store.ledger.usage import Usage
@@ -162,8 +163,39 @@ def _category(name: str) -> str:
     return "backups" if name == "backups" else "other"
 
 
-def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: str | None) -> None:
-    """Find out from a ledger whether each of its artifact files is current, superseded or unrecorded.
+class _Members:
+    """Makes an item of each member of a pack that a record names."""
+
+    def __init__(self, root: str, files: dict[str, Item]) -> None:
+        self._files, self._read = files, lru_cache(64)(lambda path: packs.read(f"{root}/{path}"))
+        self._by_pack: dict[str, dict[str, Item]] = {}
+
+    def item_of(self, artifact: Artifact) -> Item | None:
+        if not artifact.pack or not (file := self._files.get(packs.path_of(artifact))):
+            return None
+        members = self._by_pack.setdefault(file.path, {})
+        if artifact.path not in members and packs.find(self._read(file.path), artifact):
+            size = artifact.size + packs.MARKER_BYTES
+            members[artifact.path] = Item(artifact.path, Kind.UNRECORDED, size, file.used, home=file.home)
+        return members.get(artifact.path)
+
+    def in_place_of_packs(self) -> list[Item]:
+        """Return all items. That of a pack with members stays only for bytes that no record names."""
+        items = [item for item in self._files.values() if not self._by_pack.get(item.path)]
+        for path, members in self._by_pack.items():
+            if inside := list(members.values()):
+                file, length = self._files[path], len(self._read(path))
+                slack, file.size = file.size - length, length - sum(item.size for item in inside)
+                inside += [file] * (file.size > 0)
+                pack = Pack(path, slack, len(inside), file.stamp, inside)
+                for item in inside:
+                    item.folder = pack
+                items += inside
+        return items
+
+
+def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: str | None) -> list[Item]:
+    """Return a ledger's artifact files and packs' members, each as current, superseded or unrecorded.
 
     Several records may name one file, which is current if any of them is. `store` is where this
     environment's results are uploaded, and one that has not arrived there is kept.
@@ -173,10 +205,12 @@ def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: s
     in_use = usage.nodes_in_use()  # first: a run that ends now is then seen in the records
     decode, node_read = msgpack.Decoder(Record).decode, cache(lambda node: usage.last_read(node, ""))
     shared = set()  # by two nodes: one was renamed, and the other took its name and gave the same bytes
+    members = _Members(ledger.root, files)
     for _, data in ledger.scan("records"):
         record = decode(data)
-        artifact = record.outcome.artifact
-        if artifact and (item := files.get(artifact.path)):
+        if not (artifact := record.outcome.artifact):
+            continue
+        for item in filter(None, (files.get(artifact.path), members.item_of(artifact))):
             if item.records and item.node != record.node:
                 shared.add(item.path)
             item.node, item.key, item.artifact = record.node, record.key, artifact
@@ -184,7 +218,7 @@ def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: s
             item.records.append(record.id)
     tagged = tagged_records(ledger)
     recent = max(scanned_at - _AWAITING_RECORD, _created(ledger))
-    for item in files.values():
+    for item in (items := members.in_place_of_packs()):
         if not item.artifact:
             item.kept = item.used >= recent
             continue
@@ -196,6 +230,7 @@ def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: s
             item.used = max(item.used, node_read(item.node), usage.last_read(item.node, item.key))
         else:
             item.kind = Kind.SUPERSEDED
+    return items
 
 
 def is_current(ledger: Ledger, item: Item) -> bool:

@@ -53,8 +53,15 @@ class Folder(Struct, gc=False):
     entries: int
 
 
+class Pack(Folder, gc=False):
+    """A pack, whose members are evicted like the files of a folder. `size` is the rest of its last block."""
+
+    stamp: int
+    items: "list[Item]"
+
+
 class Item(Struct, gc=False):
-    """A file, or a folder that is deleted as a whole."""
+    """A file, a member of a pack, or a folder that is deleted as a whole."""
 
     path: str  # relative to the project root
     kind: Kind

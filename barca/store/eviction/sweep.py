@@ -15,9 +15,9 @@ from stat import S_ISDIR
 
 from barca.errors import InfraError, UsageError
 from barca.settings.config import Settings, env_of, load_settings
-from barca.store import disk_usage
-from barca.store.eviction.disk_scan import DiskScan, identify, is_current
-from barca.store.eviction.policy import Item, Kind, choose
+from barca.store import disk_usage, packs
+from barca.store.eviction.disk_scan import DiskScan, disk_size, identify, is_current
+from barca.store.eviction.policy import Item, Kind, Pack, choose
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.tags import tagged_records
@@ -52,14 +52,17 @@ class Sweep:
 
         `spare` is asked about every recorded file, `is_pin` only about those next in line.
         """
+        self._scan.items = [item for item in self._scan.items if not item.home]
         for home, files in self._scan.artifacts.items():
+            items = list(files.values())
             if ledger := self.ledgers.get(home):
                 with translate_errors(ledger.folder):
                     using = self._with_store(home)
                     store = using.remote.artifacts if using and using.remote else None
-                    identify(ledger, files, self._scanned_at, store)
-            for item in files.values():
+                    items = identify(ledger, files, self._scanned_at, store)
+            for item in items:
                 item.kept = item.kept or not ledger or bool(item.records and spare(item))
+            self._scan.items += items
         return choose(self._scan.items, self.size, limit, self.alone, is_pin)
 
     def pretend(self, chosen: list[tuple[Item, int]]) -> None:
@@ -68,20 +71,21 @@ class Sweep:
         self.size -= sum(freed for _, freed in chosen)
 
     def delete(self, chosen: list[tuple[Item, int]], seconds: float = float("inf")) -> None:
-        waiting, deadline = deque(item for item, _ in chosen), time.monotonic() + seconds
+        by_file: dict[str, list[Item]] = {}
+        for item, _ in chosen:
+            by_file.setdefault((item.folder if isinstance(item.folder, Pack) else item).path, []).append(item)
+        waiting, deadline = deque(by_file.values()), time.monotonic() + seconds
         try:
             while waiting and time.monotonic() < deadline:
                 with is_alone(self.ledgers) as alone:
                     tagged = {home: tagged_records(ledger) for home, ledger in self.ledgers.items()}
                     end = time.monotonic() + _TURN_SECONDS
                     while waiting and time.monotonic() < end:
-                        item = waiting.popleft()
-                        if item.records and not tagged[item.home].isdisjoint(item.records):
-                            continue
-                        if alone or not item.kind.needs_exclusive_lock:
-                            self._delete(item, alone)
-                        else:
-                            self.alone = False
+                        items = [item for item in waiting.popleft() if self._may_go(item, tagged, alone)]
+                        if items and isinstance(pack := items[0].folder, Pack):
+                            self._delete_members(pack, items)
+                        elif items:
+                            self._delete(items[0], alone)
             self.out_of_time = bool(waiting)
         finally:
             with suppress(InfraError):  # on a disk that is still full, deleting was what mattered
@@ -94,10 +98,10 @@ class Sweep:
 
     def held(self) -> Counter[str]:
         """Return the size that remains, by category."""
-        held, gone = Counter[str](), {item.path for item, _ in self.evicted}
+        held, gone = Counter[str](), {id(item) for item, _ in self.evicted}
         folders = set()
         for item in self._scan.items:
-            if item.path not in gone:
+            if id(item) not in gone:
                 what = "results" if item.records else "unreferenced" if item.home else "other"
                 held[what] += item.size
                 if item.folder and item.folder.path not in folders:
@@ -127,12 +131,42 @@ class Sweep:
                 return theirs if theirs.remote and theirs.remote.artifacts == used else None
         return None
 
+    def _may_go(self, item: Item, tagged: dict[str, set[int]], alone: bool) -> bool:
+        if item.records and not tagged[item.home].isdisjoint(item.records):
+            return False
+        if item.kind.needs_exclusive_lock and not alone:
+            self.alone = False
+            return False
+        return not (item.kind is Kind.SUPERSEDED and is_current(self.ledgers[item.home], item))
+
+    def _delete_members(self, pack: Pack, items: list[Item]) -> None:
+        """Write a pack again without these items, unless it has bytes whose record may be yet to come."""
+        path, going = f"{self._root}/{pack.path}", set(map(id, items))
+        staying = [item.artifact for item in pack.items if id(item) not in going]
+        try:
+            status = os.lstat(path)
+            if status.st_ctime_ns != pack.stamp or None in staying:
+                return
+            freed = disk_size(status)
+            if staying:
+                packs.keep_only(path, filter(None, staying))
+                freed -= disk_size(os.lstat(path))
+            else:
+                os.unlink(path)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            self.failed.append((items[0], error.strerror or str(error)))
+            return
+        share, rest = divmod(freed, len(items))
+        self.evicted += [(item, share + (position < rest)) for position, item in enumerate(items)]
+        self.size -= freed
+
     def _delete(self, item: Item, alone: bool) -> None:
         path = f"{self._root}/{item.path}"
         try:
             status = os.lstat(path)
-            revived = item.kind is Kind.SUPERSEDED and is_current(self.ledgers[item.home], item)
-            if revived or status.st_ctime_ns != item.stamp:
+            if status.st_ctime_ns != item.stamp:
                 return
             if S_ISDIR(status.st_mode):
                 shutil.rmtree(path)

@@ -18,9 +18,10 @@ import lmdb
 from msgspec import msgpack
 
 from barca.planner.nodes import Mode
-from barca.planner.records import Record
+from barca.planner.records import Artifact, Record
 from barca.store.ledger.ledger import Ledger, name_key
 from barca.store.ledger.runs import Run
+from barca.store.packs import MARKER_BYTES
 
 if TYPE_CHECKING:
     from barca.planner.node_state import NodeState
@@ -32,17 +33,27 @@ OVERHEAD = 8192
 """What a file may take beyond its length: the rest of its last block, and a folder of its own."""
 
 
+def space_for(artifact: Artifact, packs: set[str]) -> int:
+    """Return the most disk space that an artifact adds. `packs` gains its pack, which is counted once."""
+    if artifact.pack in packs:
+        return artifact.size + MARKER_BYTES
+    if artifact.pack:
+        packs.add(artifact.pack)
+    return artifact.size + OVERHEAD
+
+
 class Usage:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._growth = 0
+        self._packs: set[str] = set()
         self._buffered: dict[bytes, bytes | None] = {}  # None deletes
         self._run: Run | None = None
         self._nodes: list[str] = []
 
     def note_added(self, record: Record) -> None:
         if artifact := record.outcome.artifact:
-            self._growth += artifact.size + OVERHEAD
+            self._growth += space_for(artifact, self._packs)
 
     def note_read(self, names: Iterable[tuple[str, str]]) -> None:
         """Note that these (node, key) pairs were read now. The key "" stands for all of a node's keys."""

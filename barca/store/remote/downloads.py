@@ -139,8 +139,9 @@ class Downloads:
             jobs, connections.map_concurrently(self._download_job, jobs, self._access), strict=True
         ):
             for artifact in arrived:
-                found[artifact.path] = RemoteCopy(pack, os.stat(self._local(artifact)).st_ctime_ns)
-        disk_usage.note_files(self._settings.root, [a.size for a, _ in sources if found[a.path]])
+                stamp = 0 if artifact.pack else os.stat(self._local(artifact)).st_ctime_ns
+                found[artifact.path] = RemoteCopy(pack, stamp)
+        disk_usage.note_artifacts(self._settings.root, [a for a, _ in sources if found[a.path]])
         return found
 
     def _download_job(self, job: tuple[str, list[Artifact]]) -> list[Artifact]:
@@ -163,7 +164,7 @@ class Downloads:
         arrived = []
         for name, member in packs.read(self._pack(pack), names).items():
             if bytes_digest(member) == names[name].digest:
-                artifacts.restore(self._local(names[name]), member)
+                artifacts.put(self._settings.root, names[name], member)
                 arrived.append(names[name])
         return arrived
 

@@ -8,7 +8,6 @@ pending, and the next command finds it in the ledger.
 Only the transfers run in other threads. The ledger is used from the caller's.
 """
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -88,7 +87,7 @@ class Backlog:
                 artifact
                 and run not in self.live
                 and (self.is_new_store or not catalog.holds(ledger, artifact))
-                and os.path.isfile(f"{ledger.root}/{artifact.path}")
+                and artifacts.exists(ledger.root, artifact)
             ):
                 self.uploads[artifact.path] = Upload.of(record)
 
@@ -236,14 +235,15 @@ def send(settings: Settings, members: list[Artifact]) -> dict[str, RemoteCopy]:
 
 
 def _send_one(settings: Settings, artifact: Artifact) -> bool:
-    path = f"{settings.root}/{artifact.path}"
-    if not artifacts.intact(settings.root, artifact):
+    try:
+        source = artifacts.source(settings.root, artifact)
+    except artifacts.Damaged:
         return False
-    if blocks.is_read_in_ranges(artifact):
-        if not blocks.describe(digests := blocks.digests_of(path), artifact):
+    if blocks.is_read_in_ranges(artifact) and isinstance(source, str):
+        if not blocks.describe(digests := blocks.digests_of(source), artifact):
             return False
         connections.put(digests, object_url(settings, artifact, blocks.FOLDER), settings)
-    connections.put(path, object_url(settings, artifact), settings)
+    connections.put(source, object_url(settings, artifact), settings)
     return True
 
 

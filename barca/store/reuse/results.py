@@ -114,7 +114,8 @@ class Reuse:
         )
         if self._has_run:
             own = self._own(theirs.artifact)
-            own = structs.replace(own, stamp=os.stat(f"{self._settings.root}/{own.path}").st_ctime_ns)
+            if not own.pack:
+                own = structs.replace(own, stamp=os.stat(f"{self._settings.root}/{own.path}").st_ctime_ns)
             record.outcome = structs.replace(theirs.outcome, artifact=own)
             self._cache.add(record, parts)
         else:
@@ -141,9 +142,7 @@ class Reuse:
             self._cache.ledger.drop_buffered()
             self._taken.clear()
         self._cache.commit()
-        absent = (
-            self._own(a) for a in offered.values() if not os.path.exists(f"{self._settings.root}/{a.path}")
-        )
+        absent = (self._own(a) for a in offered.values() if not artifacts.exists(self._settings.root, a))
         self._download([each for each in absent if not self._is_here(each)])  # together, which is quicker
         return bool(offered)
 
@@ -180,6 +179,11 @@ class Reuse:
         return artifacts.intact(self._settings.root, artifact)
 
     def _copy(self, theirs: Artifact, own: Artifact) -> bool:
+        if theirs.pack:
+            with suppress(artifacts.Damaged):
+                artifacts.put(self._settings.root, own, artifacts.read_bytes(self._settings.root, theirs))
+                return True
+            return False
         source, target = (f"{self._settings.root}/{each.path}" for each in (theirs, own))
         if not os.path.isfile(source):
             return False

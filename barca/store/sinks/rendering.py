@@ -49,8 +49,7 @@ def render(root: str, job: RenderJob, trusted: bool = False) -> list[Staged]:
     copies = not (sink.is_dataset or raw) and sink.format in (None, artifact.format)
     if copies and artifact.format != "parquet" and artifact.size <= _READ_WHOLE:
         return [("", staging, _write_bytes(staging, artifacts.read_bytes(root, artifact)))]
-    if not artifacts.intact(root, artifact):
-        raise artifacts.Damaged(artifact)
+    source = artifacts.source(root, artifact)
     if raw and artifact.format in ("parquet", "csv"):
         raise _not_raw("table")
     if copies and not (artifact.format == "parquet" and arrow.HIDDEN.encode() in _footer(path)):
@@ -60,7 +59,7 @@ def render(root: str, job: RenderJob, trusted: bool = False) -> list[Staged]:
         value = loads_plain(artifacts.read_bytes(root, artifact))
     else:
         reader = _original_library(path, artifact) if sink.format == "pickle" else "arrow"
-        value = values.load(path, artifact.format, None if artifact.format == "pickle" else reader)
+        value = values.load(source, artifact.format, None if artifact.format == "pickle" else reader)
     if sink.is_dataset:
         return _dataset(job, value)
     if raw:
@@ -106,6 +105,8 @@ def _is_raw(root: str, artifact: Artifact) -> bool:
     """Return whether a result is text or bytes, without decoding it."""
     if artifact.format != "json":
         return (artifact.shape or {}).get("type") in ("str", "bytes", "bytearray")
+    if artifact.pack:
+        return artifacts.read_bytes(root, artifact).startswith(b'"')
     try:
         with open(f"{root}/{artifact.path}", "rb") as file:
             return file.read(1) == b'"'

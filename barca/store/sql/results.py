@@ -36,16 +36,15 @@ def relation_of(
     """
     if not any(part.is_table for part in parts):
         return of_documents(session, [_document(root, part) for part in parts], labels, keys)
+    sources = [artifacts.source(root, part) for part in parts]
     for part in parts:
-        if not artifacts.intact(root, part):
-            raise artifacts.Damaged(part)
         if part.is_pickled and not part.is_table:
             raise _unqueryable(part)
     pickles = [part for part in parts if part.format == "pickle"]
     converted = dict(zip([part.path for part in pickles], unpickle(pickles), strict=True)) if pickles else {}
     files = [
-        (converted[part.path], "parquet") if part.path in converted else (f"{root}/{part.path}", part.format)
-        for part in parts
+        (converted[part.path], "parquet") if part.path in converted else (source, part.format)
+        for part, source in zip(parts, sources, strict=True)
     ]
     relation: duckdb.DuckDBPyRelation = (
         values.load(*files[0], "duckdb") if labels is None else _of_tables(parts, files, labels, keys)
@@ -54,7 +53,7 @@ def relation_of(
 
 
 def _of_tables(
-    parts: list[Artifact], files: list[tuple[str, str]], labels: list[str], keys: KeyColumns
+    parts: list[Artifact], files: list[tuple[Any, str]], labels: list[str], keys: KeyColumns
 ) -> Any:
     """Return a relation over table partitions. Those with equal columns in the ledger are not opened."""
     shapes = [part.shape or {} for part in parts]

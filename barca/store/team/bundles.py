@@ -20,6 +20,7 @@ from barca.planner.records import RUN_SHIFT, Artifact, NodeHistory, Record
 from barca.store.ledger import timeline
 from barca.store.ledger.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
 from barca.store.ledger.partition_indexes import reopen_rows
+from barca.store.packs import FORMATS
 from barca.store.remote import catalog
 from barca.store.team.wire import Bundle
 from barca.store.values import EXTENSIONS
@@ -27,6 +28,7 @@ from barca.store.values import EXTENSIONS
 _HASH = re.compile(r"[0-9a-f]{32}").fullmatch
 _DIGEST = re.compile(r"[0-9a-f]{64}").fullmatch
 _PACK = re.compile(r"([0-9a-f]{32}\.zip)?").fullmatch
+_LOCAL_PACK = re.compile(r"([0-9a-f]{16})?").fullmatch
 _OBJECT = re.compile(r"[^./\\\0][^/\\\0]{0,254}/[0-9a-f]{32}").fullmatch
 _MAX_TEXT = 1 << 16
 _MAX_SHAPE = 1 << 20
@@ -113,6 +115,8 @@ def _problem_in_artifact(artifact: Artifact, state_folder: str) -> str | None:
     path = artifact.path
     if not (path.startswith(start) and path.endswith(end) and _OBJECT(path[len(start) : -len(end)])):
         return f"is not the path of an artifact in {start}"
+    if not _LOCAL_PACK(artifact.pack) or (artifact.pack and artifact.format not in FORMATS):
+        return "names a pack that it cannot be in"
     if not 0 <= artifact.size < _MAX_NUMBER or not 0 <= artifact.stamp < 2 * _MAX_NUMBER:
         return "has a size out of range"
     return None

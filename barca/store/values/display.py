@@ -21,11 +21,11 @@ _PRINTED, _ALWAYS_PRINTED = 10_000, 20
 _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits
 
 
-def sample(path: str, format: str, n: int) -> object:
+def sample(path: str | bytes, format: str, n: int) -> object:
     """Return the first `n` rows or entries of an artifact, or all of a scalar."""
     if format == "pickle":
         raise ValueFault("a pickle has no sample, since reading it runs code. Use `barca get` to load it.")
-    if format == "parquet":
+    if format == "parquet" and isinstance(path, str):
         with parquet.open_file(path) as file:
             names = arrow.shown(file.schema_arrow.names)
             batches = file.iter_batches(batch_size=max(n, 1), use_threads=False)

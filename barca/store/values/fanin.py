@@ -7,7 +7,7 @@ that refuse to lose a digit. Either way the rows come in the order of the parts.
 
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,7 @@ _PATH = "__barca_path__"
 _SQL_TYPES = {str: "VARCHAR", int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN", datetime.date: "DATE"}
 
 
-def combine(parts: list[tuple[str, str]], keys: dict[str, list[Any]], reader: str | None) -> Any:
+def combine(parts: Sequence[tuple[str | bytes, str]], keys: dict[str, list[Any]], reader: str | None) -> Any:
     """Return one table over `parts`. `keys` gives each partition dimension's value for each part."""
     opened = [open_part(path, format) for path, format in parts]
     keys = {name: one_type(values) for name, values in keys.items()}

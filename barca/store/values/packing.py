@@ -142,8 +142,10 @@ def decode(data: bytes, format: str, reader: str | None) -> Any:
     return tables.convert(value, reader) if reader and library_of(value) else value
 
 
-def load(path: str, format: str, reader: str | None) -> Any:
-    """Read an artifact's file and return its value."""
+def load(path: str | bytes, format: str, reader: str | None) -> Any:
+    """Return the value of an artifact, given its path or, if it is in a pack, its bytes."""
+    if isinstance(path, bytes):
+        return decode(path, format, reader)
     if format == "parquet":
         return parquet.read(path, reader)
     if format == "files":

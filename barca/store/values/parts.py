@@ -20,6 +20,7 @@ FIX = "Annotate the parameter as `list` or `dict` to get each partition's value 
 @dataclass(slots=True)
 class Part:
     path: str
+    """Empty unless the part is parquet."""
     schema: Any
     rows: int
     table: Any = None
@@ -46,8 +47,8 @@ class Part:
                 yield from file.iter_batches(use_threads=False)
 
 
-def open_part(path: str, format: str) -> Part:
-    if format == "parquet":
+def open_part(path: str | bytes, format: str) -> Part:
+    if format == "parquet" and isinstance(path, str):
         with parquet.open_file(path) as file:
             schema = file.schema_arrow
             return Part(path, schema.remove_metadata(), file.metadata.num_rows, metadata=schema.metadata)
@@ -60,7 +61,7 @@ def open_part(path: str, format: str) -> Part:
     else:
         raise ValueFault(f"a partition holds a {type(value).__name__}, not a table or JSON records. {FIX}")
     index = frames.hidden_index(value) if library_of(value) == "pandas" else None
-    return Part(path, table.schema, table.num_rows, table, index)
+    return Part("", table.schema, table.num_rows, table, index)
 
 
 def column_types(parts: list[Part]) -> dict[str, Any]:

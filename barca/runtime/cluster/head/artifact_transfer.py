@@ -47,9 +47,9 @@ class Outgoing:
             if artifact.path in chunk.inputs or (self._store and self._store.leaves_to_nodes(artifact)):
                 continue
             path = f"{self._settings.root}/{artifact.path}"
-            with suppress(OSError):  # the worker will report it missing
+            with suppress(OSError, artifacts.Damaged):  # the worker will report it missing
                 if artifact.size <= INLINE:
-                    chunk.inputs[artifact.path] = b"".join(pieces_of(path))
+                    chunk.inputs[artifact.path] = artifacts.read_bytes(self._settings.root, artifact)
                     continue
                 version = (path, os.stat(path).st_ctime_ns)  # a damaged file may have been repaired
                 if not (blob := self._blobs.get(version)):
@@ -87,7 +87,9 @@ class Incoming:
         if piece.digest and piece.digest != self._content.hexdigest():
             raise InfraError(f"{piece.path} was damaged on its way from a node", "Run the command again.")
         try:
-            if piece.digest and not self._staged:
+            if piece.packed:
+                artifacts.put(self._settings.root, piece.packed, piece.data)
+            elif piece.digest and not self._staged:
                 artifacts.restore(path, piece.data)
             else:
                 self._append(path, piece)

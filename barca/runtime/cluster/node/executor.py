@@ -20,7 +20,7 @@ from barca.runtime.messages import BranchJob, Chunk, Ended, NodeSpec, Piece, Rea
 from barca.runtime.worker.execution import Executor
 from barca.runtime.worker.inputs import Inputs, Made, fetch_shared
 from barca.settings.config import Settings
-from barca.store import artifacts, values
+from barca.store import artifacts, packs, values
 from barca.store.remote import connections
 from barca.tracking import hooks
 
@@ -101,8 +101,19 @@ class NodeExecutor(Executor):
         self._guard.check(None)
         return result
 
-    def _written(self, outcome: Outcome, folder: str, run_hash: str, packed: values.Packed) -> Outcome:
-        if artifact := super()._written(outcome, folder, run_hash, packed).artifact:
+    def _written(
+        self,
+        outcome: Outcome,
+        folder: str,
+        run_hash: str,
+        packed: values.Packed,
+        namer: packs.Namer | None = None,
+    ) -> Outcome:
+        artifact = super()._written(outcome, folder, run_hash, packed, namer).artifact
+        if artifact and artifact.pack and packed.data:
+            with self._channel.interruptible.deferred():
+                self._channel.send(Piece(artifact.path, packed.data, artifact.digest, 0, artifact))
+        elif artifact:
             path = f"{self._session.scratch}/{artifact.path}"
             with hooks.paused():
                 if not self._uploaded(artifact):

@@ -1,0 +1,83 @@
+"""Packs: files that each hold many small artifacts of one node, where a file apiece would take 8 KB.
+
+A pack is `artifacts/.packs/<name>.pack`, and an artifact's record has that name. A member is eight bytes
+that follow from its file name, and then its content. It is found by searching, which in so small a file
+takes microseconds. With no index and no offset, members can be appended or removed and no record changes,
+and what a killed writer leaves behind hides no other member.
+
+Readers go through `artifacts`. The remote store has packs of its own: see `remote/packs.py`.
+"""
+
+import os
+from collections.abc import Iterable
+from hashlib import sha256
+
+from barca.planner.hashing import bytes_digest
+from barca.planner.records import Artifact
+from barca.system.files import StagedFile, write_bytes
+
+FROM_KEYS = 1000
+"""The small results of a node with more keys than this are packed."""
+FORMATS = ("json", "pickle")
+"""Libraries read the other formats by path."""
+MARKER_BYTES = 8
+_MAX_BYTES = 32 << 10
+
+
+class Namer:
+    """Chooses the pack for each result that one worker makes of one node."""
+
+    def __init__(self) -> None:
+        self._name, self._free = "", 0
+
+    def pack_for(self, size: int) -> str:
+        if size + MARKER_BYTES > self._free:
+            self._name, self._free = os.urandom(8).hex(), _MAX_BYTES
+        self._free -= size + MARKER_BYTES
+        return self._name
+
+
+def path_of(artifact: Artifact) -> str:
+    """Return the path of an artifact's pack, relative to the project root."""
+    return f"{artifact.path.rsplit('/', 2)[0]}/.packs/{artifact.pack}.pack"
+
+
+def append(root: str, artifact: Artifact, data: bytes) -> None:
+    path, member = f"{root}/{path_of(artifact)}", _marker(artifact) + data
+    try:
+        write_bytes(path, member, os.O_APPEND)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_bytes(path, member, os.O_APPEND)
+
+
+def read(path: str) -> bytes:
+    """Return a pack's content. One that is missing has none."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return b""
+
+
+def find(content: bytes, artifact: Artifact) -> bytes | None:
+    """Return an artifact's bytes from a pack's content, if they are there with the recorded digest."""
+    marker, start = _marker(artifact), 0
+    while (start := content.find(marker, start)) >= 0:
+        start += MARKER_BYTES
+        if bytes_digest(data := content[start : start + artifact.size]) == artifact.digest:
+            return data
+    return None
+
+
+def keep_only(path: str, members: Iterable[Artifact]) -> None:
+    """Replace a pack with one that has only these members, synced so that a power cut cannot cost them."""
+    content = read(path)
+    with StagedFile(path) as staged:
+        kept = [_marker(each) + data for each in members if (data := find(content, each))]
+        write_bytes(staged.path, b"".join(kept))
+        staged.commit(sync=True)
+
+
+def _marker(artifact: Artifact) -> bytes:
+    return sha256(artifact.path.rpartition("/")[2].encode()).digest()[:MARKER_BYTES]
