@@ -2,33 +2,49 @@
 
 import { query, request } from "./api.js";
 import { h, redraw } from "./dom.js";
-import { capital, runTitle } from "./format.js";
+import { dryRunView, needsConfirming } from "./dry-run.js";
+import { capital, count, runTitle } from "./format.js";
 import { button, iconButton, notice, runLink } from "./parts.js";
 import { poll, project } from "./project.js";
 import { expire } from "./resources.js";
 
 const SHOWN_MS = 6000;
-let question = null;
-let message = null;
-let sending = false;
+const questions = []; // the first is shown
+const messages = new Set();
+const sending = new Set();
+let serial = 0;
 
 /** A button that changes something. A read-only server has none. */
 export function action(label, iconName, onclick, props = {}) {
-  return !project.state.read_only && button(label, iconName, onclick, { disabled: !!project.problem, ...props });
+  return (
+    !project.state.read_only && button(label, iconName, firstClick(onclick), { disabled: !!project.problem, ...props })
+  );
+}
+
+/** Ignores the second half of a double click, which may land on the button that undoes the first. */
+function firstClick(onclick) {
+  return (event) => (event.detail > 1 ? event.preventDefault() : onclick?.(event));
 }
 
 export async function post(path, { method = "POST", body } = {}) {
-  if (sending) return null; // the second half of a double click
-  sending = true;
+  const data = await send(path, { method, body }, showError);
+  expire();
+  poll();
+  return data;
+}
+
+/** Resolves to the answer, or to null after an error or if the very same request is still being sent. */
+async function send(path, options, onError) {
+  const name = JSON.stringify([path, options]);
+  if (sending.has(name)) return null;
+  sending.add(name);
   try {
-    return (await request(path, { method, body })).data;
+    return (await request(path, options)).data;
   } catch (error) {
-    say("bad", "cross", capital(error.message), error.remediation && h("p", error.remediation));
+    onError(error);
     return null;
   } finally {
-    sending = false;
-    expire();
-    poll();
+    sending.delete(name);
   }
 }
 
@@ -41,85 +57,120 @@ export async function download(node, key, path) {
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), SHOWN_MS);
   } catch (error) {
-    say("bad", "cross", capital(error.message));
+    showError(error);
   }
 }
 
-/** Starts a run of a node, or of every asset. `partition` is `{dimension: [key]}`, and `params` has overrides. */
-export function run(node, { refresh = false, partition, params } = {}) {
-  const body = { command: node?.kind === "task" ? "run" : "get", targets: node ? [node.id] : [] };
-  if (refresh) body.refresh = [node.id];
-  if (partition) body.partition = partition;
-  if (params) body.params = params;
-  const start = async () => {
-    const accepted = await post("runs", { body });
+/** Starts a run of a node, or of every asset. `chosen` is `{partition, size}`, and `params` has overrides. */
+export function run(node, { refresh = false, chosen, params } = {}) {
+  const isTask = node?.kind === "task";
+  const body = {
+    command: isTask ? "run" : "get",
+    targets: node ? [node.id] : [],
+    refresh: refresh ? [node.id] : [],
+    partition: chosen?.partition,
+    params,
+  };
+  const name = isTask ? `the task ${node.name}` : (node?.name ?? "all assets");
+  const what = chosen ? `${count(chosen.size, "key")} of ${name}` : name;
+  if (!refresh) return submit(body, { title: `Run ${what}?`, ask: chosen?.size > 1 });
+  const text = "The cached result is ignored, and downstream nodes may become stale.";
+  return submit(body, { title: `Compute ${what} again?`, text, verb: "Refresh", ask: true });
+}
+
+/**
+ * Starts the run that `body` asks for, as `POST /runs` takes it. It first shows what would run, and waits for
+ * an answer, if `ask` is set, the run is large or it has a task.
+ */
+export async function submit(body, question = {}) {
+  const name = runTitle({ command: body.command, target: body.targets?.join(",") });
+  const { title = `Start ${name}?`, text, verb = "Run", ask } = question;
+  const onError = (error) => {
+    const taking = { title, verb: "Take over and run", ask: true, text: `${capital(error.message)}.` };
+    const takeOver = () => submit({ ...body, take_over: true }, taking);
+    showError(error, error.remediation.includes("--take-over") && takeOver);
+  };
+  const waiting = say("busy", "spinner", `Planning: ${name}`);
+  const report = await send("runs", { method: "POST", body: { ...body, dry_run: true } }, onError);
+  dismiss(waiting);
+  if (!report) return;
+  const start = async (choices) => {
+    const accepted = await post("runs", { body: choices?.has("prune") ? { ...body, prune: true } : body });
     if (!accepted) return;
-    const title = runTitle({ command: body.command, target: node?.id });
     const queued = accepted.status === "pending";
     const how = queued ? `Queued at position ${accepted.position}` : "Started";
-    say("busy", queued ? "clock" : "play", `${how}: ${title}`, h("p", runLink(accepted.run_id, "View the run")));
+    const view = h("p", runLink(accepted.run_id, "View the run"));
+    const message = say("busy", queued ? "clock" : "play", `${how}: ${name}`, view);
+    setTimeout(() => dismiss(message), SHOWN_MS);
   };
-  if (node?.kind === "task") {
-    confirm(`Run the task ${node.name}?`, "A task is never cached, so its side effects happen again.", "Run", start);
-  } else if (refresh) {
-    const what = partition ? `this key of ${node.name}` : node.name;
-    confirm(
-      `Compute ${what} again?`,
-      "The cached result is ignored, and downstream nodes may become stale.",
-      "Refresh",
-      start,
-    );
-  } else {
-    start();
-  }
+  const hasTask = report.steps.some((step) => step.kind === "task" && step.action !== "cached");
+  if (!(ask || hasTask || needsConfirming(report))) return start();
+  const warnings = [text, hasTask && "A task is never cached, so its side effects happen again."];
+  confirm(title, [warnings.map((each) => each && h("p", each)), dryRunView(report)], verb, start);
 }
 
 export function cancel(id, title) {
-  const send = () => post(`runs/${encodeURIComponent(id)}`, { method: "DELETE" });
-  confirm(`Cancel ${title}?`, "The steps that have finished stay cached.", "Cancel the run", send);
+  const proceed = () => post(`runs/${encodeURIComponent(id)}`, { method: "DELETE" });
+  confirm(`Cancel ${title}?`, h("p", "The steps that have finished stay cached."), "Cancel the run", proceed);
 }
 
-function confirm(title, text, verb, proceed) {
-  question = { title, text, verb, proceed };
+/** `proceed` gets the `FormData` of any fields in `content`. */
+function confirm(title, content, verb, proceed) {
+  questions.push({ key: ++serial, title, content, verb, proceed });
   redraw();
+}
+
+/** Shows an error until it is dismissed. `takeOver` is a function, if taking over a sink would get past it. */
+function showError({ message, remediation }, takeOver) {
+  const onclick = () => {
+    dismiss(shown);
+    takeOver();
+  };
+  const offer = takeOver && h("p", action("Take over", null, onclick, { class: "small" }));
+  const shown = say("bad", "cross", capital(message), remediation && h("p", remediation), offer);
 }
 
 function say(tone, ...content) {
-  const mine = (message = { tone, content });
-  if (tone !== "bad") setTimeout(() => message === mine && dismiss(), SHOWN_MS);
+  const message = { key: ++serial, tone, content };
+  messages.add(message);
+  redraw();
+  return message;
+}
+
+function dismiss(message) {
+  messages.delete(message);
   redraw();
 }
 
-function dismiss() {
-  message = null;
-  redraw();
-}
-
-addEventListener("hashchange", dismiss);
+addEventListener("hashchange", () => messages.forEach(dismiss));
 
 export function overlays() {
-  return [
+  const toast = (message) =>
     h(
-      ".toasts",
-      { role: "status" },
-      message && h(".toast", notice(message.tone, ...message.content), iconButton("Dismiss", "close", dismiss)),
-    ),
-    question && dialog(question),
-  ];
+      ".toast",
+      { key: message.key },
+      notice(message.tone, ...message.content),
+      iconButton("Dismiss", "close", () => dismiss(message)),
+    );
+  return [h(".toasts", { role: "status" }, [...messages].map(toast)), questions.length > 0 && dialog(questions[0])];
 }
 
-function dialog({ title, text, verb, proceed }) {
+function dialog({ key, title, content, verb, proceed }) {
   const onclose = ({ target }) => {
-    question = null;
-    if (target.returnValue === "yes") proceed();
+    questions.shift();
+    if (target.returnValue === "yes") proceed(new FormData(target.querySelector("form")));
     redraw();
   };
-  const answer = (value) => (event) => event.target.closest("dialog").close(value);
+  const answer = (value) => firstClick((event) => event.target.closest("dialog").close(value));
   return h(
     "dialog.dialog",
-    { "aria-labelledby": "question", mounted: (element) => element.showModal(), onclose },
+    { key, "aria-labelledby": "question", mounted: (element) => element.showModal(), onclose },
     h("h2", { id: "question" }, title),
-    h("p", text),
-    h(".buttons", button("Go back", null, answer("no")), button(verb, null, answer("yes"), { class: "primary" })),
+    h("form", { onsubmit: (event) => event.preventDefault() }, content),
+    h(
+      ".buttons",
+      button("Go back", null, answer("no"), { autofocus: true }),
+      button(verb, null, answer("yes"), { class: "primary" }),
+    ),
   );
 }

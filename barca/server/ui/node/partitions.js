@@ -165,7 +165,7 @@ function chosenKey(node, keys) {
   const label = keys.label(view.chosen);
   const partition = Object.fromEntries(keys.parts(view.chosen).map(([name, value]) => [name, [value]]));
   const refresh = keys.states[view.chosen] === "cached";
-  const start = () => run(node, { partition, refresh });
+  const start = () => run(node, { chosen: { partition, size: 1 }, refresh });
   return h(
     ".chosen-key",
     h(
