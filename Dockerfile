@@ -1,13 +1,8 @@
 # One image serves every pod, since Ray and Python must be of one version throughout a cluster.
 FROM python:3.12-slim AS barca
 
-# KubeRay's probes run wget.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends wget \
-    && rm -rf /var/lib/apt/lists/*
-
 # No virtual environment: KubeRay starts Ray in a login shell, which resets PATH.
-# ray[default] adds the dashboard, which those probes ask and which takes a RayJob.
+# ray[default] adds the dashboard, which answers KubeRay's HTTP probes and takes a RayJob.
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/barca/
 COPY barca /opt/barca/barca
 COPY docs /opt/barca/docs
@@ -19,6 +14,9 @@ RUN useradd --uid 1000 --create-home barca \
     && echo '{}' > /home/barca/ray_bootstrap_config.yaml \
     && install --directory --owner barca --group barca /app
 ENV HOME=/home/barca RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off
+
+# GKE mounts the NVIDIA driver's libraries here, and leaves it to the image to find them.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 USER 1000:1000
 WORKDIR /app

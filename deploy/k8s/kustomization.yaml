@@ -8,7 +8,9 @@ resources:
   - raycluster.yaml
   - service.yaml
   - networkpolicy.yaml
-  - podmonitor.yaml # needs the Prometheus Operator
+  # These two need the Prometheus Operator.
+  - podmonitor.yaml
+  - prometheusrule.yaml
 images:
   - name: barca-project
     newName: registry.example.com/barca-project

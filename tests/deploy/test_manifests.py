@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 
+import yaml
 from support.manifests import (
     CLUSTER,
     DOCUMENTS,
@@ -26,6 +27,7 @@ WORKERS = [group["template"] for cluster in CLUSTERS for group in cluster["worke
 PODS = [HEAD, JOB_HEAD, JOB["submitterPodTemplate"], *WORKERS]
 CONTAINERS = [container for pod in PODS for container in pod["spec"]["containers"]]
 DOCKERFILE = (REPOSITORY / "Dockerfile").read_text()
+MANUAL = (REPOSITORY / "docs/guide/cluster.md").read_text()
 
 
 def selected(labels):
@@ -72,9 +74,8 @@ def test_secrets_are_only_referred_to_and_the_manual_names_each():
     for container in CONTAINERS:
         for name, value in variables(container, {"barca_token": None, "auth_token": None}).items():
             assert value is None or not re.search("TOKEN|SECRET|KEY|PASSWORD", name)
-    manual = (REPOSITORY / "docs/guide/cluster.md").read_text()
     for name in re.findall(r'"secret(?:Name|Ref|KeyRef)": (?:\{"name": )?"(.+?)"', json.dumps(DOCUMENTS)):
-        assert f"create secret generic {name} " in manual
+        assert f"create secret generic {name} " in MANUAL
 
 
 def test_steps_run_on_workers_that_scale_from_none():
@@ -117,6 +118,20 @@ def test_ports_and_selectors_agree():
     assert ray["ingress"][0] == {"from": [{"podSelector": ray["podSelector"]}]}
     assert selected(server["podSelector"]["matchLabels"]) == [HEAD]
     assert [rule["ports"] for rule in server["ingress"]] == [[{"port": port["containerPort"]}]]
+
+
+def test_the_operator_gets_the_tested_rules_and_the_label_that_the_manual_names():
+    monitor, rules = manifest("PodMonitor"), manifest("PrometheusRule")
+    assert rules["spec"] == yaml.safe_load((REPOSITORY / "deploy/prometheus/alerts.yaml").read_text())
+    assert monitor["metadata"]["labels"] == rules["metadata"]["labels"]
+    assert f"`release: {rules['metadata']['labels']['release']}`" in MANUAL
+
+
+def test_the_image_finds_gkes_gpu_driver_and_no_probe_needs_wget():
+    assert "\nENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64\n" in DOCKERFILE
+    assert "wget" not in DOCKERFILE + json.dumps(DOCUMENTS)
+    for cluster in CLUSTERS:  # for an older Ray, KubeRay's probes run wget
+        assert tuple(map(int, cluster["rayVersion"].split("."))) >= (2, 53)
 
 
 def test_the_image_copies_all_that_the_wheel_needs_from_its_context():
