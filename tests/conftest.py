@@ -1,16 +1,12 @@
 import os
-import shutil
-import subprocess
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support.harness import BARCA, Project
+from support.harness import Project, engine_folder
 from support.object_store import moto_server, new_bucket
 from support.ray_cluster import running_cluster
 
-_RAY_FIXTURES = {"engines", "lone_project", "ray_cluster"}
+_RAY_FIXTURES = {"engines", "lone_project", "ray_cluster", "empty_cluster"}
 
 # `make test` puts the programs that this machine lacks here.
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
@@ -25,18 +21,6 @@ def pytest_collection_modifyitems(items):
         named = {each for each in parameters if isinstance(each, str)}
         if _RAY_FIXTURES & set(item.fixturenames) or named & {"project", "cluster_project"}:
             item.add_marker(pytest.mark.ray)
-
-
-@contextmanager
-def engine_folder():
-    """Keeps the tests' engines apart from the developer's own."""
-    folder = tempfile.mkdtemp(prefix="barca-", dir="/tmp")
-    try:
-        yield folder
-    finally:
-        stop = [BARCA, "engine", "stop"]
-        subprocess.run(stop, env=os.environ | {"BARCA_ENGINE_DIR": folder}, capture_output=True, check=True)
-        shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")
@@ -84,10 +68,16 @@ def ray_cluster():
 
 
 @pytest.fixture
-def cluster_project(tmp_path, engines, ray_cluster):
+def empty_cluster():
+    """A head alone, for a test that adds and kills nodes."""
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster_project(request, tmp_path, ray_cluster):
     """A project that runs on the cluster, whose worker nodes can see `outside` but not the project."""
-    made = Project(tmp_path, engines, root=ray_cluster.hidden / tmp_path.name)
-    made.env |= ray_cluster.env
-    del made.env["BARCA_POOL_SIZE"]
-    yield made
-    made.close()
+    if "moto" in request.fixturenames:
+        ray_cluster.network.forward(request.getfixturevalue("moto"))
+    with ray_cluster.project(tmp_path) as made:
+        yield made

@@ -67,7 +67,10 @@ def _ceiling(steps, samples):
 def cluster(bench):
     keys = bench.sizes(2000)[0]
     slots = max(2, min(MOST_SLOTS, keys // KEYS_PER_SLOT))
-    with running_cluster() as nodes, own_engine(Barca(sys.prefix, bench.options.limit), 0) as engine:
+    with (
+        running_cluster(loopback=True) as nodes,
+        own_engine(Barca(sys.prefix, bench.options.limit), 0) as engine,
+    ):
         for cpus in (slots // 2, slots - slots // 2):
             nodes.add_node(cpus)
         first = pipeline(nodes.hidden / "first", "@asset()\ndef start(): return 1")

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import subprocess
+from contextlib import closing
 
 from support.harness import TOKEN, Project, until
 from support.manifests import JOB, JOB_HEAD, RAY, SERVER, variables
@@ -22,11 +23,14 @@ def publish(total):
 """
 
 
-def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, engines, ray_cluster, s3):
+def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, ray_cluster, moto, s3):
+    ray_cluster.network.forward(moto)
     secrets = {"barca_token": TOKEN, "auth_token": ray_cluster.token.read_text()}
 
     def pod(name, container):
-        made = Project(tmp_path / name, engines, root=ray_cluster.hidden / f"{tmp_path.name}-{name}")
+        made = Project(
+            tmp_path / name, ray_cluster.engines, root=ray_cluster.hidden / f"{tmp_path.name}-{name}"
+        )
         made.outside.rmdir()
         made.outside = tmp_path / "outside"  # the same in each, since it is part of the code
         made.outside.mkdir(exist_ok=True)
@@ -44,7 +48,7 @@ def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, en
 
     head = pod("head", SERVER)
     head.env["RAY_TMPDIR"] = str(tmp_path)
-    try:
+    with ray_cluster.head.entered(), closing(head):
         (tmp_path / "ray").mkdir()
         starting = hook("postStart")
         (tmp_path / "ray/ray_current_cluster").write_text(ray_cluster.address)  # as `ray start` ends
@@ -56,7 +60,7 @@ def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, en
 
         program, *arguments = shlex.split(JOB["entrypoint"])
         from_kuberay = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets["auth_token"]}
-        from_kuberay["RAY_ADDRESS"] = ray_cluster.address
+        from_kuberay["RAY_ADDRESS"] = "127.0.0.1:" + ray_cluster.address.rpartition(":")[2]
         for name, executed in (("first", 2), ("second", 0)):
             job = pod(name, JOB_HEAD["spec"]["containers"][0])
             report = job.json(*arguments, BARCA_SERVER=server.url, **from_kuberay)
@@ -72,5 +76,3 @@ def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, en
         assert (stopping.wait(60), server.process.wait(60)) == (0, 0)
         assert head.json("history", run_id)["run"]["status"] == "success"
         assert head.lines("nodes") in (["one"], ["two"])
-    finally:
-        head.close()

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -31,6 +32,18 @@ def gate():
     while not (OUT / "go").exists():
         time.sleep(0.02)
 """
+
+
+@contextmanager
+def engine_folder():
+    """Keeps the tests' engines apart from the developer's own."""
+    folder = tempfile.mkdtemp(prefix="barca-", dir="/tmp")
+    try:
+        yield folder
+    finally:
+        stop = [BARCA, "engine", "stop"]
+        subprocess.run(stop, env=os.environ | {"BARCA_ENGINE_DIR": folder}, capture_output=True, check=True)
+        shutil.rmtree(folder)
 
 
 class Project:

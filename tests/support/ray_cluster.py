@@ -1,8 +1,8 @@
-"""A real Ray cluster on loopback: a head with no CPUs, and worker nodes that are added and killed.
+"""A real Ray cluster: a head with no CPUs, and worker nodes that are added and killed.
 
-Each node is this file run as a script. A worker node has a mount namespace in which the cluster's
-`hidden` folder, where projects go, is empty, and its temporary folder is its own. No node starts
-Ray's dashboard, which would query cloud metadata addresses.
+A worker node has a mount namespace in which the cluster's `hidden` folder, where projects go, is empty,
+and its temporary folder is its own. Where the tests may make network namespaces, each node has one, and
+Barca runs in the head's. Elsewhere the nodes share loopback.
 """
 
 import json
@@ -14,9 +14,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from unittest import SkipTest
+
+from support.harness import Project, engine_folder
+from support.networks import new_network
 
 from barca.runtime.ray_compat import SAFE_ENVIRONMENT
 from barca.system import process_tree
@@ -40,15 +44,16 @@ def _unshare():
         status, said = subprocess.getstatusoutput(trial)
         if not status:
             return command
-    raise RuntimeError(
+    raise SkipTest(
         f"the cluster tests hide the project from nodes in a mount namespace, but `{trial}` said: {said}\n"
         "Run them on Linux with user namespaces allowed, or as root (in a container, with CAP_SYS_ADMIN)."
     )
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder, self.nodes = Path(folder), []
+    def __init__(self, folder, network, engines, environ):
+        self.folder, self.network, self.engines, self.nodes = Path(folder), network, engines, []
+        self.head, self._environ = network.add_host(), environ
         self.hidden, self.token = self.folder / "projects", self.folder / "token"
         self.hidden.mkdir()
         (self.folder / "tmp").mkdir()
@@ -57,21 +62,30 @@ class Cluster:
 
     @property
     def env(self):
-        """The variables that point Barca at it: `project.env |= cluster.env`."""
-        return {"BARCA_RAY_ADDRESS": self.address, "RAY_AUTH_TOKEN_PATH": str(self.token)}
+        """The variables that point Barca at it."""
+        return {"BARCA_RAY_ADDRESS": self.address, "RAY_AUTH_TOKEN_PATH": str(self.token)} | self._environ
 
     @property
     def logs(self):
         return self.folder / "session_latest" / "logs"
 
+    @contextmanager
+    def project(self, base):
+        """A project whose steps run here. Meanwhile this thread, and what it starts, is on the head."""
+        made = Project(base, self.engines, root=self.hidden / base.name)
+        made.env |= self.env
+        del made.env["BARCA_POOL_SIZE"]
+        with self.head.entered(), closing(made):
+            yield made
+
     def start_head(self):
-        self.address = self._start([], {"num_cpus": 0, "_system_config": _SYSTEM_CONFIG}, {})[1]
+        self.address = self._start(self.head, [], {"num_cpus": 0, "_system_config": _SYSTEM_CONFIG}, {})[1]
 
     def add_node(self, cpus, gpus=0, resources=None, environ=None):
         """Returns its process, once the node has joined."""
         hide = [*_unshare(), "sh", "-c", _HIDE, "sh", str(self.hidden)]
         options = {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "gcs_address": self.address}
-        return self._start(hide, options, environ or {})[0]
+        return self._start(self.network.add_host(), hide, options, environ or {})[0]
 
     def barcas_folder(self, node):
         """On a worker node, whose user is root."""
@@ -93,18 +107,21 @@ class Cluster:
         node.communicate()
         self.nodes.remove(node)
 
-    def _start(self, prefix, options, environ):
+    def _start(self, host, prefix, options, environ):
         environ = {name: os.environ[name] for name in ("PATH", "HOME")} | SAFE_ENVIRONMENT | environ
         environ |= {"RAY_AUTH_TOKEN_PATH": str(self.token), "TMPDIR": str(self.folder / "tmp")}
-        node = subprocess.Popen(
-            [*prefix, sys.executable, "-P", __file__, json.dumps(options | {"temp_dir": str(self.folder)})],
-            env=environ | {"AWS_EC2_METADATA_DISABLED": "true"},
-            cwd="/",
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        options |= {"temp_dir": str(self.folder), "node_ip_address": host.address}
+        script = Path(__file__).with_name("ray_node.py")
+        with host.entered():
+            node = subprocess.Popen(
+                [*prefix, sys.executable, "-P", script, json.dumps(options), host.name],
+                env=self._environ | environ | {"AWS_EC2_METADATA_DISABLED": "true"},
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
         self.nodes.append(node)
         address = node.stdout.readline().strip()
         assert address, "the node did not start"
@@ -112,50 +129,18 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster():
-    """A head alone."""
+def running_cluster(environ=None, loopback=False):
+    """A head alone. Barca and every node get the variables `environ`.
+
+    It has an engine of its own, since a run has the network of its engine.
+    """
     _unshare()
-    cluster = Cluster(tempfile.mkdtemp(prefix="barca-ray-", dir="/tmp"))
-    try:
-        cluster.start_head()
-        yield cluster
-    finally:
-        for node in cluster.nodes[::-1]:
-            cluster.kill(node)
-        shutil.rmtree(cluster.folder, ignore_errors=True)
-
-
-def _be_a_node(options):
-    import time
-
-    from ray._private import node, parameter, services
-    from ray.autoscaler.v2.sdk import get_cluster_resource_state
-
-    process_tree.adopt_orphans()
-    services.start_api_server = lambda *arguments, **keywords: ("", None)
-    node.Node.start_monitor = lambda self: None
-    parameters = parameter.RayParams(
-        include_dashboard=False,
-        include_log_monitor=False,
-        object_store_memory=300 << 20,
-        memory=4 * 10**9,
-        node_manager_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-        **options,
-    )
-    head = "gcs_address" not in options
-    started = node.Node(parameters, head=head, shutdown_at_exit=False, spawn_reaper=False)
-    while started.node_id not in {each.hex() for each in started.get_gcs_client().get_all_node_info()}:
-        time.sleep(0.05)
-    print(started.gcs_address, flush=True)
-    for _ in sys.stdin:  # until the tests' process has ended
-        waiting = get_cluster_resource_state(started.get_gcs_client()).pending_resource_requests
-        bundles = [dict(each.request.resources_bundle) for each in waiting for _ in range(each.count)]
-        print(json.dumps(bundles), flush=True)
-    for pid in process_tree.descendants(os.getpid()):
-        process_tree.kill(pid)
-
-
-if __name__ == "__main__":
-    _be_a_node(json.loads(sys.argv[1]))
+    with closing(new_network(loopback)) as network, engine_folder() as engines:
+        cluster = Cluster(tempfile.mkdtemp(prefix="barca-ray-", dir="/tmp"), network, engines, environ or {})
+        try:
+            cluster.start_head()
+            yield cluster
+        finally:
+            for node in cluster.nodes[::-1]:
+                cluster.kill(node)
+            shutil.rmtree(cluster.folder, ignore_errors=True)

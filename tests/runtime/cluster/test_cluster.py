@@ -255,7 +255,7 @@ def test_a_wrong_address_or_token_is_named_and_a_cached_command_needs_neither(ra
     project = lone_project
     project.env |= ray_cluster.env
     project.pipeline("@asset()\ndef one(): return 1")
-    with socket.socket() as closed:
+    with ray_cluster.head.entered(), socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         error = project.error("get", "--ray", address)

@@ -2,15 +2,14 @@
 
 import json
 
-from support.harness import Project, until
-from support.ray_cluster import running_cluster
+from support.harness import until
 
 
-def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_persisted(tmp_path, engines):
-    with running_cluster() as cluster:
-        project = Project(tmp_path, engines, root=cluster.hidden / "project")
-        project.env |= cluster.env
-        del project.env["BARCA_POOL_SIZE"]
+def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_persisted(
+    tmp_path, empty_cluster
+):
+    cluster = empty_cluster
+    with cluster.project(tmp_path) as project:
         project.pipeline("""
             def held(name):
                 trace(name)
@@ -34,22 +33,19 @@ def test_work_waits_for_the_first_node_and_a_lost_node_costs_only_what_was_not_p
             @task(inputs={"start": start, "large": large, "late": late})
             def report(start, large, late): trace("report", [start == large[:8].hex(), late])
         """)
-        try:
-            run = project.start("run", "report,once,twice", "--json", BARCA_COMM_COST_SECONDS="0")
-            until(lambda: "is waiting for a node with a CPU" in "".join(project.lines("log0")))
-            until(lambda: cluster.demand() == [{"CPU": 1}] * 3)
+        run = project.start("run", "report,once,twice", "--json", BARCA_COMM_COST_SECONDS="0")
+        until(lambda: "is waiting for a node with a CPU" in "".join(project.lines("log0")))
+        until(lambda: cluster.demand() == [{"CPU": 1}] * 3)
 
-            first = cluster.add_node(3)
-            until(lambda: all(map(project.lines, ("late", "once", "twice"))))
-            # `late` has taken the last CPU, so that `large` has no writer and is only in the object store.
-            cluster.kill(first)
-            (project.outside / "go").touch()
-            cluster.add_node(2)
-            assert run.wait(120) == 1
-            starts = {name: len(project.lines(name)) for name in ("early", "late", "once", "twice")}
-            report, log = project.lines("report"), project.lines("log0")
-        finally:
-            project.close()
+        first = cluster.add_node(3)
+        until(lambda: all(map(project.lines, ("late", "once", "twice"))))
+        # `late` has taken the last CPU, so that `large` has no writer and is only in the object store.
+        cluster.kill(first)
+        (project.outside / "go").touch()
+        cluster.add_node(2)
+        assert run.wait(120) == 1
+        starts = {name: len(project.lines(name)) for name in ("early", "late", "once", "twice")}
+        report, log = project.lines("report"), project.lines("log0")
     assert (starts, report) == ({"early": 1, "late": 2, "once": 1, "twice": 2}, ["[True, 2]"])
     assert "Plasma" not in "".join(log)
     error = next(json.loads(line) for line in log if line.startswith('{"error"'))
