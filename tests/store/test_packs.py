@@ -122,6 +122,14 @@ def test_gc_gives_back_the_space_of_superseded_members_and_keeps_the_others(team
     assert ann.ask(Gc(max_size="off"))["evicted_files"] == 0
 
 
+def test_a_file_that_was_written_out_is_evicted_before_any_member(ann):
+    artifacts.write_out(str(ann.root), last := current(ann)[-1])
+    size = ann.ask(Gc(max_size="off"))["size_bytes"]
+    assert len(ann.ask(Gc(max_size=str((size - 100) * 5 // 4)))["evicted"]) == 1
+    assert not (ann.root / last.path).exists()
+    assert all(artifacts.intact(str(ann.root), each) for each in current(ann))
+
+
 def test_evicted_members_are_computed_again(ann):
     assert ann.ask(Gc(max_size="1"))["evicted_files"] == 41 and not files_in(ann.root)
     ann.get("total")

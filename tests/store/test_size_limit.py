@@ -108,7 +108,7 @@ def test_a_run_in_flight_keeps_its_input_even_once_that_is_superseded(project):
 def test_evicted_keys_of_a_large_node_are_noticed(project):
     project.pipeline("""
         @asset(partitions={"k": partitions(range(1200))})
-        def many(k): return k
+        def many(k): return f"{k:5000}"
     """)
     project.executed("many")
     project.executed("many", "--partition", "k=0,1199")

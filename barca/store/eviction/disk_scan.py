@@ -228,6 +228,8 @@ def identify(ledger: Ledger, files: dict[str, Item], scanned_at: float, store: s
         if is_current(ledger, item):
             item.kind = Kind.STORE_HELD if held else Kind.CURRENT
             item.used = max(item.used, node_read(item.node), usage.last_read(item.node, item.key))
+            if item.artifact.pack and not isinstance(item.folder, Pack):
+                item.used = 0  # a file that was written out goes first, since its pack has the same bytes
         else:
             item.kind = Kind.SUPERSEDED
     return items
