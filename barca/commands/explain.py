@@ -109,8 +109,8 @@ def stale_manual_assets(project: Project, plan: Plan) -> dict[str, str]:
 def plan_warnings(plan: Plan) -> list[PlanWarning]:
     """Warn about each input that a step loads and never uses."""
     found = []
-    for node_id, state in sorted(plan.states.items()):
-        for edge in state.edges if state.node.unused else ():
+    for node_id, state in sorted(each for each in plan.states.items() if each[1].node.unused):
+        for edge in state.edges:
             # A relation may be read through its view, and a sensor is often there only to trigger.
             exempt = edge.wanted.reader == "duckdb" or plan.scope.graph.nodes[edge.upstream].kind == "sensor"
             if edge.parameter in state.node.unused and not exempt:
@@ -145,14 +145,15 @@ def partition_selection(plan: Plan) -> PartitionSelection | None:
 def phases(plan: Plan) -> dict[str, int]:
     """Map each node to its phase: how many times the plan waits for a whole result before reaching it."""
     found: dict[str, int] = {}
+    by_value = {node for node, state in plan.states.items() if state.node.by_value}
+    waiting = (Mode.COLLECT, Mode.SOURCE)
     for node, state in plan.states.items():
-        waits = (
-            found[e.upstream]
-            + (e.mode in (Mode.COLLECT, Mode.SOURCE) or plan.states[e.upstream].node.by_value)
-            for e in state.edges
-            if e.upstream in found
-        )
-        found[node] = max(waits, default=0)
+        phase = 0
+        for edge in state.edges:
+            if edge.upstream in found:
+                after = found[edge.upstream] + (edge.mode in waiting or edge.upstream in by_value)
+                phase = after if after > phase else phase
+        found[node] = phase
     return found
 
 

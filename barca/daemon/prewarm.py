@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from barca.runtime.dispatch.local_pool import LocalPool
 from barca.runtime.messages import Warm
 from barca.runtime.project import Project
 from barca.settings.config import Settings
+from barca.store.known_hits import find_hits
 from barca.system import linux, log
 from barca.tracking.implicit import SETTINGS_FILES
 
@@ -59,6 +60,16 @@ class PrewarmHint(NamedTuple):
         """Analyse the project, so that this process and its forks find the unchanged files done."""
         with suppress(Exception):  # the next command reports any error
             snapshot_of(Graph(self.settings, self._present_files(), tolerant=self.settings.served))
+
+    def plan_ahead(self) -> Generator[None, None, None]:
+        """Do `read_project`, then find the cache hits, yielding now and then so that the caller can stop.
+
+        This is for a runner, since a damaged ledger could crash the engine.
+        """
+        with suppress(Exception):
+            graph = Graph(self.settings, self._present_files(), tolerant=self.settings.served)
+            snapshot_of(graph)
+            yield from find_hits(graph, self.settings.state_path)
 
     def read_file_by_file(self) -> Iterator[object]:
         """Do the slow part of `read_project`, yielding after each file so that the caller can stop."""

@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 
 from barca.daemon.prewarm import PrewarmedJob, PrewarmHint
@@ -46,10 +46,11 @@ class Runner:
             while not self._job.spent:
                 if hint and not self._engine.poll(0 if in_burst else _PREWARM_DELAY_SECONDS):
                     self._job.warm(hint.warm, in_burst)
-                    hint.read_project()
-                    if not in_burst:
+                    with closing(hint.plan_ahead()) as work:
+                        is_cut_short = any(self._engine.poll() for _ in work)
+                    if not (in_burst or is_cut_short):
                         copy_shared_pages()
-                    hint = None
+                    hint = hint if is_cut_short else None
                 kind, *details = self._engine.recv()
                 if kind == "prewarm":
                     hint, in_burst = details

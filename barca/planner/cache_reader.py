@@ -1,6 +1,6 @@
 """The planner's interface to the ledger and the artifacts. `barca.store.cache` implements it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
@@ -64,6 +64,9 @@ class CacheReader(Protocol):
 
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
         """Return the run hash and id of each recent success of this key, newest first."""
+
+    def known_hits(self) -> Mapping[str, Any]:
+        """Return the settled `NodeState` of each cache hit that was found ahead of this command, by node."""
 
     def recorded_keys(self, node: str) -> list[str]:
         """Return the label of every key of the node that has a candidate."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
@@ -29,7 +29,17 @@ _IMPORTS_BARCA = re.compile(rb"(?:from[ \t]+|import[ \t]+(?:[\w. ]+,[ \t]*)*)bar
 _MAY_DECORATE = re.compile(rb"@((?:\w+\.)*(?:asset|task|sensor|check))\b")
 _LIST_HINT = "Run `barca list` to see the assets, tasks and sensors."
 
-_linked: dict[str, tuple[list[Declarations], dict[str, Node], dict[str, list[Edge]], dict[str, Wiring]]] = {}
+
+class _Linked(NamedTuple):
+    """A project's nodes as they were last linked, before checks and parameters."""
+
+    files: dict[str, Declarations]
+    nodes: dict[str, Node]
+    edges: dict[str, list[Edge]]
+    wirings: dict[str, Wiring]
+
+
+_linked: dict[str, _Linked] = {}
 
 
 class NoNodes(UsageError):
@@ -83,7 +93,7 @@ class Graph:
         self.parents: dict[str, str] = {}  # the group that each member is in
         self._names = Names(self.modules)
         self._by_id: dict[str, Node] = {}
-        self._by_name: dict[str, list[Node]] = {}
+        self._by_name: dict[str, tuple[Node, ...]] = {}
         self._views: tuple[int, dict[str, View]] = 0, {}  # with the number of nodes that they were made for
         found = find_files(settings, files)
         for path, named in found.items():
@@ -144,10 +154,11 @@ class Graph:
             node_id = waiting.pop()
             if node_id not in reached:
                 reached.add(node_id)
-                waiting += self.checks.get(node_id, ())
+                if node_id in self.checks:
+                    waiting += self.checks[node_id]
                 if node_id not in stops:
-                    waiting += [edge.upstream for edge in self.edges[node_id]]
-        return [node_id for node_id in self.nodes if node_id in reached]
+                    waiting += self.wirings[node_id].identity.inputs
+        return list(filter(reached.__contains__, self.nodes))
 
     def inputs(self, node_id: str) -> list[str]:
         return list(dict.fromkeys(edge.upstream for edge in self.edges[node_id]))
@@ -180,15 +191,49 @@ class Graph:
                     yield path
 
     def _link_all(self, own: list[str]) -> None:
-        """Link the nodes. The result is cached until a file changes, unless it needed other files."""
-        found, before = list(self.files.values()), _linked.get(self.modules.root)
-        if before and before[0] == found and not self.faults:
-            self.nodes, self.edges, self.wirings = before[1].copy(), before[2].copy(), before[3].copy()
-            return
-        for node_id in own:
-            self._add_with_upstream(self._by_id[node_id])
+        """Link the nodes. The result is kept for the next graph, unless it needed other files."""
+        found, before = self.files.copy(), _linked.pop(self.modules.root, None)
+        if self.faults or not (before and self._link_changed(before)):
+            self.nodes, self.edges, self.wirings = {}, {}, {}
+            for node_id in own:
+                self._add_with_upstream(self._by_id[node_id])
         if not (self.faults or self._looked_for_a_file or len(self.files) > len(found)):
-            _linked[self.modules.root] = found, self.nodes.copy(), self.edges.copy(), self.wirings.copy()
+            kept = _Linked(found, self.nodes.copy(), self.edges.copy(), self.wirings.copy())
+            _linked[self.modules.root] = kept
+
+    def _link_changed(self, before: _Linked) -> bool:
+        """Link only the nodes of changed files and all downstream of them, and take the rest from `before`.
+
+        Return False if the graph's shape may have changed, and with it the order of the nodes.
+        """
+        if list(before.files) != list(self.files):
+            return False
+        changed: set[str] = set()
+        for old, new in zip(before.files.values(), self.files.values(), strict=True):
+            if old is not new:
+                if _names_in(old) != _names_in(new):
+                    return False
+                changed.update(new.by_id)
+        if changed and any(each.is_imported for each in self.files.values()):  # a query may name any node
+            return False
+        _, self.nodes, self.edges, self.wirings = before
+        for node_id in self.nodes if changed else ():
+            wiring = self.wirings[node_id]
+            if node_id not in changed and changed.isdisjoint(wiring.identity.inputs):
+                continue
+            changed.add(node_id)
+            node = self._by_id[node_id]
+            if not all(isinstance(each, NodeRef) and each.path in self.files for each in upstreams_of(node)):
+                return False
+            try:
+                del self.edges[node_id]
+                self._link(node)
+            except UsageError:
+                return False
+            if self.wirings[node_id].identity.inputs != wiring.identity.inputs:
+                return False
+            self._add(node_id)
+        return True
 
     def _leave_out(self, file: str, error: UsageError, node_ids: Iterable[str]) -> None:
         """Raise the error or, in a tolerant graph, note it and exclude these nodes."""
@@ -367,16 +412,26 @@ class Graph:
 
                 declared = imported_declarations(self._names, source, declared, self._importer)
             self.files[source.path] = declared
-            for function, error in self.files[source.path].faults.items():
+            for function, error in declared.faults.items():
                 self._leave_out(source.label, error, [f"{source.label}:{function}"])
-            for node in self.files[source.path].nodes.values():
-                other = self._by_id.setdefault(node.id, node)
-                if other is not node:
+            self._index(declared)
+        return self.files[source.path]
+
+    def _index(self, declared: Declarations) -> None:
+        """Make a file's nodes known by their ids and names."""
+        if len(declared.by_id) == len(declared.nodes) and self._by_id.keys().isdisjoint(declared.by_id):
+            self._by_id |= declared.by_id
+        else:
+            for node in declared.nodes.values():
+                if (other := self._by_id.setdefault(node.id, node)) is not node:
                     taken = f"{node.place}: the name '{node.id}' is taken by {other.place}"
                     self._leave_out(node.file, UsageError(taken, "Rename one."), [node.id])
-                for name in {node.id, node.function, f"{node.file}:{node.function}"}:
-                    self._by_name.setdefault(name, []).append(node)
-        return self.files[source.path]
+        by_name = self._by_name
+        shared = {
+            name: by_name[name] + declared.by_name[name] for name in by_name.keys() & declared.by_name.keys()
+        }
+        by_name |= declared.by_name
+        by_name |= shared
 
     def _declared(self, ref: NodeRef) -> Node:
         file_read = self.files.get(ref.path) or self._load(self.modules.source(ref.path, ref.module))
@@ -416,7 +471,7 @@ class Graph:
 
     def _matching(self, name: str, allowed: Callable[[Node], bool]) -> list[Node]:
         found = list(
-            filter(allowed, self._by_name.get(name) or self._by_name.get(name.removeprefix("./"), []))
+            filter(allowed, self._by_name.get(name) or self._by_name.get(name.removeprefix("./"), ()))
         )
         return [node for node in found if node.id == name] or found
 
@@ -434,9 +489,7 @@ class Graph:
             node_id = next(reversed(path))
             edge = next((edge for edge in path[node_id] if edge.upstream not in self.nodes), None)
             if edge is None:
-                wiring = self.wirings[node_id]
-                wiring.inherit([self.wirings[each.upstream] for each in wiring.edges])
-                self.nodes[node_id] = wiring.node
+                self._add(node_id)
                 path.popitem()
             elif edge.upstream in path:
                 cycle = [*list(path)[list(path).index(edge.upstream) :], edge.upstream]
@@ -447,6 +500,12 @@ class Graph:
             else:
                 path[edge.upstream] = iter(())  # so that it is blamed if it cannot be linked
                 path[edge.upstream] = iter(self._link(self._by_id[edge.upstream]))
+
+    def _add(self, node_id: str) -> None:
+        """Add a linked node, whose upstream nodes have been added."""
+        wiring = self.wirings[node_id]
+        wiring.inherit([self.wirings[each.upstream] for each in wiring.edges])
+        self.nodes[node_id] = wiring.node
 
     def _with_tables(self, model: Node) -> Node:
         """Return a node of `sql_assets` with the tables that its query names turned into inputs."""
@@ -463,3 +522,7 @@ class Graph:
             wiring = self.wirings[node.id] = wire(node, upstreams)
             self.edges[node.id] = wiring.edges
         return self.edges[node.id]
+
+
+def _names_in(declared: Declarations) -> list[tuple[str, str]]:
+    return [(function, node.id) for function, node in declared.nodes.items()]

@@ -41,6 +41,7 @@ from barca.planner.staleness import (
     passes_since_failure,
     record_served_as_is,
     result_of_equal_rerun,
+    still_hits,
     token_of_equal_previous,
 )
 from barca.planner.variables import declared_values
@@ -67,14 +68,18 @@ class Plan:
         self._not_cascaded_from = {*scope.forced, *scope.not_cascaded} if scope.not_cascaded else set()
         self._openable: deque[NodeState] = deque()
         self._inputs_settled: deque[Step] = deque()
+        hits = still_hits(scope, cache, progress)
         for node_id in scope.order:
-            if node_id not in scope.skipped:
+            if hit := hits.get(node_id):
+                hit.rank, self.states[node_id] = len(self.states), hit
+            elif node_id not in scope.skipped:
                 self._add_node(node_id)
         self._advance()
         if self._previewing and scope.graph.checks:
             self._assume_checks_pass()
         for state in () if scope.tick else self.states.values():
-            self.expander.find_keys(state)  # so that invalid keys are rejected before anything runs
+            if not state.opened:
+                self.expander.find_keys(state)  # so that invalid keys are rejected before anything runs
 
     @property
     def outdated(self) -> bool:
@@ -195,6 +200,8 @@ class Plan:
         state.reusable |= node_id in self.scope.conditional_tasks
         for edge in () if self.scope.is_pinned_unpartitioned(node_id) else state.edges:
             source = self.states[edge.upstream]
+            if source.opened:  # a hit that was found ahead, which has no sensor upstream
+                continue
             if source.sensors:
                 state.sensors |= source.sensors
             if source.node.kind == "sensor":

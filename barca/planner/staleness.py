@@ -76,6 +76,26 @@ def is_match(
     return not (reads and (changed_reads(cache, state, reads) or _overwritten(cache, record)))
 
 
+def still_hits(scope: Scope, cache: CacheReader, progress: Progress) -> dict[str, NodeState]:
+    """Return the hits found ahead of the command that its plan would also find, upstream nodes first."""
+    known, graph = {} if progress.lost or progress.failed else cache.known_hits(), scope.graph
+    special = {*scope.forced, *scope.pinned, *graph.checks}
+    hits: dict[str, NodeState] = {}
+    for node_id in scope.order if known else ():
+        state, wiring = known.get(node_id), graph.wirings[node_id]
+        if (
+            state
+            and state.node is wiring.node
+            and state.edges is wiring.edges
+            and state.definition == wiring.definition
+            and node_id not in special
+            and all(map(hits.__contains__, wiring.identity.inputs))
+            and not ((reads := state.index.reads[0]) and changed_reads(cache, state, reads.split(" ")))
+        ):
+            hits[node_id] = state
+    return hits
+
+
 def match_in(other: OtherEnvironment, cache: CacheReader, step: Step) -> Record | None:
     """Return the reused environment's newest match for a step, if its artifact can be had.
 

@@ -17,6 +17,7 @@ from barca.planner.observed import Digests, Fingerprints
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.records import Artifact, NodeHistory, Reads, Record
 from barca.store import artifacts, values
+from barca.store.known_hits import known_hits
 from barca.store.ledger import timeline
 from barca.store.ledger.ledger import Ledger, recorded_keys
 from barca.store.ledger.partition_indexes import drop_index, load_index, save_index
@@ -69,6 +70,10 @@ class Cache:
 
     def candidates(self, node: str, key: str) -> list[tuple[str, int]]:
         return (self._replica or self.ledger).candidates(node, key)
+
+    def known_hits(self) -> Mapping[str, NodeState]:
+        is_plain = not (self._replica or self._promoted or self.ledger.has_uncommitted)
+        return known_hits(self.ledger) if is_plain else {}
 
     def recorded_keys(self, node: str) -> list[str]:
         labels = recorded_keys(self.ledger, node)

@@ -60,6 +60,7 @@ class World:
     def close(self):
         if self._environment:
             self._environment.close()
+            self._environment = None
 
     def _shared(self, *arguments):
         self._environment = self._environment or self._open_environment(*arguments)

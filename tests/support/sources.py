@@ -9,12 +9,23 @@ import re
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
+
+import pytest
 
 import barca
 from barca.runtime.graphs import read_graph
 from barca.settings.config import load_settings
 
 _EDIT = re.compile(r"<<(.*?)\|(.*?)>>", re.DOTALL)
+_KEPT = [
+    ("graph", "_linked"),
+    ("wiring", "_wired"),
+    ("declarations.decorators", "_cache"),
+    ("analysis.names", "_file_facts_cache"),
+    ("analysis.reach", "_self_contained_cache"),
+    ("analysis.source", "_parsed"),
+]
 
 
 def step(expression):
@@ -34,6 +45,16 @@ def write(root, text, edited=False):
 
 def read(root, *files, **environ):
     return read_graph(load_settings(str(root), environ), files)
+
+
+@contextmanager
+def nothing_kept():
+    """Empty what this process has kept from earlier commands, and put it back afterwards."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in _KEPT:
+            patch.setattr(f"barca.planner.{module}.{name}", {})
+        patch.setattr("barca.store.cache.known_hits", lambda ledger: {})
+        yield
 
 
 def graph_of(root, text, *files, **environ):

@@ -73,6 +73,19 @@ class Declarations:
         self.packages = {package for each in loaded for package in each.packages}
 
     @cached_property
+    def by_id(self) -> dict[str, Node]:
+        return {node.id: node for node in self.nodes.values()}
+
+    @cached_property
+    def by_name(self) -> dict[str, tuple[Node, ...]]:
+        """The nodes that each id, function name or `file:function` could mean."""
+        found: dict[str, tuple[Node, ...]] = {}
+        for node in self.nodes.values():
+            for name in {node.id, node.function, f"{node.file}:{node.function}"}:
+                found[name] = (*found.get(name, ()), node)
+        return found
+
+    @cached_property
     def _reach(self) -> Reach:
         return Reach(self._names, self._module, self._loaded)
 

@@ -42,15 +42,18 @@ def refuse_network_filesystem(folder: str) -> None:
         )
 
 
-def open_environment(folder: str, databases: int) -> lmdb.Environment:
+def open_environment(folder: str, databases: int, read_only: bool = False) -> lmdb.Environment:
     refuse_network_filesystem(folder)
-    _reserve_lock_file(os.path.join(folder, "lock.mdb"))
+    if not read_only:
+        _reserve_lock_file(os.path.join(folder, "lock.mdb"))
     environment = lmdb.open(
         folder,
         map_size=_MAP_SIZE,
         max_dbs=databases,
         max_readers=1024,
         lib_version=0,
+        readonly=read_only,
+        create=not read_only,
         readahead=False,
         metasync=False,  # one sync per commit: a power cut may undo the last, and never corrupts
         mode=0o777,
@@ -58,7 +61,7 @@ def open_environment(folder: str, databases: int) -> lmdb.Environment:
     # Touching a page past the end of a truncated file is a SIGBUS, so look before reading any.
     expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
     if os.path.getsize(os.path.join(folder, "data.mdb")) < expected:
-        with environment.begin(write=True):  # touches no page, and holds other writers still
+        with environment.begin(write=not read_only):  # touches no page, and holds other writers still
             cut_short = has_problems(folder)
         if cut_short:
             environment.close()
