@@ -12,14 +12,18 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from hashlib import sha256
+from mmap import mmap
 from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from barca.planner.hashing import bytes_digest, digest, file_digest
 from barca.planner.keys import text_of
 from barca.planner.records import Artifact
 from barca.store import packs
 from barca.store.safe_pickle import loads_outline
-from barca.store.values import EXTENSIONS, Packed, decode
+from barca.store.values import EXTENSIONS, Packed, decode, large_arrays
 from barca.system.files import StagedFile, write_bytes
 
 if TYPE_CHECKING:  # it brings in the planner, which a caller that only reads a result does without
@@ -108,8 +112,28 @@ def write(
         (_write_unstaged if is_new_folder else _write_staged)(f"{root}/{path}", data)
     if packed.format == "json" and packed.nbytes < _SMALL:
         return Artifact(path, "json", packed.nbytes, content, 0, None)
+    link_to_equal(root, path, content)
     status = os.stat(f"{root}/{path}")
     return Artifact(path, packed.format, status.st_size, content, status.st_ctime_ns, packed.shape())
+
+
+def link_to_equal(root: str, path: str, content: str) -> None:
+    """Replace a new, large pickle by a hard link to an equal one of its environment, if there is one.
+
+    That outdates the other's stamp, so tables are left alone: a reader of a pickle digests it in any case.
+    """
+    own = f"{root}/{path}"
+    if not path.endswith(EXTENSIONS["pickle"]) or os.path.getsize(own) < large_arrays.MAPPED:
+        return
+    note = f"{os.path.dirname(os.path.dirname(own))}/.equal/{content}"  # holds the latest such path
+    with suppress(OSError, ValueError), open(note) as file, StagedFile(own) as staged:
+        if (other := file.read()) != path:
+            os.link(f"{root}/{other}", staged.path)
+            if file_digest(staged.path) == content:
+                os.utime(staged.path)  # or eviction would not wait for its record
+                staged.commit()
+    with suppress(OSError):
+        restore(note, path.encode())
 
 
 def _make_folder(directory: str) -> bool:
@@ -207,6 +231,22 @@ def read_bytes(root: str, artifact: Artifact) -> bytes:
     if bytes_digest(data) != artifact.digest:
         raise Damaged(artifact)
     return data
+
+
+def may_be_mapped(artifact: Artifact) -> bool:
+    return artifact.format == "pickle" and artifact.size >= large_arrays.MAPPED
+
+
+def map_arrays(root: str, artifact: Artifact) -> tuple[mmap | None, Artifact]:
+    """Return a verified map of a pickle, if it has large arrays, and the artifact with its present stamp."""
+    try:
+        with open(f"{root}/{artifact.path}", "rb", buffering=0) as file:
+            stamp, mapped = os.fstat(file.fileno()).st_ctime_ns, large_arrays.map_file(file)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise Damaged(artifact) from None
+    if mapped and sha256(mapped).hexdigest() != artifact.digest:
+        raise Damaged(artifact)
+    return mapped, structs.replace(artifact, stamp=stamp)
 
 
 def read_outline(root: str, artifact: Artifact) -> object:

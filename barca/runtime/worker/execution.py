@@ -224,7 +224,6 @@ class Executor:
         self._step = job, spec, inputs
         with ExitStack() as cleanup:
             returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
-            returned = values.drained(returned)
             if self._channel.forked:
                 self._channel.end_fork(None)
             outcomes = []
@@ -235,14 +234,17 @@ class Executor:
                     outcome.failure = Failure(f"BatchKeyFailed: {value.reason}")
                     continue
                 value = stored_value(spec, value, outcome)
+                value = values.drained(value) if spec.compares_value else value
                 packed = self._packed(value, spec)
+                inputs.check_maps()
                 self._watcher.returned(packed)
                 if packed.format != "json":
                     outcome.reader = values.reader_of(value)
                 if spec.compares_value and not outcome.value and packed.format != "files":
                     # A query is not run twice: the second time it might give other rows.
                     outcome.value = value_digest(
-                        spec, packed.unpack("arrow") if packed.data is None and _is_query(value) else value
+                        spec,
+                        packed.unpack("arrow") if packed.data is None and values.is_query(value) else value,
                     )
                 if job.share and packed.nbytes >= LARGE and packed.portable:
                     self._large = packed
@@ -280,9 +282,11 @@ class Executor:
         return self._folder
 
     def _packed(self, value: Any, spec: NodeSpec) -> values.Packed:
-        packed = values.pack(value, spec.serializer)
-        if self._step and (folders := self._step[2].folders):
-            return folders.with_files(value, packed, is_only=len(self._step[0].keys) == 1)
+        assert self._step
+        job, _, inputs = self._step
+        packed = values.pack(value, spec.serializer, None if spec.compares_value else inputs.staging_file)
+        if inputs.folders:
+            return inputs.folders.with_files(value, packed, is_only=len(job.keys) == 1)
         return packed
 
     def _written(
@@ -368,7 +372,3 @@ def awaited(returned: Any) -> Any:
 def _identity(job: Job | BranchJob) -> object:
     """Return what distinguishes a job from the others of its node."""
     return job.keys if isinstance(job, Job) else job.call
-
-
-def _is_query(value: object) -> bool:
-    return values.library_of(value) == "duckdb" or type(value).__name__ == "LazyFrame"

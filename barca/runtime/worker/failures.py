@@ -10,7 +10,7 @@ from typing import Any
 
 from barca.errors import InfraError
 from barca.planner.records import Failure
-from barca.store.values import ValueFault
+from barca.store.values import Unwritable, ValueFault
 from barca.tracking.importing import is_users
 
 _MAX_TEXT = 20_000
@@ -25,6 +25,8 @@ def failure_of(error: BaseException) -> Failure:
     """Describe an exception, without the frames of Barca or of libraries."""
     if isinstance(error, Unreadable):
         return Failure(f"cannot read its input: {error}", machine=True)
+    if isinstance(error, Unwritable):
+        return Failure(f"cannot write its result: {error.strerror}", machine=True)
     summary = traceback.TracebackException.from_exception(error)
     waiting = [summary]
     while waiting:

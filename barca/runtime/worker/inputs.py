@@ -3,18 +3,21 @@
 import copy
 import dis
 import inspect
+import os
 import re
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from mmap import mmap
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from barca.planner.nodes import Edge, Mode
 from barca.planner.records import Artifact
 from barca.runtime.messages import OBJECT_LOST, Earlier, Gathered, Input, Job, Literal, NodeSpec, Shared
+from barca.runtime.worker.results import staging_file
 from barca.store import artifacts, values
 from barca.store.sql.models import KeyedValues
 from barca.tracking import hooks
@@ -38,6 +41,7 @@ class Inputs:
         self.tables: list[Artifact] = []  # read by a library, which may find them damaged only later
         self.folders: StepFolders | None = None  # of the last step, if it has used any
         self.scratch: Callable[[], tuple[str, Resume]] | None = None
+        self._mapped: list[Artifact] = []  # each with the stamp that it had when it was verified
         self._lock = threading.Lock()
 
     def step_folders(self) -> "StepFolders":
@@ -47,6 +51,21 @@ class Inputs:
 
             self.folders = self.folders or StepFolders(self._root, self._step[1], self.scratch)
             return self.folders
+
+    def staging_file(self) -> str:
+        """Return a path for a temporary file, which is removed when the step ends."""
+        return self._step[1].enter_context(staging_file(self._root))
+
+    def check_maps(self) -> None:
+        """Raise `Damaged` if a mapped input was overwritten during the step, which may have seen that."""
+        while self._mapped and self._step[0].kind != "task":  # a task must not be repeated
+            artifact = self._mapped.pop()
+            with hooks.paused():
+                is_there = os.path.exists(
+                    f"{self._root}/{artifact.path}"
+                )  # a map outlasts its file's removal
+                if is_there and not artifacts.intact(self._root, artifact):
+                    raise artifacts.Damaged(artifact)
 
     def digests(self) -> list[str]:
         """Return the digest of each result that the step has loaded, wherever it came from."""
@@ -65,6 +84,7 @@ class Inputs:
     ) -> dict[str, Any]:
         self.libraries.clear()
         self.tables.clear()
+        self._mapped.clear()
         self._step, self._job, self.folders = (spec, cleanup), job, None
         if len(spec.dimensions) == 1:
             arguments = {spec.dimensions[0]: job.keys[:] if spec.batched else job.keys[0]}
@@ -112,8 +132,17 @@ class Inputs:
             return self.step_folders().load(self._checked(artifact, None))
         if artifact.format in ("parquet", "csv"):
             return self._noted(values.load(self._checked(artifact, reader), artifact.format, reader))
-        value = values.decode(self._bytes(artifact) if data is None else data, artifact.format, reader)
+        content = data or self._map(artifact) or self._bytes(artifact)
+        value = values.decode(content, artifact.format, reader)
         return value if artifact.format == "json" else self._noted(value)
+
+    def _map(self, artifact: Artifact) -> mmap | None:
+        if not artifacts.may_be_mapped(artifact):
+            return None
+        with hooks.paused():
+            mapped, stamped = artifacts.map_arrays(self._root, self._here(artifact, None))
+        self._mapped += [stamped] if mapped else []
+        return mapped
 
     def _bytes(self, artifact: Artifact) -> bytes:
         with hooks.paused():

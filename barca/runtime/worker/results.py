@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from barca.markers import OUTPUT, Failed
@@ -10,6 +12,7 @@ from barca.planner.keys import text_of
 from barca.planner.records import Outcome
 from barca.runtime.messages import NodeSpec
 from barca.store import values
+from barca.tracking import hooks
 
 
 def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
@@ -18,7 +21,7 @@ def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:
         return _per_output(spec, keys, returned)
     if not spec.batched:
         return [returned]
-    single = len(spec.dimensions) == 1
+    single, returned = len(spec.dimensions) == 1, values.drained(returned)
     if values.library_of(returned):
         return values.split(returned, list(spec.dimensions), [(key,) for key in keys] if single else keys)
     if not isinstance(returned, dict):
@@ -70,6 +73,23 @@ def stored_value(spec: NodeSpec, value: Any, outcome: Outcome) -> Any:
         outcome.unchanged = not changed
         outcome.value = os.urandom(16).hex() if changed else ""
     return value
+
+
+@contextmanager
+def staging_file(root: str) -> Iterator[str]:
+    """Give a path for a result to be streamed to. Eviction removes what a killed worker leaves there."""
+    folder = f"{root}/.barca/staging/{os.getpid()}"
+    path = f"{folder}/{os.urandom(8).hex()}"
+    with hooks.paused():
+        os.makedirs(folder, exist_ok=True)
+    try:
+        yield path
+    finally:
+        with hooks.paused():
+            with suppress(OSError):
+                os.unlink(path)
+            with suppress(OSError):
+                os.rmdir(folder)
 
 
 def value_digest(spec: NodeSpec, value: Any) -> str:

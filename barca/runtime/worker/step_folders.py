@@ -61,8 +61,9 @@ class StepFolders:
         marks = [*self._marks, *("\0\0\0".join(each) for each in self._marks if packed.format == "pickle")]
         if not any(map(packed.has_text, marks)):
             return packed
-        with hooks.paused():
-            packed = folders.PackedFiles(values.execute(value), self._roots, f"{self._folder}/" * is_only)
+        if packed.format != "parquet":
+            with hooks.paused():
+                packed = folders.PackedFiles(values.execute(value), self._roots, f"{self._folder}/" * is_only)
         if any(map(packed.has_text, marks)):
             raise values.ValueFault(
                 "its result has a path to the step's own folder inside a table or a longer text, and that "

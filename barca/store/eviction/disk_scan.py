@@ -109,7 +109,7 @@ class DiskScan:
             self._sql_copies(*entry)
 
     def _add(self, path: str, status: os.stat_result, kind: Kind) -> Item:
-        self.items.append(item := Item(path, kind, disk_size(status), status.st_mtime, status.st_ctime_ns))
+        self.items.append(item := Item(path, kind, disk_size(status), status.st_mtime, status.st_mtime_ns))
         return item
 
     def _add_folder(self, path: str, status: os.stat_result, kind: Kind) -> Item:
@@ -140,8 +140,12 @@ class DiskScan:
 
 
 def disk_size(status: os.stat_result) -> int:
-    """Return the space that a file takes. Some filesystems report its blocks only once it is flushed."""
-    return max(status.st_blocks * 512, status.st_size)
+    """Return the space that a file takes. Some filesystems report its blocks only once it is flushed.
+
+    Hard links each count for their share.
+    """
+    links = max(status.st_nlink, 1) if S_ISREG(status.st_mode) else 1
+    return max(status.st_blocks * 512, status.st_size) // links
 
 
 def is_running(pid: str) -> bool:

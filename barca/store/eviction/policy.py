@@ -67,7 +67,7 @@ class Item(Struct, gc=False):
     kind: Kind
     size: int
     used: float  # when it was last written or, if it is a current result, read
-    stamp: int = 0  # its change time when it was found
+    stamp: int = 0  # its modification time when it was found, which removing a link to it does not change
     kept: bool = False
     folder: Folder | None = None
     home: str = ""  # the state folder of its environment

@@ -145,7 +145,7 @@ class Sweep:
         staying = [item.artifact for item in pack.items if id(item) not in going]
         try:
             status = os.lstat(path)
-            if status.st_ctime_ns != pack.stamp or None in staying:
+            if status.st_mtime_ns != pack.stamp or None in staying:
                 return
             freed = disk_size(status)
             if staying:
@@ -166,7 +166,7 @@ class Sweep:
         path = f"{self._root}/{item.path}"
         try:
             status = os.lstat(path)
-            if status.st_ctime_ns != item.stamp:
+            if status.st_mtime_ns != item.stamp:
                 return
             if S_ISDIR(status.st_mode):
                 shutil.rmtree(path)

@@ -9,7 +9,6 @@ import pickle
 import shutil
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from barca.errors import BarcaError
@@ -18,16 +17,14 @@ from barca.planner.nodes import Sink
 from barca.planner.records import Artifact
 from barca.store import artifacts, values
 from barca.store.safe_pickle import loads_plain
-from barca.store.sinks.naming import levels
-from barca.store.values import arrow, delimited, tables
+from barca.store.sinks.table_files import Parts, parts_of_file, to_json, write_dataset, write_file
+from barca.store.values import arrow, tables
 from barca.store.values.libraries import execute
 from barca.system.files import write_bytes
 
 Staged = tuple[str, str, str]
 """A staged file: the rest of its name after the key's stem, its current path and its digest."""
 _READ_WHOLE = 1 << 20
-_EXTENSIONS = {"parquet": ".parquet", "csv": ".csv", "json": ".jsonl"}
-_ROWS_AT_ONCE = 20_000
 
 
 class RenderJob(Struct):
@@ -55,30 +52,35 @@ def render(root: str, job: RenderJob, trusted: bool = False) -> list[Staged]:
     if copies and not (artifact.format == "parquet" and arrow.HIDDEN.encode() in _footer(path)):
         shutil.copyfile(path, staging)
         return [("", staging, artifact.digest)]
+    format = sink.format or artifact.format
+    if artifact.format == "parquet" and format != "pickle":
+        return _of_table(job, parts_of_file(path), format)
     if artifact.format == "pickle" and not trusted:
         value = loads_plain(artifacts.read_bytes(root, artifact))
     else:
         reader = _original_library(path, artifact) if sink.format == "pickle" else "arrow"
         value = values.load(source, artifact.format, None if artifact.format == "pickle" else reader)
     if sink.is_dataset:
-        return _dataset(job, value)
+        needs_table = sink.format not in (None, "json") or sink.partition_by or sink.rows_per_file
+        if needs_table or values.library_of(value):
+            return _of_table(job, _parts(value, "this dataset"), format)
+        return [("part-0.jsonl", staging, _write_bytes(staging, to_json(value) + b"\n"))]
     if raw:
         if not isinstance(value, str | bytes | bytearray):
             raise _not_raw(type(value).__name__)
         return [
             ("", staging, _write_bytes(staging, value.encode() if isinstance(value, str) else bytes(value)))
         ]
-    format = sink.format or artifact.format
     if format in ("json", "pickle"):
         return [
-            ("", staging, _write_bytes(staging, _json(value) if format == "json" else pickle.dumps(value)))
+            ("", staging, _write_bytes(staging, to_json(value) if format == "json" else pickle.dumps(value)))
         ]
     if isinstance(value, str | bytes | bytearray):
         raise values.ValueFault(
             f"a {format} file needs a table, and the result is a {type(value).__name__}. To write it as "
             'it is, give the @sink serializer="raw"'
         )
-    return [("", staging, _write_table(staging, _table(value, f"a {format} file"), format))]
+    return _of_table(job, _parts(value, f"a {format} file"), format)
 
 
 def render_all(root: str, jobs: list[RenderJob]) -> list[list[Staged] | str]:
@@ -146,91 +148,21 @@ def _files(root: str, job: RenderJob) -> list[Staged]:
     ]
 
 
-def _dataset(job: RenderJob, value: Any) -> list[Staged]:
-    sink, staging = job.sink, job.staging
-    if sink.format in (None, "json") and not (
-        values.library_of(value) or sink.partition_by or sink.rows_per_file
-    ):
-        return [("part-0.jsonl", staging, _write_bytes(staging, _json(value) + b"\n"))]
-    table, format = _table(value, "this dataset"), sink.format or "parquet"
-    if missing := [name for name in sink.partition_by if name not in table.column_names]:
-        raise values.ValueFault(
-            f"partition_by= names `{missing[0]}`, but the columns are: {', '.join(table.column_names)}"
-        )
-    kept = table.select([n for n in table.column_names if n not in (*job.dimensions, *sink.partition_by)])
-    if not kept.num_columns:
-        raise values.ValueFault("every column is a level of the path, which leaves none for the files")
-    staged: list[Staged] = []
-    for folder, rows in _groups(table, sink.partition_by) if sink.partition_by else [("", None)]:
-        part = kept if rows is None else kept.take(rows)
-        size = sink.rows_per_file or len(part) or 1
-        for number, start in enumerate(range(0, len(part) or 1, size)):
-            path = f"{staging}.{len(staged)}"
-            content = _write_table(path, part.slice(start, size), format)
-            staged.append((f"{folder}part-{number}{_EXTENSIONS[format]}", path, content))
-    return staged
+def _of_table(job: RenderJob, parts: Parts, format: str) -> list[Staged]:
+    if job.sink.is_dataset:
+        return write_dataset(job.staging, parts, job.sink, job.dimensions)
+    return [("", job.staging, write_file(job.staging, parts, format))]
 
 
-def _groups(table: Any, columns: tuple[str, ...]) -> list[tuple[str, Any]]:
-    """Return the folder and the row numbers of each combination of these columns' values."""
-    import numpy as np
-
-    if not len(table):
-        return []
-    names, codes = [], []
-    for name in columns:
-        column = table[name].combine_chunks()
-        column = column.dictionary_decode() if hasattr(column, "dictionary") else column
-        encoded = column.dictionary_encode(null_encoding="encode")
-        names.append(levels(name, encoded.dictionary.to_pylist()))
-        if len(set(names[-1])) < len(names[-1]):
-            raise values.ValueFault(f"column `{name}` has different values that print alike")
-        codes.append(encoded.indices.to_numpy())
-    order = np.lexsort(codes)
-    starts = np.flatnonzero(np.any([np.diff(code[order]) for code in codes], axis=0)) + 1
-    return [
-        ("".join([named[code[rows[0]]] for named, code in zip(names, codes, strict=True)]), rows)
-        for rows in np.split(order, starts)
-    ]
-
-
-def _table(value: Any, what: str) -> Any:
+def _parts(value: Any, what: str) -> Parts:
     if not values.library_of(value):
         raise values.ValueFault(f"{what} needs a table, and the result is a {type(value).__name__}")
-    return tables.to_arrow(execute(value))
-
-
-def _write_table(path: str, table: Any, format: str) -> str:
-    if format == "csv":
-        return _write_bytes(path, delimited.encode(table))
-    if format == "parquet":
-        import pyarrow.parquet as pq
-
-        pq.write_table(table, path, compression="zstd")
-    else:
-        with open(path, "wb") as file:
-            for start in range(0, len(table), _ROWS_AT_ONCE):
-                file.write(_ENCODER.encode_lines(_to_jsonable(table.slice(start, _ROWS_AT_ONCE))))
-    return file_digest(path)
+    return iter([tables.to_arrow(execute(value))])
 
 
 def _write_bytes(path: str, data: bytes) -> str:
     write_bytes(path, data)
     return bytes_digest(data)
-
-
-def _to_jsonable(value: Any) -> Any:
-    if type(value).__module__.partition(".")[0] not in ("numpy", "pandas", "polars", "pyarrow"):
-        raise values.ValueFault(f"JSON cannot hold a {type(value).__name__}. Convert it, or use a .pkl file")
-    return (
-        tables.to_arrow(value).to_pylist()
-        if values.library_of(value) == "pyarrow"
-        else values.jsonable(value)
-    )
-
-
-_ENCODER = msgspec.json.Encoder(enc_hook=_to_jsonable, decimal_format="number")
-_json = _ENCODER.encode
 
 
 def _footer(path: str) -> bytes:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from barca.errors import UsageError
 from barca.markers import table_ref
 from barca.store import values
-from barca.store.values.libraries import execute
+from barca.store.values.libraries import batches_of
 
 _ONE_QUERY = "Write one SELECT. A PIVOT must list its values, as in ON shop IN ('north', 'south')."
 
@@ -38,6 +38,15 @@ class SqlModel:
             raise UsageError(f"{self.path}:1: this file is not UTF-8", "Save it as UTF-8.") from None
 
     def __call__(self, /, **tables: Any) -> Any:
+        """Start the query, and return its rows as an Arrow stream."""
+        import pyarrow as pa
+
+        parts = self._run(tables)
+        return pa.RecordBatchReader.from_batches(
+            next(parts).schema, (batch for part in parts for batch in part.to_batches())
+        )
+
+    def _run(self, tables: dict[str, Any]) -> Iterator[Any]:
         import duckdb
 
         from barca.store.sql.results import of_documents
@@ -53,7 +62,7 @@ class SqlModel:
                     labels = [""] * len(keyed.values)
                     connection.register(name, of_documents(session, keyed.values, labels, keyed.keys))
                 connection.execute(f"EXPLAIN {self.query}")  # only this call says where a name is unknown
-                return execute(connection.sql(self.query))
+                yield from batches_of(connection.sql(self.query))
             except duckdb.Error as error:
                 cause, *line = re.split(r"\s*\nLINE (\d+):.*", str(error), flags=re.DOTALL)
                 raise values.ValueFault(f"{':'.join([self.path, *line[:1]])}: {cause}") from None

@@ -15,7 +15,7 @@ from barca.store.values.libraries import library_of
 _UNITS = {3: "ms", 6: "us", 9: "ns"}
 
 
-def encode(table: Any) -> bytes:
+def encode(table: Any, header: bool = True) -> bytes:
     import polars as pl
 
     if library_of(table) != "polars":
@@ -28,7 +28,9 @@ def encode(table: Any) -> bytes:
             raise ValueFault(
                 f'column `{name}` is {dtype}, which CSV cannot hold. Cast it, or remove serializer="csv".'
             )
-    text: str = pl.DataFrame({column.name: _printed(column) for column in frame}).write_csv()
+    text: str = pl.DataFrame({column.name: _printed(column) for column in frame}).write_csv(
+        include_header=header
+    )
     return text.encode()
 
 

@@ -5,10 +5,12 @@ for its result as an Arrow table; a column that Arrow would corrupt is refused.
 """
 
 import sys
+from collections.abc import Generator
 from typing import Any
 
 from barca.store.values.fault import ValueFault
 
+BATCH_ROWS = 16_384
 _TABLES = (
     ("polars", ("DataFrame", "LazyFrame")),
     ("pandas", ("DataFrame",)),
@@ -36,7 +38,7 @@ def reader_of(value: object) -> str:
     library = library_of(value)
     if library == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
         return "lazy"
-    return "arrow" if library == "pyarrow" else library or ""
+    return "arrow" if library == "pyarrow" or is_stream(value) else library or ""
 
 
 def class_name(cls: type) -> str:
@@ -58,10 +60,18 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def is_stream(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pyarrow"), "RecordBatchReader", ()))
+
+
+def is_query(value: object) -> bool:
+    """Return whether a value is a table that has yet to be computed or read."""
+    return reader_of(value) in ("lazy", "duckdb") or is_stream(value)
+
+
 def drained(value: Any) -> Any:
     """Read an Arrow stream, which can be read only once, into a table. Return other values unchanged."""
-    is_stream = isinstance(value, getattr(sys.modules.get("pyarrow"), "RecordBatchReader", ()))
-    return value.read_all() if is_stream else value
+    return value.read_all() if is_stream(value) else value
 
 
 def execute(value: Any) -> Any:
@@ -69,12 +79,35 @@ def execute(value: Any) -> Any:
     library = library_of(value)
     if library == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
         return value.collect()
-    return _run_relation(value) if library == "duckdb" else value
+    if library != "duckdb":
+        return value
+    relation, wide = _for_arrow(value)
+    return _checked(relation.to_arrow_table(), wide)
 
 
-def _run_relation(relation: Any) -> Any:
+def batches_of(source: Any) -> Generator[Any, None, None]:
+    """Yield the rows of a relation or an Arrow stream as small Arrow tables, the first of which is empty."""
     import pyarrow as pa
 
+    if is_stream(source):
+        yield pa.Table.from_batches([], source.schema)
+        yield from (pa.Table.from_batches([batch], source.schema) for batch in source)
+        return
+    relation, wide = _for_arrow(source)
+    read = (
+        relation.to_arrow_reader
+        if hasattr(type(relation), "to_arrow_reader")
+        else relation.fetch_arrow_reader
+    )
+    with read(BATCH_ROWS) as stream:
+        try:
+            yield from (_checked(table, wide) for table in batches_of(stream))
+        except OSError as error:  # what Arrow makes of an error that comes after the first rows
+            raise sys.modules["duckdb"].Error(str(error)) from None
+
+
+def _for_arrow(relation: Any) -> tuple[Any, list[int]]:
+    """Return a relation that Arrow can take, and the positions of its columns with 128-bit integers."""
     columns, wide = [], []
     for position, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True)):
         leaves = _leaves(kind)
@@ -87,7 +120,13 @@ def _run_relation(relation: Any) -> Any:
         columns.append(f"#{position + 1}{cast} AS {quoted(name)}")
     if any(kind.id == "uhugeint" for kind in relation.types):
         relation = relation.project(", ".join(columns))
-    table = relation.to_arrow_table()
+    return relation, wide
+
+
+def _checked(table: Any, wide: list[int]) -> Any:
+    """Return rows from DuckDB as valid Arrow, or refuse them if a 128-bit integer did not fit."""
+    import pyarrow as pa
+
     if "map<" in str(table.schema.types):
         table = table.cast(pa.schema(map(_with_required_keys, table.schema)))
     for position in wide:

@@ -10,6 +10,7 @@ import io
 import os
 import re
 from base64 import b64decode
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,8 @@ from barca.store.values.libraries import library_of, quoted
 
 # Fixed, so that the file's bytes do not depend on how the table was chunked.
 _ROW_GROUP = 262_144
+_ROW_GROUP_BYTES = 32 << 20
+COMPRESSION = "lz4"
 
 
 def prepare(value: Any) -> tuple[Any, bool] | None:
@@ -45,27 +48,49 @@ def prepare(value: Any) -> tuple[Any, bool] | None:
     return (value, not unusual and arrow.are_plain_names(names)) if is_exact else None
 
 
-def write(table: Any, target: str | io.BytesIO) -> None:
-    if isinstance(target, str):
-        target = os.path.abspath(target)
+def write(table: Any, file: Any) -> None:
     if library_of(table) == "polars":
-        table.write_parquet(target, compression="lz4", row_group_size=_ROW_GROUP)
+        table.write_parquet(file, compression=COMPRESSION, row_group_size=_ROW_GROUP)
         return
+    with writer(file, table.schema) as opened:
+        opened.write_table(table, _ROW_GROUP)
+
+
+def writer(file: Any, schema: Any) -> Any:
+    """Return a `ParquetWriter` for Arrow tables of this schema."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     # Building dictionaries for numbers takes most of the time and saves little after lz4.
-    numbers = {f.name for f in table.schema if pa.types.is_primitive(f.type) or pa.types.is_decimal(f.type)}
-    texts = [name for name in table.column_names if name not in numbers]
-    nested = any(pa.types.is_nested(kind) for kind in table.schema.types)
-    pq.write_table(
-        table,
-        target,
-        compression="lz4",
-        row_group_size=_ROW_GROUP,
-        use_dictionary=nested or texts,
-        store_decimal_as_integer=True,
+    numbers = {f.name for f in schema if pa.types.is_primitive(f.type) or pa.types.is_decimal(f.type)}
+    texts = [name for name in schema.names if name not in numbers]
+    nested = any(pa.types.is_nested(kind) for kind in schema.types)
+    return pq.ParquetWriter(
+        file, schema, compression=COMPRESSION, use_dictionary=nested or texts, store_decimal_as_integer=True
     )
+
+
+def row_groups(batches: Iterable[Any]) -> Iterator[Any]:
+    """Join small Arrow tables into those of about a row group. Only a sole one is ever empty."""
+    import pyarrow as pa
+
+    waiting, rows, size, is_first = [], 0, 0, True
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+        if rows >= _ROW_GROUP or (rows and size >= _ROW_GROUP_BYTES):
+            yield pa.concat_tables(waiting)
+            waiting, rows, size, is_first = [], 0, 0, False
+    if rows or is_first:
+        yield pa.concat_tables(waiting)
+
+
+def read_parts(file: Any, columns: list[str] | None = None) -> Iterator[Any]:
+    """Yield an open `ParquetFile` as a table per row group, or as one empty table if it has none."""
+    if not file.num_row_groups:
+        yield read_all(file)
+    for number in range(file.num_row_groups):
+        yield file.read_row_group(number, columns)
 
 
 def read(path: str, reader: str | None) -> Any:

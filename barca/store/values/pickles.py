@@ -16,7 +16,7 @@ from barca.store.values import arrow
 from barca.store.values.fault import ValueFault
 from barca.store.values.libraries import type_name
 
-_PROTOCOL = 5
+PROTOCOL = 5
 
 
 def reducers() -> dict[Any, Any]:
@@ -30,9 +30,23 @@ def reducers() -> dict[Any, Any]:
 
 def encode(value: object, reference: Callable[[Any], Any] | None = None) -> bytes:
     """Pickle a value. An object for which `reference` gives something is stored as that persistent id."""
-    members, sink = {"persistent_id": staticmethod(reference)} if reference else {}, io.BytesIO()
-    pickler = (type("Pickler", (pickle.Pickler,), members) if members else pickle.Pickler)(sink, _PROTOCOL)
-    pickler.dispatch_table = reducers()
+    dump(value, sink := io.BytesIO(), reference)
+    return sink.getvalue()
+
+
+def dump(
+    value: object,
+    sink: Any,
+    reference: Callable[[Any], Any] | None = None,
+    reduce_array: Callable[[Any], Any] | None = None,
+) -> None:
+    """Like `encode`, but write to `sink`. `reduce_array` replaces the reducer of numpy's arrays."""
+    members = {"persistent_id": staticmethod(reference)} if reference else {}
+    pickler = (type("Pickler", (pickle.Pickler,), members) if members else pickle.Pickler)(sink, PROTOCOL)
+    table = reducers()
+    if reduce_array and (array_type := getattr(sys.modules.get("numpy"), "ndarray", None)):
+        table[array_type] = reduce_array
+    pickler.dispatch_table = table
     try:
         pickler.dump(value)
     except ValueFault:
@@ -42,11 +56,10 @@ def encode(value: object, reference: Callable[[Any], Any] | None = None) -> byte
             f"a {type_name(value)} cannot be stored: {error}. Return plain data, a table, "
             "or an instance of a class defined at the top level of a module."
         ) from error
-    return sink.getvalue()
 
 
-def _reduce_array(array: Any) -> Any:
-    return (array if array.flags.writeable else array.copy(order="K")).__reduce_ex__(_PROTOCOL)
+def reduce_array(array: Any) -> Any:
+    return (array if array.flags.writeable else array.copy(order="K")).__reduce_ex__(PROTOCOL)
 
 
 def _reduce_table(table: Any) -> Any:
@@ -68,11 +81,11 @@ def _reduce_xarray(value: Any) -> Any:
     loaded = value.compute()
     if hasattr(loaded, "set_close"):
         loaded.set_close(None)
-    return loaded.__reduce_ex__(_PROTOCOL)
+    return loaded.__reduce_ex__(PROTOCOL)
 
 
 def _reduce_dask(collection: Any) -> Any:
-    return collection.persist().__reduce_ex__(_PROTOCOL)
+    return collection.persist().__reduce_ex__(PROTOCOL)
 
 
 def _reduce_mapped_table(table: Any) -> Any:
@@ -87,7 +100,7 @@ def _refuse_handle(handle: Any) -> Any:
 
 
 _REDUCERS = (
-    ("numpy", "ndarray", _reduce_array),
+    ("numpy", "ndarray", reduce_array),
     ("pyarrow", "Table", _reduce_table),
     ("polars", "LazyFrame", _reduce_query),
     ("pyarrow._dataset", "FileSystemDataset", _reduce_dataset),

@@ -162,33 +162,54 @@ def _checked(target: str, conversion: Callable[[Any], Any], table: Any) -> Any:
 def has_text(table: Any, text: str) -> bool:
     """Return whether a string of an Arrow or polars table contains the text, at any depth of a column."""
     if library_of(table) == "polars":
-        return any(_series_has_text(column, text) for column in table.get_columns())
+        return _polars_has_text(table, text)
     import pyarrow as pa
 
     wanted = text.encode("utf-8", "surrogatepass")
     for column in table.columns:
         for chunk in () if pa.types.is_primitive(column.type) else column.chunks:
             buffers = (chunk.dictionary if pa.types.is_dictionary(chunk.type) else chunk).buffers()
-            if any(
-                each and _find_in_memory()(each.address, each.size, wanted, len(wanted))
-                for each in buffers[1:]
-            ):
+            if any(each and is_in_memory(wanted, each.address, each.size) for each in buffers[1:]):
                 return True
     return False
 
 
-def _series_has_text(series: Any, text: str) -> bool:
+def _polars_has_text(table: Any, text: str) -> bool:
     import polars as pl
 
-    if series.dtype == pl.Struct:
-        return any(_series_has_text(field, text) for field in series.struct.unnest().get_columns())
-    if series.dtype in (pl.List, pl.Array):
-        return _series_has_text(series.explode(), text)
-    if series.dtype in (pl.Categorical, pl.Enum):
-        series = series.unique().cast(pl.String)
-    if series.dtype != pl.String or (series.str.len_bytes().max() or 0) < len(text):
+    schema, strings = table.collect_schema(), list[Any]()
+    for position, dtype in enumerate(schema.values()):
+        is_measurable = dtype == pl.String and isinstance(
+            table, pl.DataFrame
+        )  # which is quicker than a query
+        if not (is_measurable and (table.to_series(position).str.len_bytes().max() or 0) < len(text)):
+            strings += _strings(pl.col(str(position)), dtype)
+    if not strings:
         return False
-    return bool(series.str.contains(text, literal=True).any())
+    # A name of the user's could be taken for a pattern.
+    query = table.lazy().rename({name: str(position) for position, name in enumerate(schema)})
+    found = [each.str.contains(text, literal=True).any().alias(str(n)) for n, each in enumerate(strings)]
+    return any(query.select(found).collect().row(0))
+
+
+def _strings(column: Any, dtype: Any) -> Iterator[Any]:
+    """Yield a polars expression for each part of a column that holds text."""
+    import polars as pl
+
+    if dtype == pl.Struct:
+        numbered = column.struct.rename_fields([str(n) for n in range(len(dtype.fields))])
+        for position, field in enumerate(dtype.fields):
+            yield from _strings(numbered.struct.field(str(position)), field.dtype)
+    elif dtype in (pl.List, pl.Array):
+        yield from _strings(column.explode(), dtype.inner)
+    elif dtype in (pl.Categorical, pl.Enum):
+        yield column.unique().cast(pl.String)
+    elif dtype == pl.String:
+        yield column
+
+
+def is_in_memory(wanted: bytes, address: int, size: int) -> bool:
+    return bool(_find_in_memory()(address, size, wanted, len(wanted)))
 
 
 @cache

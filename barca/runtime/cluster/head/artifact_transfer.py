@@ -133,3 +133,4 @@ class Incoming:
             file.write(piece.data)
         if piece.digest:
             artifacts.commit(self._staged, path)
+            artifacts.link_to_equal(self._settings.root, piece.path, piece.digest)

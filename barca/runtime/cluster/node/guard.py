@@ -22,7 +22,6 @@ from barca.runtime.cluster.node.bootstrap import NodeSession
 from barca.runtime.cluster.protocol import IS_SINK, is_sink_path
 from barca.runtime.messages import Setup
 from barca.store.values import Packed
-from barca.store.values.folders import PackedFiles
 from barca.tracking import hooks
 from barca.tracking.kernel import notifications
 from barca.tracking.kernel.watch import Cause
@@ -44,7 +43,7 @@ class GuardedWatcher(Watcher):
         self._sink_folders = {os.path.dirname(pattern) for pattern in self._tree.sinks} - {""}
         self._withheld = dict.fromkeys(session.bootstrap.withheld, "")
         self._packages = installed(tuple(setup.snapshot.python_path))
-        self._in_a_copy = re.compile(re.escape(os.fsencode(session.node_folder + "/run-")))
+        self._in_a_copy = session.node_folder + "/run-"
         self._fault = ""
 
     def begin(self, spec: Watched) -> None:
@@ -94,7 +93,7 @@ class GuardedWatcher(Watcher):
             programs = [name for kind, name in list(self._own) if kind == BY_CHILD]
             self._refuse_withheld(self.fingerprints.variables_in(programs, True))
             self._refuse_withheld(self.fingerprints.variables_in(files if COPIED in self._own else [], False))
-            if packed and any(map(self._in_a_copy.search, _buffers(packed))):
+            if packed and _holds(packed, self._in_a_copy):
                 self._refuse(f"its result holds a path into a node's copy of the project. {_RELATIVE}")
 
     def listed(self, path: str) -> None:
@@ -249,9 +248,11 @@ class GuardedWatcher(Watcher):
         raise NotOnCluster(fault)
 
 
-def _buffers(packed: Packed) -> list[bytes | memoryview]:
-    packed = packed.value if isinstance(packed, PackedFiles) else packed
-    if packed.data is not None:
-        return [packed.data]
+def _holds(packed: Packed, text: str) -> bool:
+    """Return whether a result has this text. For a table in memory, binary columns and metadata count too."""
+    if not packed.is_table_in_memory:
+        return packed.has_text(text)
     buffers: list[pickle.PickleBuffer] = []
-    return [pickle.dumps(packed, 5, buffer_callback=buffers.append), *(each.raw() for each in buffers)]
+    head = memoryview(pickle.dumps(packed, 5, buffer_callback=buffers.append))
+    pieces = [head, *(each.raw() for each in buffers)]
+    return any(re.search(re.escape(os.fsencode(text)), piece) for piece in pieces)
