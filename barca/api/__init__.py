@@ -184,6 +184,8 @@ def history(
     target: str | None = None,
     triggered_by: Names | None = None,
     since: str | date | timedelta | None = None,
+    until: str | date | timedelta | None = None,
+    search: str | None = None,
     **where: Unpack[Where],
 ) -> list[Document]: ...
 @overload
@@ -196,10 +198,13 @@ def history(
     target: str | None = None,
     triggered_by: Names | None = None,
     since: str | date | timedelta | None = None,
+    until: str | date | timedelta | None = None,
+    search: str | None = None,
     **where: Unpack[Where],
 ) -> Any:
     """The latest runs, newest first, or with `limit=None` all. With `run_id`, that run and its steps."""
     filters = {"status": status, "target": target, "triggered_by": triggered_by, "since": since}
+    filters |= {"until": until, "search": search}
     report = call("history", {"limit": limit, "run_id": run_id, **filters}, where)
     return report["runs"] if run_id is None else report
 

@@ -247,9 +247,10 @@ def _graph(call: _ApiCall) -> Struct:
 
 
 def _history(call: _ApiCall) -> Struct:
+    command = call.parse(History, **{name: _duration(call.arguments[name]) for name in ("since", "until")})
     if call.arguments["run_id"] is None:
-        return call.execute(call.parse(History, since=_duration(call.arguments["since"])))
-    if call.parse(History, since=_duration(call.arguments["since"]), limit=None) != History():
+        return call.execute(command)
+    if command != History(limit=command.limit):
         raise UsageError("run_id= cannot go with filters", "Leave them out.")
     return call.execute(call.parse(RunDetail, limit=None))
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -30,13 +31,19 @@ from barca.commands.history import (
 )
 from barca.commands.logs import LogLine, Logs
 from barca.commands.stats import Execution, Stats, StatsReport
-from barca.errors import Cancelled, StepFailed, UsageError
+from barca.errors import Cancelled, StepFailed, UsageError, join_truncated
 from barca.settings.sizes import format_size
 from barca.text.formats import count
 from barca.text.tables import table
 from barca.text.terminal import escape_controls
 
 _POLL_SECONDS = 0.1
+_SWITCHES = {
+    "refresh_all": "--refresh-all",
+    "cascade": "--no-cascade",
+    "prune": "--prune",
+    "take_over": "--take-over",
+}
 
 
 @click.command()
@@ -45,6 +52,8 @@ _POLL_SECONDS = 0.1
 @click.option("--target", metavar="NAME", help="Only runs that had this node as a target.")
 @click.option("--triggered-by", metavar="A,B", help=f"Only these: {', '.join(TRIGGERS)}.")
 @click.option("--since", metavar="WHEN", help="Only runs since: 30m, 24h, 7d, 2w, a UTC date or a time.")
+@click.option("--until", metavar="WHEN", help="Only runs that started before then.")
+@click.option("--search", metavar="TEXT", help="Only runs with this in a target or their failed step.")
 @click.option("--reconcile", metavar="RUN_ID", help="Confirm that a run was killed, and show it.")
 @output_options
 @limit_options
@@ -59,6 +68,8 @@ def history(
     target: str | None,
     triggered_by: str | None,
     since: str | None,
+    until: str | None,
+    search: str | None,
     reconcile: str | None,
     limit: int | None,
     everything: bool,
@@ -75,6 +86,8 @@ def history(
         target=target,
         triggered_by=names(triggered_by, "--triggered-by"),
         since=since,
+        until=until,
+        search=search,
     )
     filtered = command != History()
     if run_id is not None and (filtered or reconcile is not None or context.fields):
@@ -153,7 +166,7 @@ def logs(
         )
         show(report.logs)
     console.say(f"barca: run {report.run_id} ended: {report.status}")
-    return {"success": 0, "cancelled": Cancelled.code}.get(report.status, StepFailed.code)
+    return {"success": 0, "skipped": 0, "cancelled": Cancelled.code}.get(report.status, StepFailed.code)
 
 
 @click.command()
@@ -175,12 +188,31 @@ def _runs_text(report: HistoryReport) -> str:
         (
             *(run.run_id, run.command, run.target or "all", run.status),
             *(run.steps_executed, run.steps_cached, _seconds(run.elapsed_seconds), f"{run.started_at} UTC"),
-            run.error and ": ".join(filter(None, (run.failed_node, run.error))),
+            _trouble(run),
         )
         for run in report.runs
     ]
     header = ("RUN_ID", "CMD", "TARGET", "STATUS", "STEPS", "CACHED", "TIME", "STARTED", "ERROR")
     return table(header, rows) if rows or report.total else "No runs."
+
+
+def _trouble(run: RunEntry) -> str | None:
+    return ": ".join(filter(None, (run.failed_node, run.error))) if run.error else next(_skips(run), None)
+
+
+def _skips(run: RunEntry) -> Iterator[str]:
+    return (f"skipped {node}: {why}" for node, why in run.skipped.items())
+
+
+def _flags(run: RunEntry) -> Iterator[str]:
+    """Yield the options of a run's request, as the command line spells them."""
+    request = run.request or {}
+    for name, texts in request.get("partition", {}).items():
+        yield f"--partition {name}={','.join(texts)}"
+    if "refresh" in request:
+        yield f"--refresh {','.join(request['refresh'])}"
+    yield from (flag for name, flag in _SWITCHES.items() if name in request)
+    yield from (f"--set {name}={value}" for name, value in run.params.items())
 
 
 def _run_text(report: RunDetailReport) -> str:
@@ -195,12 +227,21 @@ def _run_text(report: RunDetailReport) -> str:
         branch = f" on {run.git_branch}" if run.git_branch else ""
         dirty = ", with uncommitted changes" if run.git_dirty else ""
         lines.append(escape_controls(f"Commit {run.git_commit[:10]}{branch}{dirty}"))
-    if run.params:
-        lines.append(
-            "With " + " ".join(escape_controls(f"--set {name}={value}") for name, value in run.params.items())
-        )
-    if run.error and not run.failed_node:
-        lines.append(escape_controls(run.error))
+    if flags := " ".join(_flags(run)):
+        lines.append(escape_controls(f"With {flags}"))
+    if run.request and "retry_of" in run.request:
+        lines.append(f"Only what run {run.request['retry_of']} left undone")
+    for number, attempt in enumerate(run.run_attempts, 1):
+        if len(run.run_attempts) > 1 or attempt.stopped:
+            after = "" if attempt.elapsed_seconds is None else f" after {_seconds(attempt.elapsed_seconds)}"
+            stopped = f", while running {join_truncated(attempt.stopped)}" if attempt.stopped else ""
+            lines.append(
+                escape_controls(f"Attempt {number} at {attempt.started_at}: {attempt.status}{after}{stopped}")
+            )
+    if run.queued and run.run_attempts and run.status != "running":
+        lines.append("It is queued to continue, which repeats no finished task.")
+    notes = (None if run.failed_node else run.error, *_skips(run), report.note)
+    lines += map(escape_controls, filter(None, notes))
     rows = [
         (
             step.node_id,

@@ -15,7 +15,7 @@ from barca.text.formats import precise
 if TYPE_CHECKING:
     from barca.server.queue import QueueEntry
 
-_LEVELS = {"success": "info", "cancelled": "warning"}
+_LEVELS = {"success": "info", "skipped": "warning", "cancelled": "warning"}
 
 
 class ServerLog:

@@ -113,7 +113,9 @@ class EventEmitter(Observer):
                     event = _step_finished(state, state.node.id, True)
                     self.emit(event | {"cached": True, "steps": len(state.rows)})
         if self._plan:
-            how = {"success": "done in", "cancelled": "cancelled after"}.get(status, "failed in")
+            how = {"success": "done in", "skipped": "done in", "cancelled": "cancelled after"}.get(
+                status, "failed in"
+            )
             self.note(
                 f"{plan.progress.executed}/{total_steps(plan)} steps | {how} "
                 f"{time.monotonic() - self._started:.1f}s"

@@ -67,7 +67,7 @@ def describe_reason(plan: Plan, node: str, why: StaleReason) -> str:
     if why.changed:
         more = f" (+{len(why.changed) - 1} more)" if len(why.changed) > 1 else ""
         return f"changed: {why.changed[0]}{more}"
-    if node in plan.scope.conditional_tasks:
+    if node in plan.scope.conditional_tasks and node not in plan.scope.retried_tasks:
         return "it has not succeeded with this code and these inputs"
     if why.reason == "refresh_cascade":
         refreshed = plan.scope.graph.nodes[plan.scope.forced[node][1]]

@@ -12,17 +12,19 @@ from typing import Any
 
 from barca.commands.base import Command, CommandContext, Count
 from barca.commands.report import JsonObject, Page, check_choices, paginate
-from barca.errors import UsageError
+from barca.errors import UsageError, join_truncated
 from barca.planner.node_state import step_id
 from barca.planner.records import Record
 from barca.settings.durations import parse_duration
 from barca.store.backups.automatic import export_at_end
 from barca.store.ledger import history
 from barca.store.ledger.ledger import Ledger
-from barca.store.ledger.runs import Run
-from barca.text.formats import utc
+from barca.store.ledger.runs import Attempt, Run
+from barca.text.formats import precise, utc
+from barca.text.redaction import REDACTED
 
-RUN_STATUSES = ("success", "failed", "cancelled", "error", "running", "interrupted")
+RUN_STATUSES = ("success", "skipped", "failed", "cancelled", "error", "running", "interrupted")
+UNSUCCESSFUL = ("failed", "cancelled", "error", "interrupted")
 TRIGGERS = ("manual", "api", "schedule", "client")
 LISTED_STEPS = 1000
 _TAIL_LINES = 20
@@ -31,6 +33,13 @@ _TAIL_LINES = 20
 class RunFailure(JsonObject):
     node: str
     error: str | None  # only its first line
+
+
+class AttemptEntry(JsonObject):
+    started_at: str
+    elapsed_seconds: float | None  # None while it is running
+    status: str
+    stopped: list[str] = []  # the steps that it left unfinished
 
 
 class RunEntry(JsonObject):
@@ -58,6 +67,10 @@ class RunEntry(JsonObject):
     git_commit: str | None = None
     git_branch: str | None = None
     git_dirty: bool | None = None
+    request: dict[str, Any] | None = None  # the targets and flags that were given, if they are known
+    run_attempts: list[AttemptEntry] = []
+    skipped: dict[str, str] = {}  # by node, the reason
+    queued: bool = False  # only a server knows it
 
 
 class HistoryReport(Page):
@@ -102,6 +115,7 @@ class RunDetailReport(JsonObject):
     run: RunEntry
     steps: list[RecordedStep]
     steps_page: StepsPage
+    note: str | None = None  # see `note_on_rerun`
     hint: str | None = None  # the command that prints the first failed step's stderr
 
 
@@ -111,19 +125,24 @@ class History(Command[HistoryReport], frozen=True, kw_only=True):
     status: list[str] = []
     target: str | None = None
     triggered_by: list[str] = []
+    search: str | None = None
     since: str | None = None
+    until: str | None = None
     limit: Count | None = None
 
     def execute(self, context: CommandContext) -> HistoryReport:
         statuses = check_choices(self.status, "--status", RUN_STATUSES)
         triggers = check_choices(self.triggered_by, "--triggered-by", TRIGGERS)
-        since = None if self.since is None else _parse_since(self.since)
+        since = None if self.since is None else _parse_time(self.since, "--since")
+        until = None if self.until is None else _parse_time(self.until, "--until")
 
         def matches(run: Run) -> bool:
             return (
                 (not statuses or run.status in statuses)
                 and (not triggers or run.triggered_by in triggers)
                 and (since is None or run.started >= since)
+                and (until is None or run.started < until)
+                and (self.search is None or _mentions(run, self.search))
                 and (self.target is None or _has_target(run, self.target))
             )
 
@@ -151,12 +170,14 @@ class RunDetail(Command[RunDetailReport], frozen=True, kw_only=True):
             records = list(history.records_of_run(ledger, run.number))
             failed = [record for record in records if record.outcome.failure]
             tails = _output_tails(ledger, run, failed)
+            note = note_on_rerun(ledger, run, records)
         spare = len(records) if self.limit is None else self.limit - len(failed)
         listed = [record for record in records if record.outcome.failure or (spare := spare - 1) >= 0]
         report = RunDetailReport(
             run=run_entry(run),
             steps=[_recorded_step(record, tails) for record in listed],
             steps_page=StepsPage(len(records), truncated=len(listed) < len(records)),
+            note=note,
         )
         if failed:
             settings, step = context.settings, step_id(failed[0].node, failed[0].key)
@@ -193,7 +214,7 @@ def run_entry(run: Run) -> RunEntry:
         status=run.status,
         started_at=utc(run.started),
         finished_at=utc(run.finished) if run.finished else None,
-        elapsed_seconds=run.finished - run.started if run.finished else None,
+        elapsed_seconds=run.elapsed,
         steps_total=run.steps_total,
         steps_executed=run.steps_executed,
         steps_cached=run.steps_cached,
@@ -209,7 +230,54 @@ def run_entry(run: Run) -> RunEntry:
         git_commit=run.git_commit,
         git_branch=run.git_branch,
         git_dirty=run.git_dirty,
+        request=_shown_request(run),
+        run_attempts=[_attempt_entry(run, each) for each in run.run_attempts],
+        skipped=run.skipped,
     )
+
+
+def note_on_rerun(ledger: Ledger, run: Run, records: list[Record]) -> str | None:
+    """Say what a new run would keep and repeat of one that did not succeed, or None if nothing finished."""
+    definitions = {each.node: each.definition for each in records if not each.outcome.failure}
+    if run.status not in UNSUCCESSFUL or not definitions:
+        return None
+    kinds = {node: ledger.definition(each).get("kind") for node, each in definitions.items()}
+    notes = ["The assets that had finished are cached."] if "asset" in kinds.values() else []
+    tasks = [node.rpartition(":")[2] for node, kind in kinds.items() if kind == "task"]
+    if tasks:
+        notes.append(
+            f"Running it again repeats the finished task{'s' * (len(tasks) > 1)} {join_truncated(tasks)}."
+        )
+    return " ".join(notes) or None
+
+
+def why_not_repeatable(run: Run) -> str | None:
+    if run.status in ("pending", "running"):
+        return "it has not ended"
+    if run.command not in ("get", "run"):
+        return f"it is a `barca {run.command}`"
+    if not run.request:
+        return "its request was not recorded on this machine"
+    if REDACTED in run.params or REDACTED in json.loads(run.request).get("params", {}).values():
+        return "an override holds a credential, which is not stored"
+    return None
+
+
+def _attempt_entry(run: Run, attempt: Attempt) -> AttemptEntry:
+    status = run.status if attempt is run.run_attempts[-1] else "interrupted"
+    if status == "running":
+        return AttemptEntry(precise(attempt.started), None, status)
+    return AttemptEntry(
+        precise(attempt.started), attempt.until - attempt.started, status, list(attempt.steps)
+    )
+
+
+def _shown_request(run: Run) -> dict[str, Any] | None:
+    if not run.request:
+        return None
+    given = json.loads(run.request)
+    partition = given.pop("selection", None)
+    return dict(given) | ({"partition": partition} if partition else {})
 
 
 def step_failure(ledger: Ledger, record: Record) -> StepFailure:
@@ -237,7 +305,7 @@ def matches_node(name: str, node: str) -> bool:
     return node == name or node.endswith((f":{name}", f"/{name}"))
 
 
-def _parse_since(text: str) -> float:
+def _parse_time(text: str, option: str) -> float:
     if (seconds := parse_duration(text)) is not None:
         return time.time() - seconds
     try:
@@ -245,7 +313,7 @@ def _parse_since(text: str) -> float:
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except ValueError:
         raise UsageError(
-            f"invalid value '{text}' for --since",
+            f"invalid value '{text}' for {option}",
             "Give a duration (30m, 24h, 7d, 2w), a UTC date (2026-10-22) or a time (2026-10-22T08:00:00Z).",
         ) from None
 
@@ -254,6 +322,12 @@ def _has_target(run: Run, name: str) -> bool:
     return run.target is not None and (
         name in run.target.split(",") or any(matches_node(name, node) for node in run.job.split(","))
     )
+
+
+def _mentions(run: Run, text: str) -> bool:
+    """Tell whether the run's id starts with the text, or its targets or failed step contain it."""
+    wanted, names = text.strip().lower(), (run.target, run.job, run.failed_node)
+    return run.run_id.startswith(wanted) or any(wanted in name.lower() for name in names if name)
 
 
 def _output_tails(ledger: Ledger, run: Run, failed: list[Record]) -> dict[str | None, deque[str]]:

@@ -10,6 +10,7 @@ from barca.planner.cache_reader import FetchMode
 from barca.planner.scope import Request, Scope
 from barca.runtime.attempts import RunAttempt, earlier_attempt
 from barca.runtime.project import open_ledger
+from barca.runtime.run import request_text
 from barca.store import artifacts, disk_usage
 from barca.store.backups.automatic import back_up_now_if_due
 from barca.store.ledger.runs import Run
@@ -34,6 +35,7 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
 
     attempt: RunAttempt
     request: Request
+    files: list[str]
     error: str
     status: str | None = None
 
@@ -48,7 +50,7 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
                 run = Run(
                     run_id="", command=self.request.command, target=target, job=job, files=[], started=now
                 )
-                run.status = "error"
+                run.status, run.request = "error", request_text(self.request, self.files)
                 self.attempt.stamp(run)
                 ledger.begin(run)
             run.status, run.error, run.finished = self.status or run.status, self.error, run.finished or now

@@ -19,6 +19,7 @@ from barca.commands.run_report import (
     RunReport,
     add_links,
     dry_run_report,
+    note_skipped,
     notes_before,
     run_error,
     run_report,
@@ -213,6 +214,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
                 sync.abandon()
             _send_telemetry(project, plan, run, observer)
             raise
+        note_skipped(plan, run)
         end_run(project, plan, run, whole=True)
         if sync:
             sync.finish(run)

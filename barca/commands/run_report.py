@@ -33,7 +33,7 @@ from barca.text.formats import count, zulu
 if TYPE_CHECKING:
     from barca.store.sinks.updater import Sinks
 
-_LISTED_REMOVALS = 20
+_LISTED_REMOVALS = _LISTED_SKIPS = 20
 
 
 class StepPartitions(JsonObject):
@@ -195,7 +195,7 @@ def run_report(
     report = RunReport(
         status=run.status,
         run_id=run.run_id,
-        elapsed_seconds=(run.finished or run.started) - run.started,
+        elapsed_seconds=run.elapsed or 0,
         steps_executed=run.steps_executed,
         phases=max(explain.phases(plan).values(), default=0) + 1,
         steps=[finished_step(plan, node, run) for node in scope.order],
@@ -297,6 +297,21 @@ def finished_step(plan: Plan, node_id: str, run: Run) -> StepEntry:
         more = f" (and on {count(len(state.failures) - 1, 'more key')})" if len(state.failures) > 1 else ""
         entry.warning = message.partition("\n")[0] + more
     return entry
+
+
+def note_skipped(plan: Plan, run: Run) -> None:
+    """Note in a run that is about to succeed which nodes it left out, and why.
+
+    A tick is `skipped` if one of them is its scheduled node, or if it ran nothing else.
+    """
+    progress, tick = plan.progress, plan.scope.tick
+    if run.status != "running" or progress.failed:
+        return
+    unreached = (n for n, state in plan.states.items() if not (state.ended or progress.has_run(n)))
+    left_out = [n for n in unreached if n not in plan.scope.pinned]
+    run.skipped = {n: finished_step(plan, n, run).detail or "" for n in left_out[:_LISTED_SKIPS]}
+    if tick and left_out and (tick.id in left_out or not progress.executed):
+        run.status = "skipped"
 
 
 def _step(plan: Plan, state: NodeState, reasons: dict[int, StaleReason], uncached: int) -> StepEntry:

@@ -20,6 +20,14 @@ from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
 from barca.store.schedules import JobState
 
+SKIP_REASONS = {
+    "paused": "it is paused",
+    "not_loaded": "its node is broken, or no longer scheduled",
+    "in_flight": "run {run} of the same node was still queued or running",
+    "failing": "its ticks failed too often, so it waits until its code or inputs change or it is run by hand",
+}
+_RELOAD = "a restart of the server, or --watch"
+
 
 class Job(Struct, frozen=True):
     """A scheduled node, as the source declares it."""
@@ -112,6 +120,32 @@ def schedule_status(
     return ScheduleStatus(
         code, next((run_id for run_id, job in active if _covers(job, node)), None), recovered
     )
+
+
+def describe_schedule(
+    state: JobState, declared: str | None, failing: bool, live: bool, now: float
+) -> tuple[str, str | None]:
+    """Return the state of a schedule, as `barca status` and a server both report it, and its reason.
+
+    `declared` is the cron expression in the source, if it still has one. `live` says that a scheduler runs.
+    """
+    if declared is None:
+        return "removed", SKIP_REASONS["not_loaded"]
+    if state.is_paused(now):
+        return "paused", None
+    if failing:
+        return "failing", SKIP_REASONS["failing"]
+    if not live:
+        return "off", "no server is running it"
+    if not state.loaded:
+        return "off", f"it is new, which takes {_RELOAD}"
+    if state.cron != declared:
+        return "changed", f"it still fires at {state.cron}, since a change to {declared} takes {_RELOAD}"
+    if state.skip_reason == "in_flight":
+        return "skipping", SKIP_REASONS["in_flight"].format(run=state.skipped_for)
+    if state.skip_detail:
+        return "skipping", state.skip_detail
+    return "active", None
 
 
 def _running_runs(ledger: Ledger) -> list[tuple[str, str]]:

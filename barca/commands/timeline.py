@@ -1,38 +1,52 @@
 """The timeline of one run, for its page in the web UI."""
 
+from bisect import bisect_right
 from collections import defaultdict
+from itertools import accumulate
 
 from barca.commands.base import Command, CommandContext
-from barca.commands.history import RunEntry, StepFailure, run_entry, step_failure
+from barca.commands.history import (
+    UNSUCCESSFUL,
+    RunEntry,
+    StepFailure,
+    note_on_rerun,
+    run_entry,
+    step_failure,
+    why_not_repeatable,
+)
 from barca.commands.report import JsonObject
+from barca.planner.node_state import split_step_id
 from barca.planner.records import Record
 from barca.store.ledger import history
+from barca.store.ledger.runs import Run
 
 _MAX_BARS, _MAX_FAILURES = 60, 10
 
 
 class Bar(JsonObject):
-    start: float  # in seconds since the run began
+    start: float  # in seconds of run time, which leaves out the time between attempts
     end: float
     key: str
     steps: int
-    failed: bool
+    status: str  # "success", "failed", or for a step that was stopped "cancelled" or "interrupted"
 
 
 class Lane(JsonObject):
     node: str
+    status: str
     steps: int
-    failed: int
     elapsed_seconds: float
     bars: list[Bar]
 
 
 class TimelineReport(JsonObject):
     run: RunEntry
-    started: float
     lanes: list[Lane]
     failures: list[StepFailure]
     failed: int
+    note: str | None
+    can_retry: bool  # it left something undone
+    not_repeatable: str | None  # the reason
 
 
 class Timeline(Command[TimelineReport], frozen=True, kw_only=True):
@@ -46,31 +60,72 @@ class Timeline(Command[TimelineReport], frozen=True, kw_only=True):
             records = list(history.records_of_run(ledger, run.number))
             failed = [record for record in records if record.outcome.failure]
             failures = [step_failure(ledger, record) for record in failed[:_MAX_FAILURES]]
-        by_node: dict[str, list[Record]] = defaultdict(list)
-        for record in records:
-            by_node[record.node].append(record)
-        lanes = [_lane(node, each, run.started) for node, each in by_node.items()]
-        lanes.sort(key=lambda lane: lane.bars[0].start)
-        return TimelineReport(run_entry(run), run.started, lanes, failures, len(failed))
+            note = note_on_rerun(ledger, run, records)
+        return timeline_report(run, records, failures, note)
 
 
-def _lane(node: str, records: list[Record], origin: float) -> Lane:
+def timeline_report(
+    run: Run, records: list[Record], failures: list[StepFailure], note: str | None
+) -> TimelineReport:
+    entry, run_time = run_entry(run), _RunTime(run)
+    by_node: dict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        by_node[record.node].append(record)
+    lanes = {node: _lane(node, each, run_time) for node, each in by_node.items()}
+    for attempt, shown in zip(run.run_attempts, entry.run_attempts, strict=True):
+        status = "cancelled" if shown.status == "cancelled" else "interrupted"
+        for step in shown.stopped:
+            node, key = split_step_id(step)
+            bar = Bar(run_time(attempt.steps[step]), run_time(attempt.until), key[1:-1], 1, status)
+            lane = lanes.setdefault(node, Lane(node, status, 0, 0, []))
+            lane.bars.append(bar)
+            lane.elapsed_seconds += bar.end - bar.start
+            if attempt is run.run_attempts[-1] and lane.status == "success":
+                lane.status = status
+    return TimelineReport(
+        run=entry,
+        lanes=sorted(lanes.values(), key=lambda lane: min(bar.start for bar in lane.bars)),
+        failures=failures,
+        failed=sum(bool(record.outcome.failure) for record in records),
+        note=note,
+        can_retry=run.status in UNSUCCESSFUL,
+        not_repeatable=why_not_repeatable(run),
+    )
+
+
+class _RunTime:
+    """Converts a moment to the seconds for which the run had been running by then."""
+
+    def __init__(self, run: Run) -> None:
+        self._starts = [each.started for each in run.run_attempts] or [run.started]
+        self._before = list(accumulate((each.until - each.started for each in run.run_attempts), initial=0.0))
+
+    def __call__(self, moment: float) -> float:
+        attempt = max(0, bisect_right(self._starts, moment) - 1)
+        return self._before[attempt] + max(0, moment - self._starts[attempt])
+
+
+def _lane(node: str, records: list[Record], run_time: _RunTime) -> Lane:
     """Lay out a node's steps as bars. If there are too many, consecutive steps share a bar."""
     records.sort(key=lambda record: record.started)
     size = -(-len(records) // _MAX_BARS)
     return Lane(
         node=node,
+        status=_status(records),
         steps=len(records),
-        failed=sum(bool(record.outcome.failure) for record in records),
         elapsed_seconds=sum(record.outcome.elapsed for record in records),
         bars=[
             Bar(
-                start=max(0, steps[0].started - origin),
-                end=max(record.created for record in steps) - origin,
+                start=run_time(steps[0].started),
+                end=run_time(max(record.created for record in steps)),
                 key=steps[0].key,
                 steps=len(steps),
-                failed=any(record.outcome.failure for record in steps),
+                status=_status(steps),
             )
             for steps in (records[first : first + size] for first in range(0, len(records), size))
         ],
     )
+
+
+def _status(records: list[Record]) -> str:
+    return "failed" if any(record.outcome.failure for record in records) else "success"

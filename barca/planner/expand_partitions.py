@@ -30,6 +30,7 @@ class PartitionExpander:
         self._without_index = {
             *scope.pinned,
             *scope.not_cascaded,
+            *scope.retried_tasks,
             *filter(progress.has_run, scope.conditional_tasks),
         }
         self._listings: dict[str, ProvidedKeys] = {}

@@ -51,7 +51,8 @@ def _statuses(plan: Plan) -> dict[str, NodeStatus]:
 
 def _status_of(plan: Plan, state: NodeState, upstream: dict[str, NodeStatus]) -> NodeStatus:
     node = state.node
-    if state.ended and node.is_cached:
+    may_be_skipped = node.is_cached or (state.reusable and plan.scope.request.command != "accept")
+    if state.ended and may_be_skipped:
         return NodeStatus("cached", len(state.rows))
     unsettled = [
         edge
@@ -66,7 +67,7 @@ def _status_of(plan: Plan, state: NodeState, upstream: dict[str, NodeStatus]) ->
                 or upstream[edge.upstream].failed_check
             ):
                 return _unknown(state, check, CHECK_FAILED)
-    if not node.is_cached and has_keys:
+    if not may_be_skipped and has_keys:
         return NodeStatus(
             "run",
             len(state.rows),
@@ -103,6 +104,8 @@ def _unknown(state: NodeState, waits_for: str, reason: str) -> NodeStatus:
 def _pending_reason(plan: Plan, state: NodeState, row: int, waits_for: str) -> StaleReason:
     if state.node.id in plan.scope.forced:
         return StaleReason(plan.scope.forced[state.node.id][0])
+    if not state.node.is_cached:
+        return StaleReason(state.node.kind)
     candidates = plan.cache.candidates(state.node.id, state.keys.label(row))
     if not candidates:
         return StaleReason("not_materialized")

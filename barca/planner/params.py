@@ -209,6 +209,16 @@ def overrides_text(overrides: Mapping[str, Any]) -> str:
     return json.dumps(shown_leaves(overrides))
 
 
+def repeatable_overrides(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return overrides as the user gave them, with a value that holds any credential redacted whole."""
+
+    def has_secret(name: str, value: Any) -> bool:
+        parsed = _parse_text(value) if isinstance(value, str) else None
+        return REDACTED in json.dumps(shown(name, [value, parsed]))
+
+    return {name: REDACTED if has_secret(name, each) else shown(name, each) for name, each in _leaves(given)}
+
+
 def _typed_like(current: Any, given: Any) -> Any:
     """Convert an override, which may be text from a command line, to the type of the value it replaces."""
     if isinstance(current, date | time):

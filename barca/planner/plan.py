@@ -29,7 +29,7 @@ from barca.planner.node_state import CheckBarrier, NodeState, StaleReason, State
 from barca.planner.nodes import Mode
 from barca.planner.partition_index import BLANK
 from barca.planner.progress import Progress
-from barca.planner.records import RUN_SHIFT, Failure, Outcome, Record
+from barca.planner.records import Failure, Outcome, Record
 from barca.planner.scope import Scope, never_computed
 from barca.planner.staleness import (
     compare_with_previous,
@@ -357,7 +357,7 @@ class Plan:
             if ids and self.progress.as_if_refreshed:
                 self._settle(step, self.cache.record(ids[0]))
                 return
-            ids = [record_id for record_id in ids if record_id >> RUN_SHIFT == self.progress.run]
+            ids = list(filter(self.progress.counts_as_own, ids))
         if ids and (step.unsettled or state.in_sinks is not None):  # downstream is decided before it settles
             step.by_value |= any(
                 not self.cache.record(each).token(False).startswith(step.run_hash) for each in ids
@@ -396,7 +396,9 @@ class Plan:
 
     def _decide_conditional_task(self, step: Step, tokens: list[str]) -> None:
         """Mark a task due only if its code or inputs differ from those of its last success."""
-        if record := last_success_if_current(step, tokens, self.cache):
+        record = last_success_if_current(step, tokens, self.cache)
+        is_retried = step.node_state.node.id in self.scope.retried_tasks
+        if record and (not is_retried or self.progress.counts_as_own(record.id)):
             self._settle(step, record)
         else:
             previous = self.cache.candidates(step.node_state.node.id, step.key)

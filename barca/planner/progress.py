@@ -1,7 +1,7 @@
 """What one run has done so far, across however many plans it takes."""
 
 from barca.planner.node_state import StaleReason
-from barca.planner.records import Failure, Record
+from barca.planner.records import RUN_SHIFT, Failure, Record
 
 LISTED_KEYS = 1000
 """The most partition keys of a node that output lists, unless `--partition` selected them."""
@@ -25,6 +25,7 @@ class Progress:
     def __init__(self, as_if_refreshed: bool = False) -> None:
         self.as_if_refreshed = as_if_refreshed  # in a dry run, take the last results for the new ones
         self.run = -1  # its number in the ledger, once it has one
+        self.retried = 0  # the number of the run that this one retries
         self.tallies: dict[str, Tally] = {}
         self.executed = 0
         self.attempts = 0
@@ -37,6 +38,11 @@ class Progress:
 
     def has_run(self, node: str) -> bool:
         return node in self.tallies
+
+    def counts_as_own(self, record_id: int) -> bool:
+        """Return whether a record is this run's, or for a retry one from the retried run or since."""
+        run = record_id >> RUN_SHIFT
+        return run == self.run or 0 < self.retried <= run
 
     def failure(self, node: str, key: str) -> Record | None:
         return self.failed.get((node, key)) or self.tolerated.get((node, key))

@@ -43,6 +43,7 @@ class Request(RunFlags, frozen=True, kw_only=True):
     selection: Selection = {}
     batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
     tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
+    retry_of: str | None = None  # a run whose finished tasks and refreshes count as done, as do later ones
     loads: bool = False  # the caller reads every key of the outputs, however many
 
     @property
@@ -116,6 +117,11 @@ class Scope:
             self.conditional_tasks = tasks - self.pinned - set(graph.with_upstream([self.tick.id], stops))
         elif request.command == "accept":
             self.conditional_tasks = {n for n in self.order if nodes[n].kind == "task"} - self.pinned
+        self.retried_tasks: set[str] = set()  # conditional, but only on a success since the retried run began
+        if request.retry_of:
+            tasks = {n for n in self.order if nodes[n].kind == "task"}
+            self.retried_tasks = tasks - self.pinned - self.conditional_tasks
+            self.conditional_tasks |= self.retried_tasks
         self.batch = self._batch_overrides()
 
     def is_pinned_unpartitioned(self, node_id: str) -> bool:

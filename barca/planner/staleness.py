@@ -217,7 +217,7 @@ def _reject_lost_task_result(step: Step, cache: CacheReader, progress: Progress)
     if any(record_id in progress.lost for _, record_id in cache.candidates(node.id, step.key)[:1]):
         raise UsageError(
             f"the last result of the task '{step.id}' is missing or damaged, and another task reads it",
-            f"A schedule never reruns a task just for its result: run it with `barca run {node.name}`.",
+            f"A task is never repeated just for its result. Run it with `barca run {node.name}`.",
         )
 
 

@@ -20,7 +20,7 @@ from barca.settings.config import Settings
 from barca.store.ledger.runs import Run
 from barca.system.file_locks import is_locked
 
-_LISTED_STEPS = 64
+LISTED_STEPS = 64
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 100, 2
 """After a write the run pauses for this many times as long as the write took, so as not to slow down."""
 
@@ -33,7 +33,6 @@ class ProgressFile:
     def __init__(self, settings: Settings, run: Run) -> None:
         self._path, self._run = f"{folder_of(settings)}/{run.run_id}", run
         self._descriptor: int | None = None
-        self._since: dict[str, float] = {}
         self._written = b""
         self._next_write = 0.0
 
@@ -58,16 +57,15 @@ class ProgressFile:
             os.close(self._descriptor)
 
     def _progress(self, plan: Plan, running: list[str], bars: dict[str, str]) -> dict[str, Any]:
-        now, run = time.time(), self._run
-        self._since = {step: self._since.get(step, now) for step in running}
+        run = self._run
         busy = Counter(step if step in plan.states else split_step_id(step)[0] for step in running)
         return {
             "run_id": run.run_id,
             "command": run.command,
             "target": run.target,
             "started": run.started,
-            "steps": dict(list(self._since.items())[:_LISTED_STEPS]),
-            "bars": dict(list(bars.items())[:_LISTED_STEPS]),
+            "steps": run.run_attempts[-1].steps,
+            "bars": dict(list(bars.items())[:LISTED_STEPS]),
             "nodes": _nodes(plan, busy),
         }
 

@@ -18,6 +18,7 @@ from barca.runtime.renames import Renames
 from barca.settings.config import Settings, reused_settings
 from barca.store.cache import Cache
 from barca.store.ledger.database import translate_errors
+from barca.store.ledger.history import find_run
 from barca.store.ledger.ledger import Ledger
 from barca.system import timing
 
@@ -36,7 +37,7 @@ class Project:
         ledger: Ledger,
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings, self.files = settings, files
         timing.mark("open")
         self.graph = read_graph(settings, files, tolerant=settings.served, overrides=overrides)
         timing.mark("read source")
@@ -55,7 +56,10 @@ class Project:
         scope = Scope(self.graph, request, self.cache.has_result, pins, bool(self.cache.reuse))
         if request.executes or request.command == "accept":
             self.renames.note_run(scope.order)
-        plan = make_plan(scope, self.cache, progress or Progress())
+        progress = progress or Progress()
+        if request.retry_of:
+            progress.retried = find_run(self.cache.ledger, request.retry_of).number
+        plan = make_plan(scope, self.cache, progress)
         if self.cache.reuse:  # the check of who owns a sink opens the same ledgers
             self.cache.reuse.close()
         timing.mark("plan")

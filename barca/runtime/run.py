@@ -1,18 +1,22 @@
 """The start and end of a run in the ledger, and the workers that a run is given."""
 
+import json
 import os
 import sys
 import time
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec import structs
+
 from barca.planner.node_state import step_id
-from barca.planner.params import overrides_text
+from barca.planner.params import overrides_text, repeatable_overrides
 from barca.planner.plan import Plan
+from barca.planner.scope import Request
 from barca.runtime.attempts import RunAttempt
 from barca.runtime.project import Project
 from barca.store import disk_usage
 from barca.store.ledger.retention import prune
-from barca.store.ledger.runs import Run
+from barca.store.ledger.runs import Attempt, Run
 from barca.system import timing
 
 if TYPE_CHECKING:
@@ -58,6 +62,8 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
         files=sorted({project.graph.nodes[node].file for node in project.graph.own}),
         started=started,
     )
+    run.run_attempts.append(Attempt(started, until=time.time()))
+    run.request = request_text(scope.request, run.files if project.files else [])
     if scope.graph.overrides:
         run.params = overrides_text(scope.graph.overrides)
     if attempt:
@@ -68,6 +74,14 @@ def begin_run(project: Project, plan: Plan, started: float, attempt: RunAttempt 
     manual = (node for node, state in plan.states.items() if state.node.is_irreplaceable)
     project.cache.usage.note_begun(run, list(plan.states), manual)
     return run
+
+
+def request_text(request: Request, files: list[str]) -> str:
+    """Return a request as history stores it: a JSON object of its `files` and the flags that were given."""
+    given = structs.replace(request, params=repeatable_overrides(request.params), loads=False)
+    defaults: dict[str, object] = structs.asdict(Request(command="")) | {"files": []}
+    fields = structs.asdict(given) | {"files": files}
+    return json.dumps({name: value for name, value in fields.items() if value != defaults[name]})
 
 
 def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
@@ -85,7 +99,10 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     run.steps_total = total_steps(plan)
     settled = sum(len(state.rows) - len(state.steps) for state in plan.states.values() if state.opened)
     run.steps_cached = max(0, settled - progress.executed + len(progress.failed) + len(progress.tolerated))
-    run.finished = time.time()
+    attempt = run.run_attempts[-1]
+    run.finished = attempt.until = time.time()
+    if run.status not in ("cancelled", "error"):
+        attempt.steps = {}
     project.cache.usage.note_ended(run, plan)
     project.cache.commit(list(plan.indexes_to_save()) if whole else None)
     prune(project.cache.ledger, project.settings.retention, progress.executed)

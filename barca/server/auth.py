@@ -20,6 +20,7 @@ from barca.settings.config import Settings
 from barca.settings.server import ENV_HEADER, TOKEN_FILE
 
 LINK_SECONDS = 600
+_LINK_PREFIX = "link."
 _OPEN = ("/health", "/metrics", "/")
 _PAGE_FILES = "/ui/"
 """The web UI's own files, which hold nothing of the project."""
@@ -36,7 +37,7 @@ class Tokens:
         given = checked_token(settings.environ.get("BARCA_TOKEN", "").strip())
         self._file = None if given else Path(settings.root, TOKEN_FILE)
         self._token = _project_token(self._file, secrets.token_urlsafe(32)) if self._file else given
-        self.for_link = secrets.token_urlsafe(32) if given else self._token
+        self.for_link = _LINK_PREFIX + secrets.token_urlsafe(32) if given else self._token
         self._link_until = time.monotonic() + LINK_SECONDS
 
     def restore(self) -> None:
@@ -66,8 +67,7 @@ class AuthMiddleware:
         scope.setdefault("state", {})["admitted"] = admitted
         app = self._app
         if not (admitted or path in _OPEN or path.startswith(_PAGE_FILES)):
-            fix = f"Set BARCA_TOKEN to the server's, which is in its {TOKEN_FILE} unless it was given one."
-            app = error_response(HttpError(401, "the bearer token is missing or wrong", fix))
+            app = error_response(_refusal(headers.get("authorization", "")))
             app.headers["WWW-Authenticate"] = "Bearer"
         elif admitted and headers.get(ENV_HEADER, self._env) != self._env:
             cause = f"the server's environment is {self._env}, not {headers[ENV_HEADER]}"
@@ -75,6 +75,18 @@ class AuthMiddleware:
                 UsageError(cause, f"Pass --env {self._env}, or use that environment's server.")
             )
         await app(scope, receive, send)
+
+
+def _refusal(authorization: str) -> HttpError:
+    if authorization.startswith(f"Bearer {_LINK_PREFIX}"):
+        return HttpError(
+            401,
+            "this sign-in link is no longer valid",
+            "A link works until its server restarts, only on the server's machine, and if it is first used "
+            f"within {LINK_SECONDS // 60} minutes. Open the newest one, or give the server's BARCA_TOKEN.",
+        )
+    fix = f"Set BARCA_TOKEN to the server's, which is in its {TOKEN_FILE} unless it was given one."
+    return HttpError(401, "the bearer token is missing or wrong", fix)
 
 
 def _is_from_here(scope: Scope) -> bool:

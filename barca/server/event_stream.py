@@ -93,7 +93,7 @@ def run_finished(run_id: str, outcome: Document) -> Document:
     return {
         "type": "run_finished",
         "run_id": run_id,
-        "ok": outcome["status"] == "success",
+        "ok": outcome["status"] in ("success", "skipped"),
         "outcome": outcome,
     }
 

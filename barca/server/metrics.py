@@ -24,7 +24,7 @@ from barca.server.service import Service
 FRESH_SECONDS = 10
 """However often it is scraped, the ledger is read no more often than this."""
 _WAIT_SECONDS = 3
-_STATUSES = ("success", "failed", "error", "cancelled", "interrupted")
+_STATUSES = ("success", "skipped", "failed", "error", "cancelled", "interrupted")
 _BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600)
 _SCHEDULE_GAUGES = (
     ("lag_seconds", "lag_seconds", "How late the last tick was queued, or the next is overdue."),

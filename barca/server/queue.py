@@ -25,6 +25,7 @@ from barca.server.event_stream import MAX_BYTES, EventStream, run_finished
 from barca.server.http_errors import HttpError
 from barca.server.queue_store import QueuedRun, QueueStore
 from barca.server.runner_client import RunnerClient, follow
+from barca.server.state_dir import has_server
 
 MAX_QUEUED = 10_000
 MAX_CRASHES = 3
@@ -84,9 +85,13 @@ class Queue:
     def resume(self) -> None:
         """Load the runs that the last server left unfinished, and start them."""
         self.paused_at = self._store.get_value("paused_at")
+        with suppress(InfraError):  # a full disk must not keep the server from starting
+            self._store.set_value("max_runs", self.max_runs)
         for run in self._store.runs():
-            run.crashes += run.started
-            run.started = False
+            if run.started:
+                run.crashes, run.started = run.crashes + 1, False
+                with suppress(InfraError):
+                    self._store.save(run)
             self.pending[run.run_id] = QueueEntry(run, EventStream(self._folder))
         for entry in [entry for entry in self.pending.values() if entry.stop]:
             self.cancel(entry)
@@ -100,9 +105,11 @@ class Queue:
         if not self._store.read_only:
             return
         self.paused_at = self._store.get_value("paused_at")
+        self.max_runs = self._store.get_value("max_runs") or self.max_runs
         entries = [QueueEntry(run, EventStream(self._folder)) for run in self._store.runs()]
-        self.pending = {entry.run_id: entry for entry in entries if not entry.run.started}
-        self.running = {entry.run_id: entry for entry in entries if entry.run.started}
+        is_served = has_server(self._folder)
+        self.running = {entry.run_id: entry for entry in entries if entry.run.started and is_served}
+        self.pending = {entry.run_id: entry for entry in entries if entry.run_id not in self.running}
 
     def submit(
         self,
@@ -275,7 +282,13 @@ class Queue:
         return outcome | {"status": status or outcome["status"], "envelope": error.envelope()}
 
     async def _record_end(self, run: QueuedRun, status: str | None, cause: str) -> str:
-        command = CloseRun(attempt=run.attempt, request=run.command.request, error=cause, status=status)
+        command = CloseRun(
+            attempt=run.attempt,
+            request=run.command.request,
+            files=run.command.files,
+            error=cause,
+            status=status,
+        )
         try:
             return await self._runners.execute(command)
         except BarcaError as error:

@@ -8,9 +8,10 @@ from barca.commands.base import Command
 from barca.commands.history import History, RunDetail, run_entry
 from barca.commands.logs import Logs
 from barca.commands.report import Document
-from barca.commands.timeline import Timeline
+from barca.commands.timeline import Timeline, timeline_report
 from barca.errors import NotFound
 from barca.planner.params import overrides_text
+from barca.runtime.run import request_text
 from barca.server.queue import QueueEntry
 from barca.server.runner_client import OnEvents
 from barca.server.service import Service
@@ -21,7 +22,13 @@ def queued_runs(service: Service) -> list[Document]:
     """Return the queue's runs as history entries: the running ones, then the pending ones."""
     queue = service.queue
     queue.refresh()
-    return [_as_run(service, entry) for entry in (*queue.running.values(), *queue.pending.values())]
+    entries = (*queue.running.values(), *queue.pending.values())
+    return [to_builtins(run_entry(_as_run(service, entry))) | {"queued": True} for entry in entries]
+
+
+def with_queue_status(run: Document) -> Document:
+    """Call a run that waits for another attempt `pending`, for programs that wait for a run to end."""
+    return run | {"status": "pending"} if run.get("queued") and run["status"] == "interrupted" else run
 
 
 async def execute_with_queue(
@@ -29,7 +36,8 @@ async def execute_with_queue(
 ) -> Document:
     """Execute a command, and correct what its report says about runs that are in the queue.
 
-    Such a run exists and has not ended, whatever the ledger says of an earlier attempt.
+    Such a run exists, and is marked as `queued`. One that was cut off stays `interrupted`, as it is in the
+    ledger, until its next attempt starts.
     """
     if not isinstance(command, History | Logs | RunDetail | Timeline):
         return await service.runners.execute_json(command, on_events)
@@ -42,15 +50,21 @@ async def execute_with_queue(
         run_id = "" if isinstance(command, History) else command.run_id or ""
         if not (entry := before.get(run_id) or queue.find(run_id)):
             raise
-        run = _as_run(service, entry)
+        unstarted = _as_run(service, entry)
+        run: Document = to_builtins(run_entry(unstarted)) | {"queued": True}
         if isinstance(command, Logs):
             return run | {"dropped": False, "logs": [], "next": 0}
+        if isinstance(command, Timeline):
+            return dict(to_builtins(timeline_report(unstarted, [], [], None))) | {"run": run}
         return {"run": run, "steps": [], "steps_page": {"total": 0, "truncated": False}}
     for run in report.get("runs", [report.get("run", report)]):
         entry = before.get(run["run_id"]) or queue.find(run["run_id"])
+        was_cut_off = run["status"] == "interrupted"
         # History is about the ledger, where a run's end is final unless it is queued again.
-        if entry and (not isinstance(command, History) or run["status"] == "interrupted"):
-            run["status"] = _status(service, entry)
+        if entry and (was_cut_off or run["status"] == "running" or not isinstance(command, History)):
+            status, run["queued"] = _status(service, entry), True
+            if isinstance(command, Logs) or not (was_cut_off and status == "pending"):
+                run["status"] = status
     return report
 
 
@@ -58,7 +72,7 @@ def _status(service: Service, entry: QueueEntry) -> str:
     return "pending" if entry.run_id in service.queue.pending else "running"
 
 
-def _as_run(service: Service, entry: QueueEntry) -> Document:
+def _as_run(service: Service, entry: QueueEntry) -> Run:
     queued, request = entry.run, entry.run.command.request
     run = Run(
         run_id=entry.run_id,
@@ -69,7 +83,7 @@ def _as_run(service: Service, entry: QueueEntry) -> Document:
         started=entry.started_at or queued.queued_at,
         status=_status(service, entry),
         params=overrides_text(request.params),
+        request=request_text(request, queued.command.files),
     )
     queued.attempt.stamp(run)
-    document: Document = to_builtins(run_entry(run))
-    return document
+    return run

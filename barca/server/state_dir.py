@@ -10,8 +10,11 @@ from barca.settings.config import Settings
 from barca.store.ledger.database import translate_errors
 from barca.store.ledger.ledger import keep_out_of_git
 from barca.store.ledger.locks import SERVE_LOCK, without_a_server
+from barca.system.file_locks import is_locked, locked_file
 
 _CHECK_SECONDS = 1
+_ALIVE_LOCK = "queue.lock"
+"""A second lock for others to test, since testing `SERVE_LOCK` could keep a server from starting."""
 
 
 class StateDir(ExitStack):
@@ -29,6 +32,7 @@ class StateDir(ExitStack):
         self.close()
         self.make()
         self.enter_context(without_a_server(self._folder))
+        self.enter_context(locked_file(f"{self._folder}/{_ALIVE_LOCK}"))
         self._held = inode(self._lock)
 
     async def restore_when_deleted(
@@ -55,6 +59,13 @@ class StateDir(ExitStack):
             if message != last_message:
                 log(f"warning: {self._folder} was deleted: {message}")
             last_message = message if lost else ""
+
+
+def has_server(folder: str) -> bool:
+    """Return whether a server that executes runs is using this folder."""
+    with suppress(OSError), open(f"{folder}/{_ALIVE_LOCK}", "rb") as file:
+        return is_locked(file.fileno())
+    return False
 
 
 def inode(path: str) -> int | None:

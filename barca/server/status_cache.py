@@ -58,6 +58,7 @@ class StatusCache:
                 "project": os.fsencode(os.path.basename(self._settings.root)).decode(errors="replace"),
                 "env": self._settings.env,
                 "read_only": service.options.read_only,
+                "started_at": service.started_at,
                 "queue_paused": service.queue.paused_at is not None,
                 "error": self._error,
                 "load_errors": self._report["load_errors"],

@@ -84,6 +84,9 @@ class _Renaming:
             run.job = ",".join(sorted(map(self._id, run.job.split(","))))
             run.failed_node = run.failed_node and self._step(run.failed_node)
             run.tasks_begun = {self._id(node): steps for node, steps in run.tasks_begun.items()}
+            run.skipped = {self._id(node): why for node, why in run.skipped.items()}
+            for attempt in run.run_attempts:
+                attempt.steps = {self._step(step): since for step, since in attempt.steps.items()}
             if run != decode_run(data):
                 self._ledger.put(self._transaction, "runs", name, run)
 

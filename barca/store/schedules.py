@@ -35,6 +35,8 @@ class JobState(msgspec.Struct, omit_defaults=True):
     last_skipped: float | None = None
     skip_reason: str | None = None
     skipped_for: str | None = None
+    skip_detail: str | None = None  # what blocked the last tick's run
+    loaded: bool = False  # it is in the timetable of the last server
     identity: str = ""  # see `Job`
 
     def is_paused(self, at: float) -> bool:

@@ -126,7 +126,7 @@ class Trace:
             name = self._project.graph.nodes[record.node].name
             tags |= _error(record.outcome.failure, f"{step_id(name, record.key)}: ")
             tags |= {"barca.failed_asset": name, "barca.failed_node_id": run.failed_node}
-        elif run.status != "success":
+        elif run.status not in ("success", "skipped"):
             kind = "Cancelled" if run.status == "cancelled" else "RunFailed"
             tags |= _error(Failure(f"{kind}: {run.error or run.status}"))
         return self._span("run", f"{run.command} {targets or 'all'}", None, run.started, self._ended, tags)

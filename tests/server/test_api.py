@@ -132,7 +132,7 @@ def test_a_route_takes_its_commands_flags_as_parameters(served):
     parameters = server.json("GET", "/openapi.json")["paths"]["/history"]["get"]["parameters"]
     assert (
         sorted(each["name"] for each in parameters)
-        == "all limit notes since status target triggered_by".split()
+        == "all limit notes search since status target triggered_by until".split()
     )
 
 

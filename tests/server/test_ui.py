@@ -89,7 +89,7 @@ def test_signing_in_and_out(blank, proxy, served):
     blank.goto(proxy.url)
     blank.get_by_label("Token").fill("wrong")
     press(blank, "Sign in")
-    expect(blank.get_by_role("alert")).to_have_text("The server refused that token.")
+    expect(blank.get_by_role("alert")).to_contain_text("The bearer token is missing or wrong")
     blank.goto(proxy.url + served[1].link.rpartition("/")[2])
     expect(card(blank, "raw")).to_be_visible()
     assert blank.url == proxy.url and blank.context.cookies() == []

@@ -20,7 +20,7 @@ from barca.runtime.dispatch.pool import Pool
 from barca.runtime.dispatch.timeouts import EXIT_HANDLER_SECONDS
 from barca.runtime.events import Observer
 from barca.runtime.messages import Setup, Warm
-from barca.runtime.progress_file import ProgressFile
+from barca.runtime.progress_file import LISTED_STEPS, ProgressFile
 from barca.runtime.project import Project
 from barca.runtime.run import Workers
 from barca.store.backups.automatic import export_meanwhile
@@ -41,6 +41,11 @@ _EXPORT_SECONDS = 0.15
 _REDRAW_SECONDS = 0.5
 """How often steps' progress bars are passed on. A server keeps each update until the run ends."""
 _MAX_PLANS = 20
+_HEARTBEAT_SECONDS, _HEARTBEAT_SHARE = 1, 0.05
+"""A run with nothing to record still commits after this long, or this share of its age if that is more.
+
+So the ledger knows about when a killed run stopped, and what it was running.
+"""
 
 
 class Driver:
@@ -158,7 +163,7 @@ class Driver:
     def _execute(self, dispatcher: Dispatcher, effects: Effects, pool: Pool, redact: Redactor) -> None:
         """Run the event loop until the dispatcher's plan and its sinks are done."""
         project, observer, plan = self._project, self._observer, dispatcher.plan
-        ledger = project.cache.ledger
+        ledger, attempt = project.cache.ledger, self._run.run_attempts[-1]
         observer.planned(plan)
         claimed: list[Step] = []
         next_commit, going = time.monotonic() + COMMIT_SECONDS, True
@@ -167,6 +172,7 @@ class Driver:
         next_redraw = 0.0
         while going:
             if self._interrupts:
+                self._note_running(dispatcher)
                 effects.handle(Cancel(at_once=self._interrupts > 1, at=time.monotonic()))
             if wait := effects.tick():
                 effects.poll(max(0, min(wait.until, next_commit) - time.monotonic()), wait.busy)
@@ -175,13 +181,17 @@ class Driver:
                 going |= self._sinks.turn(plan, pool.poller.wake, not going, self._interrupts)
             for step, record in plan.recorded:
                 observer.recorded(step.node_state, record)
+                attempt.steps.pop(step.id, None)
                 claimed.append(step)
             plan.recorded.clear()
             if time.monotonic() >= next_commit:
                 if going and not self._interrupts:
                     effects.tick()  # so that no worker waits for the commit
-                if ledger.has_uncommitted:
-                    self._run.steps_executed = plan.progress.executed
+                self._note_running(dispatcher)
+                now = time.time()
+                heartbeat = max(_HEARTBEAT_SECONDS, _HEARTBEAT_SHARE * (now - attempt.started))
+                if ledger.has_uncommitted or now > attempt.until + heartbeat:
+                    self._run.steps_executed, attempt.until = plan.progress.executed, now
                     project.cache.commit()
                 effects.release(claimed)  # only now can a waiting run see their records
                 claimed.clear()
@@ -200,6 +210,12 @@ class Driver:
                 observer.tick(dispatcher.running)
                 self._progress_file.show(plan, dispatcher.running, bars)
                 next_commit = time.monotonic() + COMMIT_SECONDS
+
+    def _note_running(self, dispatcher: Dispatcher) -> None:
+        """Keep the running steps in the run's entry. Those that a cancellation stops stay there."""
+        if not dispatcher.cancelled:
+            attempt, now = self._run.run_attempts[-1], time.time()
+            attempt.steps = {step: attempt.steps.get(step, now) for step in dispatcher.running[:LISTED_STEPS]}
 
     def _record_task_start(self, dispatcher: Dispatcher, start: Start) -> None:
         """Commit that a server's run is starting a @task, so that a later attempt at the run knows."""

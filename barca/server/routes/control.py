@@ -109,5 +109,6 @@ def _entry(entry: QueueEntry, position: int | None) -> Document:
         "target": ",".join(run.command.request.targets) or run.attempt.schedule_id,
         "triggered_by": run.attempt.triggered_by,
         "schedule_id": run.attempt.schedule_id,
+        "cut_off": bool(position and run.attempt.number),
         "queued_at": precise(run.queued_at),
     }

@@ -7,17 +7,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
-from msgspec import json, structs
+from msgspec import Struct, json, structs
 
 from barca.commands.history import LISTED_STEPS, History, RunDetail
 from barca.commands.logs import Logs
 from barca.commands.maintenance import CheckRun, Fetch
 from barca.commands.report import Document
+from barca.commands.rerun import Rerun
 from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunRequest
 from barca.errors import BarcaError, Conflict, NotFound
 from barca.server.event_stream import framed, run_finished
-from barca.server.queued_history import execute_with_queue, queued_runs
+from barca.server.queued_history import execute_with_queue, queued_runs, with_queue_status
 from barca.server.routes.shared import Everything, Json, Limit, Served, body_as, listed, report_of, takes
 from barca.server.service import Service
 
@@ -49,6 +50,34 @@ async def start(
     return Json(_queue_status(service, run_id), 202)
 
 
+class RerunRequest(Struct, forbid_unknown_fields=True):
+    only_failed: bool = False
+    dry_run: bool = False
+    prune: bool = False
+    take_over: bool = False
+
+
+@router.post("/runs/{run_id}/rerun", status_code=202, openapi_extra=takes(RerunRequest))
+async def rerun(service: Served, request: Request, run_id: str) -> Json:
+    """Queue a new run with this one's request. A dry run is answered at once, with 200.
+
+    With `only_failed`, a task or a refresh that has finished is not repeated unless it is stale.
+    `prune` and `take_over` can destroy data, so they are not repeated unless they are given again.
+    """
+    body = await body_as(request, RerunRequest)
+    service.check_writable()
+    if service.queue.find(run_id):
+        raise Conflict(f"run {run_id} is still in the queue", "Wait for it to end, or cancel it.")
+    found = await service.runners.execute(Rerun(run_id=run_id, only_failed=body.only_failed))
+    again = structs.replace(found.request, dry_run=body.dry_run, prune=body.prune, take_over=body.take_over)
+    command = structs.replace(found, files=service.served_files(found.files), request=again)
+    if body.dry_run:
+        return Json(await report_of(service, command))
+    nodes = await service.runners.execute(CheckRun(files=command.files, request=again))
+    entry = service.queue.submit(command, nodes, timeout=service.options.run_timeout)
+    return Json(_queue_status(service, entry.run_id), 202)
+
+
 @router.get("/runs")
 async def runs(service: Served, status: str = "", limit: Limit = 100, everything: Everything = False) -> Json:
     """Queued, current and past runs, newest first. `status` is a list with commas."""
@@ -63,7 +92,7 @@ async def runs(service: Served, status: str = "", limit: Limit = 100, everything
     shown, total = [*new, *past["runs"]][:most], past["total"] + len(new)
     return Json(
         {
-            "runs": [run | {"id": run["run_id"]} for run in shown],
+            "runs": [with_queue_status(run) | {"id": run["run_id"]} for run in shown],
             "total": total,
             "truncated": len(shown) < total,
         }
@@ -76,7 +105,7 @@ async def run(
 ) -> Json:
     """A run, its recorded steps, and its `outcome`: what `--json` printed, with the error's `envelope`."""
     detail = await execute_with_queue(service, RunDetail(run_id=run_id, limit=None if everything else limit))
-    found = detail.pop("run")
+    found = with_queue_status(detail.pop("run"))
     return Json(found | detail | {"outcome": service.queue_store.outcome(found["run_id"])})
 
 

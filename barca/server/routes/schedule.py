@@ -14,6 +14,7 @@ router = APIRouter(tags=["schedules"])
 @router.get("/schedule")
 async def schedule(service: Served) -> Json:
     """Each scheduled node. Times are seconds since the epoch."""
+    service.scheduler.wake_if_outdated()
     return Json(service.scheduler.entries())
 
 

@@ -90,9 +90,7 @@ async def partitions(service: Served, node_id: NodeId, known: str = "") -> Json:
 @router.get("/runs/{run_id}/timeline")
 async def timeline(service: Served, run_id: str) -> Json:
     """When each node of a run was running, and its failures."""
-    report = await execute_with_queue(service, Timeline(run_id=run_id))
-    in_queue = service.queue.find(report["run"]["run_id"]) is not None
-    return Json({"lanes": [], "failures": [], "failed": 0} | report | {"cancellable": in_queue})
+    return Json(await execute_with_queue(service, Timeline(run_id=run_id)))
 
 
 @cache

@@ -15,7 +15,15 @@ from msgspec import structs
 
 from barca.commands.report import Document
 from barca.commands.run import RunCommand
-from barca.commands.schedules import Job, LoadError, ReadSchedules, SchedulesReport, ScheduleStatus
+from barca.commands.schedules import (
+    SKIP_REASONS,
+    Job,
+    LoadError,
+    ReadSchedules,
+    SchedulesReport,
+    ScheduleStatus,
+    describe_schedule,
+)
 from barca.errors import BarcaError, NotFound, UsageError, join_truncated, unexpected
 from barca.planner.declarations.cron import next_fire
 from barca.planner.scope import Request
@@ -25,18 +33,12 @@ from barca.server.runner_client import RunnerClient
 from barca.server.scheduler.timetable import Fire, Skip, Timetable
 from barca.settings.config import Settings
 from barca.store.ledger.database import translate_errors
-from barca.store.schedules import ScheduleFile
+from barca.store.schedules import JobState, ScheduleFile
 from barca.text.formats import count, zulu
 
 RECHECK_SECONDS = 5
 """How often the scheduler checks whether a fault has been fixed, or the clock has been changed."""
 _ERROR_LENGTH = 1000
-_SKIPPED = {
-    "paused": "it is paused",
-    "not_loaded": "its node is broken, or no longer scheduled",
-    "in_flight": "run {run} of the same node is in flight",
-    "failing": "it is failing, until its code or inputs change or it is run by hand",
-}
 
 
 class Scheduler:
@@ -57,6 +59,8 @@ class Scheduler:
         self._woken = asyncio.Event()
         self._lock = ExitStack()
         self._outdated = False
+        self._declared: dict[str, Job] = {}  # as the source was last read
+        self._read_at = 0.0
         self._logged_skips: dict[str, Skip] = {}
         self._progressed: set[str] = set()  # the jobs whose running tick has computed something new
         queue.subscribe(self._on_event)
@@ -97,22 +101,39 @@ class Scheduler:
         """Make the loop read the source and the ledger now."""
         self._woken.set()
 
+    def wake_if_outdated(self) -> None:
+        """Have the source read again, unless it has been lately."""
+        if time.monotonic() > self._read_at + RECHECK_SECONDS:
+            self.wake()
+
     def entries(self) -> list[Document]:
         """Return the state of each schedule, as `GET /schedule` gives it."""
+        states, live = self.timetable.states, self.enabled
+        jobs = self.timetable.jobs | {n: j for n, j in self._declared.items() if n not in self.timetable.jobs}
         if self._options.read_only:  # another server may be keeping the timetable
-            self.timetable.states = self._file.load()
-            self.timetable.load(list(self.timetable.jobs.values()), time.time())
-        return [self.entry(job) for job in self.timetable.jobs.values()]
+            states, live = self._file.load(), self._file.is_held()
+            jobs = {
+                n: j for n, j in jobs.items() if live and n in states and states[n].loaded
+            } | self._declared
+        return [self._entry(job, states.get(job.id, JobState()), live) for job in jobs.values()]
 
     def entry(self, job: Job) -> Document:
-        state, now = self.timetable.states[job.id], time.time()
-        paused = state.is_paused(now)
-        fire = state.next_fire if self.enabled else next_fire(job.cron, now, self.timetable.zone)
+        return self._entry(job, self.timetable.states[job.id], self.enabled)
+
+    def _entry(self, job: Job, state: JobState, live: bool) -> Document:
+        now, declared = time.time(), self._declared.get(job.id)
+        paused, failing = state.is_paused(now), state.is_failing(job.max_failures)
+        is_kept = live and state.loaded
+        fire = state.next_fire if is_kept else next_fire(job.cron, now, self.timetable.zone)
+        name, reason = describe_schedule(state, declared.cron if declared else None, failing, live, now)
         return {
             "id": job.id,
             "name": job.name,
             "kind": job.kind,
-            "cron": job.cron,
+            "cron": state.cron if is_kept else job.cron,
+            "state": name,
+            "reason": reason,
+            "loaded": state.loaded,
             "next_fire": int(fire),
             "last_fired": state.last_fired and int(state.last_fired),
             "last_run": state.last_run,
@@ -121,7 +142,7 @@ class Scheduler:
             "lag_seconds": max(state.lag, now - fire),
             "failures": state.failures,
             "max_failures": job.max_failures,
-            "failing": state.is_failing(job.max_failures),
+            "failing": failing,
             "paused": paused,
             "paused_until": int(state.paused_until) if paused and state.paused_until else None,
             "last_skipped": state.last_skipped and int(state.last_skipped),
@@ -190,7 +211,9 @@ class Scheduler:
     async def _read_schedules(self, job_ids: list[str], refuse_bad_cron: bool = False) -> SchedulesReport:
         states = {job: structs.replace(self.timetable.states[job]) for job in job_ids}
         command = ReadSchedules(files=self._options.files, states=states, refuse_bad_cron=refuse_bad_cron)
+        self._read_at = time.monotonic()
         report = await self._runners.execute(command)
+        self._declared = {job.id: job for job in report.jobs}
         for each in report.load_errors:
             if each not in self.load_errors:
                 without = (
@@ -206,10 +229,10 @@ class Scheduler:
 
     def _set_jobs(self, jobs: list[Job]) -> None:
         timetable, before = self.timetable, self.timetable.jobs
-        if jobs == list(before.values()):
+        if jobs and jobs == list(before.values()):
             return
         timetable.load(jobs, time.time())
-        if self.enabled:
+        if self.enabled and timetable.states:
             self._save()
             for job in jobs:
                 if job != before.get(job.id):
@@ -235,7 +258,7 @@ class Scheduler:
         if isinstance(instruction, Skip):
             if self._logged_skips.get(job.id) != instruction:
                 self._logged_skips[job.id] = instruction
-                why = _SKIPPED[instruction.reason].format(run=instruction.run_id)
+                why = SKIP_REASONS[instruction.reason].format(run=instruction.run_id)
                 self._log(f"schedule {job.id} skips its ticks: {why}")
             return
         self._logged_skips.pop(job.id, None)
@@ -275,6 +298,7 @@ class Scheduler:
                 cut_short = [step for step in outcome["steps"] if step["status"] == "partial"]
                 timetable.progressed(job_id, any(step["kind"] == "task" for step in stopped + cut_short))
             self._progressed.discard(job_id)
+            timetable.states[job_id].skip_detail = _why_skipped(outcome)
             self._save()
             job, state = timetable.jobs.get(job_id), timetable.states[job_id]
             if job and state.is_failing(job.max_failures):
@@ -285,6 +309,11 @@ class Scheduler:
     def _save(self) -> None:
         with translate_errors(self._file.path):
             self._file.save(self.timetable.states)
+
+
+def _why_skipped(outcome: Document) -> str | None:
+    steps = outcome["steps"] if outcome["status"] == "skipped" else []
+    return next((step["detail"] for step in reversed(steps) if step["status"] == "skipped"), None)
 
 
 def _is_new_result(step_finished: Document, tick: Request) -> bool:

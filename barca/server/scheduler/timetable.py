@@ -56,6 +56,8 @@ class Timetable:
             state = self.states[job.id] = self.states.get(job.id) or self._state_before_rename(job)
             self._handle_until(job, state.handled if state.cron == job.cron else now)
             state.cron, state.identity = job.cron, job.identity
+        for job_id, state in self.states.items():
+            state.loaded = job_id in self.jobs
 
     def _state_before_rename(self, job: Job) -> JobState:
         """Take the state of the one removed job with this code and cron, so a pause survives a rename."""
@@ -94,12 +96,12 @@ class Timetable:
     def ended(
         self, job_id: str, status: str, now: float, failed_on: Iterable[str] = (), error: str | None = None
     ) -> None:
-        """Record the end of a tick's run. A cancelled run counts as neither a success nor a failure."""
+        """Record the end of a tick's run. A cancelled or skipped run is neither a success nor a failure."""
         state = self.states.setdefault(job_id, JobState())
         state.last_status = status
         if status == "success":
             _forget_failures(state)
-        elif status != "cancelled":
+        elif status not in ("cancelled", "skipped"):
             state.failures += 1
             state.failed_at, state.failed_on, state.last_error = now, list(failed_on), error
 

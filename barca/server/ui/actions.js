@@ -80,22 +80,22 @@ export function run(node, { refresh = false, chosen, params } = {}) {
 
 /**
  * Starts the run that `body` asks for, as `POST /runs` takes it. It first shows what would run, and waits for
- * an answer, if `ask` is set, the run is large or it has a task.
+ * an answer, if `ask` is set, the run is large or it has a task. With another `path`, give the run a `name`.
  */
 export async function submit(body, question = {}) {
-  const name = runTitle({ command: body.command, target: body.targets?.join(",") });
+  const { path = "runs", name = runTitle({ command: body.command, target: body.targets?.join(",") }) } = question;
   const { title = `Start ${name}?`, text, verb = "Run", ask } = question;
   const onError = (error) => {
-    const taking = { title, verb: "Take over and run", ask: true, text: `${capital(error.message)}.` };
+    const taking = { path, name, title, verb: "Take over and run", ask: true, text: `${capital(error.message)}.` };
     const takeOver = () => submit({ ...body, take_over: true }, taking);
     showError(error, error.remediation.includes("--take-over") && takeOver);
   };
   const waiting = say("busy", "spinner", `Planning: ${name}`);
-  const report = await send("runs", { method: "POST", body: { ...body, dry_run: true } }, onError);
+  const report = await send(path, { method: "POST", body: { ...body, dry_run: true } }, onError);
   dismiss(waiting);
   if (!report) return;
   const start = async (choices) => {
-    const accepted = await post("runs", { body: choices?.has("prune") ? { ...body, prune: true } : body });
+    const accepted = await post(path, { body: choices?.has("prune") ? { ...body, prune: true } : body });
     if (!accepted) return;
     const queued = accepted.status === "pending";
     const how = queued ? `Queued at position ${accepted.position}` : "Started";
@@ -111,7 +111,7 @@ export async function submit(body, question = {}) {
 
 export function cancel(id, title) {
   const proceed = () => post(`runs/${encodeURIComponent(id)}`, { method: "DELETE" });
-  confirm(`Cancel ${title}?`, h("p", "The steps that have finished stay cached."), "Cancel the run", proceed);
+  confirm(`Cancel ${title}?`, h("p", "The assets that have finished stay cached."), "Cancel the run", proceed);
 }
 
 /** `proceed` gets the `FormData` of any fields in `content`. */

@@ -19,13 +19,13 @@ export function query(path, parameters) {
 }
 
 /** Resolves to `{data, headers}`. `data` is undefined while `etag` still holds, and a blob for a `file`. */
-export async function request(path, { method = "GET", body, etag, file } = {}) {
-  const headers = { Authorization: `Bearer ${recall("token") ?? ""}` };
+export async function request(path, { method = "GET", body, etag, file, token, patience } = {}) {
+  const headers = { Authorization: `Bearer ${token ?? recall("token") ?? ""}` };
   if (body) headers["Content-Type"] = "application/json";
   if (etag) headers["If-None-Match"] = etag;
   let response, data;
   try {
-    const signal = file ? null : AbortSignal.timeout(PATIENCE_MS);
+    const signal = file ? null : AbortSignal.timeout(patience ?? PATIENCE_MS);
     response = await fetch(path, { method, headers, signal, cache: "no-store", body: body && JSON.stringify(body) });
     if (response.status === 304) return { headers: response.headers };
     if (file && response.ok) return { data: await response.blob(), headers: response.headers };

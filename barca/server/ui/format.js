@@ -2,6 +2,8 @@
 
 import { now, project } from "./project.js";
 
+const DATE_AND_TIME = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+
 export const number = (value) => value.toLocaleString("en-US");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
@@ -18,9 +20,8 @@ export function duration(seconds) {
 }
 
 /** Formats the duration of something that is still running, in whole seconds. */
-export function elapsed(since) {
-  return duration(Math.max(1, Math.floor(now() - since)));
-}
+export const wholeSeconds = (seconds) => duration(Math.max(1, Math.floor(seconds)));
+export const elapsed = (since) => wholeSeconds(now() - since);
 
 export function bytes(size) {
   if (size == null) return "";
@@ -49,7 +50,12 @@ export function relative(time) {
 }
 
 export function absolute(time) {
-  return new Date(seconds(time) * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+  return DATE_AND_TIME.format(seconds(time) * 1000);
+}
+
+/** The short name of the browser's time zone at that time. */
+export function zone(time) {
+  return DATE_AND_TIME.formatToParts(seconds(time) * 1000).find(({ type }) => type === "timeZoneName").value;
 }
 
 /** A node's or a step's id without its file. */

@@ -24,6 +24,7 @@ export const RUN_LOOKS = Object.fromEntries([
   look("pending", "Queued", "queued", "clock"),
   look("running", "Running", "busy", "spinner"),
   look("success", "Succeeded", "good", "check"),
+  look("skipped", "Skipped", "warn", "ban"),
   look("failed", "Failed", "bad", "cross"),
   look("error", "Error", "bad", "cross"),
   look("cancelled", "Cancelled", "idle", "ban"),

@@ -2,11 +2,11 @@
 
 import { overlays } from "./actions.js";
 import { assetsPage } from "./assets.js";
-import { h, onRedraw, patch } from "./dom.js";
-import { capital, count, runTitle } from "./format.js";
+import { h, onRedraw, patch, redraw } from "./dom.js";
+import { absolute, capital, count, runTitle } from "./format.js";
 import { RUN_LOOKS } from "./looks.js";
 import { badge, code, empty, iconButton, loaded, notice } from "./parts.js";
-import { poll, project, signIn } from "./project.js";
+import { now, poll, project, signOut } from "./project.js";
 import { dropUnused } from "./resources.js";
 import { link, readRoute, route } from "./route.js";
 import { runsPage } from "./runs/list.js";
@@ -47,7 +47,7 @@ function header(state) {
       state?.read_only && badge({ tone: "idle", icon: "lock" }, "Read-only"),
     ),
     themeButton(),
-    iconButton("Sign out", "leave", () => signIn(null)),
+    iconButton("Sign out", "leave", signOut),
   );
 }
 
@@ -61,8 +61,19 @@ function activity(runs) {
 function banners(state, problem) {
   const { error, load_errors: faults } = state;
   const lost = problem?.status ? problem.message : "The connection to the server is lost.";
+  const dismiss = () => {
+    project.restarted = false;
+    redraw();
+  };
   return [
-    problem && notice("warn", "warning", lost, " What you see may be out of date. Trying again…"),
+    problem && notice("warn", "warning", lost, ` What you see is from ${absolute(now())}. Trying again…`),
+    project.restarted &&
+      !problem &&
+      h(
+        ".dismissible",
+        notice("warn", "warning", "The server has restarted.", ` It is back since ${absolute(state.started_at)}.`),
+        iconButton("Dismiss", "close", dismiss),
+      ),
     error && notice("bad", "cross", "The project cannot be read.", code(`${error.error}\n${error.remediation}`)),
     faults.length > 0 &&
       notice(

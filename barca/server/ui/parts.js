@@ -40,6 +40,11 @@ export function time(moment) {
   return moment ? h("time", { title: absolute(moment) }, relative(moment)) : "";
 }
 
+/** A time with its date, clock and zone. */
+export function timestamp(moment) {
+  return moment ? h("time", { title: relative(moment) }, absolute(moment)) : "";
+}
+
 export function runLink(id, text = id) {
   return id ? h("a", { class: text === id && "mono", href: link("runs", { run: id }) }, text) : "";
 }
@@ -93,7 +98,7 @@ export function notice(tone, iconName, title, ...content) {
   return h(".notice", { class: tone }, icon(iconName), h("div", h("strong", title), content));
 }
 
-function refusal({ message, remediation }) {
+export function refusal({ message, remediation }) {
   return notice("bad", "cross", capital(message), remediation && h("p", remediation));
 }
 

@@ -1,7 +1,7 @@
 // The page for a browser that has no token, or one that the server refuses.
 
 import { h } from "./dom.js";
-import { notice } from "./parts.js";
+import { refusal } from "./parts.js";
 import { project, signIn } from "./project.js";
 
 export function signInPage() {
@@ -18,7 +18,7 @@ export function signInPage() {
       h("img", { src: "ui/icon.svg", alt: "", width: 44, height: 44 }),
       h("h1", "Sign in to Barca"),
       h("p", "Open the link that ", h("code", "barca serve"), " printed when it started, or paste its token here."),
-      project.problem && h("div", { role: "alert" }, notice("bad", "cross", "The server refused that token.")),
+      project.problem && h("div", { role: "alert" }, refusal(project.problem)),
       h("label", { for: "token" }, "Token"),
       h("input", { ...field, pattern: "[ -~]+", mounted: (element) => element.focus() }),
       h("button.button.primary", "Sign in"),

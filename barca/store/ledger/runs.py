@@ -3,6 +3,14 @@
 from msgspec import Struct
 
 
+class Attempt(Struct, array_like=True):
+    """The part of a run that one process executed. A run that a server resumes has several."""
+
+    started: float
+    until: float  # its end, or if it was killed the last time that it was known to be alive
+    steps: dict[str, float] = {}  # those that were running then, each with its start
+
+
 class Run(Struct, array_like=True, kw_only=True):
     number: int = 0
     run_id: str
@@ -28,3 +36,15 @@ class Run(Struct, array_like=True, kw_only=True):
     git_commit: str | None = None
     git_branch: str | None = None
     git_dirty: bool | None = None  # whether a tracked file differed from the commit
+    run_attempts: list[Attempt] = []  # a run of a teammate or of an earlier version has none
+    request: str = ""  # see `barca.runtime.run.request_text`
+    skipped: dict[str, str] = {}  # the first nodes that it left out although nothing failed, and why
+
+    @property
+    def elapsed(self) -> float | None:
+        """The seconds that a finished run took, without the time between its attempts."""
+        if self.finished is None:
+            return None
+        if self.run_attempts:
+            return sum(each.until - each.started for each in self.run_attempts)
+        return self.finished - self.started

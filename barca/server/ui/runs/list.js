@@ -3,23 +3,35 @@
 import { action, cancel, post } from "../actions.js";
 import { query } from "../api.js";
 import { h } from "../dom.js";
-import { count, duration, elapsed, number, runTitle, seconds, short } from "../format.js";
+import { count, duration, number, runTitle, seconds, short, wholeSeconds } from "../format.js";
 import { RUN_LOOKS } from "../looks.js";
-import { badge, button, empty, loaded, notice, section, table, time } from "../parts.js";
-import { project } from "../project.js";
+import { badge, button, empty, loaded, notice, searchBox, section, table, timestamp } from "../parts.js";
+import { now, project } from "../project.js";
 import { use } from "../resources.js";
 import { change, link, route } from "../route.js";
 
 export const TRIGGERS = { manual: "Command line", api: "Web UI or API", schedule: "Schedule", client: "Teammate" };
 const PAGE = 50;
-const FILTERS = { All: "", Succeeded: "success", Failed: "failed,error,interrupted", Cancelled: "cancelled" };
+const FILTERS = {
+  All: "",
+  Succeeded: "success",
+  Failed: "failed,error,interrupted",
+  Skipped: "skipped",
+  Cancelled: "cancelled",
+};
 
 export function runsPage() {
   const queue = use("queue", project.polls);
-  const { status = "", limit: given } = route.parameters;
+  const { status = "", search = "", from = "", to = "", limit: given } = route.parameters;
   const limit = Math.max(PAGE, Math.floor(given) || 0);
-  const stamp = [project.state.version, project.state.live.length, limit].join();
-  const runs = use(`runs ${status}`, stamp, query("history", { status, limit }));
+  const wanted = { status, search, since: midnight(from, 0), until: midnight(to, 1) };
+  const path = query("history", { ...wanted, limit });
+  const { version, live } = project.state;
+  const runs = use("runs", [version, live.length, queue.data?.queued.length, path].join(), path);
+  const narrow = (parameters) => change({ ...parameters, limit: null }, { replace: true });
+  const day = (label, name, value) =>
+    h("label.day", label, h("input", { type: "date", value, onchange: ({ target }) => narrow({ [name]: target.value }) }));
+  const listedAsQueued = new Set(queue.data?.queued.slice(0, PAGE).map((run) => run.run_id));
   const filter = ([label, value]) => {
     const onclick = () => change({ status: value, limit: null });
     return h("button", { type: "button", "aria-pressed": value === status, onclick }, label);
@@ -34,10 +46,18 @@ export function runsPage() {
     queue.data && waiting(queue.data),
     h(
       ".section",
-      h(".heading", h(".segments", Object.entries(FILTERS).map(filter))),
-      loaded(runs, ({ runs: found, total, truncated }) => {
-        if (!found.length)
-          return status ? empty("No such run") : empty("No runs yet", "Start one from Assets, or with barca get.");
+      h(
+        ".heading.run-filters",
+        h(".segments", Object.entries(FILTERS).map(filter)),
+        searchBox("Search runs", search, (text) => narrow({ search: text })),
+        day("From", "from", from),
+        day("To", "to", to),
+      ),
+      loaded(runs, ({ runs: recorded, total, truncated }) => {
+        if (!total && Object.values(wanted).some(Boolean)) return empty("No such run");
+        if (!total) return empty("No runs yet", "Start one from Assets, or with barca get.");
+        const found = recorded.filter((run) => !listedAsQueued.has(run.run_id));
+        if (!found.length) return null;
         const more = () => change({ limit: limit + 4 * PAGE }, { replace: true });
         return [
           table(["Run", "Status", "Started by~", "Started", "Ran#~", "Cached#~", "Took#~"], found.map(row)),
@@ -51,6 +71,18 @@ export function runsPage() {
       }),
     ),
   );
+}
+
+/** The start of a day, or of a later one, in the browser's zone. */
+function midnight(day, daysLater) {
+  const date = new Date(`${day}T00:00`);
+  date.setDate(date.getDate() + daysLater);
+  return date.getFullYear() > 1969 && date.getFullYear() < 9999 ? date.toISOString() : null;
+}
+
+/** For how many seconds a run that is running has done so, without the time between its attempts. */
+export function runningFor({ run_attempts: attempts = [] }) {
+  return attempts.reduce((sum, each) => sum + (each.elapsed_seconds ?? Math.max(0, now() - seconds(each.started_at))), 0);
 }
 
 function load({ running, queued, max_runs: most, capacity }) {
@@ -69,8 +101,9 @@ function waiting({ paused, draining, queued, capacity }) {
     key: run.run_id,
     cells: [
       name(run),
+      run.cut_off ? badge(RUN_LOOKS.interrupted) : badge(RUN_LOOKS.pending),
       TRIGGERS[run.triggered_by],
-      time(run.queued_at),
+      timestamp(run.queued_at),
       run.position,
       action("Cancel", null, () => cancel(run.run_id, runTitle(run)), { class: "small" }),
     ],
@@ -88,7 +121,7 @@ function waiting({ paused, draining, queued, capacity }) {
     queued.length > 0 &&
       section(
         "Queued",
-        table(["Run", "Started by~", "Queued~", "Place#", "#"], queued.slice(0, PAGE).map(entry)),
+        table(["Run", "Status~", "Started by~", "Queued~", "Place#", "#"], queued.slice(0, PAGE).map(entry)),
         queued.length > PAGE && h("p.muted", `And ${count(queued.length - PAGE, "more run")}`),
       ),
     capacity?.waiting.length > 0 &&
@@ -102,6 +135,7 @@ function name(run) {
 
 function row(run) {
   const going = run.status === "running";
+  const [skipped, why] = Object.entries(run.skipped ?? {})[0] ?? [];
   return {
     key: run.run_id,
     cells: [
@@ -110,12 +144,13 @@ function row(run) {
         ".heading.line-up",
         badge(RUN_LOOKS[run.status]),
         run.failure && h("span.clipped.muted", { title: run.failure.error }, `at ${short(run.failure.node)}`),
+        skipped && h("span.clipped.muted", { title: why }, run.status === "skipped" ? why : `skipped ${short(skipped)}`),
       ),
       TRIGGERS[run.triggered_by],
-      time(run.started_at),
+      timestamp(run.started_at),
       number(run.steps_executed),
       going ? "" : number(run.steps_cached),
-      going ? elapsed(seconds(run.started_at)) : duration(run.elapsed_seconds),
+      going ? wholeSeconds(runningFor(run)) : duration(run.elapsed_seconds),
     ],
   };
 }

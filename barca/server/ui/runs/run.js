@@ -1,25 +1,27 @@
-// One run: its status, its failures, its timeline and its log.
+// One run: its request, its status, its failures, its attempts, its timeline and its log.
 
-import { action, cancel } from "../actions.js";
+import { action, cancel, submit } from "../actions.js";
 import { h, memo } from "../dom.js";
-import { capital, count, duration, elapsed, number, plain, runTitle, short } from "../format.js";
+import { capital, count, duration, number, plain, runTitle, short, wholeSeconds } from "../format.js";
 import { icon } from "../icons.js";
 import { RUN_LOOKS } from "../looks.js";
-import { badge, code, facts, loaded, notice, section, time } from "../parts.js";
+import { badge, code, facts, loaded, notice, runLink, section, table, timestamp } from "../parts.js";
 import { project } from "../project.js";
 import { use } from "../resources.js";
 import { link } from "../route.js";
-import { TRIGGERS } from "./list.js";
+import { runningFor, TRIGGERS } from "./list.js";
 import { logs } from "./logs.js";
 import { timeline } from "./timeline.js";
 
+const LISTED = 12;
+const SWITCHES = { prune: "--prune", take_over: "--take-over", cascade: "--no-cascade" };
 const fresh = memo();
 
 export function runPage(id) {
   const view = fresh([id], () => ({ going: true }));
-  const stamp = () => (view.going ? project.polls : "ended");
+  const stamp = () => (view.going ? project.polls : project.state.started_at);
   const resource = use(`runs/${encodeURIComponent(id)}/timeline`, stamp());
-  view.going = !resource.data || ["pending", "running"].includes(resource.data.run.status);
+  view.going = !resource.data || resource.data.run.queued || resource.data.run.status === "running";
   return h(
     ".page",
     { key: id },
@@ -27,40 +29,84 @@ export function runPage(id) {
     loaded(resource, (report) => {
       const { run } = report;
       const live = project.state.live.find((each) => each.run_id === run.run_id && run.status === "running");
-      const waits = run.status === "pending" && !report.lanes.length;
       return [
         heading(report),
-        h(".figures", figures(report)),
+        h(".figures", figures(run)),
+        run.request && h(".request", request(run)),
+        queueNotice(run),
         trouble(report),
-        waits &&
-          notice("queued", "clock", "It is waiting in the queue.", project.state.queue_paused && " The queue is paused."),
-        !waits && [section("Timeline", timeline(report, live)), section("Log", logs(run.run_id, stamp()))],
+        run.run_attempts?.length > 1 && section("Attempts", attempts(run)),
+        run.status !== "pending" && [
+          section("Timeline", timeline(report, live)),
+          section("Log", logs(run.run_id, stamp())),
+        ],
       ];
     }),
   );
 }
 
-function heading({ run, cancellable }) {
-  const title = runTitle(run);
-  const elsewhere = run.status === "running" && h("span.muted", "It can only be stopped where it was started.");
-  const stop = cancellable ? action("Cancel", "stop", () => cancel(run.run_id, title)) : elsewhere;
-  return h(".heading", h("h2", title), badge(RUN_LOOKS[run.status]), h(".end", stop));
+function heading(report) {
+  const title = runTitle(report.run);
+  return h(".heading", h("h2", title), badge(RUN_LOOKS[report.run.status]), h(".heading.end", actions(report, title)));
 }
 
-function figures({ run, started }) {
+function actions({ run, can_retry: canRetry, not_repeatable: why }, title) {
+  if (project.state.read_only) return null;
+  if (run.queued) return action("Cancel", "stop", () => cancel(run.run_id, title));
+  if (run.status === "running") return h("span.muted", "It can only be stopped where it was started.");
+  if (why) return h("span.muted", `It cannot be repeated: ${why}.`);
+  const again = { path: `runs/${encodeURIComponent(run.run_id)}/rerun`, name: title, ask: true };
+  const retry = () => submit({ only_failed: true }, { ...again, title: `Retry what failed in ${title}?` });
+  return [
+    canRetry && action("Retry what failed", "play", retry, { class: "primary" }),
+    action("Run again", "repeat", () => submit({}, { ...again, title: `Repeat ${title}?` })),
+  ];
+}
+
+function figures(run) {
   const [going, waits] = [run.status === "running", run.status === "pending"];
   return facts([
     ["Run", h("span.mono", run.run_id)],
     ["Started by", TRIGGERS[run.triggered_by]],
-    ["Overrides", Object.entries(run.params ?? {}).map(([name, value]) => h("div.mono", `${name}=${JSON.stringify(value)}`))],
-    [waits ? "Queued" : "Started", time(run.started_at)],
-    going ? ["Running for", started && elapsed(started)] : ["Took", duration(run.elapsed_seconds)],
+    [waits ? "Queued" : "Started", timestamp(run.started_at)],
+    going ? ["Running for", wholeSeconds(runningFor(run))] : ["Took", duration(run.elapsed_seconds)],
     ["Steps run", !waits && number(run.steps_executed)],
     ["Cached", run.finished_at && number(run.steps_cached)],
   ]);
 }
 
-function trouble({ run, failures, failed }) {
+function request({ request: given, params = {} }) {
+  const list = (texts) => {
+    const more = texts.length > LISTED && ` and ${number(texts.length - LISTED)} more`;
+    return texts.length > 0 && [h("span.mono", texts.slice(0, LISTED).join("; ")), more];
+  };
+  const keysOf = ([name, texts]) => texts.map((text) => `${name}=${text}`);
+  return facts([
+    ["Targets", list(given.targets ?? []) || "All assets"],
+    ["Files", list(given.files ?? [])],
+    ["Partitions", list(Object.entries(given.partition ?? {}).flatMap(keysOf))],
+    ["Refresh", given.refresh_all ? "All assets" : list(given.refresh ?? [])],
+    ["Overrides", list(Object.entries(params).map(([name, value]) => `${name}=${JSON.stringify(value)}`))],
+    ["Options", list(Object.keys(SWITCHES).flatMap((name) => (name in given ? SWITCHES[name] : [])))],
+    ["Retry of", runLink(given.retry_of)],
+  ]);
+}
+
+function queueNotice({ queued, status }) {
+  const paused = project.state.queue_paused && " The queue is paused.";
+  if (status === "pending") return notice("queued", "clock", "It is waiting in the queue.", paused);
+  if (!queued || status !== "interrupted") return null;
+  return notice("queued", "clock", "It is queued to continue, which repeats no finished task.", paused);
+}
+
+function attempts(run) {
+  const row = ({ started_at: started, elapsed_seconds: seconds, status, stopped = [] }, index) => ({
+    cells: [index + 1, badge(RUN_LOOKS[status]), timestamp(started), stopped.map(short).join(", "), duration(seconds)],
+  });
+  return table(["Attempt", "Status", "Started~", "Stopped during~", "Took#"], run.run_attempts.map(row));
+}
+
+function trouble({ run, failures, failed, note }) {
   const failure = ({ step, error, traceback }) =>
     h(
       "details.failure.bad",
@@ -79,7 +125,10 @@ function trouble({ run, failures, failed }) {
         run.failed_node ? `${short(run.failed_node)} failed` : "It was stopped",
         code(capital(run.error)),
       ),
-    run.status === "interrupted" &&
-      notice("warn", "warning", "Its process was killed.", " The steps that had finished are cached."),
+    run.status === "interrupted" && !run.error && notice("warn", "warning", "It was cut off: its process was killed."),
+    Object.entries(run.skipped ?? {}).map(([node, why]) =>
+      notice("warn", "ban", `${short(node)} was skipped.`, ` ${capital(why)}.`),
+    ),
+    note && !run.queued && h("p.muted.rerun-note", note),
   ];
 }

@@ -3,29 +3,30 @@
 import { h } from "../dom.js";
 import { count, duration, number, short } from "../format.js";
 import { icon } from "../icons.js";
-import { LOOKS } from "../looks.js";
+import { RUN_LOOKS } from "../looks.js";
 import { now, project } from "../project.js";
 import { link } from "../route.js";
+import { runningFor } from "./list.js";
 
 const MOST_TICKS = 6;
 const STEPS = [0.001, 0.01, 0.1, 1].flatMap((unit) => [unit, 2 * unit, 5 * unit]);
 const LONG_STEPS = [10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 604800];
 
-/** `live` is the run's entry in the state, while it has one. */
-export function timeline({ run, started = now(), lanes: ended }, live) {
+/** `live` is the run's entry in the state, while it has one. The time between attempts is left out. */
+export function timeline({ run, lanes: ended }, live) {
   const lanes = new Map(ended.map((lane) => [lane.node, lane]));
-  let length = Math.max(run.elapsed_seconds ?? 0, 0.001, ...ended.flatMap((lane) => lane.bars.at(-1).end));
-  if (run.status === "running") length = Math.max(length, now() - started);
+  const ranFor = run.elapsed_seconds ?? runningFor(run);
+  const length = Math.max(ranFor, 0.001, ...ended.flatMap((lane) => lane.bars.map((bar) => bar.end)));
   for (const [node, { running }] of Object.entries(live?.nodes ?? {})) {
     if (!running) continue;
     const lane = lanes.get(node) ?? { node, steps: 0, bars: [] };
     const mine = Object.entries(live.steps).filter(([step]) => step === node || step.startsWith(`${node}[`));
-    const bars = mine.map(([, since]) => ({ start: since - started, end: length, running: true }));
-    lanes.set(node, { ...lane, running: true, bars: [...lane.bars, ...bars] });
+    const bars = mine.map(([, since]) => ({ start: ranFor - (now() - since), end: length, status: "running" }));
+    lanes.set(node, { ...lane, status: "running", bars: [...lane.bars, ...bars] });
   }
   if (!lanes.size) {
     const why = { running: "No step has started yet.", success: "Everything was cached, so no step ran." };
-    return h("p.muted", why[run.status] ?? "No step finished.");
+    return h("p.muted", why[run.status] ?? "No step ran.");
   }
   const step = [...STEPS, ...LONG_STEPS].find((each) => each * MOST_TICKS >= length) ?? length;
   const ticks = Math.ceil(length / step);
@@ -39,13 +40,13 @@ export function timeline({ run, started = now(), lanes: ended }, live) {
   );
 }
 
-function laneView({ node, steps, failed, running, bars, elapsed_seconds: seconds }, share) {
-  const look = running ? LOOKS.running : failed ? LOOKS.failed : { ...LOOKS.cached, label: "Succeeded" };
+function laneView({ node, status, steps, bars, elapsed_seconds: seconds }, share) {
+  const look = RUN_LOOKS[status];
   const bar = (each) => {
     const what = each.steps > 1 ? count(each.steps, "step") : each.key || short(node);
     const style = { left: share(each.start), width: share(Math.max(0, each.end - each.start)) };
-    const tone = each.running ? "busy" : each.failed ? "bad" : "good";
-    return h("span.bar", { class: tone, style, title: `${what}: ${duration(each.end - each.start)}` });
+    const { tone, label } = RUN_LOOKS[each.status];
+    return h("span.bar", { class: tone, style, title: `${what}: ${label}, ${duration(each.end - each.start)}` });
   };
   const shown = project.state.nodes.find((each) => each.checks?.[node])?.id ?? node; // a check is part of its node
   return h(

@@ -85,7 +85,7 @@ def _chunk(key: bytes) -> tuple[int, int]:
 
 def _run(data: bytes) -> Row:
     run = decode_run(data)
-    end = (None, None) if run.finished is None else (utc(run.finished), run.finished - run.started)
+    end = (None, None) if run.finished is None else (utc(run.finished), run.elapsed)
     return (
         *(run.number, run.run_id, run.command, run.target, run.job, json.encode(run.files).decode()),
         *(run.status, utc(run.started), *end),
