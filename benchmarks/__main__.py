@@ -19,6 +19,7 @@ from suites.commands import STATES
 USUAL = {"pipelines": "pipelines", "burst": "pipelines", "commands": "commands", "floors": "floors"}
 LONG = {
     "keys": "keys",
+    "memory": "memory",
     "warehouse": "warehouse",
     "experiments": "experiments",
     "sql": "sql_view",

@@ -19,7 +19,7 @@ def pipelines(bench):
         f"Medians of {repeats}, with the engine up. `first` has an empty cache, `edit` follows a change "
         "and `noop` none.\nA dash is what a contender cannot do, or did not reach."
     )
-    defaults = [*WORKLOADS, *["keyed:200000"] * bench.options.long]
+    defaults = [*WORKLOADS, "frames:700000", *["keyed:200000"] * bench.options.long]
     with Comparison(bench, "Pipelines", caption, ("Workload", "Phase"), bench.contenders) as table:
         for label, workload in bench.workloads(*defaults):
             bench.warm_up()
