@@ -73,7 +73,8 @@ def kill(project, server):
     until(lambda: project.json("history")["runs"][0]["status"] == "interrupted")
 
 
-def test_a_run_shows_its_request_and_is_repeated_whole_or_only_where_it_failed(project, show):
+def test_a_run_shows_its_request_and_is_repeated_whole_or_only_where_it_failed(project, show, s3):
+    project.env |= s3
     project.pipeline("""
         DAYS = {"day": partitions(range(10))}
 
@@ -141,6 +142,9 @@ def test_a_run_with_a_credential_is_not_repeated_and_runs_are_searched_by_name_a
         page.get_by_label(label, exact=True).fill(str(day))
         expect(names).to_have_text(["get orders"])
     assert project.json("history", "--until", "1h")["runs"] == []
+    page.get_by_label("From", exact=True).fill("")
+    page.get_by_label("From", exact=True).press_sequentially("01022003", delay=50)
+    expect(page).to_have_url(re.compile("from=2003-01-02"))
     page.reload()
     expect(names).to_have_text(["get orders"])
     visit(page, "get orders")

@@ -130,7 +130,7 @@ function waiting({ paused, draining, queued, capacity }) {
 }
 
 function name(run) {
-  return h("a.name", { href: link("runs", { run: run.run_id }), title: run.run_id }, runTitle(run));
+  return h("a.name", { href: link("runs", { run: run.run_id }), title: `${runTitle(run)} (${run.run_id})` }, runTitle(run));
 }
 
 function row(run) {

@@ -2,7 +2,7 @@
 
 import { query, request } from "../api.js";
 import { h, memo, redraw } from "../dom.js";
-import { number, plain, short } from "../format.js";
+import { number, plain, short, zone } from "../format.js";
 import { loaded, searchBox } from "../parts.js";
 import { use } from "../resources.js";
 
@@ -44,6 +44,7 @@ export function logs(id, stamp) {
         ".heading",
         searchBox("Search the log", view.text, search),
         h("span.muted", cut, `${number(view.text ? found.length : total)} line${found.length === 1 ? "" : "s"}`),
+        h("span.muted.end", `Times are in ${zone(lines[0].ts)}`),
       ),
       h(
         ".log",

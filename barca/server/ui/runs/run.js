@@ -33,8 +33,8 @@ export function runPage(id) {
         heading(report),
         h(".figures", figures(run)),
         run.request && h(".request", request(run)),
-        queueNotice(run),
         trouble(report),
+        queueNotice(run),
         run.run_attempts?.length > 1 && section("Attempts", attempts(run)),
         run.status !== "pending" && [
           section("Timeline", timeline(report, live)),
