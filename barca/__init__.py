@@ -36,7 +36,17 @@ if TYPE_CHECKING:
     from barca.api import status as status
     from barca.api import tag as tag
     from barca.branches import ParallelError, parallel, parallel_map
-    from barca.decorators import asset, check, duckdb_connection, sensor, sink, sql_assets, task, unsafe
+    from barca.decorators import (
+        asset,
+        check,
+        duckdb_connection,
+        on_failure,
+        sensor,
+        sink,
+        sql_assets,
+        task,
+        unsafe,
+    )
     from barca.errors import BarcaError, BranchResultError
     from barca.folders import output_dir as output_dir
     from barca.folders import scratch_dir as scratch_dir
@@ -99,6 +109,7 @@ __all__ = [
     "group",
     "hourly",
     "monthly",
+    "on_failure",
     "parallel",
     "parallel_map",
     "param",

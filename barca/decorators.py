@@ -1,4 +1,4 @@
-"""`@asset`, `@task`, `@sensor` and `@check`.
+"""`@asset`, `@task`, `@sensor`, `@check` and `@on_failure`.
 
 Each hands back the function untouched: it keeps its signature, and a unit test calls it like any other.
 Barca reads their arguments from the source, or else through `listener` while it imports the file.
@@ -6,17 +6,20 @@ Barca reads their arguments from the source, or else through `listener` while it
 
 from __future__ import annotations
 
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
     from os import PathLike
-    from typing import Literal, TypedDict, TypeVar, Unpack, overload
+    from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
     from duckdb import DuckDBPyConnection
 
     from barca import markers
 
     F = TypeVar("F", bound=Callable[..., object])
+    Hook = TypeVar("Hook", bound=Callable[[dict[str, Any]], object])
     Serializer = Literal["json", "pickle", "parquet", "csv"]
 
     class CommonOptions(TypedDict, total=False):
@@ -99,6 +102,8 @@ OPTIONS = {
 """The keyword arguments of each decorator."""
 listener: Callable[[str, object, tuple[object, ...], Mapping[str, object]], None] | None = None
 """Is told each decorator's kind, function and arguments, in a process that needs generated nodes."""
+failure_hooks: list[tuple[str, Callable[..., object], float]] | None = None
+"""Gets each `@on_failure` function, with its module and its time limit, in a process that is to call one."""
 
 
 @overload
@@ -145,6 +150,26 @@ def sql_assets(pattern: str | PathLike[str], /, **options: Unpack[SqlOptions]) -
     The nodes that a query names are its inputs. The options apply to all of these assets.
     """
     _mark("sql_assets", pattern, options)
+
+
+@overload
+def on_failure(function: Hook, /) -> Hook: ...
+@overload
+def on_failure(*, timeout_seconds: float = ...) -> Callable[[Hook], Hook]: ...
+def on_failure(function: object = None, /, *, timeout_seconds: float = 30) -> object:
+    """Call the function after each failed run of the project, with the run as `barca.history()` has it."""
+
+    def decorate(hook: Any) -> object:
+        if failure_hooks is not None:
+            failure_hooks.append((module, hook, timeout_seconds))
+        return hook
+
+    if not (isinstance(timeout_seconds, int | float) and 0 < timeout_seconds <= 86400):
+        raise ValueError(
+            f"on_failure() got timeout_seconds={timeout_seconds!r}. Make it seconds, up to a day."
+        )
+    module = sys._getframe(1).f_globals.get("__name__", "")
+    return decorate if function is None else decorate(function)
 
 
 def unsafe(function: F, /) -> F:

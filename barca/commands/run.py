@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import convert, field, structs, to_builtins
 
+from barca.commands.alerts import may_alert, send_alerts
 from barca.commands.base import CommandContext, ProjectCommand, as_list
 from barca.commands.results import results_report
 from barca.commands.run_report import (
@@ -120,6 +121,9 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
                 project = Project(settings, self.files, ledger, self.request.params)
                 return self._plan_and_run(context, project, git)
             finally:  # a run that failed is part of the history too
+                run = ledger.current_run
+                if run and not self.attempt and may_alert(settings.environ, run.status):
+                    send_alerts(context, ledger, run, self.files)
                 context.export_and_back_up(ledger)
 
     def parse_report(self, document: Any) -> RunReport | DryRunReport:

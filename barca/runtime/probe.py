@@ -1,7 +1,8 @@
 """Evaluating the user's code in a subprocess, for the few things that cannot be read from source.
 
-Those are generated nodes, partition keys, the labels of `batches_by`, and the printable or exported form of
-a pickle. No step runs here, and the calling process never imports the project.
+Those are generated nodes, partition keys, the labels of `batches_by`, and the printable or exported form of a
+pickle. `@on_failure` functions are called here too. No step runs here, and the calling process never imports
+the project.
 """
 
 import fcntl
@@ -12,12 +13,14 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from itertools import islice
+from tempfile import TemporaryFile
+from types import CoroutineType
 from typing import Any
 
-from barca import markers
+from barca import decorators, markers
 from barca.periods import MAX_KEYS
 from barca.planner.records import Artifact
 from barca.planner.snapshot import Snapshot
@@ -29,21 +32,41 @@ class Unanswered(Exception):
     """The user's code raised. The message has the error and its traceback."""
 
 
-def ask(snapshot: Snapshot, environ: dict[str, str], question: str, *arguments: Any) -> Any:
-    """Call one of `_QUESTIONS` in a subprocess that can import the project, and return its result."""
-    theirs, ours = os.pipe()
-    with open(theirs), open(ours, "w"):
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", f"from {__name__} import answer; answer({theirs})"],
-            input=pickle.dumps((snapshot, question, arguments)),
-            capture_output=True,
-            cwd=snapshot.root,
-            env=environ,
-            pass_fds=[theirs],
-        )
-    redact = Redactor(snapshot, environ)
+def ask(
+    snapshot: Snapshot,
+    environ: dict[str, str],
+    question: str,
+    *arguments: Any,
+    timeout: float | None = None,
+    output: list[str] | None = None,
+) -> Any:
+    """Call one of `_QUESTIONS` in a subprocess that can import the project, and return its result.
+
+    The lines that it prints are added to `output`.
+    """
+    redact, (theirs, ours) = Redactor(snapshot, environ), os.pipe()
+    # A file, since a pipe would stay open for as long as any process that the user's code has started.
+    with open(theirs), open(ours, "w"), TemporaryFile() as file:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-c", f"from {__name__} import answer; answer({theirs})"],
+                input=pickle.dumps((snapshot, question, arguments)),
+                stdout=subprocess.PIPE,
+                stderr=file,
+                cwd=snapshot.root,
+                env=environ,
+                pass_fds=[theirs],
+                timeout=timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unanswered(f"it ran past its limit of {timeout:g}s") from None
+        finally:
+            file.seek(0)
+            printed = file.read().decode(errors="replace")
+            if output is not None:
+                output += redact(printed).splitlines()
     if done.returncode or not done.stdout:
-        stderr = redact(done.stderr.decode(errors="replace")).strip()[-2000:]
+        stderr = redact(printed).strip()[-2000:] if output is None else ""
         raise Unanswered(f"its process ended with status {done.returncode}\n{stderr}".strip())
     try:
         succeeded, reply = loads_plain(done.stdout)
@@ -147,7 +170,28 @@ def _declared(*arguments: Any) -> Any:
     return declared(*arguments)
 
 
+def _hooks_of(module: str) -> list[tuple[Callable[..., object], float]]:
+    marked = decorators.failure_hooks = []
+    import_module(module)
+    return [(hook, limit) for home, hook, limit in marked if home == module]
+
+
+def _hooks(module: str) -> Any:
+    """Return the name and the time limit of each of a module's `@on_failure` functions."""
+    return [(str(getattr(hook, "__name__", "hook")), limit) for hook, limit in _hooks_of(module)]
+
+
+def _call_hook(module: str, position: int, run: dict[str, Any]) -> None:
+    sys.stdout = sys.stderr  # which holds no line back, should the hook hang
+    if isinstance(returned := _hooks_of(module)[position][0](run), CoroutineType):
+        import asyncio
+
+        asyncio.run(returned)
+
+
 _QUESTIONS: dict[str, Any] = {
+    "hooks": _hooks,
+    "call_hook": _call_hook,
     "declared": _declared,
     "keys": _keys,
     "batches": _batches,

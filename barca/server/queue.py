@@ -14,6 +14,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
+from barca.commands.alerts import SendAlerts, may_alert
 from barca.commands.maintenance import CloseRun
 from barca.commands.report import Document
 from barca.commands.run import RunCommand
@@ -201,6 +202,7 @@ class Queue:
             if outcome is None:
                 self._requeue(entry)
             else:
+                await self._send_alerts(entry, outcome["status"])
                 await self._finish(entry, outcome)
         except BarcaError as error:
             self._log(f"warning: run {entry.run_id} stays queued for the next start: {error.message}")
@@ -294,6 +296,17 @@ class Queue:
         except BarcaError as error:
             self._log(f"warning: the end of run {run.run_id} is not in the history: {error.message}")
             return status or "error"
+
+    async def _send_alerts(self, entry: QueueEntry, status: str) -> None:
+        """Send them while the run is still saved, so that a server that is killed loses none."""
+        if not may_alert(self._runners.environ, status):
+            return
+        command = SendAlerts(run_id=entry.run_id, files=entry.run.command.files)
+        try:  # not with `execute`, where a hook that hangs would keep other commands waiting
+            with await self._runners.start(command) as call:
+                await follow(call, lambda events: self._publish(entry, events))
+        except BarcaError as error:
+            self._log(f"warning: the alerts of run {entry.run_id} were not sent: {error.message}")
 
     def _requeue(self, entry: QueueEntry) -> None:
         run = entry.run

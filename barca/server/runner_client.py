@@ -20,7 +20,7 @@ _COMMANDS_AT_ONCE = 4
 class RunnerClient:
     def __init__(self, settings: Settings) -> None:
         self._root = settings.root
-        self._environ = {name: value for name, value in settings.environ.items() if name != "BARCA_TOKEN"}
+        self.environ = {name: value for name, value in settings.environ.items() if name != "BARCA_TOKEN"}
         # Named in each call, so that an edit to `default_env` cannot move a live server to another ledger.
         self._env = settings.env
         self._slots = asyncio.Semaphore(_COMMANDS_AT_ONCE)
@@ -41,7 +41,7 @@ class RunnerClient:
         return await asyncio.to_thread(self._send, arguments)
 
     def _send(self, arguments: object) -> rpc.Call:
-        call = rpc.Call(rpc.COMMAND, arguments, self._root, self._environ)
+        call = rpc.Call(rpc.COMMAND, arguments, self._root, self.environ)
         try:
             call.send_to_engine()
         except BaseException:

@@ -29,8 +29,8 @@ from barca.settings.toml_file import (
 )
 from barca.system.limits import cores
 
-_UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES", "BARCA_SLACK_WEBHOOK_URL")
-"""These are refused rather than ignored, since whoever sets one relies on a backup or an alert."""
+_UNSUPPORTED = ("BARCA_STATE", "BARCA_STATE_URI", "BARCA_PUSH_RETRIES")
+"""These are refused rather than ignored, since whoever sets one relies on a backup."""
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 DEFAULT_ENV = "default"
 FROM_TOML = "default_env in barca.toml"

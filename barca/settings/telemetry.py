@@ -24,7 +24,9 @@ def load_telemetry(environ: Mapping[str, str]) -> Datadog | None:
         if name != "datadog":
             raise UsageError(
                 f"invalid BARCA_TELEMETRY: there is no integration called {name!r}",
-                f"Make it `datadog`, or unset it.{suggest(name, ['datadog'])}",
+                "Remove it: BARCA_SLACK_WEBHOOK_URL alone turns Slack on."
+                if name == "slack"
+                else f"Make it `datadog`, or unset it.{suggest(name, ['datadog'])}",
             )
     if not names:
         return None

@@ -47,6 +47,7 @@ class Server:
             [],
             [],
         )
+        self.environ = {}
         self.queue = queue.Queue(self.queue_store, self, str(folder), 1, None, self.said.append)
         self.queue.resume()
 

@@ -79,7 +79,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path):
         ("", {"BARCA_REQUIRE_ENV": "maybe"}, "1 or 0"),
         ("", {"BARCA_STATE": "optimistic"}, "does not support"),
         ("", {"BARCA_STATE_URI": "/backups"}, "Unset BARCA_STATE_URI"),
-        ("", {"BARCA_SLACK_WEBHOOK_URL": "https://hooks.invalid/x"}, "Unset BARCA_SLACK_WEBHOOK_URL"),
+        ("", {"BARCA_TELEMETRY": "slack"}, "BARCA_SLACK_WEBHOOK_URL alone"),
         ("", {"BARCA_PUSH_RETRIES": "3"}, "Unset BARCA_PUSH_RETRIES"),
         ('[remote]\nstate = "off"', {"BARCA_REMOTE": "off"}, "`remote.state`"),
         ('[remote]\nstate_uri = "/backups"', {}, "`remote.state_uri`"),

@@ -37,10 +37,10 @@ class Log:
         self._room = MAX_RUN_BYTES
         self.chunks = 0
 
-    def add(self, step: str, stream: str, lines: list[str]) -> None:
+    def add(self, step: str | None, stream: str, lines: list[str]) -> None:
         if self._room < 0:
             return
-        now, room = time.time_ns() // 1_000_000, self._room - len(step) - _BURST_OVERHEAD
+        now, room = time.time_ns() // 1_000_000, self._room - len(step or "") - _BURST_OVERHEAD
         self._room = room - len("".join(lines).encode()) - _LINE_OVERHEAD * len(lines)
         if self._room >= 0:
             self.buffered.append(Burst(step, stream, now, lines))

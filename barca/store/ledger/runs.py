@@ -48,3 +48,8 @@ class Run(Struct, array_like=True, kw_only=True):
         if self.run_attempts:
             return sum(each.until - each.started for each in self.run_attempts)
         return self.finished - self.started
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended badly. A killed run has an error only if its server did not resume it."""
+        return self.status in ("failed", "error") or (self.status == "interrupted" and bool(self.error))
