@@ -69,7 +69,11 @@ def _has_value(path: str, result: Artifact) -> bool:
     with suppress(OSError, ValueError, RecursionError):
         if result.format == "json" and os.path.getsize(path) <= result.size * _MAX_JSON_PADDING:
             with open(path, "rb") as file:
-                return bytes_digest(json.encode(json.decode(file.read()))) == result.digest
+                data = file.read()
+            # Removing the spaces is ten times as fast, and is enough unless escapes or numbers differ.
+            if bytes_digest(json.format(data, indent=-1)) == result.digest:
+                return True
+            return bytes_digest(json.encode(json.decode(data))) == result.digest
     return False
 
 

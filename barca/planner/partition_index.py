@@ -73,11 +73,10 @@ class PartitionIndex:
         self, input_hashes: list[Any], is_unchanged: Callable[[str], bool], lost: set[int]
     ) -> list[int]:
         """Return the rows whose inputs or observed dependencies have changed, or whose record is `lost`."""
-        rows = (
-            set()
-            if input_hashes == self.input_hashes
-            else set(compress(count(), map(ne, input_hashes, self.input_hashes)))
-        )
+        rows: set[int] = set()
+        for page in map(rows_of, range(page_count(len(input_hashes)))):
+            if (now := input_hashes[page]) != (then := self.input_hashes[page]):
+                rows.update(compress(count(page.start), map(ne, now, then)))
         if changed := {reads for reads in set(self.reads) if reads and not is_unchanged(reads)}:
             rows.update(compress(count(), map(changed.__contains__, self.reads)))
         if lost:

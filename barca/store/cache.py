@@ -20,7 +20,7 @@ from barca.store import artifacts, values
 from barca.store.known_hits import known_hits
 from barca.store.ledger import timeline
 from barca.store.ledger.ledger import Ledger, recorded_keys
-from barca.store.ledger.partition_indexes import drop_index, load_index, save_index
+from barca.store.ledger.partition_indexes import drop_index, load_index, read_index, save_index
 from barca.store.ledger.usage import Usage
 from barca.store.safe_pickle import NotPlain, loads_plain
 
@@ -51,6 +51,7 @@ class Cache:
         self._evaluate_keys = evaluate_keys
         self.reuse: Reuse | None = None
         self._replica: Replica | None = None
+        self._read_ahead: dict[str, PartitionIndex | None] = {}
         self._promoted: list[int] = []  # since the last commit
         self._newly_failed: set[str] = set()  # checks that failed since the last commit, and had passed
         if ledger.exists:
@@ -104,10 +105,15 @@ class Cache:
     def digests(self) -> Digests:
         return self.ledger.digests()
 
+    def read_index_ahead(self, node: str) -> None:
+        """Do the slow part of `partition_index` while the run waits for the node's keys or inputs."""
+        self._read_ahead[node] = read_index(self.ledger, node)
+
     def partition_index(self, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
-        return (
-            load_index(self.ledger, node, self._index_hash(shared_hash), keys) if self.ledger.exists else None
-        )
+        if not self.ledger.exists:
+            return None
+        read = self._read_ahead.pop(node, None)
+        return load_index(self.ledger, node, self._index_hash(shared_hash), keys, read)
 
     def intact(self, artifact: Artifact) -> bool:
         if self.reuse and artifact.path in self.reuse.provisional:

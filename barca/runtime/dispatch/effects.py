@@ -69,6 +69,8 @@ class Effects:
         self._capacity, self._before_start = capacity, before_start
         self._first_locks: dict[NodeState, int] = {}
         self._wait: ev.Wait | None = None
+        states = dispatcher.plan.states.values()
+        self._with_index = [s for s in reversed(states) if s.results and s.node.dimensions]
         self.libraries: set[str] = set()  # the table libraries that steps used
         if capacity:
             pool.poller.watch(capacity.socket, lambda: None)
@@ -81,8 +83,12 @@ class Effects:
         return self._wait
 
     def poll(self, timeout: float, busy: bool = False) -> None:
-        """Wait for the pool's events, and handle them."""
+        """Wait for the pool's events, and handle them. Partition indexes are read instead of waiting."""
         events = self._pool.events
+        if timeout and self._with_index and not events:
+            timeout, state = 0, self._with_index.pop()
+            if not state.opened and self._dispatcher.plan.expander.keeps_index(state):
+                self._project.cache.read_index_ahead(state.node.id)
         try:
             self._pool.poll(0 if events else timeout, busy)
         finally:  # if the pool fails, the steps that ended before that are still recorded

@@ -27,23 +27,32 @@ class _Header(Struct, array_like=True):
     reopened: list[str] = []  # the keys for which a teammate's result has arrived since
 
 
-def load_index(ledger: Ledger, node: str, shared_hash: str, keys: Keys) -> PartitionIndex | None:
-    """Return a node's stored index in the order of `keys`, unless its hash or its results have changed."""
+def read_index(ledger: Ledger, node: str) -> PartitionIndex | None:
+    """Return a node's index as it is stored, for `load_index` to check once the node's keys are known."""
+    prefix, database = digest(node).encode(), ledger.database("sheets")
+    with ledger.reading() as transaction:
+        header = _header(transaction, database, prefix)
+        return _rows(transaction, database, prefix, header) if header else None
+
+
+def load_index(
+    ledger: Ledger, node: str, shared_hash: str, keys: Keys, read: PartitionIndex | None = None
+) -> PartitionIndex | None:
+    """Return a node's stored index in the order of `keys`, unless its hash or its results have changed.
+
+    `read` is what `read_index` returned earlier. It is used if it is still the stored version.
+    """
     prefix, database = digest(node).encode(), ledger.database("sheets")
     results = ledger.history(node).results
     with ledger.reading() as transaction:
         header = _header(transaction, database, prefix)
         if header is None or (header.shared_hash, header.results) != (shared_hash, results):
             return None
-
-        def pages(kind: bytes, size: int = header.pages) -> Iterator[Any]:
-            for number in range(size):
-                yield msgpack.decode(transaction.get(prefix + kind + number.to_bytes(4), b"", db=database))
-
-        index = PartitionIndex.from_pages(pages(_ROWS))
-        index.version = header.version
+        is_current = read and read.version == header.version
+        index = read if read and is_current else _rows(transaction, database, prefix, header)
         if header.keys != keys.digest:
-            index = index.rearranged([key for page in pages(_KEYS) for key in page], keys)
+            pages = _pages(transaction, database, prefix + _KEYS, header.pages)
+            index = index.rearranged([key for page in pages for key in page], keys)
     if reopened := set(header.reopened):
         for row in compress(count(), map(reopened.__contains__, map(keys.label, range(len(keys))))):
             index.put(row, BLANK, None, 0, "")
@@ -121,14 +130,11 @@ def _note_changed_keys(
 ) -> None:
     """Enter in the timeline the keys that the stored index has and `keys` lacks, and those that are back."""
 
-    def page(kind: bytes, number: int) -> Any:
-        return msgpack.decode(
-            transaction.get(prefix + kind + number.to_bytes(4), b"", db=ledger.database("sheets"))
-        )
-
-    old, new = [key for number in range(pages) for key in page(_KEYS, number)], identities(keys.values)
+    database = ledger.database("sheets")
+    old = [key for page in _pages(transaction, database, prefix + _KEYS, pages) for key in page]
+    new = identities(keys.values)
     if gone := set(old).difference(new) if old != new[: len(old)] else None:
-        ids = [each for number in range(pages) for each in page(_ROWS, number)[2]]
+        ids = [each for page in _pages(transaction, database, prefix + _ROWS, pages) for each in page[2]]
         timeline.note(ledger, transaction, filter(None, compress(ids, map(gone.__contains__, old))), True)
     first_new = (ledger.current_run.number if ledger.current_run else 0) << RUN_SHIFT
     added = (
@@ -137,6 +143,17 @@ def _note_changed_keys(
         else compress(index.ids, map(set(new).difference(old).__contains__, new))
     )
     timeline.note(ledger, transaction, (each for each in added if 0 < each < first_new))
+
+
+def _rows(transaction: lmdb.Transaction, database: Any, prefix: bytes, header: _Header) -> PartitionIndex:
+    index = PartitionIndex.from_pages(_pages(transaction, database, prefix + _ROWS, header.pages))
+    index.version = header.version
+    return index
+
+
+def _pages(transaction: lmdb.Transaction, database: Any, prefix: bytes, pages: int) -> Iterator[Any]:
+    for number in range(pages):
+        yield msgpack.decode(transaction.get(prefix + number.to_bytes(4), b"", db=database))
 
 
 def _header(transaction: lmdb.Transaction, database: Any, prefix: bytes) -> _Header | None:
