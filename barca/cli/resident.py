@@ -26,26 +26,30 @@ _LAZY_LIBRARIES = ("tomllib", "dotenv")
 def serve(arguments: list[str]) -> None:
     """Run an engine, with the arguments that `daemon.control` started this process with."""
     listening, private, idle_seconds, eager = map(int, arguments)
-    run_engine(listening, bool(private), idle_seconds, bool(eager), load_handler)
+    run_engine(listening, bool(private), idle_seconds, bool(eager), load_handler, preload)
 
 
 def load_handler() -> "Handler":
-    """Import all that a command may need, once for all runners, and return the function that executes one."""
+    """Return the function that executes a command."""
     from barca.api import handler
     from barca.cli.main import main
     from barca.daemon import rpc, rpc_handler
 
-    _import_submodules(barca)
-    for name in _LAZY_LIBRARIES:
-        import_module(name)
-    for name in barca.__all__:  # each is looked up on first use
-        getattr(barca, name)
     marked: dict[str, Handler] = {rpc.COMMAND: rpc_handler.handle_command, rpc.PYTHON_API: handler.handle}
 
     def handle(argv: list[str], cwd: str, environ: dict[str, str], workers: "Workers | None") -> int:
         return marked.get(argv[0] if argv else "", main)(argv, cwd, environ, workers)
 
     return handle
+
+
+def preload() -> None:
+    """Import all that a command may need, once for all runners and workers."""
+    _import_submodules(barca)
+    for name in _LAZY_LIBRARIES:
+        import_module(name)
+    for name in barca.__all__:  # each is looked up on first use
+        getattr(barca, name)
 
 
 def _import_submodules(package: ModuleType) -> None:

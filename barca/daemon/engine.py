@@ -2,16 +2,13 @@
 
 It has imported Ray and Barca and has one thread, so that forking it is safe and quick. It never
 executes a user's command or imports a project, and it stores nothing: killing it loses no result.
-
-Between commands it keeps two idle runners. The *spare* has workers that are prewarmed for a run like
-the last one. The *standby* has none, and takes a command that arrives while the spare is being replaced.
+`runners.py` has what it prepares between commands.
 """
 
 import gc
 import io
 import marshal
 import os
-import select
 import selectors
 import signal
 import socket
@@ -20,25 +17,24 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import barca
+from barca.daemon import preloading
 from barca.daemon.instance import Instance
 from barca.daemon.prewarm import PrewarmedJob, PrewarmHint
-from barca.daemon.runner import Handler, Runner, send_client
+from barca.daemon.runner import Handler, Runner
+from barca.daemon.runners import Runners, RunnerState
 from barca.runtime import ray_compat
-from barca.runtime.messages import Warm
 from barca.system import linux, process_tree
-from barca.system.process_tree import fork, kill_group
+from barca.system.process_tree import kill_group
 
 MAX_RUNS = 5000
 """After this many runs the engine makes way for a new one, which bounds Ray's logs and its table of jobs."""
 _KEPT_EXITS = 500
 _KEPT_LOG_LINES = 20
-_QUIET_SECONDS = 0.15
-"""How long nothing must happen before the engine spends time on a standby."""
 _WARM_UP_PROJECT = {
     "barca.toml": "",
     "toy.py": """from barca import asset, partitions
@@ -50,22 +46,6 @@ def a() -> int: return 1
 def b(a: int) -> int: return a + 1
 """,
 }
-
-
-class _RunnerState:
-    """What the engine knows of one runner."""
-
-    def __init__(self, pid: int, connection: Connection) -> None:
-        self.pid, self.connection = pid, connection
-        self.busy = False
-        self.follows = False  # its command only follows a server's run, and its client can take over
-        self.warmed: Warm | None = None
-        self.job = ""  # the id of its Ray job
-        self.awaited_pid = 0  # of the worker whose exit status it has asked for
-
-    def send(self, *message: object) -> None:
-        with suppress(OSError):  # its exit is noticed by reading
-            self.connection.send(message)
 
 
 class Engine:
@@ -86,11 +66,11 @@ class Engine:
         self._socket_inode = os.stat(self._path).st_ino
         self._installed = [*(path for path in sys.path if path.endswith("-packages")), *_editable_files()]
         self._installed_at = self._modification_times()
-        self._runners: list[_RunnerState] = []
+        self._runners = Runners(self, ray_ready)
         self._workers: dict[int, tuple[socket.socket, str]] = {}  # by its monitor's pid: its shim, its job
         self._exits: dict[int, int] = {}  # the latest exit statuses, by pid
         self._ended: set[int] = set()  # processes whose logs are yet to be removed
-        self._hint: PrewarmHint | None = None
+        self._is_warmed_up = False
         self._runs = 0
         self._accepting = True
         self._ray_pids: list[int] = []
@@ -102,29 +82,24 @@ class Engine:
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
-        self._watch(commands, self._accept_command)
-        self._watch(self._forks, self._fork_worker)
-        self._watch(self._signals, self._handle_signals)
+        self.watch(commands, self._accept_command)
+        self.watch(self._forks, self._fork_worker)
+        self.watch(self._signals, self._handle_signals)
 
-    def serve(self, idle_seconds: int) -> None:
-        """Handle events until the engine should end."""
+    def serve(self, idle_seconds: int, preload: Callable[[], None]) -> None:
+        """Handle events until the engine should end. `preload` is called once the first command has begun."""
         try:
-            self._debug("started in %s", self._instance.folder)
-            self._warm_up()
+            self.debug("started in %s", self._instance.folder)
             self._reap()
+            self._handle_events(0)
+            preload()
+            gc.freeze()
             last_active = time.monotonic()
-            while self._host and (self._accepting or self._is_busy()):
-                was_busy = self._is_busy()
-                lacks_standby = self._lacks_standby()
-                events = self._selector.select(_QUIET_SECONDS if lacks_standby else min(idle_seconds / 4, 30))
-                if lacks_standby and not events and self._read_ahead():
-                    self._fork_runner()
-                    for runner in self._runners:  # the spare too, which had no time for it when it was forked
-                        runner.send("warm up")
-                for key, _ in events:
-                    if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
-                        key.data()
-                if was_busy or self._is_busy():
+            while self._host and (self._accepting or self._runners.is_busy()):
+                was_busy = self._runners.is_busy()
+                due = self._runners.get_ready() if self._accepting else None
+                self._handle_events(due or min(idle_seconds / 4, 30))
+                if was_busy or self._runners.is_busy():
                     last_active = time.monotonic()
                 elif time.monotonic() - last_active > idle_seconds or not self._is_reachable():
                     self._stop_accepting()
@@ -132,18 +107,23 @@ class Engine:
             self._stop_accepting()
             for pid in self._workers:
                 _kill_worker(pid)
-            for runner in self._runners:
-                kill_group(runner.pid)
+            for pid in self._runners.pids():
+                kill_group(pid)
 
-    def _watch(self, source: Any, action: Callable[[], None]) -> None:
+    def watch(self, source: Any, action: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
 
-    def _debug(self, message: str, *arguments: object) -> None:
+    def unwatch(self, source: Any) -> None:
+        self._selector.unregister(source)
+
+    def _handle_events(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            if self._selector.get_map().get(key.fd) is key:  # an earlier action may have closed it
+                key.data()
+
+    def debug(self, message: str, *arguments: object) -> None:
         """Keep a line for the debug log. The engine reads no command, so a runner asks for these lines."""
         self._log.append((time.time(), message, arguments))
-
-    def _is_busy(self) -> bool:
-        return any(runner.busy for runner in self._runners)
 
     def _has_lost_ray(self) -> bool:
         """Look at Ray's processes directly, since the host's exit is reported some milliseconds later."""
@@ -160,21 +140,15 @@ class Engine:
             if outdated or self._has_lost_ray():
                 self._stop_accepting()
                 return
-            idle, follows = self._idle_runners(), bool(name)
-            if follows and idle and idle[0].warmed:
-                del idle[0]  # the run that it follows may need the spare
-            runner = idle[0] if idle else self._fork_runner()
-            runner.busy, runner.follows = True, follows
-            with suppress(OSError):  # if it has just died, the client sees no acceptance and tries again
-                send_client(runner.connection, client)
-            self._debug("gave a command to runner %d, after %d runs", runner.pid, self._runs)
+            runner = self._runners.give(client, follows=bool(name))
+            self.debug("gave a command to runner %d, after %d runs", runner.pid, self._runs)
         if self._private:
             self._stop_accepting()
 
     def _stop_accepting(self) -> None:
         """Take no more commands. A client that was not accepted starts a new engine."""
         if self._accepting:
-            self._debug("takes no more commands")
+            self.debug("takes no more commands")
             self._accepting = False
             if self._is_reachable():
                 os.unlink(self._path)
@@ -198,37 +172,33 @@ class Engine:
 
     # Runners.
 
-    def _fork_runner(self) -> _RunnerState:
-        ours, theirs = Pipe()
+    def run_runner(self, _: None, descriptor: int) -> None:
+        """Be a runner, in a fork of the engine or of the reader."""
+        connection = Connection(descriptor)
+        job = PrewarmedJob(self._instance, connection, self._ray_ready)
+        Runner(connection, job, self._handler, self._warm_up).serve()
 
-        def serve() -> None:
-            job = PrewarmedJob(self._instance, theirs, self._ray_ready)
-            Runner(theirs, job, self._handler, self._warm_up).serve()
-
-        runner = _RunnerState(fork(serve, keep=(theirs.fileno(), self._ray_ready)), ours)
-        self._debug("forked runner %d", runner.pid)
-        theirs.close()
-        self._runners.append(runner)
-        self._watch(ours, lambda: self._handle_message(runner))
-        return runner
-
-    def _handle_message(self, runner: _RunnerState) -> None:
+    def handle_message(self, runner: RunnerState) -> None:
+        if not runner.connection.poll():
+            return  # it was read as a worker was forked
         try:
             message = runner.connection.recv()
         except (EOFError, OSError):
-            self._debug("runner %d has exited", runner.pid)
-            self._command_ended(runner, reusable=False, hint=None)
+            self.debug("runner %d has exited", runner.pid)
+            self._runners.command_ended(runner, reusable=False, hint=None)
             return
         match message:
             case ("start ray",):
                 self._start_ray()
             case ("attached", job):
-                self._debug("runner %d is Ray job %s", runner.pid, job)
+                self.debug("runner %d is Ray job %s", runner.pid, job)
                 runner.job, self._ray_pids = job, self._ray_pids or process_tree.children(self._host)
+            case ("preparing", is_preparing):
+                runner.is_preparing = is_preparing
+            case ("wanted", wanted):
+                runner.wanted = wanted
             case ("burst", root):
-                # A run had to wait for its workers. If it repeats the last one, more are likely to follow.
-                if self._accepting and self._hint and self._hint.warm.root == root:
-                    self._prewarm(self._hint.for_a_burst(), in_burst=True)
+                self._runners.note_burst(root)
             case ("exit status", pid):
                 runner.awaited_pid = pid
                 self._send_exit_status(runner)
@@ -236,63 +206,31 @@ class Engine:
                 runner.send("log", [line for line in self._log if line[0] > since])
             case ("done", spent, hint):
                 self._runs += bool(spent and runner.job)
-                self._command_ended(runner, not spent, hint)
+                self._runners.command_ended(runner, not spent, hint)
 
-    def _command_ended(self, runner: _RunnerState, reusable: bool, hint: PrewarmHint | None) -> None:
-        was_busy, runner.busy = runner.busy, False
-        if not reusable:
-            self._dismiss(runner)
-        if hint:
-            self._hint = hint
-            for idle in self._idle_runners():  # it may have been prewarmed, during this run, for another kind
-                if idle.warmed and (idle.warmed.root, idle.warmed.packages) != (
-                    hint.warm.root,
-                    hint.warm.packages,
-                ):
-                    self._dismiss(idle)
-        if was_busy:
-            for surplus in self._idle_runners()[2:]:
-                self._dismiss(surplus)
-            if self._accepting and self._hint:
-                self._prewarm(self._hint, in_burst=False)
-
-    def _idle_runners(self) -> list[_RunnerState]:
-        """Return the idle runners, the spare first."""
-        return sorted((each for each in self._runners if not each.busy), key=lambda each: not each.warmed)
-
-    def _dismiss(self, runner: _RunnerState) -> None:
+    def end_runner(self, runner: RunnerState) -> None:
         """Kill a runner and its job's workers, with whatever their steps started."""
-        self._debug("ends runner %d and its workers", runner.pid)
-        self._runners.remove(runner)
-        self._selector.unregister(runner.connection)
-        runner.connection.close()
+        self.debug("ends runner %d and its workers", runner.pid)
+        self._ended.add(runner.pid)
         kill_group(runner.pid, unhurried=True)
         for pid in (pid for pid, (_, job) in self._workers.items() if job == runner.job):
             _kill_worker(pid, unhurried=True)
         with suppress(OSError):
             os.unlink(self._instance.run_socket(runner.pid))
 
-    # Getting ready for the next command.
+    # Getting ready for the next command. These run in the reader and in idle runners.
 
-    def _prewarm(self, hint: PrewarmHint, in_burst: bool) -> None:
-        """Make sure that there is a spare."""
-        if not (idle := self._idle_runners()):
-            self._read_ahead()
-        spare = idle[0] if idle else self._fork_runner()
-        if not spare.warmed:
-            spare.warmed = warm = hint.warm
-            spare.send("prewarm", hint, in_burst)
-            self._debug("runner %d prewarms %d workers for %s", spare.pid, warm.workers, warm.root)
-
-    def _lacks_standby(self) -> bool:
-        return bool(self._accepting and self._hint and len(self._runners) < 2 and not self._is_busy())
+    def read_ahead(self, hint: PrewarmHint) -> None:
+        if not self._is_warmed_up:
+            self._warm_up()
+        hint.read_project()
 
     def _warm_up(self) -> None:
-        """Execute some commands on a toy project, in the engine and again in each idle runner.
+        """Execute some commands on a toy project, in the reader and again in each idle runner.
 
         A fork's first command is three times slower than its next, since it copies each page that it touches.
         """
-        folder = os.path.join(self._instance.folder, "warm-up")
+        folder, self._is_warmed_up = os.path.join(self._instance.folder, "warm-up"), True
         with suppress(OSError), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             if not os.path.exists(folder):
                 os.mkdir(folder)
@@ -302,22 +240,15 @@ class Engine:
             self._handler(["get", "b", "--dry-run", "--json"], folder, {}, None)
             self._handler(["history", "--json"], folder, {}, None)  # it opens the export
 
-    def _read_ahead(self) -> bool:
-        """Analyse the last run's project for all later forks. Return False if a request cut that short."""
-        assert self._hint
-        gc.disable()  # or it would go over the growing syntax trees again and again
-        try:
-            for _ in self._hint.read_file_by_file():
-                if select.select([self._commands, self._forks], [], [], 0)[0]:
-                    return False
-            self._hint.read_project()
-        finally:
-            gc.enable()
-        gc.collect()
-        gc.freeze()
-        return True
-
     # Workers, where the engine forks them: see `shim`.
+
+    def run_worker(self, request: tuple[list[str], dict[str, str]], unused: int) -> None:
+        """Be a monitor and its worker, in a fork of the engine or of the preloader."""
+        argv, environ = request
+        os.close(unused)
+        os.environ.update(environ)
+        preloading.reseed()
+        ray_compat.become_worker(argv)
 
     def _fork_worker(self) -> None:
         shim = self._forks.accept()[0]
@@ -328,20 +259,17 @@ class Engine:
             shim.close()
             return
 
-        def work() -> None:
-            os.environ.update(environ)
-            ray_compat.become_worker(argv)
-
         def on_shim_exit() -> None:
             self._selector.unregister(shim)
             _kill_worker(monitor)
 
-        monitor, job = fork(work, keep=()), environ.get(ray_compat.JOB_ID_VARIABLE, "")
+        job = environ.get(ray_compat.JOB_ID_VARIABLE, "")
+        monitor = self._runners.fork_worker(job, (argv, environ))
         self._workers[monitor] = (shim, job)
         with suppress(OSError):
             shim.sendall(monitor.to_bytes(8))
-        self._watch(shim, on_shim_exit)
-        self._debug("forked a worker for Ray job %s, under monitor %d", job, monitor)
+        self.watch(shim, on_shim_exit)
+        self.debug("forked a worker for Ray job %s, under monitor %d", job, monitor)
 
     def _worker_ended(self, monitor: int) -> None:
         shim, _ = self._workers.pop(monitor)
@@ -357,7 +285,7 @@ class Engine:
         self._reap()
         if numbers - {signal.SIGCHLD}:
             self._stop_accepting()
-        for runner in self._runners if numbers & {signal.SIGTERM, signal.SIGINT} else ():
+        for runner in self._runners.all if numbers & {signal.SIGTERM, signal.SIGINT} else ():
             with suppress(ProcessLookupError):
                 os.kill(runner.pid, signal.SIGKILL if runner.follows else signal.SIGINT)
 
@@ -374,7 +302,7 @@ class Engine:
                 else:  # a runner, or a worker that the engine adopted as its monitor exited
                     self._record_exit(pid, os.waitstatus_to_exitcode(status))
         if linux.ENABLED:  # a step's child that left its process group has been adopted too
-            known = {self._host, *self._workers, *(runner.pid for runner in self._runners)}
+            known = {self._host, *self._workers, *self._runners.pids()}
             for orphan in set(process_tree.children(os.getpid())) - known:
                 process_tree.kill(orphan)
         if len(self._ended) >= 20:
@@ -382,14 +310,14 @@ class Engine:
             self._ended.clear()
 
     def _record_exit(self, pid: int, status: int) -> None:
-        self._debug("process %d exited with status %d", pid, status)
+        self.debug("process %d exited with status %d", pid, status)
         self._exits[pid] = status
         if len(self._exits) > _KEPT_EXITS:
             del self._exits[next(iter(self._exits))]
-        for runner in self._runners:
+        for runner in self._runners.all:
             self._send_exit_status(runner)
 
-    def _send_exit_status(self, runner: _RunnerState) -> None:
+    def _send_exit_status(self, runner: RunnerState) -> None:
         """Send a runner the exit status that it asked for, once that is known.
 
         Nothing is sent unasked, since a busy runner does not read, nor once Ray is lost, which is no

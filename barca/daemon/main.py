@@ -29,13 +29,19 @@ _LAST_WRITES_SECONDS = 0.2
 
 
 def run_engine(
-    listening: int, private: bool, idle_seconds: int, eager: bool, load_handler: Callable[[], "Handler"]
+    listening: int,
+    private: bool,
+    idle_seconds: int,
+    eager: bool,
+    load_handler: Callable[[], "Handler"],
+    preload: Callable[[], None],
 ) -> None:
     """Serve the commands that arrive on the socket `listening`, until the engine is idle or stopped.
 
     A `private` engine ends after one command. An `eager` one starts Ray at once, and any other when a
-    run first needs it, which a run on a cluster never does.
+    run first needs it, which a run on a cluster never does. `preload` imports what other commands need.
     """
+    gc.disable()  # nearly all that imports allocate lives on
     commands = socket.socket(fileno=listening)
     instance = Instance(os.path.dirname(commands.getsockname()), os.getpid())
     instance.create()
@@ -58,7 +64,8 @@ def run_engine(
         engine = Engine(instance, commands, host, start_ray, ray_ready, load_handler(), private)
         os.dup2(log, 2)  # until here, an error reaches whoever started the engine
         gc.freeze()  # a collection in a child would otherwise copy every page that it shares
-        engine.serve(idle_seconds)
+        gc.enable()
+        engine.serve(idle_seconds, preload)
     finally:
         if host:
             process_tree.kill_tree(host)

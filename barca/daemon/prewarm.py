@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -18,9 +18,6 @@ from msgspec import structs
 
 from barca.daemon.instance import START_FAILED, Instance
 from barca.errors import InfraError
-from barca.planner.analysis.modules import Modules
-from barca.planner.analysis.names import Names
-from barca.planner.declarations.decorators import declarations_of
 from barca.planner.graph import Graph
 from barca.planner.observed import Fingerprints
 from barca.planner.snapshot import snapshot_of
@@ -50,11 +47,9 @@ class PrewarmHint(NamedTuple):
     warm: Warm
     at_once: int  # the most workers that it used
 
-    def for_a_burst(self) -> "PrewarmHint":
-        """Return this hint with no extra worker, since runs that come back to back keep the cores busy."""
-        return self._replace(
-            warm=structs.replace(self.warm, workers=max(1, min(self.at_once, self.warm.workers)))
-        )
+    def with_workers(self, most: int) -> "PrewarmHint":
+        """Return this hint with at most that many workers, and at least one."""
+        return self._replace(warm=structs.replace(self.warm, workers=max(1, min(most, self.warm.workers))))
 
     def read_project(self) -> None:
         """Analyse the project, so that this process and its forks find the unchanged files done."""
@@ -64,22 +59,13 @@ class PrewarmHint(NamedTuple):
     def plan_ahead(self) -> Generator[None, None, None]:
         """Do `read_project`, then find the cache hits, yielding now and then so that the caller can stop.
 
-        This is for a runner, since a damaged ledger could crash the engine.
+        This is for a runner, since a fork must not inherit an open ledger.
         """
         with suppress(Exception):
             graph = Graph(self.settings, self._present_files(), tolerant=self.settings.served)
             snapshot_of(graph)
+            yield
             yield from find_hits(graph, self.settings.state_path)
-
-    def read_file_by_file(self) -> Iterator[object]:
-        """Do the slow part of `read_project`, yielding after each file so that the caller can stop."""
-        with suppress(Exception):
-            modules = Modules(self.settings.root, self.settings.cwd, self.settings.environ)
-            names, files = Names(modules), self._present_files()
-            for source in map(modules.source, files):
-                yield source.code, names.executing(modules.of_file(source))
-            for source in map(modules.source, files):
-                yield declarations_of(names, source)
 
     def _present_files(self) -> list[str]:
         return list(filter(os.path.exists, self.files))
@@ -97,6 +83,7 @@ class PrewarmedJob:
         self._burst_until = 0.0
         self._sending = threading.Lock()
         self.spent = False
+        self.engine_pid = instance.pid
         self.next_hint: PrewarmHint | None = None
         self.address = instance.run_socket(os.getpid())
 
@@ -108,6 +95,11 @@ class PrewarmedJob:
             self._thread = threading.Thread(target=self._start_workers, args=(warm,), daemon=True)
             self._thread.start()
 
+    def await_workers(self) -> None:
+        """Wait until the workers that `warm` asked for have started. Their imports may go on."""
+        if self._thread:
+            self._thread.join()
+
     def tell_engine(self, *message: object) -> None:
         with self._sending:
             self._engine.send(message)
@@ -116,8 +108,9 @@ class PrewarmedJob:
         self.spent = True
         if time.monotonic() < self._burst_until or not self._is_warm():
             self.tell_engine("burst", wanted.root)
-        if self._thread:
-            self._thread.join()
+        self.await_workers()
+        may_be_preloaded = not pristine and suits(wanted, wanted, project_modules)
+        self.tell_engine("wanted", wanted if may_be_preloaded else None)
         pool = self._pool or self._attach()
         if self._warm and self._warm.packages:
             pool.poll(0)
@@ -126,7 +119,7 @@ class PrewarmedJob:
                 *_SAME_IN_ANY_FOLDER,
             }
             outdated = self._settings_files != _settings_files(self._warm)
-            if pristine or unwanted or outdated or not _suits(self._warm, wanted, project_modules):
+            if pristine or unwanted or outdated or not suits(self._warm, wanted, project_modules):
                 log.debug("discards the prewarmed workers, whose imports do not suit this run")
                 pool.discard_workers()
         deadline = time.monotonic() + _WARM_SECONDS
@@ -138,8 +131,7 @@ class PrewarmedJob:
 
     def release(self) -> None:
         self.spent = True
-        if self._thread:
-            self._thread.join()
+        self.await_workers()
         if self._pool:
             ray_compat.detach()
 
@@ -197,7 +189,7 @@ def _settings_files(warm: Warm) -> list[str]:
     return list(map(Fingerprints(warm.root, warm.environ, lambda _: None).signature, SETTINGS_FILES.values()))
 
 
-def _suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:
+def suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:
     """Return whether the packages imported for `warm` are what the run would get by importing them itself."""
     packages = {package.partition(".")[0] for package in warm.packages}
     differing = {name for name, _ in warm.environ.items() ^ wanted.environ.items()}

@@ -21,12 +21,11 @@ from barca.daemon.thin_client import ACCEPTED
 from barca.errors import Cancelled, InfraError
 from barca.runtime.run import Workers
 from barca.system import log
+from barca.system.descriptors import as_socket, receive_descriptor, send_descriptor
 from barca.system.memory import copy_shared_pages
 
 Handler = Callable[[list[str], str, dict[str, str], Workers | None], int]
 """Executes a command, given its arguments, directory and environment, and returns the exit code."""
-_PREWARM_DELAY_SECONDS = 0.05
-"""Prewarming keeps the cores busy, so a command that follows straight on the last one goes first."""
 
 
 class Runner:
@@ -41,29 +40,40 @@ class Runner:
         signal.signal(signal.SIGIO, self._check_connections)
         gc.disable()  # a command allocates up to millions of objects that all live until it ends
         hint: PrewarmHint | None = None
-        in_burst = False
         with suppress(EOFError, ConnectionError, KeyboardInterrupt):
             while not self._job.spent:
-                if hint and not self._engine.poll(0 if in_burst else _PREWARM_DELAY_SECONDS):
-                    self._job.warm(hint.warm, in_burst)
-                    with closing(hint.plan_ahead()) as work:
-                        is_cut_short = any(self._engine.poll() for _ in work)
-                    if not (in_burst or is_cut_short):
-                        copy_shared_pages()
-                    hint = hint if is_cut_short else None
                 kind, *details = self._engine.recv()
                 if kind == "prewarm":
                     hint, in_burst = details
-                elif kind == "warm up":
-                    self._warm_up()
+                    self._prewarm(hint, in_burst)
                 elif kind == "command":
                     with receive_client(self._engine) as client:
                         self._execute(client)
                     self._job.tell_engine("done", self._job.spent, self._job.next_hint)
                     if not self._job.spent:
                         gc.collect()
+                if hint and not (self._job.spent or self._engine.poll()) and self._plan_ahead(hint):
+                    hint = None
             while self._engine.recv():  # until the engine kills it, at a low priority
                 pass
+
+    def _prewarm(self, hint: PrewarmHint, in_burst: bool) -> None:
+        self._job.warm(hint.warm, in_burst)
+        if not in_burst:
+            self._warm_up()
+            copy_shared_pages()
+            self._job.await_workers()
+
+    def _plan_ahead(self, hint: PrewarmHint) -> bool:
+        """Plan until a message comes, and return whether that was finished.
+
+        Reading the source cannot be interrupted, so the engine gives commands to other runners meanwhile.
+        """
+        with closing(hint.plan_ahead()) as work:
+            self._job.tell_engine("preparing", True)
+            next(work, None)
+            self._job.tell_engine("preparing", False)
+            return not any(self._engine.poll() for _ in work)
 
     def _execute(self, client: socket.socket) -> None:
         """Read a command from the client, execute it on the client's streams, and send the exit code."""
@@ -108,7 +118,7 @@ class Runner:
             while (reply := self._engine.recv())[0] != "log":
                 pass
             for created, message, arguments in reply[1]:
-                log.relay("engine", os.getppid(), created, message % arguments)
+                log.relay("engine", self._job.engine_pid, created, message % arguments)
                 since = created
         return since
 
@@ -132,34 +142,21 @@ class Runner:
 
 
 def send_client(runner: Connection, client: socket.socket) -> None:
-    """Pass a client's socket from the engine to a runner.
-
-    `multiprocessing` can pass descriptors, but from Python 3.14 it waits for an acknowledgement on the
-    same connection, and mistakes any other message from the runner for one.
-    """
+    """Pass a client's socket from the engine to a runner."""
     runner.send(("command",))
-    with _as_socket(runner) as connection:
-        socket.send_fds(connection, [b"."], [client.fileno()])
+    send_descriptor(runner, client.fileno())
 
 
 def receive_client(engine: Connection) -> socket.socket:
     """Return the socket that follows the engine's `command` message."""
-    with _as_socket(engine) as connection:
-        descriptors = socket.recv_fds(connection, 1, 1)[1]
-    if not descriptors:
-        raise EOFError
-    return socket.socket(fileno=descriptors[0])
+    return socket.socket(fileno=receive_descriptor(engine))
 
 
 def _is_closed(connection: Connection) -> bool:
-    with _as_socket(connection) as peek:
+    with as_socket(connection) as peek:
         try:
             return not peek.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
             return False
         except OSError:
             return True
-
-
-def _as_socket(connection: Connection) -> socket.socket:
-    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)

@@ -277,14 +277,20 @@ def take_settings(environ: Mapping[str, str]) -> None:
     private.AuthenticationTokenLoader.instance().reset_cache()
 
 
+def can_fork_workers() -> bool:
+    """Before 2.61, Ray reads a worker's job id only while it is imported, so a fork cannot use it."""
+    from ray._private.workers import default_worker
+
+    return hasattr(default_worker, "initialize_default_worker")
+
+
 def become_worker(argv: list[str]) -> None:
     """Turn this fork of the engine into the worker that Ray asked for. Does not return."""
     from ray._private.workers import default_worker
 
     private: Any = default_worker
     argv = [each for each in argv if not each.startswith("--language")]
-    if not hasattr(private, "initialize_default_worker"):
-        # Before 2.61, Ray reads a worker's job id only while it is imported, so a fork cannot use it.
+    if not can_fork_workers():
         code = f"from {__name__} import _run_worker_script; _run_worker_script()"
         os.execv(sys.executable, [sys.executable, "-P", "-c", code, *argv])
     monitor.split(reaps=False)

@@ -160,7 +160,7 @@ def address_of(field):
 
 
 def test_the_engine_preloads_every_command_and_no_library_that_a_step_may_configure():
-    script = "import sys; from barca.cli.resident import load_handler; load_handler(); print(*sys.modules)"
+    script = "import sys; from barca.cli.resident import preload; preload(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert {"barca.runtime.worker.task", "barca.commands.gc", "barca.store.ledger.export"} <= loaded
     assert not loaded & {"numpy", "pandas", "polars", "pyarrow", "duckdb", "fsspec", "fastapi", "pydantic"}

@@ -1,15 +1,10 @@
 """What the engine and its runners prepare between commands."""
 
-import gc
-import socket
-from types import SimpleNamespace
 from unittest.mock import Mock
 
-import pytest
 from support.sources import read, step, write
 
 from barca.daemon import prewarm
-from barca.daemon.engine import Engine
 from barca.daemon.prewarm import PrewarmHint
 from barca.planner.analysis import source
 from barca.runtime.messages import Warm
@@ -18,21 +13,11 @@ from barca.settings.config import load_settings
 PROJECT = "N = <<1|2>>" + step("N") + "--- other.py\nfrom barca import asset\n@asset()\ndef w(): ..."
 
 
-@pytest.mark.parametrize("caller", ["_commands", "_forks"])
-def test_it_gives_way_to_a_caller_and_keeps_nothing_that_an_edit_outdates(tmp_path, monkeypatch, caller):
-    monkeypatch.setattr(gc, "freeze", lambda: None)
+def test_reading_ahead_keeps_nothing_that_an_edit_outdates(tmp_path):
     write(tmp_path, PROJECT)
     files = [str(tmp_path / name) for name in ("pipeline.py", "other.py")]
-    expected = PrewarmHint(load_settings(str(tmp_path), {}), files, Warm(str(tmp_path), 1, {}, []), 1)
-    called, quiet = socket.socketpair()
-    with called, quiet:
-        engine = SimpleNamespace(_hint=expected, **{"_commands": quiet, "_forks": quiet, caller: called})
-        quiet.send(b".")
-        assert not Engine._read_ahead(engine)
-        assert gc.isenabled() and [file in source._parsed for file in files] == [True, False]
-        called.recv(1)
-        assert Engine._read_ahead(engine)
-        assert files[1] in source._parsed
+    PrewarmHint(load_settings(str(tmp_path), {}), files, Warm(str(tmp_path), 1, {}, []), 1).read_project()
+    assert all(file in source._parsed for file in files)
     before = read(tmp_path).find("v").code.parts
     write(tmp_path, PROJECT, edited=True)
     assert read(tmp_path).find("v").code.parts != before

@@ -49,14 +49,8 @@ class _Worker:
     def _warm(self, warm: Warm) -> None:
         """Import packages ahead of a run, under the environment that it is expected to have."""
         self._set_environment(warm.environ)
-        hooks.install(None)
-        isolation.install_hooks()
-        with suppress(OSError):
-            os.chdir(warm.root)
-        for package in warm.packages:
-            self._may_have_used_a_gpu = True
-            with suppress(Exception):  # the step that needs it will report why it fails
-                import_module(package)
+        self._may_have_used_a_gpu |= bool(warm.packages)
+        import_packages(warm)
         with suppress(Exception):
             _warm_storage({package.partition(".")[0] for package in warm.packages})
         nesting.enable(self._address, join_as_nested)
@@ -96,18 +90,9 @@ class _Worker:
         self.executor.hand_over()
 
     def _set_environment(self, environ: dict[str, str]) -> None:
-        if environ == self._environ:
-            return
-        self._environ = environ
-        wanted = {name: value for name, value in os.environ.items() if name.startswith("RAY_")} | environ
-        for name in os.environ.keys() - wanted.keys():
-            del os.environ[name]
-        os.environ.update(wanted.items() - os.environ.items())
-        cpu_limits.set_thread_count(environ)
-        cpu_limits.shorten_spinning(environ)
-        time.tzset()
-        tempfile.tempdir = None
-        sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
+        if environ != self._environ:
+            self._environ = environ
+            set_environment(environ)
 
 
 class _NodeWorker:
@@ -123,6 +108,30 @@ class _NodeWorker:
         nesting.enable(address, join_as_nested)
         self.executor: Executor = NodeExecutor(session, setup)
         self.run = self.executor.run
+
+
+def set_environment(environ: dict[str, str]) -> None:
+    """Give this process the variables of a run's shell, beside Ray's own."""
+    wanted = {name: value for name, value in os.environ.items() if name.startswith("RAY_")} | environ
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - os.environ.items())
+    cpu_limits.set_thread_count(environ)
+    cpu_limits.shorten_spinning(environ)
+    time.tzset()
+    tempfile.tempdir = None
+    sys.dont_write_bytecode = bool(environ.get("PYTHONDONTWRITEBYTECODE"))
+
+
+def import_packages(warm: Warm) -> None:
+    """Import a run's packages ahead of it, with the hooks that watch them."""
+    hooks.install(None)
+    isolation.install_hooks()
+    with suppress(OSError):
+        os.chdir(warm.root)
+    for package in warm.packages:
+        with suppress(Exception):  # the step that needs it will report why it fails
+            import_module(package)
 
 
 def _warm_storage(packages: set[str]) -> None:

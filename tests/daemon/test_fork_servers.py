@@ -1,0 +1,76 @@
+"""The reader and the preloader: what they prepare changes no result, and no command waits for them."""
+
+import os
+import re
+import signal
+
+import pytest
+from support.harness import until
+from support.processes import in_a_task, processes_of
+
+from barca.runtime import ray_compat
+
+DRAWS = """
+    import numpy as np, pandas as pd, random
+    @task()
+    def draw():
+        frame = pd.DataFrame({"x": np.ones((300, 300)) @ np.ones(300)})
+        frame.to_parquet(OUT / "frame.parquet")
+        total = float(pd.read_parquet(OUT / "frame.parquet").x.sum())
+        return [np.random.rand(), random.random(), total, os.environ.get("COLOUR")]
+"""
+needs_forked_workers = pytest.mark.skipif(
+    not ray_compat.can_fork_workers(), reason="this Ray starts each worker as a new interpreter"
+)
+
+
+def engine_log(project, *command, **env):
+    done = project.cli("-v", *command, **env)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def run_until_preloaded(project, task, **env):
+    until(lambda: "the preloader forked" in engine_log(project, "run", task, **env), 90)
+
+
+@needs_forked_workers
+def test_forked_workers_draw_their_own_numbers_and_have_their_runs_variables(project):
+    project.pipeline(DRAWS)
+    run_until_preloaded(project, "draw", COLOUR="red")
+    colours = ["red", "red", "red", "blue", None]
+    runs = [
+        project.json("run", "draw", "-o", "value", **({"COLOUR": colour} if colour else {}))["final_output"]
+        for colour in colours
+    ]
+    from_numpy, from_python, totals, seen = zip(*runs, strict=True)
+    assert (len(set(from_numpy)), len(set(from_python))) == (5, 5)
+    assert (set(totals), list(seen)) == ({90_000}, colours)
+
+
+@needs_forked_workers
+def test_a_project_that_sets_variables_before_its_imports_gets_no_preloaded_worker(project):
+    project.pipeline(DRAWS)
+    run_until_preloaded(project, "draw")
+    project.pipeline("""
+        import sys
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        WAS_IMPORTED = "numpy" in sys.modules
+        import numpy, pandas
+        @task()
+        def look(): return WAS_IMPORTED
+    """)
+    assert project.json("run", "look", "-o", "value")["final_output"] is False
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_commands_go_on_while_the_reader_is_stuck_or_dead(lone_project, number):
+    """A stopped reader stands for one that is analysing a very large module."""
+    project = lone_project
+    project.pipeline("@task()\ndef t(): return 1")
+    project.json("run", "t")
+    until(lambda: len(in_a_task(processes_of(project))) == 3)  # the spare's workers and the standby's
+    (reader,) = re.findall(r"fork server (\d+) prepared", engine_log(project, "list"))
+    os.kill(int(reader), number)
+    for _ in range(4):
+        assert project.json("run", "t", "-o", "value")["final_output"] == 1
