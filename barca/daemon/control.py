@@ -48,15 +48,12 @@ def connect(attempt: Callable[[str], T | None], outlast: bool = False, eager: bo
     """
     if not (private := is_private_mode()) and (result := attempt(thin_client.engine_socket())) is not None:
         return result
-    idle = os.environ.get("BARCA_ENGINE_IDLE_SECS") or _IDLE_SECONDS
-    if not (idle.isdecimal() and 0 < int(idle) <= 1_000_000):
-        raise UsageError(f"invalid BARCA_ENGINE_IDLE_SECS={idle!r}", "Make it 1 to 1000000, or unset it.")
-    folder = checked_folder(create=True)
+    idle, folder = _idle_seconds(), checked_folder(create=True)
     path = f"{folder}/{os.urandom(4).hex()}.private" if private else thin_client.engine_socket()
     errors = ""
     for _ in range(_ATTEMPTS):
         awaited = private and outlast
-        process = _start_unless_up(path, private, 1 if private else int(idle), eager, detached=not awaited)
+        process = _start_unless_up(path, private, 1 if private else idle, eager, detached=not awaited)
         with process if process and not awaited else nullcontext():
             result = attempt(path)
             if process and (awaited or result is None):
@@ -67,6 +64,20 @@ def connect(attempt: Callable[[str], T | None], outlast: bool = False, eager: bo
         if result is not None:
             return result
     raise InfraError(f"the engine did not start: {errors.strip()[-2000:]}", "Install Barca and Ray again.")
+
+
+def start_in_background() -> None:
+    """Start the shared engine unless it is up, and do not wait for it."""
+    checked_folder(create=True)
+    with _start_unless_up(thin_client.engine_socket(), False, _idle_seconds(), False, True) or nullcontext():
+        pass  # leaving reaps the process that detaches the engine
+
+
+def _idle_seconds() -> int:
+    idle = os.environ.get("BARCA_ENGINE_IDLE_SECS") or _IDLE_SECONDS
+    if not (idle.isdecimal() and 0 < int(idle) <= 1_000_000):
+        raise UsageError(f"invalid BARCA_ENGINE_IDLE_SECS={idle!r}", "Make it 1 to 1000000, or unset it.")
+    return int(idle)
 
 
 def describe() -> list[dict[str, Any]]:

@@ -4,8 +4,8 @@ import json
 import statistics
 import time
 
-from harness.projects import Project
-from harness.scratch import DRIVERS, cpu_seconds, folder
+from harness.projects import Project, pipeline
+from harness.scratch import DRIVERS, cpu_seconds, expect, folder
 from harness.tables import figure, print_head, print_row
 from harness.workloads import hello, pandas_edit
 from suites.pipelines import mean_of_burst
@@ -13,12 +13,29 @@ from suites.pipelines import mean_of_burst
 IDLE_SECONDS = 10
 _FLOOR_OF = {
     "First run, no engine up": "Ray's start and one task",
+    "First run of `pandas_edit`, no engine up": "Ray's start and one task",
     "Each run of a burst": "A new Ray worker",
     "Cached `get`": "`python -c pass`",
     "Cached `get` straight after an edit": "`python -c pass`",
     "Cached `get` straight after a burst": "`python -c pass`",
+    "Cached `get` straight after another project's very large module": "`python -c pass`",
     "Cached `get`, no engine up": "`python -c pass`",
+    "Cached `barca.get()`, no engine up: a script's first": "Cached `get`, no engine up",
+    "Cached `barca.get()`, no engine up: its second": "Cached `get`, no engine up",
 }
+_LARGE_MODULE_FUNCTIONS = 20_000
+_TWO_CALLS = """
+import time, barca
+for _ in range(2):
+    start = time.perf_counter()
+    value = barca.get("total", quiet=True)
+    print(time.perf_counter() - start, value)
+"""
+
+
+def _large_module(root, functions):
+    helpers = "".join(f"def f{n}(x): return [x + {n} for _ in range(2)][0]\n" for n in range(functions))
+    return pipeline(root, f"{helpers}@asset()\ndef total(): return f1(1)")
 
 
 def _round(bench, project):
@@ -38,8 +55,19 @@ def _round(bench, project):
     project.edit()
     bench.after_pause(barca, barca.get, project)
     times["Cached `get` straight after an edit"] = barca.get(project)
+    large = _large_module(project.root.with_suffix(".large"), bench.scaled(_LARGE_MODULE_FUNCTIONS))
+    expect(barca.ask(large.root, "get", "total")[1]["final_output"], 2)
+    times["Cached `get` straight after another project's very large module"] = barca.get(project)
     bench.engine.stop()
     times["Cached `get`, no engine up"] = barca.get(project)
+    calls = barca.call(project.root, "python", "-c", _TWO_CALLS)[1].splitlines()
+    for which, (seconds, value) in zip(("a script's first", "its second"), map(str.split, calls), strict=True):
+        expect(int(value), project.expected)
+        times[f"Cached `barca.get()`, no engine up: {which}"] = float(seconds)
+    barca.get(project)  # so that the engine which the script started is up, and can be stopped
+    bench.engine.stop()
+    frames = Project(project.root.with_suffix(".pandas"), pandas_edit(), "barca")
+    times["First run of `pandas_edit`, no engine up"] = barca.get(frames)
     return times
 
 
