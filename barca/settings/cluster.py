@@ -1,4 +1,4 @@
-"""Which Ray cluster runs the steps, and which project files are uploaded to its nodes."""
+"""Which Ray cluster runs the steps, how its nodes are used, and which project files they are sent."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from barca.errors import UsageError
 from barca.settings.sizes import parse_size
-from barca.settings.toml_file import TomlFile
+from barca.settings.toml_file import PORTS, TomlFile
 from barca.text.redaction import redact
 
 FROM_CLUSTER = "the cluster's CPUs"
@@ -21,6 +21,8 @@ class Cluster(Struct, frozen=True):
     exclude: list[str]
     max_bytes: int
     node_wait: float | None
+    ports: range  # where a run may listen for its workers. Port 0 is any free one
+    cpu_resource: str  # the custom resource of the nodes for steps that ask for no GPU or other resource
 
 
 def load_cluster(toml: TomlFile, environ: Mapping[str, str]) -> Cluster | None:
@@ -39,7 +41,25 @@ def load_cluster(toml: TomlFile, environ: Mapping[str, str]) -> Cluster | None:
             f"invalid [cluster] max_project_size in barca.toml: {table.max_project_size!r}",
             'Make it a size such as "500MB".',
         )
-    return Cluster(address, source, table.exclude, max_bytes, table.node_wait)
+    if given := environ.get("BARCA_CLUSTER_PORTS"):
+        ports = _ports(given, "BARCA_CLUSTER_PORTS")
+    else:
+        ports = _ports(str(table.ports), "[cluster] ports in barca.toml")
+    cpu_resource = environ.get("BARCA_CLUSTER_CPU_RESOURCE") or table.cpu_resource
+    if cpu_resource in ("CPU", "GPU", "memory", "object_store_memory"):
+        raise UsageError(
+            f"invalid [cluster] cpu_resource or BARCA_CLUSTER_CPU_RESOURCE: {cpu_resource!r} is Ray's own",
+            'Name a custom resource that only the nodes without GPUs have, such as "cpu_node".',
+        )
+    return Cluster(address, source, table.exclude, max_bytes, table.node_wait, ports, cpu_resource)
+
+
+def _ports(text: str, source: str) -> range:
+    found = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", text, re.ASCII)
+    ports = found and range(int(found[1]), int(found[2] or found[1]) + 1)
+    if not ports or ports[-1] > 65535 or (ports[0] == 0 and len(ports) > 1):
+        raise UsageError(f"invalid {source}: {text!r}", f"Make it {PORTS}.")
+    return ports
 
 
 def check_address(cluster: Cluster) -> None:

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, ValidationError, convert
 from barca.errors import UsageError, suggest
 
 COUNT, SECONDS = "a whole number of at least 1", "a number of seconds"
+PORTS = 'a port, or a range such as "8300-8331"'
 
 Text = Annotated[str, Meta(description="a string")]
 Flag = Annotated[bool, Meta(description="true or false")]
@@ -20,6 +21,7 @@ Count = Annotated[int, Meta(ge=1, description=COUNT)]
 Seconds = Annotated[float, Meta(ge=0, lt=10**9, description=SECONDS)]
 Patterns = Annotated[list[str], Meta(description="a list of glob patterns")]
 Size = Annotated[str | int, Meta(description='a size such as "20GB" or "10%", a number of bytes, or "off"')]
+Ports = Annotated[str | int, Meta(description=PORTS)]
 PackageNames = Annotated[
     list[Annotated[str, Meta(pattern=r"\A\w[\w.-]*\Z")]],
     Meta(description='a list of package names, such as ["tqdm"]'),
@@ -63,6 +65,8 @@ class ClusterTable(_Table, frozen=True):
     exclude: Patterns = []
     max_project_size: Text = "100MB"
     node_wait: Seconds | None = None
+    ports: Ports = 0
+    cpu_resource: Text = ""
 
 
 class ServerTable(_Table, frozen=True):

@@ -61,7 +61,9 @@ def _round(bench, project):
     bench.engine.stop()
     times["Cached `get`, no engine up"] = barca.get(project)
     calls = barca.call(project.root, "python", "-c", _TWO_CALLS)[1].splitlines()
-    for which, (seconds, value) in zip(("a script's first", "its second"), map(str.split, calls), strict=True):
+    for which, (seconds, value) in zip(
+        ("a script's first", "its second"), map(str.split, calls), strict=True
+    ):
         expect(int(value), project.expected)
         times[f"Cached `barca.get()`, no engine up: {which}"] = float(seconds)
     barca.get(project)  # so that the engine which the script started is up, and can be stopped

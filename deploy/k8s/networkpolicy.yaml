@@ -8,6 +8,7 @@ spec:
     matchLabels: {app.kubernetes.io/part-of: barca}
   policyTypes: [Ingress]
   ingress:
+    # Any port, since Ray picks its own at random. A narrower rule must also admit BARCA_CLUSTER_PORTS.
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/part-of: barca}

@@ -37,6 +37,7 @@ def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, ra
         made.pipeline(PIPELINE)
         del made.env["BARCA_POOL_SIZE"]
         made.env |= variables(container, secrets) | s3
+        made.env["BARCA_CLUSTER_CPU_RESOURCE"] = "licence"  # which the test cluster's node without GPUs has
         return made
 
     def hook(name):
@@ -75,4 +76,4 @@ def test_jobs_and_the_server_share_results_and_ray_outlasts_a_drain(tmp_path, ra
         (head.outside / "go").touch()
         assert (stopping.wait(60), server.process.wait(60)) == (0, 0)
         assert head.json("history", run_id)["run"]["status"] == "success"
-        assert head.lines("nodes") in (["one"], ["two"])
+        assert head.lines("nodes") == ["two"]

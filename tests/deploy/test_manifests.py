@@ -87,6 +87,13 @@ def test_steps_run_on_workers_that_scale_from_none():
     assert any("nvidia.com/gpu" in container["resources"]["limits"] for container in CONTAINERS)
 
 
+def test_only_the_groups_without_gpus_have_the_resource_that_other_steps_ask_for():
+    name = manifest("ConfigMap")["data"]["BARCA_CLUSTER_CPU_RESOURCE"]
+    for group in (group for cluster in CLUSTERS for group in cluster["workerGroupSpecs"]):
+        limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+        assert (name in group.get("resources", ())) == ("nvidia.com/gpu" not in limits)
+
+
 def test_the_server_is_restarted_and_has_time_to_drain():
     assert (HEAD["spec"]["restartPolicy"], CLUSTER["autoscalerOptions"]["version"]) == ("Always", "v1")
     assert HEAD["spec"]["terminationGracePeriodSeconds"] >= flag("--drain-timeout") + 20

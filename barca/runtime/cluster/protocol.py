@@ -52,6 +52,7 @@ class WorkerBootstrap(Struct):
 
     host: str
     port: int
+    tls: bool
     password: bytes  # what the worker sends first
     run_password: bytes  # what the run answers
     run: str

@@ -2,18 +2,22 @@
 
 It holds the reading ends of the worker's socket, stdout and stderr, as a local run does. So a step's last
 output survives its crash, and a step that never releases the GIL can still be stopped. It runs as a script,
-and starts without importing Barca.
+and starts without importing Barca unless the connection uses TLS.
 """
 
+import hmac
+import marshal
 import os
 import select
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 
-HEADER = 5
+_HEADER = 5
+_CONNECT_SECONDS = 60
 DATA, STDOUT, STDERR, SYNCED = b"d12h"
 """Frames to the run. `SYNCED` answers `SYNC`: all that the worker had sent by then has been passed on."""
 INTERRUPT, KILL, SYNC = b"ik?"
@@ -22,6 +26,34 @@ INTERRUPT, KILL, SYNC = b"ik?"
 
 def framed(kind: int, data: bytes = b"") -> bytes:
     return bytes([kind]) + len(data).to_bytes(4) + data
+
+
+def take_frames(unread: bytearray) -> Iterator[tuple[int, bytes]]:
+    """Remove the whole frames from a buffer, and yield the kind and the data of each."""
+    while (stop := _HEADER + int.from_bytes(unread[1:_HEADER])) <= len(unread):
+        kind, data = unread[0], bytes(unread[_HEADER:stop])
+        del unread[:stop]
+        yield kind, data
+
+
+def connect(host: str, port: int, greeting: bytes, answer: bytes, tls: bool) -> socket.socket:
+    """Connect to the run, send it the greeting, and check its answer."""
+    run = socket.create_connection((host, port), _CONNECT_SECONDS)
+    keep_alive(run)
+    if tls:
+        from barca.runtime.cluster.tls import TlsSocket, ray_context
+
+        if not (context := ray_context(os.environ, server=False)):
+            raise ConnectionError("the run uses TLS, and RAY_USE_TLS is not set on the node")
+        run = TlsSocket(run, context, host)
+    run.sendall(greeting)
+    received = b""
+    while len(received) < len(answer) and (data := run.recv(len(answer) - len(received))):
+        received += data
+    if not hmac.compare_digest(received, answer):
+        raise ConnectionError("the answer did not come from the run")
+    run.settimeout(None)
+    return run
 
 
 def keep_alive(connection: socket.socket) -> None:
@@ -34,8 +66,8 @@ def keep_alive(connection: socket.socket) -> None:
 
 
 class Relay:
-    def __init__(self, pid: int, run: int, worker: int, stdout: int, stderr: int) -> None:
-        self._pid, self._run, self._worker = pid, socket.socket(fileno=run), socket.socket(fileno=worker)
+    def __init__(self, run: socket.socket, pid: int, worker: int, stdout: int, stderr: int) -> None:
+        self._pid, self._run, self._worker = pid, run, socket.socket(fileno=worker)
         self._pipes = {stdout: STDOUT, stderr: STDERR}
         self._asked, self._ask = os.pipe()
         for descriptor in (stdout, stderr, self._asked):
@@ -81,18 +113,25 @@ class Relay:
             return b""
 
     def _read_from_run(self) -> None:
-        with suppress(OSError), self._run.makefile("rb") as incoming:
-            while len(header := incoming.read(HEADER)) == HEADER and header[0] != KILL:
-                data = incoming.read(int.from_bytes(header[1:]))
-                if header[0] == INTERRUPT:
+        with suppress(OSError):
+            for kind, data in self._frames():
+                if kind == KILL:
+                    break
+                if kind == INTERRUPT:
                     self._signal(signal.SIGUSR1)
-                elif header[0] == SYNC:
+                elif kind == SYNC:
                     os.write(self._ask, b".")
                 else:
                     self._worker.sendall(data)
         from barca.system.process_tree import kill_tree
 
         kill_tree(self._pid)
+
+    def _frames(self) -> Iterator[tuple[int, bytes]]:
+        unread = bytearray()
+        while data := self._run.recv(1 << 20):
+            unread += data
+            yield from take_frames(unread)
 
     def _signal(self, number: int) -> bool:
         try:
@@ -110,11 +149,21 @@ def _read(descriptor: int) -> bytes | None:
 
 
 def main() -> None:
-    """Serve from a detached process, since a step may wait for the worker's children, which die with it."""
+    """Connect with the arguments on stdin, or print why that failed.
+
+    Then serve from a detached process, since a step may wait for the worker's children, which die with it.
+    """
     folder, lock, *numbers = sys.argv[1:]
+    try:
+        run = connect(*marshal.load(sys.stdin.buffer))
+    except OSError as error:
+        print(error)
+        sys.exit(1)
     if os.fork():
         os._exit(0)
-    Relay(*map(int, numbers)).serve()
+    os.dup2(2, 1)  # the worker reads stdout to its end
+    os.chdir("/")
+    Relay(run, *map(int, numbers)).serve()
     from barca.runtime.cluster.node.folders import remove_unused
 
     os.close(int(lock))

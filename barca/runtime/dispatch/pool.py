@@ -137,13 +137,19 @@ def take_reports(unread: bytearray) -> list[Report]:
     return reports
 
 
+def resource_options(cpus: int, needs: Needs) -> dict[str, Any]:
+    """Return the options of `ray.remote` that ask for these resources."""
+    options: dict[str, Any] = {"num_cpus": cpus}
+    if own := dict(needs):
+        options |= {"num_gpus": own.pop("GPU", 0), "memory": own.pop("memory", None), "resources": own}
+    return options
+
+
 def _remote_function(cpus: int, needs: Needs, node: str) -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    options: Any = {"num_cpus": cpus, "num_returns": 2, "max_retries": 0}
-    if own := dict(needs):
-        options |= {"num_gpus": own.pop("GPU", 0), "memory": own.pop("memory", None), "resources": own}
+    options: Any = resource_options(cpus, needs) | {"num_returns": 2, "max_retries": 0}
     if node:
         options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
     return ray.remote(**options)(perform)

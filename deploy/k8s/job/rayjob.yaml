@@ -82,6 +82,7 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 10
+        resources: {cpu_node: "1"} # see ../settings.yaml
         rayStartParams: {}
         template:
           metadata:

@@ -58,7 +58,7 @@ class BootstrapBuilder:
         self._project, self._nodes = project, list(project.graph.nodes.values())
         self._files = ProjectFiles(project.settings, project.snapshot, self._nodes)
 
-    def build(self, setup: Setup, listening: tuple[Any, ...]) -> tuple[WorkerBootstrap, str]:
+    def build(self, setup: Setup, host: str, port: int, tls: bool) -> tuple[WorkerBootstrap, str]:
         """Put the bootstrap into the object store. Returns it, and the address by which a task finds it.
 
         The address is no secret, and may appear in Ray's logs.
@@ -69,8 +69,9 @@ class BootstrapBuilder:
         environ = variables_to_send(settings, setup.snapshot, self._nodes)
         store = setup.store and _for_the_store(settings, environ)
         bootstrap = WorkerBootstrap(
-            host=listening[0],
-            port=listening[1],
+            host=host,
+            port=port,
+            tls=tls,
             password=os.urandom(32),
             run_password=os.urandom(32),
             run=os.urandom(8).hex(),

@@ -3,7 +3,8 @@
 Ray retries a wrong address for minutes and aborts without a token, so both are checked before joining.
 
 Ray places the tasks. A run submits about twice what fits, so that no worker waits for the head, and so that
-the autoscaler sees demand even when there is no worker yet.
+the autoscaler sees demand even when there is no worker yet. It does not tell a driver what nodes it
+can add, so a weight may exceed them all. If it adds none, a placeholder task asks for a node with one CPU.
 """
 
 import os
@@ -20,6 +21,7 @@ from barca.planner.declarations.options import needs_text
 from barca.planner.nodes import Needs
 from barca.runtime import ray_compat
 from barca.runtime.dispatch.events import Limits
+from barca.runtime.dispatch.pool import resource_options
 from barca.settings.cluster import Cluster, check_address
 from barca.settings.config import Settings
 from barca.tracking.kernel.monitor import WORKER_VARIABLES
@@ -31,9 +33,13 @@ _TOKEN_FIX = (
     "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's token. "
     "For a cluster that has none, set RAY_AUTH_MODE=disabled."
 )
+_TLS_FIX = "If the cluster uses TLS, set RAY_USE_TLS and the RAY_TLS_ variables as they are for Ray."
 _MIN_BACKLOG = 64
 _MIN_TASKS = 8
 _AUTOSCALER_WAIT, _DEFAULT_WAIT = 900, 20
+_PLACEHOLDER_WAIT = 15
+_CPU_RESOURCE_AMOUNT = 0.001
+"""So little that one unit on a node never limits its tasks."""
 
 
 def join(cluster: Cluster, environ: Mapping[str, str]) -> tuple[Any, str]:
@@ -84,8 +90,11 @@ def _client(address: str, name: str) -> Any:
     except AuthenticationError:
         raise InfraError(f"{name} refused the token", _TOKEN_FIX) from None
     except Exception as error:
-        cause = getattr(error, "strerror", None) or f"no GCS answered within {_CONNECT_SECONDS} s"
-        raise InfraError(f"cannot reach {name}: {cause}", _ADDRESS_FIX) from None
+        if refused := getattr(error, "strerror", None):
+            raise InfraError(f"cannot reach {name}: {refused}", _ADDRESS_FIX) from None
+        raise InfraError(
+            f"cannot reach {name}: no GCS answered within {_CONNECT_SECONDS} s", f"{_ADDRESS_FIX} {_TLS_FIX}"
+        ) from None
 
 
 def _connect(address: str, answer: "Future[Any]") -> None:
@@ -114,15 +123,28 @@ def _is_here(node: ray_compat.NodeInfo) -> bool:
     if not os.path.exists(node.raylet_socket):
         return False
     try:
-        listen_on(node.host).close()
+        _listen(node.host, 0).close()
     except OSError:
         return False
     return True
 
 
-def listen_on(host: str) -> socket.socket:
+def listen_for_workers(host: str, ports: range) -> socket.socket:
+    """Listen on the first of the ports that is free."""
+    for port in ports:
+        try:
+            return _listen(host, port)
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
+    raise InfraError(
+        f"the run cannot listen for its workers at {host}, on a port from {ports[0]} to {ports[-1]}: {cause}",
+        "Each run in progress takes one port. Give more in [cluster] ports or BARCA_CLUSTER_PORTS.",
+    )
+
+
+def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, 0), family=family, backlog=4096)
+    return socket.create_server((host, port), family=family, backlog=4096)
 
 
 class Nodes:
@@ -131,6 +153,8 @@ class Nodes:
     def __init__(self, gcs: Any, settings: Settings) -> None:
         assert settings.cluster
         self._gcs, self._settings, self._node_wait = gcs, settings, settings.cluster.node_wait
+        self._cpu_resource = settings.cluster.cpu_resource
+        self._placeholders: dict[Needs, Any] = {}
         self.alive: dict[str, dict[str, float]] = {}  # by id, its resources
         self._once_had: set[Needs] = set()
         self._lacking_since: dict[Needs, float] = {}
@@ -159,6 +183,15 @@ class Nodes:
             loses_objects=True,
         )
 
+    def with_cpu_resource(self, needs: Needs) -> Needs:
+        """Add `[cluster] cpu_resource`, unless a GPU or a custom resource already says where the step runs.
+
+        Ray's autoscaler only prefers nodes without GPUs, and adds GPU nodes once it may add no others.
+        """
+        if not self._cpu_resource or any(name != "memory" for name, _ in needs):
+            return needs
+        return (*needs, (self._cpu_resource, _CPU_RESOURCE_AMOUNT))
+
     def cpus_for(self, weight: int, needs: Needs) -> int:
         """Return the CPUs to ask for: the weight, capped at the largest node with these needs, or 0 if
         none.
@@ -173,25 +206,43 @@ class Nodes:
             self._lacking_since.pop(needs, None)
         return min(weight, most)
 
+    def ask_for_smaller(self, unmet: set[Needs]) -> None:
+        """Keep a placeholder task waiting for each of these needs that the autoscaler adds no node for.
+
+        The steps' own tasks keep their CPUs, or many would start at once on the first node to arrive.
+        """
+        import ray
+
+        for needs in self._placeholders.keys() - unmet:
+            ray.cancel(self._placeholders.pop(needs))
+        for needs in filter(self._is_passed_over, unmet - self._placeholders.keys()):
+            self._placeholders[needs] = ray.remote(**resource_options(1, needs))(lambda: None).remote()
+
+    def _is_passed_over(self, needs: Needs) -> bool:
+        return self._waited(needs) > _PLACEHOLDER_WAIT
+
+    def _waited(self, needs: Needs) -> float:
+        return time.monotonic() - self._lacking_since.setdefault(needs, time.monotonic())
+
     def refusal(self, step: str, needs: Needs) -> InfraError | None:
         """Return the error for a step that fits no node, or None while such a node may still appear."""
-        waited = time.monotonic() - self._lacking_since.setdefault(needs, time.monotonic())
-        limit = self._node_wait
+        waited, limit = self._waited(needs), self._node_wait
         if limit is None:
             limit = _DEFAULT_WAIT if waited > _DEFAULT_WAIT and self._cannot_appear(needs) else None
         if waited < (_AUTOSCALER_WAIT if limit is None else limit):
             return None
         return InfraError(
-            f"'{step}' needs {describe_node(needs)}, and in {waited:.0f} s the cluster had none",
+            f"'{step}' needs {self.describe(needs)}, and in {waited:.0f} s the cluster had none",
             "Add such a node or a worker group, or ask for less. [cluster] node_wait sets how long to wait.",
         )
 
     def _cannot_appear(self, needs: Needs) -> bool:
         """Return whether no node has ever had these resources, and no autoscaler can add one."""
-        if not needs or needs in self._once_had:
+        if needs == self.with_cpu_resource(()) or needs in self._once_had:
             return False
         return not ray_compat.autoscaler_may_add(self._gcs, {name for name, _ in needs})
 
-
-def describe_node(needs: Needs) -> str:
-    return f"a node with {needs_text(needs) or 'a CPU'}"
+    def describe(self, needs: Needs) -> str:
+        own = tuple(each for each in needs if each != (self._cpu_resource, _CPU_RESOURCE_AMOUNT))
+        text = f"a node with {needs_text(own) or 'a CPU'}"
+        return text if own == needs else f"{text} and the resource {self._cpu_resource}"

@@ -19,9 +19,10 @@ from barca.planner.nodes import Needs
 from barca.runtime.cluster import relay
 from barca.runtime.cluster.head.artifact_transfer import Incoming, InputBlob, Outgoing
 from barca.runtime.cluster.head.bootstrap import BootstrapBuilder, pickle_reference
-from barca.runtime.cluster.head.nodes import Nodes, describe_node, join, listen_on
+from barca.runtime.cluster.head.nodes import Nodes, join, listen_for_workers
 from barca.runtime.cluster.protocol import WorkerBootstrap
-from barca.runtime.cluster.relay import HEADER, framed
+from barca.runtime.cluster.relay import framed, take_frames
+from barca.runtime.cluster.tls import TlsSocket, ray_context
 from barca.runtime.dispatch import events as ev
 from barca.runtime.dispatch.output import Lines
 from barca.runtime.dispatch.pool import Poller, RayTask, Redact, Submitter, take_reports
@@ -97,7 +98,7 @@ class RelayedWorker:
         self._send_frame(relay.SYNC)
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
-        """Yield the frames that have arrived. Afterwards, `ended` says whether the connection has closed."""
+        """Return the frames that have arrived. Afterwards, `ended` says whether the connection has closed."""
         frames = self._frames
         try:
             for _ in range(_READS_PER_TURN):
@@ -110,10 +111,7 @@ class RelayedWorker:
             pass
         except OSError:
             self.ended = True
-        while (stop := HEADER + int.from_bytes(frames[1:HEADER])) <= len(frames):
-            kind, data = frames[0], bytes(frames[HEADER:stop])
-            del frames[:stop]
-            yield kind, data
+        return take_frames(frames)
 
     def _send_frame(self, kind: int, data: bytes = b"") -> None:
         try:
@@ -124,8 +122,10 @@ class RelayedWorker:
 
 
 class _Task:
-    def __init__(self, ray_task: RayTask, start: ev.Start, cpus: int, inputs: list[InputBlob]) -> None:
-        self.ray_task, self.weight, self.needs, self.cpus = ray_task, start.weight, start.needs, cpus
+    def __init__(
+        self, ray_task: RayTask, start: ev.Start, cpus: int, needs: Needs, inputs: list[InputBlob]
+    ) -> None:
+        self.ray_task, self.weight, self.needs, self.cpus = ray_task, start.weight, needs, cpus
         self.step = start.node_state.node.function
         self.inputs = inputs  # kept in the object store while it runs
         self.worker: RelayedWorker | None = None
@@ -141,11 +141,12 @@ class ClusterPool:
         assert settings.cluster
         self._project, self._observer = project, observer
         self._bootstrap_builder = BootstrapBuilder(project)
-        gcs, host = join(settings.cluster, settings.environ)
+        self._tls = ray_context(settings.environ, server=True)
+        gcs, self._host = join(settings.cluster, settings.environ)
         self.events: deque[ev.Event] = deque()
         self.poller = Poller()
         # Only the address that the cluster itself has for this node, which is loopback if the cluster is.
-        self._server = listen_on(host)
+        self._server = listen_for_workers(self._host, settings.cluster.ports)
         self._submitter = Submitter(self.poller)
         self._nodes = Nodes(gcs, settings)
         self._limits, self._known_nodes = self._nodes.limits, set(self._nodes.alive)
@@ -161,7 +162,10 @@ class ClusterPool:
         self.poller.watch(self._server, self._accept)
 
     def start(self, setup: Setup, settings: Settings, redact: Redact) -> ev.Limits:
-        self._bootstrap, self._address = self._bootstrap_builder.build(setup, self._server.getsockname())
+        port = self._server.getsockname()[1]
+        self._bootstrap, self._address = self._bootstrap_builder.build(
+            setup, self._host, port, bool(self._tls)
+        )
         self._redact = redact
         return self._limits
 
@@ -176,10 +180,12 @@ class ClusterPool:
     def submit(self, start: ev.Start) -> None:
         shared = list(start.shared)
         inputs = self._outgoing.load(start.chunk, shared)
-        cpus = self._nodes.cpus_for(start.weight, start.needs) or start.weight
         node = near if (near := self._node_of.get(start.near, "")) in self._nodes.alive else ""
-        task = self._submitter.submit(self._address, start.task, start.chunk, shared, cpus, start.needs, node)
-        self._tasks[start.task] = _Task(task, start, cpus, inputs)
+        # A result is written on the node that holds it, even if that node has GPUs.
+        needs = start.needs if node else self._nodes.with_cpu_resource(start.needs)
+        cpus = self._nodes.cpus_for(start.weight, needs) or start.weight
+        task = self._submitter.submit(self._address, start.task, start.chunk, shared, cpus, needs, node)
+        self._tasks[start.task] = _Task(task, start, cpus, needs, inputs)
 
     def withdraw(self, task: int, why: str = "it was withdrawn") -> None:
         import ray
@@ -315,10 +321,11 @@ class ClusterPool:
         for number, task in waiting.items():
             if 0 < sizes[task.weight, task.needs] < task.cpus:
                 self.withdraw(number, "no node has as many CPUs as it asked for")
+        nodes.ask_for_smaller({t.needs for t in stuck} - {t.needs for t in stuck if t.cpus == 1})
         for needs, step in {task.needs: task.step for task in stuck}.items():
             if needs not in self._announced:
                 self._announced.add(needs)
-                self._observer.note(f"'{step}' is waiting for {describe_node(needs)}")
+                self._observer.note(f"'{step}' is waiting for {nodes.describe(needs)}")
             if (refusal := nodes.refusal(step, needs)) and len(stuck) == len(self._tasks):
                 raise refusal  # only now that everything else has been done
 
@@ -338,7 +345,8 @@ class ClusterPool:
                 self.withdraw(number, _NODE_LEFT)
 
     def _accept(self) -> None:
-        handshake = Handshake(self._server.accept()[0])
+        connection = self._server.accept()[0]
+        handshake = Handshake(TlsSocket(connection, self._tls) if self._tls else connection)
         self._handshakes.append(handshake)
         self.poller.watch(handshake.connection, partial(self._read_handshake, handshake))
 

@@ -1,7 +1,7 @@
 """How a worker on a node joins its run: it fetches the bootstrap, copies the project and connects."""
 
 import faulthandler
-import hmac
+import marshal
 import os
 import pickle
 import socket
@@ -26,7 +26,6 @@ from barca.runtime.messages import FanOut, Report, Setup
 from barca.runtime.worker.channel import Channel
 from barca.tracking import hooks
 
-_CONNECT_SECONDS = 60
 _WAIT_SECONDS = 0.05
 _GIVEN_BY_RAY = "CUDA_VISIBLE_DEVICES"
 
@@ -97,33 +96,26 @@ class NodeSession:
             ) from None
 
     def _connect(self, readings: Sequence[int]) -> socket.socket:
-        """Connect to the run, start a relay on that connection, and return the socket to the relay."""
-        bootstrap = self.bootstrap
-        try:
-            run = socket.create_connection((bootstrap.host, bootstrap.port), _CONNECT_SECONDS)
-            run.sendall(bootstrap.password + self._node.encode())
-            run.settimeout(None)
-            if not hmac.compare_digest(
-                run.recv(len(bootstrap.run_password), socket.MSG_WAITALL), bootstrap.run_password
-            ):
-                raise ConnectionError("the answer did not come from the run")
-        except OSError as error:
-            raise InfraError(
-                f"the node {self.host} cannot reach the run at {bootstrap.host}:{bootstrap.port}: {error}",
-                "Let the nodes connect to any port of the head, as they must to a driver of Ray's.",
-            ) from None
-        relay.keep_alive(run)
+        """Start a relay, wait until it has connected to the run, and return the socket to the relay."""
+        run = self.bootstrap
+        request = (run.host, run.port, run.password + self._node.encode(), run.run_password, run.tls)
         ours, theirs = socket.socketpair()
-        with run, theirs:
-            descriptors = (run.fileno(), theirs.fileno(), *readings)
+        with theirs:
+            descriptors = (theirs.fileno(), *readings)
             numbers = map(str, (self._folder_lock, os.getpid(), *descriptors))
-            subprocess.run(
+            started = subprocess.run(
                 [sys.executable, "-P", relay.__file__, self.node_folder, *numbers],
-                stdin=subprocess.DEVNULL,
+                input=marshal.dumps(request),
+                stdout=subprocess.PIPE,
                 pass_fds=(self._folder_lock, *descriptors),
                 start_new_session=True,
-                cwd="/",
-                check=True,
+            )
+        if started.returncode:
+            cause = started.stdout.decode().strip() or f"its relay exited with code {started.returncode}"
+            raise InfraError(
+                f"the node {self.host} cannot reach the run at {run.host}:{run.port}: {cause}",
+                "Let the nodes connect to that port of the head. [cluster] ports sets which ones runs use."
+                + (f" The head's certificate must name {run.host}." if run.tls else ""),
             )
         return ours
 
