@@ -100,6 +100,13 @@ class BranchResultError(Exception):
     """A `parallel` branch returned a value that cannot be sent back to its caller."""
 
 
+class NotReady(Exception):
+    """Raised by a sensor that has no value yet. The run skips what reads the sensor, and does not fail.
+
+    `barca.get` and `barca.run` raise it in turn, if that leaves them without a result to return.
+    """
+
+
 def _blank(kind: type[BarcaError], args: tuple[object, ...]) -> BarcaError:
     return kind.__new__(kind, *args)
 

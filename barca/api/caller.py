@@ -11,7 +11,7 @@ import sys
 
 from barca import branches
 from barca.daemon import rpc
-from barca.errors import InfraError, StepFailed, UsageError
+from barca.errors import InfraError, NotReady, StepFailed, UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -132,6 +132,8 @@ class _Listener:
             raise error from exception_of(error, self._raised)
         if "type_error" in report:
             raise TypeError(report["type_error"])
+        if "not_ready" in report:
+            raise NotReady(report["not_ready"])
         return report
 
     def _on_events(self, events: list[Document]) -> None:

@@ -19,7 +19,7 @@ from barca.commands.plan import ColdPlan
 from barca.commands.report import Document, paginate
 from barca.commands.results import SENT_WHOLE
 from barca.commands.run import RunCommand, RunRequest
-from barca.commands.run_report import RunReport, artifacts_in
+from barca.commands.run_report import NOT_READY, RunReport, artifacts_in
 from barca.commands.stats import Stats
 from barca.commands.status import Status
 from barca.commands.tags import AddTag
@@ -174,6 +174,8 @@ def _get_or_run(call: _ApiCall) -> Document:
         raise
     if not isinstance(report, RunReport) or output == "json":
         return {"returned": to_builtins(report)}
+    if waiting := next((step for step in report.steps if step.reason == NOT_READY), None):
+        return {"not_ready": waiting.detail}
     if not loads:
         return {"returned": _locations(call, report, output)}
     if downloads:

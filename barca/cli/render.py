@@ -3,7 +3,7 @@
 import json
 
 from barca.commands.accept import AcceptReport
-from barca.commands.run_report import DryRunReport, RunReport, SinkRemoval, artifacts_in
+from barca.commands.run_report import NOT_READY, DryRunReport, RunReport, SinkRemoval, artifacts_in
 from barca.text.formats import count
 from barca.text.tables import table
 from barca.text.terminal import escape_controls
@@ -41,13 +41,21 @@ def run(report: RunReport, command: str, targets: list[str], root: str | None) -
     what = (
         f"{'got' if command == 'get' else 'ran'} {', '.join(map(repr, targets))}" if targets else "all assets"
     )
+    if report.status == "skipped":
+        what = "skipped"
     lines = [
         f"Run {report.run_id} | {what} in {report.elapsed_seconds:.3f}s "
         f"({count(report.steps_executed, 'step')})"
     ]
-    causes = [escape_controls(f"  {step.id}: {step.detail}") for step in report.steps if step.changed]
+    causes = [
+        escape_controls(f"  {step.id}: {step.detail}")
+        for step in report.steps
+        if step.changed or step.reason == NOT_READY
+    ]
     lines += causes[:_SHOWN_VALUE_LINES]
     for name, output in report.outputs().items():
+        if output is None and report.status == "skipped":
+            continue
         lines += ["", f"{name}:"] if name else [""]
         if command == "run":
             lines.append(value(output))

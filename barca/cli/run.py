@@ -195,6 +195,8 @@ def _show_text(
     context: Context, report: RunReport, request: RunRequest, root: str | None, only: str | None
 ) -> None:
     outputs = report.outputs()
+    if only and report.status == "skipped" and all(output is None for output in outputs.values()):
+        return  # `null` would pass for a value
     if only == "value":
         context.console.result(render.value(outputs.get("", outputs)))
     elif only == "url":

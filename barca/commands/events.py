@@ -62,12 +62,16 @@ class EventEmitter(Observer):
             what = f"completed {record.outcome.elapsed:.1f}s ({self._done}/{self._total})"
             if failure:
                 what = "failed: " + failure.error.partition("\n")[0]
+            elif record.outcome.not_ready:
+                what = "not ready"
             attempts = f" attempts={record.attempts}" if record.attempts > 1 else ""
             self.note(f"step:{step_id(record.node, record.key)} {what}{attempts}{_env(state)}", "agent")
         if self._steps:
             failure = record.outcome.failure
             event = _step_finished(state, step_id(record.node, record.key), not failure)
             event["elapsed_seconds"] = record.outcome.elapsed
+            if record.outcome.not_ready:
+                event["not_ready"] = record.outcome.not_ready
             self.emit(event | {"error": failure.error} if failure else event)
 
     def printed(self, step: str, stream: str, lines: list[str]) -> None:

@@ -39,4 +39,4 @@ def _last_success(ledger: Ledger, node: str) -> float:
     if history.succeeded or not history.results:
         return history.succeeded
     last = ledger.record(history.last)
-    return 0 if last.outcome.failure else last.created
+    return last.created if last.outcome.artifact else 0

@@ -33,6 +33,7 @@ from barca.text.formats import count, zulu
 if TYPE_CHECKING:
     from barca.store.sinks.updater import Sinks
 
+NOT_READY = "not_ready"
 _LISTED_REMOVALS = _LISTED_SKIPS = 20
 
 
@@ -207,12 +208,15 @@ def run_report(
         if step.warning:
             observer.note(f"warning: {step.warning}")
     _note_other_failures(failed, observer)
+    for sensor in dict.fromkeys(node for node, _ in plan.progress.not_ready):
+        observer.note(_describe_polls(plan, {sensor}))
 
     def outcome(node: str | None, failures: list[Record]) -> TargetOutcome:
         output = _final_output(project, plan, plan.states[node], as_values, observer) if node else None
         for first in failures:
             return TargetOutcome("failed", output, step_id(first.node, first.key), explain.error_of(first))
-        return TargetOutcome("success", output)
+        is_skipped = node and not plan.states[node].ended and _why_waiting(plan, node)
+        return TargetOutcome("skipped" if is_skipped else "success", output)
 
     if scope.lists_targets:
         for name, node in scope.targets.items():
@@ -286,6 +290,9 @@ def finished_step(plan: Plan, node_id: str, run: Run) -> StepEntry:
     entry = _step(plan, state, plan.progress.reasons.get(node_id, {}), uncached)
     entry.status = "failed" if tally.failures else "ran" if tally.successes >= len(state.rows) else "partial"
     entry.elapsed_seconds, entry.attempts = tally.elapsed, tally.attempts
+    if entry.status == "partial" and not state.ended and (waiting := _why_waiting(plan, node_id)):
+        entry.status = "partial" if tally.successes else NOT_READY
+        entry.reason, entry.detail = NOT_READY, waiting
     if tally.bytes_changed:
         entry.bytes_changed = True
         entry.warning = (
@@ -302,16 +309,25 @@ def finished_step(plan: Plan, node_id: str, run: Run) -> StepEntry:
 def note_skipped(plan: Plan, run: Run) -> None:
     """Note in a run that is about to succeed which nodes it left out, and why.
 
-    A tick is `skipped` if one of them is its scheduled node, or if it ran nothing else.
+    A tick is `skipped` if one of them is its scheduled node, or if it ran nothing else. With a sensor that is
+    not ready, any run is if it ran only sensors, or none of a target's steps.
     """
     progress, tick = plan.progress, plan.scope.tick
     if run.status != "running" or progress.failed:
         return
     unreached = (n for n, state in plan.states.items() if not (state.ended or progress.has_run(n)))
     left_out = [n for n in unreached if n not in plan.scope.pinned]
-    run.skipped = {n: finished_step(plan, n, run).detail or "" for n in left_out[:_LISTED_SKIPS]}
-    if tick and left_out and (tick.id in left_out or not progress.executed):
+    if progress.not_ready:
+        sensors = {n for n, state in plan.states.items() if state.node.kind == "sensor"}
+        if progress.tallies.keys() <= sensors or any(
+            node.id in left_out for node in plan.scope.targets.values()
+        ):
+            run.status = "skipped"
+        waiting = [n for n, state in plan.states.items() if not state.ended and n not in plan.scope.pinned]
+        left_out = [n for n in waiting if n not in sensors] or waiting
+    elif tick and left_out and (tick.id in left_out or not progress.executed):
         run.status = "skipped"
+    run.skipped = {n: finished_step(plan, n, run).detail or "" for n in left_out[:_LISTED_SKIPS]}
 
 
 def _step(plan: Plan, state: NodeState, reasons: dict[int, StaleReason], uncached: int) -> StepEntry:
@@ -361,7 +377,28 @@ def _unreached_step(plan: Plan, state: NodeState, run: Run) -> StepEntry:
         detail = f"'{missing}' has yet to be computed, which this tick never does"
         return StepEntry(node.id, node.kind, reason="blocked", detail=detail)
     check, checks = explain.check_result(plan, state), scope.graph.checks.get(node.id)
+    if reason == "upstream_failed" and (waiting := _why_waiting(plan, node.id)):
+        return StepEntry(node.id, node.kind, check, checks, NOT_READY, waiting)
     return StepEntry(node.id, node.kind, check, checks, reason, reason.replace("_", " "))
+
+
+def _why_waiting(plan: Plan, node: str) -> str:
+    """Describe a sensor at or upstream of the node that is not ready, unless a step there has failed."""
+    if not plan.progress.not_ready:
+        return ""
+    upstream = set(plan.scope.graph.with_upstream([node]))
+    has_failure = any(failed in upstream for failed, _ in plan.progress.failed)
+    return "" if has_failure else _describe_polls(plan, upstream)
+
+
+def _describe_polls(plan: Plan, nodes: set[str]) -> str:
+    """Describe the first of these nodes that is a sensor and is not ready, if any."""
+    if not (polls := [poll for poll in plan.progress.not_ready.values() if poll.node in nodes]):
+        return ""
+    first, more = polls[0], sum(poll.node == polls[0].node for poll in polls[1:])
+    name = step_id(plan.states[first.node].node.name, first.key)
+    others = f" (and {count(more, 'more key')})" if more else ""
+    return f"'{name}' is not ready: {first.outcome.not_ready}{others}"
 
 
 def _missing_pinned_input(plan: Plan, node: str) -> str:

@@ -171,7 +171,7 @@ def _has_new_result(graph: Graph, ledger: Ledger, state: JobState) -> bool:
     for node_id in {*failed, *(upstream for node in failed for upstream in graph.inputs(node))}:
         last_id = ledger.history(node_id).last
         last = ledger.record(last_id) if last_id else None
-        if not last or last.outcome.failure or last.created <= state.failed_at:
+        if not last or not last.outcome.artifact or last.created <= state.failed_at:
             continue
         if node_id in failed or not graph.nodes[node_id].by_value:
             return True

@@ -53,7 +53,7 @@ class Stats(ProjectCommand[StatsReport], frozen=True, kw_only=True):
             ledger, node = project.cache.ledger, project.graph.find(self.target).id
             records = [record for record in history.records_of_node(ledger, node) if not record.accepted]
             recent = [_execution(ledger, record) for record in reversed(records[-_RECENT:])]
-        successes = [record.outcome for record in records if not record.outcome.failure]
+        successes = [record.outcome for record in records if record.outcome.artifact]
         elapsed = sorted(outcome.elapsed for outcome in successes)
         cpu = sorted(outcome.cpu for outcome in successes)
         memory = sorted(filter(None, (outcome.peak_memory for outcome in successes)))
@@ -61,7 +61,7 @@ class Stats(ProjectCommand[StatsReport], frozen=True, kw_only=True):
         return StatsReport(
             id=node,
             total_runs=len(records),
-            failed_runs=len(records) - len(successes),
+            failed_runs=sum(bool(record.outcome.failure) for record in records),
             cache_hit_rate=repeats / len(records) if records else 0.0,
             avg_elapsed_seconds=sum(elapsed) / len(elapsed) if elapsed else None,
             median_elapsed_seconds=_percentile(elapsed, 50),
@@ -80,7 +80,7 @@ def _execution(ledger: Ledger, record: Record) -> Execution:
     return Execution(
         run_id=ledger.run_id_of(record.id),
         partition_key=record.key or None,
-        status="failed" if outcome.failure else "success",
+        status=outcome.status,
         created_at=utc(record.created),
         elapsed_seconds=outcome.elapsed,
         cpu_seconds=outcome.cpu,

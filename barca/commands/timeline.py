@@ -28,7 +28,7 @@ class Bar(JsonObject):
     end: float
     key: str
     steps: int
-    status: str  # "success", "failed", or for a step that was stopped "cancelled" or "interrupted"
+    status: str  # an outcome's, or for a step that was stopped "cancelled" or "interrupted"
 
 
 class Lane(JsonObject):
@@ -128,4 +128,4 @@ def _lane(node: str, records: list[Record], run_time: _RunTime) -> Lane:
 
 
 def _status(records: list[Record]) -> str:
-    return "failed" if any(record.outcome.failure for record in records) else "success"
+    return min((record.outcome.status for record in records), key=("failed", "not_ready", "success").index)

@@ -31,6 +31,7 @@ class Progress:
         self.attempts = 0
         self.failed: dict[tuple[str, str], Record] = {}
         self.tolerated: dict[tuple[str, str], Record] = {}  # the failures of checks that do not block
+        self.not_ready: dict[tuple[str, str], Record] = {}  # the polls of sensors that have no value yet
         self.raised: dict[Failure | None, bytes] = {}  # packed exceptions, up to the first failure
         self.reasons: dict[str, dict[int, StaleReason]] = {}  # by node and row, from its first plan
         self.lost: set[int] = set()  # records whose artifact is missing or damaged
@@ -53,7 +54,7 @@ class Progress:
         self.failed[record.node, record.key] = record
 
     def note(self, record: Record, blocking: bool = True) -> None:
-        """Count a step that has succeeded or failed."""
+        """Count a step that has ended."""
         tally = self.tallies.get(record.node) or self.tallies.setdefault(record.node, Tally())
         self.executed += 1
         self.attempts += record.attempts
@@ -63,6 +64,8 @@ class Progress:
         if record.outcome.failure:
             tally.failures += 1
             (self.failed if blocking else self.tolerated)[record.node, record.key] = record
+        elif record.outcome.not_ready:
+            self.not_ready[record.node, record.key] = record
         else:
             tally.successes += 1
             if tally.successes <= LISTED_KEYS:

@@ -64,6 +64,11 @@ class Outcome(Struct, array_like=True, gc=False):
     cpu: float = 0
     memory: int = 0
     reader: str = ""  # for a table, the reader that loads it as the type that the step returned
+    not_ready: str = ""  # why a sensor has no value yet, in place of both an artifact and a failure
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.failure else "not_ready" if self.not_ready else "success"
 
     @property
     def peak_memory(self) -> int | None:

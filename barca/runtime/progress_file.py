@@ -74,17 +74,18 @@ def _nodes(plan: Plan, busy: Counter[str]) -> dict[str, dict[str, int]]:
     """Return the step counts of each node that was not cached from the start."""
     found: dict[str, dict[str, int]] = {}
     stopped = set()
+    not_ready = Counter(node for node, _ in plan.progress.not_ready)
     for node, state in plan.states.items():
         tally = plan.progress.tallies.get(node)
         if tally or not state.ended:
             failed = tally.failures if tally else 0
             blocked = any(edge.upstream in stopped for edge in state.edges)
             check_failed = bool(state.barrier.failed_check)
-            if failed or blocked or check_failed:
+            if failed or blocked or check_failed or node in not_ready:
                 stopped.add(node)
             found[node] = {
                 "total": len(state.rows),
-                "done": len(state.rows) - len(state.steps) if state.opened else 0,
+                "done": len(state.rows) - len(state.steps) + not_ready[node] if state.opened else 0,
                 "failed": failed,
                 "running": busy[node],
                 "started": bool(tally),

@@ -98,7 +98,8 @@ def end_run(project: Project, plan: Plan, run: Run, whole: bool) -> None:
     run.steps_executed, run.attempts = progress.executed, progress.attempts
     run.steps_total = total_steps(plan)
     settled = sum(len(state.rows) - len(state.steps) for state in plan.states.values() if state.opened)
-    run.steps_cached = max(0, settled - progress.executed + len(progress.failed) + len(progress.tolerated))
+    without_result = len(progress.failed) + len(progress.tolerated) + len(progress.not_ready)
+    run.steps_cached = max(0, settled - progress.executed + without_result)
     attempt = run.run_attempts[-1]
     run.finished = attempt.until = time.time()
     if run.status not in ("cancelled", "error"):

@@ -106,6 +106,9 @@ class Metrics:
 
     def _count_step(self, event: Document) -> None:
         node = event["node"]
+        if "not_ready" in event:
+            self._steps.labels(node, "not_ready").inc()
+            return
         self._steps.labels(node, "success" if event["ok"] else "failed").inc()
         if event["ok"]:
             self._step_seconds.labels(node).observe(event["elapsed_seconds"])
@@ -137,7 +140,7 @@ class Metrics:
 
     def _remove_series(self, node: str) -> None:
         series: list[tuple[Counter | Histogram, tuple[str, ...]]] = [
-            *((self._steps, (node, status)) for status in ("success", "failed")),
+            *((self._steps, (node, status)) for status in ("success", "failed", "not_ready")),
             *((metric, (node,)) for metric in (self._step_seconds, self._hits, self._failed_checks)),
         ]
         for metric, labels in series:

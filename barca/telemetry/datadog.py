@@ -159,6 +159,7 @@ class Trace:
             at = self._run.started if state.ended else self._ended
             tags |= {"barca.outcome": "skipped"}
             tags |= {"barca.outcome": "cached", "barca.cached": "true"} if state.ended else {}
+            tags |= {"barca.outcome": "not_ready"} if tally and node.kind == "sensor" else {}
             return [self._span("step", node.name, root, at, at, tags)]
         start, end = min(record.started for record in records), max(record.created for record in records)
         if not node.dimensions:

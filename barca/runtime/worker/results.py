@@ -6,13 +6,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from barca.errors import NotReady
 from barca.markers import OUTPUT, Failed
 from barca.planner.hashing import digest
 from barca.planner.keys import text_of
 from barca.planner.records import Outcome
 from barca.runtime.messages import NodeSpec
+from barca.runtime.worker.failures import failure_of
 from barca.store import values
 from barca.tracking import hooks
+
+
+def why_not_ready(spec: NodeSpec, returned: Any) -> str:
+    """Return the reason if a sensor has raised or returned `NotReady`, and otherwise an empty string."""
+    if returned is not NotReady and not issubclass(type(returned), NotReady):
+        return ""
+    error = returned() if returned is NotReady else returned
+    if spec.kind != "sensor":
+        raise values.ValueFault(
+            "only a @sensor can say NotReady. Move the test to a sensor upstream."
+        ) from error
+    return failure_of(error).error.partition(": ")[2].strip() or "it gave no reason"
 
 
 def per_key(spec: NodeSpec, keys: list[Any], returned: Any) -> list[Any]:

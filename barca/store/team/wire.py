@@ -70,7 +70,7 @@ class PostedRun(Struct, kw_only=True):
     files: Annotated[list[Name], Meta(max_length=100_000)]
     started: Time
     finished: Time | None
-    status: Literal["success", "failed", "cancelled", "error", "interrupted"]  # or not ended
+    status: Literal["success", "skipped", "failed", "cancelled", "error", "interrupted"]  # or not ended
     steps_total: Count
     steps_executed: Count
     steps_cached: Count
