@@ -40,6 +40,22 @@ def show(blank, proxy):
     return open_page
 
 
+def test_a_steps_progress_bar_is_shown_while_it_runs(project, show):
+    project.pipeline(r"""
+        @task
+        def train():
+            print("\r<b>epoch 1", end="\r<b>epoch 2")
+            gate()
+            print("\rtrained")
+    """)
+    server = project.serve()
+    page = show(server, f"runs?run={server.submit('run', 'train')}")
+    expect(page.locator(".progress-bars")).to_have_text("train <b>epoch 2")
+    (project.outside / "go").touch()
+    expect(page.locator(".log .text")).to_have_text(["trained"])
+    expect(page.locator(".progress-bars")).to_have_count(0)
+
+
 def status(page):
     return page.locator("h2 + .badge")
 

@@ -4,6 +4,7 @@ import { query, request } from "../api.js";
 import { h, memo, redraw } from "../dom.js";
 import { number, plain, short, zone } from "../format.js";
 import { loaded, searchBox } from "../parts.js";
+import { project } from "../project.js";
 import { use } from "../resources.js";
 
 const KEPT = 100_000;
@@ -13,6 +14,17 @@ const LONGEST = 5000;
 const [fresh, filtered] = [memo(), memo()];
 
 export function logs(id, stamp) {
+  return [progressBars(project.state.live.find((run) => run.run_id === id)), printed(id, stamp)];
+}
+
+/** The line that each running step is redrawing, of the whole run or of one node. */
+export function progressBars(live, node) {
+  const bars = Object.entries(live?.bars ?? {}).filter(([step]) => !node || step === node || step.startsWith(`${node}[`));
+  const bar = ([step, line]) => h("div.clipped", { key: step, title: line }, h("span.muted", `${short(step)} `), line);
+  return bars.length > 0 && h(".progress-bars", bars.map(bar));
+}
+
+function printed(id, stamp) {
   const view = fresh([id], () => ({ text: "", following: true, end: Infinity }));
   const load = async (earlier = { lines: [], next: 0, total: 0 }) => {
     const { data } = await request(query(`runs/${encodeURIComponent(id)}/logs`, { after: earlier.next }));
@@ -22,7 +34,7 @@ export function logs(id, stamp) {
   };
   return loaded(use(`logs ${id}`, stamp, load), ({ lines, total, dropped, status }) => {
     if (!lines.length) {
-      const why = status === "running" ? "Nothing is printed yet." : "No step printed anything.";
+      const why = status === "running" ? "No line is printed yet." : "No step printed anything.";
       return h("p.muted", dropped ? "Its log was deleted by the retention limit." : why);
     }
     const found = filtered([lines, view.text, view.end], () => matching(lines, view));
