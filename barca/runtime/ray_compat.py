@@ -381,17 +381,28 @@ def job_sets_variable(name: str, environ: Mapping[str, str]) -> bool:
     return name in environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
 
 
-def autoscaler_may_add(gcs: Any, resources: set[str]) -> bool:
-    """Return whether there is an autoscaler that has not ruled out a node with these resources."""
+class AutoscalerState(NamedTuple):
+    exists: bool
+    is_adding: bool  # whether a node that it asked for has yet to join
+    infeasible: list[dict[str, float]]  # the requests that it will add no node for. Only v2 lists them
+
+
+def autoscaler_state(gcs: Any) -> AutoscalerState:
     from ray.core.generated import autoscaler_pb2
 
     messages: Any = autoscaler_pb2
     reply = gcs.get_cluster_status(timeout_s=_CLUSTER_TIMEOUT)
     state = messages.GetClusterStatusReply.FromString(reply).autoscaling_state
-    if not state.autoscaler_state_version:  # autoscaler v1 leaves only this key, and rules nothing out
-        return bool(gcs.internal_kv_get(b"__autoscaling_status", None, timeout=_CLUSTER_TIMEOUT))
-    infeasible = (set(each.resources_bundle) - {"CPU"} for each in state.infeasible_resource_requests)
-    return resources not in infeasible
+    if state.autoscaler_state_version:
+        infeasible = [dict(each.resources_bundle) for each in state.infeasible_resource_requests]
+        return AutoscalerState(
+            True, bool(state.pending_instances or state.pending_instance_requests), infeasible
+        )
+    status = gcs.internal_kv_get(b"__autoscaling_status", None, timeout=_CLUSTER_TIMEOUT)  # of autoscaler v1
+    report = json.loads(status or "{}").get("autoscaler_report", {})
+    return AutoscalerState(
+        bool(status), bool(report.get("pending_nodes") or report.get("pending_launches")), []
+    )
 
 
 # In a worker.

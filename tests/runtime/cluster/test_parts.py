@@ -183,26 +183,74 @@ def test_a_result_is_in_place_only_once_it_has_arrived_whole(tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()} == {"whole": b"abcd"}
 
 
-@pytest.mark.parametrize(("autoscaler", "seconds"), [("none", 20), ("refuses", 20), ("tries", 900)])
-def test_how_long_a_step_waits_for_a_node_depends_on_the_autoscaler(
-    tmp_path, monkeypatch, autoscaler, seconds
-):
+def nodes_under(autoscaler, root, *alive, infeasible=(), **environ):
+    """A run's view of a cluster whose autoscaler is "none", or "v1" or "v2" and "idle" or "adding"."""
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
     from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
-    status = GetClusterStatusReply()
-    status.autoscaling_state.autoscaler_state_version = int(autoscaler != "none")
-    if autoscaler == "refuses":
-        status.autoscaling_state.infeasible_resource_requests.add(resources_bundle={"CPU": 1, "GPU": 8})
+    status, is_adding, of_v1 = GetClusterStatusReply(), "adding" in autoscaler, None
+    if "v1" in autoscaler:
+        pending = [["pod", "10.0.0.1", "cpu", "waiting"]] * is_adding
+        of_v1 = json.dumps({"autoscaler_report": {"pending_nodes": pending, "pending_launches": {}}})
+    elif "v2" in autoscaler:
+        state = status.autoscaling_state
+        state.autoscaler_state_version = 1
+        if is_adding:
+            state.pending_instances.add()
+        if infeasible:
+            state.infeasible_resource_requests.add(resources_bundle=infeasible)
     gcs = SimpleNamespace(
-        get_all_node_info=lambda **_: {b"n": GcsNodeInfo(resources_total={"CPU": 100, "GPU": 1})},
+        get_all_node_info=lambda **_: {os.urandom(4): GcsNodeInfo(resources_total=n) for n in alive},
         get_cluster_status=lambda **_: status.SerializeToString(),
-        internal_kv_get=lambda *_, **__: None,
+        internal_kv_get=lambda *_, **__: of_v1,
     )
-    nodes, needs = cluster_nodes.Nodes(gcs, load_settings(str(tmp_path), ON_CLUSTER)), (("GPU", 8),)
-    assert (nodes.limits.capacity, nodes.cpus_for(128, ()), nodes.cpus_for(1, needs)) == (200, 100, 0)
-    refusals = []
+    return cluster_nodes.Nodes(gcs, load_settings(str(root), ON_CLUSTER | environ))
+
+
+def becomes_true_after(seconds, condition, monkeypatch):
+    answers = []
     for now in (0, seconds - 1, seconds + 1):
         monkeypatch.setattr(cluster_nodes, "time", SimpleNamespace(monotonic=lambda now=now: now))
-        refusals.append(bool(nodes.refusal("model", needs)))
-    assert refusals == [False, False, True]
+        answers.append(bool(condition()))
+    return answers == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("autoscaler", "infeasible", "seconds"),
+    [
+        ("none", {}, 20),
+        ("v1 idle", {}, 900),
+        ("v2 idle", {}, 900),
+        ("v2 idle", {"CPU": 1, "GPU": 8}, 20),
+        ("v2 idle", {"CPU": 64, "GPU": 8}, 900),  # a node with fewer CPUs would do
+        ("v2 adding", {"CPU": 1, "GPU": 8}, 900),  # more steps are waiting than its nodes will hold
+    ],
+)
+def test_how_long_a_step_waits_for_a_node_depends_on_the_autoscaler(
+    tmp_path, monkeypatch, autoscaler, infeasible, seconds
+):
+    nodes = nodes_under(autoscaler, tmp_path, {"CPU": 100, "GPU": 1}, infeasible=infeasible)
+    needs = (("GPU", 8),)
+    assert (nodes.limits.capacity, nodes.cpus_for(128, ()), nodes.cpus_for(1, needs)) == (200, 100, 0)
+    assert becomes_true_after(seconds, lambda: nodes.refusal("model", needs), monkeypatch)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize(("state", "seconds"), [("idle", 15), ("adding", 300)])
+def test_a_heavy_step_settles_for_a_smaller_node_later_while_one_is_being_added(
+    tmp_path, monkeypatch, version, state, seconds
+):
+    nodes = nodes_under(f"{version} {state}", tmp_path)
+    assert becomes_true_after(seconds, lambda: nodes._is_passed_over(()), monkeypatch)
+
+
+def test_the_cpu_resource_is_for_steps_that_ask_for_no_gpu_or_other_resource(tmp_path, monkeypatch):
+    nodes = nodes_under("none", tmp_path, {"CPU": 4, "GPU": 1}, BARCA_CLUSTER_CPU_RESOURCE="plain")
+    for needs in ((("GPU", 1),), (("licence", 1), ("memory", 1e9))):
+        assert nodes.with_cpu_resource(needs) == needs
+    large, small = nodes.with_cpu_resource((("memory", 1e9),)), nodes.with_cpu_resource(())
+    assert nodes.describe(large) == 'a node with memory="1 GB" and the resource plain'
+    assert nodes.cpus_for(1, small) == 0
+    assert becomes_true_after(900, lambda: nodes.refusal("small", small), monkeypatch)
+    with pytest.raises(UsageError, match="'CPU' is Ray's own"):
+        nodes_under("none", tmp_path, BARCA_CLUSTER_CPU_RESOURCE="CPU")

@@ -37,7 +37,8 @@ _TLS_FIX = "If the cluster uses TLS, set RAY_USE_TLS and the RAY_TLS_ variables 
 _MIN_BACKLOG = 64
 _MIN_TASKS = 8
 _AUTOSCALER_WAIT, _DEFAULT_WAIT = 900, 20
-_PLACEHOLDER_WAIT = 15
+_PLACEHOLDER_WAIT, _PLACEHOLDER_WAIT_WHILE_ADDING = 15, 300
+"""The autoscaler looks at the demand every 5 seconds, and shows a node that it adds at its next look."""
 _CPU_RESOURCE_AMOUNT = 0.001
 """So little that one unit on a node never limits its tasks."""
 
@@ -219,7 +220,11 @@ class Nodes:
             self._placeholders[needs] = ray.remote(**resource_options(1, needs))(lambda: None).remote()
 
     def _is_passed_over(self, needs: Needs) -> bool:
-        return self._waited(needs) > _PLACEHOLDER_WAIT
+        """Return whether the wait is too long. A node that is being added may be for other work."""
+        waited = self._waited(needs)
+        return waited > _PLACEHOLDER_WAIT and (
+            waited > _PLACEHOLDER_WAIT_WHILE_ADDING or not ray_compat.autoscaler_state(self._gcs).is_adding
+        )
 
     def _waited(self, needs: Needs) -> float:
         return time.monotonic() - self._lacking_since.setdefault(needs, time.monotonic())
@@ -240,7 +245,10 @@ class Nodes:
         """Return whether no node has ever had these resources, and no autoscaler can add one."""
         if needs == self.with_cpu_resource(()) or needs in self._once_had:
             return False
-        return not ray_compat.autoscaler_may_add(self._gcs, {name for name, _ in needs})
+        autoscaler = ray_compat.autoscaler_state(self._gcs)
+        ruled_out = [each.keys() - {"CPU"} for each in autoscaler.infeasible if each.get("CPU") == 1]
+        # That list also has the requests beyond its limit of nodes, while it adds those that it may.
+        return not autoscaler.exists or (dict(needs).keys() in ruled_out and not autoscaler.is_adding)
 
     def describe(self, needs: Needs) -> str:
         own = tuple(each for each in needs if each != (self._cpu_resource, _CPU_RESOURCE_AMOUNT))
