@@ -1,7 +1,7 @@
 """The caller's side of the Python API: sending the arguments to a runner, and loading the results.
 
-With no engine up, a process's first call goes to a child process that has no Ray, so a script that finds
-everything cached starts no engine. A second call suggests that more will follow, and starts one.
+With no engine up, a call goes to a child process that has no Ray, so a script that finds everything cached
+waits for no engine. A second call suggests that more will follow, and starts one for them.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
     Document = dict[str, Any]
 
-_CHILD = "from barca.api.handler import handle_without_engine; handle_without_engine()"
+_CHILD = (
+    "import gc; gc.set_threshold(100_000); from barca.api import handler; handler.handle_without_engine()"
+)
+"""Nearly all that imports and planning allocate lives on, so frequent collections would only cost time."""
 _PLAIN_TYPES = (type(None), bool, int, float, str)
 _has_called = False
 
@@ -85,15 +88,19 @@ def _send(
         raise InfraError("the current directory no longer exists", "Change to one that does.") from None
     request = rpc.PYTHON_API, (function, _plain(arguments), _plain(keywords)), cwd, dict(os.environ)
     mode, listener = os.environ.get("BARCA_ENGINE") or "on", _Listener(bool(keywords.get("quiet")))
-    may_use_child, _has_called = mode == "off" or (mode == "on" and not _has_called), True
+    is_repeated, _has_called = _has_called, True
     with rpc.Call(*request) as first:
         if mode != "on" or not first.send_if_engine_is_up():
-            first.send_to_child(_CHILD) if may_use_child else first.send_to_engine()
+            first.send_to_child(_CHILD)
+            if is_repeated and mode == "on":
+                from barca.daemon.control import start_in_background
+
+                start_in_background()
         listener.wait_for(first, while_waiting)
         if not listener.needs_engine:
             return listener.report_of(first)
     with rpc.Call(*request) as second:
-        second.send_to_engine()
+        second.send_to_engine(eager=not listener.needs_engine["on_cluster"])
         listener.wait_for(second, while_waiting)
         return listener.report_of(second)
 
@@ -102,7 +109,7 @@ class _Listener:
     """Shows a call's events, and keeps those that the handler meant for this module."""
 
     def __init__(self, quiet: bool) -> None:
-        self.needs_engine = False
+        self.needs_engine: Document = {}
         self._quiet = quiet
         self._display: Display | None = None
         self._raised: Document = {}  # the exception of a step that failed
@@ -138,7 +145,7 @@ class _Listener:
 
     def _on_events(self, events: list[Document]) -> None:
         if events and events[-1]["type"] == "needs_engine":
-            self.needs_engine = bool(events.pop())
+            self.needs_engine = events.pop()
         if events and events[-1]["type"] == "raised":
             self._raised = events.pop()
         if events and not self._quiet:

@@ -102,8 +102,8 @@ def handle_without_engine() -> None:
     argv, cwd, environ = marshal.load(sys.stdin.buffer)
     try:
         handle(argv, cwd, environ, None)
-    except NeedsEngine:
-        os.write(1, rpc.encode_events([{"type": "needs_engine"}]))
+    except NeedsEngine as need:
+        os.write(1, rpc.encode_events([{"type": "needs_engine", "on_cluster": need.on_cluster}]))
     os._exit(0)
 
 

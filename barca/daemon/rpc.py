@@ -70,11 +70,11 @@ class Call:
         """Send the call to an engine that is already running, and return whether one took it."""
         return self._hand_over(thin_client.engine_socket()) is not None
 
-    def send_to_engine(self) -> None:
-        """Send the call to the engine, starting one if need be."""
+    def send_to_engine(self, eager: bool = False) -> None:
+        """Send the call to the engine, starting one if need be. An `eager` one starts Ray at once."""
         from barca.daemon import control
 
-        control.connect(self._hand_over)
+        control.connect(self._hand_over, eager=eager)
 
     def send_to_child(self, code: str) -> None:
         """Send the call to a new Python process that runs `code`, with the socket as stdin and stdout."""

@@ -363,6 +363,8 @@ def test_the_caller_is_left_as_it_was_and_a_cached_call_starts_no_engine(lone_pr
     project.cli("engine", "stop")
     assert python(project, "-c", "import barca; print(barca.get('one'))").stdout == "1\n"
     assert not list(Path(project.env["BARCA_ENGINE_DIR"]).iterdir())
+    assert python(project, "-c", "import barca; print(barca.get('one'), barca.get('one'))").stdout == "1 1\n"
+    until(lambda: project.json("engine", "status")["running"])
 
 
 def test_a_cached_call_imports_next_to_nothing(project):
