@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Sequence, Set
-from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,8 +23,11 @@ KEPT = "kept"
 _NO_ROWS = frozenset[int]()
 
 
-class State(Enum):
-    """A step goes PENDING -> DUE -> RUNNING -> COMPUTED -> SETTLED, or straight to SETTLED on a hit."""
+class State:
+    """A step goes PENDING -> DUE -> RUNNING -> COMPUTED -> SETTLED, or straight to SETTLED on a hit.
+
+    It is no `Enum`, whose members take so long to look up in Python 3.11 that many keys would be 7% slower.
+    """
 
     PENDING = "may be cached, depending on inputs that do not exist yet"
     DUE = "sure to run"
@@ -97,7 +99,7 @@ class Step:
         state = self.node_state
         self.run_hash = hashing.run_hash(state.definition, repr(state.keys.values[self.row]), tokens)
 
-    def stop(self, state: State) -> None:
+    def stop(self, state: str) -> None:
         """Mark the step as failed or blocked, and block everything that waits for it."""
         self.state, waiting = state, list(self.dependents)
         while waiting:
@@ -133,6 +135,7 @@ class Link:
         "per_key",
         "positions",
         "source",
+        "_collects",
         "_shared_row",
         "_token_of_no_row",
     )
@@ -151,6 +154,7 @@ class Link:
         self.per_key = not isinstance(positions, int)
         self._shared_row, self.positions = (positions, None) if isinstance(positions, int) else (0, positions)
         self._token_of_no_row: str | None = None
+        self._collects = edge.mode is Mode.COLLECT
 
     def row(self, row: int) -> int:
         return (
@@ -159,7 +163,7 @@ class Link:
 
     def rows(self, row: int) -> Sequence[int]:
         """Return the rows of `source` that the downstream `row` depends on."""
-        if self.edge.mode is Mode.COLLECT:
+        if self._collects:
             return range(len(self.source.keys))
         return (position,) if (position := self.row(row)) >= 0 else ()
 
@@ -177,7 +181,7 @@ class Link:
         return (step,) if steps and (step := steps.get(self.row(row))) else ()
 
     def token(self, row: int) -> str | None:
-        if self.edge.mode is Mode.COLLECT:
+        if self._collects:
             return self.source.collected_token
         if self.listing and self.listing.versions:
             return hashing.version_token(self.listing.versions[self.row(row)])
@@ -347,9 +351,11 @@ class NodeState:
             [KEPT if row in self.kept else each for row, each in enumerate(hashes)] if self.kept else hashes
         )
 
-    def input_hash(self, row: int) -> str | None:
+    def input_hash(self, row: int) -> Any:
         if row in self.kept:
             return KEPT
+        if len(self.links) == 1 and self.links[0].per_key:
+            return self.links[0].input_hash(row)
         return _joined([link.input_hash(row) for link in self.links if link.per_key])
 
 

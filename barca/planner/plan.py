@@ -48,6 +48,7 @@ from barca.planner.variables import declared_values
 
 EXPLAINED_KEYS = 20
 """The number of a node's partition keys for which the plan keeps the reason why they run."""
+_NOT_MATERIALIZED = StaleReason("not_materialized")
 
 
 class Plan:
@@ -121,14 +122,14 @@ class Plan:
         self._deferred = True
         step.stop(State.BLOCKED)
 
+    def may_reuse(self, state: NodeState) -> bool:
+        """Return whether another run has added results of this node that `reuse` could take."""
+        return not self._must_run(state) and self.cache.history(state.node.id).results != state.results
+
     def reuse(self, step: Step) -> bool:
         """Settle a due step if another run has recorded its result since this plan was made."""
         state = step.node_state
-        if (
-            step.unsettled
-            or self._must_run(state)
-            or self.cache.history(state.node.id).results == state.results
-        ):
+        if step.unsettled or not self.may_reuse(state):
             return False
         ids = [
             i for run_hash, i in self.cache.candidates(state.node.id, step.key) if run_hash == step.run_hash
@@ -350,9 +351,12 @@ class Plan:
             elif not step.unsettled:
                 self._decide_conditional_task(step, tokens)
             return
+        forced = node.id in self.scope.forced and step.row not in state.implied
+        if not (state.results or state.chains or forced or self._other):
+            self._mark_due(step, _NOT_MATERIALIZED)
+            return
         candidates = self.cache.candidates(node.id, step.key) if state.results else []
         ids = [record_id for run_hash, record_id in candidates if run_hash == step.run_hash]
-        forced = node.id in self.scope.forced and step.row not in state.implied
         if forced:
             if ids and self.progress.as_if_refreshed:
                 self._settle(step, self.cache.record(ids[0]))
@@ -388,11 +392,7 @@ class Plan:
                 step, StaleReason("evicted" if self.cache.evicted(record.id) else "artifact_missing")
             )
         else:
-            self._mark_due(
-                step,
-                StaleReason("not_materialized"),
-                ids[0] if ids else candidates[0][1] if candidates else 0,
-            )
+            self._mark_due(step, _NOT_MATERIALIZED, ids[0] if ids else candidates[0][1] if candidates else 0)
 
     def _decide_conditional_task(self, step: Step, tokens: list[str]) -> None:
         """Mark a task due only if its code or inputs differ from those of its last success."""
@@ -503,7 +503,7 @@ class Plan:
             downstream.unsettled -= 1
             if not downstream.unsettled:
                 self._inputs_settled.append(downstream)
-        if state.ended:
+        if not state.steps and state.opened:
             self._release(state.awaiting_end)
 
     def _release(self, states: list[NodeState]) -> None:

@@ -75,11 +75,13 @@ def key_suffix(dimensions: tuple[str, ...], parts: tuple[object, ...]) -> str:
     Only lower-case ASCII without `_` is left as it is. Anything else could collide with another key on a
     filesystem that folds case or Unicode forms, so it gets a digest.
     """
-    texts = [part if type(part) is str else text_of(part) for part in parts]
-    suffix = "".join([f"_{dimension}_{text}" for dimension, text in zip(dimensions, texts, strict=True)])
-    if len(suffix) <= _MAX_PLAIN and all(map(_PLAIN_KEY.fullmatch, texts)) and suffix.isascii():
+    suffix, is_plain = "", True
+    for position, part in enumerate(parts):
+        suffix += f"_{dimensions[position]}_{(text := part if type(part) is str else text_of(part))}"
+        is_plain = is_plain and _PLAIN_KEY.fullmatch(text) is not None
+    if is_plain and len(suffix) <= _MAX_PLAIN and suffix.isascii():
         return suffix
-    return _with_digest(suffix, repr(texts))
+    return _with_digest(suffix, repr([part if type(part) is str else text_of(part) for part in parts]))
 
 
 def _with_digest(name: str, *identity: str) -> str:
@@ -87,18 +89,18 @@ def _with_digest(name: str, *identity: str) -> str:
 
 
 def write(
-    root: str, folder: str, run_hash: str, packed: Packed, namer: packs.Namer | None = None
+    root: str, folder: str, run_hash: str, packed: Packed, writer: packs.Writer | None = None
 ) -> Artifact:
     """Write a value as an artifact in `folder`, which is relative to `root`.
 
-    With a `namer`, small JSON or a small pickle goes into a pack.
+    With a `writer`, small JSON or a small pickle goes into a pack.
     """
     data, extension = packed.data, EXTENSIONS[packed.format]
-    if namer and data and len(data) < _SMALL and packed.format in packs.FORMATS:
+    if writer and data and len(data) < _SMALL and packed.format in packs.FORMATS:
         content, shape = bytes_digest(data), None if packed.format == "json" else packed.shape()
         path = f"{folder}/{run_hash}{content[:16]}{extension}"
-        artifact = Artifact(path, packed.format, len(data), content, 0, shape, namer.pack_for(len(data)))
-        packs.append(root, artifact, data)
+        artifact = Artifact(path, packed.format, len(data), content, 0, shape, writer.pack_for(len(data)))
+        writer.append(root, artifact, data)
         return artifact
     is_new_folder = _make_folder(f"{root}/{folder}")
     if data is None:

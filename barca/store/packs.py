@@ -10,7 +10,9 @@ Readers go through `artifacts`. The remote store has packs of its own: see `remo
 
 import os
 from collections.abc import Iterable
+from contextlib import closing
 from hashlib import sha256
+from typing import BinaryIO
 
 from barca.planner.hashing import bytes_digest
 from barca.planner.records import Artifact
@@ -24,17 +26,34 @@ MARKER_BYTES = 8
 _MAX_BYTES = 32 << 10
 
 
-class Namer:
-    """Chooses the pack for each result that one worker makes of one node."""
+class Writer:
+    """Fills one pack after another with the results that one worker makes of one node."""
 
     def __init__(self) -> None:
         self._name, self._free = "", 0
+        self._file: BinaryIO | None = None
 
     def pack_for(self, size: int) -> str:
+        """Return the pack that the next result has to name."""
         if size + MARKER_BYTES > self._free:
+            self.close()
             self._name, self._free = os.urandom(8).hex(), _MAX_BYTES
         self._free -= size + MARKER_BYTES
         return self._name
+
+    def append(self, root: str, artifact: Artifact, data: bytes) -> None:
+        if not self._file:
+            os.makedirs(os.path.dirname(path := f"{root}/{path_of(artifact)}"), exist_ok=True)
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        member = _marker(artifact) + data
+        while member:
+            member = member[self._file.write(member) :]
+
+    def close(self) -> None:
+        """Close the pack's file. The next result opens it again."""
+        if self._file:
+            self._file.close()
+        self._file = None
 
 
 def path_of(artifact: Artifact) -> str:
@@ -43,12 +62,9 @@ def path_of(artifact: Artifact) -> str:
 
 
 def append(root: str, artifact: Artifact, data: bytes) -> None:
-    path, member = f"{root}/{path_of(artifact)}", _marker(artifact) + data
-    try:
-        write_bytes(path, member, os.O_APPEND)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_bytes(path, member, os.O_APPEND)
+    """Add a result that was made elsewhere to the pack that it names."""
+    with closing(Writer()) as writer:
+        writer.append(root, artifact, data)
 
 
 def read(path: str) -> bytes:

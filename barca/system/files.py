@@ -47,9 +47,9 @@ class StagedFile:
                 os.unlink(self.path)
 
 
-def write_bytes(path: str, data: bytes, mode: int = os.O_TRUNC) -> None:
-    """Write or append to a file directly, in three system calls where `open` makes six."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
+def write_bytes(path: str, data: bytes) -> None:
+    """Write a file directly, in three system calls where `open` makes six."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         written = os.write(descriptor, data)
         while written < len(data):

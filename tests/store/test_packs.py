@@ -28,10 +28,11 @@ def total(parts): return len(parts)
 """
 
 
-def write(root, value, namer, key="a"):
-    return artifacts.write(
-        str(root), f".barca/artifacts/n_k_{key}", digest(key), values.pack(value, None), namer
-    )
+def write(root, value, writer, key="a"):
+    with closing(writer):
+        return artifacts.write(
+            str(root), f".barca/artifacts/n_k_{key}", digest(key), values.pack(value, None), writer
+        )
 
 
 def files_in(root, folder=".barca"):
@@ -43,18 +44,18 @@ def packed_bytes(root):
 
 
 def test_small_values_share_files_and_large_ones_do_not(tmp_path):
-    namer, given = packs.Namer(), [*(["x" * 1000, n] for n in range(100)), {1, 2}, "x" * 5000]
-    stored = [write(tmp_path, value, namer, str(n)) for n, value in enumerate(given)]
+    writer, given = packs.Writer(), [*(["x" * 1000, n] for n in range(100)), {1, 2}, "x" * 5000]
+    stored = [write(tmp_path, value, writer, str(n)) for n, value in enumerate(given)]
     assert len(files_in(tmp_path)) == 4 + 1 and not stored[-1].pack
     assert [values.load(artifacts.source(str(tmp_path), each), each.format, None) for each in stored] == given
 
 
 def test_damage_costs_only_the_member_that_it_touches(tmp_path):
-    root, namer = str(tmp_path), packs.Namer()
-    first, second = write(tmp_path, "first", namer), write(tmp_path, "second", namer, "b")
+    root, writer = str(tmp_path), packs.Writer()
+    first, second = write(tmp_path, "first", writer), write(tmp_path, "second", writer, "b")
     (pack,) = files_in(tmp_path)
     pack.write_bytes(pack.read_bytes().replace(b"first", b"fir5t")[:-2])  # as a killed writer leaves it
-    third = write(tmp_path, "third", namer, "c")
+    third = write(tmp_path, "third", writer, "c")
     assert [artifacts.intact(root, each) for each in (first, second, third)] == [False, False, True]
     with pytest.raises(artifacts.Damaged):
         artifacts.read_bytes(root, first)
@@ -63,7 +64,7 @@ def test_damage_costs_only_the_member_that_it_touches(tmp_path):
 
 
 def test_a_file_is_written_out_once_and_again_if_it_was_changed(tmp_path):
-    root, artifact = str(tmp_path), write(tmp_path, [1], packs.Namer())
+    root, artifact = str(tmp_path), write(tmp_path, [1], packs.Writer())
     file = tmp_path / artifact.path
     assert not file.exists() and artifacts.exists(root, artifact)
     assert [artifacts.write_out(root, artifact) for _ in range(2)] == [True, False]
@@ -75,7 +76,7 @@ def test_a_file_is_written_out_once_and_again_if_it_was_changed(tmp_path):
 
 
 def test_another_machine_cannot_name_a_pack_outside_the_folder(tmp_path):
-    artifact = write(tmp_path, [1], packs.Namer())
+    artifact = write(tmp_path, [1], packs.Writer())
     check_artifacts([artifact], [""], ".barca")
     with pytest.raises(UsageError, match="names a pack"):
         check_artifacts([structs.replace(artifact, pack="../../x")], [""], ".barca")

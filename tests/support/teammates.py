@@ -110,7 +110,7 @@ class Machine(Observer):
 class _Driver:
     def __init__(self, project, observer, workers, run, sinks, sync, capacity):
         self._project, self._machine, self._run, self._sync = project, workers, run, sync
-        self._namers = defaultdict(packs.Namer)
+        self._writers = defaultdict(packs.Writer)
 
     def drive(self, plan):
         self._project.cache.commit()
@@ -145,6 +145,7 @@ class _Driver:
             self._project.settings.state_folder, node.id, self._project.graph.nodes
         )
         folder += artifacts.key_suffix(step.node_state.keys.dimensions, step.node_state.keys.parts(step.row))
-        namer = self._namers[node.id] if len(step.node_state.keys) > packs.FROM_KEYS else None
-        outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed, namer)
+        writer = self._writers[node.id] if len(step.node_state.keys) > packs.FROM_KEYS else None
+        outcome.artifact = artifacts.write(str(self._machine.root), folder, step.run_hash, packed, writer)
+        self._writers[node.id].close()
         plan.computed(step, outcome)

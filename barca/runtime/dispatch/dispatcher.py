@@ -211,6 +211,7 @@ class Dispatcher:
         postponed: list[Call] = []
         reused: list[Step] = []
         after_postponed: set[Step] = set()
+        may_reuse = set(filter(self.plan.may_reuse, set(map(node_state_of, calls))))
         for call in calls:
             assert isinstance(call, list)
             node = call[0].node_state.node
@@ -221,7 +222,7 @@ class Dispatcher:
                     self._awaited.add(node.id)
                     self._out.append(ev.Note(f"waiting for {call[0].id}, which another run is computing"))
             else:
-                if call[0].node_state.reusable and (found := list(filter(self.plan.reuse, call))):
+                if call[0].node_state in may_reuse and (found := list(filter(self.plan.reuse, call))):
                     reused += found
                     if not (call := [step for step in call if step.state is State.RUNNING]):
                         continue

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from barca.errors import InfraError
-from barca.planner.node_state import State, Step
+from barca.planner.node_state import State, Step, step_id
 from barca.planner.plan import Plan
 from barca.planner.planning import find_lost, make_plan, output_rows
 from barca.runtime.dispatch.dispatcher import Dispatcher
@@ -181,7 +181,7 @@ class Driver:
                 going |= self._sinks.turn(plan, pool.poller.wake, not going, self._interrupts)
             for step, record in plan.recorded:
                 observer.recorded(step.node_state, record)
-                attempt.steps.pop(step.id, None)
+                attempt.steps.pop(step_id(record.node, record.key), None)
                 claimed.append(step)
             plan.recorded.clear()
             if time.monotonic() >= next_commit:

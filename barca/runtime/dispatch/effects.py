@@ -143,8 +143,8 @@ class Effects:
             case ev.Done():
                 self._wait = None
             case ev.Claim(steps):
-                take, lock_of = self._ledger.locks.take, self._lock_of
-                refused = [step for step in steps if step.node_state.reusable and not take(lock_of(step))]
+                by_lock = {self._lock_of(step): step for step in steps if step.node_state.reusable}
+                refused = map(by_lock.__getitem__, self._ledger.locks.take_each(by_lock))
                 return ev.Claimed(frozenset(refused), at=time.monotonic())
             case ev.Start():
                 self._before_start(instruction)

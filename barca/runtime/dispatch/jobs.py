@@ -29,6 +29,7 @@ from barca.store.artifacts import key_suffix, node_folder
 
 _SURE_TO_RUN = (State.DUE, State.RUNNING)
 """A reader that follows its input in the same task counts as running."""
+_GATHERED = (Mode.COLLECT, Mode.WINDOW)
 _MAY_RUN = (State.PENDING, *_SURE_TO_RUN)
 
 
@@ -106,7 +107,8 @@ class Jobs:
         state, values = first.node_state, first.node_state.keys.values
         if state.node.batch is None:
             inputs = [self._input(link, first.row, earlier, shared) for link in state.links]
-            share = self._may_share and any(each.state in _SURE_TO_RUN for each in first.dependents)
+            share = self._may_share and bool(first.dependents)
+            share = share and any(each.state in _SURE_TO_RUN for each in first.dependents)
             share = share and (self._tasks_may_share or state.node.kind != "task")
             share = share and not state.node.isolated  # its worker ends without returning from the Ray task
             return Job(state.rank, [values[first.row]], [first.run_hash], inputs, share)
@@ -132,13 +134,14 @@ class Jobs:
 
     def _input(self, link: Link, index: int, earlier: dict[Step, int], shared: list[Any]) -> Input:
         edge = link.edge
-        upstream, source, row = link.step(index), link.source, link.row(index)
+        upstream = link.step(index)
         if upstream in earlier:  # even when it is not loaded, so that the job is skipped if that one fails
             return Earlier(earlier[upstream])
         if not edge.loaded:
             return None
-        if edge.mode in (Mode.COLLECT, Mode.WINDOW):
+        if edge.mode in _GATHERED:
             return self._gathered(link, link.rows(index))
+        source, row = link.source, link.row(index)
         if self._in_store and not link.listing and (source, row) in self._in_store:
             reference = self._in_store[source, row][0]
             if reference not in shared:

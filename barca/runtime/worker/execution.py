@@ -64,7 +64,7 @@ class Executor:
         self._meter = Meter()
         self._libraries_sent: set[str] = set()
         self._large: values.Packed | None = None
-        self._pack_namers = defaultdict[int, packs.Namer](packs.Namer)  # by node
+        self._pack_writers = defaultdict[int, packs.Writer](packs.Writer)  # by node
         self._is_fresh = True  # it has run none of the project's code
         self._ran_a_task = False
         self._lazy: LazyInputs | None = None
@@ -114,7 +114,7 @@ class Executor:
                 spec = chunk.nodes[job.node]
                 nesting.step = job.node, spec.kind
                 result = self._watched(spec, 1, inputs, self._run_branch, job, spec)
-            elif any(type(source) is Earlier and source.position not in made for source in job.inputs):
+            elif len(made) < position and _lacks_an_input(job, made):
                 result = Result([])
             else:
                 spec = chunk.nodes[job.node]
@@ -128,6 +128,8 @@ class Executor:
                 self._retire()
             if self._large:
                 break
+        for writer in self._pack_writers.values():
+            writer.close()
         self._state.is_running = False
         large, self._large = self._large, None
         return large
@@ -251,8 +253,8 @@ class Executor:
                     continue
                 parts = (key,) if len(spec.dimensions) == 1 else key
                 folder = spec.folder + artifacts.key_suffix(spec.dimensions, parts)
-                namer = self._pack_namers[job.node] if spec.uses_packs else None
-                self._written(outcome, folder, run_hash, packed, namer)
+                writer = self._pack_writers[job.node] if spec.uses_packs else None
+                self._written(outcome, folder, run_hash, packed, writer)
                 if outcome.artifact:
                     made[position] = (
                         outcome.artifact,
@@ -295,11 +297,11 @@ class Executor:
         folder: str,
         run_hash: str,
         packed: values.Packed,
-        namer: packs.Namer | None = None,
+        writer: packs.Writer | None = None,
     ) -> Outcome:
         try:
             with hooks.paused():
-                outcome.artifact = artifacts.write(self._folder, folder, run_hash, packed, namer)
+                outcome.artifact = artifacts.write(self._folder, folder, run_hash, packed, writer)
         except Exception as error:
             cause = getattr(error, "strerror", None) or error
             outcome.failure = Failure(f"cannot write its result to {folder}: {cause}", machine=True)
@@ -367,6 +369,10 @@ def awaited(returned: Any) -> Any:
     import asyncio
 
     return asyncio.run(returned)
+
+
+def _lacks_an_input(job: Job, made: Made) -> bool:
+    return any(type(source) is Earlier and source.position not in made for source in job.inputs)
 
 
 def _identity(job: Job | BranchJob) -> object:

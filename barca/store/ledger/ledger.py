@@ -206,7 +206,7 @@ class Ledger:
         self._records[record.id] = record
         self._definitions[record.definition] = parts
         if record.outcome.artifact:
-            self.promote(record)
+            self._index(record.node, record)
             self._results[record.node] += 1
         elif parts.get("kind") == "check":
             self._index(_FAILED + record.node, record)
@@ -253,13 +253,11 @@ class Ledger:
             self.locks.take(self.current_run.number)
         rows = [(record_id.to_bytes(8), _encode(record)) for record_id, record in self._records.items()]
         transaction.cursor(databases["records"]).putmulti(rows)
-        index = databases["index"]
-        for name, entries in self._entries.items():
-            if earlier := transaction.get(name, db=index):
-                entries = b"".join(
-                    list(dict.fromkeys(_EACH_ENTRY.findall(entries + earlier)))[:MAX_CANDIDATES]
-                )
-            transaction.put(name, entries, db=index)
+        index, entries = transaction.cursor(databases["index"]), self._entries.copy()
+        for name, earlier in cast(list[tuple[bytes, bytes]], index.getmulti(self._entries)):
+            merged = dict.fromkeys(_EACH_ENTRY.findall(entries[name] + earlier))
+            entries[name] = b"".join(list(merged)[:MAX_CANDIDATES])
+        index.putmulti(entries.items())
         latest = {record.node: record.id for record in self._records.values()}
         self._index_last_failures(transaction, latest)
         changed = {record.node: record.id for record in self._records.values() if record.bytes_changed}

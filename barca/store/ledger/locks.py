@@ -6,7 +6,7 @@ adjacent, which lets the kernel merge the locks of many keys into one.
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from barca.errors import InfraError
@@ -47,13 +47,14 @@ class Locks:
         """Try to lock the byte at this offset, and return whether that succeeded."""
         return self._try(fcntl.LOCK_EX, offset)
 
+    def take_each(self, offsets: Iterable[int]) -> list[int]:
+        """Lock those of these bytes that are free, and return the others."""
+        contested = [each for each in _ranges(offsets) if not self._try(fcntl.LOCK_EX, each.start, len(each))]
+        return [offset for each in contested for offset in each if not self.take(offset)]
+
     def release(self, *offsets: int) -> None:
-        """Unlock these bytes, with one system call for each range of adjacent ones."""
-        given = set(offsets)
-        firsts = sorted(offset for offset in given if offset - 1 not in given)
-        lasts = sorted(offset for offset in given if offset + 1 not in given)
-        for first, last in zip(firsts, lasts, strict=True):
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, last - first + 1, first)
+        for each in _ranges(offsets):
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, len(each), each.start)
 
     def release_claims(self) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN, _LEDGER - _CLAIMS_FROM, _CLAIMS_FROM)
@@ -86,12 +87,19 @@ class Locks:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _try(self, mode: int, offset: int) -> bool:
+    def _try(self, mode: int, offset: int, length: int = 1) -> bool:
         try:
-            fcntl.lockf(self._descriptor, mode | fcntl.LOCK_NB, 1, offset)
+            fcntl.lockf(self._descriptor, mode | fcntl.LOCK_NB, length, offset)
         except (BlockingIOError, PermissionError):
             return False
         return True
+
+
+def _ranges(offsets: Iterable[int]) -> Iterator[range]:
+    """Join adjacent offsets, so that they take one system call."""
+    given = set(offsets)
+    after = {offset + 1 for offset in given}
+    return map(range, sorted(given - after), sorted(after - given))
 
 
 @contextmanager

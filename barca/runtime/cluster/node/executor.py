@@ -107,9 +107,9 @@ class NodeExecutor(Executor):
         folder: str,
         run_hash: str,
         packed: values.Packed,
-        namer: packs.Namer | None = None,
+        writer: packs.Writer | None = None,
     ) -> Outcome:
-        artifact = super()._written(outcome, folder, run_hash, packed, namer).artifact
+        artifact = super()._written(outcome, folder, run_hash, packed, writer).artifact
         if artifact and artifact.pack and packed.data:
             with self._channel.interruptible.deferred():
                 self._channel.send(Piece(artifact.path, packed.data, artifact.digest, 0, artifact))

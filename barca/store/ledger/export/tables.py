@@ -7,6 +7,7 @@ structure gains. The other columns are for people. The defaults, the constraint 
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from msgspec import json
@@ -40,21 +41,21 @@ CREATE VIEW log_lines AS SELECT
 Entry = tuple[Any, Any]
 Row = tuple[Any, ...]
 RunIds = Callable[[int], str | None]
-_TABLES = {"runs": ("runs", 21), "records": ("materializations", 19), "logs": ("log_chunks", 3)}
+_TABLES = {"runs": "runs", "records": "materializations"}
+_ROWS_AT_ONCE = 32
 
 
 def insert(connection: sqlite3.Connection, database: str, entries: Iterable[Entry], run_id: RunIds) -> None:
-    rows: Iterable[Row]
-    if database == "runs":
-        rows = (_run(data) for _, data in entries)
-    elif database == "records":
-        rows = _materializations(entries, run_id)
+    if database == "records":
+        _insert_records(connection, entries, run_id)
+    elif database == "runs":
+        _replace(connection, "runs", f"({'?,' * 20} ?)", (_run(data) for _, data in entries))
     elif database == "logs":
-        rows = ((*_chunk(key), data.decode()) for key, data in entries)
+        chunks = ((*_chunk(key), data.decode()) for key, data in entries)
+        connection.executemany("REPLACE INTO log_chunks VALUES (?, ?, ?)", chunks)
     else:
-        rows = ((database, key, data) for key, data in entries)
-    table, columns = _TABLES.get(database, ("entries", 3))
-    connection.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * columns)})", rows)
+        rows = ((database, bytearray(key), bytearray(data)) for key, data in entries)
+        _replace(connection, "entries", "(?, ?, ?)", rows)
 
 
 def delete(connection: sqlite3.Connection, database: str, keys: list[bytes]) -> None:
@@ -62,7 +63,7 @@ def delete(connection: sqlite3.Connection, database: str, keys: list[bytes]) -> 
         connection.executemany("DELETE FROM log_chunks WHERE run = ? AND chunk = ?", map(_chunk, keys))
     elif database in _TABLES:
         numbers = [(int.from_bytes(key),) for key in keys]
-        connection.executemany(f"DELETE FROM {_TABLES[database][0]} WHERE rowid = ?", numbers)
+        connection.executemany(f"DELETE FROM {_TABLES[database]} WHERE rowid = ?", numbers)
     else:
         named = [(database, key) for key in keys]
         connection.executemany("DELETE FROM entries WHERE database = ? AND key = ?", named)
@@ -74,7 +75,7 @@ def select(connection: sqlite3.Connection, database: str) -> Iterator[Entry]:
         rows = connection.execute("SELECT run, chunk, bursts FROM log_chunks")
         return ((run.to_bytes(8) + chunk.to_bytes(4), bursts.encode()) for run, chunk, bursts in rows)
     if database in _TABLES:
-        rows = connection.execute(f"SELECT rowid, packed FROM {_TABLES[database][0]}")
+        rows = connection.execute(f"SELECT rowid, packed FROM {_TABLES[database]}")
         return ((number.to_bytes(8), packed) for number, packed in rows)
     return connection.execute("SELECT key, value FROM entries WHERE database = ?", (database,))
 
@@ -102,28 +103,47 @@ def _run(data: bytes) -> Row:
     )
 
 
-def _materializations(entries: Iterable[Entry], run_id_of: RunIds) -> Iterator[Row]:
-    run, run_id = 0, None
-    for _, data in entries:
-        record = decode_record(data)
-        if record.id >> RUN_SHIFT != run:
-            run, run_id = record.id >> RUN_SHIFT, run_id_of(record.id)
-        outcome = record.outcome
-        artifact, failure = outcome.artifact, outcome.failure
-        yield (
-            record.id,
-            run_id,
-            f"{record.node}[{record.key}]" if record.key else record.node,
-            record.key or None,
-            record.run_hash,
-            "failed" if failure else "success",
-            utc(record.created),
-            outcome.elapsed,
-            outcome.cpu,
-            outcome.peak_memory,
-            record.attempts,
-            *((artifact.format, artifact.size, artifact.path, artifact.digest) if artifact else (None,) * 4),
-            *(failure.type_and_message if failure else (None, None)),
-            data,
-            None,
-        )
+def _insert_records(connection: sqlite3.Connection, entries: Iterable[Entry], run_id_of: RunIds) -> None:
+    errors: list[Row] = []
+
+    def rows() -> Iterator[Row]:
+        run, run_id = 0, None
+        for _, data in entries:
+            record = decode_record(data)
+            if record.id >> RUN_SHIFT != run:
+                run, run_id = record.id >> RUN_SHIFT, run_id_of(record.id)
+            outcome = record.outcome
+            artifact, failure = outcome.artifact, outcome.failure
+            if failure:
+                errors.append((*failure.type_and_message, record.id))
+            yield (
+                record.id,
+                run_id,
+                f"{record.node}[{record.key}]" if record.key else record.node,
+                record.key or None,
+                record.run_hash,
+                "failed" if failure else "success",
+                utc(record.created),
+                outcome.elapsed,
+                outcome.cpu,
+                outcome.peak_memory,
+                record.attempts,
+                artifact and artifact.format,
+                artifact and artifact.size,
+                artifact and artifact.path,
+                artifact and artifact.digest,
+                bytearray(data),
+            )
+
+    _replace(connection, "materializations", f"({'?,' * 15} NULL, NULL, ?, NULL)", rows())
+    connection.executemany(
+        "UPDATE materializations SET error_type = ?, error_message = ? WHERE id = ?", errors
+    )
+
+
+def _replace(connection: sqlite3.Connection, table: str, row: str, rows: Iterable[Row]) -> None:
+    """Write many rows with each statement. `sqlite3` binds None and bytes slowly, but not a bytearray."""
+    remaining = iter(rows)
+    while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+        values = ",".join([row] * len(batch))
+        connection.execute(f"REPLACE INTO {table} VALUES {values}", list(chain.from_iterable(batch)))
