@@ -261,3 +261,19 @@ def test_equal_arrays_are_stored_once_unless_the_first_is_damaged(store, tmp_pat
     assert 8 * NUMBERS < DiskScan(str(tmp_path)).size < 9 * NUMBERS
     overwrite_the_middle(stored[0][2])
     assert os.stat(store(np.arange(NUMBERS))[2]).st_nlink == 1
+
+
+@pytest.mark.parametrize(("noise", "compression"), [(True, "UNCOMPRESSED"), (False, "LZ4")])
+def test_a_large_frame_is_compressed_only_where_that_saves_space(store, monkeypatch, noise, compression):
+    monkeypatch.setattr(parquet, "_WORTH_A_TRIAL", 1 << 20)
+    numbers = pl.int_range(600_000)
+    frame = pl.select(n=numbers.hash() if noise else numbers)
+    path = store(frame)[2]
+    assert pq.read_metadata(path).row_group(0).column(0).compression.startswith(compression)
+    assert_frame_equal(values.load(path, "parquet", "polars"), frame)
+
+
+@pytest.mark.parametrize("text", ["twelve bytes", "thirteen more"])
+def test_text_is_found_wherever_a_view_column_keeps_it(text):
+    table = pa.table({"text": pa.array(["twelve bytes", "thirteen more"], pa.string_view())})
+    assert (values.tables.has_text(table, text), values.tables.has_text(table, text + "!")) == (True, False)

@@ -10,11 +10,10 @@ import mmap
 import os
 import pickle
 import struct
-from collections.abc import Iterator
-from hashlib import sha256
 from typing import Any, BinaryIO
 
 from barca.store.values import pickles, tables
+from barca.store.values.digested_file import DigestedFile
 
 MAPPED = 16 << 20
 """A pickle with this many bytes of large arrays is mapped. Each map keeps a file open."""
@@ -58,16 +57,11 @@ class ArrayPickle:
         return any(tables.is_in_memory(wanted, each.ctypes.data, each.size) for each in arrays)
 
     def save(self, path: str) -> str:
-        """Write the file and return its digest, which another thread computes meanwhile."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        content = sha256()
-        with open(path, "wb") as file, ThreadPoolExecutor(1) as digester:
-            for block in self._blocks():
-                digested = digester.submit(content.update, block)
-                file.write(block)
-                digested.result()
-        return content.hexdigest()
+        """Write the file and return its digest."""
+        with DigestedFile(path) as file:
+            for piece in self._pieces:
+                file.writelines(memoryview(piece)[n : n + _BLOCK] for n in range(0, len(piece), _BLOCK))
+        return file.digest
 
     def write(self, data: Any) -> None:
         """Take the pickler's next bytes."""
@@ -94,10 +88,6 @@ class ArrayPickle:
         if array.itemsize == 1 or array.dtype.kind not in "iufc":
             self._textual.append(data)
         return make, (stand_in, *layout)
-
-    def _blocks(self) -> Iterator[memoryview]:
-        for piece in self._pieces:
-            yield from (memoryview(piece)[start : start + _BLOCK] for start in range(0, len(piece), _BLOCK))
 
 
 def _has_gaps(array: Any) -> bool:

@@ -230,6 +230,8 @@ def warm(packages: Collection[str], folder: str) -> None:
         packed.shape()
         packed.unpack(readers[package])
         load(path, "parquet", readers[package])
+        if "pyarrow" in packages:  # which a table needs for the object store
+            pickle.loads(pickle.dumps(packed, 5))
 
 
 def _pack_example(package: str) -> Packed:

@@ -22,6 +22,7 @@ from barca.store.values.libraries import library_of, quoted
 _ROW_GROUP = 262_144
 _ROW_GROUP_BYTES = 32 << 20
 COMPRESSION = "lz4"
+_WORTH_A_TRIAL, _LEAST_SAVING = 64 << 20, 0.25
 
 
 def prepare(value: Any) -> tuple[Any, bool] | None:
@@ -50,10 +51,23 @@ def prepare(value: Any) -> tuple[Any, bool] | None:
 
 def write(table: Any, file: Any) -> None:
     if library_of(table) == "polars":
-        table.write_parquet(file, compression=COMPRESSION, row_group_size=_ROW_GROUP)
+        table.write_parquet(file, compression=_compression_of(table), row_group_size=_ROW_GROUP)
         return
     with writer(file, table.schema) as opened:
         opened.write_table(table, _ROW_GROUP)
+
+
+def _compression_of(frame: Any) -> str:
+    """Leave a large frame uncompressed if lz4 saves little of its first rows. It then reads much faster."""
+    if frame.estimated_size() < _WORTH_A_TRIAL:
+        return COMPRESSION
+    sizes = []
+    for compression in (COMPRESSION, "uncompressed"):
+        frame.head(min(frame.height // 64, _ROW_GROUP)).write_parquet(
+            trial := io.BytesIO(), compression=compression
+        )
+        sizes.append(trial.tell())
+    return COMPRESSION if sizes[0] < sizes[1] * (1 - _LEAST_SAVING) else "uncompressed"
 
 
 def writer(file: Any, schema: Any) -> Any:
@@ -62,8 +76,7 @@ def writer(file: Any, schema: Any) -> Any:
     import pyarrow.parquet as pq
 
     # Building dictionaries for numbers takes most of the time and saves little after lz4.
-    numbers = {f.name for f in schema if pa.types.is_primitive(f.type) or pa.types.is_decimal(f.type)}
-    texts = [name for name in schema.names if name not in numbers]
+    texts = [field.name for field in schema if tables.may_hold_text(field.type)]
     nested = any(pa.types.is_nested(kind) for kind in schema.types)
     return pq.ParquetWriter(
         file, schema, compression=COMPRESSION, use_dictionary=nested or texts, store_decimal_as_integer=True
@@ -116,7 +129,9 @@ def open_file(path: str) -> Any:
 
     path = os.path.abspath(path)
     source = remote_parquet.File(remote_parquet.files[path]) if path in remote_parquet.files else path
-    file = pq.ParquetFile(source)
+    # Reading ahead would hold all of a local file in memory, beside its table.
+    options = {"pre_buffer": False} if source is path else {}
+    file = pq.ParquetFile(source, **options)
     stored_schema = b64decode((file.metadata.metadata or {}).get(b"ARROW:schema", b""))
     if b"pandas.period" not in stored_schema and b"pandas.interval" not in stored_schema:
         return file
@@ -124,7 +139,7 @@ def open_file(path: str) -> Any:
     import pandas.core.arrays.arrow.extension_types  # noqa: F401
 
     file.close()
-    return pq.ParquetFile(source)
+    return pq.ParquetFile(source, **options)
 
 
 def scan_duckdb(paths: list[str], filename: bool = False) -> Any:

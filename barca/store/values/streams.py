@@ -31,10 +31,8 @@ class WrittenTable:
     def has_text(self, text: str) -> bool:
         if self._is_polars:
             return tables.has_text(parquet.scan_polars([self._opened]), text)
-        import pyarrow as pa
-
         with parquet.open_file(self._opened) as file:
-            names = [field.name for field in file.schema_arrow if not pa.types.is_primitive(field.type)]
+            names = [field.name for field in file.schema_arrow if tables.may_hold_text(field.type)]
             return any(tables.has_text(part, text) for part in parquet.read_parts(file, names))
 
 

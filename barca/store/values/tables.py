@@ -15,6 +15,8 @@ from barca.store.values.libraries import library_of
 
 # polars panics on these types. Of the fixed time zone offsets, it knows only whole hours.
 _NOT_IN_POLARS = re.compile(r"decimal256\(|month_day_nano_interval|tz=[+-]\d\d:(?!00)")
+_INSIDE_A_VIEW = 12
+"""A longer string of a view column is in a buffer of its own."""
 
 
 def convert(table: Any, reader: str | None) -> Any:
@@ -166,12 +168,20 @@ def has_text(table: Any, text: str) -> bool:
     import pyarrow as pa
 
     wanted = text.encode("utf-8", "surrogatepass")
-    for column in table.columns:
-        for chunk in () if pa.types.is_primitive(column.type) else column.chunks:
-            buffers = (chunk.dictionary if pa.types.is_dictionary(chunk.type) else chunk).buffers()
-            if any(each and is_in_memory(wanted, each.address, each.size) for each in buffers[1:]):
-                return True
+    chunks = (chunk for column in table.columns if may_hold_text(column.type) for chunk in column.chunks)
+    for chunk in chunks:
+        buffers = (chunk.dictionary if pa.types.is_dictionary(chunk.type) else chunk).buffers()[1:]
+        if chunk.type in (pa.string_view(), pa.binary_view()) and len(wanted) > _INSIDE_A_VIEW:
+            del buffers[0]
+        if any(each and is_in_memory(wanted, each.address, each.size) for each in buffers):
+            return True
     return False
+
+
+def may_hold_text(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind))
 
 
 def _polars_has_text(table: Any, text: str) -> bool:
