@@ -109,7 +109,7 @@ class Plan:
             self._advance()
 
     def failed(self, step: Step, outcome: Outcome) -> None:
-        """Record a step's failure, and block everything downstream of it."""
+        """Record that a step failed or a sensor is not ready, and block everything downstream of it."""
         if step.state is not State.BLOCKED:
             record = step.new_record(tuple(step.tokens()), "", outcome)
             if step.node_state.node.kind == "check":
@@ -306,6 +306,9 @@ class Plan:
             if state.node.kind == "check":
                 state.failures[row] = failure
             step.stop(State.FAILED)
+            return
+        if progress.not_ready and (state.node.id, step.key) in progress.not_ready:
+            step.stop(State.BLOCKED)
             return
         if self.scope.tick and state.node.id in self.scope.pinned:  # a schedule never runs a pinned node
             step.stop(State.BLOCKED)

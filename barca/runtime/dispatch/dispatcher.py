@@ -270,7 +270,7 @@ class Dispatcher:
         if task and isinstance(report, Result):
             task.job_began = task.announced = self._now
             first = report.outcomes[0] if report.outcomes else None
-            if first and not (first.artifact or first.failure or report.returned):
+            if first and not (first.artifact or first.failure or first.not_ready or report.returned):
                 task.large = report
             else:
                 self._job_ended(task, report)
@@ -331,7 +331,7 @@ class Dispatcher:
         for step, outcome in zip(call, outcomes, strict=True):
             step.attempts += 1
             if not (failure := outcome.failure):
-                self.plan.computed(step, outcome)
+                (self.plan.failed if outcome.not_ready else self.plan.computed)(step, outcome)
                 continue
             if self.cancelled:
                 again.append(step)
@@ -490,7 +490,7 @@ def _fail_as_timed_out(error: str, outcomes: list[Outcome]) -> None:
     """Replace the outcomes with a timeout, whose traceback shows where the step was interrupted."""
     for outcome in outcomes:
         where = outcome.failure.traceback if outcome.failure else None
-        outcome.artifact = None
+        outcome.artifact, outcome.not_ready = None, ""
         outcome.failure = Failure(error, where and where.rpartition("\n")[0])
 
 

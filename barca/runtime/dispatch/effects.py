@@ -117,6 +117,8 @@ class Effects:
             for outcome in report.outcomes:
                 if outcome.failure:
                     outcome.failure = self._redact.failure(outcome.failure)
+                elif outcome.not_ready:
+                    outcome.not_ready = self._redact(outcome.not_ready).partition("\n")[0]
         elif isinstance(report, messages.NestedReads):
             self._store_accesses(report.accesses)
         elif isinstance(report, messages.Secrets):

@@ -122,7 +122,7 @@ def _insert_records(connection: sqlite3.Connection, entries: Iterable[Entry], ru
                 f"{record.node}[{record.key}]" if record.key else record.node,
                 record.key or None,
                 record.run_hash,
-                "failed" if failure else "success",
+                outcome.status,
                 utc(record.created),
                 outcome.elapsed,
                 outcome.cpu,
