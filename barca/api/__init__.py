@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     Target = str | Callable[..., object]
     Targets = Target | Sequence[Target]
     Names = str | Sequence[str]
-    Partition = str | Sequence[str] | Mapping[str, object]
+    Partition = str | Sequence[str] | Mapping[str, object] | Sequence[Mapping[str, object]]
     When = str | date
     Reader = Literal["pandas", "polars", "lazy", "arrow", "duckdb"]
 

@@ -276,7 +276,8 @@ def _shown_request(run: Run) -> dict[str, Any] | None:
     if not run.request:
         return None
     given = json.loads(run.request)
-    partition = given.pop("selection", None)
+    selection = given.pop("selection", None)
+    partition = given.pop("keys", None) or selection
     return dict(given) | ({"partition": partition} if partition else {})
 
 

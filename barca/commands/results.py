@@ -14,6 +14,7 @@ from barca.planner.node_state import NodeState
 from barca.planner.plan import Plan
 from barca.planner.records import RUN_SHIFT, Artifact, Record
 from barca.planner.scope import Request
+from barca.planner.selection import Selection
 from barca.runtime.project import Project
 from barca.store import artifacts, values
 from barca.store.ledger import history
@@ -27,11 +28,14 @@ class ResultsOfRun(ProjectCommand[Document], frozen=True, kw_only=True):
     run_id: str
     command: str
     targets: list[str] = []
-    selection: dict[str, list[str]] = {}
+    selection: Selection = {}
+    keys: list[Selection] = []
     params: dict[str, Any] = {}
 
     def execute(self, context: CommandContext) -> Document:
-        request = Request(command=self.command, targets=self.targets, selection=self.selection, dry_run=True)
+        request = Request(
+            command=self.command, targets=self.targets, selection=self.selection, keys=self.keys, dry_run=True
+        )
         with context.project(self.files, self.params) as project:
             run = history.find_run(project.cache.ledger, self.run_id)
             return results_report(project, project.plan(request), run.number)

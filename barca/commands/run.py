@@ -28,7 +28,7 @@ from barca.commands.run_report import (
 from barca.errors import BarcaError, InfraError, UsageError
 from barca.planner.plan import Plan
 from barca.planner.scope import Request, RunFlags, parse_batches
-from barca.planner.selection import parse_selection
+from barca.planner.selection import parse_key_set
 from barca.runtime.attempts import RunAttempt, outliving_the_server, resume
 from barca.runtime.events import Observer
 from barca.runtime.project import Project, check_environment, open_ledger
@@ -60,7 +60,7 @@ class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     command: Literal["get", "run"]
     files: list[str] = []
-    partition: str | list[str] | dict[str, Any] | None = None
+    partition: str | list[str | dict[str, Any]] | dict[str, Any] | None = None
     batch: str | int | list[str] | dict[str, str | int] | None = None
     values: bool = False  # put the values in `final_output`
     agent: bool = False  # emit a line of text for each step
@@ -78,12 +78,14 @@ class RunRequest(RunFlags, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise UsageError(
                 "--expires only goes with -o url", 'Add -o url (in Python, output="url"), or drop the expiry.'
             )
+        selection, keys = parse_key_set(as_list(self.partition))
         batch = self.batch
         if isinstance(batch, dict):
             batch = [f"{node}={size}" for node, size in batch.items()]
         request = Request(
             **_flags_of(structs.replace(self, targets=list(dict.fromkeys(self.targets)))),
-            selection=parse_selection(as_list(self.partition)),
+            selection=selection,
+            keys=keys,
             batch=parse_batches(map(str, as_list(batch))),
             loads=loads,
         )
@@ -103,7 +105,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         return RunRequest(
             **_flags_of(self.request),
             files=self.files,
-            partition=self.request.selection,
+            partition=[*self.request.keys] or self.request.selection,
             batch={**self.request.batch},
             values=self.output.values,
             agent=agent,

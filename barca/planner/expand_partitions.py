@@ -14,7 +14,7 @@ from barca.planner.nodes import Edge, Expression, Mode, Window
 from barca.planner.partition_index import PartitionIndex
 from barca.planner.progress import Progress
 from barca.planner.scope import Scope
-from barca.planner.selection import select, unmatched
+from barca.planner.selection import select, select_any, unmatched
 from barca.planner.staleness import changed_reads
 from barca.planner.wiring import edge_to_itself
 
@@ -58,7 +58,10 @@ class PartitionExpander:
             if kept:
                 state.kept = {row for row in range(len(keys)) if keys.label(row) in kept}
             if node.id in scope.narrowed:
-                state.selected = self._named[state] = select(keys, scope.request.selection, self._matched)
+                rows = select(keys, scope.request.selection, self._matched)
+                if scope.request.keys:
+                    rows = select_any(keys, rows, scope.request.keys)
+                state.selected = self._named[state] = rows
         return True
 
     def awaited_sources(self, state: NodeState) -> list[NodeState]:

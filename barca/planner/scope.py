@@ -41,6 +41,7 @@ class Request(RunFlags, frozen=True, kw_only=True):
     """What the planner is asked to plan: the user's flags, and the values parsed or derived from them."""
 
     selection: Selection = {}
+    keys: list[Selection] = []  # if there are any, a key of `selection` must also be in one of them
     batch: dict[str, str] = {}  # by node name, or under "" for every node that batches
     tick: str | None = None  # a scheduled node, which then decides the command, the target and the batch
     retry_of: str | None = None  # a run whose finished tasks and refreshes count as done, as do later ones

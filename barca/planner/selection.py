@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 from typing import Any
 
 from barca.errors import UsageError
@@ -18,10 +19,7 @@ def parse_selection(arguments: Iterable[str | dict[str, Any]]) -> Selection:
         if isinstance(argument, dict):
             given = argument
         elif argument.lstrip().startswith("{"):
-            try:
-                given = json.loads(argument)
-            except (ValueError, RecursionError) as error:
-                raise UsageError(f"--partition is not valid JSON: {error}", _FORMS) from None
+            given = _from_json(argument)
         else:
             name, equals, value = argument.partition("=")
             if not name or not equals:
@@ -30,6 +28,33 @@ def parse_selection(arguments: Iterable[str | dict[str, Any]]) -> Selection:
         for name, values in given.items():
             selection.setdefault(name, []).extend(map(str, values if isinstance(values, list) else [values]))
     return selection
+
+
+def parse_key_set(arguments: list[str | dict[str, Any]]) -> tuple[Selection, list[Selection]]:
+    """Parse the `--partition` of a run, which may also be a list of objects, or one in JSON.
+
+    Return the selection that spans all its keys, and for such a list the selection of each object.
+    """
+    given = arguments
+    if len(arguments) == 1 and isinstance(text := arguments[0], str) and text.lstrip().startswith("["):
+        given = _from_json(text)
+        if not (given and all(isinstance(each, dict) for each in given)):
+            raise UsageError("--partition is a JSON array, but not one of objects", _FORMS)
+    if len(given) < 2 or not all(isinstance(each, dict) for each in given):
+        return parse_selection(given), []
+    if len(set(map(frozenset, given))) > 1:
+        raise UsageError(
+            "the objects in --partition name different dimensions", "Name the same ones in each."
+        )
+    spanned = {name: list(dict.fromkeys(texts)) for name, texts in parse_selection(given).items()}
+    return spanned, [parse_selection([each]) for each in given]
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--partition is not valid JSON: {error}", _FORMS) from None
 
 
 def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> list[int]:
@@ -45,6 +70,20 @@ def select(keys: Keys, selection: Selection, matched: set[tuple[str, str]]) -> l
             values = keys.values if len(keys.dimensions) == 1 else [value[place] for value in keys.values]
             chosen = [index for index in chosen if values[index] in wanted]
     return list(chosen)
+
+
+def select_any(keys: Keys, rows: list[int], selections: list[Selection]) -> list[int]:
+    """Keep the `rows` whose key is in any of these selections, which all name the same dimensions."""
+    places = {name: place for place, name in enumerate(keys.dimensions) if name in selections[0]}
+    by_text = {name: {text_of(value): value for value in keys.axes[name]} for name in places}
+
+    def values(name: str, selection: Selection) -> list[Any]:
+        return [
+            value for _, found in matches(by_text[name], map(text_of, selection[name])) for value in found
+        ]
+
+    wanted = {key for each in selections for key in product(*(values(name, each) for name in places))}
+    return [row for row in rows if tuple(map(keys.parts(row).__getitem__, places.values())) in wanted]
 
 
 def unmatched(selection: Selection, matched: set[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -2,9 +2,13 @@
 
 import ast
 import inspect
+import json
+from contextlib import closing
+from random import Random
 
 import msgspec
 import pytest
+from support.simulation import Run, World
 
 import barca.api
 from barca.api.handler import RUN_KEYWORDS
@@ -39,7 +43,30 @@ def test_a_request_means_the_same_after_it_is_sent_to_a_server(partition, batch)
     assert msgspec.json.decode(body, type=RunRequest).to_command() == command
 
 
+def test_a_set_of_keys_runs_only_those_keys_and_what_they_read(tmp_path, monkeypatch):
+    keys = [{"day": 1, "region": "eu"}, {"day": "2..3", "region": ["us"]}]
+    command = RunRequest(command="get", targets=["sales"], partition=keys).to_command()
+    assert RunRequest(command="get", targets=["sales"], partition=[json.dumps(keys)]).to_command() == command
+    assert command.to_request(agent=False).to_command() == command
+    with closing(World(tmp_path, monkeypatch)) as world:
+        world.write(
+            '@asset(partitions={"day": partitions([1, 2, 3, 4])})\n'
+            "def rate(day): ...\n"
+            '@asset(inputs={"rate": rate}, '
+            'partitions={"region": partitions(["eu", "us"]), "day": partitions_from(rate)})\n'
+            "def sales(rate, region, day): ...\n"
+        )
+        functions = {"rate": lambda day: day, "sales": lambda rate, region, day: rate}
+        run = Run(world, functions, command.request, None).finish(Random(0))
+    assert {call.key for call in run.calls} == {1, 2, 3, (1, "eu"), (2, "us"), (3, "us")}
+
+
 def test_arguments_that_do_not_go_together_are_refused():
+    with pytest.raises(UsageError, match="different dimensions"):
+        RunRequest(command="get", partition=[{"a": 1}, {"b": 1}]).to_command()
+    for text in ("[]", "[1, 2]"):
+        with pytest.raises(UsageError, match="not one of objects"):
+            RunRequest(command="get", partition=text).to_command()
     with pytest.raises(UsageError, match="needs the name of a task"):
         RunRequest(command="run").to_command()
     with pytest.raises(UsageError, match="only goes with -o url"):

@@ -81,10 +81,15 @@ function request({ request: given, params = {} }) {
     return texts.length > 0 && [h("span.mono", texts.slice(0, LISTED).join("; ")), more];
   };
   const keysOf = ([name, texts]) => texts.map((text) => `${name}=${text}`);
+  const together = (keys) => Object.entries(keys).map(([name, texts]) => `${name}=${texts.join(",")}`);
+  const { partition = {} } = given;
+  const partitions = Array.isArray(partition)
+    ? partition.map((keys) => together(keys).join(" "))
+    : Object.entries(partition).flatMap(keysOf);
   return facts([
     ["Targets", list(given.targets ?? []) || "All assets"],
     ["Files", list(given.files ?? [])],
-    ["Partitions", list(Object.entries(given.partition ?? {}).flatMap(keysOf))],
+    ["Partitions", list(partitions)],
     ["Refresh", given.refresh_all ? "All assets" : list(given.refresh ?? [])],
     ["Overrides", list(Object.entries(params).map(([name, value]) => `${name}=${JSON.stringify(value)}`))],
     ["Options", list(Object.keys(SWITCHES).flatMap((name) => (name in given ? SWITCHES[name] : [])))],
