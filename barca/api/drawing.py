@@ -26,11 +26,11 @@ DRAWN: dict[str, type[dict[str, Any]]] = {"status": _Status, "graph": _Graph}
 def _table(report: dict[str, Any]) -> str:
     rows = ["<tr><th>Node</th><th>Kind</th><th>State</th><th>Why</th></tr>"]
     for node in report["nodes"]:
-        state = node["cache"]["state"]
+        state = node["state"]
         rows.append(
             f'<tr><td title="{escape(node["id"])}">{escape(node["name"])}</td><td>{escape(node["kind"])}</td>'
             f'<td style="background:{_colour(state)};color:#111">{_state(state, node)}</td>'
-            f'<td style="text-align:left">{escape(node["cache"]["detail"])}</td></tr>'
+            f'<td style="text-align:left">{escape(node["detail"])}</td></tr>'
         )
     return f"<table>{''.join(rows)}</table>"
 

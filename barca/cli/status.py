@@ -1,6 +1,7 @@
 """The command lines of `barca list`, `barca plan` and `barca status`, and their reports as text."""
 
 import json
+from collections import Counter
 from typing import Any
 
 import click
@@ -79,9 +80,7 @@ def plan(context: Context, /, files: tuple[str, ...], partition: tuple[str, ...]
 @click.argument("arguments", nargs=-1, metavar="[TARGET[,TARGET]] [FILE|FOLDER/]...")
 @click.option("--sample", type=click.IntRange(min=0), default=0, help="Show this many rows of each result.")
 @click.option("--state", metavar="A,B", help="Only the nodes in these states.")
-@click.option(
-    "--problems", is_flag=True, help="Only the nodes that are not cached, or whose last run failed."
-)
+@click.option("--problems", is_flag=True, help="Only the nodes that are not cached, or have failed.")
 @output_options
 @limit_options
 @env_option
@@ -122,7 +121,9 @@ def _list_text(report: ListReport) -> str:
 
 def _status_text(report: StatusReport) -> str:
     header = ["NAME", "KIND", "STATE", "WHY", "LAST RUN", "KEYS", "SHAPE", "DEPS", "SCHEDULE"]
-    lines = [table(header if report.nodes else header[:-1], list(map(_status_row, report.nodes)))]
+    uses = Counter(node.name for node in report.nodes)
+    rows = [_status_row(node, node.name if uses[node.name] == 1 else node.id) for node in report.nodes]
+    lines = [table(header if rows else header[:-1], rows)]
     for node in report.nodes:
         if node.shape and "sample" in node.shape:
             sample = (
@@ -130,27 +131,20 @@ def _status_text(report: StatusReport) -> str:
             )
             lines += ["", f"{node.name}:", *(f"  {json.dumps(row, ensure_ascii=False)}" for row in sample)]
     summary = ", ".join(f"{n} {state.replace('_', ' ')}" for state, n in report.summary.items() if n)
-    if failed := sum(node.check.state == "failed" for node in report.nodes if node.check):
-        summary += f"; {count(failed, 'check')} failed"
+    failed = Counter(node.kind for node in report.nodes if node.state == "failed")
+    summary += "".join(f"; {count(n, kind)} failed" for kind, n in failed.items())
     return "\n".join([*lines, "", summary])
 
 
-def _status_row(node: StatusEntry) -> tuple[object, ...]:
-    cache, last, check = node.cache, node.last_materialization, node.check
-    state = cache.state.replace("_", "-")
-    why = cache.detail if cache.state not in ("cached", "always_runs") else None
-    if last and last.error and cache.state != "cached" and cache.reason != "failed":
-        why = "; ".join(filter(None, (why, f"last run failed: {last.error}")))
+def _status_row(node: StatusEntry, name: str) -> tuple[object, ...]:
+    last = node.last_materialization
+    why = node.detail if node.state not in ("cached", "passed", "always_runs") else None
     if node.schedule and node.schedule.failing:
         why = why or f"last tick failed: {node.schedule.last_error}"
-    if check and check.state in ("passed", "failed"):
-        state, why = check.state, check.error or ""
-        if check.failures and check.failed_keys:
-            why = f"{count(check.failures, 'key')}, first {check.failed_keys[0]}: {why}"
     return (
-        node.name,
+        name,
         node.kind,
-        state,
+        node.state.replace("_", "-"),
         why,
         last and f"{last.status} {last.created_at} UTC {last.elapsed_seconds:.2f}s",
         node.partitions and count(node.partitions.total, "key"),

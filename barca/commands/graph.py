@@ -19,7 +19,7 @@ class GraphNode(JsonObject):
     name: str
     kind: str
     inputs: list[str]
-    state: str  # as in `barca status`, or "failed", or for a check "passed"
+    state: str  # as in `barca status`
     detail: str
     partitions: KeyCounts | None = None
     group: str | None = None
@@ -46,11 +46,5 @@ def key_counts(entry: StatusEntry) -> KeyCounts | None:
 
 
 def _node(graph: Graph, entry: StatusEntry) -> GraphNode:
-    state, detail, check = entry.cache.state, entry.cache.detail, entry.check
-    error = entry.last_materialization.error if entry.last_materialization else None
-    if check and check.state in ("passed", "failed"):
-        state, detail = check.state, check.error or detail
-    elif entry.cache.reason == "failed" or (state == "always_runs" and error):
-        state, detail = "failed", (error or detail).partition("\n")[0]
-    group = graph.parents.get(entry.id)
-    return GraphNode(entry.id, entry.name, entry.kind, entry.inputs, state, detail, key_counts(entry), group)
+    group, keys = graph.parents.get(entry.id), key_counts(entry)
+    return GraphNode(entry.id, entry.name, entry.kind, entry.inputs, entry.state, entry.detail, keys, group)

@@ -19,11 +19,11 @@ from barca.commands.history import History, RunDetail
 from barca.commands.list_nodes import ListGroups, ListNodes
 from barca.commands.logs import Logs
 from barca.commands.plan import ColdPlan
-from barca.commands.report import Document, check_choices
+from barca.commands.report import Document
 from barca.commands.results import ResultsOfRun
 from barca.commands.run import RunCommand
 from barca.commands.stats import Stats
-from barca.commands.status import STATES, Status, StatusEntry, StatusReport
+from barca.commands.status import Status, StatusEntry, StatusReport
 from barca.commands.tags import AddTag, ListTags, RemoveTag
 from barca.commands.team import HistoryRows, ListViews, PastResult, ViewResult
 from barca.errors import InfraError, NotFound, UsageError
@@ -115,6 +115,7 @@ def download_results(settings: Settings, command: RunCommand, run_id: str, folde
         command=request.command,
         targets=request.targets,
         selection=request.selection,
+        keys=request.keys,
         params=request.params,
     )
     results: Document = server.request("POST", "/results", wanted)
@@ -153,7 +154,7 @@ def add_local_results(ledger: Ledger, nodes: list[StatusEntry]) -> None:
                 for record in mine
             )
         if is_unsent:
-            cache.mark_unsynced("not_in_ledger", _UNSENT)
+            node.mark_unsynced("not_in_ledger", _UNSENT)
             node.local = not node.partitioned
 
 
@@ -170,7 +171,7 @@ def _team_status(
     settings: Settings, server: Server, status: Status, note: Callable[[str], None]
 ) -> StatusReport:
     """Combine the server's status with this machine's. That changes states, so the filters apply here."""
-    check_choices(status.state, "--state", STATES)
+    status.wanted_states()
     report = fetch_report(server, structs.replace(status, state=[], problems=False), note)
     with open_ledger(settings) as ledger:
         add_local_results(ledger, report.nodes)

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections import Counter
+from itertools import islice
 from typing import Any
 
 from msgspec import structs
@@ -11,18 +12,22 @@ from msgspec import structs
 from barca.commands import explain
 from barca.commands.base import CommandContext, Count, ProjectCommand
 from barca.commands.explain import CheckInfo
+from barca.commands.failures import failed_rows, held_rows, is_served
+from barca.commands.history import StepFailure, step_failure
 from barca.commands.report import JsonObject, Page, check_choices
 from barca.planner.node_state import NodeState, step_id
-from barca.planner.node_status import NodeStatus, node_statuses
+from barca.planner.node_status import CHECK_FAILED, NodeStatus, node_statuses
 from barca.planner.params import shown_params
-from barca.planner.plan import Plan
+from barca.planner.plan import EXPLAINED_KEYS, Plan
 from barca.planner.records import Artifact, Record
 from barca.planner.scope import Request
 from barca.runtime.project import Project
 from barca.store import artifacts
-from barca.text.formats import utc, zulu
+from barca.text.formats import count, utc, zulu
 
 STATES = ("cached", "unsynced", "stale", "never_run", "partial", "unknown", "always_runs")
+PROBLEMS = ("failed", CHECK_FAILED, "blocked")
+"""The states that a node may have in place of the state of its cache."""
 Shape = dict[str, Any]
 """A description of a value, as `barca.store.values` makes it. Its keys depend on the value's format."""
 
@@ -35,8 +40,14 @@ class CacheState(JsonObject):
     run_hash: str | None = None
     artifact: str | None = None
 
-    def mark_unsynced(self, reason: str, detail: str) -> None:
-        self.state, self.reason, self.detail = "unsynced", reason, detail
+
+class Failures(JsonObject):
+    """The steps of a node that have failed, or whose results have failed a blocking check."""
+
+    count: int
+    first: StepFailure
+    keys: list[str] = []  # only the first few
+    note: str | None = None
 
 
 class Materialization(JsonObject):
@@ -92,9 +103,12 @@ class StatusEntry(JsonObject):
     inputs: list[str]
     partitioned: bool
     env: list[str]
+    state: str  # the cache's state, one of PROBLEMS, or for a check "passed"
+    detail: str
     cache: CacheState
     last_materialization: Materialization | None
     shape: Shape | None
+    failures: Failures | None = None
     check: CheckInfo | None = None
     checks: list[str] | None = None
     partitions: PartitionCounts | None = None
@@ -106,9 +120,12 @@ class StatusEntry(JsonObject):
     def needs_attention(self) -> bool:
         if self.schedule and (self.schedule.failing or self.schedule.paused):
             return True
-        if self.cache.state == "always_runs":
-            return bool(self.last_materialization and self.last_materialization.status == "failed")
-        return self.cache.state != "cached"
+        return self.state not in ("cached", "passed", "always_runs")
+
+    def mark_unsynced(self, reason: str, detail: str) -> None:
+        self.cache.state, self.cache.reason, self.cache.detail = "unsynced", reason, detail
+        if self.state not in PROBLEMS:
+            self.state, self.detail = "unsynced", detail
 
 
 class StatusFilter(JsonObject):
@@ -121,7 +138,7 @@ class StatusReport(Page):
     targets: list[str]
     root: str
     nodes: list[StatusEntry]
-    summary: dict[str, int]  # the number of nodes in each state, before any filter
+    summary: dict[str, int]  # the number of nodes whose cache is in each state, before any filter
     filter: StatusFilter | None = None
 
 
@@ -132,23 +149,27 @@ class Status(ProjectCommand[StatusReport], frozen=True, kw_only=True):
     problems: bool = False
 
     def execute(self, context: CommandContext) -> StatusReport:
-        check_choices(self.state, "--state", STATES)
+        self.wanted_states()
         with context.project(self.files) as project, project.reusing(None, context.observer):
             plan = project.plan(Request(command="status", targets=self.targets))
             nodes, targets = status_entries(project, plan, self.sample), list(plan.scope.targets)
         target = targets[0] if len(targets) == 1 else None
         return self.summarise(StatusReport(target, targets, context.settings.root, nodes, summary={}))
 
+    def wanted_states(self) -> list[str]:
+        """Return the states that `--state` names, or raise if one does not exist."""
+        return check_choices(self.state, "--state", (*STATES, *PROBLEMS))
+
     def summarise(self, report: StatusReport) -> StatusReport:
         """Count the states of all the report's nodes, then keep the nodes that pass the filters."""
-        states = check_choices(self.state, "--state", STATES)
+        states = self.wanted_states()
         counts = Counter(node.cache.state for node in report.nodes)
         return structs.replace(
             report,
             nodes=[
                 node
                 for node in report.nodes
-                if (not states or node.cache.state in states)
+                if (not states or node.state in states or node.cache.state in states)
                 and (not self.problems or node.needs_attention())
             ],
             summary={state: counts[state] for state in STATES},
@@ -159,10 +180,27 @@ class Status(ProjectCommand[StatusReport], frozen=True, kw_only=True):
 def status_entries(project: Project, plan: Plan, sample: int = 0) -> list[StatusEntry]:
     """Describe each node of a plan, with `sample` rows of its result."""
     statuses, stale_manual = node_statuses(plan), explain.stale_manual_assets(project, plan)
-    entries = [
-        _entry(project, plan, state, statuses[node], stale_manual.get(node), sample)
-        for node, state in plan.states.items()
-    ]
+    entries = []
+    stopped_by: dict[str, str] = {}  # by node, the name of the failed node: itself or one upstream
+    for node, state in plan.states.items():
+        status, failed = statuses[node], failed_rows(project.cache, state)
+        entry = _entry(project, plan, state, status, failed, stale_manual.get(node), sample)
+        cause = next((stopped_by[each] for each in entry.inputs if each in stopped_by), None)
+        if failed or (failed := held_rows(plan, state)):
+            _mark_failed(project, entry, state, failed)
+            if entry.state == "failed" and not all(is_served(state, row) for row in failed):
+                stopped_by[node] = entry.name
+        elif status.failed_check:
+            entry.state = "blocked"
+        elif cause and status.action != "cached":
+            stopped_by[node] = cause
+            if state.node.is_cached:
+                entry.state, entry.detail = "blocked", f"it needs '{cause}', which failed"
+        elif entry.check and entry.check.state == "passed":
+            entry.state = "passed"
+        elif entry.state == "unknown" and not entry.last_materialization:
+            entry.state = "never_run"
+        entries.append(entry)
     if project.settings.remote:
         _mark_unsynced(project, plan, entries)
     if any(state.node.schedule for state in plan.states.values()):
@@ -198,13 +236,20 @@ def shape_of(project: Project, artifact: Artifact, sample: int) -> Shape:
             shape = shape | {"sample": values.sample(source, artifact.format, sample)}
     except artifacts.Damaged:
         if project.cache.stored(artifact):
-            return artifact.shape or {"note": "its file is in the store"}
+            note = {"note": "its file is only in the remote store"}
+            return (artifact.shape or {}) | note if sample else artifact.shape or note
         return {"note": "its file is missing or damaged"}
     return shape
 
 
 def _entry(
-    project: Project, plan: Plan, state: NodeState, status: NodeStatus, stale_manual: str | None, sample: int
+    project: Project,
+    plan: Plan,
+    state: NodeState,
+    status: NodeStatus,
+    failed: dict[int, Record],
+    stale_manual: str | None,
+    sample: int,
 ) -> StatusEntry:
     node, cache = state.node, project.cache
     history = cache.history(node.id)
@@ -214,6 +259,7 @@ def _entry(
     served = state.record or last
     if node.dimensions and state.opened and (newest := max(state.index.ids, default=0)):
         served = cache.record(newest)  # after a revert, the last result is no longer served
+    cached = CacheState(*_cache_state(plan, state, status, failed, stale_manual), list(status.why.changed))
     entry = StatusEntry(
         id=node.id,
         name=node.name,
@@ -221,7 +267,9 @@ def _entry(
         inputs=project.graph.inputs(node.id),
         partitioned=bool(node.dimensions),
         env=node.env,
-        cache=CacheState(*_cache_state(plan, state, status, last, stale_manual), list(status.why.changed)),
+        state=cached.state,
+        detail=cached.detail,
+        cache=cached,
         last_materialization=materialization_of(last) if last else None,
         shape=None,
         check=explain.check_result(plan, state),
@@ -252,8 +300,26 @@ def _entry(
     return entry
 
 
+def _mark_failed(project: Project, entry: StatusEntry, state: NodeState, failed: dict[int, Record]) -> None:
+    """Give an entry these failures, which are the node's own or those of its blocking checks."""
+    row, first = next(iter(failed.items()))
+    keys = list(map(state.keys.label, islice(failed, EXPLAINED_KEYS))) if entry.partitioned else []
+    error, note = explain.error_of(first).partition("\n")[0], None
+    entry.state = "failed" if first.node == entry.id else CHECK_FAILED
+    if entry.state == CHECK_FAILED:
+        error = f"{project.graph.nodes[first.node].name}: {error}"
+        note = "the result is kept, and what reads it does not run"
+    elif is_served(state, row):
+        note = "the older result is still served, until a refresh succeeds"
+    elif first.definition != state.definition:
+        note = "its code has changed since"
+    entry.failures = Failures(len(failed), step_failure(project.cache.ledger, first), keys, note)
+    which = f"{count(len(failed), 'key')}, first {keys[0]}: " if keys else ""
+    entry.detail = "; ".join(filter(None, (which + error, note)))
+
+
 def _cache_state(
-    plan: Plan, state: NodeState, status: NodeStatus, last: Record | None, stale_manual: str | None
+    plan: Plan, state: NodeState, status: NodeStatus, failed: dict[int, Record], stale_manual: str | None
 ) -> tuple[str, str, str]:
     """Return a node's state, the reason for it as a code, and the reason in words."""
     node, why = state.node, status.why
@@ -269,10 +335,8 @@ def _cache_state(
     if status.action == "partial":
         cached = status.total - status.will_run
         return "partial", "partitions_missing", f"{cached} of {status.total} keys cached; {detail}"
-    if node.kind == "check":
-        last = next(iter(state.failures.values()), None)
-    if last and last.outcome.failure and any(step.run_hash == last.run_hash for step in state.steps.values()):
-        return "stale" if state.results else "never_run", "failed", f"failed: {last.outcome.failure.error}"
+    if (first := next(iter(failed.values()), None)) and first.definition == state.definition:
+        return "stale" if state.results else "never_run", "failed", f"failed: {explain.error_of(first)}"
     if not state.results:
         return "never_run", "no_record", "it has never succeeded"
     if why.reason in ("artifact_missing", "evicted"):
@@ -303,12 +367,12 @@ def _mark_unsynced(project: Project, plan: Plan, entries: list[StatusEntry]) -> 
                 continue
         if is_local and not is_remote:
             why = f" ({backlog.state.error})" if backlog.state.error else ""
-            entry.cache.mark_unsynced("local_only", f"local only: the next run uploads it{why}")
+            entry.mark_unsynced("local_only", f"local only: the next run uploads it{why}")
         elif is_remote and not is_local and os.path.lexists(f"{project.settings.root}/{artifact.path}"):
             detail = "mismatch: the file here is damaged, and is fetched when it is read"
-            entry.cache.mark_unsynced("mismatch", detail)
+            entry.mark_unsynced("mismatch", detail)
         elif is_remote and not is_local:
-            entry.cache.mark_unsynced("store_only", "store only: it is fetched when it is read")
+            entry.mark_unsynced("store_only", "store only: it is fetched when it is read")
 
 
 def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:

@@ -2,21 +2,21 @@
 
 import json
 import re
-from collections import defaultdict
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 from msgspec import structs
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.explain import CheckInfo
+from barca.commands.failures import failed_checks, failed_rows, held_rows
 from barca.commands.graph import KeyCounts, key_counts
 from barca.commands.history import StepFailure, step_failure
 from barca.commands.list_nodes import groups_of, tags_of
 from barca.commands.node_results import Image, images_in
 from barca.commands.report import JsonObject
 from barca.commands.status import (
+    Failures,
     Materialization,
     Shape,
     StatusEntry,
@@ -28,59 +28,22 @@ from barca.errors import NotFound, UsageError
 from barca.planner.declarations.groups import Group
 from barca.planner.graph import NoNodes
 from barca.planner.keys import text_of
-from barca.planner.node_state import NodeState
+from barca.planner.node_state import NodeState, State
 from barca.planner.node_status import CHECK_FAILED
 from barca.planner.nodes import Node
 from barca.planner.observed import FILE, ON_DISK
 from barca.planner.params import shown_leaves
 from barca.planner.plan import Plan
-from barca.planner.records import RUN_SHIFT, Record
+from barca.planner.records import RUN_SHIFT
 from barca.planner.scope import Request
 from barca.planner.selection import Selection
 from barca.runtime.project import Project
-from barca.store.ledger import history
+from barca.store.cache import Cache
 from barca.store.ledger.ledger import Ledger
+from barca.text.formats import count
 
 _MAX_WATCHED = 2000
 _MAX_CELL, _MAX_TEXT, _MAX_COLUMNS = 300, 20_000, 200
-_RUNS_SEARCHED, _FAILED_RUNS_READ = 1000, 20
-
-
-# Failures
-
-
-def _unresolved_failures(ledger: Ledger, plan: Plan) -> dict[str, dict[str, Record]]:
-    """Return the failures of steps that have not succeeded since, by node and partition key.
-
-    The ledger has no index of failures, so this reads the latest failed runs and each node's last record.
-    """
-    failed_runs = (run for run in islice(ledger.runs(), _RUNS_SEARCHED) if run.status != "success")
-    records = [
-        record
-        for run in islice(failed_runs, _FAILED_RUNS_READ)
-        for record in history.records_of_run(ledger, run.number)
-        if record.outcome.failure
-    ]
-    records += map(ledger.record, filter(None, (ledger.history(node).last for node in plan.states)))
-    found: dict[str, dict[str, Record]] = defaultdict(dict)
-    for record in sorted(records, key=lambda record: record.created):
-        if record.outcome.failure:
-            latest = ledger.candidates(record.node, record.key)[:1]
-            if not latest or ledger.record(latest[0][1]).created < record.created:
-                found[record.node][record.key] = record
-    return found
-
-
-def _failed_rows(state: NodeState, failures: dict[str, dict[str, Record]]) -> dict[int, Record]:
-    """Return a node's failures by row, without those of keys that are cached or no longer exist."""
-    by_key = failures.get(state.node.id)
-    if not by_key or not state.has_keys:
-        return {}
-    return {row: record for row in _uncached_rows(state) if (record := by_key.get(state.keys.label(row)))}
-
-
-def _uncached_rows(state: NodeState) -> list[int] | range:
-    return list(state.steps) if state.opened else state.rows
 
 
 # The overview of all nodes
@@ -89,6 +52,11 @@ def _uncached_rows(state: NodeState) -> list[int] | range:
 class LastRun(JsonObject):
     created_at: str
     elapsed_seconds: float
+
+
+class CheckSummary(JsonObject):
+    name: str
+    state: str
 
 
 class NodeSummary(JsonObject):
@@ -102,22 +70,24 @@ class NodeSummary(JsonObject):
     keys: KeyCounts | None
     last: LastRun | None
     schedule: str | None
-    checks: dict[str, str | None] | None  # each check's state, by id
-    failed: int
+    checks: list[CheckSummary]
+    failed: int  # how many of its steps the state `failed` or `check_failed` is about
 
 
-class NamedCheck(CheckInfo, kw_only=True):
+class CheckDetail(JsonObject):
     id: str
     name: str
+    blocking: bool
+    state: str
+    failures: Failures | None
 
 
 class NodeDetail(StatusEntry, kw_only=True):
     place: str
     description: str | None
     tags: dict[str, str]
-    freshness: str
-    checks: list[NamedCheck]  # type: ignore[assignment]
-    failure: StepFailure | None
+    is_manual: bool
+    checks: list[CheckDetail]  # type: ignore[assignment]
     settable: dict[str, Any] = {}  # the parameters that it or an upstream node reads
 
 
@@ -149,12 +119,13 @@ class Overview(ProjectCommand[OverviewReport], frozen=True, kw_only=True):
 
 
 def _overview(project: Project, plan: Plan) -> OverviewReport:
-    graph, ledger = project.graph, project.cache.ledger
-    entries = status_entries(project, plan)
-    checks = {e.id: NamedCheck(id=e.id, name=e.name, **structs.asdict(e.check)) for e in entries if e.check}
-    failures = _unresolved_failures(ledger, plan)
+    graph, entries = project.graph, status_entries(project, plan)
+    checks = {
+        each.id: CheckDetail(each.id, each.name, each.check.blocking, each.check.state or "", each.failures)
+        for each in entries
+        if each.check
+    }
     nodes, details = [], {}
-    blocked_by: dict[str, str] = {}  # by node, the name of the failed node: itself or one upstream
     settable: dict[str, dict[str, Any]] = {}
     for entry in entries:
         settable[entry.id] = {
@@ -162,26 +133,17 @@ def _overview(project: Project, plan: Plan) -> OverviewReport:
         } | shown_leaves(entry.params)
         if entry.check:
             continue
-        node, failed = graph.nodes[entry.id], list(_failed_rows(plan.states[entry.id], failures).values())
-        fields = structs.asdict(entry)
+        node, fields = graph.nodes[entry.id], structs.asdict(entry)
         fields["checks"] = [checks[each] for each in entry.checks or ()]
         details[node.id] = NodeDetail(
             **fields,
             place=node.place,
             description=node.description,
             tags=tags_of(node),
-            freshness=node.freshness,
+            is_manual=node.freshness == "manual" and node.kind != "sensor",
             settable=settable[node.id],
-            failure=step_failure(ledger, failed[0]) if failed else None,
         )
-        summary = _summary(node, details[node.id], len(failed))
-        blocker = next((blocked_by[each] for each in entry.inputs if each in blocked_by), None)
-        if failed:
-            blocked_by[node.id] = node.name
-        elif blocker and summary.state in ("stale", "never_run", "partial", "unknown"):
-            blocked_by[node.id] = blocker
-            summary.state, summary.detail = "blocked", f"it needs '{blocker}', which failed"
-        nodes.append(summary)
+        nodes.append(_summary(node, details[node.id]))
     by_imports = [item for file in graph.files.values() for item in file.observed]
     read = [item for item in (*by_imports, *project.cache.changes.looked_at) if item[0] in ON_DISK]
     return OverviewReport(
@@ -193,27 +155,21 @@ def _overview(project: Project, plan: Plan) -> OverviewReport:
     )
 
 
-def _summary(node: Node, entry: NodeDetail, failed: int) -> NodeSummary:
-    state, detail, last = entry.cache.state, entry.cache.detail, entry.last_materialization
-    if blocking := [check for check in entry.checks if check.blocking and check.state == "failed"]:
-        state, detail = CHECK_FAILED, f"{blocking[0].name}: {blocking[0].error}"
-    elif entry.cache.reason == CHECK_FAILED:
-        state = "blocked"
-    elif state == "unknown" and not last:
-        state = "never_run"
+def _summary(node: Node, entry: NodeDetail) -> NodeSummary:
+    last = entry.last_materialization
     return NodeSummary(
         id=entry.id,
         name=entry.name,
         kind=entry.kind,
         inputs=entry.inputs,
         partitioned=entry.partitioned,
-        state=state,
-        detail=detail.partition("\n")[0][:200],
+        state=entry.state,
+        detail=entry.detail.partition("\n")[0][:200],
         keys=key_counts(entry),
         last=LastRun(last.created_at, last.elapsed_seconds) if last else None,
         schedule=node.schedule.cron if node.schedule else None,
-        checks={check.id: check.state for check in entry.checks} or None,
-        failed=failed,
+        checks=[CheckSummary(check.name, check.state) for check in entry.checks],
+        failed=entry.failures.count if entry.failures else 0,
     )
 
 
@@ -245,12 +201,12 @@ class Grid(ProjectCommand[GridReport], frozen=True, kw_only=True):
             # A run saves its partition indexes as it ends. Until then, a plan reads each key's records.
             if running and node.is_cached and node.dimensions:
                 plan = _plan_selection(project, node, {dimension: [] for dimension in node.dimensions})
-                if plan and (states := _states_in_first_run(ledger, plan, plan.states[node.id], running)):
+                if plan and (states := _states_in_first_run(ledger, plan.states[node.id], running)):
                     return self._report(plan.states[node.id], states)
             plan, state = _plan_node(project, node)
             if not state.has_keys:
                 return GridReport(digest="", keys_known=False, states=[], axes=[])
-            return self._report(state, _planned_states(ledger, plan, state, running))
+            return self._report(state, _planned_states(project.cache, plan, state, running))
 
     def _report(self, state: NodeState, states: list[str]) -> GridReport:
         keys = state.keys
@@ -260,23 +216,27 @@ class Grid(ProjectCommand[GridReport], frozen=True, kw_only=True):
         return report
 
 
-def _planned_states(ledger: Ledger, plan: Plan, state: NodeState, running: set[int]) -> list[str]:
+def _planned_states(cache: Cache, plan: Plan, state: NodeState, running: set[int]) -> list[str]:
     """Return each key's state. `running` has the numbers of the runs that were running before the plan."""
     keys, node = state.keys, state.node
     states = ["cached"] * len(keys)
     with_result = "stale" if node.is_cached else "ran"
-    for row in _uncached_rows(state):
-        results = ledger.candidates(node.id, keys.label(row)) if state.results else []
-        if not results:
+    for row in state.steps if state.opened and node.kind != "sensor" else state.rows:
+        results = cache.candidates(node.id, keys.label(row)) if state.results else []
+        if row in state.steps and state.steps[row].state is State.BLOCKED:
+            states[row] = "blocked"
+        elif not results:
             states[row] = "never_run"
         elif not (node.is_cached and results[0][1] >> RUN_SHIFT in running):  # or it is newer than the plan
             states[row] = with_result
-    for row in _failed_rows(state, _unresolved_failures(ledger, plan)):
+    for row in held_rows(plan, state):
+        states[row] = CHECK_FAILED
+    for row in failed_rows(cache, state):
         states[row] = "failed"
     return states
 
 
-def _states_in_first_run(ledger: Ledger, plan: Plan, state: NodeState, running: set[int]) -> list[str] | None:
+def _states_in_first_run(ledger: Ledger, state: NodeState, running: set[int]) -> list[str] | None:
     """Return each key's state without planning it, or None unless every result is from a running run."""
     if not state.has_keys:
         return None
@@ -287,7 +247,7 @@ def _states_in_first_run(ledger: Ledger, plan: Plan, state: NodeState, running: 
             return None
         labels.append(label)
         states.append("cached" if results else "never_run")
-    failed = _unresolved_failures(ledger, plan)[node]
+    failed = {record.key for record in ledger.last_failures(node)}
     return ["failed" if label in failed else each for label, each in zip(labels, states, strict=True)]
 
 
@@ -317,10 +277,18 @@ class SampleTable(JsonObject):
     rows: list[list[str | None]]  # as text, since a browser would round a large integer
 
 
+class FailedCheck(JsonObject):
+    name: str
+    blocking: bool
+    failure: StepFailure
+
+
 class PreviewReport(JsonObject):
     current: bool
     result: Materialization | None
     failure: StepFailure | None
+    failed_checks: list[FailedCheck]
+    omissions: list[str] = []  # a sentence for each way in which the value is cut
     table: SampleTable | None = None
     text: str | None = None
     shape: Shape | None = None
@@ -339,15 +307,21 @@ class Preview(ProjectCommand[PreviewReport], frozen=True, kw_only=True):
             plan, state = _plan_node(project, project.graph.find(self.node), self.key)
             ledger, row = project.cache.ledger, self._row(state)
             current = state.index.ids[row] if state.opened else 0
-            failed = None if current else _failed_rows(state, _unresolved_failures(ledger, plan)).get(row)
-            report = PreviewReport(bool(current), None, step_failure(ledger, failed) if failed else None)
+            failed = failed_rows(project.cache, state).get(row)
+            checks = [
+                FailedCheck(check.node.name, check.node.blocking, step_failure(ledger, check.failures[row]))
+                for check in failed_checks(plan, state)
+                if row in check.failures
+            ]
+            failure = step_failure(ledger, failed) if failed else None
+            report = PreviewReport(bool(current), None, failure, checks)
             if shown := current or next((each for _, each in ledger.candidates(state.node.id, self.key)), 0):
                 record = ledger.record(shown)
                 report.result = materialization_of(record)
                 report.shape = dict(shape_of(project, record.artifact, self.rows))
                 report.images = images_in(project.settings.root, record.artifact)
                 if "sample" in report.shape:
-                    sample = format_sample(report.shape.pop("sample"))
+                    sample, report.omissions = format_sample(report.shape.pop("sample"), report.shape)
                     report.table, report.text = (None, sample) if isinstance(sample, str) else (sample, None)
             return report
 
@@ -361,12 +335,31 @@ class Preview(ProjectCommand[PreviewReport], frozen=True, kw_only=True):
         )
 
 
-def format_sample(sample: object) -> SampleTable | str:
-    """Format a list of objects as a table, whose missing values stay null, and anything else as JSON."""
+def format_sample(sample: object, shape: Shape) -> tuple[SampleTable | str, list[str]]:
+    """Format a list of objects as a table, whose missing values stay null, and anything else as JSON.
+
+    Also return a sentence for each thing that is left out of the value, which has this `shape`.
+    """
     if not (isinstance(sample, list) and sample and all(isinstance(row, dict) and row for row in sample)):
-        return _truncate(json.dumps(sample, indent=2, ensure_ascii=False), _MAX_TEXT)
-    columns = list(dict.fromkeys(name for row in sample for name in row))[:_MAX_COLUMNS]
-    return SampleTable(columns, [[_cell(row.get(column)) for column in columns] for row in sample])
+        text = json.dumps(sample, indent=2, ensure_ascii=False)
+        total = shape.get("rows") or shape.get("key_count") or len(shape.get("keys", ()))
+        omissions = _omission(len(sample), total, "item") if isinstance(sample, list | dict) else []
+        return _truncate(text, _MAX_TEXT), omissions + _omission(_MAX_TEXT, len(text), "character")
+    names = list(dict.fromkeys(name for row in sample for name in row))
+    columns = names[:_MAX_COLUMNS]
+    rows = [[_cell(row.get(column)) for column in columns] for row in sample]
+    omissions = _omission(len(rows), shape.get("rows", 0), "row") + _omission(
+        len(columns), len(names), "column"
+    )
+    if 0 < (typed := len(shape.get("columns", ()))) < len(names):
+        omissions.append(f"The schema has only the first {count(typed, 'column')}.")
+    if any(cell and len(cell) > _MAX_CELL for row in rows for cell in row):
+        omissions.append(f"Cells are cut after {_MAX_CELL} characters.")
+    return SampleTable(columns, rows), omissions
+
+
+def _omission(shown: int, total: int, noun: str) -> list[str]:
+    return [f"Showing the first {shown:,} of {count(total, noun)}."] if shown < total else []
 
 
 def _cell(value: object) -> str | None:

@@ -38,6 +38,7 @@ class StatusCache:
         self._folder = progress_file.folder_of(service.settings)
         self._report: Document = to_builtins(NO_NODES)
         self._nodes = Raw(b"[]")
+        self._by_id: dict[str, Document] = {}
         self._error: Document | None = None
         self._version = ""
         self._runs: dict[str, Document] = {}
@@ -50,6 +51,9 @@ class StatusCache:
         """Return the body of `GET /state`, and its ETag."""
         await self._on_request()
         self._read_progress()
+        for run in self._runs.values():
+            for node_id in run["nodes"].keys() & self._by_id.keys():
+                run["nodes"][node_id]["state"] = live_state(self._by_id[node_id], run["nodes"][node_id])
         service = self._service
         service.queue.refresh()
         body = json.encode(
@@ -113,6 +117,7 @@ class StatusCache:
                 Overview(files=self._service.options.files)
             )
             self._nodes, self._error = Raw(json.encode(self._report["nodes"])), None
+            self._by_id = {node["id"]: node for node in self._report["nodes"]}
         except BarcaError as error:
             self._error, good_for = error.envelope(), _RETRY_SECONDS
         for run_id in ended:
@@ -143,3 +148,19 @@ class StatusCache:
         items = {*((FILE, name) for name in (*own, *sources)), *map(tuple, self._report["watched"])}
         fingerprints = Fingerprints(settings.root, settings.environ, lambda _: None)
         return {item: fingerprints.state(*item) for item in items}
+
+
+def live_state(node: Document, progress: Document) -> str | None:
+    """Return a node's state from a run's progress, or None if the run does not decide it."""
+    unfinished = progress["done"] + progress["failed"] < progress["total"]
+    if progress["running"] or (unfinished and progress["started"] and not progress["blocked"]):
+        return "running"
+    if progress["failed"]:
+        return "failed"
+    if unfinished:
+        return "blocked" if progress["blocked"] else "waiting"
+    if progress["check_failed"]:
+        return "check_failed"
+    if node["keys"] and progress["total"] < node["keys"]["total"]:  # the run covers only some keys
+        return None
+    return "cached" if node["kind"] == "asset" else "always_runs"

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 STATE_COLOURS = {
     **dict.fromkeys(("cached", "passed"), "#d5f0dc"),
-    **dict.fromkeys(("stale", "partial", "unsynced"), "#fdf0c8"),
-    "failed": "#f9d3d0",
+    **dict.fromkeys(("stale", "partial", "unsynced", "blocked"), "#fdf0c8"),
+    **dict.fromkeys(("failed", "check_failed"), "#f9d3d0"),
 }
 PLAIN_COLOUR = "#eceef1"
 

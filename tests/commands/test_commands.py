@@ -158,7 +158,7 @@ def test_a_failure_has_an_envelope_and_keeps_finished_work(shop):
         (["get", "total", "--fields", "idd"], "Did you mean `id`"),
         (["get", "total", "--bogus"], "--bogus"),
         (["get", "total", "--env", "a/b"], "invalid environment name"),
-        (["status", "--state", "failed"], "never_run"),
+        (["status", "--state", "broken"], "never_run"),
         (["frobnicate"], "frobnicate"),
     ],
 )

@@ -46,7 +46,7 @@ def test_the_state_follows_the_sources_the_ledger_and_a_killed_run(project):
         return server.json("GET", "/state")
 
     def states():
-        return {node["name"]: "failed" if node["failed"] else node["state"] for node in state()["nodes"]}
+        return {node["name"]: node["state"] for node in state()["nodes"]}
 
     assert (state()["nodes"], state()["error"]) == ([], None)
     project.pipeline(PIPELINE)
@@ -61,7 +61,7 @@ def test_the_state_follows_the_sources_the_ledger_and_a_killed_run(project):
         return server.request("GET", "/state", **{"If-None-Match": f"W/{etag}"})[::2] == (304, b"")
 
     until(holds)
-    assert server.json("GET", "/node?id=pipeline.py:broken")["failure"]["error"] == "ValueError: no"
+    assert server.json("GET", "/node?id=pipeline.py:broken")["failures"]["first"]["error"] == "ValueError: no"
     before = project.lines("unpickled")
     assert server.json("GET", "/node/sample?id=pickled").keys().isdisjoint({"table", "text"})
     assert project.lines("unpickled") == before
@@ -130,8 +130,15 @@ def test_the_page_parses_no_markup_and_names_no_other_host():
 
 
 def test_a_sample_is_a_table_only_if_it_is_a_list_of_objects():
-    assert to_builtins(format_sample([{"a": 2**70, "b": None}, {"c": ["é"], "b": "x" * 999}])) == {
+    table, omissions = format_sample([{"a": 2**70, "b": None}, {"c": ["é"], "b": "x" * 999}], {"rows": 3})
+    assert to_builtins(table) == {
         "columns": ["a", "b", "c"],
         "rows": [[str(2**70), None, None], [None, "x" * 300 + "…", '["é"]']],
     }
-    assert [format_sample(each) for each in ([], None, [{}])] == ["[]", "null", "[\n  {}\n]"]
+    assert omissions == ["Showing the first 2 of 3 rows.", "Cells are cut after 300 characters."]
+    assert [format_sample(each, {}) for each in ([], None, [{}])] == [
+        ("[]", []),
+        ("null", []),
+        ("[\n  {}\n]", []),
+    ]
+    assert format_sample("x" * 29_998, {})[1] == ["Showing the first 20,000 of 30,000 characters."]

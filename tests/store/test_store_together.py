@@ -142,7 +142,7 @@ def test_status_does_not_call_missing_what_the_store_holds(project, store):
     """)
     project.json("get")
     evict_all(project)
-    assert project.status()["keyed"]["shape"] == {"note": "its file is in the store"}
+    assert project.status()["keyed"]["shape"] == {"note": "its file is only in the remote store"}
     assert len(project.json("history", "-l", "9" * 20)["runs"]) == 1
 
 

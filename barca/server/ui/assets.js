@@ -4,12 +4,13 @@ import { action, run } from "./actions.js";
 import { h } from "./dom.js";
 import { capital, duration, number } from "./format.js";
 import { focusNode, graphView } from "./graph/graph.js";
-import { lineageOf } from "./graph/structure.js";
+import { groupsOf, lineageOf } from "./graph/structure.js";
 import { captionOf, keysOf, LOOKS, lookOf } from "./looks.js";
+import { nodeLink, openNode } from "./node/address.js";
 import { nodePanel } from "./node/panel.js";
 import { badge, button, chip, empty, iconButton, searchBox, table, time } from "./parts.js";
 import { project } from "./project.js";
-import { change, link, route } from "./route.js";
+import { change, route } from "./route.js";
 
 export function assetsPage({ node: chosen, q = "", state, view, only }) {
   if (!project.nodes.size) {
@@ -21,10 +22,7 @@ export function assetsPage({ node: chosen, q = "", state, view, only }) {
   const lineage = project.nodes.has(only) ? lineageOf(only) : null;
   const nodes = project.state.nodes.filter((node) => !lineage || lineage.has(node.id));
   const words = q.toLowerCase().split(/\s+/).filter(Boolean);
-  const found = nodes.filter((node) => {
-    const text = `${node.id} ${node.name}`.toLowerCase();
-    return words.every((word) => text.includes(word)) && (!state || lookOf(node).name === state);
-  });
+  const found = search(nodes, words).filter((node) => !state || lookOf(node).name === state);
   const matches = words.length || state ? new Set(found.map((node) => node.id)) : null;
   const selected = project.nodes.get(chosen);
   return h(
@@ -38,13 +36,22 @@ export function assetsPage({ node: chosen, q = "", state, view, only }) {
   );
 }
 
+/** Returns the nodes that have each word in their own names, and then those that need their groups' or checks'. */
+function search(nodes, words) {
+  if (!words.length) return nodes;
+  const has = (names) => words.every((word) => names.some((name) => name.toLowerCase().includes(word)));
+  const related = (node) => [...groupsOf(node.id), ...node.checks].map((each) => each.name);
+  const named = nodes.filter((node) => has([node.id, node.name]));
+  return [...new Set([...named, ...nodes.filter((node) => has([node.id, node.name, ...related(node)]))])];
+}
+
 function toolbar(nodes, found, only) {
   const { q = "", state, view, node: chosen } = route.parameters;
   const tally = Map.groupBy(nodes, lookOf);
   const step = (event) => {
     if ((event.type === "keydown" && event.key !== "Enter") || !found?.length) return;
     const place = found.findIndex((node) => node.id === chosen);
-    change({ node: found.at(event.shiftKey ? Math.max(place, 0) - 1 : (place + 1) % found.length).id });
+    openNode(found.at(event.shiftKey ? Math.max(place, 0) - 1 : (place + 1) % found.length).id);
   };
   const filter = (look) => {
     const pressed = look.name === state;
@@ -76,21 +83,21 @@ function toolbar(nodes, found, only) {
 
 function list(nodes, chosen) {
   if (!nodes.length) return h(".listing", empty("No node matches"));
+  const byName = Map.groupBy(project.state.nodes, (node) => node.name);
   const row = (node) => ({
     key: node.id,
     class: node.id === chosen && "chosen",
     cells: [
-      h(
-        "a.name",
-        { href: link("assets", { ...route.parameters, node: node.id }), "data-id": node.id, onclick: openByKey },
-        node.name,
-      ),
+      [
+        h("a.name", { href: nodeLink(node.id), "data-id": node.id, onclick: openByKey }, node.name),
+        byName.get(node.name).length > 1 && h("span.muted.mono", ` ${node.id}`),
+      ],
       [badge(lookOf(node)), keysOf(node) && h("span.muted", ` ${captionOf(node)}`)],
       capital(node.kind),
       h(
         "span.clipped.muted",
         { title: node.detail },
-        node.state === "cached" || node.kind !== "asset" ? "" : node.detail,
+        ["cached", "always_runs"].includes(node.state) ? "" : node.detail,
       ),
       time(node.last?.created_at),
       duration(node.last?.elapsed_seconds),
@@ -103,13 +110,13 @@ function list(nodes, chosen) {
 function openByKey(event) {
   if (event.detail) return;
   event.preventDefault();
-  change({ node: event.currentTarget.dataset.id });
+  openNode(event.currentTarget.dataset.id);
   queueMicrotask(() => document.querySelector(".panel button")?.focus());
 }
 
 function closePanel() {
   const { node } = route.parameters;
-  change({ node: null, tab: null });
+  openNode(null, { tab: null });
   focusNode(node);
 }
 

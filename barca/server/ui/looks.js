@@ -15,7 +15,7 @@ export const LOOKS = Object.fromEntries([
   look("partial", "Partial", "warn", "half"),
   look("never_run", "Never run", "idle", "dashed"),
   look("unknown", "Undecided", "idle", "question"),
-  look("unsynced", "Not uploaded", "warn", "upload"),
+  look("unsynced", "Unsynced", "warn", "upload"),
   look("cached", "Up to date", "good", "check"),
   look("always_runs", "Always runs", "plain", "repeat"),
 ]);
@@ -31,19 +31,9 @@ export const RUN_LOOKS = Object.fromEntries([
   look("interrupted", "Interrupted", "warn", "warning"),
 ]);
 
+/** A node's state is refreshed only now and then during a run, so the state that the run reports wins. */
 export function lookOf(node) {
-  return (node.live && liveLook(node)) || (node.failed ? LOOKS.failed : (LOOKS[node.state] ?? LOOKS.unknown));
-}
-
-/** A node's state is refreshed only now and then during a run, so the run's live progress wins. */
-function liveLook({ live, kind, keys }) {
-  const unfinished = live.done + live.failed < live.total;
-  if (live.running || (unfinished && live.started && !live.blocked)) return LOOKS.running;
-  if (live.failed) return LOOKS.failed;
-  if (unfinished) return live.blocked ? LOOKS.blocked : LOOKS.waiting;
-  if (live.check_failed) return LOOKS.check_failed;
-  if (live.total < keys?.total) return null; // the run covers only some keys
-  return kind === "asset" ? LOOKS.cached : LOOKS.always_runs;
+  return LOOKS[node.live?.state ?? node.state] ?? LOOKS.unknown;
 }
 
 export function worstOf(nodes) {
@@ -60,7 +50,10 @@ export function keysOf(node) {
 /** The few words that follow a node's state. */
 export function captionOf(node) {
   const [{ name }, keys] = [lookOf(node), keysOf(node)];
-  if (name === "failed" && node.partitioned) return count(node.live?.failed || node.failed, "key");
+  if (["failed", "check_failed"].includes(name) && node.partitioned) {
+    const failed = node.live?.failed || (name === node.state && node.failed);
+    return failed ? count(failed, "key") : "";
+  }
   if (keys) return keys.done === keys.total ? count(keys.total, "key") : `${number(keys.done)}/${number(keys.total)}`;
   if (name === "running") return node.live.run.steps[node.id] ? elapsed(node.live.run.steps[node.id]) : "";
   if (!node.last || node.live) return "";

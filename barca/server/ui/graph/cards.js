@@ -34,7 +34,7 @@ function nodesIn(box) {
 function nodeFace(node) {
   const keys = keysOf(node);
   const marks = [
-    node.checks && checksMark(node.checks),
+    node.checks.length > 0 && checksMark(node.checks),
     node.schedule && h("span.mark", { title: `Scheduled: ${node.schedule}` }, icon("clock")),
     node.kind !== "asset" && h("span.tag", node.kind),
   ];
@@ -45,7 +45,7 @@ function nodeFace(node) {
 }
 
 function checksMark(checks) {
-  const states = Object.values(checks);
+  const states = checks.map((check) => check.state);
   const total = states.length;
   const [passed, failed] = ["passed", "failed"].map((wanted) => states.filter((state) => state === wanted).length);
   const title = failed ? `${count(failed, "check")} failed` : `${passed} of ${count(total, "check")} passed`;

@@ -1,9 +1,10 @@
 // The graph on the page: what is open, chosen and dimmed, and moving about it with the keyboard.
 
 import { h, memo, redraw } from "../dom.js";
+import { openNode } from "../node/address.js";
 import { iconButton } from "../parts.js";
 import { project } from "../project.js";
-import { change, route } from "../route.js";
+import { route } from "../route.js";
 import { Camera } from "./camera.js";
 import { boxLook, boxView } from "./cards.js";
 import { layOut } from "./layout.js";
@@ -38,9 +39,8 @@ export function graphView({ nodes, matches, selected }) {
   const layout = laidOut([shape], () => layOut(nodes, groups, isOpen));
   const related = selected && lineageOf(selected);
   const holds = (ids, box) => (box.inside ?? [box.id]).some((id) => ids.has(id));
-  const lit = new Set(
-    layout.boxes.filter((box) => holds(matches ?? related ?? project.nodes, box)).map((box) => box.id),
-  );
+  const wanted = matches || related ? new Set([...(matches ?? []), ...(related ?? [])]) : project.nodes;
+  const lit = new Set(layout.boxes.filter((box) => holds(wanted, box)).map((box) => box.id));
   const entry = layout.boxes.find((box) => box.id === focused) ?? layout.boxes[0];
   const card = (box) => {
     const props = { tabindex: box === entry ? 0 : -1, "aria-current": box.id === selected, onclick: () => choose(box) };
@@ -62,7 +62,7 @@ export function graphView({ nodes, matches, selected }) {
       ),
     onkeydown: (event) => press(event, layout, entry),
   };
-  const traced = selected && !matches;
+  const traced = !!selected;
   return h(
     ".graph",
     h(
@@ -84,7 +84,7 @@ export function focusNode(id) {
 }
 
 function choose(box) {
-  if (!box.inside) return change({ node: box.id });
+  if (!box.inside) return openNode(box.id);
   opened.set(box.id, !box.open);
   followed = box.id;
   redraw();

@@ -3,7 +3,7 @@
 import { memo } from "../dom.js";
 import { project } from "../project.js";
 
-const readers = memo();
+const [readers, parents] = [memo(), memo()];
 
 export function readersOf(id) {
   const edges = () => project.state.nodes.flatMap((node) => node.inputs.map((input) => [input, node.id]));
@@ -23,6 +23,7 @@ export function lineageOf(id) {
 
 /** Returns the groups that contain a node, innermost first. */
 export function groupsOf(id) {
-  const group = project.state.groups.find((each) => each.members.includes(id));
+  const members = () => project.state.groups.flatMap((group) => group.members.map((member) => [member, group]));
+  const group = parents([project.state], () => new Map(members())).get(id);
   return group ? [group, ...groupsOf(group.id)] : [];
 }

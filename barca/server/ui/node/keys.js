@@ -30,25 +30,77 @@ export class Keys {
     return parts.map(([name, value]) => `${name}=${value}`).join(",");
   }
 
-  /** Returns the indexes of the keys in `state`, if one is given, that have each word of `text` in some part. */
-  matching(text, state) {
+  /** Returns the index of the key with this label, or -1. */
+  indexOf(label) {
+    const found = this.#where(this.axes.map(({ name, keys }) => keys.map((key) => label.includes(`${name}=${key}`))));
+    return found.find((index) => this.label(index) === label) ?? -1;
+  }
+
+  /**
+   * Returns the indexes of the keys that have each word of `text` in some part, are in one of `states` if any
+   * is given, and lie within `ranges`, which has a `[from, to]` for each axis.
+   */
+  matching(text, states, ranges) {
     const holds = (word) =>
       this.axes.map(({ name, keys }) => {
         const wanted = word.startsWith(`${name.toLowerCase()}=`) ? `\0${word.slice(name.length + 1)}` : word;
         return keys.map((key) => `\0${key.toLowerCase()}`.includes(wanted));
       });
     const words = text.toLowerCase().split(/\s+/).filter(Boolean).map(holds);
-    const has = (index, axes) => {
-      for (let axis = axes.length - 1; axis >= 0; axis--) {
-        if (axes[axis][index % axes[axis].length]) return true;
-        index = Math.floor(index / axes[axis].length);
+    const spans = this.axes.map(({ keys }, axis) => span(keys, ...ranges[axis]));
+    const inside = this.axes.map(({ keys }, axis) => keys.map((_, at) => spans[axis][0] <= at && at <= spans[axis][1]));
+    return this.#where(inside, words).filter((index) => !states.length || states.includes(this.states[index]));
+  }
+
+  /** Returns the `partition` of a request for just these keys. A dimension that is chosen whole is left out. */
+  partition(indexes) {
+    const parts = indexes.map((index) => this.parts(index));
+    const used = this.axes.map((_, axis) => [...new Set(parts.map((key) => key[axis][1]))]);
+    if (used.reduce((size, values) => size * values.length, 1) === indexes.length) {
+      const narrowed = this.axes.flatMap(({ name, keys }, axis) =>
+        used[axis].length < keys.length ? [[name, used[axis]]] : [],
+      );
+      return Object.fromEntries(narrowed);
+    }
+    const longest = used.indexOf(used.toSorted((a, b) => b.length - a.length)[0]);
+    const rows = Map.groupBy(parts, (key) => JSON.stringify(key.toSpliced(longest, 1)));
+    return [...rows.values()].map((keys) => ({
+      ...Object.fromEntries(keys[0]),
+      [this.axes[longest].name]: keys.map((key) => key[longest][1]),
+    }));
+  }
+
+  /**
+   * Returns the indexes of the keys that have all their parts flagged in the mask `every`, and some part in each
+   * mask of `some`. A mask has a flag for each value of each axis.
+   */
+  #where(every, some = []) {
+    const flags = (index, mask) => {
+      let flagged = 0;
+      for (let axis = mask.length - 1; axis >= 0; axis--) {
+        flagged += mask[axis][index % mask[axis].length];
+        index = Math.floor(index / mask[axis].length);
       }
-      return false;
+      return flagged;
     };
     const found = [];
     for (let index = 0; index < this.length; index++) {
-      if ((!state || this.states[index] === state) && words.every((axes) => has(index, axes))) found.push(index);
+      if (flags(index, every) === every.length && some.every((mask) => flags(index, mask))) {
+        found.push(index);
+      }
     }
     return found;
   }
+}
+
+/** Returns the first and last place of a range. Each end is a key, the start of some keys, or empty. */
+function span(keys, from, to) {
+  const places = (text, open) => {
+    if (!text) return [open];
+    if (keys.includes(text)) return [keys.indexOf(text)];
+    const starts = (key) => key.startsWith(text);
+    return [keys.findIndex(starts), keys.findLastIndex(starts)];
+  };
+  const ends = [...places(from, 0), ...places(to, keys.length - 1)];
+  return ends.includes(-1) ? [0, -1] : [Math.min(...ends), Math.max(...ends)];
 }

@@ -3,6 +3,7 @@
 import { action, run } from "../actions.js";
 import { query } from "../api.js";
 import { h } from "../dom.js";
+import { someKeys } from "../dry-run.js";
 import { bytes, capital, duration, number, short } from "../format.js";
 import { groupsOf, readersOf } from "../graph/structure.js";
 import { icon } from "../icons.js";
@@ -10,7 +11,6 @@ import { captionOf, keysOf, LOOKS, lookOf } from "../looks.js";
 import {
   badge,
   button,
-  code,
   facts,
   failureNotice,
   iconButton,
@@ -24,6 +24,7 @@ import {
 import { project } from "../project.js";
 import { use } from "../resources.js";
 import { change, link, route } from "../route.js";
+import { nodeLink } from "./address.js";
 import { history } from "./history.js";
 import { partitions } from "./partitions.js";
 import { preview } from "./preview.js";
@@ -88,29 +89,35 @@ function overview(node) {
   ]);
 }
 
-function standing(node, { cache, failure, freshness }) {
+function standing(node, { cache, detail, failures, is_manual: manual }) {
   const [look, keys] = [lookOf(node), keysOf(node)];
-  const title = [look.label, (keys || look.name === "running") && captionOf(node)].filter(Boolean).join(" · ");
+  const title = [look.label, (node.partitioned || look.name === "running") && captionOf(node)].filter(Boolean).join(" · ");
   const said = (...content) => notice(look.tone, look.icon, title, content);
   if (look.name === "running" || look.name === "waiting") {
     return said(keys && progress(keys.done, keys.total), h("p", "In the run ", runLink(node.live.run.run_id)));
   }
-  if (look.name === "failed" && failure) return failureNotice(title, failure);
-  if (look.name === "check_failed") return said(h("p", "The result is kept, and downstream nodes will not run."));
-  if (look.name === "blocked") return said(node.state === "blocked" && h("p", `${capital(node.detail)}.`));
+  if (look.name !== node.state) return said(); // a run has just changed it
+  if (failures) {
+    const keysLink = nodeLink(node.id, { tab: "partitions", show: node.state, key: failures.first.key });
+    return [
+      node.state === "failed" ? failureNotice(title, failures.first) : said(),
+      failures.note && notice("warn", "warning", `${capital(failures.note)}.`),
+      failures.keys && h("a", { href: keysLink }, `Show the ${failures.count > 1 ? "keys" : "key"}`),
+    ];
+  }
   const causes = (cache.changed ?? []).map((cause) => h("li", cause));
-  if (causes.length && cache.reason === "changed" && freshness !== "manual")
+  if (causes.length && node.state === "stale" && cache.reason === "changed" && !manual)
     return said(h("p", "Changed since its last result:"), h("ul", causes));
-  return said(look.name === node.state && cache.detail !== "up to date" && h("p", `${capital(cache.detail)}.`));
+  return said(detail !== "up to date" && h("p", `${capital(detail)}.`));
 }
 
-function check({ id, name, state, blocking, error, failed_keys: keys }) {
+function check({ id, name, state, blocking, failures }) {
+  const title = failures?.keys ? `On ${someKeys(failures.keys, failures.count)}` : "On the current result";
   return h(
     ".check",
     { key: id },
     h(".heading", h("span.name", name), !blocking && h("span.tag", "only reports"), badge(CHECKS[state])),
-    keys && h("p.muted", `On ${keys.join("; ")}`),
-    error && code(error),
+    failures && failureNotice(title, failures.first),
   );
 }
 
@@ -134,9 +141,10 @@ function parameters(node, values) {
   );
 }
 
-function details(node, { place, last_materialization: last, shape, tags = {}, env, freshness }) {
+function details(node, { place, last_materialization: last, shape, tags = {}, env, is_manual: manual }) {
   const rows = shape?.rows != null && `${number(shape.rows)} row${shape.rows === 1 ? "" : "s"}`;
   const result = [rows, bytes(last?.size_bytes), last?.format].filter(Boolean).join(" · ");
+  const outcome = `, ${last?.status === "failed" ? "failed after" : "in"} ${duration(last?.elapsed_seconds)}`;
   return facts([
     ["Defined at", h("span.mono", place)],
     [
@@ -146,10 +154,10 @@ function details(node, { place, last_materialization: last, shape, tags = {}, en
         .reverse()
         .join(" / "),
     ],
-    ["Last run", last && [time(last.created_at), `, in ${duration(last.elapsed_seconds)}`]],
+    ["Last run", last && [time(last.created_at), outcome]],
     ["Result", !node.partitioned && last?.status === "success" && result],
     ["Schedule", node.schedule && h("a.mono", { href: link("schedules") }, node.schedule)],
-    ["Freshness", freshness === "manual" && "Manual: kept until it is refreshed"],
+    ["Freshness", manual && `Manual: ${node.kind === "task" ? "run only when named" : "kept until it is refreshed"}`],
     ["Variables", env.join(", ")],
     [
       "Tags",
@@ -163,7 +171,7 @@ function details(node, { place, last_materialization: last, shape, tags = {}, en
 function neighbours(title, ids) {
   const entry = (id) => {
     const look = project.nodes.has(id) ? lookOf(project.nodes.get(id)) : LOOKS.unknown;
-    const href = link("assets", { ...route.parameters, node: id });
+    const href = nodeLink(id);
     return h(
       "a.chip",
       { key: id, href, class: look.tone, title: look.label },

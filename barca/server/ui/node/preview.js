@@ -13,13 +13,18 @@ const NUMERIC = /^(u?int|float|double|decimal)/;
 export function preview(node, key) {
   return loaded(use(query("node/sample", { id: node.id, key }), project.state.version), ({ failure, ...report }) => [
     failure && failureNotice("Failed", failure),
+    report.failed_checks.map(failedCheck),
     report.result
-      ? result(node, report)
+      ? result(node, report, failure)
       : !failure && empty("No result yet", "Its schema and first rows appear here once it has run."),
   ]);
 }
 
-function result(node, { current, result: made, shape, table, text, images = [] }) {
+function failedCheck({ name, blocking, failure }) {
+  return failureNotice(`The check ${name} failed${blocking ? "" : ", which only reports"}`, failure);
+}
+
+function result(node, { current, result: made, shape, table, text, images = [], omissions = [] }, failure) {
   const size = [
     shape.rows != null && count(shape.rows, "row"),
     bytes(made.size_bytes),
@@ -32,13 +37,15 @@ function result(node, { current, result: made, shape, table, text, images = [] }
       ? "A pickle is not shown, since reading it would run code."
       : shape.note && `${capital(shape.note)}.`;
   return [
-    !current &&
-      node.kind === "asset" &&
-      notice("warn", "warning", "This is its last result, which may be out of date."),
+    failure
+      ? notice("warn", "warning", "This is the older result, from before the failure.")
+      : !current &&
+        node.kind === "asset" &&
+        notice("warn", "warning", "This is its last result, which may be out of date."),
     h("p.muted", `${size.filter(Boolean).join(" · ")} · `, time(made.created_at)),
     unread && h("p", unread),
-    table &&
-      section(table.rows.length < shape.rows ? `First ${count(table.rows.length, "row")}` : "Rows", rows(table, types)),
+    omissions.length > 0 && !images.length && h("p.omissions", omissions.join(" ")),
+    table && section("Rows", rows(table, types)),
     images.length > 0 && section("Images", images.map(image)),
     text && !images.length && section("Value", code(text)),
     shape.names &&

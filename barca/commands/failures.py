@@ -1,0 +1,57 @@
+"""The failures that are part of a node's state, as `barca status` and the web UI show them.
+
+A step's failure lasts until the step succeeds. If the step has succeeded before, the failure also ends when
+its code, its inputs or a file that it read changes: the step is then cached or stale, for that reason.
+"""
+
+from barca.planner.node_state import NodeState
+from barca.planner.observed import MISSED
+from barca.planner.plan import Plan
+from barca.planner.records import Record
+from barca.planner.staleness import changed_reads
+from barca.store.cache import Cache
+
+
+def failed_rows(cache: Cache, state: NodeState) -> dict[int, Record]:
+    """Return the failure of each of a node's rows that has one, in the order of the rows."""
+    if state.node.kind == "check":
+        return dict(sorted(state.failures.items()))
+    by_key = {record.key: record for record in cache.ledger.last_failures(state.node.id)}
+    return {
+        row: failure
+        for row in (state.rows if by_key and state.has_keys else ())
+        if (failure := by_key.get(state.keys.label(row))) and _lasts(cache, state, row, failure)
+    }
+
+
+def failed_checks(plan: Plan, state: NodeState) -> list[NodeState]:
+    """Return the checks of a node that have failed on any of its current results."""
+    checks = map(plan.states.get, plan.scope.graph.checks.get(state.node.id, ()))
+    return [check for check in checks if check and check.failures]
+
+
+def held_rows(plan: Plan, state: NodeState) -> dict[int, Record]:
+    """Return the rows of a node that a blocking check holds back, each with the first such failure."""
+    checks = [check for check in failed_checks(plan, state) if check.node.blocking]
+    return dict(sorted({row: each for check in checks[::-1] for row, each in check.failures.items()}.items()))
+
+
+def is_served(state: NodeState, row: int) -> bool:
+    """Return whether a run would take this row's result from the cache."""
+    return state.node.is_cached and state.opened and row not in state.steps
+
+
+def _lasts(cache: Cache, state: NodeState, row: int, failure: Record) -> bool:
+    if not (results := cache.candidates(failure.node, failure.key)):
+        return True
+    # A teammate's success does not clear the ledger's note of a failure.
+    if failure.definition != state.definition or cache.record(results[0][1]).created > failure.created:
+        return False
+    if not state.node.is_cached:
+        return True
+    tokens = (link.token(row) or "" for link in state.links)
+    return (
+        state.opened
+        and all(map(str.startswith, tokens, failure.inputs))
+        and changed_reads(cache, state, failure.outcome.reads) <= MISSED.keys()
+    )
