@@ -1,4 +1,4 @@
-"""Barca's time and memory on `keyed` as its keys grow. Each key takes four inodes and 16 kB of disk."""
+"""Barca's time, memory and disk space on `keyed` as its keys grow. Each key takes about 4 kB of disk."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -31,16 +31,29 @@ def _watched(bench, action, project):
     return running.result(), peak
 
 
+def _on_disk(folder):
+    """The bytes that a folder takes, as `du` counts them, and its number of inodes."""
+    sizes = [path.lstat().st_blocks * 512 for path in (folder, *folder.rglob("*"))]
+    return sum(sizes), len(sizes)
+
+
 def keys(bench):
-    caption = "Seconds, of one run each. `keyed` has two steps per key."
-    print_head("Growth with the keys", caption, "Keys", "first", "edit", "status", "Largest process, MB")
+    caption = (
+        "Seconds, of one run each. `keyed` has two steps per key. Memory includes the mapped pages of the "
+        "ledger.\nDisk space and inodes are those after the first run."
+    )
+    sizes = "Largest process, MB", "Results, MB", "All of `.barca/`, MB", "Inodes"
+    print_head("Growth with the keys", caption, "Keys", "first", "edit", "status", *sizes)
     bench.warm_up()
     # Nothing is deleted until the end, since freeing inodes slows the creation of new ones.
     with folder() as base:
         for size in bench.sizes(20_000, 200_000, 1_000_000):
             project = Project(base / str(size), keyed(size), "barca")
             first = _watched(bench, bench.barca.get, project)
+            results, _ = _on_disk(project.root / ".barca/artifacts")
+            whole, inodes = _on_disk(project.root / ".barca")
             project.edit()
             later = [_watched(bench, action, project) for action in (bench.barca.get, bench.barca.status)]
             times, peaks = zip(first, *later, strict=True)
-            print_row(f"{size:,}", *map(figure, times), figure(max(peaks) / 1e6))
+            megabytes = (figure(each / 1e6) for each in (max(peaks), results, whole))
+            print_row(f"{size:,}", *map(figure, times), *megabytes, f"{inodes:,}")
