@@ -131,7 +131,9 @@ class Chunk(Struct):
     nodes: dict[int, NodeSpec]
     jobs: list[Job | BranchJob | WriteJob]
     time_slice: float
-    inputs: dict[str, bytes | range] = {}  # on a cluster, by path: the bytes, or positions of references
+    inputs: dict[
+        str, bytes | range
+    ] = {}  # on a cluster, by path: the bytes, or positions of references if any
     gpus: str = ""  # on a machine with several, those that the jobs may use
 
 
@@ -223,6 +225,13 @@ class Piece(Struct, tag=5, array_like=True):
     packed: Artifact | None = None  # the artifact, if it belongs in a pack
 
 
+class PieceRequest(Struct, tag=13, array_like=True):
+    """Asks for the bytes of an input from `offset` on. The reply is empty at its end."""
+
+    path: str
+    offset: int
+
+
 class Ready(Struct, tag=6, array_like=True):
     """A @task is about to start, and waits until the run has received all earlier reports."""
 
@@ -244,6 +253,7 @@ Report = (
     | Retiring
     | Logged
     | Piece
+    | PieceRequest
     | Ready
     | Ended
 )

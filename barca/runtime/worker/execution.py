@@ -214,9 +214,12 @@ class Executor:
         for outcome in result.outcomes:
             outcome.reads = reads
         nesting.add_accesses(watcher, result)
-        if not inputs.libraries <= self._libraries_sent:
-            self._libraries_sent |= inputs.libraries
-            result.libraries = sorted(inputs.libraries)
+        libraries = inputs.libraries
+        if self._large and self._large.is_table_in_memory:
+            libraries = libraries | {"pyarrow"}  # which takes any table through the object store
+        if not libraries <= self._libraries_sent:
+            self._libraries_sent |= libraries
+            result.libraries = sorted(libraries)
         return result
 
     def _run_job(self, job: Job, spec: NodeSpec, inputs: Inputs, made: Made, position: int) -> Result:

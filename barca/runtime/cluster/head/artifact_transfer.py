@@ -1,6 +1,7 @@
 """Sending inputs to the nodes, and receiving their results.
 
-A small input is sent inside its task, and a large one as a blob, unless the node can download it. A result
+A small input is sent inside its task, and a large one as a blob, unless the node can download it. One
+that would crowd the object store is read from its file, a piece at a time as the worker asks. A result
 arrives ahead of its report, so nothing is recorded that is only on a node.
 """
 
@@ -18,13 +19,14 @@ from barca.errors import InfraError
 from barca.planner.records import Artifact
 from barca.runtime.cluster.blobs import pieces_of, put_blob
 from barca.runtime.cluster.protocol import INLINE
-from barca.runtime.messages import Chunk, Gathered, Job, Piece, Result
+from barca.runtime.messages import Chunk, Gathered, Job, Piece, PieceRequest, Result
 from barca.runtime.project import Project
 from barca.store import artifacts
 from barca.system.files import StagedFile
 
 _KEPT = 4
 """How many blobs are kept that no running task needs, in case the next one does."""
+_LARGEST_BLOB, _PIECE = 64 << 20, 1 << 20
 
 
 class InputBlob:
@@ -39,6 +41,7 @@ class Outgoing:
         self._settings, self._store = project.settings, project.cache.remote
         self._blobs = WeakValueDictionary[tuple[str, int], InputBlob]()
         self._recent = deque[InputBlob](maxlen=_KEPT)
+        self._offered: set[str] = set()  # the paths that workers may ask for
 
     def load(self, chunk: Chunk, shared: list[Any]) -> list[InputBlob]:
         """Fill `chunk.inputs`, and add to `shared`. The caller keeps the result while the task runs."""
@@ -51,6 +54,10 @@ class Outgoing:
                 if artifact.size <= INLINE:
                     chunk.inputs[artifact.path] = artifacts.read_bytes(self._settings.root, artifact)
                     continue
+                if artifact.size > _LARGEST_BLOB:
+                    chunk.inputs[artifact.path] = range(0)
+                    self._offered.add(artifact.path)
+                    continue
                 version = (path, os.stat(path).st_ctime_ns)  # a damaged file may have been repaired
                 if not (blob := self._blobs.get(version)):
                     self._recent.append(blob := self._blobs.setdefault(version, InputBlob(path)))
@@ -58,6 +65,13 @@ class Outgoing:
                 shared += blob.pieces
                 held.append(blob)
         return held
+
+    def piece(self, request: PieceRequest) -> bytes:
+        """Return a part of an input, or nothing if it cannot be read. The worker verifies the whole."""
+        if request.path in self._offered:
+            with suppress(OSError), open(f"{self._settings.root}/{request.path}", "rb", buffering=0) as file:
+                return os.pread(file.fileno(), _PIECE, request.offset)
+        return b""
 
 
 def _inputs(chunk: Chunk) -> Iterator[Artifact]:

@@ -27,7 +27,19 @@ from barca.runtime.dispatch import events as ev
 from barca.runtime.dispatch.output import Lines
 from barca.runtime.dispatch.pool import Poller, RayTask, Redact, Submitter, take_reports
 from barca.runtime.events import Observer
-from barca.runtime.messages import FINISH, Began, Ended, FanOut, Piece, Ready, Report, Result, Setup, frame
+from barca.runtime.messages import (
+    FINISH,
+    Began,
+    Ended,
+    FanOut,
+    Piece,
+    PieceRequest,
+    Ready,
+    Report,
+    Result,
+    Setup,
+    frame,
+)
 from barca.runtime.project import Project
 from barca.settings.config import Settings
 from barca.system import log
@@ -249,6 +261,8 @@ class ClusterPool:
             self.events.append(ev.TaskBegan(worker.number, report.task, value, at=time.monotonic()))
         elif isinstance(report, Piece):
             worker.incoming.take(report)
+        elif isinstance(report, PieceRequest):
+            worker.send(self._outgoing.piece(report))
         elif isinstance(report, Ready):
             if task:  # otherwise it was withdrawn, and its worker is about to be killed
                 worker.send(None)

@@ -16,7 +16,18 @@ from barca.runtime.cluster.blobs import write_pieces
 from barca.runtime.cluster.node.bootstrap import NodeSession
 from barca.runtime.cluster.node.guard import GuardedWatcher
 from barca.runtime.cluster.protocol import INLINE
-from barca.runtime.messages import BranchJob, Chunk, Ended, NodeSpec, Piece, Ready, Result, Setup
+from barca.runtime.messages import (
+    BranchJob,
+    Chunk,
+    Ended,
+    NodeSpec,
+    Piece,
+    PieceRequest,
+    Ready,
+    Result,
+    Setup,
+)
+from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.execution import Executor
 from barca.runtime.worker.inputs import Inputs, Made, fetch_shared
 from barca.settings.config import Settings
@@ -154,7 +165,7 @@ class _NodeInputs(Inputs):
         store: Settings | None,
     ) -> None:
         super().__init__(session.scratch, made, partial(fetch_shared, shared), lazy)
-        self._references = shared
+        self._references, self._channel = shared, session.channel
         self._blobs, self._sent, self._store = session.blobs, sent, store
         self._verified: dict[str, Artifact] = {}  # as they were when their digests were checked
 
@@ -169,6 +180,8 @@ class _NodeInputs(Inputs):
         fetch: Callable[[str], None] | None = None
         if sent:
             fetch = partial(write_pieces, [self._references[position] for position in sent])
+        elif sent is not None:
+            fetch = partial(_ask_for, self._channel, artifact)
         elif self._store and not (self._lazy and self._lazy.can_read(artifact, reader)):
             fetch = partial(_download, self._store, artifact)
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -176,6 +189,12 @@ class _NodeInputs(Inputs):
             if self._blobs.link(artifact.digest, path, fetch):
                 self._verified[path] = structs.replace(artifact, stamp=os.stat(path).st_ctime_ns)
         return self._verified.get(path, artifact)
+
+
+def _ask_for(channel: Channel, artifact: Artifact, path: str) -> None:
+    with open(path, "wb") as file:
+        while piece := channel.ask(PieceRequest(artifact.path, file.tell())):
+            file.write(piece)
 
 
 def _download(store: Settings, artifact: Artifact, path: str) -> None:
