@@ -161,7 +161,8 @@ def _schedule_text(schedule: ScheduleInfo) -> str:
         state = f"failing {schedule.failures}/{schedule.max_failures}"
     else:
         failures = f"{count(schedule.failures, 'failure')}, " if schedule.failures else ""
-        state = f"{failures}next {schedule.next_fire}"
+        why = f"; {schedule.state}: {schedule.reason}" if schedule.reason else ""
+        state = f"{failures}next {schedule.next_fire}{why}"
     return f"{schedule.cron}; {state}"
 
 

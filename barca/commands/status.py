@@ -83,6 +83,8 @@ class BytesChange(JsonObject):
 
 class ScheduleInfo(JsonObject):
     cron: str
+    state: str
+    reason: str | None
     next_fire: str | None
     last_fired: str | None
     last_status: str | None
@@ -376,7 +378,7 @@ def _mark_unsynced(project: Project, plan: Plan, entries: list[StatusEntry]) -> 
 
 
 def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
-    from barca.commands.schedules import schedule_status
+    from barca.commands.schedules import describe_schedule, schedule_status
     from barca.planner.declarations.cron import next_fire
     from barca.store.schedules import JobState, ScheduleFile
 
@@ -387,17 +389,21 @@ def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
         if not node.schedule:
             continue
         job, cron = jobs.get(node.id, JobState()), node.schedule.cron
-        live, paused = server_is_up and job.cron == cron, job.is_paused(now)
+        live, paused = server_is_up and job.loaded and job.cron == cron, job.is_paused(now)
         recovered = not live and job.failures and schedule_status(project, node, job, ()).recovered
+        failing = not recovered and job.is_failing(node.schedule.max_failures)
+        state, reason = describe_schedule(job, cron, failing, server_is_up, now)
         entry.schedule = ScheduleInfo(
             cron=cron,
-            next_fire=_timestamp(job.next_fire if live else next_fire(cron, now)),
+            state=state,
+            reason=reason,
+            next_fire=_timestamp(job.next_fire if server_is_up and job.loaded else next_fire(cron, now)),
             last_fired=_timestamp(job.last_fired),
             last_status=job.last_status,
             last_error=None if recovered else job.last_error,
             failures=0 if recovered else job.failures,
             max_failures=node.schedule.max_failures,
-            failing=not recovered and job.is_failing(node.schedule.max_failures),
+            failing=failing,
             paused=paused,
             paused_until=_timestamp(job.paused_until) if paused else None,
             skip_reason=job.skip_reason,

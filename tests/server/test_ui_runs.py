@@ -231,7 +231,9 @@ def test_a_schedule_that_does_not_fire_as_written_says_why_also_on_a_read_only_s
         jobs = server.json("GET", "/schedule")
         return {job["name"]: (job["state"], job["reason"]) for job in jobs if job["name"] != "removed"}
 
-    assert states(real) == states(read_only)
+    in_shell = {name: node["schedule"] for name, node in project.status().items() if "schedule" in node}
+    assert states(real) == states(read_only) == {n: (s["state"], s["reason"]) for n, s in in_shell.items()}
+    assert "off: it is new" in project.cli("status", "--pretty").stdout
     real.stop(signal.SIGKILL)
     expect(page.locator("tr:has(.name:text-is('plain'))")).to_contain_text("No server is running it")
 
