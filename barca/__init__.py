@@ -47,7 +47,7 @@ if TYPE_CHECKING:
         task,
         unsafe,
     )
-    from barca.errors import BarcaError, BranchResultError
+    from barca.errors import BarcaError, BranchResultError, NotReady
     from barca.folders import output_dir as output_dir
     from barca.folders import scratch_dir as scratch_dir
     from barca.markers import (
@@ -95,6 +95,7 @@ __all__ = [
     "BranchResultError",
     "Failed",
     "Manual",
+    "NotReady",
     "ParallelError",
     "Schedule",
     "asset",

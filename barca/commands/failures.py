@@ -4,12 +4,15 @@ A step's failure lasts until the step succeeds. If the step has succeeded before
 its code, its inputs or a file that it read changes: the step is then cached or stale, for that reason.
 """
 
+from collections.abc import Iterable
+
 from barca.planner.node_state import NodeState
 from barca.planner.observed import MISSED
 from barca.planner.plan import Plan
-from barca.planner.records import Record
+from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.staleness import changed_reads
 from barca.store.cache import Cache
+from barca.store.ledger.history import records_of_run
 
 
 def failed_rows(cache: Cache, state: NodeState) -> dict[int, Record]:
@@ -22,6 +25,18 @@ def failed_rows(cache: Cache, state: NodeState) -> dict[int, Record]:
         for row in (state.rows if by_key and state.has_keys else ())
         if (failure := by_key.get(state.keys.label(row))) and _lasts(cache, state, row, failure)
     }
+
+
+def polls_not_ready(cache: Cache, state: NodeState) -> list[Record]:
+    """Return the polls at which a sensor was not ready, in the last run that polled it."""
+    node = state.node
+    if node.kind != "sensor" or not (last := cache.history(node.id).last):
+        return []
+    polls: Iterable[Record] = [cache.record(last)]
+    run = cache.ledger.run(last >> RUN_SHIFT) if node.dimensions else None
+    if run and (run.skipped or run.status != "success"):
+        polls = records_of_run(cache.ledger, run.number)
+    return [poll for poll in polls if poll.node == node.id and poll.outcome.not_ready]
 
 
 def failed_checks(plan: Plan, state: NodeState) -> list[NodeState]:

@@ -350,7 +350,7 @@ def _recorded_step(record: Record, tails: dict[str | None, deque[str]]) -> Recor
     return RecordedStep(
         node_id=name,
         partition_key=record.key or None,
-        status="failed" if failure else "success",
+        status=outcome.status,
         attempts=record.attempts,
         elapsed_seconds=outcome.elapsed,
         cpu_seconds=outcome.cpu,

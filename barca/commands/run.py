@@ -167,7 +167,7 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
         report = run_report(project, plan, run, sinks, self.output.values, observer)
         if self.output.links and run.status != "cancelled":
             add_links(project, plan, report, link_seconds)
-        if request.loads and run.status == "success":
+        if request.loads and run.status == "success" and not plan.progress.not_ready:
             report.results = results_report(project, plan)
         observer.finished(plan, run.status)
         report.cache = _keep_under_limit(project, plan, run, observer)

@@ -12,7 +12,7 @@ from msgspec import structs
 from barca.commands import explain
 from barca.commands.base import CommandContext, Count, ProjectCommand
 from barca.commands.explain import CheckInfo
-from barca.commands.failures import failed_rows, held_rows, is_served
+from barca.commands.failures import failed_rows, held_rows, is_served, polls_not_ready
 from barca.commands.history import StepFailure, step_failure
 from barca.commands.report import JsonObject, Page, check_choices
 from barca.planner.node_state import NodeState, step_id
@@ -26,7 +26,7 @@ from barca.store import artifacts
 from barca.text.formats import count, utc, zulu
 
 STATES = ("cached", "unsynced", "stale", "never_run", "partial", "unknown", "always_runs")
-PROBLEMS = ("failed", CHECK_FAILED, "blocked")
+PROBLEMS = ("failed", CHECK_FAILED, "blocked", "not_ready")
 """The states that a node may have in place of the state of its cache."""
 Shape = dict[str, Any]
 """A description of a value, as `barca.store.values` makes it. Its keys depend on the value's format."""
@@ -183,7 +183,7 @@ def status_entries(project: Project, plan: Plan, sample: int = 0) -> list[Status
     """Describe each node of a plan, with `sample` rows of its result."""
     statuses, stale_manual = node_statuses(plan), explain.stale_manual_assets(project, plan)
     entries = []
-    stopped_by: dict[str, str] = {}  # by node, the name of the failed node: itself or one upstream
+    stopped_by: dict[str, str] = {}  # by node, what failed or is not ready: itself or a node upstream
     for node, state in plan.states.items():
         status, failed = statuses[node], failed_rows(project.cache, state)
         entry = _entry(project, plan, state, status, failed, stale_manual.get(node), sample)
@@ -191,13 +191,17 @@ def status_entries(project: Project, plan: Plan, sample: int = 0) -> list[Status
         if failed or (failed := held_rows(plan, state)):
             _mark_failed(project, entry, state, failed)
             if entry.state == "failed" and not all(is_served(state, row) for row in failed):
-                stopped_by[node] = entry.name
+                stopped_by[node] = f"'{entry.name}', which failed"
+        elif polls := polls_not_ready(project.cache, state):
+            which = f"{count(len(polls), 'key')}, first {polls[0].key}: " if entry.partitioned else ""
+            entry.state, entry.detail = "not_ready", which + polls[0].outcome.not_ready
+            stopped_by[node] = f"'{entry.name}', which is not ready"
         elif status.failed_check:
             entry.state = "blocked"
         elif cause and status.action != "cached":
             stopped_by[node] = cause
             if state.node.is_cached:
-                entry.state, entry.detail = "blocked", f"it needs '{cause}', which failed"
+                entry.state, entry.detail = "blocked", f"it needs {cause}"
         elif entry.check and entry.check.state == "passed":
             entry.state = "passed"
         elif entry.state == "unknown" and not entry.last_materialization:
@@ -213,7 +217,7 @@ def status_entries(project: Project, plan: Plan, sample: int = 0) -> list[Status
 def materialization_of(record: Record) -> Materialization:
     artifact, failure = record.outcome.artifact, record.outcome.failure
     return Materialization(
-        status="failed" if failure else "success",
+        status=record.outcome.status,
         created_at=utc(record.created),
         elapsed_seconds=record.outcome.elapsed,
         run_hash=record.run_hash,

@@ -87,6 +87,7 @@ def _nodes(plan: Plan, busy: Counter[str]) -> dict[str, dict[str, int]]:
                 "total": len(state.rows),
                 "done": len(state.rows) - len(state.steps) + not_ready[node] if state.opened else 0,
                 "failed": failed,
+                "not_ready": not_ready[node],
                 "running": busy[node],
                 "started": bool(tally),
                 "blocked": blocked,

@@ -159,6 +159,8 @@ def live_state(node: Document, progress: Document) -> str | None:
         return "failed"
     if unfinished:
         return "blocked" if progress["blocked"] else "waiting"
+    if progress["not_ready"]:
+        return "not_ready"
     if progress["check_failed"]:
         return "check_failed"
     if node["keys"] and progress["total"] < node["keys"]["total"]:  # the run covers only some keys

@@ -12,7 +12,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from barca import branches, current_worker
-from barca.errors import BranchResultError
+from barca.errors import BranchResultError, NotReady
 from barca.isolation import NeedsFreshWorker, WorkerState
 from barca.markers import Failed
 from barca.planner.hashing import digest
@@ -37,7 +37,7 @@ from barca.runtime.worker.channel import Channel
 from barca.runtime.worker.failures import failure_of, pack_exception
 from barca.runtime.worker.inputs import Inputs, Made, ObjectLost, fetch_shared
 from barca.runtime.worker.meter import Meter
-from barca.runtime.worker.results import per_key, stored_value, value_digest
+from barca.runtime.worker.results import per_key, stored_value, value_digest, why_not_ready
 from barca.store import artifacts, packs, values
 from barca.store.redactor import secrets_in
 from barca.system import log
@@ -228,9 +228,14 @@ class Executor:
             self._watcher.branched([self._watcher.ids.of(MISSED)])
         self._step = job, spec, inputs
         with ExitStack() as cleanup:
-            returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
+            try:
+                returned = awaited(function(**inputs.arguments(function, spec, job, cleanup)))
+            except NotReady as error:
+                returned = error
             if self._channel.forked:
                 self._channel.end_fork(None)
+            if reason := why_not_ready(spec, returned):
+                return Result([Outcome(not_ready=reason)])
             outcomes = []
             results = per_key(spec, job.keys, returned)
             for key, run_hash, value in zip(job.keys, job.run_hashes, results, strict=True):

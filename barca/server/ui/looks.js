@@ -10,6 +10,7 @@ export const LOOKS = Object.fromEntries([
   look("check_failed", "Check failed", "bad", "cross"),
   look("running", "Running", "busy", "spinner"),
   look("waiting", "Waiting", "queued", "clock"),
+  look("not_ready", "Not ready", "warn", "clock"),
   look("blocked", "Blocked", "warn", "ban"),
   look("stale", "Stale", "warn", "warning"),
   look("partial", "Partial", "warn", "half"),
@@ -24,6 +25,7 @@ export const RUN_LOOKS = Object.fromEntries([
   look("pending", "Queued", "queued", "clock"),
   look("running", "Running", "busy", "spinner"),
   look("success", "Succeeded", "good", "check"),
+  look("not_ready", "Not ready", "warn", "clock"),
   look("skipped", "Skipped", "warn", "ban"),
   look("failed", "Failed", "bad", "cross"),
   look("error", "Error", "bad", "cross"),
@@ -59,5 +61,5 @@ export function captionOf(node) {
   if (!node.last || node.live) return "";
   return name === "cached"
     ? duration(node.last.elapsed_seconds)
-    : ["failed", "always_runs"].includes(name) && relative(node.last.created_at);
+    : ["failed", "not_ready", "always_runs"].includes(name) && relative(node.last.created_at);
 }
