@@ -12,6 +12,7 @@ from barca.text.terminal import escape_controls
 
 _MAX_DEPTH = 12
 """Deeper nodes start a new tree, so that the text grows linearly with the graph."""
+_EXPLAINED = ("stale", "failed", "blocked", "unknown")
 _OPEN, _NODE, _CLOSE = range(3)
 
 
@@ -41,7 +42,7 @@ def tree(report: GraphReport) -> str:
             else:
                 shown.add(node_id)
                 group = f"  [{groups[node.group]}]" if node.group else ""
-                why = f": {node.detail}" if node.state in ("stale", "failed", "unknown") else ""
+                why = f": {node.detail}" if node.state in _EXPLAINED else ""
                 lines.append(f"{lead}{names[node_id]}{group}  {_state(node)}{why}")
                 waiting += [(each, indent + "└─ ", indent + "   ") for each in below[-1:]]
                 waiting += [(each, indent + "├─ ", indent + "│  ") for each in reversed(below[:-1])]

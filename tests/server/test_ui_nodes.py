@@ -62,17 +62,36 @@ def test_a_range_of_keys_is_previewed_and_run_alone(page, project):
     expect(dialog).to_contain_text("1,000 steps will run.")
     answer(page, "Go back")
     page.get_by_label("Search keys").fill("")
-    page.get_by_label("day from").fill("2025-01-30")
-    page.get_by_label("day to").fill("2025-02")
+    for start, end, size in [
+        ("2025-02", "2025-02-10", 10),
+        ("2025-03", "2025-02", 59),
+        ("2025-01-30", "2025-02", 30),
+    ]:
+        page.get_by_label("day from").fill(start)
+        page.get_by_label("day to").fill(end)
+        expect(page.get_by_role("option")).to_have_count(size)
     page.reload()
     expect(page.get_by_role("option")).to_have_count(30)
     press(page, "Run these keys")
     expect(dialog).to_contain_text("Run 30 keys of visits?")
-    expect(dialog).to_contain_text(re.compile("30 steps will run.*day=2025-01-30; .*, and 25 more"))
+    expect(dialog).to_contain_text(re.compile("30 steps will run.*day=2025-01-30; .*, and 27 more"))
     answer(page, "Run")
     expect(panel.locator(".chip")).to_have_text(["970 Never run", "30 Up to date"])
     days = sorted(project.lines("visits"))
     assert (len(days), days[0], days[-1]) == (30, "2025-01-30", "2025-02-28")
+
+
+def test_more_missing_keys_than_a_request_could_list_are_sent_as_ranges(page, project):
+    project.pipeline("""
+        @asset(partitions={"id": partitions(range(10**12, 10**12 + 80_000))})
+        def users(id): return id
+    """)
+    project.executed("users", "--partition", f"id={10**12 + 1},{10**12 + 500}")
+    panel = open_node(page, "users")
+    visit(page, "Partitions")
+    panel.get_by_role("button", name="Never run").click()
+    press(page, "Run these keys")
+    expect(page.get_by_role("dialog").locator("strong")).to_have_text("79,998 steps will run.")
 
 
 def test_failed_missing_and_marked_keys_are_run_alone_and_a_key_has_an_address(page, project, served):

@@ -5,7 +5,7 @@ import { count, number, short } from "./format.js";
 import { table } from "./parts.js";
 
 const LARGE = 20;
-const LISTED_NODES = 50;
+const [LISTED_NODES, LISTED_KEYS] = [50, 3];
 
 /** Whether a run is large or may be, or would be stopped by a sink. */
 export function needsConfirming({ steps, summary }) {
@@ -36,7 +36,7 @@ export function someKeys(keys, total) {
 }
 
 function row({ id, action, detail, partitions }) {
-  const keys = partitions?.will_run > 0 && someKeys(partitions.will_run_keys.slice(0, 5), partitions.will_run);
+  const keys = partitions?.will_run > 0 && someKeys(partitions.will_run_keys.slice(0, LISTED_KEYS), partitions.will_run);
   return {
     key: id,
     cells: [

@@ -1,6 +1,8 @@
 // A node's keys as the server sends them: an axis per dimension, and run-length states. A key is its
 // index in the product of the axes, and no label is made until it is needed.
 
+const LISTED = 1000;
+
 export class Keys {
   constructor({ digest, axes, states, keys_known: known }, earlier) {
     Object.assign(this, { digest, known, axes: axes ?? earlier.axes });
@@ -58,7 +60,7 @@ export class Keys {
     const used = this.axes.map((_, axis) => [...new Set(parts.map((key) => key[axis][1]))]);
     if (used.reduce((size, values) => size * values.length, 1) === indexes.length) {
       const narrowed = this.axes.flatMap(({ name, keys }, axis) =>
-        used[axis].length < keys.length ? [[name, used[axis]]] : [],
+        used[axis].length < keys.length ? [[name, shortened(used[axis], keys)]] : [],
       );
       return Object.fromEntries(narrowed);
     }
@@ -66,7 +68,10 @@ export class Keys {
     const rows = Map.groupBy(parts, (key) => JSON.stringify(key.toSpliced(longest, 1)));
     return [...rows.values()].map((keys) => ({
       ...Object.fromEntries(keys[0]),
-      [this.axes[longest].name]: keys.map((key) => key[longest][1]),
+      [this.axes[longest].name]: shortened(
+        keys.map((key) => key[longest][1]),
+        this.axes[longest].keys,
+      ),
     }));
   }
 
@@ -96,11 +101,23 @@ export class Keys {
 /** Returns the first and last place of a range. Each end is a key, the start of some keys, or empty. */
 function span(keys, from, to) {
   const places = (text, open) => {
-    if (!text) return [open];
-    if (keys.includes(text)) return [keys.indexOf(text)];
-    const starts = (key) => key.startsWith(text);
-    return [keys.findIndex(starts), keys.findLastIndex(starts)];
+    if (!text) return [open, open];
+    const fits = keys.includes(text) ? (key) => key === text : (key) => key.startsWith(text);
+    return [keys.findIndex(fits), keys.findLastIndex(fits)];
   };
-  const ends = [...places(from, 0), ...places(to, keys.length - 1)];
-  return ends.includes(-1) ? [0, -1] : [Math.min(...ends), Math.max(...ends)];
+  const [start, end] = [places(from, 0), places(to, keys.length - 1)];
+  if (start[0] < 0 || end[0] < 0) return [0, -1];
+  return start[0] <= end[1] ? [start[0], end[1]] : [end[0], start[1]];
+}
+
+/** Writes very many of an axis's `keys` as ranges, if it has integers or dates in the order that ranges follow. */
+function shortened(chosen, keys) {
+  const ascend = (form, value) => keys.every((key, at) => form(key) && (!at || value(keys[at - 1]) < value(key)));
+  const isDate = (key) => /^\d{4}-[\dT:-]+$/.test(key) && key.length === keys[0].length;
+  if (chosen.length <= LISTED || !(ascend((key) => /^-?\d+$/.test(key), BigInt) || ascend(isDate, String))) {
+    return chosen;
+  }
+  const wanted = new Set(chosen);
+  const [firsts, lasts] = [-1, 1].map((way) => keys.filter((key, at) => wanted.has(key) && !wanted.has(keys[at + way])));
+  return firsts.map((first, at) => (first === lasts[at] ? first : `${first}..${lasts[at]}`));
 }

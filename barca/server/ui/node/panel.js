@@ -4,7 +4,7 @@ import { action, run } from "../actions.js";
 import { query } from "../api.js";
 import { h } from "../dom.js";
 import { someKeys } from "../dry-run.js";
-import { bytes, capital, duration, number, short } from "../format.js";
+import { bytes, capital, count, duration, number, short } from "../format.js";
 import { groupsOf, readersOf } from "../graph/structure.js";
 import { icon } from "../icons.js";
 import { captionOf, keysOf, LOOKS, lookOf } from "../looks.js";
@@ -98,10 +98,12 @@ function standing(node, { cache, detail, failures, is_manual: manual }) {
   }
   if (look.name !== node.state) return said(); // a run has just changed it
   if (failures) {
+    const note = failures.note && `${capital(failures.note)}.`;
     const keysLink = nodeLink(node.id, { tab: "partitions", show: node.state, key: failures.first.key });
     return [
-      node.state === "failed" ? failureNotice(title, failures.first) : said(),
-      failures.note && notice("warn", "warning", `${capital(failures.note)}.`),
+      node.state === "failed"
+        ? [failureNotice(title, failures.first), note && notice("warn", "warning", note)]
+        : said(h("p", note)),
       failures.keys && h("a", { href: keysLink }, `Show the ${failures.count > 1 ? "keys" : "key"}`),
     ];
   }
@@ -112,12 +114,13 @@ function standing(node, { cache, detail, failures, is_manual: manual }) {
 }
 
 function check({ id, name, state, blocking, failures }) {
-  const title = failures?.keys ? `On ${someKeys(failures.keys, failures.count)}` : "On the current result";
+  const title = failures?.keys ? `On ${count(failures.count, "key")}` : "On the current result";
   return h(
     ".check",
     { key: id },
     h(".heading", h("span.name", name), !blocking && h("span.tag", "only reports"), badge(CHECKS[state])),
     failures && failureNotice(title, failures.first),
+    failures?.count > 1 && h("p.muted", someKeys(failures.keys, failures.count)),
   );
 }
 

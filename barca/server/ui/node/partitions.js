@@ -181,7 +181,7 @@ function grid(keys, found, page) {
   const named = found.length <= NAMED_UP_TO;
   const cell = (index, place) => {
     const [look, title] = [STATES[keys.states[index]], `${keys.label(index)}: ${STATES[keys.states[index]].label}`];
-    const marks = [look.tone, view.marked.has(index) && "marked"];
+    const marks = [look.tone, view.marked.has(index) && "marked", index === view.chosen && "active"];
     const props = { id: `key-${place}`, role: "option", class: marks, title, "aria-label": title };
     const onclick = (event) => {
       if (event.shiftKey) markUpTo(found, index);
