@@ -196,7 +196,11 @@ class LedgerResults:
             "To keep a result for good, name it with `barca tag`.",
             {dimension: KeyColumn.of(cells) for dimension, cells in keys.items()},
             origins_of(ledger, node.id, records),
-            ledger.definition(max(records, key=lambda each: each.created).definition) if explain else {},
+            project.cache.blocks.whole(
+                ledger.definition(max(records, key=lambda each: each.created).definition)
+            )
+            if explain
+            else {},
             reads_of(project, node, records) if explain else {},
         )
 

@@ -27,7 +27,7 @@ class Forking:
     def may_hang(self, code: Code) -> bool:
         if code is self._harmless or sys.modules.keys().isdisjoint(_START_THREADS):
             return False
-        for place in code.places.difference(self._forks):
+        for place in set(code.places).difference(self._forks):
             self._forks[place] = bool(_FORKS.search(self._sources.text(place)))
         if any(map(self._forks.get, code.places)):
             return True

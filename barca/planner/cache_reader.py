@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
+from barca.planner.block_parts import BlockReader
 from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, Period
 from barca.planner.nodes import Expression, Node
@@ -55,6 +56,7 @@ class OtherEnvironment(Protocol):
 
 class CacheReader(Protocol):
     changes: ChangeDetector
+    blocks: BlockReader
     ignored_packages: frozenset[str]
 
     @property

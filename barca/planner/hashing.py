@@ -21,6 +21,8 @@ _IN_A_FILE = re.compile(r"(helper |module-level code in )(.+\.py)(:\w+|)")
 TRACKING = "Barca's version"
 ORDER, IMPORTS, DOCSTRINGS = "statement order", "imports", "docstrings"
 MODULE_NAMES, STEP_NAME = "the name of a file", "the step's name"
+BLOCKS = "code that other steps share"
+"""The part that lists the hashes of a step's blocks of code, if it reaches a large amount."""
 PARAMETERS = "parameters"
 PARAM = "param "
 """The prefix of a definition's part for the value of a `param(...)` input."""
@@ -130,7 +132,7 @@ def moved_files(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, st
 
 
 def _is_code(part: str) -> bool:
-    return part == "code" or part.startswith(("helper ", "module-level"))
+    return part in ("code", BLOCKS) or part.startswith(("helper ", "module-level"))
 
 
 def _is_version(part: str) -> bool:

@@ -136,7 +136,7 @@ def differences(cache: CacheReader, state: NodeState, record: Record, index: int
     """Describe for the user what has changed for one row since `record` was made."""
     changed: list[str] = []
     if record.definition != state.definition:
-        changed += changed_parts(cache.definition(record.definition), state.parts)
+        changed += changed_parts(*cache.blocks.differing(cache.definition(record.definition), state.parts))
     changed += sorted(
         f"{_SHOWN_AS.get(kind, kind)} {name.replace(paths.NOT_HIDDEN, '*')}".strip()
         for kind, name in changed_reads(cache, state, record.outcome.reads)

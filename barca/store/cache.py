@@ -4,10 +4,11 @@
 """
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from barca.errors import UsageError
+from barca.planner.block_parts import BlockReader, blocks_in
 from barca.planner.cache_reader import Evaluated, FetchMode, ProvidedKeys
 from barca.planner.changes import ChangeDetector
 from barca.planner.keys import Keys, checked_keys
@@ -19,6 +20,7 @@ from barca.planner.records import Artifact, NodeHistory, Reads, Record
 from barca.store import artifacts, values
 from barca.store.known_hits import known_hits
 from barca.store.ledger import timeline
+from barca.store.ledger.blocks import load_block, save_blocks
 from barca.store.ledger.ledger import Ledger, recorded_keys
 from barca.store.ledger.partition_indexes import drop_index, load_index, read_index, save_index
 from barca.store.ledger.usage import Usage
@@ -52,6 +54,8 @@ class Cache:
         self.reuse: Reuse | None = None
         self._replica: Replica | None = None
         self._read_ahead: dict[str, PartitionIndex | None] = {}
+        self.blocks = BlockReader(partial(load_block, ledger))
+        self._new_blocks: set[str] = set()  # those of the records since the last commit
         self._promoted: list[int] = []  # since the last commit
         self._newly_failed: set[str] = set()  # checks that failed since the last commit, and had passed
         if ledger.exists:
@@ -161,6 +165,7 @@ class Cache:
     def add(self, record: Record, parts: dict[str, str]) -> None:
         """Buffer a new record for the next commit, and queue its artifact for upload."""
         self.ledger.add(record, parts)
+        self._new_blocks.update(blocks_in(parts))
         self.usage.note_added(record)
         failed_check = record.outcome.failure and parts.get("kind") == "check"
         if failed_check and record.run_hash in dict(self.ledger.candidates(record.node, record.key)):
@@ -174,6 +179,8 @@ class Cache:
         self.ledger.written_files.commit()
         with self.ledger.writing() as transaction:
             self.ledger.commit(transaction)
+            save_blocks(self.ledger, transaction, self._new_blocks)
+            self._new_blocks.clear()
             self.usage.commit(transaction)
             timeline.note(self.ledger, transaction, self._promoted)
             self._promoted.clear()

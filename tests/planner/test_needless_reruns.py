@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from support.sources import read, result, step, write
+from support.sources import read, result, sharing, step, write
 
+from barca.planner.block_parts import BlockReader, in_use
 from barca.planner.hashing import changed_parts
 
 DOC = '"""<<One.|Two.>>"""'
@@ -23,7 +24,7 @@ def wirings(root, text, node="v", **environ):
         write(root, text, edited)
         graph = read(root, **environ)
         wiring = graph.wirings[graph.find(node).id]
-        found.append((wiring.definition, wiring.parts))
+        found.append((wiring.definition, BlockReader(in_use).whole(wiring.parts)))
     return found
 
 
@@ -209,6 +210,8 @@ def test_an_edit_that_no_code_could_notice_keeps_the_definition(tmp_path, case):
 
 @pytest.mark.parametrize("case", CHANGE_THE_RESULT)
 def test_an_edit_that_changes_the_result_changes_the_definition(tmp_path, case):
+    with sharing(1, 2):
+        assert causes(tmp_path, CHANGE_THE_RESULT[case])
     assert causes(tmp_path, CHANGE_THE_RESULT[case])
     after = result(tmp_path)
     write(tmp_path, CHANGE_THE_RESULT[case])
@@ -219,6 +222,8 @@ def test_an_edit_that_changes_the_result_changes_the_definition(tmp_path, case):
 def test_what_a_library_or_a_pickle_could_notice_is_the_cause(tmp_path, case):
     text, cause = COUNT[case]
     assert causes(tmp_path, text) == [cause]
+    with sharing(1, 2):
+        assert causes(tmp_path, text) == [cause]
 
 
 @pytest.mark.parametrize(

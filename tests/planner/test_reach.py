@@ -1,9 +1,14 @@
 """An edit that changes a step's result changes its hash, and one that cannot leaves it alone."""
 
+import importlib
 import random
+import sys
+from contextlib import suppress
+from unittest import mock
 
 import pytest
-from support.sources import compiles, hashed, read, result, step, write
+from msgspec import structs
+from support.sources import compiles, hashed, hashed_in_blocks, read, result, sharing, step, write
 
 import barca
 
@@ -182,6 +187,8 @@ def test_an_edit_that_changes_the_result_changes_the_hash(tmp_path, case):
     after = hashed(tmp_path, MATTERS[case], True, PYTHONPATH="libs"), result(tmp_path)
     assert before[1] != after[1]
     assert before[0] != after[0]
+    in_blocks = [hashed_in_blocks(tmp_path, MATTERS[case], each, PYTHONPATH="libs") for each in (False, True)]
+    assert in_blocks[0] != in_blocks[1]
 
 
 @pytest.mark.parametrize("case", HARMLESS)
@@ -338,6 +345,83 @@ def test_random_programs_with_equal_hashes_give_equal_results(tmp_path, seed):
                 value = run(text, index)
                 first = seen.setdefault(repr(sorted(node.code.parts.items())), (value, program[:]))
                 assert first[0] == value, (READS[index], first[1], program)
+
+
+NAMES = "L0, L1, L2, D, N0, N1, N2, f0, f1, f2, K0, K1, K2, R, reg, push, tag, wrap"
+HEADS = {
+    "shop/base": [PRELUDE],
+    "shop/left": [f"from shop.base import {NAMES}"],
+    "shop/right": [f"from shop.base import {NAMES}", f"from shop.left import {NAMES}"],
+    "shop/__init__": [""],
+    "common": [
+        f"import shop.left\nfrom shop.right import {NAMES}",
+        f"import shop.right\nfrom shop.left import {NAMES}",
+    ],
+    **dict.fromkeys(
+        ["one", "two", "shop/three", "four"],
+        [
+            f"from common import {NAMES}",
+            f"from shop.right import {NAMES}\nimport common",
+            "from common import *",
+        ],
+    ),
+}
+BETWEEN_FILES = [
+    *("import random\nx = random.random()", "import random\ndef f{a}(): return random.seed({n})"),
+    *(
+        "import shop\ndef f{a}(): return len([shop])",
+        "import logging\nlogging.getLogger('shop').setLevel({n})",
+    ),
+    *("FLAT = [{n}]\nx = [push(L{a}, each) for each in FLAT]", "def f{a}(n: 'K{b}' = 0): return {n}"),
+    *("x = len(K{a}.__subclasses__())", "import shop.base\nshop.base.N{a} = {n}"),
+]
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_sharing_the_analysis_between_random_files_misses_nothing(tmp_path, monkeypatch, seed):
+    """Shared modules change nothing in a step's code. Blocks change only its hashes, which stay sound."""
+    draw, seen = random.Random(seed), {}
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    steps = "".join(f"\n@asset()\ndef v{index}(): return {each}" for index, each in enumerate(READS))
+
+    def some_text(file):
+        choices = draw.choices([STATEMENTS, BETWEEN_FILES], [4, 1], k=draw.choice([0, 0, 1, 2]))
+        numbers = {"a": draw.randrange(3), "b": draw.randrange(3), "n": draw.randrange(9)}
+        lines = [draw.choice(HEADS[file]), *(draw.choice(each).format(**numbers) for each in choices)]
+        if file in ("one", "two", "shop/three", "four"):
+            return "\n".join(["from barca import asset", *lines, steps])
+        return "\n".join(lines) if lines[0] else ""
+
+    def analysed(modules, statements):
+        with sharing(modules, statements):
+            nodes = read(tmp_path).nodes.values()
+        sets = ("places", "memoizing", "words")
+        return {
+            (n.module, n.function): structs.replace(n.code, **{s: {*getattr(n.code, s)} for s in sets})
+            for n in nodes
+        }
+
+    def run(module, function):
+        for name in ["shop", *(file.replace("/", ".") for file in HEADS)]:
+            sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        with suppress(RecursionError, AttributeError):  # as when a module names itself while it loads
+            return repr(getattr(importlib.import_module(module), function)())
+
+    texts = {file: some_text(file) for file in HEADS}
+    with mock.patch.dict(sys.modules):
+        for file in draw.choices(list(HEADS), k=12):
+            texts[file] = some_text(file)
+            write(tmp_path, "".join(f"--- {file}.py\n{text}\n" for file, text in texts.items()))
+            plain, in_blocks = analysed(1000, 1000), analysed(1000, 3 + seed % 4 * 3)
+            assert analysed(1, 1000) == plain
+            assert analysed(1, 3 + seed % 4 * 3) == in_blocks
+            for name, code in in_blocks.items():
+                hashes = {"parts": {}, "identity": "", "docstrings": ""}
+                assert structs.replace(code, **hashes) == structs.replace(plain[name], **hashes)
+                value = run(*name)
+                assert seen.setdefault(repr(sorted(code.parts.items())), value) == value, (name, texts)
 
 
 def test_a_call_at_import_that_runs_much_of_the_project_counts_for_every_step(tmp_path):

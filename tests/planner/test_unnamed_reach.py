@@ -1,7 +1,7 @@
 """Code that changes a step's result although no name in the step leads to it."""
 
 import pytest
-from support.sources import hashed, result, step
+from support.sources import hashed, hashed_in_blocks, result, step
 
 FUTURE = "<<|from __future__ import annotations>>\n"
 IDS = "import itertools\nids = itertools.count()\n"
@@ -125,10 +125,12 @@ def test_an_edit_that_changes_the_result_changes_the_hash(tmp_path, case):
     after = hashed(tmp_path, MATTERS[case], True), result(tmp_path)
     assert before[1] != after[1]
     assert before[0] != after[0]
+    assert hashed_in_blocks(tmp_path, MATTERS[case], False) != hashed_in_blocks(tmp_path, MATTERS[case], True)
 
 
 @pytest.mark.parametrize("case", IN_LIBRARIES)
-def test_what_a_library_may_keep_or_look_up_counts(tmp_path, case):
+@pytest.mark.parametrize("hashed", [hashed, hashed_in_blocks])
+def test_what_a_library_may_keep_or_look_up_counts(tmp_path, case, hashed):
     assert hashed(tmp_path, IN_LIBRARIES[case], False) != hashed(tmp_path, IN_LIBRARIES[case], True)
 
 

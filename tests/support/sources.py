@@ -57,6 +57,15 @@ def nothing_kept():
         yield
 
 
+@contextmanager
+def sharing(modules, statements):
+    """Analyse afresh, sharing as few modules and making blocks of as few statements as given."""
+    with nothing_kept(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("barca.planner.analysis.loading.MIN_SHARED", modules)
+        patch.setattr("barca.planner.analysis.blocks.BLOCK_SIZE", statements)
+        yield
+
+
 def graph_of(root, text, *files, **environ):
     write(root, text)
     return read(root, *files, **environ)
@@ -66,6 +75,12 @@ def hashed(root, text, edited, **environ):
     """What is hashed for the node `v`."""
     write(root, text, edited)
     return read(root, **environ).find("v").code.parts
+
+
+def hashed_in_blocks(root, text, edited, **environ):
+    """What is hashed for the node `v` in a project where any few statements make a block."""
+    with sharing(1, 2):
+        return hashed(root, text, edited, **environ)
 
 
 def result(root):

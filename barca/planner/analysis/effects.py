@@ -10,15 +10,17 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 from msgspec import Struct
 
 from barca.planner.analysis.facts import ANYTHING, Facts
+from barca.planner.analysis.import_order import LAST, ImportOrder, Rank
 from barca.planner.analysis.libraries import has_hidden_state, is_setter, is_setting, is_unknown
+from barca.planner.analysis.modules import Module, Modules
 from barca.planner.analysis.names import ClosureTooLarge, Links, Resolution
-from barca.planner.analysis.source import Definition, Function, Ref, Statement, dotted
+from barca.planner.analysis.source import Definition, Function, Ref, Source, Statement, dotted
 from barca.planner.analysis.syntax import (
     assigned_value,
     is_stateless_library_name,
@@ -38,13 +40,19 @@ _CONFIGURES = ("update", "init", "apply")
 
 
 class Effects:
-    """The side effects of importing one pipeline file, and the statements that each affects."""
+    """The side effects of importing one pipeline file, and the statements that each affects.
 
-    def __init__(self, links: Links) -> None:
-        self._links, self._names = links, links.names
+    The attributes hold only what the file's own modules add to the effects of its `shared` ones.
+    """
+
+    def __init__(self, links: Links, shared: "Effects | None", lists_subclasses: bool) -> None:
+        self._links, self._names, self._lists_subclasses = links, links.names, lists_subclasses
+        self._layers: list[Effects] = [shared, self] if shared else [self]
         self._changers: dict[Statement, list[Statement]] = {}
+        self._noted_again: set[tuple[Statement, Statement]] = set()
         self._related: dict[Statement, list[Statement]] = {}  # hashed with it, but not changing its value
-        self._last_changers: dict[str, Statement] = {}  # by library. Each is related to the one before
+        self._library_changers: dict[str, list[Statement]] = {}
+        self._taken_as_flat: dict[Statement, list[Statement]] = {}  # lists, with the loops over each
         self._makes_iterator: dict[Statement, bool] = {}
         self.everywhere: list[Statement] = []
         self.outward: list[Statement] = []  # others that change another file's object or a library's state
@@ -52,12 +60,14 @@ class Effects:
         self.wrapped: set[Statement] = set()  # passed to a call, which may have memoised them
         self.reassigned: set[Statement] = set()  # from outside their module, as in `lib.RATE = 3`
         too_large = []
-        for module in links.loaded:
-            for statement in self._names.executing(module):
+        waiting = [each for module in links.loaded.own for each in self._names.executing(module)]
+        while waiting:
+            for statement in waiting:
                 try:
                     self._note(statement)
                 except ClosureTooLarge:
                     too_large.append(statement)
+            waiting = self._misjudged_loops()
         self.everywhere += too_large
         self.active.update(too_large)
         self._note_star_imports()
@@ -65,16 +75,33 @@ class Effects:
             self.reassigned.update(self.bound_to(each, self._names.facts(each).assigns))
 
     def changers(self, statement: Statement) -> list[Statement]:
-        """Return the statements that could alter what this one binds, or a library that it uses."""
-        found = self._changers.get(statement, []) + self._related.get(statement, [])
-        if self._last_changers:
-            found += filter(
-                None, (self._last_changers.get(ref[0]) for ref in self._links.of(statement).external)
-            )
+        """Return the statements that could alter what this one binds."""
+        found: list[Statement] = []
+        for layer in self._layers:
+            found += layer._changers.get(statement, ())
+            found += layer._related.get(statement, ())
         return found
 
+    def library_changers(self, library: str) -> list[Statement]:
+        """Return the statements that could alter a library's hidden state."""
+        return [each for layer in self._layers for each in layer._library_changers.get(library, ())]
+
+    @property
+    def touched(self) -> set[Statement | str]:
+        """The statements and libraries about which the file's own modules have added something."""
+        return {*self._changers, *self._related, *self._library_changers, *self.active, *self.wrapped}
+
     def is_changed(self, statement: Statement) -> bool:
-        return statement in self._changers
+        return any(statement in layer._changers for layer in self._layers)
+
+    def is_active(self, statement: Statement) -> bool:
+        return statement in self.active or statement in self._layers[0].active
+
+    def is_wrapped(self, statement: Statement) -> bool:
+        return statement in self.wrapped or statement in self._layers[0].wrapped
+
+    def is_reassigned(self, statement: Statement) -> bool:
+        return any(statement in layer.reassigned for layer in self._layers)
 
     def is_mutable(self, statement: Statement, facts: Facts | None = None) -> bool:
         facts = facts or self._names.facts(statement)
@@ -92,10 +119,6 @@ class Effects:
 
     def bound_to(self, statement: Statement, refs: Iterable[Ref]) -> list[Statement]:
         return [each for ref in refs for each in self._names.resolve_in(statement, ref).statements]
-
-    @cached_property
-    def _lists_subclasses(self) -> bool:
-        return any(b"__subclasses__" in module.source.data for module in self._links.loaded if module.source)
 
     def _note(self, statement: Statement) -> None:
         names, facts = self._names, self._names.facts(statement)
@@ -148,27 +171,25 @@ class Effects:
         # The calls in a definition describe it, as a model's fields and a decorator's options do.
         unknown = () if isinstance(statement.tree, Definition) else filter(is_unknown, called)
         for library in {name[0] for name in (*filter(has_hidden_state, libraries), *unknown)}:
-            if earlier := self._last_changers.get(library):
-                self._related.setdefault(statement, []).append(earlier)
-            self._last_changers[library] = statement
+            self._library_changers.setdefault(library, []).append(statement)
             self.active.add(statement)
 
     def _note_star_imports(self) -> None:
         """Link effects to a package's `__all__`, which decides which modules `import *` runs."""
-        names, modules = self._names, self._names.modules
-        packages = {
+        names, modules, loaded = self._names, self._names.modules, self._links.loaded
+        self._starred = {
             package
-            for source in (each.source for each in self._links.loaded if each.source)
+            for source in loaded.own_sources
             for statement in source.bindings.get("*", ())
             for imported in statement.imports
             for package in modules.chain(source, imported)[-1:]
             if package.folder and names.export_list(package)
         }
-        for package in packages:
-            children = modules.children(package)
-            further = {each for child in children for each in modules.loaded_with(child)}
-            for module in further.difference(modules.loaded_with(package)).union(children):
-                for statement in self.active.intersection(names.executing(module)):
+        for package in self._starred | self._layers[0]._starred:
+            layers = [self] if package in self._layers[0]._starred else self._layers
+            if active := [each for layer in layers for each in layer.active]:
+                run = (loaded.shared or loaded).once(package, partial(_run_by_star, modules, package))
+                for statement in (each for each in active if each.source in run):
                     self._related.setdefault(statement, []).extend(names.export_list(package))
 
     def _library_calls(self, statement: Statement, facts: Facts) -> list[Ref]:
@@ -206,7 +227,11 @@ class Effects:
         # What is stored in a container can be changed or called through it afterwards.
         refs = facts.runs | (facts.uses if facts.changes else set())
         if facts.runs_items:
-            flat = {ref for ref in facts.uses if all(map(self._is_flat, self.bound_to(statement, [ref])))}
+            flat = {
+                r
+                for r in facts.uses
+                if all(self._is_flat(each, statement) for each in self.bound_to(statement, [r]))
+            }
             refs |= facts.uses - flat if facts.loops_over_names else facts.uses
         for ref in facts.assumed_pure:
             owners = self._closure(self.bound_to(statement, [ref]))
@@ -230,11 +255,29 @@ class Effects:
     def _closure(self, starts: list[Statement]) -> dict[Statement, None]:
         return self._links.closure(starts, limit=_MAX_STATEMENTS)
 
-    def _is_flat(self, statement: Statement) -> bool:
-        """Return whether the statement binds a list of literals, whose items cannot be changed."""
+    def _is_flat(self, statement: Statement, loop: Statement) -> bool:
+        """Return whether the statement's list has only literals when `loop` runs, so no item can change."""
         value = assigned_value(statement.tree)
         literal = isinstance(value, ast.List) and all(isinstance(item, ast.Constant) for item in value.elts)
-        return literal and not self.is_changed(statement)
+        if is_flat := literal and not self._may_change_before(statement, loop):
+            self._taken_as_flat.setdefault(statement, []).append(loop)
+        return is_flat
+
+    def _may_change_before(self, statement: Statement, loop: Statement) -> bool:
+        changers = (each for layer in self._layers for each in layer._changers.get(statement, ()))
+        return any(each.source is not loop.source or each.position < loop.position for each in changers)
+
+    def _misjudged_loops(self) -> list[Statement]:
+        """Return the loops over a list that was taken as flat, and that a statement noted later changes."""
+        found = {
+            (changed, loop)
+            for changed in self._changers
+            for layer in self._layers
+            for loop in layer._taken_as_flat.get(changed, ())
+            if (changed, loop) not in self._noted_again and self._may_change_before(changed, loop)
+        }
+        self._noted_again |= found
+        return sorted({loop for _, loop in found}, key=lambda loop: (loop.source.label, loop.position))
 
     def _is_container(self, resolved: Resolution) -> bool:
         shapes = {self._names.facts(statement).shape for statement in resolved.statements}
@@ -259,6 +302,17 @@ class Effects:
         return any(self._names.modules.chain(statement.source, each) for each in statement.local_imports)
 
 
+def lists_subclasses(module: Module) -> bool:
+    return bool(module.source and b"__subclasses__" in module.source.data)
+
+
+def _run_by_star(modules: Modules, package: Module) -> set[Source | None]:
+    """Return the files that `from package import *` may run, and a plain import of it does not."""
+    children = modules.children(package)
+    further = set(modules.loaded_with(*children)).difference(modules.loaded_with(package))
+    return {each.source for each in further.union(children)}
+
+
 class ImportEffects(Struct, frozen=True):
     """What importing a pipeline file changes outside its own modules, which other files must not notice.
 
@@ -274,22 +328,17 @@ class ImportEffects(Struct, frozen=True):
 
 
 def import_effects(
-    links: Links, effects: Effects, statements: list[Statement], ranks: Callable[[], dict[Statement, int]]
-) -> ImportEffects:
-    """Summarise the effects of `statements`. `ranks` gives the order in which statements run."""
-    if not statements:
-        return ImportEffects()
-    order = ranks()
-    last = max(order.get(each, -1) for each in statements)
-    earlier = [s for s, rank in order.items() if rank < last and _computes(links, s)]
-    running = sorted({*earlier, *statements}, key=lambda s: (order.get(s, len(order)), s.source.label))
-    return ImportEffects(
-        tuple(dict.fromkeys(each.source.label for each in running)),
-        frozenset(change for each in statements for change in _lasting(links, effects, each)),
-    )
+    links: Links, effects: Effects, statements: list[Statement], order: ImportOrder
+) -> tuple[ImportEffects, Rank]:
+    """Summarise the effects of `statements`. Also return the rank of the last that is sure to run."""
+    last = max({*map(order.rank, statements)} - {LAST}, default=(-1, -1))
+    earlier = [each for each in order if order.rank(each) < last and computes(links, each)]
+    running = sorted({*earlier, *statements}, key=lambda each: (order.rank(each), each.source.label))
+    lasting = frozenset(change for each in statements for change in _lasting(links, effects, each))
+    return ImportEffects(tuple(dict.fromkeys(each.source.label for each in running)), lasting), last
 
 
-def _computes(links: Links, statement: Statement) -> bool:
+def computes(links: Links, statement: Statement) -> bool:
     facts = links.names.facts(statement)
     return facts.shape in ("value", "container", "other") and bool(facts.uses)
 

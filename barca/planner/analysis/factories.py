@@ -18,13 +18,22 @@ _PERIODS = ("hourly", "daily", "weekly", "monthly")
 
 def find_makers(links: Links) -> set[Statement]:
     """Return the statements that use `asset` or its like, other than as their own decorator."""
-    sources = [module.source for module in links.loaded if module.source]
-    words, known = set(MAKE_NODES), 0
+    return links.loaded.once(find_makers, lambda: _makers_and_words(links))[0]
+
+
+def _makers_and_words(links: Links) -> tuple[set[Statement], set[str]]:
+    """Return the makers, and the names under which the modules may know `asset` and its like."""
+    makers, words = set[Statement](), set(MAKE_NODES)
+    if shared := links.shared:
+        makers, words = shared.loaded.once(find_makers, lambda: _makers_and_words(shared))
+    sources, known = links.loaded.own_sources, 0
     while known < len(words):
         known = len(words)
-        words |= {each.name for source in sources for each in source.aliases if each.target[-1] in words}
+        words = words | {
+            each.name for source in sources for each in source.aliases if each.target[-1] in words
+        }
     users = {each for source in sources for each in links.names.users_of(source, words)}
-    return {each for each in users if _makes_nodes(links.names, each)}
+    return makers | {each for each in users if _makes_nodes(links.names, each)}, words
 
 
 def _makes_nodes(names: Names, statement: Statement) -> bool:
@@ -42,7 +51,7 @@ def _makes_nodes(names: Names, statement: Statement) -> bool:
 def at_import(links: Links) -> Links:
     """Return the links between statements as the import sees them, without generated nodes' functions."""
     makers = find_makers(links)
-    return Links(ImportTimeNames(links, makers), links.loaded) if makers else links
+    return Links(ImportTimeNames(links, makers), links.loaded.unsplit()) if makers else links
 
 
 def reads_the_clock(links: Links) -> bool:

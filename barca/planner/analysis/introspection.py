@@ -11,12 +11,13 @@ import ast
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from enum import IntFlag
 
 from msgspec import Struct
 
 from barca.planner.analysis.facts import CALL_THEIR_ARGUMENT, PURE_BUILTINS, Facts
-from barca.planner.analysis.logging_setup import observes_logging
+from barca.planner.analysis.logging_setup import may_read_a_logger, observes_logging
 from barca.planner.analysis.names import Links
 from barca.planner.analysis.source import Ref, Source, Statement
 
@@ -45,15 +46,33 @@ _MAKE_A_CLASS = frozenset(
 _SEARCHES_FROM_ITS_CALLER = re.compile(r"(dotenv|decouple|dynaconf|environs|hydra)\b")
 
 
-class Visibility(Struct):
-    """The docstrings and names that a step's code can see."""
+class Ability(IntFlag):
+    """What some of a step's code can do, and which therefore exposes the rest of it."""
 
-    docstrings: Collection[Statement] = ()  # the statements whose docstrings other code could get at
-    reads_docstrings: bool = False
-    step_name: bool = False
-    step_parameters: bool = False  # their names
-    places: Collection[tuple[Source, str]] = ()  # files, each with the part of its path that matters
-    makes_objects: bool = False
+    SEES_EVERYTHING = 1
+    READS_DOCSTRINGS = 2
+    READS_NAMES = 4  # it has the word `__name__`
+    APPLIES = 8  # it defines a function with a name such as `apply`
+    READS_A_LOGGER = 16
+    OBSERVES_LOGGING = 32
+
+
+def with_libraries(able: Ability, external: set[Ref]) -> Ability:
+    """Complete the abilities of a step's statements with those of the library names that it uses."""
+    if external and observes_logging(external, Ability.READS_A_LOGGER in able):
+        able |= Ability.OBSERVES_LOGGING
+    if Ability.SEES_EVERYTHING in able or any(ref[0] not in _READ_NO_DOCSTRINGS for ref in external):
+        able |= Ability.READS_DOCSTRINGS
+    return able
+
+
+class Visibility(Struct):
+    """The docstrings and names that some statements show to a step's code."""
+
+    docstrings: Collection[Statement]  # the statements whose docstrings other code could get at
+    places: Collection[tuple[Source, str]]  # files, each with the part of its path that matters
+    objects: Collection[Statement]  # whose classes or functions could end up in a value
+    named: Collection[Statement]
 
 
 class _Exposed(Struct):
@@ -65,8 +84,7 @@ class _Exposed(Struct):
     place: str | None  # its file's path, or only the folder, if it can see that
     makes_a_class: bool
     is_registered: bool  # a decorator of the project gets its function, and may store it
-    reads_docstrings: bool
-    everything: bool
+    abilities: int
 
 
 class Introspection:
@@ -74,43 +92,38 @@ class Introspection:
         self._links, self._names = links, links.names
         self._exposed: dict[Statement, _Exposed] = {}
 
-    def of(self, step: Statement, reached: Collection[Statement], external: set[Ref]) -> Visibility:
-        facts = self._names.facts
+    def abilities(self, statements: Iterable[Statement]) -> Ability:
+        found = 0
+        for statement in statements:
+            found |= (self._exposed.get(statement) or self._exposed_by(statement)).abilities
+        return Ability(found)
+
+    def visible(self, statements: Collection[Statement], able: Ability, step: Statement | None) -> Visibility:
+        """Return what these statements show to code with such abilities, which they are a part of."""
+        facts, everything = self._names.facts, Ability.SEES_EVERYTHING in able
+        named: set[Statement] = set()
         held: set[Statement] = set()
         kept: set[Statement] = set()
         objects: set[Statement] = set()
         places: set[tuple[Source, str]] = set()
-        everything = reads_docstrings = names_the_step = False
-        for statement in reached:
+        for statement in statements:
             exposed = self._exposed.get(statement) or self._exposed_by(statement)
+            named.update(exposed.named)
             held.update(exposed.held)
             kept.update(exposed.kept)
-            everything |= exposed.everything
-            reads_docstrings |= exposed.reads_docstrings
-            names_the_step |= step in exposed.named
             if exposed.makes_a_class or (exposed.is_registered and statement is not step):
                 objects.add(statement)
             if exposed.place is not None:
                 places.add((statement.source, exposed.place))
-        if held and any(facts(each).defines & CALL_THEIR_ARGUMENT for each in reached):
-            kept = held  # the project's own `apply` may do anything with a function
-        objects.update(each for each in (reached if everything else kept) if facts(each).defines)
+        if Ability.APPLIES in able:  # the project's own `apply` may do anything with a function
+            kept = held
+        objects.update(each for each in (statements if everything else kept) if facts(each).defines)
         places.update((each.source, each.source.label) for each in objects)
-        if external and observes_logging(self._links, reached, external):  # a logger has its module's name
-            places.update((s.source, s.source.label) for s in reached if ("__name__",) in facts(s).uses)
-        reads_docstrings |= everything or any(ref[0] not in _READ_NO_DOCSTRINGS for ref in external)
-        is_decorated = facts(step).shape != "function"
-        if is_decorated:  # its decorator gets the function
-            names_the_step |= reads_docstrings or any("__name__" in facts(each).names for each in reached)
-        documented = (each for each in reached if facts(each).docstrings)
-        return Visibility(
-            [each for each in documented if everything or each in held or self._shows_docstring(each)],
-            reads_docstrings,
-            names_the_step or step in objects,
-            is_decorated or facts(step).shows_parameters,
-            places,
-            bool(objects),
-        )
+        if Ability.OBSERVES_LOGGING in able:  # a logger has its module's name
+            places.update((s.source, s.source.label) for s in statements if ("__name__",) in facts(s).uses)
+        documented = (each for each in held.union(statements) if facts(each).docstrings)
+        shown = [each for each in documented if everything or each in held or self._shows_docstring(each)]
+        return Visibility(shown, places, objects, named)
 
     def _shows_docstring(self, statement: Statement) -> bool:
         """Return whether the statement has a docstring other than that of a plain top-level function."""
@@ -132,6 +145,16 @@ class Introspection:
             owners = [ref[:-1] for ref in facts.calls if ref[1:]]  # as in `f.__doc__.strip()`
             held = self._bound_to(statement, [*facts.holds, *owners])
             kept = self._bound_to(statement, facts.keeps)
+        abilities = {
+            Ability.SEES_EVERYTHING: facts.names & _SHOW_EVERYTHING or any(map(_SEES_FRAMES.match, external)),
+            Ability.READS_DOCSTRINGS: loads
+            or sees_a_module
+            or facts.names & _SHOW_DOCSTRINGS
+            or any(map(_READS_DOCSTRINGS.match, external)),
+            Ability.READS_NAMES: "__name__" in facts.names,
+            Ability.APPLIES: facts.defines & CALL_THEIR_ARGUMENT,
+            Ability.READS_A_LOGGER: may_read_a_logger(self._links, statement),
+        }
         exposed = self._exposed[statement] = _Exposed(
             frozenset(links.statements),
             held,
@@ -141,11 +164,7 @@ class Introspection:
             or bool(facts.names & _MAKE_A_CLASS)
             or _calls_type_to_make_a_class(facts, statement),
             any(not each.is_import for each in self._bound_to(statement, facts.decorators)),
-            loads
-            or sees_a_module
-            or bool(facts.names & _SHOW_DOCSTRINGS)
-            or any(map(_READS_DOCSTRINGS.match, external)),
-            bool(facts.names & _SHOW_EVERYTHING) or any(map(_SEES_FRAMES.match, external)),
+            sum(each for each, has in abilities.items() if has),
         )
         return exposed
 

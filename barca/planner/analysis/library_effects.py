@@ -25,21 +25,22 @@ _FETCHES_BY_NAME = re.compile(
 
 
 class LibraryEffects:
-    def __init__(self, links: Links, effects: Effects) -> None:
-        self._links, self._names, self._effects = links, links.names, effects
-        self._sources = [module.source for module in links.loaded if module.source]
+    def __init__(self, links: Links, effects: Effects, shared: "LibraryEffects | None") -> None:
+        self._links, self._names, self._effects, self._shared = links, links.names, effects, shared
         self._tables: dict[Source, list[Statement]] = {}
 
     @cached_property
     def imported_for_effect(self) -> set[str]:
         """The packages that some loaded file imports with a plain `import`, and that none of them names."""
-        return {
-            each.module[0]
-            for source in self._sources
+        imported = {
+            each.name
+            for source in self._links.loaded.own_sources
             for statement in source.statements
             for each in statement.imports
-            if self._is_plain_import(source, each) and each.name not in self._named
+            if self._is_plain_import(source, each)
         }
+        imported.update(self._shared.imported_for_effect if self._shared else ())
+        return {name for name in imported if not self._is_named([name])}
 
     def imported_inside(self, statement: Statement) -> list[str]:
         """Return the packages that the statement's functions import, whether or not they use them."""
@@ -95,7 +96,12 @@ class LibraryEffects:
     @cached_property
     def _calls_for_effect(self) -> dict[Statement, set[str]]:
         """The library calls at import whose results are unused, with the packages that each may change."""
-        found = {}
+        shared = self._shared._calls_for_effect if self._shared else {}
+        found = {
+            each: packages
+            for each, packages in shared.items()
+            if not self._is_named(each.binds) and each not in self._effects.everywhere
+        }
         for statement in self._effects.active.difference(self._effects.everywhere):
             if statement.binds and not isinstance(statement.tree, Definition):
                 facts = self._names.facts(statement)
@@ -106,15 +112,22 @@ class LibraryEffects:
                     *(ref for each in further for ref in self._links.of(each).external),
                 ]
                 libraries = {ref[0] for ref in external if is_unknown(ref)}
-                if libraries and self._named.isdisjoint(statement.binds):
+                if libraries and not self._is_named(statement.binds):
                     found[statement] = self._packages_of(libraries)
         return found
 
     @cached_property
+    def _sources(self) -> list[Source]:
+        return [module.source for module in self._links.loaded if module.source]
+
+    def _is_named(self, names: list[str]) -> bool:
+        return not self._named.isdisjoint(names) or bool(self._shared and self._shared._is_named(names))
+
+    @cached_property
     def _named(self) -> set[str]:
-        """Every name that the loaded files read, also in the arguments of Barca's decorators."""
+        """Every name that the own files read, also in the arguments of Barca's decorators."""
         named: set[str] = set()
-        for statement in (each for source in self._sources for each in source.statements):
+        for statement in (each for source in self._links.loaded.own_sources for each in source.statements):
             named.update(*self._names.facts(statement).uses)
             for position in self._names.decorators(statement):
                 for node in ast.walk(getattr(statement.tree, "decorator_list", [])[position]):

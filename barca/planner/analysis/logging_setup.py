@@ -6,7 +6,6 @@ turn warnings into errors is different: it counts for every step, and then so do
 
 import ast
 import re
-from collections.abc import Iterable
 
 from barca.planner.analysis.facts import PURE_BUILTINS, PURE_METHODS
 from barca.planner.analysis.names import ClosureTooLarge, Links
@@ -45,8 +44,8 @@ def only_sets_up_logging(links: Links, statement: Statement) -> bool:
     )
 
 
-def observes_logging(links: Links, reached: Iterable[Statement], external: set[Ref]) -> bool:
-    """Return whether this code could detect how logging and warnings are set up."""
+def observes_logging(external: set[Ref], reads_a_logger: bool) -> bool:
+    """Return whether code that uses these library names could detect how logging and warnings are set up."""
     used = [ref for ref in external if ref[0] in _LIBRARIES]
     if any(ref[-1] not in (*_EMIT, "getLogger", "get_logger") for ref in used):
         return True
@@ -55,10 +54,10 @@ def observes_logging(links: Links, reached: Iterable[Statement], external: set[R
         for ref in external
     ):
         return True
-    return bool(used) and any(_reads_a_logger(links, each) for each in reached)
+    return bool(used) and reads_a_logger
 
 
-def _reads_a_logger(links: Links, statement: Statement) -> bool:
+def may_read_a_logger(links: Links, statement: Statement) -> bool:
     """Return whether the statement may do more with a logger than emit a message or change a setting."""
     facts = links.names.facts(statement)
     if not facts.names.isdisjoint(_STATE):

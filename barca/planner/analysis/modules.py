@@ -15,6 +15,7 @@ from itertools import takewhile
 from barca.errors import UsageError
 from barca.planner.analysis.packages import installed, is_installed_path
 from barca.planner.analysis.source import Import, Source, parse
+from barca.planner.hashing import bytes_digest
 
 
 class Module:
@@ -31,9 +32,11 @@ class Module:
         return self._modules.source(self.path, self.name)
 
     @cached_property
-    def content(self) -> object:
-        """A value that is equal between commands for as long as the module is unchanged."""
-        return self.name, self.source or (self.path and self._modules.read(self.path))
+    def content(self) -> str:
+        """A text that is equal between commands for as long as the module is unchanged."""
+        if source := self.source:
+            return f"{self.name} {source.path} {source.label} {source.digest}"
+        return f"{self.name} {self.path} {self.path and bytes_digest(self._modules.read(self.path))}"
 
     @cached_property
     def packages(self) -> set[str]:
@@ -160,13 +163,16 @@ class Modules:
         """Return the modules that the file's imports load, and the submodules that it uses as attributes."""
         if source not in self._imported:
             found: list[Module] = []
+            packages: dict[tuple[Module, str], None] = {}  # each with its name in the file
             for imported in source.imports:
                 chain = self.loaded_by(source, imported)
                 found += chain
                 bound = chain[0] if chain and len(imported.target) < len(imported.module) else None
-                for package in [bound] if bound else chain[-1:]:
-                    for path in source.attributes_of(imported.name) if package.folder else ():
-                        found += self._descend(package, path)[1:]
+                if (package := bound or (chain and chain[-1])) and package.folder:
+                    packages[package, imported.name] = None
+            for package, name in packages:
+                for path in source.attributes_of(name):
+                    found += self._descend(package, path)[1:]
             self._imported[source] = list(dict.fromkeys(found))
         return self._imported[source]
 
@@ -178,9 +184,9 @@ class Modules:
         parts = module.name.split(".")
         return [self.by_name[".".join(parts[: n + 1])] for n in range(len(parts))]
 
-    def loaded_with(self, module: Module) -> list[Module]:
-        """Return the module, its packages, and every first-party module that importing it may load."""
-        found = self.packages_and(module)
+    def loaded_with(self, *modules: Module) -> list[Module]:
+        """Return the modules, their packages, and every first-party module that importing them may load."""
+        found = list(dict.fromkeys(each for module in modules for each in self.packages_and(module)))
         seen = set(found)
         for each in found:
             if source := each.source:

@@ -4,12 +4,13 @@
 
 import builtins
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 import barca
 from barca.planner.analysis.facts import PURE_BUILTINS, Facts, facts_of
+from barca.planner.analysis.loading import Loaded, Loading
 from barca.planner.analysis.modules import Module, Modules
 from barca.planner.analysis.source import Import, Ref, Source, Statement
 
@@ -79,7 +80,7 @@ class Names:
     """Resolves the names in a project's files, and caches the facts of their statements."""
 
     def __init__(self, modules: Modules) -> None:
-        self.modules = modules
+        self.modules, self.loading = modules, Loading(modules)
         self._resolutions: dict[tuple[Source, Ref], Resolution] = {}
         self._file_facts: dict[Source, _FileFacts] = {}
 
@@ -253,8 +254,9 @@ class ClosureTooLarge(Exception):
 class Links:
     """The references between statements, in the first-party modules `loaded` by one pipeline file."""
 
-    def __init__(self, names: Names, loaded: list[Module]) -> None:
-        self.names, self.loaded = names, loaded
+    def __init__(self, names: Names, loaded: Loaded) -> None:
+        self.names, self.loaded, shared = names, loaded, loaded.shared
+        self.shared: Links | None = shared.once(Links, lambda: Links(names, shared)) if shared else None
         self._annotations: dict[Statement, Resolution] = {}
         self._links: dict[Statement, Resolution] = {}
 
@@ -262,6 +264,8 @@ class Links:
         """Return everything that the statement's names refer to."""
         links = self._links.get(statement)
         if links is None:
+            if self.shared and statement.source in self.shared.loaded.own_sources:
+                return self.shared.of(statement)
             links = self._links[statement] = self.through(statement, self.names.facts(statement).uses)
         return links
 
@@ -301,21 +305,16 @@ class Links:
             links.modules.extend(self._add_all_of(statement.source, links))
         seen = set(links.modules)
         for module in links.modules:  # one that is passed around could have any of its names looked up
-            inner = [m for m in self.loaded if m.name.startswith(module.name + ".")] if module.folder else []
+            inner = self.loaded.inside(module) if module.folder else []
             inner += self._add_all_of(module.source, links) if module.source else ()
             links.modules.extend(m for m in dict.fromkeys(inner) if m not in seen)
             seen.update(inner)
         return links
 
-    def closure(
-        self,
-        starts: Iterable[Statement],
-        known: dict[Statement, None] | None = None,
-        also: Callable[[Statement], Iterable[Statement]] | None = None,
-        limit: float = math.inf,
-    ) -> dict[Statement, None]:
-        """Return `known` and all the statements reachable from `starts`, by their names or through `also`."""
-        reached, waiting = dict(known or {}), list(starts)
+    def closure(self, starts: Iterable[Statement], limit: float = math.inf) -> dict[Statement, None]:
+        """Return all the statements that names lead to from `starts`."""
+        reached: dict[Statement, None] = {}
+        waiting = list(starts)
         while waiting:
             statement = waiting.pop()
             if statement not in reached:
@@ -323,8 +322,6 @@ class Links:
                 if len(reached) > limit:
                     raise ClosureTooLarge
                 waiting += self.of(statement).statements
-                if also:
-                    waiting += also(statement)
         return reached
 
     def _add_all_of(self, source: Source, links: Resolution) -> list[Module]:

@@ -80,7 +80,7 @@ class NestedCode:
         step, *others = statements if is_own else [signature, *statements]
         code = self._reach.of_generated(step, [*others, *made_by], closure.libraries)
         if may_memoize:  # a step may then get what another one read, which a worker notes under these places
-            places = code.places.union(enclosing)
+            places = frozenset(code.places).union(enclosing)
             return structs.replace(code, places=places, memoizing=places)
         return code
 

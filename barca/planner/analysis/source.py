@@ -185,6 +185,20 @@ class Source:
 
     def _keep(self, statement: Statement) -> None:
         self.statements.append(statement)
+        if not self._binds_the_same_package(statement):
+            self._bind(statement)
+
+    def _binds_the_same_package(self, statement: Statement) -> bool:
+        """Return whether this is an `import a.c` after an `import a.b`, of which there may be thousands."""
+        earlier = self.bindings.get(statement.label)
+        if not (earlier and earlier[-1].text == statement.text) or "*" in self.bindings:
+            return False
+        return all(
+            each.is_import and len(each.imports[0].target) < len(each.imports[0].module)
+            for each in (earlier[-1], statement)
+        )
+
+    def _bind(self, statement: Statement) -> None:
         for name in dict.fromkeys(statement.binds):
             self.bindings.setdefault(name, []).append(statement)
 

@@ -11,9 +11,10 @@ from barca.decorators import OPTIONS
 from barca.errors import UsageError, suggest
 from barca.periods import MAX_KEYS
 from barca.planner.analysis.factories import find_makers
+from barca.planner.analysis.loading import Loaded
 from barca.planner.analysis.modules import Module
 from barca.planner.analysis.names import NODE_KINDS, Links, Names
-from barca.planner.analysis.reach import Code, Reach
+from barca.planner.analysis.reach import Code, Reach, reach_of
 from barca.planner.analysis.source import Function, Ref, Source, Statement, dotted, error_at
 from barca.planner.analysis.syntax import assigned_value
 from barca.planner.declarations.constants import Constants, TooManyKeys, Unresolved, effective_binding
@@ -51,7 +52,7 @@ class BadCron(UsageError):
 class Declarations:
     """One file's `nodes` by function name, its groups, and what a worker must know before importing it."""
 
-    def __init__(self, names: Names, module: Module, source: Source, loaded: list[Module]) -> None:
+    def __init__(self, names: Names, module: Module, source: Source, loaded: Loaded) -> None:
         self._names, self._module, self._loaded = names, module, loaded
         self._constants = Constants(names, lambda: self._reach)
         self.nodes: dict[str, Node] = {}
@@ -70,7 +71,7 @@ class Declarations:
                     statement, statement.tree, "this is nested too deeply to analyse", "Split it up."
                 ) from None
         self.changes_environment = bool(self.nodes) and self._reach.changes_environment
-        self.packages = {package for each in loaded for package in each.packages}
+        self.packages = loaded.packages
 
     @cached_property
     def by_id(self) -> dict[str, Node]:
@@ -87,7 +88,7 @@ class Declarations:
 
     @cached_property
     def _reach(self) -> Reach:
-        return Reach(self._names, self._module, self._loaded)
+        return reach_of(self._names, self._module, self._loaded)
 
     def _read(self, statement: Statement) -> None:
         _reject_unimported_decorators(self._names, statement)
@@ -378,20 +379,27 @@ def declarations_of(names: Names, source: Source) -> Declarations | NeedsImport:
     The cache also expires every quarter of an hour, since `list(daily(...))` grows when a period ends.
     """
     module = names.modules.of_file(source)
-    loaded = names.modules.loaded_with(module)
+    loaded = names.loading.of(module)
     key = (
         names.modules.packages,
         names.modules.ignored_packages,
-        [each.content for each in loaded],
+        loaded.content,
         time.time() // 900,
     )
     before = _cache.get(source.path)
     if before is None or before[0] != key:
-        try:
-            before = _cache[source.path] = (key, Declarations(names, module, source, loaded))
-        except NeedsImport:
-            before = _cache[source.path] = (key, NeedsImport())
+        declared = None if loaded.is_split_wrongly else _declarations(names, module, source, loaded)
+        if declared is None or loaded.is_split_wrongly:  # which only the analysis may show
+            declared = _declarations(names, module, source, loaded.unsplit())
+        before = _cache[source.path] = key, declared
     return before[1]
+
+
+def _declarations(names: Names, module: Module, source: Source, loaded: Loaded) -> Declarations | NeedsImport:
+    try:
+        return Declarations(names, module, source, loaded)
+    except NeedsImport:
+        return NeedsImport()
 
 
 def keywords_of(statement: Statement, kind: str, decorator: ast.expr) -> dict[str, ast.expr]:

@@ -22,6 +22,7 @@ from barca.errors import UsageError
 from barca.markers import NO_DEFAULT
 from barca.planner import variables
 from barca.planner.analysis.factories import reads_the_clock
+from barca.planner.analysis.loading import Loaded
 from barca.planner.analysis.modules import Module, Modules
 from barca.planner.analysis.names import Links, Names
 from barca.planner.analysis.nested import Closure, NestedCode, statement_at
@@ -93,7 +94,7 @@ def entry_path(modules: Modules, source: Source) -> str:
     return os.path.join(modules.root, ".barca", "declared", name)
 
 
-def import_key(names: Names, loaded: list[Module]) -> str:
+def import_key(names: Names, loaded: Loaded) -> str:
     """Return a digest of the code and the packages that importing these modules is known to use.
 
     If the import may read the clock, the key changes every quarter of an hour, and so at every midnight.
@@ -127,7 +128,7 @@ class ImportedDeclarations(Declarations):
     """A file's nodes: from its source where that can be read, and otherwise from its import."""
 
     def __init__(
-        self, names: Names, module: Module, source: Source, loaded: list[Module], imported: Imported
+        self, names: Names, module: Module, source: Source, loaded: Loaded, imported: Imported
     ) -> None:
         self.imported, self._source = imported, source
         self._signatures: dict[str, Statement] = {}
@@ -224,7 +225,7 @@ def imported_declarations(
     if before and before[0] is reason and before[1].imported.is_current(modules):
         return before[1]
     module = modules.of_file(source)
-    loaded = modules.loaded_with(module)
+    loaded = Loaded(modules.loaded_with(module))
     key, imported = import_key(names, loaded), None
     with suppress(Exception), open(entry_path(modules, source), "rb") as file:  # damage may raise anything
         stored = EntryReader(file).load()

@@ -13,6 +13,7 @@ from itertools import islice
 import lmdb
 from msgspec import Struct, msgpack
 
+from barca.planner.block_parts import blocks_in
 from barca.planner.records import RUN_SHIFT, Reads, Record
 from barca.settings.config import Retention
 from barca.store.ledger import timeline
@@ -177,6 +178,7 @@ def _collect_shared(ledger: Ledger, transaction: lmdb.Transaction) -> None:
         reads.update(record.outcome.reads)
         if record.outcome.artifact:
             artifacts.add(name_key(record.artifact.path))
+    definitions.update([block for each in definitions for block in blocks_in(ledger.definition(each))])
     waiting = list(reads)
     while waiting:
         if (reads_id := waiting.pop()) and (parent := _parent(ledger, reads_id)) not in reads:

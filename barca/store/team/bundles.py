@@ -15,9 +15,11 @@ from msgspec import Struct, ValidationError, convert, msgpack, structs
 
 from barca.errors import UsageError
 from barca.planner import observed
+from barca.planner.block_parts import blocks_in
 from barca.planner.hashing import definition_hash
 from barca.planner.records import RUN_SHIFT, Artifact, NodeHistory, Record
 from barca.store.ledger import timeline
+from barca.store.ledger.blocks import load_block
 from barca.store.ledger.ledger import ENTRY, MAX_CANDIDATES, Ledger, decode_history, decode_record, name_key
 from barca.store.ledger.partition_indexes import reopen_rows
 from barca.store.packs import FORMATS
@@ -62,7 +64,10 @@ class Bundler:
                 reads = bundle.reads[name] = self._ledger.reads(name)
                 name = reads.parent
         if record.definition not in bundle.definitions:
-            bundle.definitions[record.definition] = self._ledger.definition(record.definition)
+            parts = bundle.definitions[record.definition] = self._ledger.definition(record.definition)
+            for name in blocks_in(parts):
+                if name not in bundle.definitions and (block := load_block(self._ledger, name)):
+                    bundle.definitions[name] = block
         bundle.records.append(record)
         bundle.packs.append(pack)
 

@@ -9,6 +9,7 @@ import marshal
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 from functools import partial
 from types import CodeType
 
@@ -79,7 +80,7 @@ class ProjectCopy:
         )
 
     def code(self, code: Code) -> Code:
-        def moved(places: frozenset[Place]) -> frozenset[Place]:
+        def moved(places: Iterable[Place]) -> frozenset[Place]:
             return frozenset((self.path(file), line) for file, line in places)
 
         return structs.replace(code, places=moved(code.places), memoizing=moved(code.memoizing))
