@@ -208,3 +208,14 @@ def test_a_run_keeps_its_lines_up_to_the_cap_and_then_says_so(monkeypatch):
     log.add("a", "stdout", ["later"])
     kept, note = log.buffered
     assert (kept.lines, note.step) == (["x" * 30, "y" * 30], None)
+
+
+@pytest.mark.parametrize("remembered", [0, 1])
+def test_the_last_write_of_a_key_is_exported_whichever_command_made_it(tmp_path, path, remembered):
+    with opened(tmp_path) as ledger:
+        for value in (b"first", b"last"):
+            with ledger.writing() as transaction:
+                transaction.put(b"key", value, db=ledger.database("usage"))
+        del ledger.last_written[1 - remembered]  # as if another command had written it
+        export(ledger, pytest.fail)
+    assert query(path, "select value from entries where database = 'usage'") == [(b"last",)]

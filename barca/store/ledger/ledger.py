@@ -27,7 +27,7 @@ A ledger that does not exist yet reads as empty, and is created by the first wri
 import os
 import re
 import struct
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from itertools import takewhile
@@ -39,7 +39,7 @@ from msgspec import msgpack
 from barca.planner.observed import Digests
 from barca.planner.records import RUN_SHIFT, NodeHistory, Reads, Record
 from barca.store.ledger.database import FORMAT, damaged, open_environment, too_new
-from barca.store.ledger.journal import DERIVED, Journalled
+from barca.store.ledger.journal import DERIVED, Journalled, Written
 from barca.store.ledger.locks import Locks
 from barca.store.ledger.logs import Log, chunk_key
 from barca.store.ledger.runs import Run
@@ -81,6 +81,7 @@ class Ledger:
         self.identity = b""
         self.is_new = False  # this command created it
         self.changed = False  # by this command, since the last export
+        self.last_written = deque[tuple[bytes, Written]](maxlen=4)  # for the export, by journal token
         self.needs_backup = False  # this command recorded something that a backup should have
         self._environment: lmdb.Environment | None = None
         self._databases: dict[str, Any] = {}
@@ -352,7 +353,8 @@ class Ledger:
             bool(earlier and record.outcome.artifact) and self.record(earlier[0][1]).result == record.result
         )
 
-    def _note_change(self) -> None:
+    def _note_change(self, token: bytes, written: Written) -> None:
+        self.last_written.append((token, written))
         self.changed = True
 
     def _is_alive(self, number: int) -> bool:

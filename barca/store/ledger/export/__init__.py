@@ -75,14 +75,15 @@ def _update(ledger: Ledger, transaction: lmdb.Transaction, path: str, wait: floa
                 return "other ledger"
             if since == (position := journal.position(transaction, entries)):
                 return None
-            if (changes := journal.changes_since(transaction, entries, since)) is None:
+            written = journal.written_since(transaction, ledger.database, since, dict(ledger.last_written))
+            if written is None:
                 return "behind"
             connection.execute("BEGIN IMMEDIATE")
-            for name, keys in changes.items():
-                found = dict(transaction.cursor(ledger.database(name)).getmulti(keys))
-                tables.insert(connection, name, found.items(), ledger.run_id_of)
-                if gone := [key for key in keys if key not in found]:
+            for name, values in written.items():
+                if gone := [key for key, value in values.items() if value is None]:
                     tables.delete(connection, name, gone)
+                    values = {key: value for key, value in values.items() if value is not None}
+                tables.insert(connection, name, values.items(), ledger.run_id_of)
             connection.execute("UPDATE export SET position = ?", (position,))
             connection.execute("COMMIT")
     except sqlite3.DatabaseError as error:
