@@ -130,9 +130,7 @@ def _status_text(report: StatusReport) -> str:
                 node.shape["sample"] if isinstance(node.shape["sample"], list) else [node.shape["sample"]]
             )
             lines += ["", f"{node.name}:", *(f"  {json.dumps(row, ensure_ascii=False)}" for row in sample)]
-    summary = ", ".join(f"{n} {state.replace('_', ' ')}" for state, n in report.summary.items() if n)
-    failed = Counter(node.kind for node in report.nodes if node.state == "failed")
-    summary += "".join(f"; {count(n, kind)} failed" for kind, n in failed.items())
+    summary = ", ".join(f"{n} {state.replace('_', ' ')}" for state, n in report.states.items())
     return "\n".join([*lines, "", summary])
 
 

@@ -141,6 +141,7 @@ class StatusReport(Page):
     root: str
     nodes: list[StatusEntry]
     summary: dict[str, int]  # the number of nodes whose cache is in each state, before any filter
+    states: dict[str, int]  # likewise for their own states, without those that no node has
     filter: StatusFilter | None = None
 
 
@@ -156,7 +157,7 @@ class Status(ProjectCommand[StatusReport], frozen=True, kw_only=True):
             plan = project.plan(Request(command="status", targets=self.targets))
             nodes, targets = status_entries(project, plan, self.sample), list(plan.scope.targets)
         target = targets[0] if len(targets) == 1 else None
-        return self.summarise(StatusReport(target, targets, context.settings.root, nodes, summary={}))
+        return self.summarise(StatusReport(target, targets, context.settings.root, nodes, {}, {}))
 
     def wanted_states(self) -> list[str]:
         """Return the states that `--state` names, or raise if one does not exist."""
@@ -175,6 +176,7 @@ class Status(ProjectCommand[StatusReport], frozen=True, kw_only=True):
                 and (not self.problems or node.needs_attention())
             ],
             summary={state: counts[state] for state in STATES},
+            states=dict(Counter(node.state for node in report.nodes).most_common()),
             filter=StatusFilter(states, self.problems) if states or self.problems else None,
         )
 

@@ -64,7 +64,7 @@ def test_bad_data_goes_no_further_until_it_is_fixed(project):
     assert status["revenue"]["cache"]["detail"] == "it is stopped until the check 'no_refunds' passes"
     assert steps(project.cli("get", "--dry-run"))["revenue"]["reason"] == "check_failed"
     shown = project.cli("status", "--pretty").stdout
-    assert "check  failed" in shown and shown.endswith("; 1 check failed\n")
+    assert "check  failed" in shown and shown.endswith("1 check failed, 1 failed, 1 blocked\n")
 
     project.json("accept", "revenue")
     assert project.error("get", "revenue")["code"] == 1
