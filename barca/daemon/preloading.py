@@ -1,7 +1,7 @@
 """Importing packages once, in the fork server that workers are then forked from.
 
-Only packages that are known to survive a fork are imported, and none is used before it. polars and DuckDB
-start threads that a fork would lack, so each worker imports those itself.
+Only packages that are known to survive a fork are imported, and none is used before it. polars, for
+one, starts threads that a fork would lack, so each worker imports it and any other package itself.
 """
 
 import os

@@ -1,5 +1,6 @@
 """Comparing two tables in DuckDB. One query counts and samples the differences, at any size."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ if TYPE_CHECKING:  # a server needs only the reports' types
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 Row = dict[str, Any]
+_NUMBER = re.compile(r"\w*INT(EGER)?|DOUBLE|FLOAT|DECIMAL\([\d, ]+\)")
 
 
 class SchemaDiff(Struct):
@@ -62,7 +64,10 @@ def compare_rows(
             f"They share: {join_truncated(shared)}.{suggest(name, shared)}",
         )
     # Columns go by position, so that no name of the user's can clash with one that is added here.
-    cells = [f"{quoted(name)}{_cast(old[name], new[name])} AS c{at}" for at, name in enumerate(shared)]
+    cells = [
+        f"{_comparable(quoted(name), [(before, old[name]), (after, new[name])])} AS c{at}"
+        for at, name in enumerate(shared)
+    ]
     before.project(", ".join([*cells, "-1 AS side"])).create_view("before")
     after.project(", ".join([*cells, "1 AS side"])).create_view("after")
     columns = [f"c{at}" for at in range(len(shared))]
@@ -137,10 +142,20 @@ def _types(relation: "DuckDBPyRelation") -> dict[str, str]:
     return dict(zip(relation.columns, map(str, relation.types), strict=True))
 
 
-def _cast(old: str, new: str) -> str:
-    """Return the cast under which a column whose type has changed is compared: numbers stay numbers."""
-    numbers = all(
-        each.endswith(("INT", "INTEGER", "DOUBLE", "FLOAT")) or each.startswith("DECIMAL")
-        for each in (old, new)
-    )
-    return "" if old == new or (numbers and "[" not in old + new) else "::VARCHAR"
+def _comparable(column: str, sides: list[tuple["DuckDBPyRelation", str]]) -> str:
+    """Return the expression by which a column is compared, given each table and the column's type in it.
+
+    If the type has changed, numbers stay numbers, unless a DOUBLE would round an integer. All else is text.
+    """
+    kinds = {kind for _, kind in sides}
+    if len(kinds) == 1:
+        return column
+    if not all(map(_NUMBER.fullmatch, kinds)):
+        return f"{column}::VARCHAR"
+    if kinds.isdisjoint(("FLOAT", "DOUBLE")):
+        return column
+    exact = [table for table, kind in sides if kind not in ("FLOAT", "DOUBLE")]
+    if not any(table.filter(f"abs({column}::DOUBLE) >= {2**53}").limit(1).fetchall() for table in exact):
+        return f"{column}::DOUBLE"
+    whole = f"CASE WHEN {column} = trunc({column}) THEN TRY_CAST({column} AS HUGEINT) END"
+    return f"coalesce(({whole})::VARCHAR, {column}::VARCHAR)"
