@@ -207,8 +207,11 @@ def _skips(run: RunEntry) -> Iterator[str]:
 def _flags(run: RunEntry) -> Iterator[str]:
     """Yield the options of a run's request, as the command line spells them."""
     request = run.request or {}
-    for name, texts in request.get("partition", {}).items():
-        yield f"--partition {name}={','.join(texts)}"
+    partition = request.get("partition", {})
+    if isinstance(partition, list):
+        yield f"--partition '{json.dumps(partition, ensure_ascii=False)}'"
+    else:
+        yield from (f"--partition {name}={','.join(texts)}" for name, texts in partition.items())
     if "refresh" in request:
         yield f"--refresh {','.join(request['refresh'])}"
     yield from (flag for name, flag in _SWITCHES.items() if name in request)

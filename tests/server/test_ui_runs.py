@@ -131,6 +131,22 @@ def test_a_run_shows_its_request_and_is_repeated_whole_or_only_where_it_failed(p
     assert sorted(project.lines("sent")) == ["1", "1", "2", "2", "3", "3"]
 
 
+def test_a_set_of_keys_is_shown_and_repeated_without_the_keys_between_them(project, show):
+    project.pipeline("""
+        @task(partitions={"a": partitions([1, 2]), "b": partitions([1, 2])})
+        def cell(a, b): trace("cells", f"{a}{b}")
+    """)
+    keys = '[{"a": ["1"], "b": ["1"]}, {"a": ["2"], "b": ["2"]}]'
+    run_id = project.json("run", "cell", "--partition", keys)["run_id"]
+    assert f"With --partition '{keys}'" in project.cli("history", run_id, "--pretty").stdout
+    page = show(project.serve(), f"runs?run={run_id}")
+    expect(fact(page, "Partitions")).to_have_text("a=1 b=1; a=2 b=2")
+    repeat(page, "Run again", "2 steps")
+    expect(fact(page, "Started by")).to_have_text("Web UI or API")
+    expect(status(page)).to_have_text("Succeeded")
+    assert sorted(project.lines("cells")) == ["11", "11", "22", "22"]
+
+
 def test_a_run_with_a_credential_is_not_repeated_and_runs_are_searched_by_name_and_date(project, show):
     project.pipeline("""
         @asset(inputs={"password": param("db_password", "")})
