@@ -24,7 +24,7 @@ _STALE_REASONS = {
 }
 _UNKNOWN_REASONS = {
     "partitions_unknown": "its keys come from '{}', which has to run first",
-    "sensor_output_unknown": "it depends on the value of the sensor '{}', which has not been polled",
+    "sensor_output_unknown": "it depends on the value of the sensor '{}', which has none yet",
     "cutoff_pending": "it depends on whether '{}' gives a new value",
     CHECK_FAILED: "it is stopped until the check '{}' passes",
 }

@@ -55,6 +55,17 @@ def laptop(head, tmp_path, engines):
     return checkout
 
 
+def test_the_teams_history_says_what_a_skipped_run_waited_for(laptop):
+    ann = laptop()
+    ann.pipeline("@sensor\ndef marker(): raise NotReady('later')", "export.py")
+    ann.json("get", "marker")
+    (run,) = ann.json("history", "--status", "skipped")["runs"]
+    assert (run["triggered_by"], run["skipped"]) == (
+        "client",
+        {"export.py:marker": "'marker' is not ready: later"},
+    )
+
+
 def test_a_team_shares_results_history_status_and_sql(head, laptop):
     ann, bob = laptop("ann"), laptop("bob")
     done = ann.cli("get", "total,square", "--json")

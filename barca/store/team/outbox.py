@@ -93,6 +93,7 @@ class RunToPost:
         for record, pack in self.ready[:PART]:
             bundler.add(record, pack)
         fields = structs.asdict(run) | {"error": run.error and run.error[:_MAX_ERROR]}
+        fields["skipped"] = {node: why[:_MAX_ERROR] for node, why in run.skipped.items()}
         fields |= {"status": "interrupted"} if run.status == "running" else {}
         return Post(
             ledger=ledger_name(self._ledger),

@@ -81,6 +81,7 @@ class PostedRun(Struct, kw_only=True):
     git_commit: Name | None = None
     git_branch: Name | None = None
     git_dirty: bool | None = None
+    skipped: Annotated[dict[Text, Text], Meta(max_length=100)] = {}
 
 
 class Post(Struct, kw_only=True):
