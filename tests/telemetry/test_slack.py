@@ -2,7 +2,10 @@
 
 import json
 import os
+import ssl
+import subprocess
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -28,16 +31,23 @@ class Receiver(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def webhook():
+@contextmanager
+def receiving(tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
         server.posts, server.status, server.answers = [], 200, threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/services/T0/B0/{SECRET}"
+        server.url = f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}/services/T0/B0/{SECRET}"
         server.answers.set()
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.answers.set()
         server.shutdown()
+
+
+@pytest.fixture
+def webhook():
+    with receiving() as server:
+        yield server
 
 
 @pytest.fixture
@@ -116,6 +126,17 @@ def test_a_silent_webhook_is_not_waited_for(webhook, monkeypatch):
     monkeypatch.setattr(slack, "DEADLINE", 0.5)
     webhook.answers.clear()
     assert slack._post(webhook.url, {}, {}) == "no reply within 0.5s"
+
+
+def test_https_needs_a_certificate_that_is_trusted(tmp_path):
+    key, certificate = str(tmp_path / "key"), str(tmp_path / "certificate")
+    command = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with receiving(context) as webhook:
+        assert slack._request(webhook.url, {}, {}) == "connection failed"
+        assert slack._request(webhook.url, {"text": "x"}, {"SSL_CERT_FILE": certificate}) is None
+    assert webhook.posts == [{"text": "x"}]
 
 
 def test_the_url_is_sent_in_clear_only_on_this_machine():

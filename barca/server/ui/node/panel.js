@@ -24,6 +24,7 @@ import {
 import { project } from "../project.js";
 import { use } from "../resources.js";
 import { change, link, route } from "../route.js";
+import { progressBars } from "../runs/logs.js";
 import { nodeLink } from "./address.js";
 import { history } from "./history.js";
 import { partitions } from "./partitions.js";
@@ -94,7 +95,8 @@ function standing(node, { cache, detail, failures, is_manual: manual }) {
   const title = [look.label, (node.partitioned || look.name === "running") && captionOf(node)].filter(Boolean).join(" · ");
   const said = (...content) => notice(look.tone, look.icon, title, content);
   if (look.name === "running" || look.name === "waiting") {
-    return said(keys && progress(keys.done, keys.total), h("p", "In the run ", runLink(node.live.run.run_id)));
+    const bars = progressBars(node.live.run, node.id);
+    return said(keys && progress(keys.done, keys.total), bars, h("p", "In the run ", runLink(node.live.run.run_id)));
   }
   if (look.name !== node.state) return said(); // a run has just changed it
   if (failures) {
