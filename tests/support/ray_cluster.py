@@ -1,8 +1,8 @@
 """A real Ray cluster: a head with no CPUs, and worker nodes that are added and killed.
 
 A worker node has a mount namespace in which the cluster's `hidden` folder, where projects go, is empty,
-and its temporary folder is its own. Where the tests may make network namespaces, each node has one, and
-Barca runs in the head's. Elsewhere the nodes share loopback.
+and the temporary folder and Ray's are its own. Where the tests may make network namespaces, each node has
+one, and Barca runs in the head's. Elsewhere the nodes share loopback.
 """
 
 import json
@@ -25,7 +25,9 @@ from support.networks import new_network
 from barca.runtime.ray_compat import SAFE_ENVIRONMENT
 from barca.system import process_tree
 
-_HIDE = 'mount -t tmpfs none "$1" && mount -t tmpfs none "$TMPDIR" && shift && exec "$@"'
+_HIDE = """
+mount -t tmpfs none "$1" && mount -t tmpfs none "$TMPDIR" && mount --bind "$2" "$3" && shift 3 && exec "$@"
+"""
 _SYSTEM_CONFIG = {
     # A dead node is noticed in seconds, where Ray's defaults take up to half a minute.
     "health_check_initial_delay_ms": 0,
@@ -67,7 +69,8 @@ class Cluster:
 
     @property
     def logs(self):
-        return self.folder / "session_latest" / "logs"
+        """Ray's log files, of every node."""
+        return [path for path in self.folder.glob("ray*/session_*_*/logs/**/*") if path.is_file()]
 
     @contextmanager
     def project(self, base):
@@ -83,7 +86,8 @@ class Cluster:
 
     def add_node(self, cpus, gpus=0, resources=None, environ=None):
         """Returns its process, once the node has joined."""
-        hide = [*_unshare(), "sh", "-c", _HIDE, "sh", str(self.hidden)]
+        own = tempfile.mkdtemp(prefix="ray-", dir=self.folder)
+        hide = [*_unshare(), "sh", "-c", _HIDE, "sh", self.hidden, own, self.folder / "ray"]
         options = {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "gcs_address": self.address}
         return self._start(self.network.add_host(), hide, options, environ or {})[0]
 
@@ -110,7 +114,7 @@ class Cluster:
     def _start(self, host, prefix, options, environ):
         environ = {name: os.environ[name] for name in ("PATH", "HOME")} | SAFE_ENVIRONMENT | environ
         environ |= {"RAY_AUTH_TOKEN_PATH": str(self.token), "TMPDIR": str(self.folder / "tmp")}
-        options |= {"temp_dir": str(self.folder), "node_ip_address": host.address}
+        options |= {"temp_dir": str(self.folder / "ray"), "node_ip_address": host.address}
         script = Path(__file__).with_name("ray_node.py")
         with host.entered():
             node = subprocess.Popen(

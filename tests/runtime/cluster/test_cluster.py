@@ -123,8 +123,8 @@ def test_what_stayed_on_the_head_is_an_error_that_says_so(cluster_project, ray_c
 
     assert project.value("fine", **secrets) == ["s3cr3t-1", "s3cr3t-2"]
     assert "s3cr3t-3" not in project.lines("values")[0]
-    logs = (path for path in ray_cluster.logs.rglob("*") if path.is_file())
-    assert not [path for path in logs if b"s3cr3t" in path.read_bytes()]
+    logs = ray_cluster.logs
+    assert logs and not [path for path in logs if b"s3cr3t" in path.read_bytes()]
 
 
 def test_no_way_round_the_copy_gives_a_result_that_the_head_would_not(cluster_project):
