@@ -4,7 +4,7 @@ import ast
 import glob
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
@@ -125,11 +125,17 @@ class Recorder:
         path = self._snapshot.modules.get(module, (None, None))[0]
         if not (path and (spec := self._spec)):
             return
-        label = path.removeprefix(self._places.root)
         is_kept = any(isinstance(each, Holder) for each in self._holders.on_stack(spec.code)[0])
-        if is_kept or f"helper {label}:{member}" not in spec.code.parts:
+        if is_kept or not self._is_hashed(spec.code.places, path, member):
             self._note(*BY_NAME)
             self._imported(module, path)
+
+    def _is_hashed(self, places: Container[tuple[str, int]], path: str, name: str) -> bool:
+        """Return whether all that binds the name in this file is at these places, on lines of its own."""
+        statements = file.statements if (file := self._snapshot.files.get(path)) else []
+        lines = {line for line, binds in statements if name in binds}
+        found = [name in binds and (path, line) in places for line, binds in statements if line in lines]
+        return bool(found) and all(found)
 
     def _imported(self, module: str, path: str) -> None:
         with hooks.paused():

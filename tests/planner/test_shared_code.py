@@ -67,3 +67,20 @@ def test_an_edit_in_a_block_reruns_its_steps_and_is_named(project):
     project.edit("return RATE", "return RATE  # per unit", "lib/h7.py")
     (project.root / "a1.py").rename(project.root / "moved.py")
     assert project.json("get", "a1")["steps_executed"] == 0
+
+
+def test_a_class_in_a_block_may_be_unpickled_without_depending_on_its_whole_file(project):
+    write(project.root, shop(80, 0))
+    project.write("models.py", "import common\nclass Model:\n    def predict(self): return common.every()")
+    project.pipeline("""
+        import pickle, models
+        @asset()
+        def v(): return pickle.loads(pickle.dumps(models.Model())).predict()
+    """)
+    project.edit("def every():", "def every():\n    import models; models.Model\n   ", "common.py")
+    assert project.value("v") == 3160
+    assert "helper models.py:Model" not in read(project.root).find("v").code.parts
+    project.edit("class Model:", "class Model:  # a comment", "models.py")
+    assert project.executed("v") == 0
+    project.edit("common.every()", "common.every() + 1", "models.py")
+    assert project.value("v") == 3161
