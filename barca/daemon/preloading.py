@@ -26,7 +26,7 @@ def packages_for(warm: Warm) -> list[str]:
 
 def helps(preloaded: Warm, wanted: Warm) -> bool:
     """Return whether a run uses some of the preloaded packages, and would import them the same way."""
-    return not set(preloaded.packages).isdisjoint(packages_for(wanted)) and suits(preloaded, wanted, set())
+    return not set(preloaded.packages).isdisjoint(packages_for(wanted)) and suits(preloaded, wanted)
 
 
 def preload(warm: Warm) -> None:
@@ -42,4 +42,4 @@ def preload(warm: Warm) -> None:
 def reseed() -> None:
     """Give a fork its own random numbers. Python does this for `random`, but numpy does not."""
     if random := sys.modules.get("numpy.random"):
-        random.get_bit_generator().state = random.MT19937().state
+        random.set_bit_generator(random.MT19937())  # a new state would keep the seed that `spawn` uses

@@ -104,12 +104,12 @@ class PrewarmedJob:
         with self._sending:
             self._engine.send(message)
 
-    def pool(self, wanted: Warm, pristine: bool, project_modules: set[str]) -> LocalPool:
+    def pool(self, wanted: Warm, pristine: bool) -> LocalPool:
         self.spent = True
         if time.monotonic() < self._burst_until or not self._is_warm():
             self.tell_engine("burst", wanted.root)
         self.await_workers()
-        may_be_preloaded = not pristine and suits(wanted, wanted, project_modules)
+        may_be_preloaded = not pristine and suits(wanted, wanted)
         self.tell_engine("wanted", wanted if may_be_preloaded else None)
         pool = self._pool or self._attach()
         if self._warm and self._warm.packages:
@@ -119,9 +119,12 @@ class PrewarmedJob:
                 *_SAME_IN_ANY_FOLDER,
             }
             outdated = self._settings_files != _settings_files(self._warm)
-            if pristine or unwanted or outdated or not suits(self._warm, wanted, project_modules):
+            if pristine or unwanted or outdated or not suits(self._warm, wanted):
                 log.debug("discards the prewarmed workers, whose imports do not suit this run")
                 pool.discard_workers()
+                if pool.has_late_workers:  # they may be preloaded, and only the end of their job ends them
+                    ray_compat.detach()
+                    self._join_ray()
         deadline = time.monotonic() + _WARM_SECONDS
         while pool.warming and time.monotonic() < deadline:
             pool.poll(1)
@@ -155,7 +158,14 @@ class PrewarmedJob:
         return not self._pool.warming
 
     def _attach(self) -> LocalPool:
-        """Wait for Ray to start, attach to it as a new job, and return an empty pool."""
+        """Join Ray, and return an empty pool."""
+        self._join_ray()
+        server = socket.create_server(self.address, family=socket.AF_UNIX, backlog=ray_compat.LOGICAL_CPUS)
+        self._pool = LocalPool(server, self._exit_status)
+        return self._pool
+
+    def _join_ray(self) -> None:
+        """Wait for Ray to start, and attach to it as a new job."""
         self.tell_engine("start ray")
         log.debug("waits for Ray")
         os.read(self._ray_ready, 1)
@@ -171,9 +181,6 @@ class PrewarmedJob:
             raise InfraError(
                 f"Ray is not available: {error}", "Run the command again, which starts a new engine."
             ) from None
-        server = socket.create_server(self.address, family=socket.AF_UNIX, backlog=ray_compat.LOGICAL_CPUS)
-        self._pool = LocalPool(server, self._exit_status)
-        return self._pool
 
     def _start_workers(self, warm: Warm) -> None:
         with suppress(InfraError):  # a run will meet the same error, and report it
@@ -189,15 +196,13 @@ def _settings_files(warm: Warm) -> list[str]:
     return list(map(Fingerprints(warm.root, warm.environ, lambda _: None).signature, SETTINGS_FILES.values()))
 
 
-def suits(warm: Warm, wanted: Warm, project_modules: set[str]) -> bool:
+def suits(warm: Warm, wanted: Warm) -> bool:
     """Return whether the packages imported for `warm` are what the run would get by importing them itself."""
     packages = {package.partition(".")[0] for package in warm.packages}
     differing = {name for name, _ in warm.environ.items() ^ wanted.environ.items()}
     same_place = warm.root == wanted.root or packages <= _SAME_IN_ANY_FOLDER
-    shadowed = not project_modules.isdisjoint(packages | _SAME_IN_ANY_FOLDER)
     return (
         same_place
-        and not shadowed
         and not wanted.environ.get("PYTHONPATH")
         and "BARCA_ENV" not in differing
         and all(name in _IGNORED_VARIABLES or name.startswith("BARCA_") for name in differing)

@@ -244,4 +244,4 @@ class Runners:
 def _is_for(warmed: Warm, wanted: Warm) -> bool:
     """Return whether workers were warmed for the same kind of run."""
     same = (warmed.root, warmed.packages) == (wanted.root, wanted.packages)
-    return same and (not warmed.packages or warmed.environ == wanted.environ or suits(warmed, wanted, set()))
+    return same and (not warmed.packages or warmed.environ == wanted.environ or suits(warmed, wanted))

@@ -38,7 +38,7 @@ class NeedsEngine(BaseException):
 class Workers(Protocol):
     """The source of a run's Ray workers, which the engine provides."""
 
-    def pool(self, wanted: "Warm", pristine: bool, project_modules: set[str]) -> "Pool":
+    def pool(self, wanted: "Warm", pristine: bool) -> "Pool":
         """With `pristine`, no worker may have imported a package ahead of the project."""
 
     def release(self) -> None:

@@ -11,13 +11,15 @@ from support.processes import in_a_task, processes_of
 from barca.runtime import ray_compat
 
 DRAWS = """
-    import numpy as np, pandas as pd, random
+    import numpy as np, pandas as pd, pyarrow.compute as pc, random
     @task()
     def draw():
         frame = pd.DataFrame({"x": np.ones((300, 300)) @ np.ones(300)})
         frame.to_parquet(OUT / "frame.parquet")
         total = float(pd.read_parquet(OUT / "frame.parquet").x.sum())
-        return [np.random.rand(), random.random(), total, os.environ.get("COLOUR")]
+        spawned = np.random.Generator(np.random.get_bit_generator().spawn(1)[0])
+        drawn = [np.random.rand(), spawned.random(), random.random(), pc.random(1)[0].as_py()]
+        return [drawn, total, os.environ.get("COLOUR")]
 """
 needs_forked_workers = pytest.mark.skipif(
     not ray_compat.can_fork_workers(), reason="this Ray starts each worker as a new interpreter"
@@ -43,8 +45,8 @@ def test_forked_workers_draw_their_own_numbers_and_have_their_runs_variables(pro
         project.json("run", "draw", "-o", "value", **({"COLOUR": colour} if colour else {}))["final_output"]
         for colour in colours
     ]
-    from_numpy, from_python, totals, seen = zip(*runs, strict=True)
-    assert (len(set(from_numpy)), len(set(from_python))) == (5, 5)
+    drawn, totals, seen = zip(*runs, strict=True)
+    assert [len(set(numbers)) for numbers in zip(*drawn, strict=True)] == [5] * 4
     assert (set(totals), list(seen)) == ({90_000}, colours)
 
 
@@ -61,6 +63,20 @@ def test_a_project_that_sets_variables_before_its_imports_gets_no_preloaded_work
         def look(): return WAS_IMPORTED
     """)
     assert project.json("run", "look", "-o", "value")["final_output"] is False
+
+
+@pytest.mark.parametrize("name", ["calendar", "dateutil"])
+def test_a_module_that_hides_a_library_hides_it_from_pandas_whatever_ran_before(project, name):
+    project.pipeline(DRAWS)
+    run_until_preloaded(project, "draw") if ray_compat.can_fork_workers() else project.json("run", "draw")
+    project.write(f"{name}.py", "raise ImportError('pandas got the project\\'s module')")
+    project.pipeline(f"""
+        import pandas
+        @task()
+        def look():
+            import {name}
+    """)
+    assert "import pandas" in project.cli("run", "look").stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])

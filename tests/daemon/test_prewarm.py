@@ -1,7 +1,9 @@
 """What the engine and its runners prepare between commands."""
 
+import os
 from unittest.mock import Mock
 
+import pytest
 from support.sources import read, step, write
 
 from barca.daemon import prewarm
@@ -27,5 +29,18 @@ def test_workers_that_never_finish_warming_are_replaced(monkeypatch, tmp_path):
     monkeypatch.setattr(prewarm, "_WARM_SECONDS", 0.05)
     workers = prewarm.PrewarmedJob(Mock(folder=str(tmp_path)), Mock(), 0)
     workers._pool = Mock(warming={1})
-    pool = workers.pool(Warm(str(tmp_path), 1, {}, []), False, set())
+    pool = workers.pool(Warm(str(tmp_path), 1, {}, []), False)
     pool.discard_workers.assert_called_once()
+
+
+@pytest.mark.parametrize(("late", "threads", "jobs"), [(True, "2", 1), (True, "1", 0), (False, "2", 0)])
+def test_a_run_leaves_a_job_whose_unsuitable_workers_are_late(monkeypatch, tmp_path, late, threads, jobs):
+    monkeypatch.setattr(prewarm, "ray_compat", ray := Mock())
+    (address := tmp_path / "address").write_text("127.0.0.1:1")
+    with open(os.devnull) as ready:
+        job = prewarm.PrewarmedJob(Mock(address_file=address), Mock(), ready.fileno())
+        job._warm = Warm(str(tmp_path), 1, {"OMP_NUM_THREADS": "1"}, ["numpy"])
+        job._settings_files = prewarm._settings_files(job._warm)
+        job._pool = Mock(warming=set(), has_late_workers=late)
+        job.pool(Warm(str(tmp_path), 1, {"OMP_NUM_THREADS": threads}, ["numpy"]), False)
+    assert [name for name, _, _ in ray.mock_calls] == ["detach", "attach_to_own"] * jobs

@@ -4,7 +4,7 @@ import subprocess
 
 from support.harness import BARCA
 
-from barca.daemon.prewarm import _suits
+from barca.daemon.prewarm import suits
 from barca.planner.variables import is_tracked
 from barca.runtime.messages import Warm
 
@@ -31,7 +31,7 @@ def test_reading_it_counts_and_no_package_is_imported_ahead_for_another_environm
         is_tracked("BARCA_ENV") and not is_tracked("BARCA_ENV_UNNAMED") and not is_tracked("BARCA_POOL_SIZE")
     )
     dev, prod = (Warm("/p", 1, {"BARCA_ENV": env}, ["company_db"]) for env in ("dev", "prod"))
-    assert _suits(dev, dev, set()) and not _suits(dev, prod, set())
+    assert suits(dev, dev) and not suits(dev, prod)
 
 
 def test_the_debugger_and_a_server_set_it_too(project):

@@ -73,6 +73,11 @@ class Modules:
     def paths_read(self) -> list[str]:
         return list(self._data)
 
+    def hides_a_library(self) -> bool:
+        """Return whether a first-party module has a library's name, so that packages import it instead."""
+        names = self.by_name
+        return not sys.stdlib_module_names.isdisjoint(names) or any(map(self.packages.has, names))
+
     def read(self, path: str) -> bytes:
         if path not in self._data:
             try:

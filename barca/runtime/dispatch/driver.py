@@ -74,8 +74,8 @@ class Driver:
         project, settings = self._project, self._project.settings
         files = [project.graph.files[path] for path in {state.node.path for state in plan.states.values()}]
         packages = {package for file in files for package in file.packages}
-        pristine = any(file.changes_environment for file in files)
         snapshot = project.snapshot
+        pristine = project.graph.modules.hides_a_library() or any(file.changes_environment for file in files)
         project.cache.commit()
         plan.progress.run = self._run.number
         self._progress_file.show(plan, [], {})
@@ -116,7 +116,7 @@ class Driver:
         settings = self._project.settings
         if not settings.cluster:
             wanted = Warm(settings.root, settings.pool_size, settings.environ, packages)
-            return self._workers.pool(wanted, pristine, set(self._project.snapshot.modules))
+            return self._workers.pool(wanted, pristine)
         from barca.runtime.cluster.head.pool import ClusterPool
 
         self._workers.release()

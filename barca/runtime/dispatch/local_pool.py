@@ -46,6 +46,7 @@ class LocalPool:
         self.events: deque[ev.Event] = deque()
         self.poller = Poller()
         self.warming: set[int] = set()  # the tasks that are still warming their workers
+        self.has_late_workers = False  # `warm` gave up waiting for some, which may yet arrive
         self._server, self._address, self._exit_status = server, server.getsockname(), exit_status
         self._submitter = Submitter(self.poller)
         self._workers: dict[int, _Worker] = {}
@@ -67,6 +68,7 @@ class LocalPool:
             self.poll(0.1)
         if len(self._workers) < len(self.warming):
             self.warming.clear()
+            self.has_late_workers = True
         for worker in self._workers:  # each has waited, so that no two tasks shared a worker
             self.send(worker, "go")
 
