@@ -2,6 +2,7 @@
 
 A step's failure lasts until the step succeeds. If the step has succeeded before, the failure also ends when
 its code, its inputs or a file that it read changes: the step is then cached or stale, for that reason.
+A sink's failure lasts until the sink is written, or the step has to run again anyway.
 """
 
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from barca.planner.records import RUN_SHIFT, Record
 from barca.planner.staleness import changed_reads
 from barca.store.cache import Cache
 from barca.store.ledger.history import records_of_run
+from barca.store.sinks.failures import sink_failures
 
 
 def failed_rows(cache: Cache, state: NodeState) -> dict[int, Record]:
@@ -20,11 +22,16 @@ def failed_rows(cache: Cache, state: NodeState) -> dict[int, Record]:
     if state.node.kind == "check":
         return dict(sorted(state.failures.items()))
     by_key = {record.key: record for record in cache.ledger.last_failures(state.node.id)}
-    return {
-        row: failure
-        for row in (state.rows if by_key and state.has_keys else ())
-        if (failure := by_key.get(state.keys.label(row))) and _lasts(cache, state, row, failure)
-    }
+    unwritten = sink_failures(cache.ledger, state.node.id) if state.node.sinks else {}
+    found = {}
+    for row in state.rows if (by_key or unwritten) and state.has_keys else ():
+        key = state.keys.label(row)
+        own, of_sink = by_key.get(key), unwritten.get(key) or unwritten.get("")
+        if own and _lasts(cache, state, row, own):
+            found[row] = own
+        elif of_sink and (is_served(state, row) or not state.node.is_cached):
+            found[row] = of_sink
+    return found
 
 
 def polls_not_ready(cache: Cache, state: NodeState) -> list[Record]:

@@ -222,6 +222,8 @@ class RunCommand(ProjectCommand[RunReport | DryRunReport], frozen=True, kw_only=
             raise
         note_skipped(plan, run)
         end_run(project, plan, run, whole=True)
+        if sinks:
+            sinks.record_failures(plan)
         if sync:
             sync.finish(run)
         _send_telemetry(project, plan, run, observer)

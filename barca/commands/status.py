@@ -23,6 +23,7 @@ from barca.planner.records import Artifact, Record
 from barca.planner.scope import Request
 from barca.runtime.project import Project
 from barca.store import artifacts
+from barca.store.sinks.failures import is_sink_failure
 from barca.text.formats import count, utc, zulu
 
 STATES = ("cached", "unsynced", "stale", "never_run", "partial", "unknown", "always_runs")
@@ -192,7 +193,8 @@ def status_entries(project: Project, plan: Plan, sample: int = 0) -> list[Status
         cause = next((stopped_by[each] for each in entry.inputs if each in stopped_by), None)
         if failed or (failed := held_rows(plan, state)):
             _mark_failed(project, entry, state, failed)
-            if entry.state == "failed" and not all(is_served(state, row) for row in failed):
+            stops = any(is_sink_failure(each) or not is_served(state, row) for row, each in failed.items())
+            if entry.state == "failed" and stops:
                 stopped_by[node] = f"'{entry.name}', which failed"
         elif polls := polls_not_ready(project.cache, state):
             which = f"{count(len(polls), 'key')}, first {polls[0].key}: " if entry.partitioned else ""
@@ -316,11 +318,12 @@ def _mark_failed(project: Project, entry: StatusEntry, state: NodeState, failed:
     entry.state = "failed" if first.node == entry.id else CHECK_FAILED
     if entry.state == CHECK_FAILED:
         error = f"{project.graph.nodes[first.node].name}: {error}"
+    if entry.state == CHECK_FAILED or is_sink_failure(first):
         note = "the result is kept, and what reads it does not run"
     elif is_served(state, row):
         note = "the older result is still served, until a refresh succeeds"
     elif first.definition != state.definition:
-        note = "its code has changed since"
+        note = "it failed with other code or parameters than it has now"
     entry.failures = Failures(len(failed), step_failure(project.cache.ledger, first), keys, note)
     which = f"{count(len(failed), 'key')}, first {keys[0]}: " if keys else ""
     entry.detail = "; ".join(filter(None, (which + error, note)))

@@ -72,6 +72,8 @@ def timeline_report(
     for record in records:
         by_node[record.node].append(record)
     lanes = {node: _lane(node, each, run_time) for node, each in by_node.items()}
+    if lane := lanes.get(split_step_id(run.failed_node or "")[0]):
+        lane.status = "failed"  # it may be its sink that failed
     for attempt, shown in zip(run.run_attempts, entry.run_attempts, strict=True):
         status = "cancelled" if shown.status == "cancelled" else "interrupted"
         for step in shown.stopped:

@@ -40,6 +40,7 @@ from barca.planner.selection import Selection
 from barca.runtime.project import Project
 from barca.store.cache import Cache
 from barca.store.ledger.ledger import Ledger
+from barca.store.sinks.failures import is_sink_failure
 from barca.text.formats import count
 
 _MAX_WATCHED = 2000
@@ -288,6 +289,7 @@ class PreviewReport(JsonObject):
     result: Materialization | None
     failure: StepFailure | None
     failed_checks: list[FailedCheck]
+    older: bool = False  # the result is from before the failure of its step
     omissions: list[str] = []  # a sentence for each way in which the value is cut
     table: SampleTable | None = None
     text: str | None = None
@@ -318,6 +320,7 @@ class Preview(ProjectCommand[PreviewReport], frozen=True, kw_only=True):
             if shown := current or next((each for _, each in ledger.candidates(state.node.id, self.key)), 0):
                 record = ledger.record(shown)
                 report.result = materialization_of(record)
+                report.older = bool(failed and not is_sink_failure(failed))
                 report.shape = dict(shape_of(project, record.artifact, self.rows))
                 report.images = images_in(project.settings.root, record.artifact)
                 if "sample" in report.shape:

@@ -2,7 +2,8 @@
 
 Computing the status takes a runner anything from milliseconds to seconds, so no request waits for it. The
 last report is kept, and refreshed only while requests keep coming and a file has changed: the ledger, a
-source, or something that a step read. The progress files of running runs are added to it.
+source, or something that a step read. The progress files of running runs are added to it, for the nodes
+that are under way and those that have ended since the report was made.
 """
 
 import asyncio
@@ -42,6 +43,7 @@ class StatusCache:
         self._error: Document | None = None
         self._version = ""
         self._runs: dict[str, Document] = {}
+        self._reported: dict[str, dict[str, Document]] = {}  # by run, its ended nodes as the report has them
         self._file_states: object = None  # from before the last refresh began
         self._requested_at = self._stale_at = self._paused_until = 0.0
         self._refresher: asyncio.Task[None] | None = None
@@ -51,9 +53,6 @@ class StatusCache:
         """Return the body of `GET /state`, and its ETag."""
         await self._on_request()
         self._read_progress()
-        for run in self._runs.values():
-            for node_id in run["nodes"].keys() & self._by_id.keys():
-                run["nodes"][node_id]["state"] = live_state(self._by_id[node_id], run["nodes"][node_id])
         service = self._service
         service.queue.refresh()
         body = json.encode(
@@ -68,7 +67,7 @@ class StatusCache:
                 "load_errors": self._report["load_errors"],
                 "nodes": self._nodes,
                 "groups": self._report["groups"],
-                "live": list(self._runs.values()),
+                "live": [run | {"nodes": self._live_nodes(run)} for run in self._runs.values()],
             }
         )
         return body, f'"{sha256(body).hexdigest()[:24]}"'
@@ -78,6 +77,15 @@ class StatusCache:
         if node_id not in self._report["details"]:
             raise NotFound(f"there is no node {node_id!r}", "Give an id from GET /state.")
         return dict(self._report["details"][node_id])
+
+    def _live_nodes(self, run: Document) -> dict[str, Document]:
+        """Return the progress and the state of each node of which a run knows more than the report."""
+        reported = self._reported.get(run["run_id"], {})
+        return {
+            node_id: progress | {"state": live_state(self._by_id.get(node_id), progress)}
+            for node_id, progress in run["nodes"].items()
+            if progress != reported.get(node_id)
+        }
 
     async def _on_request(self) -> None:
         """Start the refresher if it is idle. Only the very first request waits for a whole refresh."""
@@ -97,11 +105,13 @@ class StatusCache:
                 files = await asyncio.to_thread(self._read_file_states)
                 pause = max(_CHECK_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began))
                 running = self._read_progress()
-                states = files, running, len(self._runs)
+                ended_nodes = {run_id: _ended_nodes(self._runs[run_id]) for run_id in running}
+                states = files, ended_nodes, len(self._runs)
                 changed = states != self._file_states or began > self._stale_at
                 if changed and (not running or len(running) < len(self._runs) or began > self._paused_until):
-                    self._file_states = files, running, len(running)
+                    self._file_states = files, ended_nodes, len(running)
                     await self._refresh(ended=self._runs.keys() - running)
+                    self._reported = ended_nodes  # a run commits before it writes its progress
                 self._checked.set()
                 await asyncio.sleep(pause)
                 if time.monotonic() > self._requested_at + _IDLE_SECONDS:
@@ -150,7 +160,13 @@ class StatusCache:
         return {item: fingerprints.state(*item) for item in items}
 
 
-def live_state(node: Document, progress: Document) -> str | None:
+def _ended_nodes(run: Document) -> dict[str, Document]:
+    """Return the progress of the nodes that a run is neither running nor about to run."""
+    nodes = run["nodes"].items()
+    return {name: each for name, each in nodes if live_state(None, each) not in ("running", "waiting")}
+
+
+def live_state(node: Document | None, progress: Document) -> str | None:
     """Return a node's state from a run's progress, or None if the run does not decide it."""
     unfinished = progress["done"] + progress["failed"] < progress["total"]
     if progress["running"] or (unfinished and progress["started"] and not progress["blocked"]):
@@ -163,6 +179,6 @@ def live_state(node: Document, progress: Document) -> str | None:
         return "not_ready"
     if progress["check_failed"]:
         return "check_failed"
-    if node["keys"] and progress["total"] < node["keys"]["total"]:  # the run covers only some keys
-        return None
+    if not node or (node["partitioned"] and progress["total"] != (node["keys"] or {}).get("total")):
+        return None  # the run may cover only some keys
     return "cached" if node["kind"] == "asset" else "always_runs"

@@ -79,6 +79,10 @@ def test_a_range_of_keys_is_previewed_and_run_alone(page, project):
     expect(panel.locator(".chip")).to_have_text(["970 Never run", "30 Up to date"])
     days = sorted(project.lines("visits"))
     assert (len(days), days[0], days[-1]) == (30, "2025-01-30", "2025-02-28")
+    visit(page, "Runs")
+    visit(page, "get visits")
+    page.get_by_text("18 more").click()
+    expect(page.get_by_text("day=2025-02-28")).to_be_visible()
 
 
 def test_more_missing_keys_than_a_request_could_list_are_sent_as_ranges(page, project):
@@ -166,6 +170,10 @@ def test_a_failed_refresh_and_a_failed_sensor_are_failures(page, project):
         re.compile("Failed.*FileNotFoundError.*The older result is still served", re.S)
     )
     expect(card(page, "prices")).to_contain_text("Never run")
+    expect(panel.locator(".notice time")).to_have_text(re.compile(r"\d+:\d\d:\d\d.* [A-Z]{3}"))
+    press(page, "Update")
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("No step is due.*use Refresh"))
+    answer(page, "Go back")
     visit(page, "Data")
     expect(panel).to_contain_text(re.compile('FileNotFoundError.*from before the failure.*"old"', re.S))
     assert re.search(r"rates +asset +failed +FileNotFoundError", project.cli("status", "--pretty").stdout)
@@ -182,6 +190,78 @@ def test_a_failed_refresh_and_a_failed_sensor_are_failures(page, project):
     project.executed("rates,feed", "--refresh", "rates")
     expect(card(page, "feed")).to_contain_text("Always runs")
     expect(card(page, "rates")).to_contain_text("Up to date")
+
+
+def test_a_long_run_does_not_hide_what_happens_to_a_node_that_it_has_finished(page, project):
+    project.pipeline("""
+        @asset()
+        def early(): return (OUT / "early").read_text()
+
+        @asset(inputs={"early": early})
+        def long(early): gate()
+    """)
+    (project.outside / "early").touch()
+    shell = project.start("get", "long")
+    expect(card(page, "long")).to_contain_text("Running")
+    expect(card(page, "early")).to_contain_text("Up to date")
+    (project.outside / "early").unlink()
+    project.error("get", "early", "--refresh", "early")
+    expect(card(page, "early")).to_contain_text("Failed")
+    project.edit(".read_text()\n\n@asset", ".read_bytes()\n\n@asset")
+    expect(card(page, "early")).to_contain_text("Stale")
+    expect(card(page, "long")).to_contain_text("Running")
+    (project.outside / "go").touch()
+    shell.wait()
+
+
+def test_a_sink_that_cannot_be_written_fails_its_keys_until_they_are_written(page, project):
+    project.pipeline("""
+        @asset(partitions={"k": partitions(["a", "b", "c"])})
+        @sink("copies/v.json")
+        def copied(k): return k
+
+        @asset(inputs={"copied": collect(copied)})
+        def after(copied): return 1
+    """)
+    obstacles = [project.root / f"copies/v_k_{key}.json" for key in "ab"]
+    for folder in obstacles:
+        (folder / "inside").mkdir(parents=True)
+    for _ in range(2):  # the second runs no step
+        project.error("get", "after")
+        run_id = project.json("history")["runs"][0]["run_id"]
+        assert project.status()["copied"]["failures"]["first"]["run_id"] == run_id
+    expect(card(page, "copied")).to_contain_text("Failed · 2 keys")
+    expect(card(page, "after")).to_contain_text("Blocked")
+    panel = open_node(page, "copied")
+    visit(page, "Show the keys")
+    expect(panel.locator(".chosen-key")).to_contain_text(re.compile('SinkError: sink copies/v.json.*"[ab]"'))
+    expect(panel).not_to_contain_text("older result")
+
+    project.edit("return k", "return 2 * k")
+    assert state_of(project, "copied")[0] == "stale"
+    project.error("get", "copied")
+    visit(page, "Runs")
+    visit(page, "get copied")
+    expect(page.locator(".lane.bad > a")).to_contain_text("copied")
+    for folder in obstacles:
+        shutil.rmtree(folder)
+    project.executed("copied", "--partition", "k=a")
+    assert project.status()["copied"]["failures"]["keys"] == ["k=b"]
+    assert project.executed("copied") == 0
+    assert state_of(project, "copied")[0] == "cached"
+
+
+def test_a_failure_under_an_override_does_not_claim_that_the_code_has_changed(project):
+    project.pipeline("@asset(inputs={'n': param('n', 1)})\ndef inverse(n): return 1 / n")
+    project.error("get", "inverse", "--set", "n=0")
+    assert state_of(project, "inverse")[1].endswith("it failed with other code or parameters than it has now")
+
+
+def test_on_a_phone_a_long_name_leaves_its_state_in_the_list(page, project):
+    project.pipeline(f"@asset()\ndef {'regional_revenue_' * 6}(): return 1")
+    page.set_viewport_size({"width": 375, "height": 700})
+    press(page, "List")
+    expect(page.locator(".listing tr", has_text="regional").locator(".badge")).to_be_in_viewport(ratio=1)
 
 
 def test_a_check_fails_on_its_own_keys_only(page, project):

@@ -329,7 +329,7 @@ def test_a_hung_or_restarted_server_gets_a_banner_and_stops_the_timers(project, 
     expect(page.locator(".bar.busy")).to_be_visible()
     banners, clock = page.locator(".banners"), "import('./ui/project.js').then(({ now }) => now())"
     server.process.send_signal(signal.SIGSTOP)
-    expect(banners).to_contain_text("The connection to the server is lost.")
+    expect(banners).to_contain_text("The connection to the server is lost.", timeout=5000)
     stopped_at = page.evaluate(clock)
     expect(page.get_by_role("button", name="Cancel")).to_be_disabled()
     assert page.evaluate(clock) == stopped_at

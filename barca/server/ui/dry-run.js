@@ -7,9 +7,10 @@ import { table } from "./parts.js";
 const LARGE = 20;
 const [LISTED_NODES, LISTED_KEYS] = [50, 3];
 
-/** Whether a run is large or may be, or would be stopped by a sink. */
+/** Whether a run has no step, is large or may be, or would be stopped by a sink. */
 export function needsConfirming({ steps, summary }) {
-  return summary.will_run + summary.unknown > LARGE || steps.some(lacksKeys) || guardedSinks(steps).length > 0;
+  const size = summary.will_run + summary.unknown;
+  return !size || size > LARGE || steps.some(lacksKeys) || guardedSinks(steps).length > 0;
 }
 
 export function dryRunView({ steps, summary: { will_run: sure, unknown, cached } }) {
@@ -17,11 +18,12 @@ export function dryRunView({ steps, summary: { will_run: sure, unknown, cached }
   const amounts = [
     sure ? `${count(sure, "step")} will run.` : "No step is due.",
     unknown > 0 && `${number(unknown)} more may run, depending on the results.`,
-    cached > 0 && `${number(cached)} ${cached === 1 ? "is" : "are"} up to date.`,
+    cached > 0 && `${number(cached)} ${cached === 1 ? "is" : "are"} cached.`,
   ];
   return h(
     ".dry-run",
     h("strong", amounts.filter(Boolean).join(" ")),
+    !due.length && h("span", "It would only update any sinks. To compute a cached result again, use Refresh."),
     due.some(lacksKeys) && h("span", "Some keys are not known yet, and each of them will be a step."),
     due.some((step) => step.kind === "sensor") && h("span", "A sensor's new value may add steps."),
     due.length > 0 && table(["Node", "Steps#", "Why"], due.slice(0, LISTED_NODES).map(row)),

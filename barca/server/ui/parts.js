@@ -113,7 +113,7 @@ export function failureNotice(title, { key, error, traceback, created_at: moment
     title,
     h("p.message", plain(error)),
     traceback && code(traceback, "unwrapped"),
-    h("p.muted", key && `${key} · `, time(moment), run && " · run ", runLink(run)),
+    h("p.muted", key && `${key} · `, timestamp(moment), run && " · run ", runLink(run)),
   );
 }
 

@@ -31,6 +31,7 @@ from barca.store.remote import connections, downloads
 from barca.store.safe_pickle import NotPlain
 from barca.store.sinks.buckets import Bucket
 from barca.store.sinks.destination import Destination, LocalFolder
+from barca.store.sinks.failures import update_sink_failures
 from barca.store.sinks.ownership import check_owners
 from barca.store.sinks.rendering import RenderJob, Staged, describe, render
 from barca.store.sinks.writer import RunInfo, SinkWriter
@@ -168,6 +169,12 @@ class Sinks:
                     self._confirm_results(plan, state, writer)
         for writer in self._all_writers():
             self._report_changes(writer)
+
+    def record_failures(self, plan: Plan) -> None:
+        """Store what could not be written, for `barca status`. Call it once the run has been committed."""
+        if not self._graph.overrides:  # with which a sink has another path
+            for node in (node for node, state in plan.states.items() if state.node.sinks):
+                update_sink_failures(self._ledger, plan, node)
 
     def _confirm_results(self, plan: Plan, state: NodeState, writer: SinkWriter) -> None:
         """Keep earlier runs off the keys that this one found current, and undo what they wrote meanwhile."""

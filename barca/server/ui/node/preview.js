@@ -15,7 +15,7 @@ export function preview(node, key) {
     failure && failureNotice("Failed", failure),
     report.failed_checks.map(failedCheck),
     report.result
-      ? result(node, report, failure)
+      ? result(node, report)
       : !failure && empty("No result yet", "Its schema and first rows appear here once it has run."),
   ]);
 }
@@ -24,7 +24,7 @@ function failedCheck({ name, blocking, failure }) {
   return failureNotice(`The check ${name} failed${blocking ? "" : ", which only reports"}`, failure);
 }
 
-function result(node, { current, result: made, shape, table, text, images = [], omissions = [] }, failure) {
+function result(node, { current, older, result: made, shape, table, text, images = [], omissions = [] }) {
   const size = [
     shape.rows != null && count(shape.rows, "row"),
     bytes(made.size_bytes),
@@ -37,7 +37,7 @@ function result(node, { current, result: made, shape, table, text, images = [], 
       ? "A pickle is not shown, since reading it would run code."
       : shape.note && `${capital(shape.note)}.`;
   return [
-    failure
+    older
       ? notice("warn", "warning", "This is the older result, from before the failure.")
       : !current &&
         node.kind === "asset" &&

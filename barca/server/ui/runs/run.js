@@ -77,8 +77,9 @@ function figures(run) {
 
 function request({ request: given, params = {} }) {
   const list = (texts) => {
-    const more = texts.length > LISTED && ` and ${number(texts.length - LISTED)} more`;
-    return texts.length > 0 && [h("span.mono", texts.slice(0, LISTED).join("; ")), more];
+    const [first, rest] = [texts.slice(0, LISTED), texts.slice(LISTED)].map((some) => h("span.mono", some.join("; ")));
+    const more = texts.length > LISTED && h("details", h("summary", `${number(texts.length - LISTED)} more`), rest);
+    return texts.length > 0 && [first, more];
   };
   const keysOf = ([name, texts]) => texts.map((text) => `${name}=${text}`);
   const together = (keys) => Object.entries(keys).map(([name, texts]) => `${name}=${texts.join(",")}`);
