@@ -44,6 +44,11 @@ def test_only_the_last_of_any_number_of_redraws_becomes_a_line():
     assert said(nested) == [(0, 0, "outer 0"), (0, 0, "outer 1")]
 
 
+def test_a_bar_that_erases_itself_leaves_no_line():
+    assert said(b"\r50%", b"\r   \r") == said(b"\r50%\r\x1b[K") == []
+    assert said(b"\r\n  \r\n") == [(0, 0, ""), (0, 0, "  ")]
+
+
 def test_bytes_that_are_not_text_are_spelled_out():
     assert said(b"\xff\0\n") == [(0, 0, "\\xff\0")]
 

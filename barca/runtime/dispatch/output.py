@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from barca.runtime.dispatch.events import Printed
 from barca.runtime.messages import MARK, MARK_DIGITS
+from barca.text.terminal import single_line
 
 _MAX_LINE = 1 << 20
 """A longer line is passed on in pieces, so that a step cannot fill the run's memory."""
@@ -51,6 +52,8 @@ class Lines:
         lines = redact(text.decode(errors="backslashreplace")).removesuffix("\n").split("\n") if text else []
         if b"\r" in text:
             ended = (line for line in lines if not (line.endswith(_CURSOR_UP) and "\r" in line))
-            lines = [line.rstrip("\r").rpartition("\r")[2] for line in ended]
+            last_states = (line.rstrip("\r").rpartition("\r") for line in ended)
+            # A bar that has erased itself leaves no line.
+            lines = [last for _, redrawn, last in last_states if not redrawn or single_line(last)]
         task, position = int(self._job[:8] or b"0", 16), int(self._job[8:] or b"0", 16)
         return Printed(self._stream, task, position, lines, at=time.monotonic())
