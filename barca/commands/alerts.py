@@ -4,31 +4,16 @@ Nothing that goes wrong here changes the run. A server sends its runs' alerts it
 stops or gives up on cannot.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from msgspec import to_builtins
 
-from barca.commands.base import CommandContext, ProjectCommand
+from barca.commands.base import CommandContext
 from barca.errors import BarcaError
-from barca.runtime.project import open_ledger
 from barca.store.ledger.database import translate_errors
-from barca.store.ledger.history import find_run
 from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
-
-
-class SendAlerts(ProjectCommand[None], frozen=True, kw_only=True):
-    """Send the alerts of a server's run that has ended."""
-
-    run_id: str
-
-    def execute(self, context: CommandContext) -> None:
-        with open_ledger(context.settings) as ledger:
-            run = find_run(ledger, self.run_id)
-            if run.has_failed:
-                ledger.resume(run)  # so that its log can be added to
-            send_alerts(context, ledger, run, self.files)
-            context.export_and_back_up(ledger)
 
 
 def may_alert(environ: Mapping[str, str], status: str) -> bool:
@@ -53,18 +38,27 @@ def send_alerts(context: CommandContext, ledger: Ledger, run: Run, files: list[s
         observer.note(f"warning: {problem}")
         ledger.log.add(None, "stderr", f"[barca] warning: {problem}".split("\n"))
 
+    @contextmanager
+    def going_on() -> Iterator[None]:
+        """One way of alerting must not depend on another, or on the disk."""
+        try:
+            with translate_errors(ledger.folder):
+                yield
+        except BarcaError as error:
+            warn(f"while sending the alerts of run {run.run_id}: {error.message}")
+
     try:
-        with translate_errors(ledger.folder):
+        with going_on():
             ledger.locks.release_claims()  # or other runs would wait for the hooks
             for problem in post_run(context.settings, ledger, run):
                 warn(problem)
+        with going_on():
             if run.has_failed:
                 for problem in call_hooks(context.settings, files, to_builtins(run_entry(run)), printed):
                     warn(problem)
+        with going_on():
             if ledger.log.buffered and ledger.current_run:
                 with ledger.writing() as transaction:
                     ledger.commit(transaction)
-    except BarcaError as error:
-        observer.note(f"warning: while sending the alerts of run {run.run_id}: {error.message}")
     except KeyboardInterrupt:
         observer.note(f"warning: the alerts of run {run.run_id} were interrupted")

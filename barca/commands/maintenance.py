@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct
 
+from barca.commands.alerts import send_alerts
 from barca.commands.base import Command, CommandContext, ProjectCommand
 from barca.errors import NotFound
 from barca.planner.cache_reader import FetchMode
@@ -13,6 +14,7 @@ from barca.runtime.project import open_ledger
 from barca.runtime.run import request_text
 from barca.store import artifacts, disk_usage
 from barca.store.backups.automatic import back_up_now_if_due
+from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.runs import Run
 
 
@@ -36,28 +38,47 @@ class CloseRun(Command[str], frozen=True, kw_only=True):
     attempt: RunAttempt
     request: Request
     files: list[str]
+    job: str
     error: str
     status: str | None = None
 
     def execute(self, context: CommandContext) -> str:
         with open_ledger(context.settings) as ledger:
-            now = time.time()
-            if run := earlier_attempt(ledger, self.attempt.run_id):
-                ledger.resume(run)
-            else:
-                target = ",".join(self.request.targets) or None
-                job = self.attempt.schedule_id or target or "all"
-                run = Run(
-                    run_id="", command=self.request.command, target=target, job=job, files=[], started=now
-                )
-                run.status, run.request = "error", request_text(self.request, self.files)
-                self.attempt.stamp(run)
-                ledger.begin(run)
-            run.status, run.error, run.finished = self.status or run.status, self.error, run.finished or now
+            run = self.apply(ledger)
             with ledger.writing() as transaction:
                 ledger.commit(transaction)
             context.export_and_back_up(ledger)
         return run.status
+
+    def apply(self, ledger: Ledger) -> Run:
+        """Make the run the ledger's current one and give it this end, which the next commit stores."""
+        now, request = time.time(), self.request
+        if run := earlier_attempt(ledger, self.attempt.run_id):
+            ledger.resume(run)
+        else:
+            target = ",".join(request.targets) or None
+            run = Run(run_id="", command=request.command, target=target, job=self.job, files=[], started=now)
+            run.status, run.request = "error", request_text(request, self.files)
+            self.attempt.stamp(run)
+            ledger.begin(run)
+        run.status, run.error, run.finished = self.status or run.status, self.error, run.finished or now
+        return run
+
+
+class SendAlerts(Command[None], frozen=True, kw_only=True):
+    """Send the alerts of a run that has ended. `end` is used if the ledger has none, as on a full disk."""
+
+    end: CloseRun
+
+    def execute(self, context: CommandContext) -> None:
+        with open_ledger(context.settings) as ledger:
+            run = earlier_attempt(ledger, self.end.attempt.run_id)
+            if not (run and run.finished):
+                run = self.end.apply(ledger)
+            elif run.has_failed:
+                ledger.resume(run)  # so that its log can be added to
+            send_alerts(context, ledger, run, self.end.files)
+            context.export_and_back_up(ledger)
 
 
 class Fetch(Command[None], frozen=True, kw_only=True):

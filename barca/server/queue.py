@@ -14,8 +14,8 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from barca.commands.alerts import SendAlerts, may_alert
-from barca.commands.maintenance import CloseRun
+from barca.commands.alerts import may_alert
+from barca.commands.maintenance import CloseRun, SendAlerts
 from barca.commands.report import Document
 from barca.commands.run import RunCommand
 from barca.daemon.rpc import Call
@@ -202,7 +202,7 @@ class Queue:
             if outcome is None:
                 self._requeue(entry)
             else:
-                await self._send_alerts(entry, outcome["status"])
+                await self._send_alerts(entry, outcome)
                 await self._finish(entry, outcome)
         except BarcaError as error:
             self._log(f"warning: run {entry.run_id} stays queued for the next start: {error.message}")
@@ -284,24 +284,17 @@ class Queue:
         return outcome | {"status": status or outcome["status"], "envelope": error.envelope()}
 
     async def _record_end(self, run: QueuedRun, status: str | None, cause: str) -> str:
-        command = CloseRun(
-            attempt=run.attempt,
-            request=run.command.request,
-            files=run.command.files,
-            error=cause,
-            status=status,
-        )
         try:
-            return await self._runners.execute(command)
+            return await self._runners.execute(_end_of(run, status, cause))
         except BarcaError as error:
             self._log(f"warning: the end of run {run.run_id} is not in the history: {error.message}")
             return status or "error"
 
-    async def _send_alerts(self, entry: QueueEntry, status: str) -> None:
+    async def _send_alerts(self, entry: QueueEntry, outcome: Document) -> None:
         """Send them while the run is still saved, so that a server that is killed loses none."""
-        if not may_alert(self._runners.environ, status):
+        if not may_alert(self._runners.environ, status := outcome["status"]):
             return
-        command = SendAlerts(run_id=entry.run_id, files=entry.run.command.files)
+        command = SendAlerts(end=_end_of(entry.run, status, outcome.get("envelope", {}).get("error", "")))
         try:  # not with `execute`, where a hook that hangs would keep other commands waiting
             with await self._runners.start(command) as call:
                 await follow(call, lambda events: self._publish(entry, events))
@@ -376,3 +369,10 @@ class Queue:
                 listener(entry, event)
             except Exception:  # a fault in a listener must not fail the run
                 self._log(f"warning: {unexpected().message}")
+
+
+def _end_of(run: QueuedRun, status: str | None, cause: str) -> CloseRun:
+    request, files = run.command.request, run.command.files
+    return CloseRun(
+        attempt=run.attempt, request=request, files=files, job=run.job, error=cause, status=status
+    )

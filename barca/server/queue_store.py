@@ -57,6 +57,10 @@ class QueuedRun(msgspec.Struct, kw_only=True):
     def run_id(self) -> str:
         return self.attempt.run_id
 
+    @property
+    def job(self) -> str:
+        return ",".join(sorted(self.nodes)) or "all"
+
 
 class QueueStore:
     def __init__(self, path: str, read_only: bool) -> None:

@@ -78,7 +78,7 @@ def _as_run(service: Service, entry: QueueEntry) -> Run:
         run_id=entry.run_id,
         command=request.command,
         target=",".join(request.targets) or queued.attempt.schedule_id,
-        job=",".join(sorted(queued.nodes)) or "all",
+        job=queued.job,
         files=queued.command.files,
         started=entry.started_at or queued.queued_at,
         status=_status(service, entry),

@@ -50,7 +50,7 @@ def post_run(settings: Settings, ledger: Ledger, run: Run) -> Iterator[str]:
         yield f"BARCA_SLACK_NOTIFY={mode!r} is not one of {', '.join(_MODES)}, so `changes` applies"
     marker = Path(settings.state_path, "slack", digest(run.job))
     posted_at = marker.stat().st_mtime if marker.exists() else None
-    failures = _failures_before(ledger, run)
+    failures = _failures_before(ledger, run, was_posted=posted_at is not None)
     if not (news := news_of(run, bool(failures), posted_at, mode, time.time())):
         return
     if problem := _post(url, _message(settings, ledger, run, news, failures), environ):
@@ -76,10 +76,14 @@ def news_of(run: Run, was_failing: bool, posted_at: float | None, mode: str, now
     return "succeeded" if mode == "all" and run.steps_executed else None
 
 
-def _failures_before(ledger: Ledger, run: Run) -> list[Run]:
-    """Return the job's failed runs in a row before this one, newest first."""
+def _failures_before(ledger: Ledger, run: Run, was_posted: bool) -> list[Run]:
+    """Return the job's failed runs in a row before this one, newest first.
+
+    An interrupted run may only be queued again, so it counts only if the job was said to be failing.
+    """
     earlier = (each for each in ledger.runs() if each.job == run.job and each.number < run.number)
-    ended = (each for each in earlier if each.has_failed or each.status == "success")
+    counted = (each for each in earlier if was_posted or each.status != "interrupted")
+    ended = (each for each in counted if each.has_failed or each.status == "success")
     return list(takewhile(lambda each: each.has_failed, ended))
 
 

@@ -1,5 +1,6 @@
 """`@on_failure` functions, from the command line, from Python and under a server."""
 
+import errno
 import json
 import os
 import signal
@@ -7,6 +8,14 @@ import subprocess
 import sys
 
 from support.harness import alive, until
+
+from barca.commands.base import CommandContext
+from barca.commands.maintenance import CloseRun, SendAlerts
+from barca.planner.scope import Request
+from barca.runtime.attempts import RunAttempt
+from barca.runtime.events import Observer
+from barca.settings.config import load_settings
+from barca.store.ledger.ledger import Ledger
 
 HOOK = """
     import json
@@ -140,3 +149,41 @@ def test_a_server_calls_hooks_for_a_run_that_it_gives_up_on(lone_project):
     os.kill(int(project.lines("engine")[0]), signal.SIGKILL)
     assert server.outcome(run_id)["status"] != "success"
     assert [(run["run_id"], "was killed" in run["error"]) for run in paged(project)] == [(run_id, True)]
+
+
+def test_a_server_calls_hooks_for_a_run_whose_end_the_ledger_cannot_take(project, monkeypatch):
+    project.pipeline(HOOK)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Ledger, "commit", full)
+    attempt, request = RunAttempt(run_id="a" * 12), Request(command="get")
+    end = CloseRun(attempt=attempt, request=request, files=[], job="all", error="no space", status="error")
+    SendAlerts(end=end).execute(CommandContext(load_settings(str(project.root), project.env), Observer()))
+    assert [(run["run_id"], run["status"], run["error"]) for run in paged(project)] == [
+        ("a" * 12, "error", "no space")
+    ]
+
+
+def test_a_server_that_is_killed_during_a_hook_calls_it_again_and_repeats_no_step(project):
+    project.pipeline("""
+    @task
+    def deploy():
+        trace("deployed")
+        raise KeyError("region")
+
+    @on_failure(timeout_seconds=200)
+    def page(run):
+        trace("paged", run["status"])
+        gate()
+    """)
+    server = project.serve()
+    run_id = server.submit("run", "deploy")
+    until((project.outside / "waiting").exists)
+    server.stop(signal.SIGKILL)
+    server = project.serve()
+    until(lambda: len(project.lines("paged")) == 2)
+    (project.outside / "go").touch()
+    assert server.outcome(run_id)["status"] == "failed"
+    assert (project.lines("deployed"), project.lines("paged")) == (["x"], ["failed"] * 2)

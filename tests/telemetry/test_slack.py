@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.harness import until
 
 from barca.store.ledger.runs import Run
 from barca.telemetry import slack
@@ -102,6 +103,39 @@ def test_a_post_that_is_not_delivered_is_a_warning_and_is_made_after_the_next_ru
     webhook.status = 200
     nightly.json("run", "nightly")
     assert titles(webhook) == ["is failing", "recovered"]
+
+
+def test_a_queued_run_that_cannot_start_is_a_failure_of_the_job_that_later_recovers(nightly, webhook):
+    (nightly.outside / "fixed").touch()
+    server = nightly.serve()
+    nightly.json("queue", "pause", "--server", server.url)
+    run_id = server.submit("run", "nightly")
+    nightly.edit("def nightly():", "def nightly(:")
+    nightly.json("queue", "resume", "--server", server.url)
+    assert server.outcome(run_id)["status"] == "error"
+    nightly.edit("def nightly(:", "def nightly():")
+    assert server.outcome(server.submit("run", "nightly"))["status"] == "success"
+    assert titles(webhook) == ["is failing", "recovered"]
+
+
+def test_a_run_that_a_stopping_server_queued_again_is_no_failure_to_recover_from(nightly, webhook):
+    nightly.pipeline("@task\ndef nightly(): gate()")
+    server = nightly.serve("--drain-timeout", "0")
+    server.submit("run", "nightly")
+    until((nightly.outside / "waiting").exists)
+    assert server.stop() == 0
+    (nightly.outside / "go").touch()
+    nightly.json("run", "nightly")
+    assert [run["status"] for run in nightly.json("history")["runs"]] == ["success", "interrupted"]
+    assert webhook.posts == []
+
+
+def test_hooks_are_called_even_if_a_post_cannot_be_noted_on_disk(nightly, webhook):
+    nightly.pipeline("@on_failure\ndef page(run): trace('paged')", "alerts.py")
+    nightly.write(".barca/slack", "not a folder")
+    done = nightly.cli("run", "nightly")
+    assert done.returncode == 1 and "while sending the alerts" in done.stderr
+    assert (titles(webhook), nightly.lines("paged")) == (["is failing"], ["x"])
 
 
 @pytest.mark.parametrize(
