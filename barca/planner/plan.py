@@ -355,7 +355,8 @@ class Plan:
                 self._decide_conditional_task(step, tokens)
             return
         forced = node.id in self.scope.forced and step.row not in state.implied
-        if not (state.results or state.chains or forced or self._other):
+        # A check with no result may still have a failure.
+        if not (state.results or state.chains or forced or self._other or node.kind == "check"):
             self._mark_due(step, _NOT_MATERIALIZED)
             return
         candidates = self.cache.candidates(node.id, step.key) if state.results else []
