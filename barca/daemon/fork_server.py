@@ -13,7 +13,7 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, TypeVar
 
-from barca.system.descriptors import receive_descriptor, send_descriptor
+from barca.system.descriptors import exiting_if_closed, receive_descriptor, send_descriptor
 from barca.system.process_tree import fork, kill_group
 
 Subject = TypeVar("Subject")
@@ -67,7 +67,8 @@ def _serve(engine: Connection, prepare: Callable[[Any], None], main: Main, keep:
             if kind == "prepare":
                 gc.disable()  # or it would go over the growing number of objects again and again
                 started = time.process_time()
-                prepare(argument)
+                with exiting_if_closed(engine):
+                    prepare(argument)
                 gc.enable()
                 engine.send(time.process_time() - started)
                 gc.collect()

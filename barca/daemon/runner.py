@@ -4,7 +4,6 @@ It executes any number of commands that run no step. The first command that runs
 Ray job. The runner is then *spent*, and the engine ends it, so that no two runs share a worker.
 """
 
-import fcntl
 import gc
 import marshal
 import os
@@ -21,7 +20,13 @@ from barca.daemon.thin_client import ACCEPTED
 from barca.errors import Cancelled, InfraError
 from barca.runtime.run import Workers
 from barca.system import log
-from barca.system.descriptors import as_socket, receive_descriptor, send_descriptor
+from barca.system.descriptors import (
+    exiting_if_closed,
+    is_closed,
+    receive_descriptor,
+    send_descriptor,
+    signal_input,
+)
 from barca.system.memory import copy_shared_pages
 
 Handler = Callable[[list[str], str, dict[str, str], Workers | None], int]
@@ -60,9 +65,10 @@ class Runner:
     def _prewarm(self, hint: PrewarmHint, in_burst: bool) -> None:
         self._job.warm(hint.warm, in_burst)
         if not in_burst:
-            self._warm_up()
-            copy_shared_pages()
-            self._job.await_workers()
+            with exiting_if_closed(self._engine):
+                self._warm_up()
+                copy_shared_pages()
+                self._job.await_workers()
 
     def _plan_ahead(self, hint: PrewarmHint) -> bool:
         """Plan until a message comes, and return whether that was finished.
@@ -71,7 +77,8 @@ class Runner:
         """
         with closing(hint.plan_ahead()) as work:
             self._job.tell_engine("preparing", True)
-            next(work, None)
+            with exiting_if_closed(self._engine):
+                next(work, None)
             self._job.tell_engine("preparing", False)
             return not any(self._engine.poll() for _ in work)
 
@@ -92,8 +99,7 @@ class Runner:
         try:
             self._client = client
             for descriptor in (client.fileno(), self._engine.fileno()):
-                fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+                signal_input(descriptor)
             self._check_connections()
             with log.to_stderr("runner", environ):
                 latest = self._log_engine_lines(since=0)
@@ -126,7 +132,7 @@ class Runner:
         """Raise the Ctrl-C that the client relays as a byte, and end the run if it or the engine is gone."""
         if not self._client:
             return
-        if _is_closed(self._engine):
+        if is_closed(self._engine):
             os._exit(1)
         try:
             relayed = self._client.recv(16, socket.MSG_DONTWAIT)
@@ -150,13 +156,3 @@ def send_client(runner: Connection, client: socket.socket) -> None:
 def receive_client(engine: Connection) -> socket.socket:
     """Return the socket that follows the engine's `command` message."""
     return socket.socket(fileno=receive_descriptor(engine))
-
-
-def _is_closed(connection: Connection) -> bool:
-    with as_socket(connection) as peek:
-        try:
-            return not peek.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
-        except OSError:
-            return True

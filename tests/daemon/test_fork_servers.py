@@ -3,12 +3,15 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
-from support.harness import until
-from support.processes import in_a_task, processes_of
+from support.harness import alive, until
+from support.processes import in_a_task, process_named, processes_of
 
 from barca.runtime import ray_compat
+from barca.system.process_tree import kill
 
 DRAWS = """
     import numpy as np, pandas as pd, pyarrow.compute as pc, random
@@ -90,3 +93,38 @@ def test_commands_go_on_while_the_reader_is_stuck_or_dead(lone_project, number):
     os.kill(int(reader), number)
     for _ in range(4):
         assert project.json("run", "t", "-o", "value")["final_output"] == 1
+
+
+def test_a_fork_server_that_is_preparing_ends_with_its_engine():
+    engine = """if True:
+        import os, time
+        from barca.daemon.fork_server import ForkServer
+        def prepare(_):
+            print(os.getpid(), flush=True)
+            time.sleep(600)
+        server = ForkServer(None, prepare, print, 0)
+        time.sleep(600)
+    """
+    with subprocess.Popen([sys.executable, "-c", engine], stdout=subprocess.PIPE) as process:
+        server = int(process.stdout.readline())
+        process.kill()
+    try:
+        until(lambda: not alive(server))
+    finally:
+        kill(server)
+
+
+def test_a_runner_that_is_waiting_for_ray_ends_with_its_engine(lone_project):
+    project = lone_project
+    project.pipeline("@task()\ndef t():\n    gate()\n    return 1")
+    run = project.start("run", "t")
+    until((project.outside / "waiting").exists)
+    before = processes_of(project)
+    os.kill(process_named(before, "gcs_server"), signal.SIGSTOP)
+    (project.outside / "go").touch()
+    assert run.wait(60) == 0
+    until(lambda: "prewarms" in engine_log(project, "list"))
+    (engine,) = project.json("engine", "status")["engines"]
+    kill(engine["pid"])
+    until(lambda: not any(map(alive, engine["processes"])), 10)
+    until(lambda: not os.path.exists(engine["folder"]))
