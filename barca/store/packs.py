@@ -3,14 +3,16 @@
 A pack is `artifacts/.packs/<name>.pack`, and an artifact's record has that name. A member is eight bytes
 that follow from its file name, and then its content. It is found by searching, which in so small a file
 takes microseconds. With no index and no offset, members can be appended or removed and no record changes,
-and what a killed writer leaves behind hides no other member.
+and what a killed writer leaves behind hides no other member. A writer holds a shared lock, and whoever
+replaces or removes a pack must hold the exclusive one.
 
 Readers go through `artifacts`. The remote store has packs of its own: see `remote/packs.py`.
 """
 
+import fcntl
 import os
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import sha256
 from typing import BinaryIO
 
@@ -42,9 +44,7 @@ class Writer:
         return self._name
 
     def append(self, root: str, artifact: Artifact, data: bytes) -> None:
-        if not self._file:
-            os.makedirs(os.path.dirname(path := f"{root}/{path_of(artifact)}"), exist_ok=True)
-            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._file = self._file or _open_locked(f"{root}/{path_of(artifact)}")
         member = _marker(artifact) + data
         while member:
             member = member[self._file.write(member) :]
@@ -54,6 +54,21 @@ class Writer:
         if self._file:
             self._file.close()
         self._file = None
+
+
+def _open_locked(path: str) -> BinaryIO:
+    """Open a pack for appending, and again if eviction replaced it before the lock was taken."""
+    while True:
+        try:
+            file = open(path, "a+b", buffering=0)  # noqa: SIM115
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            file = open(path, "a+b", buffering=0)  # noqa: SIM115
+        fcntl.flock(file, fcntl.LOCK_SH)
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                return file
+        file.close()
 
 
 def path_of(artifact: Artifact) -> str:

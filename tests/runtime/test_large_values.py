@@ -1,5 +1,7 @@
 """Steps with lazy tables that are streamed, and with arrays that are mapped."""
 
+import os
+
 import polars as pl
 import pytest
 
@@ -62,3 +64,23 @@ def total(ones):
     return int(ones.sum())
 """)
     assert project.value("total") == 3_000_000
+
+
+def test_the_space_of_equal_arrays_is_freed_with_the_last_of_them(project):
+    project.pipeline("""
+import numpy as np
+
+@asset()
+def ones(): return np.ones(3_000_000, np.int64)
+""")
+    project.json("get", "ones")
+    project.edit("np.int64", "'int64'")
+    project.json("get", "ones")
+    links = list(project.root.glob(".barca/artifacts/*/*.pkl"))
+    assert [each.stat().st_nlink for each in links] == [2, 2]
+    os.link(links[0], project.root / "kept.pkl")
+    for limit, left in (("off", 24_000_000), ("1", 0)):
+        for flags in (["--dry-run"], []):
+            report = project.json("gc", "--max-size", limit, *flags)
+            assert report["size_bytes"] == pytest.approx(24_000_000, abs=2_000_000)
+            assert report["after_bytes"] == pytest.approx(left, abs=2_000_000)

@@ -1,5 +1,6 @@
 """The small results of a node with many keys, which are stored in packs."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -147,6 +148,34 @@ def test_bytes_that_no_record_names_are_spared_for_a_minute_and_then_removed(tea
     os.utime(pack, (0, 0))
     assert [each["tier"] for each in ann.ask(Gc(max_size="off"))["evicted"]] == ["leftovers", "superseded"]
     assert pack.stat().st_size == size - 710
+
+
+def test_gc_leaves_a_pack_alone_while_a_worker_has_it_open(team, ann):
+    root, first = str(ann.root), current(ann)[0]
+    data = artifacts.read_bytes(root, first)
+    late = structs.replace(first, path=first.path + "2")
+    team.values["part"] = 0
+    refresh(ann, [0])
+    (ann.root / packs.path_of(first)).write_bytes(b"")
+    with closing(packs.Writer()) as writer:
+        writer.append(root, first, data)
+        assert ann.ask(Gc(max_size="off"))["evicted_files"] == 0
+        writer.append(root, late, data)
+    assert artifacts.read_bytes(root, late) == data
+
+
+def test_a_member_is_not_added_to_a_pack_that_eviction_has_just_replaced(tmp_path, monkeypatch):
+    root, writer, lock = str(tmp_path), packs.Writer(), fcntl.flock
+    first = write(tmp_path, "first", writer)
+
+    def lock_after_eviction(*arguments):
+        monkeypatch.undo()
+        packs.keep_only(f"{root}/{packs.path_of(first)}", [first])
+        lock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", lock_after_eviction)
+    second = write(tmp_path, "second", writer, "b")
+    assert fcntl.flock is lock and artifacts.intact(root, first) and artifacts.intact(root, second)
 
 
 def test_a_teammate_downloads_members_into_a_pack(team):

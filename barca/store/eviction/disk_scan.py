@@ -21,6 +21,7 @@ from barca.store.ledger.ledger import Ledger
 from barca.store.ledger.tags import tagged_records
 from barca.store.ledger.usage import Usage
 from barca.store.remote.catalog import holds, upload_state
+from barca.store.values import EXTENSIONS
 
 _TOP = ".barca"
 _RECENTLY_USED = 300
@@ -45,6 +46,7 @@ class DiskScan:
             str
         ]()  # bytes that are never evicted: "metadata", "db_copies", "backups" or "other"
         self.size = 0
+        self._links: dict[tuple[int, int], Folder] = {}  # by device and inode
         if os.path.isdir(f"{root}/{_TOP}"):
             self._state_folder(_TOP)
 
@@ -94,10 +96,19 @@ class DiskScan:
         if S_ISREG(status.st_mode):
             item = self.artifacts[state_folder][path] = self._add(path, status, Kind.UNRECORDED)
             item.folder, item.home = folder, state_folder
+            if status.st_nlink > 1 and path.endswith(EXTENSIONS["pickle"]):
+                self._count_once(item, status)
         elif S_ISDIR(status.st_mode) and ".moved-aside" in os.path.basename(path):
             self._add_folder(path, status, Kind.MOVED_ASIDE).folder = folder
         else:
             self.fixed["other"] += self._tree(path, status)[0]
+
+    def _count_once(self, item: Item, status: os.stat_result) -> None:
+        """Move a hard link's size to what it shares with the others. Those outside `.barca/` do not count."""
+        item.links = self._links.setdefault((status.st_dev, status.st_ino), Folder(item.path, item.size, 0))
+        self.size -= item.size if item.links.entries else 0
+        item.links.entries += 1
+        item.size = 0
 
     def _sql_copies(self, path: str, status: os.stat_result) -> None:
         if S_ISREG(status.st_mode):
@@ -140,12 +151,8 @@ class DiskScan:
 
 
 def disk_size(status: os.stat_result) -> int:
-    """Return the space that a file takes. Some filesystems report its blocks only once it is flushed.
-
-    Hard links each count for their share.
-    """
-    links = max(status.st_nlink, 1) if S_ISREG(status.st_mode) else 1
-    return max(status.st_blocks * 512, status.st_size) // links
+    """Return the space that a file takes. Some filesystems report its blocks only once it is flushed."""
+    return max(status.st_blocks * 512, status.st_size)
 
 
 def is_running(pid: str) -> bool:

@@ -70,6 +70,7 @@ class Item(Struct, gc=False):
     stamp: int = 0  # its modification time when it was found, which removing a link to it does not change
     kept: bool = False
     folder: Folder | None = None
+    links: Folder | None = None  # of a file with several names: its space, which goes with the last of them
     home: str = ""  # the state folder of its environment
     node: str = ""
     key: str = ""
@@ -98,9 +99,10 @@ def choose(
         if item.kind >= Kind.STORE_HELD and is_pin(item):
             continue
         freed = item.size
-        if item.folder and alone:
-            taken[item.folder.path] += 1
-            freed += item.folder.size if taken[item.folder.path] == item.folder.entries else 0
+        for shared in (item.folder if alone else None, item.links):
+            if shared:
+                taken[shared.path] += 1
+                freed += shared.size if taken[shared.path] == shared.entries else 0
         chosen.append((item, freed))
         size -= freed
     return chosen

@@ -24,7 +24,7 @@ from barca.store.ledger.tags import tagged_records
 from barca.store.ledger.usage import Usage
 from barca.store.remote.catalog import upload_state
 from barca.store.remote.downloads import Downloads
-from barca.system.file_locks import locked_folder
+from barca.system.file_locks import locked_file, locked_folder
 
 _TURN_SECONDS = 0.02
 """The longest that a starting command waits, give or take one deletion."""
@@ -99,14 +99,15 @@ class Sweep:
     def held(self) -> Counter[str]:
         """Return the size that remains, by category."""
         held, gone = Counter[str](), {id(item) for item, _ in self.evicted}
-        folders = set()
+        counted = set()
         for item in self._scan.items:
             if id(item) not in gone:
                 what = "results" if item.records else "unreferenced" if item.home else "other"
                 held[what] += item.size
-                if item.folder and item.folder.path not in folders:
-                    folders.add(item.folder.path)
-                    held[what] += item.folder.size
+                for shared in (item.folder, item.links):
+                    if shared and shared.path not in counted:
+                        counted.add(shared.path)
+                        held[what] += shared.size
         held += self._scan.fixed
         held["other"] += self.size - held.total()
         return +held
@@ -140,20 +141,21 @@ class Sweep:
         return not (item.kind is Kind.SUPERSEDED and is_current(self.ledgers[item.home], item))
 
     def _delete_members(self, pack: Pack, items: list[Item]) -> None:
-        """Write a pack again without these items, unless it has bytes whose record may be yet to come."""
+        """Write a pack again without these items, unless it is being written or awaits a record."""
         path, going = f"{self._root}/{pack.path}", set(map(id, items))
         staying = [item.artifact for item in pack.items if id(item) not in going]
         try:
-            status = os.lstat(path)
-            if status.st_mtime_ns != pack.stamp or None in staying:
-                return
-            freed = disk_size(status)
-            if staying:
-                packs.keep_only(path, filter(None, staying))
-                freed -= disk_size(os.lstat(path))
-            else:
-                os.unlink(path)
-        except FileNotFoundError:
+            with locked_file(path, wait=False, flags=os.O_RDWR):
+                status = os.lstat(path)
+                if status.st_mtime_ns != pack.stamp or None in staying:
+                    return
+                freed = disk_size(status)
+                if staying:
+                    packs.keep_only(path, filter(None, staying))
+                    freed -= disk_size(os.lstat(path))
+                else:
+                    os.unlink(path)
+        except (FileNotFoundError, BlockingIOError):
             return
         except OSError as error:
             self.failed.append((items[0], error.strerror or str(error)))
@@ -179,6 +181,9 @@ class Sweep:
             self.failed.append((item, error.strerror or str(error)))
             return
         freed = item.size
+        if item.links:
+            item.links.entries -= 1
+            freed += 0 if item.links.entries else item.links.size
         if item.folder and alone:  # else a worker may have just found the folder there
             with suppress(OSError):
                 os.rmdir(f"{self._root}/{item.folder.path}")
