@@ -80,6 +80,14 @@ def test_a_streamed_relation_is_the_same_as_a_fetched_one(store, small_parts, co
     assert (one.schema, repr(one.to_pylist())) == (two.schema, repr(two.to_pylist()))
 
 
+@pytest.mark.skipif(not duckdb.__version__.startswith("1."), reason="a later relation has no fetchone")
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_relation_keeps_the_rows_that_its_step_has_fetched(store, small_parts, streams):
+    relation = duckdb.sql("FROM range(45) t(n)")
+    relation.fetchone()
+    assert pq.read_table(store(relation, streams)[2])["n"].to_pylist() == list(range(45))
+
+
 @pytest.mark.parametrize(
     "series",
     [
@@ -106,6 +114,13 @@ def test_a_lazy_frame_whose_schema_is_wrong_is_stored_with_its_real_columns(stor
     query = pl.LazyFrame({"a": [1]}).map_batches(
         lambda frame: frame.select(pl.col("a").cast(pl.Datetime), b=2.5), validate_output_schema=False
     )
+    assert_frame_equal(values.load(store(query)[2], "parquet", "polars"), query.collect())
+
+
+@pytest.mark.parametrize("columns", [["b", "a"], ["a", "b", pl.lit(2.5).alias("c")], ["a", pl.col("b") / 2]])
+def test_groups_that_a_function_maps_are_stored_with_their_real_columns(store, columns):
+    groups = pl.LazyFrame({"a": [1, 1], "b": [7, 9]}).group_by("a")
+    query = groups.map_groups(lambda frame: frame.select(columns), schema=None)
     assert_frame_equal(values.load(store(query)[2], "parquet", "polars"), query.collect())
 
 

@@ -120,6 +120,9 @@ def _for_arrow(relation: Any) -> tuple[Any, list[int]]:
         columns.append(f"#{position + 1}{cast} AS {quoted(name)}")
     if any(kind.id == "uhugeint" for kind in relation.types):
         relation = relation.project(", ".join(columns))
+    elif sys.modules["duckdb"].__version__.startswith("1."):
+        # After `fetchone`, DuckDB 1 gives only the rows that are left, unless the relation is a new one.
+        relation = relation.set_alias(relation.alias)
     return relation, wide
 
 

@@ -4,6 +4,7 @@ The rules of `parquet` still decide. What they refuse is returned as one table i
 """
 
 import os
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,10 @@ from typing import Any
 from barca.store.values import parquet, shapes, tables
 from barca.store.values.digested_file import DigestedFile
 from barca.store.values.libraries import batches_of, execute, library_of
+
+_UNCHECKED = re.compile("OPAQUE_PYTHON|MAP_GROUPS")
+"""In a plan of polars: a function that returns whole frames, which may have other columns than the schema
+declares. A sink would write them under the declared names."""
 
 
 class WrittenTable:
@@ -52,8 +57,7 @@ def _run_lazy_frame(query: Any, new_path: Callable[[], str]) -> Any:
     import polars as pl
 
     # polars 1 sinks with another engine than it collects with, whose order of rows and sums differ.
-    # A function given to `map_batches` may return other columns than those that the schema declares.
-    if pl.__version__.startswith("1.") or "OPAQUE_PYTHON" in query.explain(optimized=False):
+    if pl.__version__.startswith("1.") or _UNCHECKED.search(query.explain(optimized=False)):
         return execute(query)
     schema = query.collect_schema()
     if "Unknown" in str(schema) or not parquet.prepare(example := pl.DataFrame(schema=schema).clear(2)):
