@@ -25,6 +25,7 @@ class Found:
     def __init__(self) -> None:
         self.result = NOWHERE
         self.accesses: set[Access] = set()
+        self.functions: set[Path] = set()  # global names that are read, and hold nothing to save
         self.memos: set[Memo] = set()
         self.unkeyed: set[Memo] = set()  # what they keep depends on the step that ran them
         self.objects: set[tuple[type, Path]] = set()  # of the project's classes
@@ -35,6 +36,7 @@ class Found:
         self.accesses.update(
             [each._replace(memos=each.memos | memos) for each in other.accesses] if memos else other.accesses
         )
+        self.functions |= other.functions
         self.memos |= other.memos | memos
         self.unkeyed |= other.unkeyed
         self.objects |= other.objects

@@ -10,7 +10,7 @@ import dis
 import functools
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date
 from logging import Logger
 from pathlib import PurePath
@@ -27,7 +27,7 @@ from barca.isolation.source import Sources
 from barca.tracking.importing import is_users
 
 _MOST_CONTEXTS = 32
-"""For how many different sets of arguments one function is interpreted."""
+"""For how many different sets of arguments one function is interpreted, in one step."""
 _EXTRA_FRAMES = 3000
 """Interpreting a call takes some twenty frames."""
 _STORES = bytes(dis.opmap[f"{verb}_{what}"] for verb in ("STORE", "DELETE") for what in ("GLOBAL", "ATTR"))
@@ -36,13 +36,18 @@ _CONSTANTS = (str, bytes, int, float, type(None), range, date, PurePath, Pattern
 
 
 class Analysis:
-    """Analyses functions and caches the results, which are valid until another project module is imported."""
+    """Analyses functions and caches the results, which an import may outdate: see `mentions`."""
 
     def __init__(self, sources: Sources, project_modules: Iterable[str]) -> None:
         self.sources, self._names = sources, _REFLECTION.union(project_modules)
         self._found: dict[tuple[FunctionType, tuple[Argument, ...]], Found] = {}
         self._contexts = Counter[FunctionType]()
         self._is_stateless: dict[FunctionType, bool] = {}
+        self._words: set[str] = set()  # the names and strings in the interpreted code
+
+    def mentions(self, module: str) -> bool:
+        """Whether analysed code may import this module. If not, only its side effects can change a result."""
+        return module.rpartition(".")[2] in self._words
 
     def of_step(self, function: Any) -> Found | None:
         """Return what a step may read and write, or None if it plainly uses only constants."""
@@ -57,6 +62,7 @@ class Analysis:
 
     def _follow_step(self, function: Any) -> Found:
         found = Found()
+        self._contexts.clear()
         self.call(found, function, (Argument("*", NOWHERE, True),))
         followed: set[tuple[type, Path, str]] = set()
         # Python calls special methods unseen, and an unknown object may be of any class that was met.
@@ -81,6 +87,7 @@ class Analysis:
                 arguments = (Argument("*", NOWHERE, True),)
             if (callee, arguments) not in self._found:
                 self._contexts[callee] += 1
+                self._words.update(_words(callee.__code__))
                 self._found[callee, arguments] = Found()  # for a recursive call
                 self._found[callee, arguments] = Interpreter(self, callee).run(arguments)
             found.add(self._found[callee, arguments])
@@ -157,6 +164,14 @@ class Analysis:
             and all(self._is_constant(names[name]) for name in code.co_names if name in names)
             and all(self._uses_only_constants(c, names) for c in code.co_consts if type(c) is CodeType)
         )
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    for each in (*code.co_names, *code.co_consts):
+        if type(each) is CodeType:
+            yield from _words(each)
+        elif type(each) is str:
+            yield from each.split(".")
 
 
 def _is_namespace(module: ModuleType) -> bool:

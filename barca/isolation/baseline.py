@@ -60,7 +60,7 @@ class _Node:
         self.function, self.unshared = function, unshared
         self.memos: dict[str, list[Memo]] = {}  # the shared ones, by file
         self.snapshots: list[Snapshot] = []  # one more for each module that the present step imports
-        self.saved_for: object = None  # what the baseline was like when the first of them was taken
+        self.saved_for: object = None  # the baseline's version when the first of them was taken
         self.is_opaque = False  # what it changes could not be worked out
         self.is_as_planned = True  # it holds the values that the plan hashed
 
@@ -82,6 +82,11 @@ class _Baseline:
         self.connection: Any = None  # DuckDB's default
         self.by_search_path: dict[tuple[str, ...], ModuleType] = {}  # imported under a step's own `sys.path`
         self.nodes: dict[int, _Node] = {}
+
+    @property
+    def version(self) -> object:
+        """A value that changes whenever the nodes' snapshots must be taken again."""
+        return self.analysis, len(self.modules), len(self.filled)
 
     def suits(self, code: Code) -> bool:
         if self.effects != code.import_effects.files:
@@ -185,12 +190,12 @@ class WorkerState(settings.Listener):
             self._on_import()
             node = baseline.nodes[rank] = _Node(function, self._unshared.setdefault(rank, set()))
             node.is_as_planned = is_as_planned
-        if node.saved_for != (baseline.analysis, len(baseline.filled)) or (
+        if node.saved_for != baseline.version or (
             node.snapshots and node is not self._last and not all(map(Snapshot.is_unchanged, node.snapshots))
         ):
             node.snapshots.clear()
             foreign = self._take_snapshot(node)
-            node.saved_for = baseline.analysis, len(baseline.filled)
+            node.saved_for = baseline.version
             if foreign:
                 baseline.requires.update(self._sources.place(each.path, each.first_line) for each in foreign)
                 if not baseline.suits(spec.code):
@@ -411,11 +416,13 @@ class WorkerState(settings.Listener):
             return
         baseline = self._baseline
         self._executed.add(path)
-        baseline.modules[name], baseline.analysis = module, self._new_analysis()
+        baseline.modules[name] = module
         baseline.files += files_in(module)
+        has_effects = path.removeprefix(f"{self._root}/") in (baseline.effects or ())
+        if node or has_effects or path not in self._files or baseline.analysis.mentions(name):
+            baseline.analysis = self._new_analysis()
         if not node:
             return
-        has_effects = path.removeprefix(f"{self._root}/") in (baseline.effects or ())
         changes_objects = not all(each.is_unchanged() for each in node.snapshots)
         if is_kept:
             if changes_objects if was_unchanged else has_effects:

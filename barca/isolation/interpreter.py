@@ -270,6 +270,9 @@ class Interpreter:
                 return self._variables[name]
             case ast.Name(name) if name in self._cells:
                 return self._read(to(self._cells[name], (ATTRIBUTE, "cell_contents")))
+            case ast.Name(name) if type(self._function.__globals__.get(name)) is FunctionType:
+                self._found.functions |= (named := to(self._function.__globals__, (ITEM, name)))
+                return named
             case ast.Name(name) if name in self._function.__globals__ or name in self._outer:
                 return self._read(to(self._function.__globals__, (ITEM, name)))
             case ast.Attribute(owner, name):

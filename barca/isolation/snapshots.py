@@ -259,11 +259,9 @@ def _filled_by_others(found: Found, filled: Filled) -> set[Memo]:
         owner, key = _place(step[0], owner, step[1])
         seen.add(places.get((Root(owner), key)))
 
-    for access in found.accesses if places else ():
-        if access.kind == READ:
-            seen.update(
-                whole.get(Root(each)) for each in resolve(access.path, 1, passing) if type(each) in _PLAIN
-            )
+    read = (access.path for access in found.accesses if access.kind == READ)
+    for path in chain(read, found.functions) if places else ():
+        seen.update(whole.get(Root(each)) for each in resolve(path, 1, passing) if type(each) in _PLAIN)
     return set(filter(None, seen))
 
 

@@ -525,6 +525,36 @@ def test_a_global_that_one_step_fills_is_empty_for_a_step_that_does_not(project)
     assert project.lines("loads") == ["x"]
 
 
+LATER_FILES = {
+    "imports the helper's module": "import table",
+    "registers a function": "import table\ncommon.HOOKS.append(table.grow)",
+}
+
+
+@pytest.mark.parametrize("at_import", LATER_FILES.values(), ids=LATER_FILES)
+def test_a_helper_is_followed_into_what_a_later_file_brings(project, at_import):
+    project.write("table.py", "ROWS = [0] * 100\ndef grow():\n    ROWS.append(1)\n    return len(ROWS)")
+    lazily = "\n    if wanted:\n        import table\n        return table.grow()"
+    hooks = "\n    return HOOKS[0]() if wanted else None"
+    project.write("common.py", f"HOOKS = []\ndef size(wanted):{hooks if 'HOOKS' in at_import else lazily}")
+    head = "from barca import *\nimport common\n"
+    project.write("early.py", f"{head}@asset()\ndef first(): return common.size(False)")
+    project.write(
+        "late.py",
+        f"{head}from early import first\n{at_import}\n"
+        '@asset(inputs={"_first": first}, partitions={"k": partitions([1, 2, 3])})\n'
+        "def sizes(k, _first): return common.size(True)",
+    )
+    assert list(project.value("sizes", **ONE_WORKER).values()) == [101] * 3
+
+
+def test_a_helper_that_many_steps_give_their_own_objects_changes_none_for_the_next_key(project):
+    steps = (f"ROWS{n} = [0] * 100\n{KEYS}\ndef a{n}(k): trace('sizes', grow(ROWS{n}))" for n in range(40))
+    project.pipeline("def grow(rows):\n    rows.append(1)\n    return len(rows)\n" + "\n".join(steps))
+    project.json("get", **ONE_WORKER)
+    assert project.lines("sizes") == ["101"] * 120
+
+
 def test_a_large_constant_that_is_only_read_costs_a_key_nothing(project):
     """Comparing it after each key would take a minute."""
     project.pipeline("""
