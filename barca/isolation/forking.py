@@ -2,9 +2,10 @@
 
 import re
 import sys
+from functools import cache
 
 from barca.isolation.source import Sources
-from barca.planner.analysis.reach import Code, Place
+from barca.planner.analysis.reach import Code
 
 _FORKS = re.compile(
     r"\b(?:Pool|ProcessPool\w*|Process|fork|get_context)\(|\bnum_(?:proc|workers)\b|[\"']multiprocessing[\"']"
@@ -20,16 +21,8 @@ One that is imported before Barca is would be in a fresh worker too.
 
 class Forking:
     def __init__(self, sources: Sources) -> None:
-        self._sources = sources
-        self._forks: dict[Place, bool] = {}
-        self._harmless: Code | None = None
+        forks_at = cache(lambda place: bool(_FORKS.search(sources.text(place))))
+        self._forks = cache(lambda places: any(map(forks_at, places)))
 
     def may_hang(self, code: Code) -> bool:
-        if code is self._harmless or sys.modules.keys().isdisjoint(_START_THREADS):
-            return False
-        for place in set(code.places).difference(self._forks):
-            self._forks[place] = bool(_FORKS.search(self._sources.text(place)))
-        if any(map(self._forks.get, code.places)):
-            return True
-        self._harmless = code
-        return False
+        return not sys.modules.keys().isdisjoint(_START_THREADS) and any(map(self._forks, code.blocks))

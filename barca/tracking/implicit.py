@@ -8,11 +8,12 @@ import re
 import sys
 import time
 from bisect import bisect_right
-from functools import cached_property
+from collections.abc import Callable, Set
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from barca.planner.analysis.packages import installed
-from barca.planner.analysis.reach import Code
+from barca.planner.analysis.reach import Code, Place
 from barca.planner.snapshot import Snapshot, SourceFile
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ _LOCAL_TIME = re.compile(
 class Traits:
     """What a node's source shows: its packages, and whether it uses local time or starts programs."""
 
-    def __init__(self, snapshot: Snapshot, code: Code) -> None:
-        self._snapshot, self._code = snapshot, code
+    def __init__(self, code: Code, matches: Callable[[re.Pattern[bytes], Set[Place]], bool]) -> None:
+        self._code, self._matches = code, matches
         self.packages = [
             (part[8:], version) for part, version in code.parts.items() if part[:8] == "package "
         ]
@@ -56,21 +57,25 @@ class Traits:
 
     def _has(self, pattern: re.Pattern[bytes]) -> bool:
         """Return whether the pattern matches in any statement that the node reaches."""
-        for path, line in self._code.places:
-            if (file := self._snapshot.files.get(path)) and line in _statements_with(pattern, path, file):
-                return True
-        return False
+        return any(self._matches(pattern, block) for block in self._code.blocks)
 
 
 class NodeTraits:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._known: dict[tuple[str, str], Traits] = {}
+        self._matches = cache(self._search)
 
     def of(self, spec: "Watched") -> Traits:
         if (node := (spec.module, spec.function)) not in self._known:
-            self._known[node] = Traits(self._snapshot, spec.code)
+            self._known[node] = Traits(spec.code, self._matches)
         return self._known[node]
+
+    def _search(self, pattern: re.Pattern[bytes], places: Set[Place]) -> bool:
+        for path, line in places:
+            if (file := self._snapshot.files.get(path)) and line in _statements_with(pattern, path, file):
+                return True
+        return False
 
 
 _found: dict[tuple[re.Pattern[bytes], str], set[int]] = {}

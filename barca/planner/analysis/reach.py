@@ -59,6 +59,11 @@ class Code(Struct, frozen=True):
     libraries: frozenset[str] = frozenset()  # that it names, Python's own included
     closure: str = ""  # for a generated node, a digest of the values that its function holds
 
+    @property
+    def blocks(self) -> tuple[Set[Place], ...]:
+        """The places, as sets that other steps may share, so that each set need be searched only once."""
+        return self.places.sets if isinstance(self.places, SetUnion) else (self.places,)
+
 
 _self_contained_cache: dict[tuple[str, str], tuple[object, Code]] = {}
 
