@@ -20,6 +20,7 @@ USUAL = {"pipelines": "pipelines", "burst": "pipelines", "commands": "commands",
 LONG = {
     "keys": "keys",
     "memory": "memory",
+    "shared_code": "shared_code",
     "warehouse": "warehouse",
     "experiments": "experiments",
     "sql": "sql_view",
