@@ -1,4 +1,4 @@
-"""Barca's time, memory and disk space on `keyed` as its keys grow. Each key takes about 4 kB of disk."""
+"""Barca's time, memory and disk space on `keyed` as its keys grow."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
