@@ -121,7 +121,7 @@ def test_one_key_of_many_is_computed_again_when_its_file_is_gone(project):
         def versions(): return {k: "old" if k == 500 else "" for k in range(1100)}
 
         @asset(partitions={"k": partitions_from(versions)})
-        def many(k): return {"n": 1}
+        def many(k): return {"n": 1, "too large for a pack": "x" * 5000}
     """)
     project.executed("many")
     project.edit('"old"', '"new"')
