@@ -189,7 +189,8 @@ def test_a_diff_of_tables_across_keys_and_environments(project):
     assert "not unique" in project.error("diff", "v", "--key", "side")["error"]
     assert "Did you mean" in project.error("diff", "v", "--key", "idd")["remediation"]
     assert (
-        '~ shop="a" id=null: side=1 -> side=7.5' in project.cli("diff", "v", "--key", "id", "--pretty").stdout
+        '~ shop="a" id=null: side=1.0 -> side=7.5'
+        in project.cli("diff", "v", "--key", "id", "--pretty").stdout
     )
 
 

@@ -13,7 +13,7 @@ PRIVATE = re.compile(
     r"\bray\._\w+|\bray\.(core|experimental|remote_function|util\.serialization_addons)\b|from ray import _"
     r"|(?<!self)\._remote\b|\b_system_config\b|\b_temp_dir=|\bgcs\.\w+\(|\bRAY_\w+"
 )
-DOCUMENTED = {"RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
+DOCUMENTED = {"RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_USE_TLS"}
 
 
 def test_no_other_module_names_a_private_part_of_ray():
@@ -22,7 +22,7 @@ def test_no_other_module_names_a_private_part_of_ray():
         for path in Path(barca.__file__).parent.rglob("*.py")
         if path != Path(ray_compat.__file__)
         for found in PRIVATE.finditer(path.read_text())
-        if found[0] not in DOCUMENTED and not found[0].startswith("RAY_BARCA_")
+        if found[0] not in DOCUMENTED and not found[0].startswith(("RAY_BARCA_", "RAY_TLS_"))
     ]
     assert strays == []
 

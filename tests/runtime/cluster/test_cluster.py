@@ -53,11 +53,11 @@ def test_steps_run_on_the_nodes_that_have_what_they_ask_for(cluster_project, ray
         @asset(gpus=1, memory="100MB")
         def trained():
             trace("gpu", os.environ["CUDA_VISIBLE_DEVICES"])
-            trace("sees", subprocess.getoutput("ls -A {ray_cluster.hidden}"))
             return os.urandom(300_000).hex()
         @asset(inputs={{"trained": trained}}, resources={{"licence": 1}}, weight=8)
         def licensed(trained):
             trace("node", node())
+            trace("sees", subprocess.getoutput("ls -A {ray_cluster.hidden}"))
             print("from afar", end="")
             return len(trained) * rate()
         def times(x):
