@@ -111,5 +111,5 @@ def test_models_read_tables_documents_keys_outputs_and_files(project):
     assert project.states()["new"] == "never_run"
     assert "models/new.sql:3: Binder Error" in project.error("get", "new")["error"]
     project.write("models/new.sql", "select 1,\nwhy::int from split_bad")
-    line = 1 if duckdb.__version__.startswith("1.") else 2  # it runs the query rewritten to one line
-    assert f"models/new.sql:{line}: Conversion Error" in project.error("get", "new")["error"]
+    line = "" if duckdb.__version__.startswith("1.") else ":2"  # it gives none as it writes a file
+    assert f"models/new.sql{line}: Conversion Error" in project.error("get", "new")["error"]
