@@ -56,7 +56,7 @@ def _round(bench, project):
     bench.after_pause(barca, barca.get, project)
     times["Cached `get` straight after an edit"] = barca.get(project)
     large = _large_module(project.root.with_suffix(".large"), bench.scaled(_LARGE_MODULE_FUNCTIONS))
-    expect(barca.ask(large.root, "get", "total")[1]["final_output"], 2)
+    expect(barca.ask(large.root, "get", "total", "-o", "value")[1]["final_output"], 2)
     times["Cached `get` straight after another project's very large module"] = barca.get(project)
     bench.engine.stop()
     times["Cached `get`, no engine up"] = barca.get(project)
