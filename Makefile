@@ -33,6 +33,7 @@ lint: .venv/installed
 # Barca is measured from a wheel, since an editable install slows every start.
 bench: .venv/installed
 	@test -d .bench || $(BIN)/python -m venv .bench
+	@.bench/bin/pip install --quiet --upgrade pip >&2
 	@.bench/bin/pip install --quiet --constraint constraints.txt . >&2
 	@$(BIN)/python benchmarks --barca .bench $(if $(ORIGINAL),--original $(ORIGINAL)) \
 		$(if $(DAGSTER),--dagster $(DAGSTER)) $(if $(HAMILTON),--hamilton $(HAMILTON)) $(ARGS)

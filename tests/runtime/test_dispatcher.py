@@ -148,6 +148,18 @@ def test_a_chain_shares_one_task_and_is_done_before_ray_says_so(replay):
     assert run.recorded == {"a": None, "b": None, "c": None}
 
 
+def test_the_rest_of_a_chain_waits_for_the_worker_that_has_imported_the_project(replay):
+    run = replay(CHAIN).started()
+    assert run.tick(1) == [Sync(7, 1)]
+    run.send(ev.Synced(7, 1, at=1))
+    run.tick(1)
+    run.report(7, ok(), at=2)
+    assert run.tick(2) == []
+    run.end(1, 2.001)
+    assert [start.task for start in run.tick(2.001)] == [2]
+    assert run.dispatcher.most_at_once == 1
+
+
 def test_a_dead_worker_fails_the_job_after_its_last_report_and_no_other(replay):
     run = replay(CHAIN).started()
     run.report(7, ok(), at=0.001)
@@ -375,6 +387,7 @@ def test_a_step_that_another_run_holds_is_tried_again_with_the_steps_behind_it(r
     assert run.held == {"a"}
     run.begin(1, 7, at=0)
     run.report(7, ok(), at=1)
+    run.end(1, 1)
     assert run.tick(1) == []
     run.locked_elsewhere = set()
     assert run.tick(run.wait) == [Start(2, "b c")]

@@ -191,6 +191,8 @@ class Dispatcher:
                 head = None
             if (self._share and not self._share.admits(self._tasks.values(), head)) or head is None:
                 return True
+            if len(weights) >= self.most_at_once and any(task.is_ending for task in self._tasks.values()):
+                return True  # its worker is about to be free, and a further one would repeat its imports
             self.most_at_once = max(self.most_at_once, len(weights) + 1)
             if isinstance(head, Write):
                 self._start(RunningTask([self._writes.popleft()], weight))

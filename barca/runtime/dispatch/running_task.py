@@ -73,6 +73,11 @@ class RunningTask:
         return len(self.work) - self.done
 
     @property
+    def is_ending(self) -> bool:
+        """Whether all jobs have reported, and the worker stays to take another task."""
+        return not (self.unreported or self.retiring or self.interrupted)
+
+    @property
     def current(self) -> Work | None:
         """The job that the worker is running, as far as its reports show."""
         return self.work[self.done] if self.worker and not self.retiring and self.unreported else None
