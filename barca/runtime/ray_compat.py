@@ -83,6 +83,7 @@ _SYSTEM_CONFIG = {
     "num_workers_soft_limit": 0,
     "idle_worker_killing_time_threshold_ms": 3_600_000,
     "worker_niceness": 0,
+    "process_group_cleanup_enabled": True,  # ends what a step started; off by default in older versions
     "enable_pipe_based_agent_to_parent_health_check": True,  # an agent's stdin ends with the raylet
     # Nothing reads these without a dashboard.
     "enable_metrics_collection": False,
