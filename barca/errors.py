@@ -44,7 +44,7 @@ class EngineLost(InfraError):
     def __init__(self) -> None:
         super().__init__(
             "the engine ended before the command did: it or Ray was killed, crashed or ran out of memory",
-            "Run the command again: finished steps are cached. If it keeps happening, run `barca doctor`.",
+            "Run the command again: finished assets are cached. If it keeps happening, run `barca doctor`.",
         )
 
 
@@ -70,7 +70,7 @@ class Cancelled(BarcaError):
     code = 130
 
     def __init__(self) -> None:
-        super().__init__("cancelled", "Run the same command again: finished steps are cached.")
+        super().__init__("cancelled", "Run the same command again: finished assets are cached.")
 
 
 class StepFailed(BarcaError):
@@ -85,7 +85,7 @@ class StepFailed(BarcaError):
     def __init__(self, node: str, error: str, traceback: str | None, artifact_dir: str) -> None:
         super().__init__(
             f"step '{node}' failed: {error}",
-            f"Fix '{node}' and run the same command again: finished steps are cached.",
+            f"Fix '{node}' and run the same command again: finished assets are cached.",
         )
         self.node = node
         self.traceback = traceback

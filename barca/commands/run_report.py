@@ -309,23 +309,22 @@ def finished_step(plan: Plan, node_id: str, run: Run) -> StepEntry:
 def note_skipped(plan: Plan, run: Run) -> None:
     """Note in a run that is about to succeed which nodes it left out, and why.
 
-    A tick is `skipped` if one of them is its scheduled node, or if it ran nothing else. With a sensor that is
-    not ready, any run is if it ran only sensors, or none of a target's steps.
+    A tick is `skipped` if one of them is its scheduled node, or if it ran only sensors. With a sensor that
+    is not ready, any run is if it ran only sensors, or none of a target's steps.
     """
     progress, tick = plan.progress, plan.scope.tick
     if run.status != "running" or progress.failed:
         return
     unreached = (n for n, state in plan.states.items() if not (state.ended or progress.has_run(n)))
     left_out = [n for n in unreached if n not in plan.scope.pinned]
+    only_polled = all(plan.states[n].node.kind == "sensor" for n in progress.tallies if n in plan.states)
     if progress.not_ready:
         sensors = {n for n, state in plan.states.items() if state.node.kind == "sensor"}
-        if progress.tallies.keys() <= sensors or any(
-            node.id in left_out for node in plan.scope.targets.values()
-        ):
+        if only_polled or any(node.id in left_out for node in plan.scope.targets.values()):
             run.status = "skipped"
         waiting = [n for n, state in plan.states.items() if not state.ended and n not in plan.scope.pinned]
         left_out = [n for n in waiting if n not in sensors] or waiting
-    elif tick and left_out and (tick.id in left_out or not progress.executed):
+    elif tick and left_out and (tick.id in left_out or only_polled):
         run.status = "skipped"
     run.skipped = {n: finished_step(plan, n, run).detail or "" for n in left_out[:_LISTED_SKIPS]}
 

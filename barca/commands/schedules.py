@@ -24,7 +24,7 @@ SKIP_REASONS = {
     "paused": "it is paused",
     "not_loaded": "its node is broken, or no longer scheduled",
     "in_flight": "run {run} of the same node was still queued or running",
-    "failing": "its ticks failed too often, so it waits until its code or inputs change or it is run by hand",
+    "failing": "its ticks failed too often, so it runs nothing until its code changes or it is run by hand",
 }
 _RELOAD = "a restart of the server, or --watch"
 

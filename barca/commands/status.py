@@ -401,6 +401,8 @@ def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
         live, paused = server_is_up and job.loaded and job.cron == cron, job.is_paused(now)
         recovered = not live and job.failures and schedule_status(project, node, job, ()).recovered
         failing = not recovered and job.is_failing(node.schedule.max_failures)
+        if job.failures and job.last_status == "error" and not recovered:
+            _mark_cut_off(project, entries, job.failed_on or [node.id], job.failed_at, job.last_error)
         state, reason = describe_schedule(job, cron, failing, server_is_up, now)
         entry.schedule = ScheduleInfo(
             cron=cron,
@@ -418,6 +420,21 @@ def _add_schedules(project: Project, entries: list[StatusEntry]) -> None:
             skip_reason=job.skip_reason,
             live=live,
         )
+
+
+def _mark_cut_off(
+    project: Project, entries: list[StatusEntry], stopped: list[str], at: float, error: str | None
+) -> None:
+    """Mark the first of the nodes that a tick was stopped in. A timeout or a kill leaves them no record."""
+    for entry in entries:
+        if (
+            entry.id in stopped
+            and entry.state not in (*PROBLEMS, "cached")
+            and set(entry.inputs).isdisjoint(stopped)
+        ):
+            last = project.cache.history(entry.id).last
+            if not last or project.cache.record(last).created < at:
+                entry.state, entry.detail = "failed", f"its last tick was cut off: {error}"
 
 
 def _timestamp(seconds: float | None) -> str | None:

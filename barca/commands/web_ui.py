@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from barca.commands.base import CommandContext, ProjectCommand
-from barca.commands.failures import failed_checks, failed_rows, held_rows
+from barca.commands.failures import failed_checks, failed_rows, held_rows, polls_not_ready
 from barca.commands.graph import KeyCounts, key_counts
 from barca.commands.history import StepFailure, step_failure
 from barca.commands.list_nodes import groups_of, tags_of
@@ -230,6 +230,8 @@ def _planned_states(cache: Cache, plan: Plan, state: NodeState, running: set[int
             states[row] = "never_run"
         elif not (node.is_cached and results[0][1] >> RUN_SHIFT in running):  # or it is newer than the plan
             states[row] = with_result
+    if waiting := {poll.key for poll in polls_not_ready(cache, state)}:
+        states = ["not_ready" if keys.label(row) in waiting else each for row, each in enumerate(states)]
     for row in held_rows(plan, state):
         states[row] = CHECK_FAILED
     for row in failed_rows(cache, state):

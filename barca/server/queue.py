@@ -277,7 +277,7 @@ class Queue:
             status = "cancelled"
             if entry.stop is Stop.TIMEOUT:
                 status, cause = "error", f"run timed out after {run.timeout:g}s ({run.timeout_source})"
-                error = InfraError(cause, "Raise that limit, and run it again: finished steps are cached.")
+                error = InfraError(cause, "Raise that limit, and run it again: finished assets are cached.")
         if report is None or status == "error":
             status = await self._record_end(run, status, error.message)
         outcome = report or {"run_id": entry.run_id}

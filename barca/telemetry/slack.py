@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator, Mapping
 from html import escape
 from http.client import HTTPException
-from itertools import takewhile
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -21,6 +20,7 @@ from urllib import request as urllib
 from urllib.parse import quote, urlsplit
 
 from barca.planner.hashing import digest
+from barca.planner.records import Record
 from barca.planner.snapshot import Snapshot
 from barca.settings.config import Settings
 from barca.store.ledger.history import records_of_run
@@ -51,6 +51,8 @@ def post_run(settings: Settings, ledger: Ledger, run: Run) -> Iterator[str]:
     marker = Path(settings.state_path, "slack", digest(run.job))
     posted_at = marker.stat().st_mtime if marker.exists() else None
     failures = _failures_before(ledger, run, was_posted=posted_at is not None)
+    if run.status == "success" and not all(_makes_up_for(ledger, run, each) for each in failures):
+        return
     if not (news := news_of(run, bool(failures), posted_at, mode, time.time())):
         return
     if problem := _post(url, _message(settings, ledger, run, news, failures), environ):
@@ -77,14 +79,47 @@ def news_of(run: Run, was_failing: bool, posted_at: float | None, mode: str, now
 
 
 def _failures_before(ledger: Ledger, run: Run, was_posted: bool) -> list[Run]:
-    """Return the job's failed runs in a row before this one, newest first.
+    """Return the job's failed runs before this one that no success has made up for, newest first.
 
     An interrupted run may only be queued again, so it counts only if the job was said to be failing.
     """
-    earlier = (each for each in ledger.runs() if each.job == run.job and each.number < run.number)
-    counted = (each for each in earlier if was_posted or each.status != "interrupted")
-    ended = (each for each in counted if each.has_failed or each.status == "success")
-    return list(takewhile(lambda each: each.has_failed, ended))
+    failures: list[Run] = []
+    successes: list[Run] = []
+    for each in ledger.runs():
+        if each.job != run.job or each.number >= run.number:
+            continue
+        if each.status == "success":
+            if not was_posted:
+                break
+            successes.append(each)
+        elif each.has_failed and (was_posted or each.status != "interrupted"):
+            if any(_makes_up_for(ledger, success, each) for success in successes):
+                break
+            failures.append(each)
+    return failures
+
+
+def _makes_up_for(ledger: Ledger, success: Run, failure: Run) -> bool:
+    """Return whether a successful run shows that an earlier failure of its job is over.
+
+    One with other keys, without a tick's downstream nodes or with the failed node left out shows nothing,
+    unless the steps that failed have succeeded since.
+    """
+    later, earlier = (json.loads(run.request or "{}") for run in (success, failure))
+    same_keys = all(later.get(name) in (None, earlier.get(name)) for name in ("selection", "keys"))
+    node = (failure.failed_node or "").partition("[")[0]
+    file = node.rpartition(":")[0]
+    is_broken = file in failure.files and file not in success.files and Path(ledger.root, file).exists()
+    is_left_out = is_broken or node in success.skipped or ("tick" in earlier and "tick" not in later and node)
+    if same_keys and not is_left_out:
+        return True
+    failed = [record for record in records_of_run(ledger, failure.number) if record.outcome.failure]
+    return bool(failed) and all(_has_succeeded_since(ledger, record) for record in failed)
+
+
+def _has_succeeded_since(ledger: Ledger, failure: Record) -> bool:
+    newest = ledger.candidates(failure.node, failure.key)[:1]
+    return any(ledger.record(record_id).created > failure.created for _, record_id in newest)
 
 
 def _message(settings: Settings, ledger: Ledger, run: Run, news: str, failures: list[Run]) -> dict[str, Any]:

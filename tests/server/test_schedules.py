@@ -72,6 +72,47 @@ def test_ticks_follow_a_sensor_stop_when_failing_and_start_again_when_fixed(proj
     ticks_pass(server, "feed", "not_loaded")
 
 
+def test_a_tick_that_times_out_is_a_failure_of_the_step_that_it_was_in(project):
+    project.pipeline(f"""
+        @sensor(freshness=Schedule({EVERY_SECOND}, max_failures=1, timeout_seconds=8))
+        def feed(): return 1
+
+        @task(inputs={{"value": feed}})
+        def export(value): gate()
+
+        @task(inputs={{"done": export}})
+        def announce(done): pass
+    """)
+    ticks_pass(project.serve(), "feed", "failing")
+    nodes = project.status()
+    assert [node["state"] for node in nodes.values()] == ["always_runs", "failed", "always_runs"]
+    assert "timed out after 8s" in nodes["export"]["detail"]
+    (project.outside / "go").touch()
+    project.json("run", "export")
+    assert project.status()["export"]["state"] == "always_runs"
+
+
+def test_a_schedule_says_why_its_ticks_only_poll_or_cannot_start(project):
+    project.pipeline(f"""
+        @sensor(freshness=Schedule({EVERY_SECOND}))
+        def feed(): return 1
+
+        @asset(freshness=Manual)
+        def rates(): return 1
+
+        @task(inputs={{"value": feed, "rates": rates}})
+        def export(value, rates): pass
+    """)
+    server = project.serve()
+    until(lambda: (job := jobs(server)["feed"])["last_status"] == "skipped" and "rates" in job["reason"])
+    project.json("get", "rates", "--refresh", "rates")
+    until(lambda: jobs(server)["feed"]["state"] == "active")
+    project.write("barca.toml", "[oops")
+    until(lambda: "barca.toml" in (jobs(server)["feed"]["reason"] or ""))
+    project.write("barca.toml", "")
+    until(lambda: jobs(server)["feed"]["state"] == "active")
+
+
 def test_a_shell_run_holds_ticks_back_and_a_pause_outlives_a_kill(project):
     project.pipeline(
         f"""

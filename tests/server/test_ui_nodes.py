@@ -65,6 +65,8 @@ def test_a_range_of_keys_is_previewed_and_run_alone(page, project):
     for start, end, size in [
         ("2025-02", "2025-02-10", 10),
         ("2025-03", "2025-02", 59),
+        ("2026-09", "2027-01", 26),
+        ("2023", "2024-01", 31),
         ("2025-01-30", "2025-02", 30),
     ]:
         page.get_by_label("day from").fill(start)
@@ -147,6 +149,19 @@ def test_failed_missing_and_marked_keys_are_run_alone_and_a_key_has_an_address(p
     assert ran_by("Refresh these keys") == ["a,b 2", "a,b 3", "c 0", "c 3"]
     open_node(page, "broken")
     assert "key=" not in page.url
+
+
+def test_a_key_that_is_not_ready_does_not_look_like_its_last_poll(page, project):
+    project.pipeline("""
+        @sensor(partitions={"region": partitions(["eu", "us"])})
+        def landed(region): return NotReady if (OUT / region).exists() else 1
+    """)
+    project.executed("landed")
+    (project.outside / "us").touch()
+    project.executed("landed")
+    panel = open_node(page, "landed")
+    visit(page, "Partitions")
+    expect(panel.locator(".chip")).to_have_text(["1 Not ready", "1 Ran"])
 
 
 def test_a_failed_refresh_and_a_failed_sensor_are_failures(page, project):

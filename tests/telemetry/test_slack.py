@@ -53,7 +53,7 @@ def webhook():
 
 @pytest.fixture
 def nightly(project, webhook):
-    project.env |= {"BARCA_SLACK_WEBHOOK_URL": webhook.url, "BARCA_UI_URL": "https://barca.example/ui/"}
+    project.env |= {"BARCA_SLACK_WEBHOOK_URL": webhook.url, "BARCA_UI_URL": "https://barca.example/barca/"}
     project.pipeline("""
         @task(retries=2)
         def nightly():
@@ -76,7 +76,7 @@ def test_a_job_is_reported_when_it_starts_failing_a_day_later_and_when_it_recove
     assert step.startswith("Step pipeline.py:nightly failed after 2 attempts")
     assert error.startswith("ValueError: &lt;!channel&gt; &amp; &lt;redacted&gt; x")
     assert len(error) < 330 and place.startswith("env default") and command == f"barca history {run_id}"
-    assert link == f"<https://barca.example/ui/#/runs?run={run_id}|run {run_id}>"
+    assert link == f"<https://barca.example/barca/#/runs?run={run_id}|run {run_id}>"
     (marker,) = (nightly.root / ".barca/slack").iterdir()
     os.utime(marker, (0, marker.stat().st_mtime - DAY))
     nightly.cli("run", "nightly")
@@ -103,6 +103,34 @@ def test_a_post_that_is_not_delivered_is_a_warning_and_is_made_after_the_next_ru
     webhook.status = 200
     nightly.json("run", "nightly")
     assert titles(webhook) == ["is failing", "recovered"]
+
+
+def test_a_run_of_other_keys_is_no_recovery_until_the_failed_keys_succeed(nightly, webhook):
+    nightly.pipeline("""
+        @asset(partitions={"k": partitions(["good", "bad"])})
+        def nightly(k): assert k == "good" or (OUT / "fixed").exists()
+    """)
+    nightly.cli("get", "nightly")
+    nightly.json("get", "nightly", "--partition", "k=good")
+    nightly.cli("get", "nightly")
+    assert titles(webhook) == ["is failing"]
+    (nightly.outside / "fixed").touch()
+    nightly.json("get", "nightly", "--partition", "k=bad")
+    assert titles(webhook) == ["is failing", "recovered"]
+
+
+def test_a_poll_by_hand_or_a_tick_without_the_failed_file_is_no_recovery(nightly, webhook):
+    nightly.pipeline('@sensor(freshness=Schedule("* * * * * *", max_failures=1))\ndef nightly(): return 1')
+    load = 'from pipeline import nightly\n@task(inputs={"value": nightly})\ndef load(value): '
+    nightly.pipeline(load + "1 / 0", "load.py")
+    server = nightly.serve()
+    until(lambda: server.json("GET", "/schedule")[0]["failing"])
+    nightly.json("get", "nightly")
+    nightly.pipeline(load + "(", "load.py")
+    until(lambda: server.json("GET", "/schedule")[0]["last_status"] == "success")
+    assert titles(webhook) == ["is failing"]
+    nightly.pipeline(load + "pass", "load.py")
+    until(lambda: titles(webhook) == ["is failing", "recovered"])
 
 
 def test_a_queued_run_that_cannot_start_is_a_failure_of_the_job_that_later_recovers(nightly, webhook):

@@ -61,6 +61,7 @@ class Scheduler:
         self._outdated = False
         self._declared: dict[str, Job] = {}  # as the source was last read
         self._read_at = 0.0
+        self._held_up_by = ""  # the error that keeps every tick from firing
         self._logged_skips: dict[str, Skip] = {}
         self._progressed: set[str] = set()  # the jobs whose running tick has computed something new
         queue.subscribe(self._on_event)
@@ -78,16 +79,17 @@ class Scheduler:
         with self._lock:
             if self.enabled:
                 self._lock.enter_context(self._file.hold())
-            recheck, last_error = False, ""
+            recheck = False
             while True:
                 try:
                     await self._check(recheck)
-                    recheck, last_error = await self._sleep(), ""
+                    self._held_up_by = ""
+                    recheck = await self._sleep()
                 except Exception as raised:  # due ticks stay due, and the scheduler goes on
                     error = raised if isinstance(raised, BarcaError) else unexpected()
-                    if error.message != last_error:
+                    if error.message != self._held_up_by:
                         self._log(f"warning: the scheduler will try again: {error.message}")
-                    recheck, last_error = True, error.message
+                    recheck, self._held_up_by = True, error.message
                     await asyncio.sleep(1)
 
     def restore(self) -> None:
@@ -126,6 +128,8 @@ class Scheduler:
         is_kept = live and state.loaded
         fire = state.next_fire if is_kept else next_fire(job.cron, now, self.timetable.zone)
         name, reason = describe_schedule(state, declared.cron if declared else None, failing, live, now)
+        if self._held_up_by and name == "active":
+            name, reason = "skipping", f"no tick can start: {self._held_up_by}"
         return {
             "id": job.id,
             "name": job.name,

@@ -167,7 +167,7 @@ class Nodes:
         except Exception as error:
             raise InfraError(
                 f"the Ray cluster no longer answers: {error}",
-                "Run the command again when its head is back: finished steps are cached.",
+                "Run the command again when its head is back: finished assets are cached.",
             ) from None
         self.alive = {node.id: node.resources for node in found}
         totals: Counter[str] = Counter()

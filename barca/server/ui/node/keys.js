@@ -98,7 +98,7 @@ export class Keys {
   }
 }
 
-/** Returns the first and last place of a range. Each end is a key, the start of some keys, or empty. */
+/** Returns the first and last place of a range. Each end is a key, the start of some keys, any date, or empty. */
 function span(keys, from, to) {
   const places = (text, open) => {
     if (!text) return [open, open];
@@ -106,7 +106,11 @@ function span(keys, from, to) {
     return [keys.findIndex(fits), keys.findLastIndex(fits)];
   };
   const [start, end] = [places(from, 0), places(to, keys.length - 1)];
-  if (start[0] < 0 || end[0] < 0) return [0, -1];
+  if (start[0] < 0 || end[0] < 0) {
+    if (!keys.every((key, at) => /^\d{4}-/.test(key) && (!at || keys[at - 1] < key))) return [0, -1];
+    const first = keys.findIndex((key) => key >= (from ?? ""));
+    return first < 0 ? [0, -1] : [first, keys.findLastIndex((key) => !to || key.slice(0, to.length) <= to)];
+  }
   return start[0] <= end[1] ? [start[0], end[1]] : [end[0], start[1]];
 }
 

@@ -24,6 +24,7 @@ const HINT = "Choose a key to see its result. To run several, filter them, or ma
 const STATES = {
   failed: LOOKS.failed,
   check_failed: LOOKS.check_failed,
+  not_ready: LOOKS.not_ready,
   blocked: LOOKS.blocked,
   stale: LOOKS.stale,
   never_run: LOOKS.never_run,
