@@ -73,7 +73,7 @@ def link{n}(n): return n + work("link{n}", 0.01)
 
 class Target:
     def __init__(self, base: Path, engine) -> None:
-        self.root, self.trace = base / "project", base / "trace"
+        self.root, self.trace = base / "project", base / "trace.log"  # a log, so a revert does not rewrite it
         self.barca, self.env = engine.barca.bin / "barca", engine.barca.env | {"BARCA_POOL_SIZE": "2"}
         self.env["RUN_TOKEN"] = "spared"  # named like a credential, so that its value reruns nothing
         self.engines = engine.path

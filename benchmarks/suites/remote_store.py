@@ -2,10 +2,11 @@
 
 The store is moto on loopback, behind a proxy that delays each request. Each run has a new project
 and a new bucket, and includes its uploads and backup. Afterwards the bucket is read back without
-the contender's help: every result must be there with the same bytes, as an object or in a pack.
+the contender's help: every result must be there with the right value, as an object or in a pack.
 """
 
 import io
+import json
 import zipfile
 from contextlib import closing
 
@@ -38,9 +39,8 @@ def _cold_run(contender, count, proxy):
         project = Project(base / "project", summed_keys(count), "barca")
         proxy.seen.clear()
         seconds, requests = contender.get(project, bucket | endpoint(proxy.port)), len(proxy.seen)
-        local = project.root / ".barca/artifacts"
-        files = {str(path.relative_to(local)): path.read_bytes() for path in local.glob("*/*.json")}
-    if len(files) != count + 1 or files != _arrived(bucket):
+    expected = [project.expected, *({"n": key} for key in range(count))]
+    if sorted(map(json.loads, _arrived(bucket).values()), key=str) != sorted(expected, key=str):
         raise Failure(f"the bucket does not hold the {count + 1} results", "wrong")
     return seconds, requests
 
