@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 from support.sources import read, step, write
 
-from barca.daemon import prewarm
+from barca.daemon import prewarm, runners
 from barca.daemon.prewarm import PrewarmHint
 from barca.planner.analysis import source
 from barca.runtime.messages import Warm
@@ -44,3 +44,27 @@ def test_a_run_leaves_a_job_whose_unsuitable_workers_are_late(monkeypatch, tmp_p
         job._pool = Mock(warming=set(), has_late_workers=late)
         job.pool(Warm(str(tmp_path), 1, {"OMP_NUM_THREADS": threads}, ["numpy"]), False)
     assert [name for name, _, _ in ray.mock_calls] == ["detach", "attach_to_own"] * jobs
+
+
+@pytest.mark.parametrize(
+    ("preparing", "followers", "expected"),
+    [
+        ([], [False, False, False], ["spare", "standby", "new"]),
+        ([], [True, False], ["standby", "spare"]),
+        (["standby"], [True, False], ["new", "spare"]),
+        (["spare"], [True, False], ["standby", "new"]),
+    ],
+)
+def test_a_command_takes_a_ready_runner_and_a_follower_leaves_the_spare(
+    monkeypatch, preparing, followers, expected
+):
+    monkeypatch.setattr(runners, "send_client", Mock())
+    named = {name: runners.RunnerState(pid, Mock()) for pid, name in enumerate(["spare", "standby", "new"])}
+    for name in ("spare", "standby"):
+        runner = named[name]
+        runner.warmed = Warm("/project", 1, {}, [])
+        runner.is_spare, runner.is_preparing = name == "spare", name in preparing
+    pool = runners.Runners(Mock(), 0)
+    pool.all = [named["spare"], named["standby"]]
+    monkeypatch.setattr(pool, "_fork", lambda: named["new"])
+    assert [pool.give(Mock(), follows) for follows in followers] == [named[name] for name in expected]

@@ -7,7 +7,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import pytest
 from support.harness import TOKEN, Project, alive, until
@@ -126,16 +125,6 @@ def test_a_client_outlasts_a_restart_that_takes_the_engine_too(lone_project):
     assert server.stop() == 0
     project.cli("engine", "stop")
     (project.outside / "go").touch()
-    server = project.serve(port=server.port)
+    project.serve(port=server.port)
     assert (client.wait(30), project.lines("log1")[-1]) == (0, "7")
     assert len(project.json("history")["runs"]) == 1
-
-    # The warm runner is left for the run, which spends it.
-    folder = Path(project.env["BARCA_ENGINE_DIR"], str(engine_pid(project)))
-    server.json("POST", "/queue/pause")
-    warm = []
-    until(lambda: warm.extend(folder.glob("run-*")) or warm)
-    project.start("run", "ping", "--server", server.url)
-    until(lambda: server.json("GET", "/queue")["queued"])
-    server.json("POST", "/queue/resume")
-    until(lambda: not all(each.exists() for each in warm))
