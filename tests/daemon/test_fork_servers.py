@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from support.harness import alive, until
@@ -123,7 +124,12 @@ def test_a_runner_that_is_waiting_for_ray_ends_with_its_engine(lone_project):
     os.kill(process_named(before, "gcs_server"), signal.SIGSTOP)
     (project.outside / "go").touch()
     assert run.wait(60) == 0
-    until(lambda: "prewarms" in engine_log(project, "list"))
+
+    def has_begun_to_prewarm():
+        time.sleep(0.2)  # each command puts prewarming off, so asking without a pause would prevent it
+        return "prewarms" in engine_log(project, "list")
+
+    until(has_begun_to_prewarm)
     (engine,) = project.json("engine", "status")["engines"]
     kill(engine["pid"])
     until(lambda: not any(map(alive, engine["processes"])), 10)
