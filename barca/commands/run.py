@@ -15,14 +15,13 @@ from msgspec import convert, field, structs, to_builtins
 from barca.commands.alerts import may_alert, send_alerts
 from barca.commands.base import CommandContext, ProjectCommand, as_list
 from barca.commands.results import results_report
+from barca.commands.run_messages import notes_before, run_error
 from barca.commands.run_report import (
     DryRunReport,
     RunReport,
     add_links,
     dry_run_report,
     note_skipped,
-    notes_before,
-    run_error,
     run_report,
 )
 from barca.errors import BarcaError, InfraError, UsageError
